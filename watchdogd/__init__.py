@@ -1,0 +1,10 @@
+"""A watchdog for GPU memory on NVIDIA hosts."""
+
+import os
+
+__version__ = "0.1.0"
+
+NAME = "gpu-watchdogd"
+# What the wheel's build adds: compiled objects per architecture, the probe source and the unit.
+BUILT_DIR = os.path.join(os.path.dirname(__file__), "_built")
+ARCH_DIR = os.path.join(BUILT_DIR, os.uname().machine)
