@@ -1,0 +1,299 @@
+/* The stand-in NVML: as much of it as pynvml needs to list devices and their processes. */
+#include "common.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef enum {
+    NVML_SUCCESS = 0,
+    NVML_ERROR_UNINITIALIZED = 1,
+    NVML_ERROR_INVALID_ARGUMENT = 2,
+    NVML_ERROR_NOT_SUPPORTED = 3,
+    NVML_ERROR_NOT_FOUND = 6,
+    NVML_ERROR_INSUFFICIENT_SIZE = 7,
+    NVML_ERROR_DRIVER_NOT_LOADED = 9,
+    NVML_ERROR_TIMEOUT = 10,
+} nvmlReturn_t;
+
+/* A handle is the device's index plus one, so that none is NULL. */
+typedef uintptr_t nvmlDevice_t;
+typedef struct {
+    uint64_t total, free, used;
+} nvmlMemory_t;
+typedef struct {
+    unsigned version;
+    uint64_t total, reserved, free, used;
+} nvmlMemory_v2_t;
+typedef struct {
+    unsigned pid;
+    uint64_t used;
+    unsigned gpu_instance, compute_instance;
+} nvmlProcessInfo_t;
+typedef struct {
+    char legacy_id[16];
+    unsigned domain, bus, device, id, subsystem;
+    char bus_id[32];
+} nvmlPciInfo_t;
+
+#define HANG_POLL_US 10000
+#define NO_INSTANCE 0xffffffff
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static struct sim sim;
+static char *opened_folder;
+static unsigned users;
+
+static void hang_while_asked(void)
+{
+    while (faccessat(sim.folder_fd, "hang", F_OK, 0) == 0)
+        usleep(HANG_POLL_US);
+}
+
+static nvmlReturn_t enter(void)
+{
+    pthread_mutex_lock(&mutex);
+    if (!users)
+        return NVML_ERROR_UNINITIALIZED;
+    hang_while_asked();
+    return NVML_SUCCESS;
+}
+
+static void leave(nvmlReturn_t *entered) { pthread_mutex_unlock(&mutex); }
+
+#define REQUIRE(condition)                      \
+    do {                                        \
+        if (!(condition))                       \
+            return NVML_ERROR_INVALID_ARGUMENT; \
+    } while (0)
+#define BEGIN_CALL                                                  \
+    __attribute__((cleanup(leave))) nvmlReturn_t entered = enter(); \
+    if (entered)                                                    \
+    return entered
+#define BEGIN_DEVICE_CALL(handle)                         \
+    BEGIN_CALL;                                           \
+    __attribute__((unused)) unsigned device = handle - 1; \
+    REQUIRE(handle - 1 < sim.state->config.devices)
+
+/* The state file stays open after a shutdown: closing it would drop the lock by which a libcuda in
+ * this same process is known. */
+static bool connect_driver(void)
+{
+    const char *folder = getenv(SIM_DIR_VARIABLE);
+    if (folder && opened_folder && !strcmp(folder, opened_folder))
+        return sim_open_control(&sim);
+    free(opened_folder);
+    opened_folder = sim_open(&sim, folder) ? strdup(folder) : NULL;
+    return opened_folder;
+}
+
+static nvmlReturn_t initialize(void)
+{
+    __attribute__((cleanup(leave))) nvmlReturn_t entered = enter();
+    if (entered && !connect_driver())
+        return NVML_ERROR_DRIVER_NOT_LOADED;
+    hang_while_asked();
+    users++;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlInitWithFlags(unsigned flags) { return initialize(); }
+EXPORT nvmlReturn_t nvmlInit_v2(void) { return initialize(); }
+
+EXPORT nvmlReturn_t nvmlShutdown(void)
+{
+    BEGIN_CALL;
+    if (!--users)
+        close(sim.control_fd);
+    return NVML_SUCCESS;
+}
+
+EXPORT const char *nvmlErrorString(nvmlReturn_t code) { return code ? "Simulated NVML error" : "Success"; }
+
+static nvmlReturn_t copy_text(char *buffer, unsigned size, const char *text)
+{
+    REQUIRE(buffer);
+    return snprintf(buffer, size, "%s", text) < size ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+EXPORT nvmlReturn_t nvmlSystemGetDriverVersion(char *buffer, unsigned size)
+{
+    BEGIN_CALL;
+    return copy_text(buffer, size, "580.0.0");
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
+{
+    BEGIN_CALL;
+    REQUIRE(count);
+    *count = sim.state->config.devices;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *handle)
+{
+    BEGIN_CALL;
+    REQUIRE(handle && index < sim.state->config.devices);
+    *handle = index + 1;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *handle)
+{
+    BEGIN_CALL;
+    REQUIRE(wanted && handle);
+    for (unsigned device = 0; device < sim.state->config.devices; device++) {
+        char uuid[64];
+        snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
+        if (!strcmp(uuid, wanted)) {
+            *handle = device + 1;
+            return NVML_SUCCESS;
+        }
+    }
+    return NVML_ERROR_NOT_FOUND;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t handle, char *buffer, unsigned size)
+{
+    BEGIN_DEVICE_CALL(handle);
+    char uuid[64];
+    snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
+    return copy_text(buffer, size, uuid);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t handle, char *buffer, unsigned size)
+{
+    BEGIN_DEVICE_CALL(handle);
+    return copy_text(buffer, size,
+                     sim.state->config.discrete ? "NVIDIA Simulated Discrete GPU" : "NVIDIA GB10");
+}
+
+static nvmlReturn_t device_number(nvmlDevice_t handle, unsigned *number)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(number);
+    *number = device;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t handle, unsigned *index)
+{
+    return device_number(handle, index);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t handle, unsigned *minor)
+{
+    return device_number(handle, minor);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t *pci)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(pci);
+    *pci = (nvmlPciInfo_t){.bus = device + 1, .id = 0x10de};
+    snprintf(pci->legacy_id, sizeof pci->legacy_id, "0000:%02X:00.0", pci->bus);
+    snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", pci->bus);
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t handle, unsigned *current, unsigned *pending)
+{
+    BEGIN_DEVICE_CALL(handle);
+    return NVML_ERROR_NOT_SUPPORTED;
+}
+
+static nvmlReturn_t device_memory(nvmlDevice_t handle, uint64_t *total, uint64_t *free_bytes, uint64_t *used)
+{
+    BEGIN_DEVICE_CALL(handle);
+    if (!sim.state->config.discrete)
+        return NVML_ERROR_NOT_SUPPORTED;
+    sim_settle(&sim);
+    *total = sim.state->config.device_total;
+    *used = min_u64(*total, sim_device_used(&sim, device));
+    *free_bytes = *total - *used;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *memory)
+{
+    REQUIRE(memory);
+    return device_memory(handle, &memory->total, &memory->free, &memory->used);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v2_t *memory)
+{
+    REQUIRE(memory);
+    memory->reserved = 0;
+    return device_memory(handle, &memory->total, &memory->free, &memory->used);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
+                                                            nvmlProcessInfo_t *processes)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(count);
+    sim_settle(&sim);
+    unsigned room = processes ? *count : 0;
+    *count = 0;
+    for (int index = 0; index < sim.state->slots_touched; index++) {
+        struct slot *slot = &sim.state->slots[index];
+        uint64_t bytes = slot->listed_bytes[device];
+        pid_t pid = slot->used && (bytes || slot->contexts[device]) ? sim_slot_pid(&sim, index) : 0;
+        if (pid > 0 && ++*count <= room)
+            processes[*count - 1] = (nvmlProcessInfo_t){pid, bytes, NO_INSTANCE, NO_INSTANCE};
+    }
+    return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+}
+
+static nvmlReturn_t no_processes(nvmlDevice_t handle, unsigned *count)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(count);
+    *count = 0;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
+                                                             void *processes)
+{
+    return no_processes(handle, count);
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
+                                                               void *processes)
+{
+    return no_processes(handle, count);
+}
+
+/* The simulated GPU never faults, so every wait for an event times out. */
+EXPORT nvmlReturn_t nvmlEventSetCreate(void **set)
+{
+    BEGIN_CALL;
+    REQUIRE(set);
+    *set = &sim;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlEventSetFree(void *set)
+{
+    BEGIN_CALL;
+    REQUIRE(set == &sim);
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t handle, uint64_t types, void *set)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(set == &sim);
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlEventSetWait_v2(void *set, void *event, unsigned timeout_ms)
+{
+    usleep(timeout_ms * 1000);
+    BEGIN_CALL;
+    REQUIRE(set == &sim && event);
+    return NVML_ERROR_TIMEOUT;
+}

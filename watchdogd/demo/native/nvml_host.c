@@ -1,0 +1,39 @@
+/* gpu.py's hold on the simulated host. It lives here because a process that maps libcuda is taken
+ * for a GPU process. The caller serialises calls on one handle.
+ */
+#include "common.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+EXPORT struct sim *simHostOpen(const char *folder)
+{
+    struct sim *sim = malloc(sizeof *sim);
+    if (!sim || !sim_open(sim, folder)) {
+        free(sim);
+        return NULL;
+    }
+    sim_publish_meminfo(sim);
+    return sim;
+}
+
+EXPORT void simHostSettle(struct sim *sim) { sim_settle(sim); }
+
+/* Sets the memory in use outside the simulated allocations. */
+EXPORT void simHostSetOther(struct sim *sim, uint64_t anonymous, uint64_t driver)
+{
+    sim->state->other_anonymous = anonymous;
+    sim->state->other_driver = driver;
+    sim_publish_meminfo(sim);
+}
+
+EXPORT void simHostClose(struct sim *sim)
+{
+    munmap(sim->state, sizeof *sim->state);
+    close(sim->meminfo_fd);
+    close(sim->control_fd);
+    close(sim->state_fd);
+    close(sim->folder_fd);
+    free(sim);
+}
