@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
+_WATCH_S = 0.05  # Five of the ticks in which /proc counts CPU time.
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT, signal.SIGSYS}
 
 
@@ -24,14 +27,34 @@ class ShimThread(threading.Thread):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def worker_is_in_kernel() -> bool:
-    """Whether a Python thread is in uninterruptible sleep, as one stuck in cudaMalloc often is.
+class _Sample(NamedTuple):
+    state: bytes
+    user_ticks: int
+    system_ticks: int
 
-    That thread holds torch's allocator lock, and reading a counter would wait for it with the GIL held.
+
+def worker_is_in_kernel() -> bool:
+    """Whether a Python thread looks stuck in cudaMalloc: in uninterruptible sleep, or busy in the kernel.
+
+    Such a thread holds torch's allocator lock, and reading a counter would wait for it with the GIL held.
     """
-    for thread in threading.enumerate():
-        if not isinstance(thread, ShimThread):
-            with suppress(OSError), open(f"/proc/self/task/{thread.native_id}/stat", "rb", 0) as file:
-                if file.read(128).rpartition(b") ")[2].startswith(b"D"):
-                    return True
-    return False
+    samples = _sample(t.native_id for t in threading.enumerate() if not isinstance(t, ShimThread))
+    if any(sample.state == b"D" for sample in samples.values()):
+        return True
+    running = [tid for tid, sample in samples.items() if sample.state == b"R"]
+    if running:
+        time.sleep(_WATCH_S)
+    return any(
+        now.state == b"D"
+        or (now.user_ticks == samples[tid].user_ticks and now.system_ticks > samples[tid].system_ticks)
+        for tid, now in _sample(running).items()
+    )
+
+
+def _sample(tids: Iterable[int | None]) -> dict[int, _Sample]:
+    samples = {}
+    for tid in filter(None, tids):
+        with suppress(OSError, IndexError), open(f"/proc/self/task/{tid}/stat", "rb", 0) as file:
+            fields = file.read(1024).rpartition(b") ")[2].split()
+            samples[tid] = _Sample(fields[0], int(fields[11]), int(fields[12]))
+    return samples
