@@ -1,0 +1,27 @@
+"""Puts a thread in real uninterruptible sleep, which is how a stuck cudaMalloc often looks."""
+
+import ctypes
+import os
+from contextlib import contextmanager
+
+
+@contextmanager
+def stall_gate(folder):
+    """A FIFO for sleep_uninterruptibly(). Leaving the block wakes the sleeper."""
+    fifo = folder / "stall.fifo"
+    os.mkfifo(fifo)
+    try:
+        yield str(fifo)
+    finally:
+        os.close(os.open(fifo, os.O_RDWR))
+        fifo.unlink()
+
+
+def sleep_uninterruptibly(fifo):
+    # posix_spawn sleeps until its child execs, and this child first opens the FIFO.
+    libc, actions, pid = ctypes.CDLL(None), ctypes.create_string_buffer(256), ctypes.c_int()
+    libc.posix_spawn_file_actions_init(actions)
+    libc.posix_spawn_file_actions_addopen(actions, 0, os.fsencode(fifo), os.O_RDONLY, 0)
+    argv = (ctypes.c_char_p * 2)(b"true", None)
+    if libc.posix_spawn(ctypes.byref(pid), b"/bin/true", actions, None, argv, None) == 0:
+        os.waitpid(pid.value, 0)
