@@ -1,5 +1,6 @@
 """Puts a thread in real uninterruptible sleep, which is how a stuck cudaMalloc often looks."""
 
+import atexit
 import ctypes
 import os
 from contextlib import contextmanager
@@ -13,8 +14,8 @@ def stall_gate(folder):
     try:
         yield str(fifo)
     finally:
-        os.close(os.open(fifo, os.O_RDWR))
-        fifo.unlink()
+        # The writer stays open, or a sleeper that reached the FIFO a moment later would never wake.
+        atexit.register(os.close, os.open(fifo, os.O_RDWR))
 
 
 def sleep_uninterruptibly(fifo):
