@@ -3,6 +3,7 @@
 import pytest
 
 from tests.vm.harness.channel import GuestDown, GuestTimeout
+from tests.vm.harness.images import derive, image
 
 MIB = 1 << 20
 # What the guest's other processes and per-CPU page lists may move MemAvailable by.
@@ -121,11 +122,16 @@ def test_deadlines_lockdown_and_a_hung_guest(boot):
     assert guest.health(2) == "hung"
 
 
-def test_no_other_guard_runs_and_the_tools_import(boot):
+def test_no_other_guard_runs_and_the_tools_work(boot):
     guest = boot()
     guards = "earlyoom nohang nohang-desktop"
     assert guest.run(f"systemctl is-enabled {guards}", check=False).stdout.split() == ["masked"] * 3
-    guest.run("python -c 'import bcc, hypothesis, pytest, systemd.journal' && py-spy --version && tmux -V")
+    guest.run("python -c 'import hypothesis, pytest, systemd.journal' && py-spy --version && tmux -V")
+    compiler = guest.start_python("""
+        import bcc
+        print(len(bcc.BPF(text="BPF_ARRAY(cells, u64, 3);")["cells"]))
+    """)
+    assert (compiler.wait(300), compiler.stdout) == (0, "3\n")
 
 
 def test_our_wheel_installs_with_no_network(boot):
@@ -134,3 +140,11 @@ def test_our_wheel_installs_with_no_network(boot):
     guest.run("python3 -m venv /root/venv && /root/venv/bin/pip install 'gpu-watchdogd[systemd]'", 600)
     where = guest.run("/root/venv/bin/python -c 'import watchdogd; print(watchdogd.__file__)'").stdout
     assert where.startswith("/root/venv/")
+
+
+def test_a_derived_image_keeps_its_preparation_and_nothing_later(boot):
+    derived = derive(image("x86_64"), "marked", [], lambda guest: guest.run("echo prepared >> /root/mark"))
+    before = derived.disk.stat().st_mtime_ns
+    guest = boot(derived)
+    assert guest.run("cat /root/mark && rm /root/mark && sync").stdout == "prepared\n"
+    assert derived.disk.stat().st_mtime_ns == before

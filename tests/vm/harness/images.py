@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.vm.harness import host, project
 from tests.vm.harness.architectures import ARCHITECTURES
+from tests.vm.harness.boot_files import boot_files
 from tests.vm.harness.channel import GuestError
 from tests.vm.harness.guest import Guest
 from tests.vm.harness.qemu import Image, Qemu, create_overlay
@@ -27,11 +28,10 @@ def image(arch_name: str) -> Image:
     base, wheelhouse = rootfs(arch), project.wheelhouse(arch)
 
     def image_in(folder: Path) -> Image:
-        return Image(arch, base / "kernel", folder / "initramfs.cpio", folder / "disk.qcow2")
+        return Image(arch, *boot_files(arch, base), folder / "disk.qcow2")
 
     def build(folder: Path) -> None:
         unfinished = image_in(folder)
-        _pack_initramfs(base / "initramfs", unfinished.initramfs)
         create_overlay(base / "disk.raw", unfinished.disk)
         _provision(unfinished, wheelhouse, folder)
 
@@ -51,14 +51,6 @@ def derive(base: Image, name: str, recipe: list[str | Path], prepare: Callable[[
 
     folder = host.cached(f"{name}-{base.arch.name}", [str(base.disk), *recipe], build)
     return dataclasses.replace(base, disk=folder / "disk.qcow2")
-
-
-def _pack_initramfs(staged: Path, archive: Path) -> None:
-    tree = Path(shutil.copytree(staged, archive.with_suffix("")))
-    shutil.copy(host.FILES / "init", tree)
-    names = "".join(f"{path.relative_to(tree)}\n" for path in sorted(tree.rglob("*")))
-    host.run("cpio", "--create", "--quiet", "--format=newc", "--file", archive, input=names, cwd=tree)
-    shutil.rmtree(tree)
 
 
 def _provision(unfinished: Image, wheelhouse: Path, folder: Path) -> None:
