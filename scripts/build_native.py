@@ -21,7 +21,8 @@ LIBRARIES = {"libcuda.so.1": "cuda*.c", "libnvidia-ml.so.1": "nvml*.c"}
 def commands(arch: str) -> list[list[str]]:
     native = ROOT / "watchdogd" / "demo" / "native"
     cc = [sys.executable, "-m", "ziglang", "cc", "-O2", "-Wall", "-Werror"]
-    bpf = ["-target", "bpfel-freestanding", "-mcpu=v3", "-g", "-fdebug-compilation-dir=.", f"-DARCH_{arch}"]
+    bpf = ["-target", "bpfel-freestanding", "-mcpu=v3", f"-DARCH_{arch}"]
+    bpf += ["-g", "-fdebug-compilation-dir=.", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
     shared = ["-target", f"{arch}-linux-gnu.2.28", "-shared", "-fPIC", "-g0"]
     probe = ["-include", "probes/libbpf.h", "-c", "probes/ledger.c", "-o", str(BUILT / arch / "ledger.bpf.o")]
     result = [[*cc, *bpf, *probe]]

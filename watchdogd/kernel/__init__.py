@@ -1,0 +1,1 @@
+"""Thin bindings to the kernel: system calls, BPF objects and the probes' layout."""

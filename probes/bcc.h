@@ -1,0 +1,12 @@
+/* What the probes need from BCC. libbpf.h is the other half of the pair. */
+
+#define INLINE static inline __attribute__((always_inline))
+#define PROGRAM(type, name) __attribute__((section(".bpf.fn." #name), used)) int name(u64 *ctx)
+
+/* The daemon makes the maps, and defines FD_<name> for each. */
+#define DECLARE_MAP(name)
+#define MAP(name) ((void *)bpf_pseudo_fd(1, FD_##name))
+
+/* BCC cannot link a bpf_loop() callback, so this loop is as long as the verifier will follow. */
+#define STEP INLINE long
+#define REPEAT(step, state) for (u32 i = 0; i < 512 && !step(i, state); i++)

@@ -1,0 +1,119 @@
+/* Helpers, registers and maps. No kernel struct and no global variable, so both loaders can build it. */
+
+#define map_find ((void *(*)(void *, const void *))1)
+#define map_put ((long (*)(void *, const void *, const void *, u64))2)
+#define map_remove ((long (*)(void *, const void *))3)
+#define now_ns ((u64 (*)(void))5)
+#define pid_and_tid ((u64 (*)(void))14)
+#define read_user ((long (*)(void *, u32, u64))112)
+#define signal_thread ((long (*)(u32))117)
+#define ring_put ((long (*)(void *, void *, u64, u64))130)
+#define attach_cookie ((u64 (*)(void *))174)
+
+#define PUT_ANY 0
+#define PUT_NEW 1
+#define RING_QUIET 1
+#define RING_WAKE 2
+#define STOP_SIGNAL 19
+
+#define add(place, amount) __sync_fetch_and_add(&(place), (amount))
+
+/* Word indices into the registers that a uprobe is given. */
+#ifdef ARCH_x86_64
+enum { R_ARG1 = 14, R_ARG2 = 13, R_ARG3 = 12, R_ARG4 = 11, R_RESULT = 10, R_IP = 16, R_SP = 19 };
+#define RETURN_POPS 8
+#define CALLER(regs) user_word((regs)[R_SP])
+#else
+enum { R_ARG1, R_ARG2, R_ARG3, R_ARG4, R_RESULT = 0, R_LINK = 30, R_SP = 31, R_IP = 32 };
+#define RETURN_POPS 0
+#define CALLER(regs) ((regs)[R_LINK])
+#endif
+
+DECLARE_MAP(shared)
+DECLARE_MAP(processes)
+DECLARE_MAP(rules)
+DECLARE_MAP(members)
+DECLARE_MAP(entries)
+DECLARE_MAP(released)
+DECLARE_MAP(exports)
+DECLARE_MAP(calls)
+DECLARE_MAP(threads)
+DECLARE_MAP(holds)
+DECLARE_MAP(events)
+DECLARE_MAP(hold_events)
+
+/* The calling thread, and what is known of its process. */
+struct actor {
+	u32 pid;
+	u32 tid;
+	struct shared *shared;
+	struct process *process;
+};
+
+INLINE u64 user_word(u64 address)
+{
+	u64 word = 0;
+
+	read_user(&word, sizeof(word), address);
+	return word;
+}
+
+INLINE struct shared *find_shared(void)
+{
+	u32 zero = 0;
+
+	return map_find(MAP(shared), &zero);
+}
+
+INLINE int find_actor(struct actor *who, u64 ids)
+{
+	u32 pid = ids >> 32;
+
+	who->pid = pid;
+	who->tid = ids;
+	who->shared = find_shared();
+	who->process = map_find(MAP(processes), &pid);
+	return who->shared && who->process;
+}
+
+INLINE u64 new_id(struct shared *shared)
+{
+	return add(shared->next_id, 1) + 1;
+}
+
+INLINE void note_loss(struct actor *who)
+{
+	add(who->shared->lost, 1);
+	add(who->process->lost, 1);
+}
+
+INLINE struct entry *find_entry(struct actor *who, u64 table, u64 id)
+{
+	struct key key = { who->process->id, table, id };
+
+	return map_find(MAP(entries), &key);
+}
+
+INLINE int put_entry(struct actor *who, u64 table, u64 id, struct entry *entry)
+{
+	struct key key = { who->process->id, table, id };
+
+	if (!map_put(MAP(entries), &key, entry, PUT_ANY))
+		return 1;
+	note_loss(who);
+	return 0;
+}
+
+INLINE int remove_entry(struct actor *who, u64 table, u64 id)
+{
+	struct key key = { who->process->id, table, id };
+
+	return !map_remove(MAP(entries), &key);
+}
+
+INLINE void announce(u32 type, u32 pid)
+{
+	struct hold event = { .type = type, .pid = pid };
+
+	ring_put(MAP(events), &event, sizeof(event), RING_WAKE);
+}

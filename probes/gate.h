@@ -1,0 +1,167 @@
+/* The meters, and the decision to hold a call. docs/gate.md describes the protocol. */
+
+#define REPORT_EVERY_NS 100000000ULL
+
+INLINE struct rules *find_rules(struct actor *who)
+{
+	u32 pid = who->pid;
+	struct rules *rules = map_find(MAP(rules), &pid);
+
+	if (rules && rules->id != who->process->id)
+		rules = 0;
+	/* Or clang may compare the ids again in place of a null check, which the verifier cannot follow. */
+	asm volatile("" : "+r"(rules));
+	return rules;
+}
+
+INLINE struct meter *group_meter(struct actor *who, struct rules *rules, int slot)
+{
+	u64 index = rules->meters[slot] & (METERS - 1);
+
+	return index ? &who->shared->meters[index] : 0;
+}
+
+/* 1 if the meter is past its ceiling. A sign bit, not a branch, which keeps the verifier's work small. */
+INLINE u64 past(struct meter *meter, u64 debited)
+{
+	return (meter->ceiling - (debited - meter->credited)) >> 63;
+}
+
+INLINE u64 host_size(struct actor *who, u64 kind, u64 size)
+{
+	if (kind == K_MANAGED)
+		return 0; /* takes pages only when touched */
+	return kind == K_PINNED || who->shared->flags & F_UNIFIED ? size : 0;
+}
+
+/* Debit a call if `take` is 1, or only look if it is 0. Either way, say whether it is over any limit. */
+INLINE u64 judge(struct actor *who, struct call *call, const int take)
+{
+	struct shared *shared = who->shared;
+	struct rules *rules = find_rules(who);
+	u64 size = call->size, host = call->host_size, over = 0;
+	/* The process first and its groups after, the reverse of credit(): the daemon's reading relies on it. */
+	u64 counted = (take ? add(who->process->counted, size) : who->process->counted) + size;
+
+	if (shared->process_limit)
+		over |= (shared->process_limit - counted - (rules ? rules->unseen : 0)) >> 63;
+	if (host) {
+		struct meter *meter = &shared->meters[0];
+		u64 margin = rules ? rules->margin : shared->default_margin;
+
+		if (take)
+			add(shared->host_in_flight, host);
+		over |= past(meter, (take ? add(meter->debited, host) : meter->debited) + host + margin);
+	}
+	if (!rules)
+		return over;
+	for (int slot = 0; slot < METERS_PER_PROCESS; slot++) {
+		struct meter *meter = group_meter(who, rules, slot);
+
+		if (!meter)
+			break;
+		over |= past(meter, (take ? add(meter->debited, size) : meter->debited) + size);
+	}
+	return over;
+}
+
+INLINE void credit(struct actor *who, u64 size, u64 host)
+{
+	struct rules *rules = find_rules(who);
+
+	add(who->shared->meters[0].credited, host);
+	for (int slot = 0; rules && slot < METERS_PER_PROCESS; slot++) {
+		struct meter *meter = group_meter(who, rules, slot);
+
+		if (!meter)
+			break;
+		add(meter->credited, size);
+	}
+	add(who->process->counted, -size);
+}
+
+INLINE u64 debit(struct actor *who, struct call *call)
+{
+	u64 over = judge(who, call, 1);
+
+	call->debited = 1;
+	add(who->process->in_flight, call->size);
+	add(who->process->pool_spare, -call->from_pool);
+	return over;
+}
+
+/* The call is no longer in flight. If it allocated nothing, it gets its debit back. */
+INLINE void land(struct actor *who, struct call *call, int allocated)
+{
+	if (!call->debited)
+		return;
+	call->debited = 0;
+	if (!allocated) {
+		credit(who, call->size, call->host_size);
+		add(who->process->pool_spare, call->from_pool);
+	}
+	add(who->process->in_flight, -call->size);
+	add(who->shared->host_in_flight, -call->host_size);
+}
+
+INLINE int hold_thread(struct actor *who, struct hold *hold)
+{
+	u32 tid = who->tid;
+
+	/* The record comes first: the guardian releases only what it can find. */
+	if (map_put(MAP(holds), &tid, hold, PUT_ANY))
+		return 0;
+	if (signal_thread(STOP_SIGNAL)) {
+		map_remove(MAP(holds), &tid);
+		return 0;
+	}
+	add(who->process->held, 1);
+	ring_put(MAP(hold_events), hold, sizeof(*hold), RING_WAKE);
+	return 1;
+}
+
+/* Debit an allocation, or stop its thread before the call takes a page. */
+INLINE void gate(struct actor *who, struct call *call, u64 *regs)
+{
+	struct shared *shared = who->shared;
+	struct hold hold = {
+		.type = EV_WOULD_HOLD, .pid = who->pid, .tid = who->tid, .kind = call->kind,
+		.time_ns = call->started_ns, .size = call->size, .host_size = call->host_size,
+		.ip = regs[R_IP], .sp = call->sp,
+	};
+	u32 pid = who->pid;
+	struct member *member = map_find(MAP(members), &pid);
+	struct rules *rules = find_rules(who);
+	u64 over = 0;
+
+	if (call->started_ns < shared->lease_until_ns && !(rules && rules->exempt) &&
+	    (!(shared->flags & F_SCOPED) || (member && member->scope == IN_SCOPE))) {
+		/* Look before debiting, or one absurd request would fail its neighbours' checks meanwhile. */
+		over = judge(who, call, 0);
+		if (!rules && (shared->flags & F_NEEDS_RULES || (member && member->budget)))
+			over = 1; /* the daemon has yet to say which limits apply */
+		if (!over && (over = debit(who, call)))
+			land(who, call, 0); /* another thread took the last of it first */
+	}
+	if (over) {
+		hold.caller = CALLER(regs);
+		if (!(shared->flags & F_REPORT_ONLY)) {
+			if (hold_thread(who, &hold))
+				return;
+		} else if (call->started_ns - who->process->reported_ns > REPORT_EVERY_NS) {
+			who->process->reported_ns = call->started_ns;
+			ring_put(MAP(events), &hold, sizeof(hold), RING_WAKE);
+		}
+	}
+	if (!call->debited)
+		debit(who, call);
+	if (call->size >= shared->large_bytes) {
+		hold.type = EV_LARGE;
+		ring_put(MAP(events), &hold, sizeof(hold), RING_QUIET);
+	}
+	/* Only the call that takes the count past zero wakes the daemon. */
+	u64 before = add(shared->wake_after, -call->host_size);
+
+	if (before < call->host_size)
+		announce(EV_WAKE, pid);
+}

@@ -1,0 +1,359 @@
+/*
+ * The programs. One pair serves all of libcuda's functions, which the attach cookie tells apart.
+ * The loader puts libbpf.h or bcc.h before this file.
+ */
+
+#include "types.h"
+#include "common.h"
+#include "gate.h"
+#include "memory.h"
+
+#define LARGEST_SIZE (1ULL << 52) /* keeps the meters' signed arithmetic from wrapping */
+#define NESTED_WITHIN_NS 10000000000ULL
+#define CLONES_A_THREAD 0x10000
+#define LOCATION_DEVICE 1
+#define HANDLE_IS_FD 1
+
+INLINE int enrol(struct actor *who)
+{
+	u64 ids = pid_and_tid();
+	u32 pid = ids >> 32;
+
+	if (find_actor(who, ids))
+		return 1;
+	if (!who->shared)
+		return 0;
+
+	struct process fresh = { .id = new_id(who->shared) };
+
+	if (!map_put(MAP(processes), &pid, &fresh, PUT_NEW))
+		announce(EV_PROCESS, pid);
+	if ((who->process = map_find(MAP(processes), &pid)))
+		return 1;
+	add(who->shared->lost, 1);
+	return 0;
+}
+
+/* Fill in an allocating call's size and kind. Other calls keep size 0. */
+INLINE void measure(struct actor *who, struct call *call)
+{
+	u64 size = call->args[1];
+
+	switch (call->op) {
+	case OP_ALLOC:
+		break;
+	case OP_ALLOC_PITCH: /* the least that it can be: the driver has yet to choose the pitch */
+		size = (call->args[2] | call->args[3]) >> 32 ? LARGEST_SIZE : call->args[2] * call->args[3];
+		break;
+	case OP_ALLOC_MANAGED:
+		call->kind = K_MANAGED;
+		break;
+	case OP_ALLOC_PINNED:
+		call->kind = K_PINNED;
+		break;
+	case OP_ALLOC_POOL:
+		call->kind = K_POOL;
+		break;
+	case OP_CREATE:
+		call->kind = (u32)user_word(call->args[2] + 8) > LOCATION_DEVICE ? K_PINNED : K_VMM;
+		break;
+	default:
+		return;
+	}
+	call->size = size = size > LARGEST_SIZE ? LARGEST_SIZE : size;
+
+	s64 spare = who->process->pool_spare;
+
+	if (call->kind == K_POOL && spare > 0)
+		call->from_pool = spare < size ? spare : size;
+	call->host_size = host_size(who, call->kind, size - call->from_pool);
+}
+
+/* Taken on entry, as another thread may be given the same address before our return probe runs. */
+INLINE void begin_free(struct actor *who, struct call *call)
+{
+	struct entry *entry = find_entry(who, T_ALLOCATION, call->args[0]);
+
+	if (!entry)
+		return;
+	call->taken = *entry;
+	call->took = remove_entry(who, T_ALLOCATION, call->args[0]);
+}
+
+INLINE void cap_pool(struct actor *who, u64 most)
+{
+	s64 spare = who->process->pool_spare;
+
+	if (spare > 0 && spare > most)
+		add(who->process->pool_spare, most - spare);
+}
+
+PROGRAM("uprobe", on_enter)
+{
+	struct actor who;
+	u64 op = attach_cookie(ctx), now = now_ns();
+
+	if (!enrol(&who) || op == OP_INIT)
+		return 0;
+	if (op == OP_CTX_SET || op == OP_CTX_PUSH || op == OP_CTX_POP) {
+		switch_context(&who, ctx[R_ARG1], op == OP_CTX_PUSH ? 1 : op == OP_CTX_SET ? 0 : -1);
+		return 0;
+	}
+
+	u32 tid = who.tid;
+	int returns = !(who.shared->flags & F_NO_RETURNS);
+	struct call *call = map_find(MAP(calls), &tid);
+
+	if (call && call->owner == who.process->id) {
+		/* A wrapper that calls on, or one file probed by two paths: only the outer call counts. */
+		if (returns && ctx[R_SP] <= call->sp && now - call->started_ns < NESTED_WITHIN_NS)
+			return 0;
+		land(&who, call, 0);
+	}
+
+	struct call fresh = {
+		.owner = who.process->id, .op = op, .sp = ctx[R_SP], .started_ns = now,
+		.args = { ctx[R_ARG1], ctx[R_ARG2], ctx[R_ARG3], ctx[R_ARG4] },
+	};
+
+	/* Stored before the gate runs, since the daemon debits a held call through this record. */
+	if (map_put(MAP(calls), &tid, &fresh, PUT_ANY) || !(call = map_find(MAP(calls), &tid))) {
+		note_loss(&who);
+		return 0;
+	}
+	add(who.process->calls, 1);
+	if (op == OP_FREE) {
+		begin_free(&who, call);
+	} else if (op == OP_RELEASE) {
+		begin_release(&who, call);
+	} else {
+		measure(&who, call);
+		if (call->size && call->kind != K_MANAGED)
+			gate(&who, call, ctx);
+		if (!returns && call->debited) {
+			/* The outcome will never be known: only the host's meter keeps the debit. */
+			add(who.shared->meters[0].debited, call->host_size);
+			land(&who, call, 0);
+		}
+	}
+	return 0;
+}
+
+INLINE void finish_allocation(struct actor *who, struct call *call)
+{
+	u64 result = user_word(call->args[0]), kind = call->kind;
+	u64 size = call->op == OP_ALLOC_PITCH ? user_word(call->args[1]) * call->args[3] : call->size;
+
+	if (size > LARGEST_SIZE)
+		size = call->size;
+	/* Debit again where the gate failed open, or the pitch made the call larger. */
+	if (kind != K_MANAGED && (!call->debited || size != call->size)) {
+		land(who, call, 0);
+		call->size = size;
+		call->host_size = host_size(who, kind, size - call->from_pool);
+		debit(who, call);
+	}
+	if (call->op == OP_CREATE)
+		land(who, call, record_block(who, result, kind, size));
+	else
+		land(who, call, record_allocation(who, result, kind, size));
+}
+
+INLINE void retain_primary(struct actor *who, u32 device, u64 handle)
+{
+	struct key key = { who->process->id, T_PRIMARY, device };
+	struct entry fresh = {}, *primary;
+
+	map_put(MAP(entries), &key, &fresh, PUT_NEW);
+	if ((primary = map_find(MAP(entries), &key))) {
+		primary->primary.context = handle;
+		add(primary->primary.references, 1);
+	}
+	open_context(who, handle);
+}
+
+INLINE void finish_context_call(struct actor *who, struct call *call)
+{
+	u64 op = call->op, handle = call->args[0];
+
+	if (op != OP_CTX_DESTROY) {
+		struct entry *primary = find_entry(who, T_PRIMARY, (u32)call->args[0]);
+
+		handle = primary ? primary->primary.context : 0;
+		/* A release resets only on the last reference, and one that we never saw taken may not be that. */
+		if (op == OP_PRIMARY_RELEASE &&
+		    (!primary || primary->primary.references <= 0 || add(primary->primary.references, -1) != 1))
+			return;
+	}
+	end_context(who, handle, op != OP_PRIMARY_RESET);
+}
+
+INLINE void finish(struct actor *who, struct call *call, u64 op)
+{
+	u64 first = call->args[0];
+
+	switch (op) {
+	case OP_ALLOC ... OP_CREATE:
+		finish_allocation(who, call);
+		break;
+	case OP_FREE:
+		if (call->took)
+			free_allocation(who, &call->taken);
+		break;
+	case OP_POOL_TRIM:
+	case OP_POOL_DESTROY:
+		cap_pool(who, op == OP_POOL_TRIM ? call->args[1] : 0);
+		break;
+	case OP_MAP:
+		record_mapping(who, first, call->args[1], call->args[3]);
+		break;
+	case OP_UNMAP:
+		unmap_range(who, first, call->args[1]);
+		break;
+	case OP_RELEASE:
+		if (call->took)
+			drop_block(who, call->taken.handle.block);
+		break;
+	case OP_RETAIN:
+	case OP_IMPORT:
+		retain_handle(who, user_word(first), op == OP_RETAIN);
+		break;
+	case OP_EXPORT:
+		if ((u32)call->args[2] == HANDLE_IS_FD) {
+			u32 fd = 0;
+
+			read_user(&fd, sizeof(fd), first);
+			record_export(who, fd, call->args[1]);
+		}
+		break;
+	case OP_ARRAY:
+		add(who->process->arrays, 1);
+		break;
+	case OP_GRAPH:
+		add(who->process->graph_nodes, 1);
+		break;
+	case OP_CTX_CREATE:
+		first = user_word(first);
+		open_context(who, first);
+		switch_context(who, first, 1);
+		break;
+	case OP_PRIMARY_RETAIN:
+		retain_primary(who, call->args[1], user_word(first));
+		break;
+	case OP_CTX_DESTROY: {
+		struct thread *thread = find_thread(who);
+
+		if (thread && thread->contexts[thread->depth & (CONTEXT_DEPTH - 1)] == first)
+			thread->depth--; /* destroying the current context pops it */
+	} /* fall through */
+	case OP_PRIMARY_RELEASE:
+	case OP_PRIMARY_RESET:
+		finish_context_call(who, call);
+	}
+}
+
+INLINE void undo(struct actor *who, struct call *call)
+{
+	land(who, call, 0);
+	if (call->took && call->op == OP_FREE)
+		put_entry(who, T_ALLOCATION, call->args[0], &call->taken);
+	else if (call->took)
+		reference_handle(who, call->args[0], call->taken.handle.block);
+	else if (call->size)
+		add(who->process->failed, 1);
+}
+
+PROGRAM("uretprobe", on_return)
+{
+	struct actor who;
+
+	if (!find_actor(&who, pid_and_tid()))
+		return 0;
+
+	u32 tid = who.tid;
+	struct call *call = map_find(MAP(calls), &tid);
+
+	if (!call || call->owner != who.process->id || ctx[R_SP] != call->sp + RETURN_POPS)
+		return 0;
+	if ((u32)ctx[R_RESULT])
+		undo(&who, call);
+	else
+		finish(&who, call, call->op);
+	map_remove(MAP(calls), &tid);
+	return 0;
+}
+
+/* The record's pid is at byte 8 and its clone flags at byte 32, as the loader checks. */
+PROGRAM("tracepoint", on_fork)
+{
+	u32 child = *(u32 *)&ctx[1], parent = pid_and_tid() >> 32;
+
+	if (ctx[4] & CLONES_A_THREAD)
+		return 0;
+
+	struct member *member = map_find(MAP(members), &parent);
+
+	/* Whatever is stored under this number belongs to an earlier owner of it. */
+	map_remove(MAP(processes), &child);
+	if (member) {
+		struct member copy = { member->scope ? IN_SCOPE : OUT_OF_SCOPE, member->budget };
+
+		map_put(MAP(members), &child, &copy, PUT_ANY);
+	} else {
+		map_remove(MAP(members), &child);
+	}
+	return 0;
+}
+
+PROGRAM("raw_tracepoint", on_exec)
+{
+	u32 pid = pid_and_tid() >> 32;
+
+	if (!map_remove(MAP(processes), &pid))
+		announce(EV_PROCESS, pid);
+	return 0;
+}
+
+/* Fires for each thread. The daemon learns of a whole process's end from its pidfd. */
+PROGRAM("raw_tracepoint", on_thread_exit)
+{
+	struct actor who;
+	u64 ids = pid_and_tid();
+	u32 tid = ids;
+	struct call *call = map_find(MAP(calls), &tid);
+
+	if (call) {
+		if (find_actor(&who, ids) && call->owner == who.process->id)
+			land(&who, call, 0);
+		map_remove(MAP(calls), &tid);
+		map_remove(MAP(holds), &tid);
+	}
+	map_remove(MAP(threads), &tid);
+	return 0;
+}
+
+/* Never attached. The daemon runs it for the updates that must be atomic with the probes' own. */
+PROGRAM("raw_tracepoint", on_command)
+{
+	struct actor who;
+	u64 command = ctx[0];
+
+	if (!find_actor(&who, ctx[1]))
+		return 1;
+	if (command == CMD_CLOSE_EXPORT) {
+		close_export(&who, ctx[2], ctx[3]);
+	} else if (command == CMD_CAP_POOL) {
+		cap_pool(&who, ctx[2]);
+	} else {
+		u32 tid = who.tid;
+		struct call *call = map_find(MAP(calls), &tid);
+
+		if (!call || call->debited)
+			return 1;
+		if (who.shared->flags & F_NO_RETURNS)
+			add(who.shared->meters[0].debited, call->host_size);
+		else
+			debit(&who, call);
+	}
+	return 0;
+}

@@ -1,0 +1,144 @@
+/* The layout of the maps. watchdogd/kernel/layout.py mirrors it, and a test compares the two. */
+
+enum kind { K_DEVICE, K_MANAGED, K_PINNED, K_POOL, K_VMM, KINDS };
+
+/* The attach cookie: which of libcuda's functions fired. */
+enum op {
+	OP_INIT,
+	OP_ALLOC,
+	OP_ALLOC_PITCH,
+	OP_ALLOC_MANAGED,
+	OP_ALLOC_PINNED,
+	OP_ALLOC_POOL,
+	OP_CREATE,
+	OP_FREE,
+	OP_POOL_TRIM,
+	OP_POOL_DESTROY,
+	OP_MAP,
+	OP_UNMAP,
+	OP_RELEASE,
+	OP_RETAIN,
+	OP_EXPORT,
+	OP_IMPORT,
+	OP_ARRAY,
+	OP_GRAPH,
+	OP_CTX_CREATE,
+	OP_CTX_DESTROY,
+	OP_CTX_SET,
+	OP_CTX_PUSH,
+	OP_CTX_POP,
+	OP_PRIMARY_RETAIN,
+	OP_PRIMARY_RELEASE,
+	OP_PRIMARY_RESET,
+};
+
+enum flag { F_SCOPED = 1, F_REPORT_ONLY = 2, F_NO_RETURNS = 4, F_UNIFIED = 8, F_NEEDS_RULES = 16 };
+enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_WOULD_HOLD };
+enum command { CMD_ADMIT, CMD_CLOSE_EXPORT, CMD_CAP_POOL };
+enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT };
+enum table { T_ALLOCATION, T_HANDLE, T_BLOCK, T_MAPPING, T_CONTEXT, T_PRIMARY };
+enum limit { METERS = 1024, METERS_PER_PROCESS = 6, CONTEXT_DEPTH = 8 };
+
+/* Both totals only rise, so the daemon can bracket a reading of its own between two of theirs. */
+struct meter {
+	u64 debited;
+	u64 credited;
+	u64 ceiling; /* the daemon's: debited - credited may rise to this */
+};
+
+/* Mapped into the daemon. Meter 0 is the host's RAM, and the others are limits on groups. */
+struct shared {
+	u64 flags;
+	u64 lease_until_ns;
+	u64 process_limit;
+	u64 default_margin;
+	u64 large_bytes;
+	s64 wake_after; /* host bytes still to be debited before the daemon is woken */
+	s64 host_in_flight;
+	u64 next_id;
+	u64 lost; /* updates that a full map or a long walk dropped */
+	struct meter meters[METERS];
+};
+
+struct process {
+	u64 id; /* new with each exec, so that entries left behind are never mistaken for live ones */
+	s64 bytes[KINDS];
+	s64 counted; /* what limits count: all but managed bytes, calls in flight included */
+	s64 in_flight;
+	s64 pool_spare;
+	s64 contexts;
+	u64 calls;
+	u64 failed;
+	u64 arrays;
+	u64 graph_nodes;
+	u64 held;
+	u64 lost;
+	u64 reported_ns;
+};
+
+/* The daemon's terms for one process. */
+struct rules {
+	u64 id;
+	u64 unseen; /* bytes that only NVML knows of */
+	u64 margin;
+	u64 exempt;
+	u32 meters[METERS_PER_PROCESS];
+};
+
+/* Inherited over fork. */
+struct member {
+	u32 scope;
+	u32 budget;
+};
+
+struct key {
+	u64 owner;
+	u64 table;
+	u64 id;
+};
+
+struct entry {
+	union {
+		struct { u64 size, kind, context, epoch; } allocation;
+		struct { u64 block; s64 references; } handle;
+		struct { u64 size, kind; s64 users; } block;
+		struct { u64 size, block; } mapping;
+		struct { u64 epoch; s64 bytes[K_POOL]; } context;
+		struct { u64 context; s64 references; } primary;
+	};
+};
+
+struct call {
+	u64 owner;
+	u64 op;
+	u64 sp;
+	u64 started_ns;
+	u64 args[4];
+	u64 size;
+	u64 kind;
+	u64 host_size; /* the part of size that is new to the host's RAM */
+	u64 from_pool;
+	u64 debited;
+	u64 took; /* whether `taken` holds an entry that the entry probe removed */
+	struct entry taken;
+};
+
+/* A call that the gate stopped, or in a dry run would have. Events reuse the layout. */
+struct hold {
+	u32 type;
+	u32 pid;
+	u32 tid;
+	u32 kind;
+	u64 time_ns;
+	u64 size;
+	u64 host_size;
+	u64 ip;
+	u64 sp;
+	u64 caller;
+};
+
+struct thread {
+	u64 owner;
+	u64 depth;
+	u64 contexts[CONTEXT_DEPTH];
+};

@@ -1,0 +1,150 @@
+"""The bpf() system call: maps, ring buffers, programs and links. Both loaders share it."""
+
+import ctypes
+import errno
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Sequence
+
+from watchdogd.kernel.libc import syscall
+
+HASH, ARRAY, LRU_HASH, RING = 1, 2, 9, 27
+MMAPABLE = 1 << 10
+KPROBE, TRACEPOINT, RAW_TRACEPOINT = 2, 5, 17
+ATTACH_PERF_EVENT, ATTACH_UPROBE_MULTI = 41, 48
+
+_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _OBJ_PIN, _OBJ_GET = range(8)
+_PROG_RUN, _RAW_TRACEPOINT_OPEN, _LOOKUP_BATCH, _LINK_CREATE = 10, 17, 24, 28
+
+
+def _bpf(command: int, attributes: bytes) -> int:
+    return syscall("bpf", command, attributes, len(attributes))
+
+
+def address(data: bytes) -> int:
+    """Where the kernel can read `data`, for as long as the caller keeps it alive."""
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0
+
+
+class Map:
+    def __init__(self, fd: int, key_size: int, value_size: int) -> None:
+        self.fd = fd
+        self.key_size = key_size
+        self.value_size = value_size
+
+    @classmethod
+    def create(cls, name: str, kind: int, key_size: int, value_size: int, count: int, flags: int = 0) -> "Map":
+        attributes = struct.pack("7I16s", kind, key_size, value_size, count, flags, 0, 0, name.encode())
+        return cls(_bpf(_MAP_CREATE, attributes), key_size, value_size)
+
+    def _element(self, command: int, key: bytes, value: int) -> bool:
+        try:
+            _bpf(command, struct.pack("IQQQ", self.fd, address(key), value, 0))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def get(self, key: bytes) -> bytes | None:
+        value = ctypes.create_string_buffer(self.value_size)
+        return value.raw if self._element(_LOOKUP, key, ctypes.addressof(value)) else None
+
+    def put(self, key: bytes, value: bytes) -> bool:
+        """False if the map is full."""
+        try:
+            return self._element(_UPDATE, key, address(value))
+        except OSError as error:
+            if error.errno != errno.E2BIG:
+                raise
+            return False
+
+    def remove(self, key: bytes) -> None:
+        self._element(_DELETE, key, 0)
+
+    def items(self, batch: int = 128) -> Iterator[tuple[bytes, bytes]]:
+        key_size, value_size = self.key_size, self.value_size
+        keys = ctypes.create_string_buffer(key_size * batch)
+        values = ctypes.create_string_buffer(value_size * batch)
+        cursor = ctypes.c_uint64()
+        places = [ctypes.addressof(place) for place in (cursor, keys, values)]
+        resume, more = 0, True
+        while more:
+            attributes = ctypes.create_string_buffer(struct.pack("4Q2I2Q", resume, *places, batch, self.fd, 0, 0))
+            try:
+                syscall("bpf", _LOOKUP_BATCH, attributes, len(attributes) - 1)
+            except FileNotFoundError:
+                more = False
+            resume = places[0]
+            count = struct.unpack_from("I", attributes, 32)[0]
+            all_keys = ctypes.string_at(keys, count * key_size)
+            all_values = ctypes.string_at(values, count * value_size)
+            for i in range(count):
+                yield (
+                    all_keys[i * key_size : (i + 1) * key_size],
+                    all_values[i * value_size : (i + 1) * value_size],
+                )
+
+
+class Ring:
+    """The reading end of a ring buffer."""
+
+    def __init__(self, fd: int, size: int) -> None:
+        self.fd = fd
+        self._mask = size - 1
+        self._read = memoryview(mmap.mmap(fd, mmap.PAGESIZE)).cast("Q")
+        self._data = mmap.mmap(fd, mmap.PAGESIZE + 2 * size, prot=mmap.PROT_READ, offset=mmap.PAGESIZE)
+        self._written = memoryview(self._data).cast("Q")
+
+    def drain(self) -> list[bytes]:
+        records = []
+        position, end = self._read[0], self._written[0]
+        while position < end:
+            start = mmap.PAGESIZE + (position & self._mask)
+            length = struct.unpack_from("I", self._data, start)[0]
+            if length >> 31:  # still being written
+                break
+            records.append(self._data[start + 8 : start + 8 + length])
+            position += (length + 15) & ~7
+        self._read[0] = position
+        return records
+
+
+def pin(fd: int, path: str) -> None:
+    name = os.fsencode(path)
+    _bpf(_OBJ_PIN, struct.pack("QII", address(name), fd, 0))
+
+
+def open_pinned(path: str) -> int:
+    name = os.fsencode(path)
+    return _bpf(_OBJ_GET, struct.pack("QII", address(name), 0, 0))
+
+
+def load_program(name: str, kind: int, code: bytes, attach_type: int = 0) -> int:
+    licence = b"Dual MIT/GPL"
+    fields = (kind, len(code) // 8, address(code), address(licence), name.encode(), attach_type)
+    return _bpf(_PROG_LOAD, struct.pack("IIQQ24x16s4xI", *fields))
+
+
+def run_program(program: int, *words: int) -> None:
+    context = struct.pack(f"{len(words)}Q", *words)
+    attributes = ctypes.create_string_buffer(struct.pack("I36xI4xQ24x", program, len(context), address(context)))
+    syscall("bpf", _PROG_RUN, attributes, len(attributes) - 1)
+
+
+def attach_raw_tracepoint(program: int, name: bytes) -> int:
+    return _bpf(_RAW_TRACEPOINT_OPEN, struct.pack("QI4x", address(name), program))
+
+
+def attach_perf_event(program: int, event: int, cookie: int = 0) -> int:
+    """Takes over `event`: the link keeps it alive."""
+    try:
+        return _bpf(_LINK_CREATE, struct.pack("4IQ", program, event, ATTACH_PERF_EVENT, 0, cookie))
+    finally:
+        os.close(event)
+
+
+def attach_uprobes(program: int, path: bytes, points: Sequence[tuple[int, int]], returns: bool, pid: int) -> int:
+    """One link for many (offset, cookie) points. Needs kernel 6.6."""
+    offsets, cookies = (struct.pack(f"{len(points)}Q", *column) for column in zip(*points, strict=True))
+    fields = (address(path), address(offsets), 0, address(cookies), len(points), returns, pid)
+    return _bpf(_LINK_CREATE, struct.pack("4I4Q3I4x", program, 0, ATTACH_UPROBE_MULTI, 0, *fields))

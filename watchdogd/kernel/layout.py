@@ -1,0 +1,182 @@
+"""The Python side of probes/types.h, and the maps that hold it."""
+
+import ctypes
+import enum
+import mmap
+import struct
+from ctypes import c_int64, c_uint32, c_uint64
+from typing import NamedTuple
+
+from watchdogd.kernel import bpf
+
+KINDS = ("device", "managed", "pinned", "pool", "vmm")
+METERS = 1024
+METERS_PER_PROCESS = 6
+RING_BYTES = 1 << 16
+MAX_PROCESSES = 4096
+NO_CEILING = 1 << 62
+IN_SCOPE, SCOPE_ROOT = 1, 2
+
+
+class Op(enum.IntEnum):
+    INIT = 0
+    ALLOC = enum.auto()
+    ALLOC_PITCH = enum.auto()
+    ALLOC_MANAGED = enum.auto()
+    ALLOC_PINNED = enum.auto()
+    ALLOC_POOL = enum.auto()
+    CREATE = enum.auto()
+    FREE = enum.auto()
+    POOL_TRIM = enum.auto()
+    POOL_DESTROY = enum.auto()
+    MAP = enum.auto()
+    UNMAP = enum.auto()
+    RELEASE = enum.auto()
+    RETAIN = enum.auto()
+    EXPORT = enum.auto()
+    IMPORT = enum.auto()
+    ARRAY = enum.auto()
+    GRAPH = enum.auto()
+    CTX_CREATE = enum.auto()
+    CTX_DESTROY = enum.auto()
+    CTX_SET = enum.auto()
+    CTX_PUSH = enum.auto()
+    CTX_POP = enum.auto()
+    PRIMARY_RETAIN = enum.auto()
+    PRIMARY_RELEASE = enum.auto()
+    PRIMARY_RESET = enum.auto()
+
+
+class Flag(enum.IntFlag):
+    SCOPED = 1
+    REPORT_ONLY = 2
+    NO_RETURNS = 4
+    UNIFIED = 8
+    NEEDS_RULES = 16
+
+
+class Event(enum.IntEnum):
+    PROCESS = 0
+    WAKE = 1
+    LARGE = 2
+    WOULD_HOLD = 3
+
+
+class Command(enum.IntEnum):
+    ADMIT = 0
+    CLOSE_EXPORT = 1
+    CAP_POOL = 2
+
+
+class Meter(ctypes.Structure):
+    _fields_ = [("debited", c_uint64), ("credited", c_uint64), ("ceiling", c_uint64)]
+
+
+class Shared(ctypes.Structure):
+    _fields_ = [
+        ("flags", c_uint64),
+        ("lease_until_ns", c_uint64),
+        ("process_limit", c_uint64),
+        ("default_margin", c_uint64),
+        ("large_bytes", c_uint64),
+        ("wake_after", c_int64),
+        ("host_in_flight", c_int64),
+        ("next_id", c_uint64),
+        ("lost", c_uint64),
+        ("meters", Meter * METERS),
+    ]
+
+
+class Rules(ctypes.Structure):
+    _fields_ = [
+        ("id", c_uint64),
+        ("unseen", c_uint64),
+        ("margin", c_uint64),
+        ("exempt", c_uint64),
+        ("meters", c_uint32 * METERS_PER_PROCESS),
+    ]
+
+
+class Account(NamedTuple):
+    """struct process: one process's line in the ledger."""
+
+    id: int = 0
+    device: int = 0
+    managed: int = 0
+    pinned: int = 0
+    pool: int = 0
+    vmm: int = 0
+    counted: int = 0
+    in_flight: int = 0
+    pool_spare: int = 0
+    contexts: int = 0
+    calls: int = 0
+    failed: int = 0
+    arrays: int = 0
+    graph_nodes: int = 0
+    held: int = 0
+    lost: int = 0
+    reported_ns: int = 0
+
+    @property
+    def live_bytes(self) -> int:
+        return self.device + self.managed + self.pinned + self.pool + self.vmm
+
+
+class Hold(NamedTuple):
+    type: int
+    pid: int
+    tid: int
+    kind: int
+    time_ns: int
+    size: int
+    host_size: int
+    ip: int
+    sp: int
+    caller: int
+
+
+ID = struct.Struct("I")
+ACCOUNT = struct.Struct("17q")
+HOLD = struct.Struct("4I6Q")
+MEMBER = struct.Struct("2I")
+KEY = struct.Struct("3Q")
+CALL = struct.Struct("3QQ112x")  # owner, op, sp, started_ns
+ENTRY_BYTES = 32
+THREAD_BYTES = 80
+
+
+def create_maps(max_entries: int) -> dict[str, bpf.Map]:
+    """All preallocated: the probes must work when the host has no page to spare."""
+    specifications = {
+        "shared": (bpf.ARRAY, ID.size, ctypes.sizeof(Shared), 1, bpf.MMAPABLE),
+        "processes": (bpf.HASH, ID.size, ACCOUNT.size, MAX_PROCESSES),
+        "rules": (bpf.HASH, ID.size, ctypes.sizeof(Rules), MAX_PROCESSES),
+        "members": (bpf.HASH, ID.size, MEMBER.size, 32768),
+        "entries": (bpf.HASH, KEY.size, ENTRY_BYTES, max_entries),
+        "released": (bpf.LRU_HASH, KEY.size, 8, 16384),
+        "exports": (bpf.HASH, KEY.size, 8, 4096),
+        "calls": (bpf.HASH, ID.size, CALL.size, 4096),
+        "threads": (bpf.HASH, ID.size, THREAD_BYTES, 16384),
+        "holds": (bpf.HASH, ID.size, HOLD.size, 1024),
+        "events": (bpf.RING, 0, 0, RING_BYTES),
+        "hold_events": (bpf.RING, 0, 0, RING_BYTES),
+    }
+    return {name: bpf.Map.create(name, *specification) for name, specification in specifications.items()}
+
+
+def read_holds(holds: bpf.Map) -> list[Hold]:
+    return [Hold(*HOLD.unpack(value)) for _, value in holds.items()]
+
+
+def is_in_flight(calls: bpf.Map, call: Hold) -> bool:
+    value = calls.get(ID.pack(call.tid))
+    return value is not None and CALL.unpack(value)[3] == call.time_ns
+
+
+def holds_map(fd: int) -> bpf.Map:
+    return bpf.Map(fd, ID.size, HOLD.size)
+
+
+def map_shared(fd: int) -> Shared:
+    return Shared.from_buffer(mmap.mmap(fd, ctypes.sizeof(Shared)))

@@ -1,0 +1,99 @@
+"""The two ways from probes/ to loaded programs. Each gives a descriptor for every program."""
+
+import ctypes
+import errno
+import json
+import os
+import struct
+import subprocess
+from collections.abc import Mapping
+
+from watchdogd import ARCH_DIR, BUILT_DIR
+from watchdogd.kernel import bpf
+from watchdogd.kernel.libc import MACHINE
+
+PROGRAMS = {
+    "on_enter": bpf.KPROBE,
+    "on_return": bpf.KPROBE,
+    "on_fork": bpf.TRACEPOINT,
+    "on_exec": bpf.RAW_TRACEPOINT,
+    "on_thread_exit": bpf.RAW_TRACEPOINT,
+    "on_command": bpf.RAW_TRACEPOINT,
+}
+# BCC comes only from the distribution, for the distribution's own interpreter.
+SYSTEM_PYTHON = "/usr/bin/python3"
+BCC_DEADLINE_S = 240
+
+
+def uprobe_attach_type() -> int:
+    """Multi-uprobe links attach and detach in one step, where a perf event takes a grace period each."""
+    return_zero = struct.pack("QQ", 0xB7, 0x95)
+    program = bpf.load_program("trial", bpf.KPROBE, return_zero, bpf.ATTACH_UPROBE_MULTI)
+    try:
+        os.close(bpf.attach_uprobes(program, b"/", [(0, 0)], False, 0))
+    except OSError as error:
+        # Only a kernel that knows the link type gets as far as objecting to a folder.
+        if error.errno == errno.EBADF:
+            return bpf.ATTACH_UPROBE_MULTI
+    finally:
+        os.close(program)
+    return 0
+
+
+def load_with_libbpf(maps: Mapping[str, bpf.Map], attach_type: int) -> dict[str, int]:
+    libbpf = ctypes.CDLL("libbpf.so.1", use_errno=True)
+
+    def call(name: str, *arguments: object) -> ctypes.c_void_p:
+        function = getattr(libbpf, name)
+        function.restype = ctypes.c_void_p
+        result = ctypes.c_void_p(function(*arguments))
+        if not result:
+            raise OSError(f"{name}: {os.strerror(ctypes.get_errno())}")
+        return result
+
+    def check(name: str, *arguments: object) -> int:
+        result: int = getattr(libbpf, name)(*arguments)
+        if result < 0:
+            raise OSError(f"{name}: {os.strerror(-result)}")
+        return result
+
+    loaded = call("bpf_object__open_file", os.fsencode(f"{ARCH_DIR}/ledger.bpf.o"), None)
+    try:
+        for name, table in maps.items():
+            check(
+                "bpf_map__reuse_fd",
+                call("bpf_object__find_map_by_name", loaded, f"{name}_map".encode()),
+                table.fd,
+            )
+        programs = {name: call("bpf_object__find_program_by_name", loaded, name.encode()) for name in PROGRAMS}
+        for name in ("on_enter", "on_return"):
+            check("bpf_program__set_expected_attach_type", programs[name], attach_type)
+        check("bpf_object__load", loaded)
+        return {name: os.dup(check("bpf_program__fd", program)) for name, program in programs.items()}
+    finally:
+        libbpf.bpf_object__close(loaded)
+
+
+def load_with_bcc(maps: Mapping[str, bpf.Map], attach_type: int) -> dict[str, int]:
+    """BCC compiles in a child, so that its 125 MiB of LLVM is never locked into the daemon."""
+    flags = [f"-DARCH_{MACHINE}", f"-I{BUILT_DIR}/probes"]
+    flags += [f"-DFD_{name}={table.fd}" for name, table in maps.items()]
+    script = os.path.join(os.path.dirname(__file__), "bcc_compile.py")
+    result = subprocess.run(
+        [SYSTEM_PYTHON, "-I", script],
+        input=json.dumps({"flags": flags, "programs": list(PROGRAMS)}),
+        capture_output=True,
+        text=True,
+        timeout=BCC_DEADLINE_S,
+    )
+    if result.returncode:
+        lines = result.stderr.strip().splitlines() or ["no output"]
+        raise OSError(next((line for line in lines if "error" in line.lower()), lines[-1]))
+    code = json.loads(result.stdout)
+    return {
+        name: bpf.load_program(name, kind, bytes.fromhex(code[name]), attach_type if kind == bpf.KPROBE else 0)
+        for name, kind in PROGRAMS.items()
+    }
+
+
+LOADERS = {"libbpf": load_with_libbpf, "bcc": load_with_bcc}
