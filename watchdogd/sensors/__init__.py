@@ -1,0 +1,1 @@
+"""What the daemon reads. Nothing here acts."""

@@ -1,0 +1,75 @@
+"""Helper programs, which may hang in the kernel and so are never waited for without a deadline."""
+
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import watchdogd
+from watchdogd.text import decode
+
+# `python -m` imports from its working folder, so that must not be one that others can write to.
+_IMPORT_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(watchdogd.__file__)))
+
+
+class ChildFailed(Exception):
+    pass
+
+
+def module_command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-m", module, *map(str, arguments)]
+
+
+def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """In a session of its own, so that Ctrl-C or Ctrl-Z on the daemon does not reach it."""
+    options.setdefault("stdin", subprocess.DEVNULL)
+    options.setdefault("stdout", subprocess.DEVNULL)
+    return subprocess.Popen(command, cwd=_IMPORT_ROOT, start_new_session=True, **options)
+
+
+def output_of(
+    command: Sequence[str],
+    deadline_s: float,
+    max_bytes: int = 1 << 22,
+    feed: bytes = b"",
+    env: Mapping[str, str] | None = None,
+) -> bytes:
+    """Unlike subprocess.run(), this caps the output and does not wait for a child that it has killed."""
+    end = time.monotonic() + deadline_s
+    name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
+    with open(os.memfd_create("input"), "w+b") as source:
+        source.write(feed)
+        source.seek(0)
+        try:
+            child = spawn(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env)
+        except OSError as error:
+            raise ChildFailed(f"cannot run {command[0]}: {error.strerror}") from None
+    assert child.stdout and child.stderr
+    out, errors = bytearray(), bytearray()
+    streams = {child.stdout.fileno(): out, child.stderr.fileno(): errors}
+    poll = select.poll()
+    for fd in streams:
+        poll.register(fd, select.POLLIN)
+    try:
+        while streams and (left := end - time.monotonic()) > 0:
+            for fd, _ in poll.poll(left * 1000):
+                if chunk := os.read(fd, 65536):
+                    streams[fd] += chunk
+                else:
+                    poll.unregister(fd)
+                    del streams[fd]
+            if len(out) + len(errors) > max_bytes:
+                raise ChildFailed(f"{name} printed more than {max_bytes} bytes")
+        if child.wait(max(0, end - time.monotonic())):
+            cause = decode(bytes(errors)).strip().partition("\n")[0][:200]
+            raise ChildFailed(f"{name}: {cause or f'exit status {child.returncode}'}")
+        return bytes(out)
+    except subprocess.TimeoutExpired:
+        raise ChildFailed(f"{name} did not finish in {deadline_s:.2g} s") from None
+    finally:
+        child.kill()
+        child.stdout.close()
+        child.stderr.close()

@@ -1,0 +1,80 @@
+"""Reading config.toml."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from watchdogd import NAME
+from watchdogd.config.settings import FORMAT_VERSION, SETTINGS, Config
+from watchdogd.errors import WatchdogError
+from watchdogd.units import MIB
+
+DEFAULT_PATH = Path(f"/etc/{NAME}/config.toml")
+MAX_BYTES = MIB
+
+_FIELDS = {setting.key: name for name, setting in SETTINGS.items()}
+_SECTIONS = {key.partition(".")[0] for key in _FIELDS if "." in key}
+
+
+def load(path: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The defaults, then the file, then `overrides`. Only the default file may be missing."""
+    source = path or DEFAULT_PATH
+    try:
+        with source.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        if path or not isinstance(error, FileNotFoundError):
+            raise WatchdogError(f"cannot read {source}: {error.strerror}", "Check the path and its mode.") from None
+        data = b""
+    values = parse(data, str(source))
+    for name, value in (overrides or {}).items():
+        values[name] = values.get(name, ()) + value if isinstance(value, tuple) else value
+    return Config(**values)
+
+
+def parse(data: bytes, source: str) -> dict[str, Any]:
+    if len(data) > MAX_BYTES:
+        raise WatchdogError(f"{source} is larger than 1 MiB", "Check that it is the config file.")
+    try:
+        table = tomli.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise WatchdogError(f"{source} is not UTF-8 (byte {error.start})", "Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        remedy = 'Sizes, durations and names go in plain quotes, as in reserve = "2GiB".'
+        raise WatchdogError(f"{source} is not valid TOML: {error}", remedy) from None
+    version = table.pop("version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        problem = f"{source} has version {version!r}, and this release reads version {FORMAT_VERSION}"
+        raise WatchdogError(problem, f"Upgrade {NAME}, or correct the version.")
+    values = {}
+    for key, value in _flatten(table):
+        if key not in _FIELDS:
+            raise WatchdogError(f"{source}: unknown key {key!r}", _suggestion(key))
+        try:
+            values[_FIELDS[key]] = SETTINGS[_FIELDS[key]].read(value)
+        except ValueError as error:
+            raise WatchdogError(f"{source}: {key}: {error}") from None
+    return values
+
+
+def _flatten(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and key in _FIELDS:
+            yield key, [value]  # [limit] for [[limit]]
+        elif isinstance(value, dict) and (value or key in _SECTIONS):
+            yield from ((f"{key}.{name}", inner) for name, inner in value.items())
+        else:
+            yield key, value
+
+
+def _suggestion(key: str) -> str:
+    last = key.rpartition(".")[2].lower().replace("-", "_")
+    misplaced = [known for known, name in _FIELDS.items() if last in (name, known.rpartition(".")[2])]
+    close = misplaced if len(misplaced) == 1 else difflib.get_close_matches(key.lower(), _FIELDS, 1)
+    if not close:
+        return f"`{NAME} config` lists the keys."
+    section, _, name = close[0].rpartition(".")
+    return f"Did you mean {name} {f'under [{section}]' if section else 'above the first section'}?"

@@ -1,0 +1,140 @@
+"""The kinds of value that a setting can have. Each reader raises ValueError with the cause."""
+
+import os
+import pwd
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from watchdogd.units import Size, parse_duration, parse_size
+
+Reader = Callable[[Any], Any]
+PRIORITIES = ("low", "normal", "high")
+
+
+@dataclass(frozen=True)
+class Selector:
+    by: str  # name, user, unit, container or cgroup
+    pattern: str  # a glob, or for a user the numeric id or *
+
+
+@dataclass(frozen=True)
+class Limit:
+    selector: Selector
+    size: Size
+
+
+@dataclass(frozen=True)
+class Priority:
+    selector: Selector
+    level: str
+
+
+def text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"expected text in quotes, not {value!r}")
+    if not str(value).strip() or "\0" in str(value):
+        raise ValueError(f"{value!r} is empty or holds a NUL")
+    return str(value).strip()
+
+
+def switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, without quotes, not {value!r}")
+    return value
+
+
+def size(value: object) -> Size:
+    return parse_size(text(value))
+
+
+def path(value: object) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text(value))))
+
+
+def duration(most_s: float = 86400 * 365) -> Reader:
+    def read(value: object) -> float:
+        seconds = parse_duration(text(value))
+        if seconds > most_s:
+            raise ValueError(f"{value!r} is longer than the limit of {most_s:g}s")
+        return seconds
+
+    return read
+
+
+def count(least: int, most: int) -> Reader:
+    def read(value: object) -> int:
+        if not text(value).isdecimal() or not least <= int(text(value)) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}, not {value!r}")
+        return int(text(value))
+
+    return read
+
+
+def choice(*options: str) -> Reader:
+    def read(value: object) -> str:
+        if text(value).lower() not in options:
+            raise ValueError(f"expected one of {', '.join(options)}, not {value!r}")
+        return text(value).lower()
+
+    return read
+
+
+def unless(word: str, reader: Reader) -> Reader:
+    """`word` stands for None."""
+    return lambda value: None if str(value).strip().lower() == word else reader(value)
+
+
+def several(reader: Reader) -> Reader:
+    def read(value: object) -> tuple[Any, ...]:
+        if not isinstance(value, list):
+            raise ValueError(f'expected a list such as ["a", "b"], not {value!r}')
+        return tuple(map(reader, value))
+
+    return read
+
+
+def expression(value: object) -> re.Pattern[str]:
+    try:
+        return re.compile(text(value))
+    except re.error as error:
+        raise ValueError(f"{value!r} is not a regular expression: {error}") from None
+
+
+def selector(by: str) -> Reader:
+    def read(value: object) -> Selector:
+        pattern = text(value)
+        if by == "user" and pattern != "*" and not pattern.isdecimal():
+            try:
+                pattern = str(pwd.getpwnam(pattern).pw_uid)
+            except KeyError:
+                raise ValueError(f"there is no user {pattern!r}") from None
+        elif by == "cgroup":
+            pattern = "/" + pattern.removeprefix("/sys/fs/cgroup").strip("/")
+        elif by == "unit" and "." not in pattern and not pattern.endswith("*"):
+            pattern += ".service"
+        elif by == "container" and not re.fullmatch(r"\*|[0-9a-f]{4,64}", pattern):
+            raise ValueError(f"a container is named by its hexadecimal id or by *, not {pattern!r}")
+        return Selector(by, pattern)
+
+    return read
+
+
+def _rule(value: object, selectors: tuple[str, ...], other: str) -> tuple[Selector, Any]:
+    keys = set(value) - {other} if isinstance(value, dict) else set()
+    if not isinstance(value, dict) or other not in value or len(keys) != 1 or not keys <= set(selectors):
+        raise ValueError(f"each entry needs {other} and exactly one of {', '.join(selectors)}, not {value!r}")
+    (by,) = keys
+    return selector(by)(value[by]), value[other]
+
+
+def limit(value: object) -> Limit:
+    chosen, amount = _rule(value, ("unit", "container", "cgroup", "user"), "size")
+    return Limit(chosen, size(amount))
+
+
+def priority(value: object) -> Priority:
+    chosen, level = _rule(value, ("name", "unit", "container", "cgroup", "user"), "level")
+    return Priority(chosen, choice(*PRIORITIES)(level))

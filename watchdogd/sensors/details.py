@@ -1,0 +1,57 @@
+"""What a process is running. These reads can block on its mmap lock, so they stay out of the loop."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+
+import psutil
+
+from watchdogd.sensors import proc
+from watchdogd.text import printable
+
+MAX_COMMAND_CHARS = 2048
+_DEVICE = re.compile(r"/dev/(nvidia(?:\d+|ctl|-uvm)|nvgpu/\S+|nvhost-(?:ctrl-)?gpu)$")
+
+
+@dataclass(frozen=True)
+class Details:
+    argv: tuple[str, ...] = ()
+    user: str = ""
+    devices: frozenset[str] = frozenset()  # the /dev/nvidia* files that it has open
+    torchrun_rank: bool = False
+    namespace_init: bool = False
+
+    @property
+    def command(self) -> str:
+        return " ".join(self.argv)
+
+
+def open_devices(task: int) -> frozenset[str]:
+    found = set()
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{task}/fd") as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):
+                if device := _DEVICE.search(os.readlink(entry.path)):
+                    found.add(device[1])
+    return frozenset(found)
+
+
+def inspect(pid: int) -> Details | None:
+    task = proc.live_thread(pid)
+    try:
+        process = psutil.Process(task)
+        words, user = process.cmdline(), process.username()
+    except (psutil.Error, OSError):
+        return None
+    environment: dict[str, str] = {}
+    with contextlib.suppress(psutil.Error, OSError):
+        environment = process.environ()
+    argv = printable("\0".join(filter(None, words))[:MAX_COMMAND_CHARS], keep="\0").split("\0")
+    return Details(
+        argv=tuple(filter(None, argv)),
+        user=printable(user),
+        devices=open_devices(task),
+        torchrun_rank={"TORCHELASTIC_RUN_ID", "LOCAL_RANK"} <= environment.keys(),
+        namespace_init=proc.inner_id(pid, pid) == 1,
+    )

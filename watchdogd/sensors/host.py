@@ -1,0 +1,112 @@
+"""The host's memory and pressure, from /proc."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from watchdogd.errors import WatchdogError
+
+_FIELD = re.compile(rb"^([\w()]+):\s+(\d+) kB", re.MULTILINE)
+_AVAILABLE = re.compile(rb"MemAvailable:\s+(\d+)")
+_SWAP_FREE = re.compile(rb"SwapFree:\s+(\d+)")
+_FULL_TOTAL = re.compile(rb"full .*total=(\d+)")
+# None of these counts reclaim inside one cgroup's limit.
+_HOST_RECLAIM = re.compile(rb"^(?:allocstall\w*|compact_stall|pgscan_kswapd) (\d+)", re.MULTILINE)
+
+
+class Level(NamedTuple):
+    """The little that is read on every pass of the loop."""
+
+    available: int
+    swap_free: int = 0
+    disk_swap_free: int = 0  # zram is left out: it is RAM
+
+
+class Pressure(NamedTuple):
+    stalled_s: float  # PSI's "full" total
+    reclaims: int
+
+
+def parse_meminfo(data: bytes) -> dict[str, int]:
+    return {name.decode(): int(size) * 1024 for name, size in _FIELD.findall(data)}
+
+
+def parse_disk_swap_free(data: bytes) -> int:
+    rows = (line.split() for line in data.splitlines()[1:])
+    disks = (row for row in rows if len(row) >= 5 and row[-3].isdigit() and row[-2].isdigit())
+    return sum(max(0, int(row[-3]) - int(row[-2])) for row in disks if b"/zram" not in row[0]) * 1024
+
+
+def _open(path: Path) -> int | None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        os.pread(fd, 1, 0)
+    except OSError:
+        return None
+    return fd
+
+
+class Host:
+    """Keeps its files open, since opening one needs memory."""
+
+    def __init__(self, proc_root: Path) -> None:
+        self._root = proc_root
+        self._meminfo = os.open(proc_root / "meminfo", os.O_RDONLY)
+        self._pressure = _open(proc_root / "pressure/memory")
+        self._vmstat = _open(proc_root / "vmstat")
+        self._swaps = _open(proc_root / "swaps")
+        self._last_pressure = Pressure(0, 0)
+        self._last_swap = (0, 0)
+        fields = self.meminfo()
+        if not {"MemTotal", "MemAvailable"} <= fields.keys():
+            raise WatchdogError(f"{proc_root}/meminfo lacks MemTotal or MemAvailable")
+        self.total = fields["MemTotal"]
+
+    @property
+    def has_pressure(self) -> bool:
+        return self._pressure is not None
+
+    def meminfo(self) -> dict[str, int]:
+        return parse_meminfo(os.pread(self._meminfo, 8192, 0))
+
+    def level(self) -> Level:
+        data = os.pread(self._meminfo, 8192, 0)
+        available, swap = (int(m[1]) * 1024 if (m := p.search(data)) else 0 for p in (_AVAILABLE, _SWAP_FREE))
+        if swap != self._last_swap[0]:
+            on_disk = swap if self._swaps is None else parse_disk_swap_free(os.pread(self._swaps, 8192, 0))
+            self._last_swap = (swap, min(swap, on_disk))
+        return Level(available, *self._last_swap)
+
+    def pressure(self) -> Pressure:
+        found = self._pressure is not None and _FULL_TOTAL.search(os.pread(self._pressure, 512, 0))
+        if found and (stalled_s := int(found[1]) / 1e6) != self._last_pressure.stalled_s:
+            counters = b"" if self._vmstat is None else os.pread(self._vmstat, 16384, 0)
+            self._last_pressure = Pressure(stalled_s, sum(map(int, _HOST_RECLAIM.findall(counters))))
+        return self._last_pressure
+
+    def pressure_trigger(self) -> int | None:
+        """A descriptor that polls as urgent when the host starts to stall."""
+        if self._root != Path("/proc"):
+            return None
+        # Without CAP_SYS_RESOURCE the window must be a multiple of 2 s.
+        for trigger in (b"some 50000 500000\0", b"some 100000 2000000\0"):
+            try:
+                fd = os.open("/proc/pressure/memory", os.O_RDWR | os.O_NONBLOCK)
+            except OSError:
+                break
+            try:
+                os.write(fd, trigger)
+            except OSError:
+                os.close(fd)
+            else:
+                return fd
+        return None
+
+    def driver_has_pools(self) -> bool:
+        """From 590 the driver keeps freed pages until a shrinker runs. Reading this may block."""
+        try:
+            parameters = (self._root / "driver/nvidia/params").read_bytes()
+        except OSError:
+            return False
+        return re.search(rb"EnableSystemMemoryPools: (?:0x)?0*[1-9a-f]", parameters) is not None

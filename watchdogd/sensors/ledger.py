@@ -1,0 +1,152 @@
+"""The loaded probes, and the ledger that they keep in the kernel."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Collection, Iterable
+
+from watchdogd.errors import WatchdogError
+from watchdogd.kernel import bpf, layout, perf
+from watchdogd.kernel.layout import ACCOUNT, HOLD, ID, KEY, MEMBER, Account, Command, Flag, Hold
+from watchdogd.kernel.loaders import LOADERS, uprobe_attach_type
+from watchdogd.sensors import elf, proc
+from watchdogd.sensors.symbols import ENTRY_ONLY, SYMBOLS
+from watchdogd.units import MIB
+
+
+class Ledger:
+    def __init__(self, loader: str = "auto", max_entries: int = 262144) -> None:
+        if not proc.in_host_pid_namespace():
+            raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
+        try:
+            self.maps = layout.create_maps(max_entries)
+            self._attach_type = uprobe_attach_type()
+        except PermissionError:
+            raise WatchdogError("this user may not load eBPF programs", "Run as root.") from None
+        except OSError as error:
+            raise WatchdogError(f"eBPF is unavailable: {error}", "The probes need Linux 5.18.") from None
+        self.loader, self._programs = self._load(loader)
+        self.shared = layout.map_shared(self.maps["shared"].fd)
+        self._export_targets: dict[bytes, str] = {}
+        self.shared.large_bytes = 64 * MIB
+        self.events = bpf.Ring(self.maps["events"].fd, layout.RING_BYTES)
+        try:
+            self._links = [
+                bpf.attach_raw_tracepoint(self._programs["on_exec"], b"sched_process_exec"),
+                bpf.attach_raw_tracepoint(self._programs["on_thread_exit"], b"sched_process_exit"),
+                bpf.attach_perf_event(self._programs["on_fork"], perf.open_fork_tracepoint()),
+            ]
+        except OSError as error:
+            remedy = "The probes need tracepoints, which lockdown=confidentiality forbids."
+            raise WatchdogError(f"cannot follow fork and exit: {error}", remedy) from None
+
+    def _load(self, loader: str) -> tuple[str, dict[str, int]]:
+        failures = []
+        for name in LOADERS if loader == "auto" else (loader,):
+            try:
+                return name, LOADERS[name](self.maps, self._attach_type)
+            except OSError as error:
+                failures.append(f"{name}: {error}")
+        remedy = "They need Linux 5.18, and either libbpf1, or python3-bpfcc with the kernel's headers."
+        raise WatchdogError(f"cannot load the probes ({'; '.join(failures)})", remedy)
+
+    def close(self) -> None:
+        for fd in (*self._links, *self._programs.values(), *(table.fd for table in self.maps.values())):
+            os.close(fd)
+
+    def set_flag(self, flag: Flag, on: bool) -> None:
+        self.shared.flags = self.shared.flags | flag.value if on else self.shared.flags & ~flag.value
+
+    def attach(self, fd: int) -> tuple[list[int], int]:
+        """Probe an open libcuda. Returns the links, whose closing detaches, and the number of functions."""
+        found = {f.offset: SYMBOLS[f.name] for f in elf.functions(fd, True, 4 * MIB) if f.name in SYMBOLS}
+        points = list(found.items())[: 2 * len(SYMBOLS)]
+        if not points:
+            raise ValueError("it has none of CUDA's allocators")
+        path = b"/proc/self/fd/%d" % fd
+        with contextlib.ExitStack() as undo:
+            links = []
+            # Returns first, so that no entry is left waiting for a return that nothing will report.
+            for returns in (False,) if self.shared.flags & Flag.NO_RETURNS else (True, False):
+                wanted = [point for point in points if not (returns and point[1] in ENTRY_ONLY)]
+                for link in self.attach_points(path, wanted, returns):
+                    undo.callback(os.close, link)
+                    links.append(link)
+            undo.pop_all()
+        return links, len(points)
+
+    def attach_points(
+        self, path: bytes, points: Collection[tuple[int, int]], returns: bool, pid: int = 0
+    ) -> Iterable[int]:
+        program = self._programs["on_return" if returns else "on_enter"]
+        if self._attach_type and points:
+            yield bpf.attach_uprobes(program, path, list(points), returns, pid)
+            return
+        for offset, op in points:
+            yield bpf.attach_perf_event(program, perf.open_uprobe(path, offset, returns, pid), op)
+
+    def drain_events(self) -> list[Hold]:
+        return [Hold(*HOLD.unpack(record)) for record in self.events.drain()]
+
+    def accounts(self) -> dict[int, Account]:
+        return {ID.unpack(key)[0]: Account(*ACCOUNT.unpack(value)) for key, value in self.maps["processes"].items()}
+
+    def account(self, pid: int) -> Account | None:
+        value = self.maps["processes"].get(ID.pack(pid))
+        return Account(*ACCOUNT.unpack(value)) if value else None
+
+    def is_in_flight(self, call: Hold) -> bool:
+        return layout.is_in_flight(self.maps["calls"], call)
+
+    def forget(self, pid: int, account_id: int) -> None:
+        account = self.account(pid)
+        if not account or account.id == account_id:
+            self.maps["processes"].remove(ID.pack(pid))
+            self.maps["rules"].remove(ID.pack(pid))
+
+    def command(self, command: Command, pid: int, tid: int = 0, first: int = 0, second: int = 0) -> None:
+        bpf.run_program(self._programs["on_command"], command, pid << 32 | tid, first, second)
+
+    def member(self, pid: int) -> tuple[int, int]:
+        """The scope and the budget that the process inherited."""
+        scope, budget = MEMBER.unpack(self.maps["members"].get(ID.pack(pid)) or bytes(MEMBER.size))
+        return scope, budget
+
+    def set_member(self, pid: int, scope: int, budget: int) -> None:
+        self.maps["members"].put(ID.pack(pid), MEMBER.pack(scope, budget))
+
+    def sweep_entries(self) -> None:
+        """Drop what ended processes left behind. Slow, so not for the loop."""
+        newest = self.shared.next_id
+        live = {account.id for account in self.accounts().values()}
+        entries = self.maps["entries"]
+        for key, _ in entries.items(1024):
+            owner = KEY.unpack(key)[0]
+            if owner <= newest and owner not in live:
+                entries.remove(key)
+
+    def sweep_members(self) -> None:
+        for key, _ in self.maps["members"].items():
+            if not os.path.exists(f"/proc/{ID.unpack(key)[0]}"):
+                self.maps["members"].remove(key)
+
+    def has_exports(self) -> bool:
+        return next(self.maps["exports"].items(8), None) is not None
+
+    def sweep_exports(self) -> None:
+        """An exported descriptor keeps its block alive until its process closes it."""
+        exports = list(self.maps["exports"].items())
+        owners = {account.id: pid for pid, account in self.accounts().items()} if exports else {}
+        earlier, self._export_targets = self._export_targets, {}
+        for key, value in exports:
+            owner, _, fd = KEY.unpack(key)
+            if owner not in owners:
+                self.maps["exports"].remove(key)
+                continue
+            target = None
+            with contextlib.suppress(OSError):
+                target = os.readlink(f"/proc/{proc.live_thread(owners[owner])}/fd/{fd}")
+            if target and earlier.get(key + value, target) == target:
+                self._export_targets[key + value] = target
+            else:
+                self.command(Command.CLOSE_EXPORT, owners[owner], 0, fd, struct.unpack("Q", value)[0])

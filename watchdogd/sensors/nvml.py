@@ -1,0 +1,97 @@
+"""NVML's figures, from a helper process that is never waited for."""
+
+import contextlib
+import os
+import subprocess
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from watchdogd.children import ChildFailed, module_command, output_of, spawn
+from watchdogd.loop import Loop, Workers
+
+STALE_AFTER_S = 3.0
+_HELPER = "watchdogd.sensors.nvml_helper"
+_LONGEST_RETRY_S = 120.0
+
+
+class Device(msgspec.Struct, frozen=True):
+    index: int
+    uuid: str
+    name: str
+    minor: int | None = None
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    processes: dict[int, int | None] = {}
+
+
+class Reading(msgspec.Struct, frozen=True):
+    driver: str = ""
+    devices: list[Device] = []
+    error: str = ""
+
+
+def _decode(line: bytes) -> Reading:
+    try:
+        return msgspec.json.decode(line, type=Reading)
+    except ValueError:
+        return Reading(error="its helper process ended")
+
+
+def read_once(deadline_s: float) -> Reading:
+    try:
+        return _decode(output_of(module_command(_HELPER), deadline_s, feed=b"\n"))
+    except ChildFailed as error:
+        return Reading(error=str(error))
+
+
+class Nvml:
+    def __init__(self, loop: Loop, answered: Callable[[Reading], None]) -> None:
+        self._answered = answered
+        self._worker = Workers(loop, "nvml")
+        self._helper: subprocess.Popen[bytes] | None = None
+        self._asked_at: float | None = None
+        self._retry_s = 1.0
+        self.reading = Reading(error="it has not answered yet")
+        self.answered_at = -_LONGEST_RETRY_S
+
+    @property
+    def helper_pid(self) -> int | None:
+        return self._helper.pid if self._helper else None
+
+    def stale(self, now: float) -> bool:
+        return self._asked_at is not None and now - self._asked_at > STALE_AFTER_S
+
+    def ask_if_older(self, now: float, age_s: float) -> bool:
+        """One question at a time: a second helper would only hang beside the first."""
+        if self._asked_at is not None or now - self.answered_at < max(age_s, bool(self.reading.error) * self._retry_s):
+            return False
+        self._asked_at = now
+        return self._worker.submit(self._converse, self._take)
+
+    def close(self) -> None:
+        if helper := self._helper:
+            helper.kill()
+
+    def _converse(self) -> Reading:
+        try:
+            helper = self._helper = self._helper or spawn(
+                module_command(_HELPER), stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
+        except OSError as error:
+            return Reading(error=f"its helper cannot start: {error}")
+        assert helper.stdin and helper.stdout
+        with contextlib.suppress(BrokenPipeError):
+            os.write(helper.stdin.fileno(), b"\n")
+        reading = _decode(helper.stdout.readline())
+        if reading.error:
+            helper.kill()
+            helper.communicate()
+            self._helper = None
+        return reading
+
+    def _take(self, reading: Reading) -> None:
+        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S) if reading.error else 1.0
+        self.reading, self.answered_at, self._asked_at = reading, time.monotonic(), None
+        self._answered(reading)
