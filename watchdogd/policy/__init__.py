@@ -1,0 +1,1 @@
+"""What the daemon decides: samples in, decisions out, and the time passed in."""

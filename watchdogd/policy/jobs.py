@@ -1,0 +1,54 @@
+"""Grouping processes into jobs, and choosing which of a job's processes to stop."""
+
+from collections.abc import Callable
+
+from watchdogd.model import Job, Process
+from watchdogd.policy.roles import Roles, is_shell
+
+MAX_MEMBERS = 2048
+
+
+def job_root(process: Process, roles: Roles) -> Process:
+    """The top of the subtree below the nearest shell. A shell under a launcher or a GPU process is inside."""
+    if roles.hosts_jobs(process):
+        return process
+    chain = [process]
+    for ancestor in process.ancestors():
+        if not ancestor.alive or roles.hosts_jobs(ancestor):
+            break
+        chain.append(ancestor)
+    top = max(index for index, member in enumerate(chain) if not index or member.gpu or roles.is_launcher(member))
+    while top + 1 < len(chain) and not is_shell(chain[top + 1]):
+        top += 1
+    return chain[top]
+
+
+def subtree(root: Process, roles: Roles) -> list[Process]:
+    """Parents before children. It stops at anything that hosts jobs of its own."""
+    members = [root]
+    if not roles.hosts_jobs(root):
+        for member in members:
+            children = (child for child in member.children or () if child.alive and not roles.hosts_jobs(child))
+            members += sorted(children, key=lambda child: child.pid)[: MAX_MEMBERS - len(members)]
+    return members
+
+
+def victims(job: Job, since: float, whole: bool, may_signal: Callable[[Process], bool]) -> list[Process]:
+    """The helpers alone if they did the growing (a server's compilers, say), or else the whole job.
+
+    Nobody, if the growth is in processes that may not be signalled: ending the rest would free nothing.
+    """
+
+    def grown(members: list[Process]) -> float:
+        return sum(max(0, member.growth.since(since)) for member in members if member.growth)
+
+    allowed = [member for member in job.members if may_signal(member)]
+    if 2 * grown(allowed) < grown(job.members):
+        return []
+    core = {process for member in job.members if member.gpu for process in (member, *member.ancestors())}
+    helpers = [member for member in allowed if member not in core and member.growth and member.growth.since(since) > 0]
+    if whole or not core or 2 * grown(helpers) <= grown(job.members):
+        return allowed
+    # With the build tools above them, which would only start more.
+    line = {process for helper in helpers for process in (helper, *helper.ancestors())}
+    return [member for member in allowed if member in line and member not in core]

@@ -1,0 +1,203 @@
+"""Whom to warn about and whom to stop. docs/decisions.md gives the reasons."""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from watchdogd.model import Footprint, Job
+from watchdogd.policy.forecast import Forecast, forecast, room
+from watchdogd.policy.series import Series
+from watchdogd.policy.thresholds import Thresholds
+from watchdogd.sensors.host import Level, Pressure
+from watchdogd.units import GIB
+
+REACTION_S = 0.05  # from a sample to the freeze, on a loaded host
+STALL_SHARE = 0.2
+STALL_WINDOW_S = 10.0
+RECLAIM_TAKES_S = 5.0
+RECENT_S = 30.0
+EPISODE_S = 600.0
+CALM_PAUSE_S = 1.0
+SHORTEST_PAUSE_S = 0.004
+# What several processes can fault in together. The probes report anything faster.
+_FASTEST_UNGATED_BYTES_PER_S = 8 * GIB
+
+
+class Action(enum.Enum):
+    NOTE = "note"  # fast growth with room to spare
+    WARN = "warn"
+    RECLAIM = "reclaim"
+    STOP = "stop"
+    UNEXPLAINED = "unexplained"  # the floor is reached, and no known job did it
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    job: Job | None = None
+    forecast: Forecast | None = None
+    since: float = 0.0
+    grown_bytes: int = 0
+    fall_bytes: int = 0
+    stalled: bool = False
+    candidates: tuple[tuple[Job, int], ...] = ()
+
+
+@dataclass
+class _Episode:
+    """A job that has been warned about stays quiet until it has grown well past where it settled."""
+
+    warned_at: float = -math.inf
+    noted_at: float = -math.inf
+    peak: int = 0
+
+
+@dataclass
+class Judge:
+    limits: Thresholds
+    gated: bool = True  # whether the gate will catch growth that passes the probes
+    level: Level = field(default_factory=lambda: Level(0))
+    _spare: Series | None = None
+    _stalled_s: Series | None = None
+    _reclaims: Series | None = None
+    _episodes: dict[Job, _Episode] = field(default_factory=dict)
+    _blame_from: float = -math.inf
+    _reclaimed_at: float = -math.inf
+    _low_at: float = -math.inf
+
+    def observe(self, now: float, level: Level, pressure: Pressure) -> None:
+        self.level = level
+        spare = level.available + level.swap_free
+        if not (self._spare and self._stalled_s and self._reclaims):
+            self._spare, self._stalled_s, self._reclaims = Series(spare), *map(Series, pressure)
+        self._spare.record(now, spare)
+        for series, value in zip((self._stalled_s, self._reclaims), pressure, strict=True):
+            if value != series.latest:
+                series.record(now, value)
+        if level.available < self.limits.warn_bytes:
+            self._low_at = now
+
+    def acted(self, now: float) -> None:
+        """A job was stopped. The fall so far is paid for, whether or not its memory comes back."""
+        self._blame_from = self._reclaimed_at = now
+
+    def fall_since(self, then: float) -> int:
+        return -int(self._spare.since(then)) if self._spare else 0
+
+    def stall_share(self, now: float, window_s: float) -> float:
+        return self._stalled_s.since(now - window_s) / window_s if self._stalled_s else 0.0
+
+    def stalled(self, now: float) -> bool:
+        half = STALL_WINDOW_S / 2
+        recent = self.stall_share(now, half)
+        earlier = 2 * self.stall_share(now, STALL_WINDOW_S) - recent
+        return min(recent, earlier) > STALL_SHARE and bool(self._reclaims and self._reclaims.since(now - half))
+
+    def pause_s(self, now: float) -> float:
+        """How long the loop may sleep and still reach the floor first."""
+        level, floor = self.level, self.limits.floor_bytes
+        distance = level.available - floor
+        if distance <= 0:
+            distance += level.disk_swap_free
+        rate = max(self.fall_since(now - window) / window for window in (0.1, 1.0))
+        pause = max(0.1, abs(distance) / _FASTEST_UNGATED_BYTES_PER_S)
+        if rate > self.limits.noise_bytes / 4:
+            pause = min(pause, abs(distance - rate * REACTION_S) / rate / 4)
+        return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause))
+
+    def decide(self, now: float, jobs: Sequence[Job]) -> list[Decision]:
+        if len(self._episodes) > len(jobs):
+            self._episodes = {job: self._episodes[job] for job in jobs if job in self._episodes}
+        if now - self._low_at > 60:
+            for episode in self._episodes.values():
+                episode.warned_at = -math.inf
+        decisions = [self._emergency(now, jobs), *(self._warning(now, job) for job in jobs)]
+        return [decision for decision in decisions if decision]
+
+    def _warning(self, now: float, job: Job) -> Decision | None:
+        limits = self.limits
+        episode = self._episodes.get(job)
+        if episode and now - episode.warned_at < EPISODE_S:
+            episode.peak = max(episode.peak, job.growth.total)
+            return None
+        outlook = forecast(now, job, self.level, limits)
+        if not outlook or outlook.seconds_left > limits.warn_horizon_s:
+            return None
+        episode = self._episodes.setdefault(job, _Episode())
+        if outlook.room_bytes >= limits.warn_bytes:
+            if now - episode.noted_at < EPISODE_S:
+                return None
+            episode.noted_at = now
+            return Decision(Action.NOTE, job, outlook, now - outlook.window_s)
+        if episode.warned_at > -math.inf and job.growth.total < episode.peak + 2 * limits.margin_bytes:
+            return None
+        episode.warned_at, episode.peak = now, job.growth.total
+        return Decision(Action.WARN, job, outlook, now - outlook.window_s)
+
+    def _emergency(self, now: float, jobs: Sequence[Job]) -> Decision | None:
+        limits, level = self.limits, self.level
+        if self.stalled(now):
+            return self._stall(now, jobs)
+        fall_rate = max(0, self.fall_since(now - 0.25)) / 0.25
+        if level.available >= limits.floor_bytes + fall_rate * REACTION_S:
+            return None
+        since, fall = self._last_stretch()
+        if fall < limits.noise_bytes / 2:
+            return None  # low, but flat
+        ranked = self._ranked(jobs, since)
+        if not ranked or 2 * ranked[0][1].total <= fall:
+            below = level.available + level.disk_swap_free < limits.floor_bytes
+            return self._blame(Action.UNEXPLAINED, None, since, fall, ranked) if below else None
+        job, grown = ranked[0]
+        if job.growth.since(now - RECENT_S).total <= 0:
+            return None  # it landed above the floor, and noise did the rest
+        lately = job.growth.since(now - 0.25)
+        ungated_rate = (lately.total - (lately.gated if self.gated else 0)) / 0.25
+        floor = limits.floor_bytes + max(0, min(ungated_rate, fall_rate)) * REACTION_S
+        if room(level, grown.anonymous, grown.total) >= floor:
+            return None
+        return self._blame(Action.STOP, job, since, fall, ranked)
+
+    def _stall(self, now: float, jobs: Sequence[Job]) -> Decision | None:
+        if now - self._reclaimed_at > 6 * STALL_WINDOW_S:
+            self._reclaimed_at = now
+            return Decision(Action.RECLAIM, stalled=True)
+        waited = now - self._reclaimed_at >= RECLAIM_TAKES_S and self.stall_share(now, 2) > STALL_SHARE
+        if not waited and self.level.available + self.level.disk_swap_free >= self.limits.floor_bytes:
+            return None
+        since = max(now - RECENT_S, self._blame_from)
+        ranked, fall = self._ranked(jobs, since), self.fall_since(since)
+        if ranked and ranked[0][1].total >= self.limits.noise_bytes and 2 * ranked[0][1].total > fall:
+            return self._blame(Action.STOP, ranked[0][0], since, fall, ranked, stalled=True)
+        return self._blame(Action.UNEXPLAINED, None, since, fall, ranked, stalled=True) if waited else None
+
+    def _last_stretch(self) -> tuple[float, int]:
+        """When the host last had half a reserve more than now, or else the most since the last stop."""
+        assert self._spare
+        spare = self._spare
+        enough = max(2 * self.limits.margin_bytes, self.limits.noise_bytes)
+        since, fall = spare.times[-1], 0.0
+        for index in range(len(spare.times) - 1, -1, -1):
+            if spare.times[index] < self._blame_from or fall >= enough:
+                break
+            if spare.values[index] - spare.latest > fall:
+                since, fall = spare.times[index], spare.values[index] - spare.latest
+        return since, int(fall)
+
+    @staticmethod
+    def _ranked(jobs: Sequence[Job], since: float) -> list[tuple[Job, Footprint]]:
+        grown = [(job, job.growth.since(since)) for job in jobs]
+        return sorted((pair for pair in grown if pair[1].total > 0), key=lambda pair: -pair[1].total)
+
+    @staticmethod
+    def _blame(
+        action: Action,
+        job: Job | None,
+        since: float,
+        fall: int,
+        ranked: Sequence[tuple[Job, Footprint]],
+        stalled: bool = False,
+    ) -> Decision:
+        candidates = tuple((candidate, grown.total) for candidate, grown in ranked[:5])
+        return Decision(action, job, None, since, candidates[0][1] if job else 0, fall, stalled, candidates)

@@ -1,0 +1,53 @@
+"""Which GPU memory limits apply to a process, and how much of each is used."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from watchdogd.config import Limit
+from watchdogd.model import Process
+from watchdogd.policy.selectors import match
+from watchdogd.sensors.cgroups import MemoryMax, lineage
+
+
+@dataclass
+class Group:
+    name: str
+    limit_bytes: int
+    charged_bytes: int = 0  # what the kernel already counts against it
+    processes: list[Process] = field(default_factory=list)
+
+
+def unseen_bytes(process: Process) -> int:
+    """What only NVML knows of. A pool's spare is left out: the next call may be served from it."""
+    gpu = process.gpu
+    return max(0, gpu.other_bytes - max(0, gpu.account.pool_spare)) if gpu else 0
+
+
+def used_bytes(process: Process) -> int:
+    return process.gpu.account.counted + unseen_bytes(process) if process.gpu else 0
+
+
+def groups(
+    processes: Iterable[Process],
+    limits: Sequence[Limit],
+    total_bytes: int,
+    memory_maxes: Mapping[str, MemoryMax | None] = {},
+) -> dict[str, Group]:
+    """A rule gives each unit, container, cgroup or user that it matches a limit of its own."""
+    found: dict[str, Group] = {}
+
+    def join(process: Process, name: str, limit_bytes: int, charged_bytes: int = 0) -> None:
+        group = found.setdefault(name, Group(name, limit_bytes, charged_bytes))
+        if process not in group.processes[-1:]:
+            group.processes.append(process)
+
+    for process in processes:
+        # Where two rules name the same thing the first wins, so an exception can go above a wildcard.
+        for limit in limits:
+            if value := match(limit.selector, process):
+                shown = value[:12] if limit.selector.by == "container" else value
+                join(process, f"{limit.selector.by} {shown}", limit.size.of(total_bytes))
+        for cgroup in lineage(process.placement.memory_cgroup) if memory_maxes and process.placement else ():
+            if memory := memory_maxes.get(cgroup):
+                join(process, f"memory.max of {cgroup}", memory.limit, memory.charged)
+    return found
