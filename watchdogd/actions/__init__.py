@@ -1,0 +1,1 @@
+"""What the daemon does to processes and to the host."""

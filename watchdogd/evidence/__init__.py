@@ -1,0 +1,1 @@
+"""What the daemon keeps for people to read afterwards."""

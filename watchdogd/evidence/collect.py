@@ -1,0 +1,145 @@
+"""Gathering one incident's artefacts. It blocks, so it runs on a worker thread."""
+
+import enum
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from watchdogd.children import ChildFailed
+from watchdogd.evidence import stacks
+from watchdogd.evidence.artefacts import parse_sites
+from watchdogd.evidence.incidents import Artefact, Incident, Line
+from watchdogd.evidence.shim_dump import (
+    COUNTERS,
+    NAMES,
+    SNAPSHOT,
+    STACKS,
+    SUMMARY,
+    request_dump,
+    rescue_stacks,
+)
+from watchdogd.evidence.store import Store
+from watchdogd.kernel.layout import Hold
+from watchdogd.outputs.shims import Link
+from watchdogd.sensors import proc
+from watchdogd.text import decode, printable
+from watchdogd.units import KIB, MIB
+
+KERNEL_STACK = "kernel-stack.txt"
+_CAPS = {STACKS: MIB, COUNTERS: 256 * KIB, SUMMARY: 256 * KIB}
+_FIRST_ANSWER_SHARE = 0.25
+
+
+class Depth(enum.Enum):
+    OUTSIDE = "the process was not asked"  # it is stopped, or must not be touched
+    STACKS = "stacks"
+    FULL = "full"
+
+
+@dataclass(frozen=True)
+class Target:
+    stat: proc.Stat
+    link: Link | None = None
+    held: Hold | None = None
+    thread_pointer: int = 0
+
+
+class Collection:
+    def __init__(
+        self, store: Store, incident: Incident, snapshot_cap: int, signal: Callable[[Link, int], bool]
+    ) -> None:
+        self._store, self._incident, self._signal = store, incident, signal
+        self._caps = _CAPS | {SNAPSHOT: snapshot_cap}
+        self.texts: dict[str, bytes] = {}
+        self.problems: dict[str, str] = {}
+        self._snapshot: BinaryIO | None = None
+
+    def gather(self, target: Target, depth: Depth, deadline: float) -> None:
+        """Only the snapshot touches the disk, and it comes last."""
+        link = target.link
+        if link and depth != Depth.OUTSIDE:
+            now = time.monotonic()
+            # The rest is kept for reading from outside, should the shim fall silent.
+            limits = (now + (deadline - now) * _FIRST_ANSWER_SHARE, now + (deadline - now) * 0.85)
+            self.problems |= request_dump(
+                link, depth == Depth.FULL, limits, lambda n: self._signal(link, n), self._take, self._caps
+            )
+        else:
+            self.problems[SNAPSHOT] = "a stopped process cannot dump" if link else "the process has no shim"
+            if link and self._incident.dry_run:
+                self.problems[SNAPSHOT] = "this is a dry run"
+        if not self.texts.get(STACKS):
+            self.read_from_outside(STACKS, target, deadline, may_rescue=depth != Depth.OUTSIDE)
+        if kernel := stacks.kernel_stacks(target.stat.pid):
+            self.texts[KERNEL_STACK] = kernel.encode()
+
+    def read_from_outside(self, name: str, target: Target, deadline: float, may_rescue: bool = False) -> None:
+        pid, link, failures, text = target.stat.pid, target.link, [], ""
+        try:
+            text = stacks.python_stacks(pid, deadline - time.monotonic(), target.held, target.thread_pointer)
+        except ChildFailed as error:
+            failures.append(str(error))
+        if not text and link and may_rescue:
+            text = decode(rescue_stacks(link, lambda n: self._signal(link, n), min(deadline, time.monotonic() + 1)))
+        if not text or (target.held and not text.startswith("Allocating")):
+            try:
+                native = stacks.native_stacks(pid, deadline - time.monotonic(), target.held)
+                # With no thread pointer, the allocating thread may well be among the Python ones.
+                text = native + text if target.thread_pointer else f"{text}\n{native}".lstrip()
+            except ChildFailed as error:
+                failures.append(str(error))
+        if not proc.is_running(pid, target.stat.start):
+            self.problems[name] = "the process had ended"
+        elif text:
+            self.texts[name] = text.encode()[: _CAPS[STACKS]]
+            self.problems.pop(name, None)
+        else:
+            self.problems[name] = printable("; ".join(failures))
+
+    def line(self) -> Line | None:
+        if sites := parse_sites(self.texts.get(SUMMARY, b"")):
+            return sites[0]
+        return stacks.guilty_line(printable(decode(self.texts.get(STACKS, b"")), keep="\n"))
+
+    def save(self) -> list[Artefact]:
+        sizes = {}
+        if self._snapshot:
+            try:
+                with self._snapshot as file:
+                    file.flush()
+                    os.fsync(file.fileno())
+                    sizes[SNAPSHOT] = file.tell()
+            except OSError as error:
+                self.problems[SNAPSHOT] = str(error)
+            if SNAPSHOT in self.problems:  # half a pickle is of no use
+                sizes.pop(SNAPSHOT, None)
+                self._store.discard(self._incident, SNAPSHOT)
+        for name, data in self.texts.items():
+            if name.endswith(".txt"):
+                data = printable(decode(data), keep="\n\t").encode()
+            self._store.write(self._incident, name, data)
+            sizes[name] = len(data)
+        order = [*NAMES, *sorted((sizes.keys() | self.problems.keys()) - set(NAMES))]
+        return [
+            Artefact(
+                name,
+                _state(name in sizes, name in self.problems),
+                sizes.get(name, 0),
+                self.problems.get(name, ""),
+            )
+            for name in order
+            if name in sizes or name in self.problems
+        ]
+
+    def _take(self, name: str, data: bytes) -> None:
+        if name == SNAPSHOT:
+            self._snapshot = self._snapshot or self._store.create(self._incident, name)
+            self._snapshot.write(data)
+        else:
+            self.texts[name] = self.texts.get(name, b"") + data
+
+
+def _state(stored: bool, troubled: bool) -> str:
+    return "missing" if not stored else "truncated" if troubled else "present"

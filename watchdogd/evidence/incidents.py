@@ -1,0 +1,81 @@
+"""The incident record, and reading the folder that holds them. docs/incidents.md gives the format."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from watchdogd.errors import WatchdogError
+
+FORMAT_VERSION = 1
+RECORD = "incident.json"
+
+
+class Artefact(msgspec.Struct):
+    name: str
+    state: str  # present, truncated or missing
+    bytes: int = 0
+    reason: str = ""
+
+
+class Line(msgspec.Struct):
+    """The guilty line, or for native code the function."""
+
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    bytes: int | None = None  # what it holds, where torch recorded that
+
+    def __str__(self) -> str:
+        return f"{self.file}{f':{self.line}' if self.line else ''} in {self.function}"
+
+
+class Incident(msgspec.Struct, kw_only=True):
+    version: int = FORMAT_VERSION
+    id: str
+    kind: str
+    pid: int | None
+    uid: int
+    time: float
+    summary: str
+    action: str = ""
+    dry_run: bool = False
+    line: Line | None = None
+    count: int = 1  # repeats are folded into the first
+    last_time: float | None = None
+    process: dict[str, Any] = {}
+    host: dict[str, Any] = {}
+    details: dict[str, Any] = {}
+    artefacts: list[Artefact] = []
+
+    def story(self) -> str:
+        parts = [self.summary]
+        if self.line:
+            parts.append(f"{'Most is held by' if self.line.bytes else 'It was at'} {self.line}.")
+        return " ".join(filter(None, [*parts, self.action]))
+
+
+def incidents_dir(state_dir: Path) -> Path:
+    return state_dir / "incidents"
+
+
+def stored_ids(state_dir: Path) -> list[str]:
+    """Newest first. Ids count up, so the order survives a clock that jumps."""
+    try:
+        names = os.listdir(incidents_dir(state_dir))
+    except FileNotFoundError:
+        return []
+    return sorted((name for name in names if name.isascii() and name.isdigit()), key=int, reverse=True)
+
+
+def read(state_dir: Path, incident_id: str) -> Incident:
+    path = incidents_dir(state_dir) / incident_id / RECORD
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        if record.get("version") != FORMAT_VERSION:
+            raise WatchdogError(f"{path} has version {record.get('version')!r}", "Read it with a newer release.")
+        return msgspec.convert(record, Incident)
+    except ValueError as error:
+        raise WatchdogError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,98 @@
+"""Reading a process's stacks from outside, and finding the line to name in them."""
+
+import os
+import re
+import sys
+import sysconfig
+
+import msgspec
+
+from watchdogd.children import ChildFailed, module_command, output_of
+from watchdogd.evidence.incidents import Line
+from watchdogd.kernel.layout import Hold
+from watchdogd.sensors import proc
+from watchdogd.text import decode, printable
+
+_PYTHON_FRAME = re.compile(r'^  File "(.{1,1024})", line (\d{1,9}),? in (.{1,256})$', re.MULTILINE)
+_NATIVE_FRAME = re.compile(r"^  #\d+ (\S+?)(?:\+0x\w+)? \((.+)\)$", re.MULTILINE)
+# Ever more willing: the user's own code, then any package but the plumbing, then anything.
+_PLUMBING = r"^<frozen |/lib(64)?/python3\.\d+t?/(?!\w+-packages/)|/(torch|worker_shim|watchdogd)/"
+_PASSED_OVER = (re.compile(_PLUMBING + r"|/(site|dist)-packages/"), re.compile(_PLUMBING), re.compile("$^"))
+_SYSTEM_LIBRARY = re.compile(r"/(libcuda|libcudart|libc|libpthread|libstdc\+\+|ld-linux[\w-]*)[.-][^/]*$")
+# glibc's thread descriptor, which pthread_self() names, lies at or just below the thread pointer.
+_DESCRIPTOR_BYTES = 4096
+
+
+class _Frame(msgspec.Struct):
+    name: str
+    filename: str
+    line: int
+
+
+class _Thread(msgspec.Struct):
+    thread_id: int
+    frames: list[_Frame]
+    thread_name: str | None = None
+    os_thread_id: int | None = None
+
+
+def py_spy_path() -> str:
+    """Beside the interpreter, never on PATH: the daemon runs it as root."""
+    beside = os.path.join(os.path.dirname(sys.executable), "py-spy")
+    return beside if os.path.exists(beside) else os.path.join(sysconfig.get_path("scripts"), "py-spy")
+
+
+def python_stacks(pid: int, deadline_s: float, held: Hold | None = None, thread_pointer: int = 0) -> str:
+    """In faulthandler's layout, the held thread or else the main one first. Raises ChildFailed."""
+    # Blocking mode has left its targets stopped.
+    command = [py_spy_path(), "dump", "--nonblocking", "--json", "--pid", str(proc.live_thread(pid))]
+    try:
+        threads = msgspec.json.decode(output_of(command, deadline_s), type=list[_Thread])
+    except ValueError as error:
+        raise ChildFailed(f"py-spy: {error}") from None
+    tid = held.tid if held else pid
+    ids = {tid, proc.inner_id(pid, tid)}
+
+    def is_first(thread: _Thread) -> bool:
+        if thread_pointer:
+            return 0 <= thread_pointer - thread.thread_id < _DESCRIPTOR_BYTES
+        return thread.os_thread_id in ids or (tid == pid and thread.thread_name == "MainThread")
+
+    blocks = []
+    for thread in sorted(threads, key=is_first, reverse=True):
+        title = "Allocating thread" if held and is_first(thread) else "Thread"
+        name = f" [{thread.thread_name}]" if thread.thread_name else ""
+        lines = [f"{title} {thread.thread_id:#018x}{name} (most recent call first):"]
+        lines += [f'  File "{frame.filename}", line {frame.line} in {frame.name}' for frame in thread.frames]
+        if thread.frames:
+            blocks.append("".join(f"{printable(line)}\n" for line in lines))
+    if not blocks:
+        raise ChildFailed("py-spy found no Python frames")
+    return "\n".join(blocks)
+
+
+def native_stacks(pid: int, deadline_s: float, held: Hold | None = None) -> str:
+    start = (held.tid, held.sp, held.ip, held.caller) if held else ()
+    return decode(output_of(module_command("watchdogd.evidence.native", pid, *start), deadline_s))
+
+
+def kernel_stacks(pid: int) -> str:
+    """Of the threads in uninterruptible sleep, or else of the main one."""
+    stats = {tid: proc.parse_stat(proc.read(f"/proc/{pid}/task/{tid}/stat")) for tid in proc.threads(pid)}
+    blocks = []
+    for tid in [tid for tid, stat in stats.items() if stat and stat.state == "D"][:32] or [pid]:
+        if (stat := stats.get(tid)) and (frames := decode(proc.read(f"/proc/{pid}/task/{tid}/stack"))):
+            blocks.append(f"Thread {tid}, state {stat.state}:\n{frames}")
+    return "\n".join(blocks)
+
+
+def guilty_line(stacks: str) -> Line | None:
+    """The innermost frame that is the user's own, in the allocating thread if that is known."""
+    if stacks.startswith("Allocating thread"):
+        stacks = stacks.partition("\n\n")[0]
+    frames = [Line(file, int(line), function) for file, line, function in _PYTHON_FRAME.findall(stacks)]
+    for pattern in _PASSED_OVER:
+        if frame := next((frame for frame in frames if not pattern.search(frame.file)), None):
+            return frame
+    native = (Line(file, 0, function) for function, file in _NATIVE_FRAME.findall(stacks))
+    return next((frame for frame in native if not _SYSTEM_LIBRARY.search(frame.file)), None)

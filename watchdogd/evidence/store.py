@@ -1,0 +1,129 @@
+"""Writing incidents: atomic, synced, private to root and the worker's owner, and capped."""
+
+import contextlib
+import os
+import shutil
+import struct
+import threading
+from collections import Counter
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.evidence.incidents import RECORD, Incident
+
+_STAGING = ".new-"
+
+
+class _Stored(NamedTuple):
+    uid: int
+    size: int
+    routine: bool
+
+
+def _let_read(target: int | Path, uid: int, owner_mode: int) -> None:
+    """An ACL, not a change of owner: a user who could write here could plant links for root to follow."""
+    nobody, read = 0xFFFFFFFF, owner_mode & 5
+    entries = (
+        (1, owner_mode, nobody),
+        (2, read, uid),
+        (4, 0, nobody),
+        (0x10, read, nobody),
+        (0x20, 0, nobody),
+    )
+    if uid != os.geteuid():
+        with contextlib.suppress(OSError):  # with no ACLs on this file system, it stays root's alone
+            acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+            os.setxattr(target, "system.posix_acl_access", acl)
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+class Store:
+    """Everything here but new_id() blocks on the disk."""
+
+    def __init__(self, state_dir: Path, max_count: int, max_bytes: int) -> None:
+        self.folder = incidents.incidents_dir(state_dir)
+        self.max_count, self.max_bytes = max_count, max_bytes
+        self._lock = threading.Lock()
+        self._stored: dict[str, _Stored] = {}
+        self._last_id = 0
+        for leftover in self.folder.glob(f"{_STAGING}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for name in reversed(incidents.stored_ids(state_dir)):
+                self._last_id = int(name)
+                with contextlib.suppress(OSError, WatchdogError):
+                    self._index(incidents.read(state_dir, name))
+
+    def new_id(self) -> str:
+        self._last_id += 1
+        return str(self._last_id)
+
+    def create(self, incident: Incident, name: str) -> BinaryIO:
+        """A new file of the incident, which stays out of sight until the first commit()."""
+        folder = self.folder / incident.id
+        if not folder.exists():
+            folder = self.folder / f"{_STAGING}{incident.id}"
+            self.folder.mkdir(0o755, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            _let_read(folder, incident.uid, 7)
+        fd = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+        _let_read(fd, incident.uid, 6)
+        return open(fd, "wb")
+
+    def write(self, incident: Incident, name: str, data: bytes) -> None:
+        with self.create(incident, name) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def discard(self, incident: Incident, name: str = "") -> None:
+        staging = self.folder / f"{_STAGING}{incident.id}"
+        if name:
+            (staging / name).unlink(missing_ok=True)
+        else:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def commit(self, incident: Incident) -> None:
+        final, staging = self.folder / incident.id, self.folder / f"{_STAGING}{incident.id}"
+        self.write(incident, f".{RECORD}", msgspec.json.format(msgspec.json.encode(incident)) + b"\n")
+        folder = final if final.exists() else staging
+        os.replace(folder / f".{RECORD}", folder / RECORD)
+        sync_folder(folder)
+        if folder == staging:
+            staging.rename(final)
+            sync_folder(self.folder)
+        with self._lock:
+            self._index(incident)
+            self._prune(incident.id)
+
+    def holds(self, incident: Incident) -> bool:
+        return incident.id in self._stored
+
+    def _index(self, incident: Incident) -> None:
+        size = sum(entry.stat().st_size for entry in (self.folder / incident.id).iterdir())
+        self._stored[incident.id] = _Stored(incident.uid, size, incident.kind == "snapshot")
+
+    def _prune(self, keep: str) -> None:
+        """From the user who has most, so that nobody can push out another's. Plain snapshots go first."""
+        while len(self._stored) > 1:
+            too_large = sum(entry.size for entry in self._stored.values()) > self.max_bytes
+            if not too_large and len(self._stored) <= self.max_count:
+                return
+            shares: Counter[int] = Counter()
+            for entry in self._stored.values():
+                shares[entry.uid] += entry.size if too_large else 1
+            others = [(name, entry) for name, entry in self._stored.items() if name != keep]
+            name, _ = min(others, key=lambda pair: (-shares[pair[1].uid], not pair[1].routine, int(pair[0])))
+            del self._stored[name]
+            shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -1,0 +1,133 @@
+"""The control socket: one JSON line in, and one out."""
+
+import contextlib
+import select
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from watchdogd import NAME
+from watchdogd.errors import WatchdogError
+from watchdogd.loop import Loop
+from watchdogd.outputs.sockets import Listener, short_path
+
+SOCKET = "control.sock"
+MAX_REQUEST_BYTES = 4096
+MAX_CLIENTS_PER_USER = 16
+REQUEST_WITHIN_S = 2.0
+_ANSWER_WITHIN_S = 15.0
+
+
+class Request(msgspec.Struct, omit_defaults=True):
+    command: str
+    pid: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 52)] = 0
+
+
+@dataclass(frozen=True)
+class Client:
+    pid: int
+    uid: int
+    reply: Callable[[dict[str, Any]], None]  # from any thread
+
+    def refuse(self, problem: str) -> None:
+        self.reply({"error": problem})
+
+
+class NoDaemon(WatchdogError):
+    pass
+
+
+def ask(runtime_dir: Path, request: Request, deadline_s: float = 10.0) -> dict[str, Any]:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(deadline_s)
+        try:
+            with short_path(runtime_dir, SOCKET) as address:
+                connection.connect(address)
+            with contextlib.suppress(BrokenPipeError):  # turned away, and the reason is waiting
+                connection.sendall(msgspec.json.encode(request) + b"\n")
+            answer = connection.makefile("rb").readline()
+        except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
+            remedy = f"Start it with `sudo systemctl start {NAME}` or `sudo {NAME} run`, or give its --runtime-dir."
+            raise NoDaemon(f"no daemon is running in {runtime_dir}", remedy) from None
+        except PermissionError:
+            raise WatchdogError(f"this user may not enter {runtime_dir}", "Run as root.") from None
+        except OSError:
+            answer = b""
+    if not answer.endswith(b"\n"):
+        raise WatchdogError(f"the daemon in {runtime_dir} did not answer", f"See `journalctl -u {NAME}`.")
+    result: dict[str, Any] = msgspec.json.decode(answer)
+    if "error" in result:
+        raise WatchdogError(result["error"])
+    return result
+
+
+class _Conversation:
+    def __init__(self, server: "Control", connection: socket.socket, pid: int, uid: int) -> None:
+        self._server, self._loop, self._connection = server, server.loop, connection
+        self._client = Client(pid, uid, lambda answer: self._loop.post(lambda: self._answer(answer)))
+        self._data = b""
+        self._timer = self._loop.later(
+            REQUEST_WITHIN_S, lambda: self._client.refuse(f"no request came within {REQUEST_WITHIN_S:g} s")
+        )
+        self._loop.watch(connection.fileno(), self._read)
+
+    def _read(self) -> None:
+        try:
+            chunk = self._connection.recv(MAX_REQUEST_BYTES + 1)
+        except OSError:
+            return self._close()
+        self._data += chunk
+        if chunk and b"\n" not in self._data and len(self._data) <= MAX_REQUEST_BYTES:
+            return None
+        self._loop.unwatch(self._connection.fileno())
+        self._restart_timer(_ANSWER_WITHIN_S)
+        if len(self._data) > MAX_REQUEST_BYTES:
+            return self._client.refuse(f"a request may have at most {MAX_REQUEST_BYTES} bytes")
+        try:
+            request = msgspec.json.decode(self._data, type=Request)
+        except (ValueError, RecursionError) as error:
+            return self._client.refuse(f"malformed request: {error}")
+        return self._server.handle(request, self._client)
+
+    def _answer(self, answer: dict[str, Any]) -> None:
+        if self._connection.fileno() >= 0:
+            self._data = msgspec.json.encode(answer) + b"\n"
+            self._restart_timer(REQUEST_WITHIN_S)
+            self._loop.watch(self._connection.fileno(), self._write, select.EPOLLOUT)
+
+    def _write(self) -> None:
+        try:
+            self._data = self._data[self._connection.send(self._data) :]
+        except OSError:
+            self._data = b""
+        if not self._data:
+            self._close()
+
+    def _restart_timer(self, seconds: float) -> None:
+        self._timer.cancel()
+        self._timer = self._loop.later(seconds, self._close)
+
+    def _close(self) -> None:
+        self._timer.cancel()
+        self._server.listener.drop(self._connection, self._client.uid)
+
+
+class Control:
+    """Runs on the clients' loop, and calls `handle` there."""
+
+    def __init__(self, loop: Loop, runtime_dir: Path, handle: Callable[[Request, Client], None]) -> None:
+        self.loop, self.handle = loop, handle
+        self.listener = Listener(
+            loop,
+            runtime_dir / SOCKET,
+            socket.SOCK_STREAM,
+            MAX_CLIENTS_PER_USER,
+            lambda *peer: _Conversation(self, *peer),
+            b'{"error":"too many requests from this user. Try again in a moment."}\n',
+        )

@@ -1,0 +1,105 @@
+"""Where workers' shims register. docs/shim.md gives the protocol."""
+
+import fcntl
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import msgspec
+
+from watchdogd.loop import Loop
+from watchdogd.outputs.sockets import Listener, Throttle
+from watchdogd.sensors import proc
+
+SOCKET = "shim.sock"
+MAX_PACKET = 4096
+MAX_SHIMS_PER_USER = 256
+RESCUE_BYTES = 1 << 20
+_HELLO_WITHIN_S = 5.0
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
+
+
+class Message(msgspec.Struct):
+    type: str
+    tid: _Count = 0
+    signal: _Count = 0
+    allocated: _Count = 0
+    reserved: _Count = 0
+
+
+@dataclass(eq=False)
+class Link:
+    socket: socket.socket
+    stat: proc.Stat
+    uid: int
+    rescue_file: BinaryIO
+    tid: int = 0  # the shim's thread, in the worker's own PID namespace
+    rescue_signal: int = 0
+    torch: tuple[int, int] | None = None  # allocated and reserved
+
+
+class Shims:
+    """Runs on the clients' loop. The callbacks are called there too."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        runtime_dir: Path,
+        registered: Callable[[Link], object],
+        signalled: Callable[[Link], object],
+    ) -> None:
+        self._loop, self._registered, self._signalled = loop, registered, signalled
+        self._links: dict[int, Link] = {}
+        self._throttle = Throttle(per_s=MAX_SHIMS_PER_USER, burst=4 * MAX_SHIMS_PER_USER)
+        self.listener = Listener(loop, runtime_dir / SOCKET, socket.SOCK_SEQPACKET, MAX_SHIMS_PER_USER, self._accept)
+
+    def link(self, stat: proc.Stat) -> Link | None:
+        link = self._links.get(stat.pid)
+        return link if link and link.stat.start == stat.start else None
+
+    def _accept(self, connection: socket.socket, pid: int, uid: int) -> None:
+        # The PID is the kernel's word, not the worker's. The owner check catches one that has been reused.
+        stat = proc.stat(pid)
+        if not stat or (uid and proc.owner(pid) != uid):
+            return self.listener.drop(connection, uid)
+        rescue = open(os.memfd_create("stacks", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)  # noqa: SIM115
+        rescue.truncate(RESCUE_BYTES)
+        fcntl.fcntl(rescue, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        link = Link(connection, stat, uid, rescue)
+        self._loop.watch(connection.fileno(), lambda: self._read(link))
+        self._loop.later(_HELLO_WITHIN_S, lambda: None if link.tid else self._drop(link))
+        return None
+
+    def _read(self, link: Link) -> None:
+        try:
+            packet = link.socket.recv(MAX_PACKET + 1)
+            if len(packet) > MAX_PACKET or (link.uid and not self._throttle.allows(link.uid)):
+                raise ValueError
+            self._handle(link, msgspec.json.decode(packet, type=Message))
+        except BlockingIOError:
+            pass
+        except (OSError, ValueError, RecursionError):
+            self._drop(link)
+
+    def _handle(self, link: Link, message: Message) -> None:
+        if message.type == "hello" and not link.tid:
+            link.tid = message.tid
+            socket.send_fds(link.socket, [b'{"type":"welcome"}'], [link.rescue_file.fileno()])
+            self._links[link.stat.pid] = link
+            self._registered(link)
+        elif message.type == "rescue":
+            link.rescue_signal = message.signal
+        elif message.type == "stats":
+            link.torch = (message.allocated, message.reserved)
+        elif message.type == "signalled" and link.tid:
+            self._signalled(link)
+
+    def _drop(self, link: Link) -> None:
+        self.listener.drop(link.socket, link.uid)
+        link.rescue_file.close()
+        if self._links.get(link.stat.pid) is link:
+            del self._links[link.stat.pid]

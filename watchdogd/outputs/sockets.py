@@ -1,0 +1,98 @@
+"""Unix sockets that any local user may connect to, within limits."""
+
+import collections
+import contextlib
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from watchdogd.loop import Loop
+
+
+@contextlib.contextmanager
+def short_path(folder: Path, name: str) -> Iterator[str]:
+    """A socket's address may have only 108 bytes, however deep its folder."""
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}/{name}"
+    finally:
+        os.close(fd)
+
+
+class Throttle:
+    """A token bucket for each user."""
+
+    def __init__(self, per_s: float, burst: float) -> None:
+        self._per_s, self._burst = per_s, burst
+        self._buckets: dict[int, tuple[float, float]] = {}
+
+    def allows(self, uid: int) -> bool:
+        now = time.monotonic()
+        tokens, then = self._buckets.get(uid, (self._burst, now))
+        tokens = min(self._burst, tokens + (now - then) * self._per_s)
+        if len(self._buckets) > 4096:
+            self._buckets.clear()
+        self._buckets[uid] = (tokens - (tokens >= 1), now)
+        return tokens >= 1
+
+
+class Listener:
+    """Root is never turned away, so no flood can lock the operator out."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        path: Path,
+        kind: int,
+        per_user: int,
+        accepted: Callable[[socket.socket, int, int], object],
+        refusal: bytes = b"",
+    ) -> None:
+        self._loop, self._path, self._accepted, self._refusal = loop, path, accepted, refusal
+        self._per_user = per_user
+        self._open: collections.Counter[int] = collections.Counter()
+        self._throttle = Throttle(per_s=50, burst=2 * per_user)
+        self._flood = Throttle(per_s=1000, burst=200)
+        self._socket = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+        path.unlink(missing_ok=True)
+        with short_path(path.parent, path.name) as address:
+            self._socket.bind(address)
+        path.chmod(0o666)
+        self._socket.listen(128)
+        self._listen()
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def drop(self, connection: socket.socket, uid: int) -> None:
+        if connection.fileno() >= 0:
+            self._loop.unwatch(connection.fileno())
+            connection.close()
+            self._open -= collections.Counter([uid])
+
+    def _listen(self) -> None:
+        self._loop.watch(self._socket.fileno(), self._accept)
+
+    def _rest(self) -> None:
+        self._loop.unwatch(self._socket.fileno())
+        self._loop.later(0.02, self._listen)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._socket.accept()
+        except OSError:
+            return self._rest()  # out of descriptors
+        connection.setblocking(False)
+        pid, uid = struct.unpack("iI4x", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        crowded = self._open[uid] >= self._per_user or self._open.total() >= 8 * self._per_user
+        if uid and (crowded or not self._throttle.allows(uid)):
+            with connection, contextlib.suppress(OSError):
+                connection.send(self._refusal)
+            # Refusing takes the GIL too, which the decision loop needs.
+            return None if self._flood.allows(0) else self._rest()
+        self._open[uid] += 1
+        self._accepted(connection, pid, uid)
+        return None
