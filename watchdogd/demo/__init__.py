@@ -1,0 +1,1 @@
+"""The simulated GPU, and the demo that runs on it."""

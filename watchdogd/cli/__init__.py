@@ -1,0 +1,65 @@
+"""The command line. Each command is a module with `add_arguments` and `run`, imported only when chosen."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from watchdogd import NAME, __version__
+from watchdogd.cli.options import add_common, config_from
+from watchdogd.errors import WatchdogError
+from watchdogd.text import printable
+
+COMMANDS = {
+    "run": "run the daemon in the foreground",
+    "status": "show where the memory is",
+    "snapshot": "store a process's stacks and torch snapshot",
+    "incidents": "list the incidents, newest first",
+    "show": "show one incident",
+    "config": "check the config file, and print the settings in force",
+    "release": "resume whatever a dead daemon left stopped",
+    "demo": "watch the daemon at work on a simulated GPU",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def build_parser(only: str | None = None) -> argparse.ArgumentParser:
+    parser = _Parser(prog=NAME, description="Keeps an NVIDIA host alive when a GPU job runs away.")
+    parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if only in (None, name):
+            importlib.import_module(f"{__name__}.{name}").add_arguments(command)
+            add_common(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = build_parser(words[0] if words else "")
+    arguments = parser.parse_args(words)
+    if not arguments.command:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        status: int | None = importlib.import_module(f"{__name__}.{arguments.command}").run(
+            arguments, config_from(arguments)
+        )
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (WatchdogError, OSError) as error:
+        hint = " Run as root." if isinstance(error, PermissionError) else ""
+        print(f"{NAME}: {printable(str(error))}{'.' * bool(hint)}{hint}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status or 0

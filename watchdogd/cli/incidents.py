@@ -1,0 +1,69 @@
+import argparse
+import datetime
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from watchdogd.cli.options import add_json, typed
+from watchdogd.cli.render import clock, print_json, print_table
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.evidence.incidents import Incident
+from watchdogd.units import parse_duration
+
+
+def moment(text: str) -> float:
+    try:
+        return time.time() - parse_duration(text.strip().removeprefix("-").removesuffix("ago"))
+    except ValueError:
+        pass
+    try:
+        return datetime.datetime.fromisoformat(text.strip().replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is neither an age such as 2h nor a time such as '2026-01-31 14:00'") from None
+
+
+def add_since(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    explanation = "From this time, or this long ago." + f" Default: {default}." * bool(default)
+    parser.add_argument("--since", metavar="TIME", type=typed(moment), default=default, help=explanation)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_since(parser)
+    add_json(parser)
+
+
+def readable(state_dir: Path) -> Iterator[Incident]:
+    """Newest first. A damaged record costs only itself."""
+    for name in incidents.stored_ids(state_dir):
+        try:
+            yield incidents.read(state_dir, name)
+        except (PermissionError, FileNotFoundError):
+            pass  # another user's, or pruned just now
+        except WatchdogError as error:
+            print(f"Skipped: {error}", file=sys.stderr)
+
+
+def as_json(state_dir: Path, incident: Incident) -> dict[str, Any]:
+    record: dict[str, Any] = msgspec.to_builtins(incident)
+    return record | {"path": str(incidents.incidents_dir(state_dir) / incident.id)}
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    found = [i for i in readable(config.state_dir) if (i.last_time or i.time) >= (arguments.since or 0)]
+    if arguments.json:
+        print_json([as_json(config.state_dir, incident) for incident in found])
+    elif found:
+        print_table((">ID", "TIME", "KIND", ">PID", "NAME", "*LINE"), map(_row, found))
+    else:
+        print(f"No incidents that this user may read in {config.state_dir}.", file=sys.stderr)
+
+
+def _row(incident: Incident) -> tuple[object, ...]:
+    kind = incident.kind + f" x{incident.count}" * (incident.count > 1) + " (dry run)" * incident.dry_run
+    return incident.id, clock(incident.time), kind, incident.pid, incident.process.get("name"), incident.line

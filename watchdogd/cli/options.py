@@ -1,0 +1,72 @@
+"""Flags that several commands share, and the config that they add up to."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+from watchdogd import config
+from watchdogd.config import Config, values
+from watchdogd.config.settings import SETTINGS
+from watchdogd.errors import WatchdogError
+
+RUNTIME_DIR_VARIABLE = "GPU_WATCHDOGD_RUNTIME_DIR"
+
+
+def typed(reader: values.Reader) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            return reader(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+pid = typed(values.count(1, 1 << 22))
+
+
+def add_setting(parser: argparse.ArgumentParser, flag: str, name: str, metavar: str) -> None:
+    setting = SETTINGS[name]
+    explanation = f"{setting.help} Default: {setting.default}.".replace("%", "%%")
+    parser.add_argument(
+        flag,
+        dest=name,
+        metavar=metavar,
+        type=typed(setting.read),
+        default=argparse.SUPPRESS,
+        help=explanation,
+    )
+
+
+def add_common(parser: argparse.ArgumentParser) -> None:
+    explanation = f"The config file. Default: {config.DEFAULT_PATH}."
+    parser.add_argument("--config", metavar="FILE", type=typed(values.path), help=explanation)
+    add_setting(parser, "--state-dir", "state_dir", "DIR")
+    add_setting(parser, "--runtime-dir", "runtime_dir", "DIR")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+
+
+def add_scope(parser: argparse.ArgumentParser) -> None:
+    explanation = "Hold and signal only this process's descendants, and do no host-wide reclaim."
+    parser.add_argument("--only-under", metavar="PID", type=pid, default=argparse.SUPPRESS, help=explanation)
+    parser.add_argument("--dry-run", action="store_true", default=argparse.SUPPRESS, help=SETTINGS["dry_run"].help)
+
+
+def config_from(arguments: argparse.Namespace) -> Config:
+    names = {field.name for field in dataclasses.fields(Config)}
+    given: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in vars(arguments).items() if k in names
+    }
+    if folder := os.environ.get(RUNTIME_DIR_VARIABLE, "").strip():
+        given.setdefault("runtime_dir", values.path(folder))
+    try:
+        return config.load(arguments.config, given)
+    except WatchdogError:
+        if not getattr(arguments, "survives_bad_config", False):
+            raise
+        return Config(**given)

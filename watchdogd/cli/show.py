@@ -1,0 +1,61 @@
+import argparse
+from pathlib import Path
+
+from watchdogd import NAME
+from watchdogd.cli.incidents import as_json, readable
+from watchdogd.cli.options import add_json
+from watchdogd.cli.render import breakdown_rows, clock, print_json, print_table
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.evidence.artefacts import call_sites, text_artefacts
+from watchdogd.evidence.incidents import Incident
+from watchdogd.text import printable
+from watchdogd.units import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", nargs="?", help="Default: the latest.")
+    add_json(parser)
+
+
+def find(state_dir: Path, wanted: str | None) -> Incident:
+    if wanted is None:
+        if latest := next(readable(state_dir), None):
+            return latest
+        raise WatchdogError(
+            f"no incidents that this user may read in {state_dir}", "Check --state-dir, or run as root."
+        )
+    if wanted not in incidents.stored_ids(state_dir):
+        raise WatchdogError(f"there is no incident {wanted!r}", f"`{NAME} incidents` lists them.")
+    return incidents.read(state_dir, wanted)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    incident = find(config.state_dir, arguments.id)
+    if arguments.json:
+        print_json(as_json(config.state_dir, incident))
+    else:
+        print_incident(config.state_dir, incident)
+
+
+def print_incident(state_dir: Path, incident: Incident) -> None:
+    folder, process = incidents.incidents_dir(state_dir) / incident.id, incident.process
+    repeats = f", {incident.count} times until {clock(incident.last_time)}" if incident.last_time else ""
+    print(f"Incident {incident.id}: {incident.kind} at {clock(incident.time)}{repeats}\n")
+    print(printable(incident.story()), end="\n\n")
+    for name in ("command", "user", "job", "unit", "container"):
+        if process.get(name) is not None:
+            print(f"{name.capitalize():<10} {printable(str(process[name]))}")
+    print(f"{'Evidence':<10} {folder}\n")
+    if parts := incident.host.get("breakdown"):
+        print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(parts))
+        print()
+    if sites := call_sites(folder)[:10]:
+        print_table((">HOLDS", "*CALL SITE"), ((format_size(s.bytes or 0), f"{s}  {s.source}") for s in sites))
+        print()
+    if incident.artefacts:
+        rows = ((a.name, a.state, a.reason or format_size(a.bytes)) for a in incident.artefacts)
+        print_table(("ARTEFACT", "STATE", "*"), rows)
+    for name, text in text_artefacts(folder, incident).items():
+        print(f"\n{name}:\n{text.rstrip()}")

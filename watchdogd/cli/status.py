@@ -1,0 +1,78 @@
+import argparse
+from typing import Any
+
+from watchdogd.cli.options import add_json
+from watchdogd.cli.render import breakdown_rows, print_json, print_table, rate
+from watchdogd.config import Config
+from watchdogd.outputs.control import Request, ask
+from watchdogd.units import format_duration, format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    status = ask(config.runtime_dir, Request("status"))
+    if arguments.json:
+        return print_json(status)
+    print(headline(status), end="\n\n")
+    print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(status["host"]["breakdown"]))
+    print()
+    if status["processes"]:
+        print_table((">PID", "NAME", "USER", ">JOB", ">GPU", ">GROWTH", "*UNIT"), map(_row, status["processes"]))
+    else:
+        print("No process is using a GPU.")
+    if notes := [note for process in status["processes"] for note in _notes(process)] + _other_notes(status):
+        print("", *notes, sep="\n")
+    return None
+
+
+def headline(status: dict[str, Any]) -> str:
+    host = status["host"]
+    state = "dry run" if status["dry_run"] else "gate armed" if status["gate"]["armed"] else "no gate"
+    return (
+        f"{format_size(host['available_bytes'])} of {format_size(host['total_bytes'])} available, "
+        f"reserve {format_size(host['reserve_bytes'])}, {host['memory_model']} memory, {state}"
+    )
+
+
+def _row(process: dict[str, Any]) -> tuple[object, ...]:
+    place = f"container {process['container'][:12]}" if process["container"] else process["unit"]
+    size = format_size(process["gpu_bytes"]) + "+" * (not process["exact"])
+    return (
+        process["pid"],
+        process["name"],
+        process["user"],
+        process["job"],
+        size,
+        rate(process["growth_bytes_per_s"]),
+        place,
+    )
+
+
+def _notes(process: dict[str, Any]) -> list[str]:
+    kinds = ", ".join(f"{kind} {format_size(size)}" for kind, size in process["kinds"].items() if size)
+    notes = [f"{process['pid']}: {kinds}"] if kinds else []
+    if torch := process["torch"]:
+        tensors, cache, outside = (format_size(torch[f"{part}_bytes"]) for part in ("tensors", "cache", "outside"))
+        notes.append(f"{process['pid']}: torch's tensors {tensors}, torch's cache {cache}, outside torch {outside}")
+    return notes
+
+
+def _other_notes(status: dict[str, Any]) -> list[str]:
+    notes = [
+        f"Job {job['pid']} ({job['name']}) reaches the reserve in {format_duration(seconds)} at this rate."
+        for job in status["jobs"]
+        if (seconds := job["seconds_to_exhaustion"]) is not None
+    ]
+    notes += [
+        f"GPU {device['index']} ({device['name']}): {format_size(device['used_bytes'])} of {format_size(total)} used."
+        for device in status["nvml"]["devices"]
+        if (total := device["total_bytes"]) and status["host"]["memory_model"] == "discrete"
+    ]
+    notes += [
+        f"Limit on {limit['name']}: {format_size(limit['used_bytes'])} of {format_size(limit['limit_bytes'])} used."
+        for limit in status["gate"]["limits"]
+    ]
+    return notes + list(status["missing"].values())

@@ -1,0 +1,204 @@
+"""The daemon's side of the gate: the lease, and the second look at each held call."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from watchdogd.actions.guardian import LEASE_S
+from watchdogd.actions.tracee import Question
+from watchdogd.daemon.cases import Cases, Once
+from watchdogd.daemon.context import Context
+from watchdogd.daemon.ending import end
+from watchdogd.daemon.helpers import Guardian, Tracer
+from watchdogd.daemon.meters import Meters
+from watchdogd.daemon.reclaimer import Reclaimer
+from watchdogd.daemon.refusals import Refusal, Refusals
+from watchdogd.kernel.layout import Command, Hold, read_holds
+from watchdogd.loop import Workers
+from watchdogd.model import Process
+from watchdogd.outputs.sockets import Throttle
+from watchdogd.policy.gate import Headroom, Outcome, Verdict, verdict
+from watchdogd.policy.jobs import victims
+from watchdogd.policy.roles import is_shell
+from watchdogd.sensors.ledger import Ledger
+
+_LOOK_AGAIN_S = 0.002
+# Past this rate a user's answers are delayed, which slows that user's retry loops and nobody else.
+_ROUNDS_PER_S = 1000
+_DELAY_S = 0.02
+_UNANSWERED_S = 1.5
+
+
+@dataclass(eq=False)
+class _Round:
+    number: int
+    questions: list[Question]
+    deadline: float
+    refused: list[int] = field(default_factory=list)
+    waits: list[Once] = field(default_factory=list)
+    reclaimed: bool = False
+
+
+class Gatekeeper:
+    def __init__(
+        self,
+        context: Context,
+        ledger: Ledger,
+        cases: Cases,
+        reclaimer: Reclaimer,
+        guardian: Guardian,
+        starter: Workers,
+    ) -> None:
+        self._context, self._ledger, self._cases = context, ledger, cases
+        self._reclaimer, self._guardian = reclaimer, guardian
+        self.meters = Meters(context, ledger)
+        self.refusals = Refusals(context, cases)
+        self.tracer = Tracer(context, starter, self._asked)
+        self.refresh: Callable[[], object] = lambda: None
+        self._throttle = Throttle(_ROUNDS_PER_S, burst=_ROUNDS_PER_S)
+        self._rounds: dict[int, _Round] = {}
+        self._answered_at = 0.0
+        self._waiting_since: float | None = None
+        self._escorted: list[tuple[int, int]] = []
+        self._condemned: set[Process] = set()
+        self.held = 0
+
+    @property
+    def armed(self) -> bool:
+        return self._context.config.gate and self.tracer.ready and self._guardian.ready
+
+    def renew(self) -> None:
+        self._ledger.shared.lease_until_ns = time.monotonic_ns() + int(LEASE_S * 1e9) if self.armed else 0
+
+    def update(self, now: float, headroom: int) -> None:
+        self.meters.update(now)
+        escorted = [(p.pid, p.stat.start) for p in self._context.tracker.gpu_processes if self._escorts(p, headroom)]
+        if escorted or self._escorted:
+            self._escorted = escorted
+            self.tracer.escort(escorted)
+
+    def check_tracer(self, now: float) -> None:
+        """A tracer that stops while idle has no kill timer running, so its silence is our business."""
+        unasked = any(hold.pid not in self._rounds for hold in read_holds(self._ledger.maps["holds"]))
+        if not unasked or self._waiting_since is None or self._answered_at > self._waiting_since:
+            self._waiting_since = now if unasked else None
+        elif now - self._waiting_since > _UNANSWERED_S:
+            self._waiting_since = None
+            self.tracer.restart()
+
+    def would_hold(self, hold: Hold) -> None:
+        """A dry run's report. The call has gone ahead, so the probe's own judgement has to stand."""
+        context, process = self._context, self._context.tracker.enrol(hold.pid)
+        if not process:
+            return
+        headroom = self.meters.last_headroom
+        context.tracker.update(time.monotonic(), context.limits.unified)
+        tightest = min(self.meters.allowances(process), key=lambda allowance: allowance.left_bytes, default=None)
+        if tightest and tightest.left_bytes < (0 if hold.host_size > headroom else hold.size):
+            before = dataclasses.replace(tightest, used_bytes=max(0, tightest.used_bytes - hold.size))
+            self.refusals.record(process, Refusal(hold, headroom, before))
+        elif hold.host_size and (not (pooled := self._reclaimer.pooled_bytes()) or hold.host_size > headroom + pooled):
+            self.refusals.record(process, Refusal(hold, headroom, None))
+
+    def _escorts(self, process: Process, headroom: int) -> bool:
+        """Only a job-control shell's own child, and by default only when a hold is likely: it locks out debuggers."""
+        context, parent = self._context, process.parent
+        mode = context.config.escort
+        if mode == "never" or process.stat.terminal_group <= 0 or not (parent and process.gpu and self.armed):
+            return False
+        if not context.acting or parent.stat.group == process.stat.group or not is_shell(parent):
+            return False
+        limited = context.limits.process_limit_bytes or self.meters.allowances(process)
+        near = context.limits.unified and headroom < max(context.limits.total_bytes // 4, process.gpu_bytes)
+        likely = mode == "always" or limited or near or process.gpu.account.held
+        return bool(likely) and context.signaller.may_signal(process.pid)
+
+    def _asked(self, number: int, rows: list[Any]) -> None:
+        context, now = self._context, time.monotonic()
+        questions = [Question(Hold(*hold), obstacle, pointer) for hold, obstacle, pointer in rows]
+        pid = questions[0].hold.pid
+        self.held += len(questions)
+        self._answered_at = now
+        round_ = self._rounds[pid] = _Round(number, questions, now + context.config.reclaim_deadline_s)
+        process = context.tracker.enrol(pid)
+        if not process:
+            self._answer(pid, round_)
+        elif not process.uid or self._throttle.allows(process.uid):
+            self._look(process, round_)
+        else:
+            context.loop.later(_DELAY_S, lambda: self._look(process, round_))
+
+    def _look(self, process: Process, round_: _Round, refresh: bool = False) -> None:
+        context, now = self._context, time.monotonic()
+        can_wait = now < round_.deadline
+        if refresh or not self.meters.has_rules(process):
+            self.refresh()
+            if can_wait and process.alive and not self.meters.has_rules(process):
+                context.loop.later(_LOOK_AGAIN_S, lambda: self._look(process, round_))
+                return
+        while round_.questions and process.alive and context.acting:
+            question = round_.questions[0]
+            decision, left = self._judge(process, question.hold, now, can_wait, round_.reclaimed)
+            if decision.outcome == Outcome.RECLAIM:
+                round_.reclaimed = True
+                reclaimed = self._reclaimer.reclaim(question.hold.host_size - left)
+                reclaimed.then(lambda: context.loop.post(lambda: self._look(process, round_, refresh=True)))
+                return
+            if decision.outcome == Outcome.WAIT:
+                context.loop.later(_LOOK_AGAIN_S, lambda: self._look(process, round_))
+                return
+            round_.questions.pop(0)
+            refusal = Refusal(question.hold, left, decision.allowance, question.thread_pointer)
+            if decision.outcome == Outcome.ADMIT:
+                self._ledger.command(Command.ADMIT, process.pid, question.hold.tid)
+            elif question.obstacle:
+                self._cannot_refuse(process, round_, refusal, question.obstacle)
+            else:
+                round_.refused.append(question.hold.tid)
+                if case := self.refusals.record(process, refusal):
+                    round_.waits.append(case.gathered)
+        self._answer(process.pid, round_)
+
+    def _judge(self, process: Process, hold: Hold, now: float, can_wait: bool, reclaimed: bool) -> tuple[Verdict, int]:
+        room, at_most = self.meters.read_host()
+        margin = self.meters.margin(process, now)
+        headroom = Headroom(room, at_most)
+        if room < hold.host_size + margin and 0 < hold.host_size <= self._context.host.total:
+            self._context.tracker.read_ledger(now)
+            reclaimable = 0 if reclaimed else self._reclaimer.reclaimable_bytes()
+            headroom = Headroom(room, at_most, reclaimable, self._reclaimer.pooled_bytes())
+        allowances = self.meters.allowances(process)
+        return verdict(hold.size, hold.host_size, margin, headroom, allowances, can_wait), room - margin
+
+    def _answer(self, pid: int, round_: _Round) -> None:
+        if round_.waits:
+            round_.waits.pop().then(lambda: self._answer(pid, round_))
+            return
+        if self._rounds.get(pid) is round_:
+            del self._rounds[pid]
+        self._answered_at = time.monotonic()
+        self.tracer.answer(round_.number, round_.refused)
+
+    def _cannot_refuse(self, process: Process, round_: _Round, refusal: Refusal, obstacle: str) -> None:
+        context = self._context
+        self._condemned = {other for other in self._condemned if other.alive}
+        if process in self._condemned or process in self.meters.exempt:
+            return
+        context.tracker.update(time.monotonic(), context.limits.unified)
+        stopping = context.limits.may_stop and context.may_end(process)
+        case = self.refusals.open("stopped" if stopping else "warning", process, refusal)
+        case.incident.summary += f" The call cannot be refused, because {obstacle}."
+        if not stopping:
+            self.meters.exempt.add(process)  # holding it again would gain nothing
+            self.meters.update(time.monotonic())
+            why = "the process is protected" if context.limits.may_stop else "stopping is switched off"
+            self._cases.conclude(case, f"It goes ahead, because {why}.")
+            round_.waits.append(case.gathered)
+            return
+        self._condemned.add(process)
+        job = victims(process.job, time.monotonic(), True, context.may_end) if process.job else [process]
+        # Before the answer, and SIGKILL at once: a handler for SIGTERM would return into the call.
+        case.gathered.then(lambda: end(context, self._cases, case, job, 0, Once()))
+        round_.waits.append(case.gathered)

@@ -1,0 +1,365 @@
+"""Wires the parts together, and runs the decision loop."""
+
+import contextlib
+import gc
+import logging
+import math
+import os
+import select
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from watchdogd import __version__
+from watchdogd.actions import release
+from watchdogd.actions.freezer import Freezer
+from watchdogd.actions.signals import Signaller
+from watchdogd.config import Config
+from watchdogd.daemon import reports, startup
+from watchdogd.daemon.cases import Cases
+from watchdogd.daemon.census import Census
+from watchdogd.daemon.commands import Commands
+from watchdogd.daemon.context import Context
+from watchdogd.daemon.devices import Devices
+from watchdogd.daemon.gatekeeper import Gatekeeper
+from watchdogd.daemon.guard import Guard
+from watchdogd.daemon.helpers import Guardian
+from watchdogd.daemon.reaper import Reaper
+from watchdogd.daemon.reclaimer import Reclaimer
+from watchdogd.daemon.tracker import Tracker
+from watchdogd.errors import WatchdogError
+from watchdogd.kernel import bpf
+from watchdogd.kernel.layout import Event
+from watchdogd.loop import Loop, Timer, Workers, guarded, start_thread
+from watchdogd.outputs.alerts import Alerts
+from watchdogd.outputs.control import Client, Control, Request
+from watchdogd.outputs.notify import Notifier
+from watchdogd.outputs.shims import Link, Shims
+from watchdogd.policy.judge import CALM_PAUSE_S, Judge
+from watchdogd.policy.managed import ManagedPages
+from watchdogd.policy.roles import Roles
+from watchdogd.policy.thresholds import Thresholds
+from watchdogd.sensors import proc
+from watchdogd.sensors.host import Host
+from watchdogd.sensors.libraries import Libraries
+from watchdogd.sensors.scope import Scope
+
+# However the probes and helpers clamour, passes take at most about a third of a core.
+_REST_PER_WORK = 2.0
+_NVML_WAIT_S = 3.0
+_START_WAIT_S = 60.0
+log = logging.getLogger(__name__)
+
+
+class Daemon:
+    def __init__(self, config: Config) -> None:
+        startup.prepare_process()
+        scope, loop, self._clients = Scope(config.only_under), Loop(), Loop()
+        self._notifier = Notifier()
+        try:
+            host = Host(config.proc_root)
+            startup.claim(config.runtime_dir, "--runtime-dir")
+        except OSError as error:
+            remedy = "Run as root, or give a --runtime-dir and a --state-dir of your own."
+            raise WatchdogError(f"cannot use {error.filename}: {error.strerror}", remedy) from None
+        alerts = Alerts(loop, config.journal)
+        logging.basicConfig(level=logging.INFO, handlers=[alerts], force=True)
+        try:
+            startup.claim(config.state_dir, "--state-dir")
+        except OSError as error:
+            problem = f"Cannot write to {config.state_dir} ({error.strerror}), so no evidence is kept."
+            alerts.degraded("evidence", f"{problem} Check the disk, or give another --state-dir.")
+        release.release_after_exit(config.runtime_dir)
+        startup.harden(alerts)
+        ledger = startup.load_probes(config, alerts)
+        if ledger:
+            scope.enforce_in(ledger)
+        signaller = Signaller(scope)
+        tracker = Tracker(loop, ledger, Roles(config.launchers, config.workers, config.only_under), self.wake)
+        devices = Devices(loop, ledger, tracker, alerts, config.memory_model)
+        self.context = context = Context(
+            config=config,
+            loop=loop,
+            chores=Workers(loop, "chores"),
+            alerts=alerts,
+            host=host,
+            ledger=ledger,
+            tracker=tracker,
+            devices=devices,
+            shims=Shims(
+                self._clients,
+                config.runtime_dir,
+                self._on_main(self._registered),
+                self._on_main(self._signalled),
+            ),
+            judge=Judge(Thresholds.of(config, host.total, devices.unified)),
+            signaller=signaller,
+            freezer=Freezer(signaller, config.runtime_dir),
+        )
+        self.cases = Cases(context)
+        self.reaper = Reaper(context, self.cases)
+        self.reclaimer = Reclaimer(context, self.reaper)
+        self._guard = Guard(context, self.cases, self.reclaimer)
+        self._census = Census(context)
+        self.commands = Commands(context, self.cases, self.status)
+        starter = Workers(loop, "starter")
+        self._guardian = Guardian(context, starter)
+        self.gate = Gatekeeper(context, ledger, self.cases, self.reclaimer, self._guardian, starter) if ledger else None
+        if self.gate:
+            self.gate.refresh = self.tick
+            self.gate.meters.configure()
+        self._libraries = Libraries(loop, ledger, config.libcuda) if ledger else None
+        self._control = Control(self._clients, config.runtime_dir, self._on_main(self._request))
+        self._ready = False
+        self._started_at = time.monotonic()
+        self._next: Timer | None = None
+        self._rested_at = self._beat_at = 0.0
+        self._managed = ManagedPages()
+        self._moved_at = -math.inf
+        self._calls = 0
+        self.passes = 0
+
+    def run(self) -> None:
+        context, loop = self.context, self.context.loop
+        self._handle_signals()
+        if ledger := context.ledger:
+            loop.watch(ledger.events.fd, self._read_events)
+            if self._notifier.supervised:
+                with contextlib.suppress(OSError):  # no bpffs: the guardian alone releases
+                    bpf.pin(ledger.maps["holds"].fd, release.pin_path(context.config.runtime_dir))
+        if not context.host.has_pressure:
+            context.alerts.degraded("psi", "This kernel has no PSI, so stalls go unseen. Boot with psi=1.")
+        elif (trigger := context.host.pressure_trigger()) is not None:
+            # Watched from a thread: polling a trigger consumes its event, and epoll polls twice.
+            start_thread("pressure", partial(self._follow_pressure, trigger))
+        start_thread("clients", self._clients.run)
+        context.tracker.inspector.find_holders(lambda pids: [context.tracker.watch(pid, 10) for pid in pids])
+        loop.every(30, self._housekeep)
+        self._await_ready()
+        try:
+            loop.run()
+        finally:
+            self._shut_down()
+
+    def wake(self) -> None:
+        self._schedule(max(0.0, self._rested_at - time.monotonic()))
+
+    def tick(self) -> None:
+        """One pass: sense, decide, act."""
+        context, gate, now = self.context, self.gate, time.monotonic()
+        judge, tracker = context.judge, context.tracker
+        self._schedule(CALM_PAUSE_S, replace=True)
+        self.passes += 1
+        if context.devices.unified != context.limits.unified:
+            self.reconfigure(context.config)
+        headroom = gate.meters.read_host()[0] if gate else 0
+        judge.observe(now, gate.meters.level if gate else context.host.level(), context.host.pressure())
+        judge.gated = bool(gate and gate.armed and context.acting)
+        tracker.update(now, context.limits.unified)
+        if self._managed.update(now, tracker.gpu_processes, context.host.meminfo, context.limits.unified):
+            tracker.count(now, context.limits.unified)
+        if self._ready:
+            self._guard.update(now)
+            self._census.update(now)
+            self.reaper.update(now)
+        calls = sum(process.gpu.account.calls + 1 for process in tracker.gpu_processes if process.gpu)
+        if calls != self._calls or abs(judge.fall_since(now - 1)) > context.limits.noise_bytes:
+            self._calls, self._moved_at = calls, now
+        context.devices.poll(now, busy=now - self._moved_at < 2)
+        if gate:
+            gate.update(now, headroom)
+            if self._ready:
+                gate.renew()
+        if now - self._beat_at > CALM_PAUSE_S / 2:
+            self._beat(now)
+        finished = time.monotonic()
+        self._rested_at = finished + min(0.1, (finished - now) * _REST_PER_WORK)
+        self._schedule(max(self._rested_at - finished, 0 if tracker.table.behind else judge.pause_s(now)))
+
+    def reconfigure(self, config: Config) -> None:
+        context = self.context
+        context.config, context.devices.model = config, config.memory_model
+        context.judge.limits = Thresholds.of(config, context.host.total, context.devices.unified)
+        context.tracker.roles = Roles(config.launchers, config.workers, config.only_under)
+        self.reaper.reconsider()
+        if self.gate:
+            self.gate.meters.configure()
+        if self._ready:
+            log.info(f"{context.limits.describe()}.")
+
+    def status(self) -> dict[str, Any]:
+        self.tick()
+        context, gate, now = self.context, self.gate, time.monotonic()
+        tracker, ledger = context.tracker, context.ledger
+        shown = [p for p in tracker.members if p.gpu or context.shims.link(p.stat)]
+        return {
+            "version": __version__,
+            "pid": os.getpid(),
+            "time": time.time(),
+            "dry_run": context.config.dry_run,
+            "host": reports.host_report(context, now),
+            "processes": [reports.process_report(context, p, now) for p in sorted(shown, key=lambda p: -p.gpu_bytes)],
+            "jobs": [
+                reports.job_report(context, job, now) for job in sorted(tracker.jobs, key=lambda j: -j.host_bytes)
+            ],
+            "nvml": reports.nvml_report(context, now),
+            "probes": {
+                "loader": ledger.loader if ledger else None,
+                "libraries": [library.path for library in self._libraries.attached] if self._libraries else [],
+                "lost": ledger.shared.lost if ledger else 0,
+            },
+            "gate": {
+                "armed": bool(gate and gate.armed),
+                "headroom_bytes": gate.meters.last_headroom if gate else None,
+                "held": gate.held if gate else 0,
+                "refused": gate.refusals.count if gate else 0,
+                "limits": gate.meters.report() if gate else [],
+            },
+            "helpers": {
+                "guardian": self._guardian.pid,
+                "tracer": gate.tracer.pid if gate else None,
+                "nvml": context.devices.nvml.helper_pid,
+            },
+            "missing": dict(context.alerts.missing),
+        }
+
+    def _schedule(self, delay_s: float, replace: bool = False) -> None:
+        if self._next and not replace and self._next.when <= time.monotonic() + delay_s:
+            return
+        if self._next:
+            self._next.cancel()
+        self._next = self.context.loop.later(delay_s, self.tick)
+
+    def _await_ready(self) -> None:
+        context, waited_s = self.context, time.monotonic() - self._started_at
+        self.tick()
+        helpers = self._guardian.ready and (not self.gate or self.gate.tracer.ready)
+        answered = context.devices.nvml.answered_at > self._started_at or waited_s > _NVML_WAIT_S
+        if not (helpers and answered) and waited_s < _START_WAIT_S:
+            context.loop.later(0.01, self._await_ready)
+            return
+        self._ready = True
+        self.tick()
+        config, limits = context.config, context.limits
+        switches = {"warn": config.warn, "dump": config.dump, "gate": config.gate and bool(self.gate)}
+        switches |= {"stop": limits.may_stop, "reap": config.reap}
+        log.info(
+            f"Ready. {limits.describe()}. "
+            + ", ".join(f"{name} {'on' if on else 'off'}" for name, on in switches.items())
+            + f"; orphan grace {config.orphan_grace_s:g} s; "
+            + f"probes: {context.ledger.loader if context.ledger else 'none'}."
+            + " Dry run: nothing is touched." * config.dry_run
+            + f" Acting only under PID {config.only_under}." * (config.only_under is not None)
+        )
+        gc.freeze()
+        self._notifier.send("READY=1")
+
+    def _beat(self, now: float) -> None:
+        """Sent from the pass itself, so that a loop that no longer decides counts as dead."""
+        context = self.context
+        self._beat_at = now
+        self._guardian.beat()
+        if self._notifier.watchdog_s:
+            self._notifier.send("WATCHDOG=1")
+        if context.idle_unnamed is not None:
+            self.reclaimer.follow_pools()
+        if self.gate and (ledger := context.ledger):
+            self._read_events()
+            self.gate.check_tracer(now)
+            if ledger.has_exports():
+                context.chores.submit(ledger.sweep_exports)
+            if context.tracker.left_entries:
+                context.tracker.left_entries = not context.chores.submit(ledger.sweep_entries)
+            if ledger.shared.lost:
+                context.alerts.degraded(
+                    "ledger",
+                    "The ledger was full, so the processes that status marks as inexact hold more than it shows. "
+                    "Raise probes.max_allocations and restart.",
+                )
+
+    def _housekeep(self) -> None:
+        context, tracker = self.context, self.context.tracker
+        tracker.expire(time.monotonic())
+        tracker.refresh_details(tracker.members)
+        if tracker.table.has_changed():
+            known = list(tracker.table.processes)
+            context.chores.submit(lambda: set(known) - set(proc.pids()), tracker.table.prune)
+        context.chores.submit(context.host.driver_has_pools, self.reclaimer.set_pools)
+        if context.ledger and self._libraries:
+            context.chores.submit(context.ledger.sweep_members)
+            context.chores.submit(self._libraries.retire_unused)
+
+    def _read_events(self) -> None:
+        assert self.context.ledger and self.gate
+        for event in self.context.ledger.drain_events():
+            if event.type == Event.WOULD_HOLD:
+                self.gate.would_hold(event)
+            elif event.type != Event.LARGE:
+                self.wake()
+
+    def _follow_pressure(self, trigger: int) -> None:
+        poll = select.poll()
+        poll.register(trigger, select.POLLPRI)
+        while not poll.poll()[0][1] & select.POLLERR:
+            self.context.loop.post(self.wake)
+
+    def _on_main(self, method: Callable[..., object]) -> Callable[..., None]:
+        return lambda *arguments: self.context.loop.post(partial(method, *arguments))
+
+    def _request(self, request: Request, client: Client) -> None:
+        if self._ready:
+            self.commands.handle(request, client)
+        else:
+            client.refuse("the daemon is still starting. Try again in a moment.")
+
+    def _registered(self, link: Link) -> None:
+        if process := self.context.tracker.watch(link.stat.pid):
+            process.used_gpu = True
+            self.wake()
+
+    def _signalled(self, link: Link) -> None:
+        self.commands.signalled(link)
+
+    def _handle_signals(self) -> None:
+        loop = self.context.loop
+        actions: dict[int, Callable[[], object]] = {
+            signal.SIGTERM: loop.stop,
+            signal.SIGINT: loop.stop,
+            signal.SIGHUP: loop.stop,
+            signal.SIGUSR1: self.commands.snapshot_all,
+        }
+        # Through a pipe, since a signal may be delivered to any thread and would not wake this one.
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in actions:
+            signal.signal(number, lambda *_: None)
+
+        def take() -> None:
+            for number in set(os.read(reader, 256)):
+                guarded(actions[number])
+
+        loop.watch(reader, take)
+
+    def _shut_down(self) -> None:
+        context = self.context
+        self._notifier.send("STOPPING=1")
+        if context.ledger:
+            context.ledger.shared.lease_until_ns = 0
+        context.freezer.thaw()
+        for part in (
+            self._control.listener,
+            context.shims.listener,
+            self.gate and self.gate.tracer,
+            self._guardian,
+        ):
+            if part:
+                part.close()
+        release.release_after_exit(context.config.runtime_dir)
+        context.devices.nvml.close()
+        self.cases.close()
+        if self._libraries:
+            self._libraries.close()
+        log.info("Stopped.")
+        context.alerts.flush()

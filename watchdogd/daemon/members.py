@@ -1,0 +1,55 @@
+"""Sampling one process of a watched job, and counting what it has grown by."""
+
+import os
+
+from watchdogd.model import Footprint, Process
+from watchdogd.policy.attribution import footprint
+from watchdogd.policy.series import Series
+from watchdogd.sensors import proc
+
+# What a process has at this age it has just taken, so it is growth.
+_YOUNG_S = 5.0
+
+
+class Member:
+    def __init__(self, process: Process, daemon_start_ticks: float) -> None:
+        """Raises OSError if the process has ended."""
+        self.process = process
+        # The open file stays with this process, whoever gets its PID next.
+        self._status = os.open(f"/proc/{process.pid}/status", os.O_RDONLY)
+        self.is_new = process.stat.start >= daemon_start_ticks
+        young = self.is_new and proc.ticks_now() - process.stat.start < _YOUNG_S * proc.TICKS_PER_S
+        # A fork's pages are its parent's, counted a second time.
+        self._own_before: int | None = 0 if young and not process.stat.forked else None
+        self.driver_before = 0
+        self.counted = Footprint()
+        process.growth = Series()
+
+    def close(self) -> None:
+        os.close(self._status)
+        self.process.job = self.process.footprint = self.process.growth = None
+
+    def read(self) -> proc.Usage | None:
+        try:
+            return proc.parse_usage(os.pread(self._status, 8192, 0), self.process.pid)
+        except ProcessLookupError:
+            return None
+
+    def execed(self) -> None:
+        self._own_before = self.driver_before = 0
+
+    def count(self, now: float, unified: bool) -> Footprint:
+        """Returns the change since the last count."""
+        process = self.process
+        process.footprint = current = footprint(process, unified)
+        if self._own_before is None:
+            self._own_before = current.anonymous
+        counted = current.minus(Footprint(0, self.driver_before if unified else 0, self._own_before))
+        change, self.counted = counted.minus(self.counted), counted
+        if change.total and process.growth:
+            process.growth.record(now, counted.total)
+        if not unified and (gpu := process.gpu):
+            gpu.history = gpu.history or Series()
+            if (grown := gpu.bytes - self.driver_before) != gpu.history.latest:
+                gpu.history.record(now, grown)
+        return change

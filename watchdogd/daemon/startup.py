@@ -1,0 +1,78 @@
+"""Claiming the folders, loading the probes, and making the process safe from a starved host."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import sys
+import threading
+from pathlib import Path
+
+from watchdogd import NAME
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.kernel import libc
+from watchdogd.kernel.layout import Flag
+from watchdogd.outputs.alerts import Alerts
+from watchdogd.sensors import proc
+from watchdogd.sensors.canary import return_probes_are_safe
+from watchdogd.sensors.ledger import Ledger
+
+
+def claim(folder: Path, flag: str) -> None:
+    """Make the folder and lock it for as long as this process lives."""
+    try:
+        folder.mkdir(0o755, parents=True, exist_ok=True)
+        # Not the folder itself, which any user could open and lock first.
+        lock = os.open(folder / f".{flag[2:]}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise WatchdogError(f"another {NAME} is using {folder}", f"Stop it, or give another {flag}.") from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from None
+
+
+def prepare_process() -> None:
+    os.umask(0o022)
+    libc.limit_malloc_arenas()
+    threading.stack_size(1 << 20)
+    sys.setswitchinterval(0.001)  # how long a worker thread can keep the decision loop waiting
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def harden(alerts: Alerts) -> None:
+    """Helpers inherit the OOM score and the priority."""
+    try:
+        Path("/proc/self/oom_score_adj").write_text("-1000")
+    except OSError:
+        if proc.read("/proc/self/oom_score_adj").strip() != b"-1000":
+            alerts.degraded("oom", "The OOM killer could end the daemon. Run it as the service, with CAP_SYS_RESOURCE.")
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, 0, -10)
+    capabilities = int(b"".join(proc.status_field("/proc/self/status", b"CapEff")) or b"0", 16)
+    try:
+        # Under a small RLIMIT_MEMLOCK, locking future pages would make later allocations fail.
+        if not capabilities >> 14 & 1:
+            raise PermissionError
+        libc.lock_memory()
+    except OSError:
+        alerts.degraded("mlock", "The daemon is not locked in memory, so a starved host will slow it. Run as root.")
+
+
+def load_probes(config: Config, alerts: Alerts) -> Ledger | None:
+    if config.loader == "none":
+        return None
+    try:
+        ledger = Ledger(config.loader, config.max_allocations)
+    except WatchdogError as error:
+        alerts.degraded("probes", f"No probes, so no gate, and only NVML's figures: {error}")
+        return None
+    if not return_probes_are_safe(ledger):
+        ledger.set_flag(Flag.NO_RETURNS, True)
+        alerts.degraded(
+            "returns",
+            "Return probes crash seccomp-filtered processes on this kernel, so there is no ledger. Sizes come from "
+            "NVML, and the gate still works. Upgrade to Linux 6.12.14, 6.13.3 or later.",
+        )
+    return ledger

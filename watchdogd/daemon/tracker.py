@@ -1,0 +1,208 @@
+"""Keeps the picture of GPU processes and their jobs current."""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from watchdogd.actions.signals import open_pidfd
+from watchdogd.daemon.inspector import Inspector
+from watchdogd.daemon.members import Member
+from watchdogd.loop import Loop
+from watchdogd.model import Footprint, GpuUse, Job, Process
+from watchdogd.policy.jobs import job_root, subtree
+from watchdogd.policy.roles import Roles
+from watchdogd.sensors import proc
+from watchdogd.sensors.ledger import Ledger
+from watchdogd.sensors.table import ProcessTable
+
+
+class Tracker:
+    def __init__(self, loop: Loop, ledger: Ledger | None, roles: Roles, wake: Callable[[], object]) -> None:
+        self._loop, self._ledger, self._wake = loop, ledger, wake
+        self.roles = roles
+        self.table = ProcessTable()
+        self.inspector = Inspector(loop, self._inspected)
+        self.gpu_processes: dict[Process, int] = {}  # with a pidfd each
+        self.members: dict[Process, Member] = {}
+        self.jobs: list[Job] = []
+        self.generation = 0  # rises whenever the tree or what is known of it changes
+        self.left_entries = False
+        self._seeds: dict[Process, float] = {}  # watched for another reason, until when
+        self._regroup = False
+        self._start_ticks = proc.ticks_now()
+
+    def watch(self, pid: int, for_s: float = float("inf")) -> Process | None:
+        process = self.table.find(pid)
+        if not process or os.getpid() in (pid, process.stat.ppid):
+            return None
+        if process not in self._seeds:
+            self._meet(process)
+        self._seeds[process] = max(self._seeds.get(process, 0), time.monotonic() + for_s)
+        return process
+
+    def enrol(self, pid: int) -> Process | None:
+        """The process uses a GPU."""
+        process = self.table.processes.get(pid)
+        if process in self.gpu_processes:
+            return process
+        if not (process := self.watch(pid, 0)) or (pidfd := open_pidfd(process.stat)) is None:
+            return None
+        process.gpu, process.used_gpu = GpuUse(), True
+        self.gpu_processes[process] = pidfd
+        self._loop.watch(pidfd, lambda: self._bury(process))
+        return process
+
+    def read_ledger(self, now: float) -> None:
+        accounts = self._ledger.accounts() if self._ledger else {}
+        for pid, account in accounts.items():
+            process = self.enrol(pid)
+            if process and process.gpu:
+                if account.managed > process.gpu.account.managed:
+                    process.gpu.managed_at = now
+                process.gpu.account = account
+            elif self._ledger and not proc.stat(pid):
+                self._ledger.forget(pid, account.id)
+                self.left_entries = True
+        for process in list(self.gpu_processes):
+            if process.gpu and process.pid not in accounts and (process.gpu.account.id or not process.gpu.listed):
+                self._retire(process)  # it has exec'd, or NVML alone knew of it and no longer does
+
+    def update(self, now: float, unified: bool) -> None:
+        for process in self.table.refresh():
+            self._born(process)
+        self.read_ledger(now)
+        for member in list(self.members.values()):
+            self._sample(member)
+        if self._regroup:
+            self._group(now)
+        self.count(now, unified)
+
+    def count(self, now: float, unified: bool) -> None:
+        for job in self.jobs:
+            changes = [self.members[process].count(now, unified) for process in job.members]
+            job.growth.add(now, Footprint(*map(sum, zip(*changes, strict=True))))
+
+    def refresh_details(self, processes: Iterable[Process]) -> None:
+        for process in processes:
+            self.inspector.inspect(process)
+
+    def expire(self, now: float) -> None:
+        for process, until in list(self._seeds.items()):
+            if not process.alive or (until < now and not process.holds_gpu):
+                del self._seeds[process]
+                self._regroup = True
+
+    def _meet(self, process: Process) -> None:
+        """Read its ancestors now: once one has died, nothing says what it was."""
+        self._regroup = True
+        self.inspector.inspect(process)
+        ancestor = process
+        while ancestor.parent and (found := self.table.find(ancestor.parent.pid)) and found is not process:
+            if found not in self.members or not found.details:
+                self.inspector.inspect(found)
+            ancestor = found
+
+    def _born(self, process: Process) -> None:
+        if parent := process.parent:
+            self._regroup |= parent.job is not None and process.job is None
+            # It may be a launcher that dies before its worker first touches the GPU.
+            if not parent.details and not self.inspector.is_busy(parent):
+                self.inspector.inspect(parent)
+
+    def _inspected(self, process: Process) -> None:
+        if process.details and process.details.devices:
+            process.used_gpu = True
+            if process.job:
+                self._seeds.setdefault(process, 0)
+        if process.job or any(child.job for child in process.children or ()) or not process.alive:
+            self._regroup = True
+            self._wake()
+
+    def _sample(self, member: Member) -> None:
+        process, before = member.process, member.process.usage
+        if not (usage := member.read()):
+            return self._bury(process)
+        process.usage = usage
+        was = process.stat
+        if not before or usage[:3] != before[:3] or (was.forked and usage.anonymous < before.anonymous):
+            former = process.parent
+            if self.table.find(process.pid) is not process:
+                return self._bury(process)
+            if former and former is not process.parent:
+                self.table.find(former.pid)
+            if was.forked and not process.stat.forked:
+                member.execed()
+            if not before or usage[:3] != before[:3] or was.forked != process.stat.forked:
+                self.inspector.inspect(process)
+                self._regroup = True
+        return None
+
+    def _retire(self, process: Process) -> None:
+        pidfd = self.gpu_processes.pop(process)
+        self._loop.unwatch(pidfd)
+        os.close(pidfd)
+        if self._ledger and process.gpu and process.gpu.account.id:
+            self._ledger.forget(process.pid, process.gpu.account.id)
+            self.left_entries = True
+        process.gpu = None
+        self._regroup = True
+
+    def _bury(self, process: Process) -> None:
+        if process in self.gpu_processes:
+            self._retire(process)
+        # Its children may be about to become orphans, and nothing else may be keeping them in view.
+        for child in process.children or ():
+            if child.job:
+                self._seeds.setdefault(child, time.monotonic() + 10)
+        self.table.remove(process)
+        self._seeds.pop(process, None)
+        self._ask_to_regroup()
+
+    def _group(self, now: float) -> None:
+        roots: dict[Process, bool] = {}
+        for seed in (*self.gpu_processes, *self._seeds):
+            if seed.alive:
+                root = job_root(seed, self.roles)
+                roots[root] = roots.get(root, False) or seed.used_gpu
+        earlier = {job.root: job for job in self.jobs}
+        placed: dict[Process, Job] = {}
+        self.jobs = []
+        # GPU jobs first and the innermost first, so that each process is in exactly one job.
+        for root in sorted(roots, key=lambda root: (roots[root], len(list(root.ancestors()))), reverse=True):
+            job = earlier.get(root) or Job(root)
+            job.members = [p for p in subtree(root, self.roles) if p not in placed and self._join(p)]
+            if job.members:
+                placed |= dict.fromkeys(job.members, job)
+                self.jobs.append(job)
+        for process, member in list(self.members.items()):
+            if process not in placed:
+                if process.job and not process.alive:
+                    process.job.growth.add(now, Footprint().minus(member.counted))
+                self.members.pop(process).close()
+        for process, job in placed.items():
+            process.job = job
+        self._regroup = False
+        self.generation += 1
+
+    def _join(self, process: Process) -> bool:
+        if process.stat.ppid == os.getpid() or process.pid == os.getpid():
+            return False
+        if process not in self.members:
+            parent = process.parent
+            try:
+                member = Member(process, self._start_ticks)
+            except OSError:
+                self.table.find(process.pid)
+                return False
+            process.usage = None
+            self._sample(member)
+            if not process.alive or process.parent is not parent:
+                member.close()
+                self._loop.post(self._ask_to_regroup)
+                return False
+            self.members[process] = member
+        return True
+
+    def _ask_to_regroup(self) -> None:
+        self._regroup = True
+        self._wake()

@@ -1,0 +1,182 @@
+"""The demo: the real daemon, probes and signals, over the simulated GPU."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+import watchdogd
+from watchdogd.children import module_command
+from watchdogd.cli.incidents import readable
+from watchdogd.demo.gpu import SimulatedGpu
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence.incidents import Incident
+from watchdogd.kernel import libc
+from watchdogd.outputs.control import Request, ask
+from watchdogd.sensors.host import Host
+from watchdogd.units import MIB, format_size
+
+T = TypeVar("T")
+_ROOM_BYTES = 700 * MIB
+_PATIENCE_S = 20.0
+
+
+def _say(text: str, indent: str = "   ") -> None:
+    print(
+        textwrap.fill(
+            text, 100, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        ),
+        flush=True,
+    )
+
+
+def _title(text: str) -> None:
+    print(f"\n{text}", flush=True)
+
+
+class Demo:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._runtime, self._state = folder, folder / "run", folder / "state"
+        self._gpu = SimulatedGpu(folder / "gpu", backing="ram")
+        self._script = shutil.copy(Path(__file__).with_name("workloads.py"), folder / "jobs.py")
+        self._env = os.environ | self._gpu.env | {"GPU_WATCHDOGD_RUNTIME_DIR": str(self._runtime)}
+        self._env["PYTHONPATH"] = str(Path(watchdogd.__file__).parent.parent)
+
+    def start_daemon(self) -> None:
+        # A reserve just below what is available brings the edge within reach, with no real shortage.
+        reserve = max(MIB, Host(Path("/proc")).level().available - _ROOM_BYTES)
+        config = self._folder / "config.toml"
+        config.write_text('[warn]\nmargin = "2GiB"\n[alerts]\njournal = false\n')
+        flags = {"config": config, "runtime-dir": self._runtime, "state-dir": self._state, "reserve": reserve}
+        flags |= {"only-under": os.getpid(), "memory-model": "unified", "orphan-grace": "2s"}
+        with open(self._folder / "daemon.log", "wb") as log:
+            command = module_command("watchdogd", "run", *(f"--{name}={value}" for name, value in flags.items()))
+            subprocess.Popen(command, env=self._env, stderr=log, start_new_session=True)
+        status = self._wait("the daemon to start", self._status)
+        if "probes" in status["missing"]:
+            raise WatchdogError(f"the demo needs the probes. {status['missing']['probes']}")
+        _say(
+            f"The daemon is up, with {status['probes']['loader']}, and acts only on this demo's own processes.",
+            "",
+        )
+        _say(
+            f"Its reserve is set to leave GPU jobs {format_size(_ROOM_BYTES)}, so nothing really runs out.",
+            "",
+        )
+
+    def play(self) -> None:
+        neighbour, _ = self._start("server")
+
+        _title("1. A worker asks for 400 GB in one call.")
+        worker, said = self._start("greedy")
+        self._expect("error 2" in said and worker.poll() is None, f"the call to be refused, but: {said}")
+        self._tell(self._incident("refused", worker.pid), "400 * 10**9")
+        _say(f"The worker is alive, and saw: {said}")
+
+        _title("2. A training job leaks.")
+        leaker, _ = self._start("leaky")
+        size = self._wait("the leak to show", lambda: (n := self._gpu_bytes(leaker.pid)) >= 64 * MIB and n)
+        _say(f"status attributes {format_size(size)} to PID {leaker.pid}, in pages that its RSS does not show.")
+        self._tell(self._incident("warning", leaker.pid), "history.append")
+        leaker.kill()
+        leaker.wait()
+
+        _title("3. A server is killed, and its engine lives on with the GPU.")
+        launcher, said = self._start("vllm", "serve")
+        engine = psutil.Process(int(said))
+        self._wait("the engine to show", lambda: self._command_is_known(engine.pid))
+        launcher.kill()
+        _say(self._incident("orphan", engine.pid, "came back").story())
+        self._expect(engine.status() == psutil.STATUS_ZOMBIE, "the orphan to have ended")
+
+        _title("4. A healthy server ran beside them all along.")
+        blamed = any(incident.pid == neighbour.pid for incident in readable(self._state))
+        untouched = neighbour.poll() is None and self._gpu_bytes(neighbour.pid) == 32 * MIB and not blamed
+        self._expect(untouched, "the healthy server to be untouched")
+        _say(f"PID {neighbour.pid} still has its {format_size(32 * MIB)}, and is in no incident.")
+
+    def _start(self, *job: str) -> tuple["subprocess.Popen[str]", str]:
+        command = [sys.executable, str(self._script), *job]
+        child = subprocess.Popen(command, env=self._env, stdout=subprocess.PIPE, text=True)
+        assert child.stdout
+        said = child.stdout.readline().strip()
+        self._expect(bool(said), f"the job {job[0]!r} to start")
+        return child, said
+
+    def _status(self) -> dict[str, Any]:
+        with contextlib.suppress(WatchdogError):
+            return ask(self._runtime, Request("status"))
+        return {}
+
+    def _process(self, pid: int) -> dict[str, Any]:
+        return next((process for process in self._status().get("processes", ()) if process["pid"] == pid), {})
+
+    def _gpu_bytes(self, pid: int) -> int:
+        return int(self._process(pid).get("gpu_bytes", 0))
+
+    def _command_is_known(self, pid: int) -> bool:
+        return bool(self._process(pid).get("command"))
+
+    def _incident(self, kind: str, pid: int, outcome: str = "") -> Incident:
+        def find() -> Incident | None:
+            matching = (i for i in readable(self._state) if (i.kind, i.pid) == (kind, pid))
+            return next((incident for incident in matching if incident.action and outcome in incident.action), None)
+
+        return self._wait(f"an incident of kind {kind!r}", find)
+
+    def _tell(self, incident: Incident, guilty: str) -> None:
+        _say(incident.story())
+        line = incident.line
+        lines = Path(self._script).read_text().splitlines()
+        source = lines[line.line - 1].strip() if line and line.file == str(self._script) else ""
+        self._expect(guilty in source, f"the guilty line to be named, but got {line}")
+        _say(f"That line reads:  {source}")
+
+    def _wait(self, what: str, probe: Callable[[], T | None]) -> T:
+        deadline = time.monotonic() + _PATIENCE_S
+        while not (result := probe()):
+            self._expect(time.monotonic() < deadline, what)
+            time.sleep(0.05)
+        return result
+
+    def _expect(self, happened: bool, what: str) -> None:
+        if not happened:
+            sys.stderr.write((self._folder / "daemon.log").read_text())
+            raise WatchdogError(f"the demo failed: it expected {what}", "The daemon's log is above.")
+
+
+def _end_descendants() -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        children = psutil.Process().children(recursive=True)
+        for child in children:
+            with contextlib.suppress(psutil.Error):
+                child.send_signal(number)
+        psutil.wait_procs(children, timeout=5)
+
+
+def play() -> None:
+    if os.geteuid():
+        remedy = f"Run `sudo {shutil.which(sys.argv[0]) or watchdogd.NAME} demo`. It touches only its own processes."
+        raise WatchdogError("the demo needs root, to load eBPF probes and to trace its own workers", remedy)
+    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _say("The GPU is simulated: a stand-in libcuda that takes real RAM, 1 GiB at most.", "")
+    _say("The daemon, its eBPF probes and its signals are the real ones.", "")
+    with tempfile.TemporaryDirectory(prefix="gpu-demo-") as folder:
+        try:
+            demo = Demo(Path(folder))
+            demo.start_daemon()
+            demo.play()
+        finally:
+            _end_descendants()
+    _title("All four happened as they should. Nothing is left running.")
