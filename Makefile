@@ -1,0 +1,42 @@
+VENV := .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/*) scripts/build_native.py
+REAL_CUDA := .cache/cuda
+
+.PHONY: demo test lint test-gpu stress clean
+
+demo: $(VENV)/.product
+	@test -z "$(SUDO)" || echo "The demo needs root, to load eBPF probes. It touches only its own processes."
+	@$(SUDO) $(BIN)/gpu-watchdogd demo
+
+test: $(VENV)/.tests
+	$(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+stress: $(VENV)/.tests
+	$(SUDO) env GPU_WATCHDOGD_FULL=1 $(BIN)/pytest -s tests/live/test_stress.py
+
+# Offline, with whichever Python has torch for CUDA.
+test-gpu:
+	tests/gpu/run $(ARGS)
+
+clean:
+	rm -rf $(VENV) .cache dist watchdogd/_built
+
+$(VENV)/.product: pyproject.toml $(NATIVE)
+	@scripts/system-packages python3-venv libbpf1
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.tests: $(VENV)/.product
+	@scripts/system-packages gcc libc6-dev git pkg-config python3-dev libsystemd-dev systemd util-linux procps zstd
+	$(BIN)/pip install --quiet --editable '.[dev,systemd]' torch==2.13.0 numpy
+	-$(BIN)/python scripts/fetch_libcuda.py $(REAL_CUDA)
+	@touch $@
