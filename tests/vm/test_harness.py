@@ -95,9 +95,7 @@ def test_the_module_refuses_to_load_without_the_guests_mark(boot):
 
 def test_a_power_cut_keeps_only_what_was_synced_and_the_watchdog_resets(boot, arch):
     guest = boot(arch)
-    guest.run(
-        "echo last words | systemd-cat; journalctl --sync; echo kept > /root/a; sync; echo lost > /root/b"
-    )
+    guest.run("echo last words | systemd-cat; journalctl --sync; echo kept > /root/a; sync; echo lost > /root/b")
     guest.cut_power()
     assert (guest.wait_until_down(0), guest.health()) == ("power-cut", "down")
 

@@ -70,9 +70,7 @@ class Guest:
         """Starts from the disk as it was left. A guest that is still running loses power first."""
         if self._qemu:
             self._qemu.close()
-        self._qemu = Qemu(
-            self.image, share=self.share, console=self.console, swap=self._swap, **self._options
-        )
+        self._qemu = Qemu(self.image, share=self.share, console=self.console, swap=self._swap, **self._options)
         self._channel = Channel(self._qemu.port)
         try:
             self._channel.boot.wait(BOOT_TIMEOUT_S)

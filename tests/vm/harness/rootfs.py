@@ -30,9 +30,7 @@ def rootfs(arch: Architecture) -> Path:
 
 def _host_sources() -> list[str]:
     """The host's own Debian sources. Given none, mmdebstrap uses its default."""
-    targets = host.run(
-        "apt-get", "indextargets", "--format", "deb $(REPO_URI) $(CODENAME) main", "Origin: Debian"
-    )
+    targets = host.run("apt-get", "indextargets", "--format", "deb $(REPO_URI) $(CODENAME) main", "Origin: Debian")
     return sorted({line for line in targets.splitlines() if line.split()[2].startswith(SUITE)})
 
 
@@ -61,9 +59,7 @@ def _stage_initramfs(tree: Path, version: str, initramfs: Path) -> None:
     (initramfs / "modules").mkdir(parents=True)
     shutil.copy(tree / "bin/busybox", initramfs)
     # This only reads the guest's module index. Nothing is loaded here.
-    steps = host.run(
-        "modprobe", "--show-depends", "-C", "/dev/null", "-d", tree, "-S", version, "-a", *BOOT_MODULES
-    )
+    steps = host.run("modprobe", "--show-depends", "-C", "/dev/null", "-d", tree, "-S", version, "-a", *BOOT_MODULES)
     paths = dict.fromkeys(Path(step.split()[1]) for step in steps.splitlines() if step.startswith("insmod"))
     for order, path in enumerate(paths):
         shutil.copy(path, initramfs / "modules" / f"{order:02}-{path.name}")
@@ -80,7 +76,5 @@ def _build(arch: Architecture, folder: Path) -> None:
     libraries = (tree / f"usr/lib/python{PYTHON_VERSION}", tree / "usr/lib/python3")
     host.run(sys.executable, "-m", "compileall", "-qq", "-s", tree, "-p", "/", *libraries)
     _stage_initramfs(tree, version, folder / "initramfs")
-    host.run(
-        "mke2fs", "-q", "-t", "ext4", "-E", "lazy_itable_init=0", "-d", tree, folder / "disk.raw", DISK_SIZE
-    )
+    host.run("mke2fs", "-q", "-t", "ext4", "-E", "lazy_itable_init=0", "-d", tree, folder / "disk.raw", DISK_SIZE)
     shutil.rmtree(tree)
