@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With GPU_WATCHDOGD_NO_SKIPS set, a skip is a failure, unless the test is marked as optional."""
+    report = yield
+    if report.skipped and os.environ.get("GPU_WATCHDOGD_NO_SKIPS") and not item.get_closest_marker("optional"):
+        report.outcome = "failed"
+        report.longrepr = f"skips are not allowed here: {report.longrepr[2]}"
+    return report

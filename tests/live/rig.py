@@ -1,0 +1,211 @@
+"""A real daemon, confined to this process's descendants, with real workers over the simulated GPU."""
+
+import contextlib
+import functools
+import itertools
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+import watchdogd
+from watchdogd.demo.gpu import SimulatedGpu
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.kernel import layout, libc
+from watchdogd.outputs.control import Request, ask
+from watchdogd.sensors import proc
+from watchdogd.units import GIB
+
+SPARK_BYTES = 127600524 * 1024
+# Deadlines only end a test that has failed. An emulated guest needs longer ones.
+DEADLINE_S = float(os.environ.get("GPU_WATCHDOGD_TEST_DEADLINE", "30"))
+PUPPET = Path(__file__).with_name("puppet.py")
+
+
+def wait_for(condition, what="the condition", deadline_s=None):
+    deadline = time.monotonic() + (deadline_s or DEADLINE_S)
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def state_of(pid):
+    """The kernel's state letter, or None once the process has ended."""
+    stat = proc.stat(pid)
+    return stat.state if stat and not stat.ended else None
+
+
+@functools.cache
+def why_no_probes():
+    if not proc.in_host_pid_namespace():
+        return "the probes need the host's PID namespace"
+    try:
+        for table in layout.create_maps(16).values():
+            os.close(table.fd)
+    except OSError as error:
+        return f"eBPF is not allowed here: {error}"
+    return None
+
+
+class Worker:
+    def __init__(self, rig, command, **options):
+        self._rig = rig
+        self.process = rig.spawn(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, **options)
+        self.pid = self.result()
+
+    def start(self, source):
+        """Begin a snippet. Returns the file that it runs from."""
+        path = self._rig.write(f"snippet{next(self._rig.numbers)}.py", source)
+        self.process.stdin.write(json.dumps(str(path)).encode() + b"\n")
+        return path
+
+    def result(self):
+        assert select.select([self.process.stdout], [], [], DEADLINE_S)[0], f"no answer\n{self._rig.log}"
+        line = self.process.stdout.readline()
+        assert line, f"the worker ended with {self.process.wait()}\n{self._rig.log}"
+        reply = json.loads(line)
+        assert "error" not in reply, reply["error"]
+        return reply["value"]
+
+    def run(self, source):
+        """Run a snippet, and return the value of its last line."""
+        self.start(source)
+        return self.result()
+
+    @property
+    def alive(self):
+        return self.process.poll() is None
+
+
+class Rig:
+    def __init__(self, loader="auto"):
+        libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+        self._before = set(psutil.Process().children(recursive=True))
+        self._loader = loader
+        self._children = []
+        self.folder = Path(tempfile.mkdtemp(prefix="rig-"))
+        self.folder.chmod(0o755)
+        self.runtime, self.state = self.folder / "run", self.folder / "state"
+        self.numbers = itertools.count()
+        self.gpu = self.daemon = None
+        self.final_log = ""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.final_log = self.log
+        print(self.final_log)
+        while left := [p for p in psutil.Process().children(recursive=True) if p not in self._before]:
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(left, timeout=DEADLINE_S)
+        for child in self._children:
+            with contextlib.suppress(OSError), child:
+                pass
+        if self.gpu:
+            self.gpu.close()
+        shutil.rmtree(self.folder)
+
+    def simulate(self, available=100 * GIB, total=SPARK_BYTES, **options):
+        """A simulated GPU on a simulated host, by default of a DGX Spark's size. total=None is the real host."""
+        self.gpu = SimulatedGpu(self.folder / "gpu", host_total=total, host_available=total and available, **options)
+        return self.gpu
+
+    @property
+    def env(self):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_MEM_")}
+        own = {"GPU_WATCHDOGD_RUNTIME_DIR": str(self.runtime), "PYTHONPATH": str(Path(watchdogd.__file__).parents[1])}
+        return inherited | (self.gpu or self.simulate()).env | own
+
+    @property
+    def folders(self):
+        config = self.folder / "config.toml"
+        config.touch()
+        return [f"--config={config}", f"--runtime-dir={self.runtime}", f"--state-dir={self.state}"]
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.write_text(textwrap.dedent(text).strip() + "\n")
+        return path
+
+    def spawn(self, command, env=None, **options):
+        options.setdefault("stdin", subprocess.DEVNULL)
+        child = subprocess.Popen(list(map(str, command)), env=self.env | (env or {}), **options)
+        self._children.append(child)
+        return child
+
+    def start(self, *flags, config="", env=None, prefix=(), only_under=None):
+        """Start the daemon, and wait until it is ready."""
+        self.write("config.toml", config)
+        gpu = self.gpu or self.simulate()
+        command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self._loader}"]
+        command += [f"--only-under={only_under or os.getpid()}", f"--proc-root={gpu.proc_root}", *flags]
+        with open(self.folder / "daemon.log", "ab") as log:
+            self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)
+
+        def ready():
+            assert self.daemon.poll() is None, self.log
+            with contextlib.suppress(WatchdogError):
+                return self.status()
+
+        return wait_for(ready, "the daemon to start", 4 * DEADLINE_S)
+
+    def stop(self):
+        if self.daemon and self.daemon.poll() is None:
+            self.daemon.send_signal(signal.SIGCONT)
+            self.daemon.terminate()
+            self.daemon.wait(4 * DEADLINE_S)
+
+    def worker(self, *arguments, prefix=(), gpu=True, **options):
+        """A Python process with `cuda` initialised. `arguments` only show in its command line."""
+        return Worker(self, [*prefix, sys.executable, PUPPET, *arguments, *["--no-gpu"] * (not gpu)], **options)
+
+    def cli(self, command, *arguments, **options):
+        words = [sys.executable, "-m", "watchdogd", command, *self.folders, *map(str, arguments)]
+        return subprocess.run(words, env=self.env, capture_output=True, text=True, timeout=4 * DEADLINE_S, **options)
+
+    @property
+    def log(self):
+        path = self.folder / "daemon.log"
+        return path.read_text() if path.exists() else ""
+
+    def status(self):
+        return ask(self.runtime, Request("status"), DEADLINE_S)
+
+    def process(self, pid):
+        """The process's entry in status, or {}."""
+        return next((process for process in self.status()["processes"] if process["pid"] == pid), {})
+
+    def known(self, pid):
+        """Wait until the daemon has read the process's details."""
+        return wait_for(lambda: (entry := self.process(pid)).get("command") and entry.get("cgroup") and entry)
+
+    def incidents(self, kind=None, pid=None):
+        found = []
+        for name in incidents.stored_ids(self.state):
+            with contextlib.suppress(FileNotFoundError):
+                found.append(incidents.read(self.state, name))
+        return [i for i in found if kind in (None, i.kind) and pid in (None, i.pid)]
+
+    def incident(self, kind, pid=None, action=""):
+        """Wait for an incident whose recorded action contains `action`."""
+        return wait_for(
+            lambda: next((i for i in self.incidents(kind, pid) if action in i.action), None), f"a {kind} incident"
+        )
+
+    def artefact(self, incident, name):
+        return incidents.incidents_dir(self.state) / incident.id / name

@@ -1,0 +1,223 @@
+"""The kernel's ledger, with real probes on the stand-in libcuda."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.live.rig import wait_for
+from watchdogd.kernel.layout import Flag
+from watchdogd.sensors.canary import return_probes_are_safe
+from watchdogd.sensors.ledger import Ledger
+from watchdogd.units import GIB, MIB
+
+MODEL = f"sys.path.insert(0, {str(Path(__file__).parent)!r}); from ledger_model import Player, together"
+
+
+def kinds(rig, worker):
+    return {kind: size for kind, size in rig.process(worker.pid)["kinds"].items() if size and kind != "other"}
+
+
+def test_random_calls_from_several_threads_match_the_model(rig):
+    rig.start()
+    for seed in range(3):
+        worker = rig.worker()
+        worker.run(f"{MODEL}; players = [Player(cuda, 100 * {seed} + i) for i in range(4)]")
+        for _ in range(4):
+            expected = worker.run("together(players, 300)")
+            assert kinds(rig, worker) == expected
+            assert sum(expected.values()) == worker.run("cuda.live_bytes()") > 0
+        entry = rig.process(worker.pid)
+        assert entry["exact"] and entry["in_flight_bytes"] == 0 and entry["calls"]["failed"] > 0
+
+
+def test_each_librarys_way_with_cu_mem_create(rig):
+    rig.start()
+    worker = rig.worker()
+    worker.run("""
+        SIZE, base = 2 * MIB, cuda.reserve(GIB)
+        for i in range(300):  # llama.cpp releases at once, and later unmaps the whole pool
+            cuda.map(base + i * SIZE, SIZE, handle := cuda.create(SIZE))
+            cuda.release(handle)
+    """)
+    assert kinds(rig, worker) == {"vmm": 600 * MIB}
+    worker.run("cuda.unmap(base, 300 * SIZE)")
+    assert kinds(rig, worker) == {}
+
+    # NCCL
+    worker.run("cuda.map(base, SIZE, handle := cuda.create(SIZE)); cuda.release(cuda.retain(base + 5))")
+    worker.run("cuda.unmap(base, SIZE)")
+    assert kinds(rig, worker) == {"vmm": 2 * MIB}
+    worker.run("cuda.release(handle)")
+    assert kinds(rig, worker) == {}
+
+    worker.run("fd = cuda.export_handle(handle := cuda.create(SIZE, shareable=True)); cuda.release(handle)")
+    assert kinds(rig, worker) == {"vmm": 2 * MIB}
+    worker.run("os.close(fd)")
+    wait_for(lambda: kinds(rig, worker) == {})
+
+
+@pytest.mark.parametrize("ending", ["Reset", "Reset_v2", "Release", "Release_v2"])
+def test_ending_a_primary_context_frees_only_what_it_owns(rig, ending):
+    rig.simulate(devices=2)
+    rig.start()
+    worker = rig.worker()
+    worker.run("""
+        cuda.alloc(MIB), cuda.managed(MIB), cuda.pinned(MIB), cuda.alloc_async(3 * MIB), cuda.create(4 * MIB)
+        cuda.get("cuDevicePrimaryCtxRetain", 0)
+        cuda.init(1), cuda.alloc(7 * MIB)
+        cuda.call("cuDevicePrimaryCtxRelease", 0)  # not the last reference
+    """)
+    assert sum(kinds(rig, worker).values()) == 17 * MIB
+    worker.run(f"cuda.call('cuDevicePrimaryCtx{ending}', 0)")
+    assert kinds(rig, worker) == {"device": 7 * MIB, "pool": 3 * MIB, "vmm": 4 * MIB}
+
+
+def test_fork_exec_and_exit(rig):
+    rig.start()
+    worker = rig.worker()
+    child = worker.run("""
+        cuda.alloc(8 * MIB)
+        thread = threading.Thread(target=cuda.alloc, args=(MIB,))
+        thread.start(), thread.join()
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            cuda.alloc(2 * MIB), os.write(writer, b"."), time.sleep(600)
+        os.read(reader, 1) and child
+    """)
+    assert [rig.process(pid)["gpu_bytes"] for pid in (worker.pid, child)] == [9 * MIB, 2 * MIB]
+    os.kill(child, 9)
+    wait_for(lambda: not rig.process(child))
+    worker.start("os.execv(sys.executable, [sys.executable, *sys.argv])")
+    assert worker.result() == worker.pid
+    worker.run("cuda.alloc(3 * MIB)")
+    assert kinds(rig, worker) == {"device": 3 * MIB}
+
+
+def test_arrays_and_graphs_are_counted_and_their_bytes_left_to_nvml(rig):
+    rig.start()
+    worker = rig.worker()
+    worker.run("""
+        from watchdogd.demo.cuda import AllocNodeParameters, ArrayShape, Properties
+        cuda.get("cuArrayCreate_v2", ctypes.byref(ArrayShape(1024, 1024, 1, 4)))
+        cuda.get("cuGraphAddMemAllocNode", 1, None, 0, ctypes.byref(AllocNodeParameters(Properties(1, 0, 1), size=MIB)))
+    """)
+    entry = wait_for(lambda: (entry := rig.process(worker.pid))["kinds"]["other"] and entry)
+    assert (entry["calls"]["arrays"], entry["calls"]["graph_nodes"]) == (1, 1)
+    assert entry["gpu_bytes"] == entry["kinds"]["other"] == entry["nvml_bytes"] >= 4 * MIB
+
+
+def test_a_flood_loses_nothing_and_a_full_map_says_so(rig):
+    rig.start(config="probes.max_allocations = 20000")
+    worker = rig.worker()
+    worker.run("for _ in range(19000): cuda.alloc(512)")
+    entry = rig.process(worker.pid)
+    assert (entry["kinds"]["device"], entry["exact"]) == (19000 * 512, True)
+    worker.run("for _ in range(2000): cuda.alloc(512)")
+    assert not rig.process(worker.pid)["exact"]
+    assert "max_allocations" in wait_for(lambda: rig.status()["missing"].get("ledger"))
+
+    worker.process.kill()
+    successor = rig.worker()
+
+    def has_room():
+        before = rig.process(successor.pid)["kinds"]["device"]
+        successor.run("for _ in range(100): cuda.alloc(512)")
+        return rig.process(successor.pid)["kinds"]["device"] == before + 51200
+
+    wait_for(has_room, "the dead process's entries to be swept")
+
+
+def test_a_process_older_than_the_daemon_is_known_from_nvml_and_is_not_growing(rig):
+    worker = rig.worker()
+    worker.run("old = cuda.alloc(3 * GIB)")
+    rig.start()
+    entry = rig.process(worker.pid)
+    assert (entry["gpu_bytes"], entry["growth_bytes_per_s"]) == (3 * GIB, 0)
+    worker.run("cuda.alloc(GIB); cuda.free(old)")
+    wait_for(lambda: rig.process(worker.pid)["gpu_bytes"] == GIB)
+
+
+def test_libraries_are_found_before_and_after_the_start_and_probed_once(rig):
+    def copy(name):
+        (rig.folder / name).mkdir()
+        return Path(shutil.copy(rig.gpu.libcuda, rig.folder / name / "libcuda.so.580.1"))
+
+    def user_of(path):
+        worker = rig.worker(gpu=False)
+        worker.run(f"cuda = Cuda({str(path)!r})")
+        return worker
+
+    rig.simulate()
+    early = user_of(deleted := copy("early"))
+    deleted.unlink()
+    rig.start()
+    late = user_of(path := copy("late"))
+    (link := rig.folder / "libcuda.so.1").symlink_to(path)
+    same = user_of(link)
+    probed = wait_for(lambda: str(path) in (found := rig.status()["probes"]["libraries"]) and found)
+    assert probed.count(str(path)) == 1
+    for worker in (early, late, same):
+        worker.run("cuda.alloc(5 * MIB)")
+        assert kinds(rig, worker) == {"device": 5 * MIB}
+
+
+def test_one_file_probed_twice_counts_once(rig):
+    ledger = Ledger(max_entries=64)
+    with open(rig.simulate().libcuda, "rb") as library:
+        links = [link for _ in range(2) for link in ledger.attach(library.fileno())[0]]
+    try:
+        worker = rig.worker()
+        worker.run("cuda.alloc(3 * MIB); cuda.free(cuda.alloc(MIB))")
+        assert ledger.account(worker.pid).live_bytes == ledger.account(worker.pid).counted == 3 * MIB
+    finally:
+        for link in links:
+            os.close(link)
+        ledger.close()
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_library_that_lacks_symbols_is_probed_for_those_it_has(rig):
+    source = rig.write("small.c", "int cuMemAlloc_v2(long *out, long size) { *out = size; return 0; }")
+    assert rig.spawn(["cc", "-shared", "-fPIC", source, "-o", path := rig.folder / "small.so"]).wait() == 0
+    rig.start(f"--libcuda={path}")
+    worker = rig.worker(gpu=False)
+    worker.run(f"ctypes.CDLL({str(path)!r}).cuMemAlloc_v2(ctypes.byref(ctypes.c_long()), 4096)")
+    assert kinds(rig, worker) == {"device": 4096}
+
+
+def test_the_canary_tells_a_kernel_that_kills_from_one_that_does_not(rig):
+    ledger = Ledger(max_entries=64)
+    try:
+        assert return_probes_are_safe(ledger, denied_call=999)
+        # Denying the probed function's own system call kills the child just as a bad kernel would.
+        assert return_probes_are_safe(ledger, denied_call=110) == (os.uname().machine != "x86_64")
+        assert not ledger.shared.flags & Flag.NO_RETURNS
+    finally:
+        ledger.close()
+
+
+def test_without_return_probes_nvml_gives_the_sizes_and_the_gate_still_refuses(rig):
+    unsafe = "import sys, watchdogd.cli, watchdogd.daemon.startup as s; s.return_probes_are_safe = lambda _: False"
+    script = rig.write("unsafe.py", f"{unsafe}; sys.exit(watchdogd.cli.main(sys.argv[4:]))")
+    status = rig.start(prefix=[sys.executable, script])
+    assert "6.12.14" in status["missing"]["returns"]
+    worker = rig.worker()
+    assert worker.run("[code_of(cuda.alloc, size * GIB) for size in (60, 60, 10, 400)]") == [0, 2, 0, 2]
+    wait_for(lambda: rig.process(worker.pid)["gpu_bytes"] == 70 * GIB)
+    assert kinds(rig, worker) == {}
+
+
+def test_real_pages_that_no_rss_shows_are_explained(rig):
+    rig.simulate(total=None, backing="ram", context_overhead=16 * MIB)
+    rig.start("--memory-model=unified")
+    worker = rig.worker()
+    worker.run("cuda.alloc(128 * MIB), cuda.pinned(32 * MIB)")
+    entry = wait_for(lambda: (entry := rig.known(worker.pid))["kinds"]["other"] == 16 * MIB and entry)
+    assert entry["gpu_bytes"] == 176 * MIB and entry["anonymous_bytes"] < 64 * MIB
+    assert (entry["user"], entry["job"]) == ("root", worker.pid)
+    host = rig.status()["host"]
+    assert sum(host["breakdown"].values()) == host["total_bytes"]
+    assert host["breakdown"]["gpu_device"] >= 128 * MIB
