@@ -30,7 +30,9 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 
 def headline(status: dict[str, Any]) -> str:
     host = status["host"]
-    state = "dry run" if status["dry_run"] else "gate armed" if status["gate"]["armed"] else "no gate"
+    state = "gate armed" if status["gate"]["armed"] else "no gate"
+    if status["dry_run"] or status["paused"]:
+        state = "dry run" if status["dry_run"] else "paused"
     return (
         f"{format_size(host['available_bytes'])} of {format_size(host['total_bytes'])} available, "
         f"reserve {format_size(host['reserve_bytes'])}, {host['memory_model']} memory, {state}"

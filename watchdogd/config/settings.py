@@ -139,6 +139,8 @@ class Config:
     )
     max_incidents: int = _setting("incidents.max_count", v.count(1, 100000), 200, "Incidents kept.")
     max_incident_size: Size = _setting("incidents.max_size", v.size, "2GiB", "Disk space for all incidents.")
+    recorder: bool = _setting("recorder.enabled", v.switch, True, "Keep the history that post-mortems need.")
+    recorder_max_size: Size = _setting("recorder.max_size", v.size, "100MiB", "Disk space for the history.")
     journal: bool | None = _setting(
         "alerts.journal",
         v.unless("auto", v.switch),

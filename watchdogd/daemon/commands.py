@@ -32,6 +32,8 @@ class Commands:
     def handle(self, request: Request, client: Client) -> None:
         if handler := self.handlers.get(request.command):
             handler(request, client)
+        elif request.command == "limit":
+            client.refuse("the daemon has no probes, and so no gate.")
         else:
             client.refuse(f"the daemon has no command {request.command[:40]!r}. It may be an older release.")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from watchdogd.actions.guardian import LEASE_S
 from watchdogd.actions.tracee import Question
+from watchdogd.daemon.budgets import Budgets
 from watchdogd.daemon.cases import Cases, Once
 from watchdogd.daemon.context import Context
 from watchdogd.daemon.ending import end
@@ -53,7 +54,8 @@ class Gatekeeper:
     ) -> None:
         self._context, self._ledger, self._cases = context, ledger, cases
         self._reclaimer, self._guardian = reclaimer, guardian
-        self.meters = Meters(context, ledger)
+        self.budgets = Budgets(context, ledger)
+        self.meters = Meters(context, ledger, self.budgets.groups)
         self.refusals = Refusals(context, cases)
         self.tracer = Tracer(context, starter, self._asked)
         self.refresh: Callable[[], object] = lambda: None

@@ -18,6 +18,7 @@ from watchdogd.actions.freezer import Freezer
 from watchdogd.actions.signals import Signaller
 from watchdogd.config import Config
 from watchdogd.daemon import reports, startup
+from watchdogd.daemon.blackbox import BlackBox
 from watchdogd.daemon.cases import Cases
 from watchdogd.daemon.census import Census
 from watchdogd.daemon.commands import Commands
@@ -26,6 +27,7 @@ from watchdogd.daemon.devices import Devices
 from watchdogd.daemon.gatekeeper import Gatekeeper
 from watchdogd.daemon.guard import Guard
 from watchdogd.daemon.helpers import Guardian
+from watchdogd.daemon.pauses import Pauses
 from watchdogd.daemon.reaper import Reaper
 from watchdogd.daemon.reclaimer import Reclaimer
 from watchdogd.daemon.tracker import Tracker
@@ -104,12 +106,16 @@ class Daemon:
         self._guard = Guard(context, self.cases, self.reclaimer)
         self._census = Census(context)
         self.commands = Commands(context, self.cases, self.status)
+        self._pauses = Pauses(context, lambda: self.reconfigure(context.config))
+        self.commands.handlers |= dict.fromkeys(("pause", "resume"), self._pauses.handle)
+        self._black_box = BlackBox(context, self.cases)
         starter = Workers(loop, "starter")
         self._guardian = Guardian(context, starter)
         self.gate = Gatekeeper(context, ledger, self.cases, self.reclaimer, self._guardian, starter) if ledger else None
         if self.gate:
             self.gate.refresh = self.tick
             self.gate.meters.configure()
+            self.commands.handlers["limit"] = self.gate.budgets.handle
         self._libraries = Libraries(loop, ledger, config.libcuda) if ledger else None
         self._control = Control(self._clients, config.runtime_dir, self._on_main(self._request))
         self._ready = False
@@ -152,6 +158,7 @@ class Daemon:
         judge, tracker = context.judge, context.tracker
         self._schedule(CALM_PAUSE_S, replace=True)
         self.passes += 1
+        self._pauses.update(now)
         if context.devices.unified != context.limits.unified:
             self.reconfigure(context.config)
         headroom = gate.meters.read_host()[0] if gate else 0
@@ -174,9 +181,10 @@ class Daemon:
                 gate.renew()
         if now - self._beat_at > CALM_PAUSE_S / 2:
             self._beat(now)
+        pause_s = min(judge.pause_s(now), self._black_box.update(now) if self._ready else CALM_PAUSE_S)
         finished = time.monotonic()
         self._rested_at = finished + min(0.1, (finished - now) * _REST_PER_WORK)
-        self._schedule(max(self._rested_at - finished, 0 if tracker.table.behind else judge.pause_s(now)))
+        self._schedule(max(self._rested_at - finished, 0 if tracker.table.behind else pause_s))
 
     def reconfigure(self, config: Config) -> None:
         context = self.context
@@ -199,6 +207,8 @@ class Daemon:
             "pid": os.getpid(),
             "time": time.time(),
             "dry_run": context.config.dry_run,
+            **self._pauses.report(now),
+            "recorder": self._black_box.report(),
             "host": reports.host_report(context, now),
             "processes": [reports.process_report(context, p, now) for p in sorted(shown, key=lambda p: -p.gpu_bytes)],
             "jobs": [
@@ -240,6 +250,7 @@ class Daemon:
         if not (helpers and answered) and waited_s < _START_WAIT_S:
             context.loop.later(0.01, self._await_ready)
             return
+        self._black_box.start()
         self._ready = True
         self.tick()
         config, limits = context.config, context.limits
@@ -296,7 +307,9 @@ class Daemon:
         for event in self.context.ledger.drain_events():
             if event.type == Event.WOULD_HOLD:
                 self.gate.would_hold(event)
-            elif event.type != Event.LARGE:
+            elif event.type == Event.LARGE:
+                self._black_box.large_call(event)
+            else:
                 self.wake()
 
     def _follow_pressure(self, trigger: int) -> None:
@@ -358,6 +371,7 @@ class Daemon:
                 part.close()
         release.release_after_exit(context.config.runtime_dir)
         context.devices.nvml.close()
+        self._black_box.close()
         self.cases.close()
         if self._libraries:
             self._libraries.close()

@@ -36,7 +36,7 @@ def _bracket(meter: Meter, read_room: Callable[[], tuple[int, int]]) -> tuple[in
 
 
 class Meters:
-    def __init__(self, context: Context, ledger: Ledger) -> None:
+    def __init__(self, context: Context, ledger: Ledger, budgets: Callable[[], dict[str, Group]]) -> None:
         self._context, self._ledger, self._shared = context, ledger, ledger.shared
         self._host = self._shared.meters[0]
         self._slots: dict[str, int] = {}
@@ -45,7 +45,7 @@ class Meters:
         self._reading_cgroups = False
         self.groups: dict[str, Group] = {}
         self.exempt: set[Process] = set()
-        self.more_groups: Callable[[], dict[str, Group]] = dict
+        self._budgets = budgets
         self.level = Level(0)
         self.last_headroom = 0
 
@@ -108,7 +108,7 @@ class Meters:
             self._read_cgroups()
         maxes = self._memory_maxes if context.config.cgroup_memory_max else {}
         self.groups = group_limits.groups(processes, context.config.limits, context.host.total, maxes)
-        self.groups |= self.more_groups()
+        self.groups |= self._budgets()
         self._slots = {name: slot for name, slot in self._slots.items() if name in self.groups}
         free = (slot for slot in range(1, METERS) if slot not in self._slots.values())
         slots: dict[Process, list[tuple[int, int]]] = {}

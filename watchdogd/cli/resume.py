@@ -1,0 +1,14 @@
+import argparse
+import sys
+
+from watchdogd.config import Config
+from watchdogd.outputs.control import Request, ask
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has only the common flags."""
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    answer = ask(config.runtime_dir, Request("resume"))
+    print("Resumed." + " It still only reports, because dry_run is set." * answer["dry_run"], file=sys.stderr)

@@ -1,0 +1,61 @@
+"""`exec --limit`: one GPU memory limit for a process and everything that it forks."""
+
+import itertools
+from dataclasses import dataclass
+
+from watchdogd.daemon.context import Context
+from watchdogd.outputs.control import Client, Request
+from watchdogd.policy.limits import Group
+from watchdogd.sensors import proc
+from watchdogd.sensors.ledger import Ledger
+
+MAX_BUDGETS_PER_USER = 64
+
+
+@dataclass(frozen=True)
+class _Budget:
+    owner: proc.Stat
+    uid: int
+    limit_bytes: int
+    outer: int  # the budget that the owner was already under, which goes on counting
+
+
+class Budgets:
+    def __init__(self, context: Context, ledger: Ledger) -> None:
+        self._context, self._ledger = context, ledger
+        self._budgets: dict[int, _Budget] = {}
+        self._numbers = itertools.count(1)
+
+    def handle(self, request: Request, client: Client) -> None:
+        """A client can limit only itself. Asking again after a restart of the daemon covers its running tree."""
+        context, ledger = self._context, self._ledger
+        self._budgets = {n: b for n, b in self._budgets.items() if proc.is_running(b.owner.pid, b.owner.start)}
+        owner = context.tracker.table.find(client.pid)
+        if not owner or not request.size or (client.uid and proc.owner(client.pid) != client.uid):
+            return client.refuse("a limit needs a size above 0, from a process that is still running.")
+        if not context.signaller.scope.contains(client.pid):
+            return client.refuse("this process is outside the daemon's --only-under scope.")
+        if client.uid and sum(b.uid == client.uid for b in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
+            return client.refuse(f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once.")
+        outer = ledger.member(client.pid)[1]
+        if not any(budget.owner.pid == client.pid for budget in self._budgets.values()):
+            number = next(self._numbers)
+            self._budgets[number] = _Budget(owner.stat, client.uid, request.size, outer)
+            context.tracker.table.refresh()
+            tree = [owner]
+            for process in tree:
+                scope, budget = ledger.member(process.pid)
+                if budget == outer:
+                    ledger.set_member(process.pid, scope, number)
+                    tree += process.children or ()
+        return client.reply({"enforced": context.config.gate and context.acting})
+
+    def groups(self) -> dict[str, Group]:
+        found: dict[str, Group] = {}
+        for process in self._context.tracker.gpu_processes if self._budgets else ():
+            budget = self._budgets.get(self._ledger.member(process.pid)[1])
+            while budget:
+                name = f"the job of PID {budget.owner.pid}"
+                found.setdefault(name, Group(name, budget.limit_bytes)).processes.append(process)
+                budget = self._budgets.get(budget.outer)
+        return found
