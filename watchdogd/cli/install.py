@@ -1,0 +1,22 @@
+import argparse
+
+from watchdogd import NAME
+from watchdogd.cli.status import headline
+from watchdogd.config import DEFAULT_PATH, Config
+from watchdogd.install import places, service
+from watchdogd.install.system import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    explanation = "Report only: hold, refuse and stop nothing. An upgrade keeps the earlier choice."
+    parser.add_argument("--observe", action=argparse.BooleanOptionalAction, help=explanation)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    status = service.install(arguments.config, config, arguments.observe)
+    say(f"{NAME} {status['version']} is running: {headline(status)}.")
+    for problem in status["missing"].values():
+        say(problem)
+    if places.OBSERVE.exists():
+        say(f"It only reports. `sudo {NAME} install --no-observe` lets it act.")
+    say(f"The config is {DEFAULT_PATH}. Try `{NAME} status`.")

@@ -1,0 +1,1 @@
+"""Putting the service on a host, and taking it away."""

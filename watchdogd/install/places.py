@@ -1,0 +1,18 @@
+"""Where an installation lives."""
+
+from pathlib import Path
+
+from watchdogd import NAME
+
+HOME = Path(f"/opt/{NAME}")
+# A virtual environment cannot be moved, so each is built where it stays, and a link chooses one.
+RELEASES = HOME / "releases"
+CURRENT = HOME / "current"
+COMMAND = Path(f"/usr/local/bin/{NAME}")
+SERVICE = f"{NAME}.service"
+UNIT = Path("/etc/systemd/system") / SERVICE
+OBSERVE = Path(f"{UNIT}.d/10-observe.conf")
+FOLDERS = Path(f"{UNIT}.d/10-folders.conf")
+CATALOG = Path(f"/usr/lib/systemd/catalog/{NAME}.catalog")
+LOCK = Path(f"/run/{NAME}-install.lock")
+PYTHON = Path("/usr/bin/python3")

@@ -1,0 +1,117 @@
+"""Installing, upgrading and removing the service."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from watchdogd import NAME, __version__
+from watchdogd.config import DEFAULT_PATH, Config
+from watchdogd.errors import WatchdogError
+from watchdogd.install import places, release, settings, system
+from watchdogd.install.changes import Changes
+from watchdogd.install.places import SERVICE
+from watchdogd.outputs.control import Request, ask
+
+
+@contextlib.contextmanager
+def _sole_installer() -> Iterator[None]:
+    if os.geteuid():
+        raise WatchdogError("only root can change the service", "Run this with sudo.")
+    if not os.path.isdir("/run/systemd/system"):
+        raise WatchdogError("systemd is not running here", f"Have your own supervisor start `{NAME} run`.")
+    os.umask(0o022)
+    with open(os.open(places.LOCK, os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise WatchdogError("another install or uninstall is running", "Wait for it to end.") from None
+        yield
+
+
+def install(config_file: Path | None, wanted: Config, observe: bool | None) -> dict[str, Any]:
+    """Returns the new daemon's status. The old service runs on until the new copy is built and loads."""
+    with _sole_installer():
+        source = release.distribution()
+        installed = DEFAULT_PATH.read_bytes() if DEFAULT_PATH.exists() else None
+        text, config = settings.choose(config_file, wanted, installed)
+        files: dict[Path, bytes | Path | None] = {
+            places.COMMAND: places.CURRENT / "bin" / NAME,
+            places.UNIT: release.shipped(SERVICE).read_bytes(),
+            places.CATALOG: release.shipped(places.CATALOG.name).read_bytes(),
+            places.FOLDERS: settings.folders_drop_in(config),
+        }
+        if installed is None:
+            files[DEFAULT_PATH] = text
+        if observe is not None:
+            files[places.OBSERVE] = settings.OBSERVING if observe else None
+        for path in (places.PYTHON, places.RELEASES, places.COMMAND.parent, DEFAULT_PATH):
+            system.require_root_only(path)
+        system.provide_packages()
+
+        places.RELEASES.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{__version__}-", dir=places.RELEASES))
+        try:
+            folder.chmod(0o755)
+            system.say(f"Building {folder}.")
+            release.build(source, folder)
+            # The host may be about to crash, and must not find the link ahead of the files.
+            system.run("write to the disk", "sync", "--file-system", folder)
+            return _switch({places.CURRENT: folder, **files}, config)
+        finally:
+            for unused in set(places.RELEASES.iterdir()) - {places.RELEASES / places.CURRENT.resolve().name}:
+                shutil.rmtree(unused)
+
+
+def _switch(files: dict[Path, bytes | Path | None], config: Config) -> dict[str, Any]:
+    was_enabled, was_active = (system.attempt("systemctl", verb, SERVICE)[0] for verb in ("is-enabled", "is-active"))
+    changes = Changes()
+    try:
+        for path, content in files.items():
+            changes.put(path, content)
+        for folder in settings.own_folders(config):
+            folder.mkdir(parents=True, exist_ok=True)
+        system.run("update the journal's catalog", "journalctl", "--update-catalog")
+        system.run("enable the service", "systemctl", "enable", SERVICE)
+        system.say("Starting the service.")
+        if not system.attempt("systemctl", "restart", SERVICE)[0]:
+            system.say(system.attempt("journalctl", "--unit", SERVICE, "--lines=15", "--output=cat")[1])
+            outcome = "The previous version is back." if was_active else "Nothing was changed."
+            raise WatchdogError("the new service did not start", outcome)
+        return ask(config.runtime_dir, Request("status"))
+    except BaseException:
+        if not was_active:
+            system.attempt("systemctl", "stop", SERVICE)
+        if not was_enabled:
+            system.attempt("systemctl", "disable", SERVICE)
+        changes.undo()
+        system.attempt("journalctl", "--update-catalog")
+        system.attempt("systemctl", "daemon-reload")
+        if was_active:
+            system.run("restart the previous version", "systemctl", "restart", SERVICE)
+        raise
+
+
+def uninstall() -> bool:
+    """Whether there was anything to remove. The config, the evidence and an operator's own drop-ins stay."""
+    with _sole_installer():
+        if not places.UNIT.exists() and not places.HOME.exists():
+            return False
+        if places.UNIT.exists():
+            system.run("stop the service", "systemctl", "disable", "--now", SERVICE)
+        for path in (places.UNIT, places.OBSERVE, places.FOLDERS, places.CATALOG):
+            path.unlink(missing_ok=True)
+        if places.COMMAND.is_symlink() and places.COMMAND.readlink().is_relative_to(places.HOME):
+            places.COMMAND.unlink()
+        with contextlib.suppress(OSError):
+            places.OBSERVE.parent.rmdir()
+        system.run("reload systemd", "systemctl", "daemon-reload")
+        system.attempt("systemctl", "reset-failed", SERVICE)
+        system.run("update the journal's catalog", "journalctl", "--update-catalog")
+        if places.HOME.exists():
+            shutil.rmtree(places.HOME)
+        return True
