@@ -1,0 +1,60 @@
+"""The probes and the gate on NVIDIA's own libcuda. With no cuInit its calls return 3, so no GPU is needed or used."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from watchdogd.sensors import elf
+from watchdogd.sensors.libraries import host_libraries
+from watchdogd.sensors.symbols import SYMBOLS
+from watchdogd.units import MIB
+
+FETCHED = Path(__file__).parents[2] / ".cache/cuda/libcuda.so.1"
+LIBRARY = next((path for path in (FETCHED, *map(Path, host_libraries())) if path.exists()), None)
+OUT_OF_MEMORY, NOT_INITIALISED = 2, 3
+ALLOCATORS = """
+    def every_allocator(size):
+        calls = [cuda.alloc, cuda.pinned, cuda.create, lambda size: cuda.pitched(size // 1024, 1024)]
+        calls += [cuda.alloc_async, lambda size: cuda.get("cuMemAllocHost_v2", size)]
+        return [code_of(call, size) for call in calls]
+"""
+
+pytestmark = [
+    pytest.mark.optional,
+    pytest.mark.skipif(not LIBRARY, reason="no libcuda here: run `python scripts/fetch_libcuda.py .cache/cuda`"),
+]
+
+
+@pytest.fixture
+def worker(rig):
+    # Uprobes belong to an inode, so a copy keeps them away from the host's real jobs.
+    path = str(shutil.copyfile(LIBRARY, rig.folder / "libcuda.so.1"))
+    assert path in rig.start(f"--libcuda={path}")["probes"]["libraries"]
+    worker = rig.worker(gpu=False)
+    worker.run(f"cuda = Cuda({path!r})")
+    worker.run(ALLOCATORS)
+    return worker
+
+
+def test_every_probed_symbol_is_exported_at_an_address_of_its_own():
+    with open(LIBRARY, "rb") as library:
+        offsets = {function.name: function.offset for function in elf.functions(library.fileno(), True, 16 * MIB)}
+    assert SYMBOLS.keys() - offsets.keys() == set()
+    assert len({offsets[name] for name in SYMBOLS}) == len(SYMBOLS)
+
+
+def test_entry_and_return_probes_fire(rig, worker):
+    assert worker.run("every_allocator(2 * MIB)") == [NOT_INITIALISED] * 6
+    entry = rig.process(worker.pid)
+    assert (entry["calls"]["calls"], entry["calls"]["failed"], entry["calls"]["held"]) == (6, 6, 0)
+    assert (entry["gpu_bytes"], entry["in_flight_bytes"]) == (0, 0)
+
+
+def test_a_refused_call_returns_out_of_memory_and_the_next_reaches_the_library(rig, worker):
+    snippet = worker.start("every_allocator(400 * GIB)")
+    assert worker.result() == [OUT_OF_MEMORY] * 6
+    assert worker.run("every_allocator(2 * MIB)") == [NOT_INITIALISED] * 6
+    incident = rig.incident("refused", worker.pid)
+    assert incident.details["size_bytes"] == 400 << 30
+    assert str(snippet) in rig.artefact(incident, "stacks.txt").read_text()
