@@ -5,7 +5,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/*) scripts/build_native.py
 REAL_CUDA := .cache/cuda
 
-.PHONY: demo test lint test-gpu stress clean
+.PHONY: demo test lint test-gpu test-vm stress bench bench-guards clean
 
 demo: $(VENV)/.product
 	@test -z "$(SUDO)" || echo "The demo needs root, to load eBPF probes. It touches only its own processes."
@@ -25,6 +25,16 @@ stress: $(VENV)/.tests
 # Offline, with whichever Python has torch for CUDA.
 test-gpu:
 	tests/gpu/run $(ARGS)
+
+# In a QEMU guest. ARGS='-k NAME' picks scenes.
+test-vm: $(VENV)/.tests
+	$(SUDO) $(BIN)/pytest tests/vm $(ARGS)
+
+bench: $(VENV)/.tests
+	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
+
+bench-guards: $(VENV)/.tests
+	$(SUDO) $(BIN)/python -m benchmarks.guards $(ARGS)
 
 clean:
 	rm -rf $(VENV) .cache dist watchdogd/_built

@@ -103,8 +103,10 @@ class Player:
         try:
             self.random.choice([self.allocate, self.free, self.create, self.release, self.unmap])()
         except CudaError as error:
-            assert error.code in (1, 999)
-        self.cuda.fail_next(0)
+            if error.code not in (1, 999):
+                raise
+        finally:
+            self.cuda.fail_next(0)
 
     def push(self):
         if len(self.stack) < 3:
@@ -138,3 +140,35 @@ def together(players, count):
     if errors:
         raise errors[0]
     return dict(+sum((player.live() for player in players), Counter()))
+
+
+class Glutton(Player):
+    """Also makes calls that cannot fit, and counts each verdict and each move."""
+
+    def __init__(self, cuda, seed):
+        super().__init__(cuda, seed, contexts=False)
+        self.moves += [self.overreach] * 2
+        self.refused = self.escaped = self.made = 0
+
+    def play(self, count):
+        for _ in range(count):
+            self.made += 1
+            super().play(1)
+
+    def overreach(self):
+        cuda, size = self.cuda, self.random.choice([70, 400]) << 30
+        take, give = self.random.choice(
+            [
+                (cuda.alloc, cuda.free),
+                (cuda.pinned, cuda.free_pinned),
+                (cuda.alloc_async, cuda.free),
+                (cuda.create, cuda.release),
+                (lambda size: cuda.pitched(size >> 10, 1024)[0], cuda.free),
+            ]
+        )
+        try:
+            give(take(size))
+            self.escaped += 1
+        except CudaError as error:
+            assert error.code == 2
+            self.refused += 1

@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from watchdogd import __version__
@@ -116,7 +117,9 @@ class Daemon:
             self.gate.refresh = self.tick
             self.gate.meters.configure()
             self.commands.handlers["limit"] = self.gate.budgets.handle
-        self._libraries = Libraries(loop, ledger, config.libcuda) if ledger else None
+        # Another proc root is another host, whose memory the processes outside the scope do not use.
+        follows = (lambda _: True) if config.proc_root == Path("/proc") else scope.contains
+        self._libraries = Libraries(loop, ledger, config.libcuda, follows) if ledger else None
         self._control = Control(self._clients, config.runtime_dir, self._on_main(self._request))
         self._ready = False
         self._started_at = time.monotonic()

@@ -33,14 +33,14 @@ class _Fold:
 class Refusals:
     def __init__(self, context: Context, cases: Cases) -> None:
         self._context, self._cases = context, cases
-        self._folds: dict[tuple[Process, str], _Fold] = {}
+        self._folds: dict[tuple[Process, str, bool], _Fold] = {}
         self.count = 0
 
     def record(self, process: Process, refusal: Refusal) -> Case | None:
         """Returns the case if it is new. The thread should then stay held until its stack is gathered."""
         now = time.monotonic()
         self.count += 1
-        key = (process, refusal.allowance.name if refusal.allowance else "")
+        key = (process, refusal.allowance.name if refusal.allowance else "", self._context.acting)
         fold = self._folds.get(key)
         if fold and now - fold.last_at < FOLD_WITHIN_S:
             incident = fold.case.incident

@@ -10,7 +10,7 @@ import select
 import stat
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,8 +54,8 @@ def host_libraries() -> list[str]:
 
 
 class Libraries:
-    def __init__(self, loop: Loop, ledger: Ledger, named: Sequence[Path]) -> None:
-        self._ledger = ledger
+    def __init__(self, loop: Loop, ledger: Ledger, named: Sequence[Path], follows: Callable[[int], bool]) -> None:
+        self._ledger, self._follows = ledger, follows
         self._lock = threading.Lock()
         self._known: dict[Identity, Library] = {}
         self._queued: set[int] = set()
@@ -135,7 +135,12 @@ class Libraries:
         task = proc.live_thread(pid)
         with contextlib.suppress(OSError), open(f"/proc/{task}/maps", "rb") as maps:
             for line in maps:
-                if _NAME in line and (found := _MAPPING.match(line)) and (usage := proc.usage(pid)):
+                if (
+                    _NAME in line
+                    and (found := _MAPPING.match(line))
+                    and self._follows(pid)
+                    and (usage := proc.usage(pid))
+                ):
                     source = f"/proc/{task}/map_files/{decode(found[1])}-{decode(found[2])}"
                     if library := self._try(source, printable(decode(found[3])), usage.uid):
                         library.users.add(pid)

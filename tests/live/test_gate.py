@@ -1,0 +1,334 @@
+"""The gate, with real probes and ptrace, over the simulated GPU on a simulated host of real size."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from tests.live.rig import state_of, wait_for
+from watchdogd.sensors import proc
+from watchdogd.units import GIB, MIB
+
+# Under emulation py-spy needs longer than the default allows.
+CONFIG = 'gate.stack_deadline = "20s"\n'
+
+
+def held(rig, worker):
+    return rig.process(worker.pid)["calls"]["held"]
+
+
+def test_m1_one_huge_call_is_refused_with_its_size_and_line(rig):
+    rig.start(config=CONFIG)
+    worker = rig.worker()
+    path = worker.start("""
+        def load():
+            results.append(code_of(lambda: cuda.alloc(400 * 10**9)))
+        results, thread = [], threading.Thread(target=load)
+        thread.start(), thread.join()
+        results + [cuda.live_bytes(), code_of(cuda.alloc, GIB)]
+    """)
+    assert worker.result() == [2, 0, 0]
+    incident = rig.incident("refused", worker.pid, "CUDA_ERROR_OUT_OF_MEMORY")
+    assert (incident.line.file, incident.line.line) == (str(path), 2)
+    assert incident.details["size_bytes"] == 400 * 10**9
+    assert 98 * GIB < incident.details["headroom_bytes"] <= 99 * GIB
+    assert sum(incident.host["breakdown"].values()) == incident.host["total_bytes"]
+    assert rig.artefact(incident, "stacks.txt").read_text().startswith("Allocating thread")
+    wait_for(lambda: "372.5 GiB" in rig.log and f"{path}:2" in rig.log)
+
+
+def test_every_allocator_is_gated_and_a_managed_range_is_not(rig):
+    rig.start()
+    worker = rig.worker()
+    codes = worker.run("""
+        huge, pool = 400 * GIB, cuda.create_pool()
+        calls = [("cuMemAlloc_v2",), ("cuMemAllocHost_v2",), ("cuMemHostAlloc", 0)]
+        for suffix in ("", "_ptsz"):
+            calls += [(f"cuMemAllocAsync{suffix}", None), (f"cuMemAllocFromPoolAsync{suffix}", pool, None)]
+        [code_of(cuda.get, name, huge, *rest) for name, *rest in calls] + [
+            code_of(cuda.create, huge), code_of(cuda.pitched, GIB, 400), code_of(cuda.alloc, 2**64 - 1),
+        ]
+    """)
+    assert codes == [2] * 10 == [2] * held(rig, worker)
+    assert worker.run("cuda.live_bytes(), code_of(cuda.managed, huge)") == [0, 0]
+
+
+def test_m2_a_burst_of_chunks_is_warned_about_and_refused_at_the_reserve(rig):
+    rig.simulate(available=29 * GIB)
+    rig.start(config=CONFIG)
+    neighbour, worker = rig.worker(), rig.worker()
+    worker.run("""
+        import worker_shim; worker_shim.arm()
+        while not code_of(cuda.create, 20 * MIB):
+            time.sleep(0.001)
+    """)
+    host = rig.status()["host"]
+    assert GIB <= host["available_bytes"] <= 1.25 * GIB + 20 * MIB
+    warning, refusal = rig.incident("warning", worker.pid), rig.incident("refused", worker.pid)
+    assert int(warning.id) < int(refusal.id) and warning.host["available_bytes"] > 2 * GIB
+    assert "snippet" in rig.artefact(warning, "stacks.txt").read_text()
+    assert neighbour.run("code_of(cuda.alloc, 20 * MIB)") == 0 == held(rig, neighbour)
+
+
+def test_m3_a_fast_load_that_fits_is_never_held(rig):
+    rig.simulate(available=110 * GIB)
+    rig.start()
+    worker = rig.worker()
+    worker.run("for _ in range(200): cuda.alloc(512 * MIB), time.sleep(0.011)")
+    assert rig.status()["host"]["available_bytes"] == 10 * GIB
+    assert held(rig, worker) == 0 and not rig.incidents() and "warning:" not in rig.log
+
+
+def test_m4_a_server_that_leaves_little_restarts_with_no_call_held(rig):
+    rig.simulate(available=101 * GIB + 512 * MIB, host_swap=16 * GIB)
+    load = "for _ in range(100): cuda.alloc(GIB), time.sleep(0.005)"
+    (old := rig.worker()).run(load)
+    rig.start()
+    old.process.kill()
+    wait_for(lambda: rig.status()["host"]["available_bytes"] > 100 * GIB)
+    worker = rig.worker()
+    worker.run(load)
+    worker.run("for _ in range(30): cuda.free(cuda.alloc(100 * MIB)), time.sleep(0.01)")
+    assert held(rig, worker) == 0 and [incident.kind for incident in rig.incidents()] in ([], ["warning"])
+
+
+def test_m6_a_creeping_job_is_warned_about_and_refused_and_the_servers_live(rig):
+    rig.simulate(available=93 * GIB)
+    servers = [rig.worker() for _ in range(3)]
+    for server in servers:
+        server.run("cuda.alloc(30 * GIB)")
+    rig.start(config=CONFIG)
+    batch = rig.worker()
+    batch.run("while not code_of(cuda.alloc, 8 * MIB): time.sleep(0.008)")
+    assert 0 < rig.incident("warning", batch.pid).details["seconds_to_exhaustion"] < 600
+    rig.incident("refused", batch.pid)
+    assert [server.run("code_of(cuda.alloc, 32 * MIB)") for server in servers] == [0, 0, 0]
+    assert {incident.pid for incident in rig.incidents()} == {batch.pid}
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_m14_a_native_program_is_refused_with_a_native_stack(rig):
+    source = rig.write(
+        "native.c",
+        """
+        int cuMemAlloc_v2(long *, long);
+        __attribute__((noinline)) int load_weights(void) { long p; return 40 + cuMemAlloc_v2(&p, 400L << 30); }
+        int main(void) { return load_weights() + 1; }
+        """,
+    )
+    rig.start(config=CONFIG)
+    subprocess.run(["cc", "-O2", source, rig.gpu.libcuda, "-o", rig.folder / "native"], check=True)
+    program = rig.spawn([rig.folder / "native"])
+    assert program.wait() == 43
+    incident = rig.incident("refused", program.pid)
+    assert (incident.line.function, incident.line.file) == ("load_weights", str(rig.folder / "native"))
+    assert " main+" in rig.artefact(incident, "stacks.txt").read_text()
+
+
+def test_racing_threads_and_processes_cannot_each_take_the_last_gigabyte(rig):
+    rig.simulate(available=11 * GIB + 512 * MIB)
+    rig.start()
+    workers = [rig.worker() for _ in range(4)]
+    for _ in range(3):
+        for worker in workers:
+            worker.start("""
+                got, line = [], threading.Barrier(8)
+                grab = lambda: (line.wait(), code_of(lambda: got.append(cuda.alloc(GIB))))
+                threads = [threading.Thread(target=grab) for _ in range(8)]
+                [thread.start() for thread in threads], [thread.join() for thread in threads]
+                len(got)
+            """)
+        assert sum(worker.result() for worker in workers) == 10
+        for worker in workers:
+            worker.run("[cuda.free(address) for address in got]")
+
+
+def test_a_stale_figure_gets_a_second_look(rig):
+    rig.gpu = rig.simulate()
+    rig.gpu.take(90 * GIB)
+    rig.start()
+    worker = rig.worker()
+    rig.known(worker.pid)
+    rig.daemon.send_signal(signal.SIGSTOP)
+    rig.gpu.give(90 * GIB)
+    worker.start("code_of(cuda.alloc, 50 * GIB)")
+    wait_for(lambda: state_of(worker.pid) == "t")
+    rig.daemon.send_signal(signal.SIGCONT)
+    assert worker.result() == 0
+    assert (held(rig, worker), rig.process(worker.pid)["gpu_bytes"], rig.incidents()) == (1, 50 * GIB, [])
+
+
+def test_an_async_call_that_its_pool_can_serve_is_not_refused(rig):
+    rig.start()
+    worker = rig.worker()
+    worker.run("cuda.free_async(cuda.alloc_async(90 * GIB))")
+    assert rig.status()["host"]["available_bytes"] == 10 * GIB
+    assert worker.run("cuda.free_async(cuda.alloc_async(95 * GIB)), code_of(cuda.alloc, 50 * GIB)") == [None, 2]
+    worker.run("cuda.trim(cuda.default_pool()), cuda.alloc(50 * GIB)")
+    assert worker.run("code_of(cuda.alloc_async, 90 * GIB)") == 2
+
+
+def test_m10_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
+    parameters = rig.simulate().proc_root / "driver/nvidia/params"
+    parameters.parent.mkdir(parents=True)
+    parameters.write_text("EnableSystemMemoryPools: 529\n")
+    rig.start()
+    rig.gpu.take(64 * GIB, "driver")
+    assert rig.status()["host"]["breakdown"]["driver_pool"] == 64 * GIB
+    worker = rig.worker()
+    assert worker.run("code_of(cuda.alloc, 110 * GIB), code_of(cuda.alloc, 60 * GIB)") == [2, 0]
+
+
+def test_repeats_fold_into_one_incident(rig):
+    rig.start()
+    worker = rig.worker()
+    assert worker.run("{code_of(cuda.alloc, 400 * GIB) for _ in range(300)} == {2}")
+    wait_for(lambda: [incident.count for incident in rig.incidents()] == [300])
+    assert rig.log.count("refused:") == 1
+
+
+@pytest.mark.parametrize("model", ["gb10", "discrete"])
+def test_the_process_limit_holds_on_either_memory_model(rig, model):
+    rig.simulate(model=model)
+    rig.start("--process-limit=8G")
+    first, second = rig.worker(), rig.worker()
+    for worker in (first, second):
+        assert worker.run("a = cuda.alloc(7 * GIB); [code_of(cuda.alloc, n) for n in (GIB + 1, GIB, 1)]") == [2, 0, 2]
+    assert first.run("cuda.free(a); code_of(cuda.alloc, 7 * GIB)") == 0
+    assert rig.incident("refused", first.pid).details["limit_bytes"] == 8 * GIB
+
+
+def test_a_users_limit_is_shared_by_that_users_processes_alone(rig):
+    older = rig.worker()
+    older.run("cuda.alloc(2 * GIB)")
+    rig.start(config='[[limit]]\nuser = "root"\nsize = "8 GiB"')
+    first, second, other = rig.worker(), rig.worker(), rig.worker(gpu=False)
+    assert first.run("code_of(cuda.alloc, 4 * GIB)") == 0
+    assert second.run("code_of(cuda.alloc, 3 * GIB), code_of(cuda.alloc, 2 * GIB)") == [2, 0]
+    assert other.run("cuda = Cuda(); os.setuid(65534); code_of(cuda.alloc, 20 * GIB)") == 0
+    first.process.kill()
+    wait_for(lambda: not rig.process(first.pid))
+    assert second.run("code_of(cuda.alloc, 4 * GIB)") == 0
+    assert rig.incident("refused", second.pid).details["limit"] == "user 0"
+
+
+def test_priorities_decide_who_is_refused_first(rig):
+    rig.simulate(available=10 * GIB)
+    rules = '[[priority]]\nname = "lowly"\nlevel = "low"\n[[priority]]\nname = "grand"\nlevel = "high"'
+    rig.start(config=rules)
+    left = []
+    for name in (b"lowly", b"plain", b"grand"):
+        worker = rig.worker()
+        worker.run(f"ctypes.CDLL(None).prctl(15, {name!r})")
+        assert rig.known(worker.pid)["name"] == name.decode()
+        worker.run("cuda.alloc(8 * GIB)")
+        rig.status()
+        worker.run("while not code_of(cuda.alloc, 16 * MIB): pass")
+        left.append((rig.status()["host"]["available_bytes"] - GIB) // MIB)
+        worker.process.kill()
+        wait_for(lambda: rig.status()["host"]["available_bytes"] == 10 * GIB)
+    assert left == [256, 192, 0]
+
+
+def test_a_dry_run_reports_and_holds_nothing(rig):
+    rig.start("--dry-run", "--process-limit=8G")
+    worker = rig.worker()
+    rig.known(worker.pid)
+    assert worker.run("code_of(cuda.alloc, 9 * GIB)") == 0
+    incident = rig.incident("refused", worker.pid, "dry run")
+    assert incident.dry_run and incident.details["headroom_bytes"] == 8 * GIB and held(rig, worker) == 0
+
+
+def test_pause_opens_the_gate_until_resume(rig):
+    rig.start("--process-limit=8G")
+    worker, attempt = rig.worker(), "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
+    assert rig.cli("pause").returncode == 0
+    assert worker.run(attempt) == 0 and rig.status()["paused"]
+    rig.incident("refused", worker.pid, "paused")
+    assert rig.cli("resume").returncode == 0
+    assert worker.run(attempt) == 2
+    rig.incident("refused", worker.pid, "CUDA_ERROR_OUT_OF_MEMORY")
+    assert rig.cli("pause", "200ms").returncode == 0
+    wait_for(lambda: not rig.status()["paused"])
+
+
+def test_only_descendants_are_held_reparented_ones_included(rig):
+    root, outsider = rig.worker(), rig.worker()
+    rig.start("--process-limit=1G", only_under=root.pid)
+    attempt = "code_of(cuda.alloc, 2 * GIB)"
+    assert outsider.run(attempt) == root.run(attempt) == 0 == held(rig, outsider)
+    code = root.run(f"""
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            parent = os.getpid()
+            if not os.fork():
+                while os.getppid() == parent:
+                    time.sleep(0.01)
+                os.write(writer, bytes([{attempt}]))
+            os._exit(0)
+        os.read(reader, 1)[0]
+    """)
+    assert code == 2
+
+
+@pytest.mark.parametrize("release", ["verdict", "guardian"])
+def test_a_process_that_its_user_stops_during_a_hold_stays_stopped(rig, release):
+    helpers = rig.start()["helpers"]
+    worker = rig.worker()
+    rig.known(worker.pid)
+    os.kill(helpers["tracer"], signal.SIGSTOP)
+    worker.start("code_of(cuda.alloc, 400 * GIB)")
+    wait_for(lambda: state_of(worker.pid) == "T")
+    worker.process.send_signal(signal.SIGSTOP)
+    if release == "verdict":
+        os.kill(helpers["tracer"], signal.SIGCONT)
+        rig.incident("refused", worker.pid)
+        wait_for(lambda: proc.status_field(f"/proc/{worker.pid}/status", b"TracerPid") == [b"0"])
+    else:
+        rig.daemon.kill()
+        wait_for(lambda: not state_of(helpers["guardian"]))
+    wait_for(lambda: state_of(worker.pid) == "T")
+    worker.process.send_signal(signal.SIGCONT)
+    assert worker.result() == (2 if release == "verdict" else 0)
+
+
+@pytest.mark.parametrize("stopping", [True, False])
+def test_under_another_tracer_the_job_is_stopped_before_the_call_or_let_go(rig, stopping):
+    rig.start(config=f"stop.enabled = {str(stopping).lower()}\n{CONFIG}")
+    worker, debugger = rig.worker(), rig.worker(gpu=False)
+    debugger.run(f"from watchdogd.kernel import ptrace; pid = {worker.pid}; ptrace.request(ptrace.SEIZE, pid)")
+    debugger.start("""
+        while os.WIFSTOPPED(status := os.waitpid(pid, 0)[1]):  # as strace does
+            listen = status >> 16 and os.WSTOPSIG(status) == signal.SIGSTOP
+            ptrace.request(ptrace.LISTEN if listen else ptrace.CONT, pid, 0 if status >> 16 else os.WSTOPSIG(status))
+    """)
+    worker.start(f"code_of(cuda.alloc, 400 * GIB), open({str(rig.folder / 'ran')!r}, 'w')")
+    if stopping:
+        incident = rig.incident("stopped", worker.pid, "SIGKILL")
+        assert worker.process.wait() == -signal.SIGKILL and not (rig.folder / "ran").exists()
+    else:
+        incident = rig.incident("warning", worker.pid, "stopping is switched off")
+        assert worker.result()[0] == 0
+    assert f"PID {debugger.pid} is already tracing it" in incident.summary
+
+
+def test_a_sibling_stuck_in_the_kernel_is_not_waited_for(rig):
+    rig.start()
+    worker = rig.worker()
+    os.mkfifo(fifo := rig.folder / "fifo")
+    # The parent of a vfork sleeps in the kernel, deaf to every stop, until the child has opened the FIFO.
+    worker.run(f"""
+        libc, actions = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+        libc.posix_spawn_file_actions_init(actions)
+        libc.posix_spawn_file_actions_addopen(actions, 0, {bytes(fifo)!r}, os.O_RDONLY, 0)
+        argv = (ctypes.c_char_p * 2)(b"true")
+        stuck = threading.Thread(target=libc.posix_spawn, args=(None, b"/bin/true", actions, None, argv, None))
+        stuck.start()
+    """)
+    tid = worker.run("stuck.native_id")
+    wait_for(lambda: state_of(tid) == "D")
+    assert worker.run("[code_of(cuda.alloc, 400 * GIB) for _ in range(3)]") == [2, 2, 2]
+    fifo.open("w").close()
+    assert worker.run("stuck.join(), code_of(cuda.alloc, 400 * GIB)") == [None, 2]
