@@ -8,14 +8,16 @@ from typing import Any
 
 from watchdogd.actions.terminate import Termination
 from watchdogd.daemon.cases import Case, Cases, Once
+from watchdogd.daemon.census import judged_jobs
 from watchdogd.daemon.context import Context
 from watchdogd.daemon.ending import end
 from watchdogd.daemon.reclaimer import Reclaimer
 from watchdogd.evidence.collect import Depth
 from watchdogd.kernel.layout import read_holds
 from watchdogd.model import Job, Process
+from watchdogd.policy.fellows import with_fellows
 from watchdogd.policy.jobs import victims
-from watchdogd.policy.judge import Action, Decision
+from watchdogd.policy.judge import RECENT_S, Action, Decision
 from watchdogd.units import format_duration, format_size
 
 _REPORT_EVERY_S = 600.0
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Stop:
     at: float
+    chosen: list[Process]
     termination: Termination | None = None
     over: bool = False
 
@@ -48,7 +51,7 @@ class Guard:
         level, limits = context.judge.level, context.limits
         self._stops = {j: s for j, s in self._stops.items() if not s.over or now - s.at < _SECOND_CHANCE_S}
         self._spared = {job: at for job, at in self._spared.items() if now - at < _REPORT_EVERY_S}
-        for decision in context.judge.decide(now, context.tracker.jobs):
+        for decision in context.judge.decide(now, judged_jobs(context)):
             if decision.action == Action.RECLAIM:
                 self._reclaimer.reclaim(limits.reserve_bytes, stalled=True)
             elif not decision.job:
@@ -109,11 +112,9 @@ class Guard:
 
     def _stop(self, decision: Decision, job: Job, now: float) -> None:
         context, earlier = self._context, self._stops.get(job)
-        if earlier and not earlier.over:
-            if earlier.termination:
-                earlier.termination.kill()  # it goes on growing through its grace period
+        if earlier and not earlier.over and self._press_on(earlier, decision, job, now):
             return
-        chosen = victims(job, decision.since, earlier is not None, context.may_end)
+        chosen = self._choose(job, decision, now, whole=earlier is not None)
         if obstacle := self._obstacle(job, chosen):
             if job not in self._spared:
                 self._spared[job] = now
@@ -121,14 +122,36 @@ class Guard:
                 case = self._open("stopped" if would else "warning", decision, job, chosen or job.members, now)
                 self._cases.conclude(case, f"It is not stopped, because {obstacle}.")
             return
-        held = {hold.pid for hold in read_holds(context.ledger.maps["holds"])} if context.ledger else set()
-        context.freezer.freeze((process.stat for process in chosen), held)
-        context.judge.acted(now)
-        stop = self._stops[job] = _Stop(now)
+        self._freeze(chosen, now)
+        stop = self._stops[job] = _Stop(now, chosen)
         before = context.judge.level.available
         case = self._open("stopped", decision, job, chosen, now)
         reclaimed = self._reclaimer.reclaim(context.limits.reserve_bytes - before)
-        case.gathered.then(lambda: reclaimed.then(lambda: self._finish(stop, case, chosen, before, decision.stalled)))
+        case.gathered.then(lambda: reclaimed.then(lambda: self._finish(stop, case, before, decision.stalled)))
+
+    def _press_on(self, stop: _Stop, decision: Decision, job: Job, now: float) -> bool:
+        """The job grows while it is being stopped. False if that stop has nothing more to give."""
+        if not stop.termination:
+            if more := [p for p in self._choose(job, decision, now, whole=False) if p not in stop.chosen]:
+                self._freeze(more, now)
+                stop.chosen += more
+            return True
+        if not stop.termination.killed:
+            stop.termination.kill()
+            self._context.judge.acted(now)
+            return True
+        return job.growers(decision.since)[0] in stop.termination.signalled
+
+    def _choose(self, job: Job, decision: Decision, now: float, whole: bool) -> list[Process]:
+        may_end = self._context.may_end
+        caught = victims(job, decision.since, whole, may_end)
+        return with_fellows(job, caught, now - RECENT_S, self._context.limits.noise_bytes, may_end)
+
+    def _freeze(self, processes: list[Process], now: float) -> None:
+        context = self._context
+        held = {hold.pid for hold in read_holds(context.ledger.maps["holds"])} if context.ledger else set()
+        context.freezer.freeze((process.stat for process in processes), held)
+        context.judge.acted(now)
 
     def _obstacle(self, job: Job, chosen: list[Process]) -> str:
         context = self._context
@@ -165,8 +188,8 @@ class Guard:
             deadline_s=min(self._context.config.stack_deadline_s, self._cases.dump_deadline_s),
         )
 
-    def _finish(self, stop: _Stop, case: Case, chosen: list[Process], before: int, stalled: bool) -> None:
-        context = self._context
+    def _finish(self, stop: _Stop, case: Case, before: int, stalled: bool) -> None:
+        context, chosen = self._context, stop.chosen
         available, limits = context.host.level().available, context.limits
         recovered = not stalled and available >= max(limits.reserve_bytes, before + 2 * limits.margin_bytes)
         if recovered or not context.acting:

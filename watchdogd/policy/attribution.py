@@ -41,9 +41,11 @@ def _named(meminfo: Mapping[str, int]) -> dict[str, int]:
     def field(name: str) -> int:
         return meminfo.get(name, 0)
 
+    # A page on its way to or from swap is on these lists, but mapped by nobody and so not in AnonPages.
+    listed = field("Active(anon)") + field("Inactive(anon)") - field("Shmem")
     return {
         "free": field("MemFree"),
-        "anonymous": field("AnonPages"),
+        "anonymous": max(field("AnonPages"), min(listed, field("AnonPages") + field("SwapCached"))),
         "shared": field("Shmem"),
         "cache": max(0, field("Cached") - field("Shmem")) + field("Buffers") + field("KReclaimable"),
         "kernel": sum(map(field, _KERNEL_FIELDS)) + field("Hugetlb"),

@@ -20,6 +20,8 @@ RECENT_S = 30.0
 EPISODE_S = 600.0
 CALM_PAUSE_S = 1.0
 SHORTEST_PAUSE_S = 0.004
+# Close to the floor. A host that has been flat for a while may stay there for weeks, and must stay cheap.
+_FLAT_PAUSE_S, _UNSETTLED_PAUSE_S = 0.1, 0.01
 # What several processes can fault in together. The probes report anything faster.
 _FASTEST_UNGATED_BYTES_PER_S = 8 * GIB
 
@@ -65,6 +67,7 @@ class Judge:
     _blame_from: float = -math.inf
     _reclaimed_at: float = -math.inf
     _low_at: float = -math.inf
+    _reported_spare: float = math.inf  # at the last shortage that no job explained
 
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
         self.level = level
@@ -77,6 +80,8 @@ class Judge:
                 series.record(now, value)
         if level.available < self.limits.warn_bytes:
             self._low_at = now
+        if level.available >= self.limits.reserve_bytes:
+            self._reported_spare = math.inf
 
     def acted(self, now: float) -> None:
         """A job was stopped. The fall so far is paid for, whether or not its memory comes back."""
@@ -101,7 +106,10 @@ class Judge:
         if distance <= 0:
             distance += level.disk_swap_free
         rate = max(self.fall_since(now - window) / window for window in (0.1, 1.0))
-        pause = max(0.1, abs(distance) / _FASTEST_UNGATED_BYTES_PER_S)
+        unsettled = (
+            level.available < self.limits.warn_bytes and self.fall_since(now - RECENT_S) > self.limits.noise_bytes
+        )
+        pause = max(_UNSETTLED_PAUSE_S if unsettled else _FLAT_PAUSE_S, abs(distance) / _FASTEST_UNGATED_BYTES_PER_S)
         if rate > self.limits.noise_bytes / 4:
             pause = min(pause, abs(distance - rate * REACTION_S) / rate / 4)
         return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause))
@@ -145,12 +153,15 @@ class Judge:
         since, fall = self._last_stretch()
         if fall < limits.noise_bytes / 2:
             return None  # low, but flat
-        ranked = self._ranked(jobs, since)
+        ranked = self._ranked(jobs, since, 0 if self.gated else fall)
         if not ranked or 2 * ranked[0][1].total <= fall:
-            below = level.available + level.disk_swap_free < limits.floor_bytes
-            return self._blame(Action.UNEXPLAINED, None, since, fall, ranked) if below else None
+            spare = level.available + level.disk_swap_free
+            if spare >= min(limits.floor_bytes, self._reported_spare - limits.noise_bytes):
+                return None
+            self._reported_spare = spare
+            return self._blame(Action.UNEXPLAINED, None, since, fall, ranked)
         job, grown = ranked[0]
-        if job.growth.since(now - RECENT_S).total <= 0:
+        if not self._still_grows(job, now - RECENT_S):
             return None  # it landed above the floor, and noise did the rest
         lately = job.growth.since(now - 0.25)
         ungated_rate = (lately.total - (lately.gated if self.gated else 0)) / 0.25
@@ -167,9 +178,13 @@ class Judge:
         if not waited and self.level.available + self.level.disk_swap_free >= self.limits.floor_bytes:
             return None
         since = max(now - RECENT_S, self._blame_from)
-        ranked, fall = self._ranked(jobs, since), self.fall_since(since)
-        if ranked and ranked[0][1].total >= self.limits.noise_bytes and 2 * ranked[0][1].total > fall:
-            return self._blame(Action.STOP, ranked[0][0], since, fall, ranked, stalled=True)
+        fall = self.fall_since(since)
+        ranked = self._ranked(jobs, since, fall)
+        for job, grown in ranked[:1]:
+            # A load that ended before the stall began did not cause it.
+            guilty = 2 * grown.total > fall and self._still_grows(job, now - STALL_WINDOW_S - RECLAIM_TAKES_S)
+            if guilty and grown.total >= self.limits.noise_bytes:
+                return self._blame(Action.STOP, job, since, fall, ranked, stalled=True)
         return self._blame(Action.UNEXPLAINED, None, since, fall, ranked, stalled=True) if waited else None
 
     def _last_stretch(self) -> tuple[float, int]:
@@ -185,9 +200,17 @@ class Judge:
                 since, fall = spare.times[index], spare.values[index] - spare.latest
         return since, int(fall)
 
-    @staticmethod
-    def _ranked(jobs: Sequence[Job], since: float) -> list[tuple[Job, Footprint]]:
+    def _still_grows(self, job: Job, since: float) -> bool:
+        return job.growth.since(since).total > 0 or self._in_flight(job) > 0
+
+    def _in_flight(self, job: Job) -> int:
+        return sum(member.gpu.account.in_flight for member in job.members if member.gpu) if self.limits.unified else 0
+
+    def _ranked(self, jobs: Sequence[Job], since: float, fall: int) -> list[tuple[Job, Footprint]]:
+        """A call that has not returned is in no job's growth yet. It answers for the rest of `fall`."""
         grown = [(job, job.growth.since(since)) for job in jobs]
+        if (rest := fall - sum(max(0, growth.total) for _, growth in grown)) > 0:
+            grown = [(job, g._replace(gated=g.gated + min(rest, self._in_flight(job)))) for job, g in grown]
         return sorted((pair for pair in grown if pair[1].total > 0), key=lambda pair: -pair[1].total)
 
     @staticmethod

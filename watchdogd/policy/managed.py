@@ -11,7 +11,7 @@ _RECENT_S = 60.0
 class ManagedPages:
     def __init__(self) -> None:
         self._unexplained: int | None = None
-        self._others = 0
+        self._others = self._swapped = 0
 
     def update(
         self,
@@ -32,12 +32,15 @@ class ManagedPages:
             gpu.managed_resident = min(gpu.managed_resident, gpu.account.managed)
         resident = sum(gpu.managed_resident for gpu in holders.values())
         others = sum(sum(footprint(process, unified)[:2]) for process in uses) - resident
-        unexplained = unnamed_bytes(meminfo()) - others - resident
+        info = meminfo()
+        unexplained = unnamed_bytes(info) - others - resident
+        swapped = info.get("SwapTotal", 0) - info.get("SwapFree", 0)
         if self._unexplained is not None:
-            # What another kind has just freed may sit in the driver's pools.
+            # What another kind has just freed may sit in the driver's pools, and what was swapped out in zram.
+            excused = max(0, self._others - others) + max(0, swapped - self._swapped)
             change = unexplained - self._unexplained
-            unexplained -= _share(now, change - min(max(0, change), max(0, self._others - others)), holders)
-        self._unexplained, self._others = unexplained, others
+            unexplained -= _share(now, change - min(max(0, change), excused), holders)
+        self._unexplained, self._others, self._swapped = unexplained, others, swapped
         return True
 
 

@@ -4,7 +4,7 @@ import bisect
 from array import array
 
 _THIN_ABOVE = 384
-_POINTS_PER_AGE = 12
+_WIDEST_GAP = 1 / 8  # as a share of its age
 
 
 class Series:
@@ -35,8 +35,9 @@ class Series:
     def _thin(self, now: float) -> None:
         kept = [len(self.times) - 1]
         for index in range(len(self.times) - 2, -1, -1):
-            age = now - self.times[index]
-            if not index or self.times[kept[-1]] - self.times[index] >= max(age / _POINTS_PER_AGE, 0.005):
+            newer = self.times[kept[-1]]
+            # By the gap that dropping it would leave, or gaps would widen with every thinning.
+            if not index or newer - self.times[index - 1] > max((now - newer) * _WIDEST_GAP, 0.01):
                 kept.append(index)
         self.times = array("d", (self.times[index] for index in reversed(kept)))
         self.values = array("d", (self.values[index] for index in reversed(kept)))

@@ -1,0 +1,237 @@
+"""Warning and stopping, by the real daemon with real workers and signals. The GPU and the host are simulated."""
+
+import os
+import signal
+
+import pytest
+
+from tests.live.rig import state_of, wait_for
+from tests.shim_support.kernel_stall import stall_gate
+from watchdogd.sensors import proc
+from watchdogd.units import GIB, MIB
+
+# A host of 2 GiB: warnings start at 154 MiB, the reserve is 51 MiB and the floor 26 MiB.
+TOTAL, AVAILABLE, STEP = 2 * GIB, 120 * MIB, 4 * MIB
+GROW = f"import signal; kept = []; signal.signal(signal.SIGUSR2, lambda *_: kept.append(b'x' * {STEP}))"
+
+
+def start(rig, *flags, config="", **gpu):
+    rig.simulate(total=TOTAL, available=AVAILABLE, **gpu)
+    rig.start(*flags, config=config)
+
+
+def grower(rig, source="pass", **options):
+    worker = rig.worker(**options)
+    worker.run(GROW)
+    worker.run(source)
+    return worker
+
+
+def step(rig, pid):
+    """The process takes real pages, and the simulated host is told. False if it has been stopped."""
+
+    def size():
+        return usage.anonymous if state_of(pid) in ("R", "S", "D") and (usage := proc.usage(pid)) else None
+
+    if (before := size()) is None:
+        return False
+    os.kill(pid, signal.SIGUSR2)
+    wait_for(lambda: (now := size()) is None or now > before + STEP // 2)
+    rig.gpu.take(STEP)
+    return True
+
+
+def grow_to_the_floor(rig, pid):
+    while (host := rig.status()["host"])["available_bytes"] >= host["floor_bytes"] and step(rig, pid):
+        pass
+
+
+def assert_running(*workers):
+    for worker in workers:
+        assert worker.run("os.getpid()") == worker.pid
+
+
+def test_a_leak_is_warned_about_with_a_dump_that_names_its_line(rig):
+    rig.simulate(available=8 * GIB)
+    rig.start()
+    worker = rig.worker()
+    worker.run("import worker_shim; worker_shim.arm()")
+    wait_for(lambda: rig.process(worker.pid).get("shim"))
+    script = worker.start("""
+        for _ in range(40):
+            cuda.alloc(64 * MIB); time.sleep(0.02)
+        time.sleep(600)
+    """)
+    warning = rig.incident("warning", worker.pid, "Nothing has been stopped")
+    assert warning.line.file == str(script)
+    assert warning.details["seconds_to_exhaustion"] > 0
+    assert {a.name: a.state for a in warning.artefacts}["stacks.txt"] == "present"
+    assert [incident.kind for incident in rig.incidents()] == ["warning"]
+    assert worker.alive
+
+
+def test_m5_little_free_memory_beside_page_cache_needs_no_action(rig):
+    rig.simulate(available=7 * GIB, host_cache=int(5.8 * GIB))
+    rig.start()
+    rig.worker().run("cuda.alloc(2 * GIB)")
+    status = rig.status()
+    assert status["host"]["breakdown"]["free"] < 1.2 * GIB
+    assert (status["gate"]["held"], rig.incidents()) == (0, [])
+
+
+def test_m7_the_grower_is_stopped_and_the_larger_neighbours_live(rig):
+    start(rig)
+    cache, server = rig.worker(gpu=False), rig.worker()
+    for neighbour in (cache, server):
+        neighbour.run("kept = b'x' * (160 * MIB)")
+    culprit = grower(rig)
+    grow_to_the_floor(rig, culprit.pid)
+    incident = rig.incident("stopped", culprit.pid, "1 process ended on SIGTERM")
+    assert culprit.process.wait() == -signal.SIGTERM
+    assert "puppet.py" in rig.artefact(incident, "stacks.txt").read_text()
+    # Nothing came back to the simulated host, and that is no reason for a second victim.
+    assert_running(cache, server)
+    assert len(rig.incidents("stopped")) == 1
+
+
+def test_m8_the_compilers_are_stopped_and_their_server_lives(rig):
+    start(rig)
+    server = rig.worker()
+    compiler = rig.write("compiler.py", f"{GROW}; print(flush=True); input()")
+    compilers = server.run(f"""
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        children = [subprocess.Popen([sys.executable, "{compiler}"], **pipes) for _ in range(4)]
+        [child.pid for child in children if child.stdout.readline()]
+    """)
+    for pid in compilers:
+        step(rig, pid)
+    grow_to_the_floor(rig, compilers[0])  # the others do not run in the last stretch
+    incident = rig.incident("stopped", compilers[0], "4 processes ended")
+    assert sorted(incident.details["ended"]) == sorted(compilers)
+    assert incident.process["job"] == server.pid
+    assert_running(server)
+
+
+def test_m12_decisions_go_on_while_nvml_hangs(rig):
+    start(rig)
+    culprit = grower(rig)
+    rig.gpu.hang()
+    wait_for(lambda: rig.status()["nvml"]["stale"], "NVML to be marked stale")
+    grow_to_the_floor(rig, culprit.pid)
+    rig.incident("stopped", culprit.pid, "ended")
+    assert rig.status()["nvml"]["stale"]
+
+
+def test_m16_a_discrete_gpu_is_filled_and_nobody_is_stopped_at_the_floor(rig):
+    start(rig, model="discrete")
+    trainer = grower(rig, "[cuda.alloc(GIB) for _ in range(79)]")
+    status = rig.status()
+    assert (status["host"]["memory_model"], status["gate"]["held"]) == ("discrete", 0)
+    assert rig.process(trainer.pid)["gpu_bytes"] == 79 * GIB
+    assert status["host"]["breakdown"]["gpu_device"] == 0
+    grow_to_the_floor(rig, trainer.pid)
+    rig.incident("warning", trainer.pid, "stopping is switched off")
+    assert_running(trainer)
+
+
+def test_m18_a_victim_that_lingers_costs_no_second_one_and_is_killed_when_it_grows_on(rig):
+    start(rig, config="stop.grace = '10m'")
+    neighbour = grower(rig)
+    culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")
+    grow_to_the_floor(rig, culprit.pid)
+    rig.incident("stopped", culprit.pid, "being terminated")
+    wait_for(lambda: culprit.run("asked"), "SIGTERM")
+    rig.status()
+    assert_running(neighbour, culprit)
+
+    wait_for(lambda: rig.status() and not step(rig, culprit.pid), "SIGKILL")
+    rig.incident("stopped", culprit.pid, "ended on SIGKILL")
+    assert_running(neighbour)
+    assert len(rig.incidents("stopped")) == 1
+
+
+def test_m18_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
+    start(rig, config="stop.grace = '0s'")
+    neighbour, culprit = grower(rig), grower(rig)
+    # A tracer that never resumes its tracee keeps it in the kernel's exit path, as a stuck driver does.
+    tracer = rig.worker(gpu=False)
+    tracer.run(f"from watchdogd.kernel.ptrace import *; request(SEIZE, {culprit.pid}, 0x40)")  # trace its exit
+    tracer.start(f"""
+        while (status := os.waitpid({culprit.pid}, ALL_CHILDREN)[1]) >> 16 != 6:
+            request(CONT, {culprit.pid}, 0 if status >> 16 else os.WSTOPSIG(status))
+    """)
+    grow_to_the_floor(rig, culprit.pid)
+    incident = rig.incident("stopped", culprit.pid, "unkillable")
+    assert incident.details["unkillable"] == [culprit.pid]
+    assert "ptrace_stop" in rig.artefact(incident, "kernel-stack.txt").read_text()
+    assert_running(neighbour)
+    tracer.process.kill()
+    rig.incident("stopped", culprit.pid, "ended on SIGKILL")
+
+
+def test_a_victim_in_uninterruptible_sleep_has_that_threads_kernel_stack_taken(rig):
+    start(rig, config="stop.grace = '0s'")
+    culprit = grower(rig)
+    with stall_gate(rig.folder) as fifo:
+        thread = culprit.run(f"""
+            from tests.shim_support.kernel_stall import sleep_uninterruptibly
+            thread = threading.Thread(target=sleep_uninterruptibly, args=["{fifo}"]); thread.start()
+            thread.native_id
+        """)
+        wait_for(lambda: state_of(thread) == "D")
+        grow_to_the_floor(rig, culprit.pid)
+        incident = rig.incident("stopped", culprit.pid, "ended")
+    assert f"Thread {thread}, state D" in rig.artefact(incident, "kernel-stack.txt").read_text()
+
+
+@pytest.mark.parametrize("any_job", [False, True])
+def test_a_culprit_with_no_gpu_is_named_and_by_default_spared(rig, any_job):
+    rig.simulate(total=TOTAL, available=AVAILABLE)
+    server, culprit = rig.worker(), grower(rig, gpu=False)
+    rig.start(config=f"stop.any_job = {str(any_job).lower()}")
+    step(rig, culprit.pid)
+    wait_for(lambda: culprit.pid in [job["pid"] for job in rig.status()["jobs"]], "the census")
+    grow_to_the_floor(rig, culprit.pid)
+    rig.incident(*(("stopped", culprit.pid, "ended") if any_job else ("warning", culprit.pid, "it holds no GPU")))
+    assert culprit.alive != any_job
+    assert_running(server)
+
+
+@pytest.mark.parametrize(
+    ("flag", "config", "kind", "reason"),
+    [
+        ("--dry-run", "", "stopped", "this is a dry run"),
+        (None, "stop.enabled = false", "warning", "stopping is switched off"),
+        (None, "protect.names = ['pupp*.py']", "warning", "it is protected"),
+        (None, f"protect.users = ['{os.getuid()}']", "warning", "it is protected"),
+        (None, "protect.cgroups = ['/']", "warning", "it is protected"),
+    ],
+)
+def test_a_culprit_that_may_not_be_stopped_is_reported_and_gets_no_signal(rig, flag, config, kind, reason):
+    start(rig, *filter(None, [flag]), config=config)
+    culprit = grower(rig, "resumed = []; signal.signal(signal.SIGCONT, lambda *_: resumed.append(1))")
+    rig.known(culprit.pid)
+    grow_to_the_floor(rig, culprit.pid)
+    assert rig.incident(kind, culprit.pid, reason).dry_run == bool(flag)
+    assert culprit.run("resumed") == []
+
+
+def test_warning_and_dumping_can_be_off_and_protection_of_others_spares_nobody(rig):
+    others = "names = ['postgres'], users = ['54321'], units = ['db.service'], cgroups = ['/db']"
+    start(rig, config=f"warn.enabled = false\ndump.enabled = false\nprotect = {{{others}}}")
+    culprit = grower(rig)
+    rig.known(culprit.pid)
+    grow_to_the_floor(rig, culprit.pid)
+    incident = rig.incident("stopped", culprit.pid, "ended")
+    assert ("stacks.txt", "dumping is switched off") in [(a.name, a.reason) for a in incident.artefacts]
+    assert rig.incidents("warning") == []
+
+
+def test_a_shortage_that_no_job_explains_stops_nobody(rig):
+    start(rig)
+    server = rig.worker()
+    rig.known(server.pid)
+    rig.gpu.take(AVAILABLE - 8 * MIB, "driver")
+    wait_for(lambda: "no one job explains it" in rig.log, "the alert")
+    assert_running(server)
+    assert rig.incidents("stopped") == []

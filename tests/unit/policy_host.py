@@ -1,0 +1,106 @@
+"""A host of any size on a clock of its own, driven through the real policy as the daemon's loop drives it."""
+
+import dataclasses
+import itertools
+
+from watchdogd.config import Config
+from watchdogd.model import Footprint, GpuUse, Job, Process
+from watchdogd.policy.attribution import footprint
+from watchdogd.policy.forecast import is_growing
+from watchdogd.policy.gate import Headroom, Outcome, margin_bytes, verdict
+from watchdogd.policy.judge import Action, Judge
+from watchdogd.policy.series import Series
+from watchdogd.policy.thresholds import Thresholds
+from watchdogd.sensors.host import Level, Pressure
+from watchdogd.sensors.proc import Stat, Usage
+
+SPARK_BYTES = 127600524 * 1024
+_pids = itertools.count(100)
+
+
+def new_process(name, parent=None, gpu=False):
+    pid = next(_pids)
+    stat = Stat(pid, name, "S", parent.pid if parent else 1, pid, pid, -1, 0, 1, 0, False)
+    return Process(stat, parent, usage=Usage(), gpu=GpuUse() if gpu else None, growth=Series())
+
+
+class Host:
+    def __init__(self, available, total=SPARK_BYTES, swap=0, zram=0, unified=True, **settings):
+        self.limits = Thresholds.of(dataclasses.replace(Config(), **settings), total, unified)
+        self.judge = Judge(self.limits)
+        self.available, self.swap, self.zram = available, swap, zram
+        self.stall_share, self.reclaiming = 0.0, True
+        self.now = 1000.0
+        self.jobs, self.log = [], []
+        self._pressure = Pressure(0.0, 0)
+        self._due = self.now
+        self._counted = {}
+
+    def job(self, name, gpu=True, device=0, anonymous=0):
+        """What it starts with was there before the daemon."""
+        process = new_process(name, gpu=gpu)
+        process.usage = Usage(anonymous=anonymous)
+        if gpu:
+            process.gpu.account = process.gpu.account._replace(device=device)
+        self._counted[process] = footprint(process, self.limits.unified)
+        process.job = Job(process, [process])
+        self.jobs.append(process.job)
+        return process
+
+    def child(self, parent, name):
+        process = new_process(name, parent)
+        process.job = parent.job
+        process.job.members.append(process)
+        return process
+
+    def allocate(self, process, size, kind="device", **headroom):
+        """A call through the gate."""
+        limits = self.limits
+        host_size = size if limits.unified or kind == "pinned" else 0
+        margin = margin_bytes("normal", is_growing(self.now, process.job, limits), limits)
+        room = self.available - limits.reserve_bytes
+        outcome = verdict(size, host_size, margin, Headroom(room, room, **headroom), [], True).outcome
+        if outcome == Outcome.ADMIT:
+            account = process.gpu.account
+            process.gpu.account = account._replace(**{kind: getattr(account, kind) + size})
+            self.available -= host_size
+            self._due = min(self._due, self.now)  # the probe wakes the loop
+        return outcome
+
+    def fault(self, process, size):
+        """Anonymous growth, which spills into swap once RAM is gone."""
+        process.usage = process.usage._replace(anonymous=process.usage.anonymous + size)
+        spilled = min(self.swap, max(0, size - self.available))
+        self.available, self.swap = self.available - size + spilled, self.swap - spilled
+
+    def run(self, seconds, step=lambda: None, every=0.01, until=None):
+        """Calls `step` at each interval, until it returns true or the judge decides `until`."""
+        for _ in range(round(seconds / every)):
+            if self.now >= self._due and (found := [d for d in self._pass() if d.action == until]):
+                return found[0]
+            self.now += every
+            stalled_s, reclaims = self._pressure
+            if self.stall_share:
+                self._pressure = Pressure(stalled_s + every * self.stall_share, reclaims + self.reclaiming)
+            if step() is True:
+                break
+        return None
+
+    def decisions(self, *actions):
+        """By default, all that would reach a person."""
+        return [d for d in self.log if d.action in (actions or set(Action) - {Action.NOTE})]
+
+    def _pass(self):
+        self.judge.observe(self.now, Level(self.available, self.swap + self.zram, self.swap), self._pressure)
+        for job in self.jobs:
+            for process in job.members:
+                process.footprint = footprint(process, self.limits.unified)
+                change = process.footprint.minus(self._counted.get(process, Footprint()))
+                self._counted[process] = process.footprint
+                job.growth.add(self.now, change)
+                if change.total:
+                    process.growth.record(self.now, process.growth.latest + change.total)
+        decisions = self.judge.decide(self.now, self.jobs)
+        self.log += decisions
+        self._due = self.now + self.judge.pause_s(self.now)
+        return decisions

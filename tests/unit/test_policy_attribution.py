@@ -1,0 +1,81 @@
+"""The breakdown of RAM, the estimate of touched managed pages, and the series that growth is read from."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.unit.policy_host import SPARK_BYTES, new_process
+from watchdogd.kernel.layout import Account
+from watchdogd.model import Job
+from watchdogd.policy.attribution import breakdown
+from watchdogd.policy.managed import ManagedPages
+from watchdogd.policy.series import Series
+from watchdogd.units import GIB, MIB
+
+FIELDS = [
+    *("MemFree", "AnonPages", "Active(anon)", "Inactive(anon)", "SwapCached", "Shmem", "Cached", "Buffers"),
+    *("KReclaimable", "SUnreclaim", "PageTables", "Hugetlb", "GPUReclaim"),
+]
+sizes = st.integers(0, 64 * GIB)
+
+
+def gpu_process(other=0, resident=0, **account):
+    process = new_process("worker", gpu=True)
+    process.gpu.account, process.gpu.other_bytes, process.gpu.managed_resident = Account(**account), other, resident
+    process.job = Job(process, [process])
+    return process
+
+
+@given(
+    total=st.integers(1, 256 * GIB),
+    fields=st.dictionaries(st.sampled_from(FIELDS), sizes),
+    processes=st.lists(st.builds(gpu_process, sizes, sizes, device=sizes, pinned=sizes, vmm=sizes), max_size=3),
+    unified=st.booleans(),
+    idle=st.none() | sizes,
+)
+def test_the_breakdown_sums_to_memtotal_even_from_figures_that_disagree(total, fields, processes, unified, idle):
+    parts = breakdown(fields | {"MemTotal": total}, processes, unified, idle)
+    assert sum(parts.values()) == total
+    assert min(parts.values()) >= 0
+
+
+def test_m10_what_a_job_left_in_the_driver_shows_as_its_pool():
+    info = {"MemTotal": SPARK_BYTES, "MemFree": SPARK_BYTES - 100 * GIB, "AnonPages": 2 * GIB}
+    parts = breakdown(info, [gpu_process(device=30 * GIB)], True, idle_unnamed=4 * GIB)
+    assert (parts["gpu_device"], parts["driver_pool"], parts["unexplained"]) == (30 * GIB, 64 * GIB, 4 * GIB)
+
+
+def test_m16_a_discrete_devices_memory_is_not_in_the_breakdown():
+    parts = breakdown({"MemTotal": 32 * GIB, "MemFree": 30 * GIB}, [gpu_process(device=80 * GIB, pinned=GIB)], False)
+    assert (parts["gpu_device"], parts["gpu_pinned"], parts["unexplained"]) == (0, GIB, GIB)
+
+
+def test_pages_in_the_swap_cache_are_anonymous():
+    info = {"MemTotal": 8 * GIB, "AnonPages": 5 * GIB, "SwapCached": 2 * GIB, "Inactive(anon)": 6 * GIB}
+    assert breakdown(info, [], True)["anonymous"] == 6 * GIB
+
+
+def touched(processes, **after):
+    before = {"MemTotal": SPARK_BYTES, "MemFree": 50 * GIB, "SwapTotal": 16 * GIB, "SwapFree": 16 * GIB}
+    pages = ManagedPages()
+    pages.update(1000, processes, lambda: before, True)
+    pages.update(1001, processes, lambda: before | after, True)
+    return [process.gpu.managed_resident for process in processes]
+
+
+def test_unexplained_growth_goes_to_the_only_job_with_untouched_managed_pages():
+    assert touched([gpu_process(managed=8 * GIB), gpu_process(device=GIB)], MemFree=47 * GIB) == [3 * GIB, 0]
+    assert touched([gpu_process(managed=GIB)], MemFree=47 * GIB) == [GIB]
+
+
+def test_unexplained_growth_goes_to_nobody_when_it_could_be_anothers_or_zrams():
+    assert touched([gpu_process(managed=8 * GIB), gpu_process(managed=8 * GIB)], MemFree=47 * GIB) == [0, 0]
+    assert touched([gpu_process(managed=8 * GIB)], MemFree=49 * GIB, SwapFree=13 * GIB) == [0]
+
+
+def test_a_series_stays_small_and_within_a_fifth_of_the_truth():
+    series, steps = Series(), 50_000
+    for step in range(steps + 1):
+        series.record(step / 10, step * MIB)
+    assert len(series.times) <= 384
+    for age in (1, 10, 100, 1000, 10_000):
+        assert age * MIB <= series.since((steps - age) / 10) <= 1.2 * age * MIB

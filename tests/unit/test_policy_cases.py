@@ -1,0 +1,232 @@
+"""The memory cases that users have reported, at their real size."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.unit.policy_host import Host
+from watchdogd.policy.fellows import with_fellows
+from watchdogd.policy.gate import Outcome
+from watchdogd.policy.jobs import victims
+from watchdogd.policy.judge import CALM_PAUSE_S, RECENT_S, Action
+from watchdogd.units import GIB, MIB
+
+
+def refused(host, process, size):
+    return lambda: host.allocate(process, size) == Outcome.REFUSE
+
+
+def run_to_the_floor(host, process, bytes_per_s=GIB):
+    return host.run(120, lambda: host.fault(process, bytes_per_s // 100), until=Action.STOP)
+
+
+def test_m2_a_start_up_that_keeps_going_is_warned_and_then_refused():
+    host = Host(29 * GIB, swap=16 * GIB)
+    server = host.job("vllm")
+    host.run(30, refused(host, server, 20 * MIB), every=20 / 3072)
+    assert GIB <= host.available < 1.25 * GIB + 20 * MIB
+    host.run(60)
+    (warning,) = host.decisions()
+    assert (warning.action, warning.job) == (Action.WARN, server.job)
+    assert warning.forecast.bytes_per_s == pytest.approx(3 * GIB, rel=0.1)
+    assert warning.forecast.seconds_left == pytest.approx(2, rel=0.15)
+
+
+@pytest.mark.parametrize("chunk", [20 * MIB, 5 * GIB])
+def test_m3_a_fast_load_that_fits_pages_nobody(chunk):
+    host = Host(110 * GIB)
+    server = host.job("vllm")
+    host.run(100 / 45, refused(host, server, chunk), every=chunk / (45 * GIB))
+    host.run(60)
+    assert host.available == 10 * GIB
+    assert host.decisions() == []
+    assert len(host.decisions(Action.NOTE)) == 1
+
+
+def test_m4_a_server_that_lives_near_the_reserve_gets_one_notice():
+    host, rng = Host(int(116.5 * GIB), swap=16 * GIB), random.Random(4)
+    server = host.job("vllm")
+    host.run(115 / 45, refused(host, server, 256 * MIB), every=0.25 / 45)
+    assert host.available == 1.5 * GIB
+
+    def serve():
+        host.fault(server, host.available - rng.randrange(1536, 1946) * MIB)
+
+    host.run(6 * 3600, serve, every=2)
+    assert [decision.action for decision in host.decisions()] == [Action.WARN]
+    assert host.judge.pause_s(host.now) >= 0.1
+
+
+def test_m5_page_cache_is_not_a_shortage():
+    host = Host(7 * GIB)
+    server = host.job("vllm", device=100 * GIB)
+    assert host.allocate(server, 2 * GIB) == Outcome.ADMIT  # more than the 1.2 GiB that is free
+    host.run(3600, every=1)
+    assert host.log == []
+
+
+def test_m6_a_creeping_batch_job_is_named_and_refused_and_the_servers_still_allocate():
+    host = Host(19 * GIB, swap=16 * GIB)
+    servers = [host.job("server", device=32 * GIB, anonymous=16 * MIB) for _ in range(3)]
+    batch = host.job("batch", anonymous=17 * MIB)
+    host.run(3600, refused(host, batch, 10 * MIB), every=1)
+    assert host.now - 1000 == pytest.approx(1800, rel=0.05)
+    assert {(d.action, d.job) for d in host.decisions()} == {(Action.WARN, batch.job)}
+    assert host.decisions()[0].forecast.seconds_left == pytest.approx(600, rel=0.15)
+    assert [host.allocate(server, 32 * MIB) for server in servers] == [Outcome.ADMIT] * 3
+
+
+def test_m7_the_cache_server_with_the_larger_rss_is_never_the_victim():
+    host = Host(30 * GIB)
+    server = host.job("vllm", device=77 * GIB, anonymous=int(1.8 * GIB))
+    cache = host.job("redis", gpu=False, anonymous=3 * GIB)
+
+    def grow():
+        server.gpu.other_bytes += 10 * MIB
+        host.available -= 10 * MIB
+        host.fault(cache, MIB)
+
+    stop = host.run(60, grow, until=Action.STOP)
+    assert stop.job is server.job
+    assert [job for job, _ in stop.candidates] == [server.job, cache.job]
+    assert host.limits.floor_bytes <= host.available < host.limits.reserve_bytes
+
+
+@pytest.mark.parametrize("swap", [0, 16 * GIB])
+def test_m8_all_the_compilers_go_and_their_server_stays(swap):
+    host = Host(40 * GIB, swap=swap)
+    server = host.job("vllm", device=70 * GIB)
+    compilers = [host.child(server, "cicc") for _ in range(16)]
+    # Each has the CPU for a while, so that most do not grow in the last stretch.
+    turns = itertools.cycle([compiler for compiler in compilers for _ in range(10)])
+    stop = host.run(60, lambda: host.fault(next(turns), int(16 * 5.7 * GIB / 6000)), until=Action.STOP)
+    assert stop.job is server.job
+    assert host.decisions()[0].action == Action.WARN
+    assert host.limits.floor_bytes * 0.9 <= host.available + host.swap < host.limits.reserve_bytes
+
+    caught = victims(stop.job, stop.since, False, lambda _: True)
+    chosen = with_fellows(stop.job, caught, host.now - RECENT_S, host.limits.noise_bytes, lambda _: True)
+    assert len(caught) < 16
+    assert set(chosen) == set(compilers)
+
+
+def test_m9_a_stall_brings_reclaim_and_then_stops_the_grower():
+    host = Host(9 * GIB)
+    host.job("server", device=90 * GIB)
+    grower = host.job("trainer")
+    host.run(20)
+    host.stall_share = 0.5
+    stop = host.run(30, refused(host, grower, MIB // 2), until=Action.STOP)
+    assert [decision.action for decision in host.decisions()] == [Action.RECLAIM, Action.STOP]
+    assert (stop.job, stop.stalled) == (grower.job, True)
+    assert host.available > 8 * GIB
+
+
+def test_m9_a_call_that_is_stuck_in_the_stall_counts_as_growth():
+    host = Host(20 * GIB)
+    grower = host.job("trainer")
+    grower.gpu.account = grower.gpu.account._replace(in_flight=16 * GIB)
+    host.stall_share = 0.5
+
+    def take_pages():
+        host.available -= 4 * MIB
+
+    assert host.run(30, take_pages, until=Action.STOP).job is grower.job
+
+
+@pytest.mark.parametrize("relief", ["reclaim cures it", "one cgroup thrashes", "the load had ended"])
+def test_m9_a_stall_that_is_not_the_growers_doing_stops_nobody(relief):
+    host = Host(12 * GIB)
+    grower = host.job("trainer")
+    host.run(3, refused(host, grower, 10 * MIB))
+    host.run(5)
+    host.stall_share, host.reclaiming = 0.5, relief != "one cgroup thrashes"
+    step = refused(host, grower, 0 if relief == "the load had ended" else MIB // 4)
+    reclaim = host.run(20, step, until=Action.RECLAIM)
+    assert bool(reclaim) == host.reclaiming
+    host.stall_share *= relief != "reclaim cures it"
+    assert host.run(40, step, until=Action.STOP) is None
+
+
+def test_m10_the_pool_is_reclaimed_before_a_refusal_and_a_kill_that_frees_nothing_is_the_last():
+    host = Host(2 * GIB)
+    neighbour, culprit = host.job("server", device=40 * GIB), host.job("trainer", device=64 * GIB)
+    assert run_to_the_floor(host, culprit).job is culprit.job
+    host.judge.acted(host.now)
+    host.jobs.remove(culprit.job)
+    host.available = host.limits.floor_bytes - 10 * MIB
+    assert host.run(60, lambda: host.fault(neighbour, 1024), until=Action.STOP) is None
+
+    assert host.allocate(neighbour, 8 * GIB, reclaimable=64 * GIB, pooled=64 * GIB) == Outcome.RECLAIM
+    assert host.allocate(neighbour, 80 * GIB, reclaimable=64 * GIB, pooled=64 * GIB) == Outcome.REFUSE
+
+
+def test_m15_thresholds_scale_to_a_small_board_and_zram_is_not_room():
+    host = Host(3 * GIB, total=8 * GIB, zram=4 * GIB)
+    limits = host.limits
+    assert (limits.reserve_bytes, limits.floor_bytes) == (8 * GIB // 40, 8 * GIB // 80)
+    job = host.job("detector")
+    assert run_to_the_floor(host, job, 200 * MIB).job is job.job
+    assert [decision.action for decision in host.decisions()] == [Action.WARN, Action.STOP]
+    assert limits.floor_bytes <= host.available < limits.reserve_bytes
+
+
+def test_m16_a_discrete_gpu_is_filled_freely_and_only_pinned_memory_counts():
+    host = Host(28 * GIB, total=32 * GIB, unified=False)
+    trainer = host.job("trainer")
+    host.run(8, refused(host, trainer, GIB), every=0.1)
+    assert (trainer.gpu_bytes, trainer.job.host_bytes, host.log) == (80 * GIB, 0, [])
+    assert host.allocate(trainer, 30 * GIB, "pinned") == Outcome.REFUSE
+    assert not host.limits.may_stop
+
+
+@pytest.mark.parametrize("neighbour_grows", [False, True])
+def test_m18_no_second_victim_while_the_first_lingers_unless_it_grows_itself(neighbour_grows):
+    host = Host(4 * GIB)
+    neighbour, culprit = host.job("server", device=40 * GIB), host.job("trainer")
+    host.run(1, lambda: host.fault(neighbour, 10 * MIB))
+    assert run_to_the_floor(host, culprit).job is culprit.job
+    host.judge.acted(host.now)
+    second = host.run(20, lambda: host.fault(neighbour, MIB * neighbour_grows), until=Action.STOP)
+    assert (second and second.job) == (neighbour.job if neighbour_grows else None)
+
+
+def test_a_load_that_landed_at_the_reserve_is_not_blamed_for_a_later_fall():
+    host = Host(101 * GIB)
+    server, culprit = host.job("server"), host.job("trainer")
+    host.run(1)
+    assert host.allocate(server, 100 * GIB) == Outcome.ADMIT
+    host.run(0.1)
+    assert run_to_the_floor(host, culprit).job is culprit.job
+
+
+def test_a_fall_that_no_job_explains_is_reported_and_then_left_alone():
+    host = Host(2 * GIB)
+    host.job("server", device=100 * GIB)
+    host.run(1)
+    host.available = 300 * MIB
+    host.run(3600, every=0.5)
+    assert [decision.action for decision in host.decisions()] == [Action.UNEXPLAINED]
+
+
+def test_with_no_gate_a_call_in_flight_is_blamed_before_it_returns():
+    host = Host(20 * GIB)
+    host.judge.gated = False
+    culprit = host.job("trainer")
+    culprit.gpu.account = culprit.gpu.account._replace(in_flight=400 * GIB)
+
+    def take_pages():
+        host.available -= 30 * MIB
+
+    assert host.run(7, take_pages, until=Action.STOP).job is culprit.job
+
+
+@pytest.mark.parametrize("bytes_per_s", [10 * MIB, GIB, 8 * GIB])
+def test_the_loop_sleeps_when_calm_and_still_reaches_the_floor_first(bytes_per_s):
+    host = Host(10 * GIB if bytes_per_s >= GIB else GIB)
+    culprit = host.job("trainer")
+    host.run(60, every=0.1)
+    assert host.judge.pause_s(host.now) == (CALM_PAUSE_S if bytes_per_s >= GIB else 0.1)
+    assert run_to_the_floor(host, culprit, bytes_per_s)
+    assert host.available >= host.limits.floor_bytes
