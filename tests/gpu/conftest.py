@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.gpu.machine import Machine, why_no_cuda_torch, why_no_gpu
+from tests.gpu.machine import Machine, why_no_gpu, why_no_torch
 from tests.live.rig import why_no_probes
 
 
@@ -30,7 +30,7 @@ def machine(request):
 
 @pytest.fixture
 def cuda_torch(machine):
-    skip_for(not machine.simulated and why_no_cuda_torch())
+    skip_for(why_no_torch("cpu" if machine.simulated else "cuda"))
 
 
 @pytest.fixture

@@ -57,9 +57,9 @@ def why_no_gpu():
 
 
 @functools.cache
-def why_no_cuda_torch():
-    error = _last_error("import torch; torch.ones(1, device='cuda')")
-    return error and f"torch cannot use the GPU: {error}. Set PYTHON to an interpreter whose torch can"
+def why_no_torch(device):
+    error = _last_error(f"import torch; torch.ones(1, device={device!r})")
+    return error and f"torch cannot use {device}: {error}. Set PYTHON to an interpreter whose torch can"
 
 
 class Machine(Rig):

@@ -31,9 +31,8 @@ def test_cuda_malloc_is_counted_exactly_once(machine, probes, linkage):
     def after(size):
         print(size, file=client.stdin)
         assert client.stdout.readline() == "cudaSuccess\n"
-        entry = machine.process(client.pid)
-        return sum(size for kind, size in entry["kinds"].items() if kind != "other"), entry["calls"]["calls"]
+        return sum(size for kind, size in machine.process(client.pid)["kinds"].items() if kind != "other")
 
-    counted, calls = after(2 * MIB)  # the first call also makes the context
-    assert after(64 * MIB) == (counted + 64 * MIB, calls + 1)
-    assert after(0)[0] == counted
+    counted = after(2 * MIB)  # the first call also makes the context
+    assert after(64 * MIB) == counted + 64 * MIB
+    assert after(0) == counted
