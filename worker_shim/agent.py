@@ -23,9 +23,7 @@ _DAEMON_ANSWER_S = 2.0
 
 
 class Agent:
-    def __init__(
-        self, runtime_dir: str, trigger: Trigger | None, rescue: Rescue, on_tick: Callable[[], None]
-    ) -> None:
+    def __init__(self, runtime_dir: str, trigger: Trigger | None, rescue: Rescue, on_tick: Callable[[], None]) -> None:
         self._link = Link(runtime_dir)
         self._trigger = trigger
         self._rescue = rescue

@@ -52,9 +52,7 @@ class _Shim:
             self._agent.start()
         if settings.stats_dir:
             with guarded("TORCH_MEM_STATS_DIR"):
-                self._stats = StatsFile(
-                    settings.stats_dir, settings.stats_interval_s, lambda: self.torch.device
-                )
+                self._stats = StatsFile(settings.stats_dir, settings.stats_interval_s, lambda: self.torch.device)
                 self._stats.start()
 
     def _after_fork(self) -> None:

@@ -26,9 +26,7 @@ class _Finder:
         self._callback = callback
         self._is_searching = False
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True  # Other hooks of this kind ask every finder too.

@@ -37,9 +37,7 @@ class Settings:
     def from_environment(cls) -> Settings:
         return cls(
             runtime_dir=_read("GPU_WATCHDOGD_RUNTIME_DIR", os.path.abspath, "/run/gpu-watchdogd", "a folder"),
-            signum=_read(
-                "GPU_WATCHDOGD_SIGNAL", _signal, signal.SIGUSR1.value, "a spare signal such as USR2, or none"
-            ),
+            signum=_read("GPU_WATCHDOGD_SIGNAL", _signal, signal.SIGUSR1.value, "a spare signal such as USR2, or none"),
             fraction=_read("TORCH_MEM_FRACTION", _fraction, None, "a number above 0 and at most 1"),
             trace_dir=_read("TORCH_MEM_TRACE_DIR", _folder, None, "a writable folder"),
             trace_entries=_read("TORCH_MEM_TRACE_ENTRIES", _count, 100_000, "a whole number above 0"),

@@ -47,9 +47,7 @@ class StatsFile:
         candidates = [index for index in torch_state.devices_in_use() if chosen in (None, index)]
         if not candidates:
             return False
-        own = max(
-            map(torch_state.device_counters, candidates), key=lambda c: (c["reserved"], c["max_reserved"])
-        )
+        own = max(map(torch_state.device_counters, candidates), key=lambda c: (c["reserved"], c["max_reserved"]))
         free, total = torch_state.torch().cuda.mem_get_info(own["device"])
         sample = {
             "pid": os.getpid(),

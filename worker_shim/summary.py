@@ -70,11 +70,7 @@ def _attribute(block: dict[str, Any], sites: dict[tuple[str, int, str], _Site], 
 
 @lru_cache(maxsize=1024)
 def _is_application(path: str, torch_dir: str) -> bool:
-    if (
-        not path
-        or path.endswith(_NATIVE_SUFFIXES)
-        or path.startswith(("<frozen ", torch_dir + os.sep, _SHIM))
-    ):
+    if not path or path.endswith(_NATIVE_SUFFIXES) or path.startswith(("<frozen ", torch_dir + os.sep, _SHIM)):
         return False
     if path.startswith(_STDLIB):
         return path[len(_STDLIB) :].startswith(("site-packages", "dist-packages"))
