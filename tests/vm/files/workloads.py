@@ -1,0 +1,140 @@
+"""The guest's jobs, run as `workloads.py NAME [NUMBER...]`. Each prints how its work ended, and then answers pings."""
+
+import mmap
+import os
+import select
+import subprocess
+import sys
+import time
+
+from watchdogd.demo.cuda import Cuda, CudaError
+
+MIB = 1 << 20
+COMPILER = """
+import sys, time
+print(flush=True); sys.stdin.readline(); trees = []
+for _ in range(200):
+    trees.append(b"x" * (1 << 20)); time.sleep(0.04)
+sys.stdin.readline()
+"""
+
+
+def left_share():
+    with open("/proc/meminfo") as file:
+        total, _, available = (int(next(file).split()[1]) for _ in range(3))
+    return available / total
+
+
+def load_until(cuda, share):
+    while (left := left_share()) > share:
+        cuda.alloc(32 * MIB if left > share + 0.05 else MIB)
+
+
+def database(_, mib):
+    return b"x" * (mib * MIB)
+
+
+def hoarder(_, mib):
+    return [b"x" * MIB for _ in range(mib)]
+
+
+def server(cuda, mib):
+    cuda.alloc(mib * MIB)
+
+
+def one_call(cuda):
+    cuda.alloc(400 * 10**9)
+
+
+def burst(cuda):
+    while True:
+        cuda.alloc(16 * MIB)
+
+
+def chunks(cuda):
+    address = cuda.reserve(1 << 36)
+    while True:
+        cuda.map(address, 2 * MIB, cuda.create(2 * MIB))
+        address += 2 * MIB
+
+
+def leak(cuda):
+    load_until(cuda, 0.12)
+    while True:
+        cuda.alloc(MIB // 2)
+        time.sleep(0.05)
+
+
+def compilers(cuda):
+    cuda.alloc(32 * MIB)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    children = [subprocess.Popen([sys.executable, "-S", "-c", COMPILER], **pipes) for _ in range(8)]
+    for child in children:
+        child.stdout.readline()
+    for child in children:
+        child.stdin.write(b"\n")
+    for child in children:
+        child.wait()
+
+
+def managed(cuda):
+    address = cuda.managed(1 << 36)
+    while True:
+        cuda.touch(address, 2 * MIB)
+        address += 2 * MIB
+        time.sleep(0.01)
+
+
+def fast_load(cuda):
+    load_until(cuda, 0.08)
+
+
+def full_server(cuda):
+    load_until(cuda, 0.04)
+    for _ in range(100):
+        cuda.free(cuda.alloc(MIB // 4))
+        time.sleep(0.05)
+
+
+def thrasher(cuda, mib):
+    """Leaves too little page cache for the file that it reads again and again, and goes on allocating."""
+    load_until(cuda, 0.15)
+    with open("/home/worker/dataset", "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        data.madvise(mmap.MADV_RANDOM)
+        due = 0
+        while True:
+            for offset in range(0, mib * MIB, mmap.PAGESIZE):
+                if not data[offset] and time.monotonic() > due:
+                    due = time.monotonic() + 1
+                    cuda.alloc(MIB // 2)
+
+
+def serve():
+    """Takes a few fresh pages all the time, as any live service does."""
+    while True:
+        if not select.select([sys.stdin], [], [], 0.25)[0]:
+            with mmap.mmap(-1, MIB // 16, mmap.MAP_PRIVATE) as scratch:
+                scratch.write(bytes(MIB // 16))
+        elif sys.stdin.readline():
+            print("alive", flush=True)
+        else:
+            return
+
+
+def main(name, *numbers):
+    cuda = None
+    if name != "database":
+        cuda = Cuda()
+        cuda.init()
+    print("pid", os.getpid(), flush=True)
+    try:
+        kept = globals()[name](cuda, *map(int, numbers))
+        print("outcome done", flush=True)
+    except CudaError as error:
+        kept = print("outcome error", error.code, flush=True)
+    serve()
+    return kept
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
