@@ -1,28 +1,154 @@
-"""The flight recorder's place in the daemon."""
+"""The flight recorder's place in the daemon: when to sample, and when to sync."""
 
+import math
+import time
+from collections import deque
+from pathlib import Path
 from typing import Any
 
 from watchdogd.daemon.cases import Cases
 from watchdogd.daemon.context import Context
+from watchdogd.daemon.coroner import Coroner
+from watchdogd.daemon.last_dump import LastDump
+from watchdogd.daemon.sampling import take_sample
+from watchdogd.daemon.vitals import Vitals
+from watchdogd.evidence.history import history_dir
+from watchdogd.evidence.recorder import Recorder
+from watchdogd.evidence.samples import Call, Sample
 from watchdogd.kernel.layout import Hold
+from watchdogd.loop import Workers
+from watchdogd.policy.danger import Danger
+from watchdogd.policy.judge import CALM_PAUSE_S
+
+DANGER_EVERY_S = 0.2
+CHANGING_EVERY_S = 1.0
+_CALLS_PER_SAMPLE = 8
+# What is kept for a disk that does not answer. The oldest go first.
+_BACKLOG = 64
 
 
 class BlackBox:
     def __init__(self, context: Context, cases: Cases) -> None:
         self._context, self._cases = context, cases
+        config = context.config
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
+        self._recorder = Recorder(config.state_dir, boot_id, config.recorder_max_size.of(context.host.total))
+        self._writer = Workers(context.loop, "recorder", backlog=1)
+        self._coroner: Coroner | None = Coroner(context, cases, boot_id)
+        self._vitals = Vitals(context.loop, config.proc_root.parent / "sys", self._vitals_changed)
+        self._last_dump = LastDump(context, cases)
+        self._danger = Danger()
+        self._in_danger = self._recording = False
+        self._unwritten: deque[tuple[Sample, bool]] = deque(maxlen=_BACKLOG)
+        self._calls: list[tuple[Hold, int]] = []  # each with what was available before it
+        self._levels: deque[tuple[float, int]] = deque(maxlen=16)
+        self._sampled_at = -math.inf
+        self._sampled = (0, 0, 0)
+        self._synced_time: float | None = None
+        self._failure: str | None = None
 
     def start(self) -> None:
         """Once, just before the daemon reports ready."""
+        self._vitals.start()
 
     def update(self, now: float) -> float:
         """On every pass. Returns how soon it wants the next."""
-        return 1.0
+        context, watchdog = self._context, self._vitals.watchdog
+        self._levels.append((now, context.judge.level.available))
+        in_flight = context.ledger.shared.host_in_flight if context.ledger else 0
+        was_in_danger, occasion = self._in_danger, self._last_dump.occasion(now, watchdog)
+        self._in_danger = self._danger.is_near(now, context.judge, in_flight)
+        self._in_danger |= bool(watchdog and watchdog.reset_is_near)
+        if context.config.recorder != self._recording:
+            self._recording = context.config.recorder
+            self._record(now, "start" if self._recording else "stop")
+        elif self._recording and (occasion or self._in_danger > was_in_danger or self._is_due(now)):
+            self._record(now, "reset" if occasion == "reset" else "")
+        if occasion:
+            self._last_dump.take(now, occasion)
+        return max(0, self._sampled_at + DANGER_EVERY_S - now) if self._in_danger and self._recording else CALM_PAUSE_S
 
     def large_call(self, call: Hold) -> None:
         """An allocation of at least shared.large_bytes has begun."""
+        if self._recording:
+            before = (available for at, available in reversed(self._levels) if at * 1e9 <= call.time_ns)
+            self._calls.append((call, next(before, self._levels[0][1])))
+            if len(self._calls) > 8 * _CALLS_PER_SAMPLE:
+                self._sift_calls()
 
     def report(self) -> dict[str, Any]:
-        return {}
+        watchdog, temperature = self._vitals.watchdog, self._vitals.temperature
+        return {
+            "enabled": self._recording,
+            "danger": self._in_danger,
+            "synced_time": self._synced_time,
+            "temperature_c": temperature.celsius if temperature else None,
+            "watchdog": watchdog and {key: getattr(watchdog, key) for key in ("name", "armed", "timeout_s", "left_s")},
+            "dump_deadline_s": self._cases.dump_deadline_s,
+        }
 
     def close(self) -> None:
         """At a clean exit."""
+        if self._recording:
+            self._record(time.monotonic(), "stop")
+            self._writer.drain(5)
+
+    def _vitals_changed(self) -> None:
+        watchdog = self._vitals.watchdog
+        self._last_dump.fit(watchdog)
+        if coroner := self._coroner:
+            self._coroner = None
+            coroner.examine(by_watchdog=bool(watchdog and watchdog.caused_boot))
+        if watchdog and watchdog.reset_is_near:
+            self.update(time.monotonic())
+
+    def _outline(self) -> tuple[int, int, int]:
+        processes = self._context.tracker.gpu_processes
+        return len(processes), sum(process.gpu_bytes for process in processes), self._context.judge.level.available
+
+    def _is_due(self, now: float) -> bool:
+        age_s = now - self._sampled_at
+        if self._in_danger or age_s >= self._recorder.calm_every_s:
+            return age_s >= DANGER_EVERY_S
+        if age_s < CHANGING_EVERY_S:
+            return False
+        noise = self._context.limits.noise_bytes
+        steps = zip(self._outline(), self._sampled, (1, noise, 16 * noise), strict=True)
+        return any(abs(current - earlier) >= step for current, earlier, step in steps)
+
+    def _sift_calls(self) -> list[Call]:
+        """Keeps those in flight, the largest first, and the latest of the rest."""
+        ledger = self._context.ledger
+        flying = [entry for entry in self._calls if ledger and ledger.is_in_flight(entry[0])]
+        landed = [entry for entry in self._calls if entry not in flying][-_CALLS_PER_SAMPLE:]
+        self._calls = landed + sorted(flying, key=lambda entry: -entry[0].size)[:_CALLS_PER_SAMPLE]
+        return [
+            Call(hold.time_ns / 1e9, hold.pid, hold.size, hold.host_size, available, index >= len(landed))
+            for index, (hold, available) in enumerate(self._calls)
+        ]
+
+    def _record(self, now: float, event: str) -> None:
+        sample, temperature = take_sample(self._context, now), self._vitals.temperature
+        sample.event, sample.danger, sample.calls = event, self._in_danger, self._sift_calls()
+        self._calls = [entry for entry, call in zip(self._calls, sample.calls, strict=True) if call.in_flight]
+        if temperature:
+            sample.temperature_c, sample.critical_c = temperature
+        self._sampled_at, self._sampled = now, self._outline()
+        self._unwritten.append((sample, bool(event or sample.danger or (temperature and temperature.hot))))
+        self._writer.submit(self._write)  # refused only when another waits, which will take this sample too
+
+    def _write(self) -> None:
+        batch = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        if not batch:
+            return
+        sync, failure = any(urgent for _, urgent in batch), None
+        try:
+            self._recorder.write([sample for sample, _ in batch], sync)
+            if sync:
+                self._synced_time = batch[-1][0].time
+        except OSError as error:
+            folder = history_dir(self._context.config.state_dir)
+            failure = f"Cannot write to {folder} ({error.strerror}), so no history is kept. Check the disk."
+        if failure != self._failure:
+            self._failure = failure
+            self._context.loop.post(lambda: self._context.alerts.degraded("recorder", failure))

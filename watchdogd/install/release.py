@@ -19,7 +19,7 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: gpu-watchdogd\nRoot-Is-Purelib: true\nT
 
 def distribution() -> importlib.metadata.Distribution:
     remedy = "Install the project with pip, and run that copy."
-    if not all(map(os.path.exists, (shipped(f"{NAME}.service"), f"{watchdogd.ARCH_DIR}/ledger.bpf.o"))):
+    if not (shipped(f"{NAME}.service").exists() and Path(watchdogd.ARCH_DIR, "ledger.bpf.o").exists()):
         raise WatchdogError(f"this copy has no unit, or no probes for {os.uname().machine}", remedy)
     try:
         return importlib.metadata.distribution(NAME)

@@ -1,0 +1,111 @@
+"""Prints as it reads, so a week takes no more memory than an hour."""
+
+import argparse
+import csv
+import datetime
+import itertools
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from watchdogd.cli.incidents import add_since, moment
+from watchdogd.cli.options import pid, typed
+from watchdogd.cli.render import clock
+from watchdogd.config import Config
+from watchdogd.evidence import history
+from watchdogd.evidence.samples import FORMAT_VERSION, PARTS, Sample
+from watchdogd.text import printable
+from watchdogd.units import format_size
+
+_HOST_COLUMNS = ("available_bytes", "swap_free_bytes", "stall_share", "temperature_c", "danger", "event")
+_PROCESS_COLUMNS = ("pid", "name", "job", "gpu_bytes", "host_bytes", "in_flight_bytes")
+_EVENTS = {"start": "daemon started", "stop": "daemon stopped", "reset": "watchdog reset near"}
+_ROW = "{:<19}  {:>10}  {:>5}  {:>6}  {:>10}  {}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_since(parser, "1h")
+    parser.add_argument("--until", metavar="TIME", type=typed(moment), default=math.inf, help="Up to this time.")
+    parser.add_argument("--pid", type=pid, help="Only this process, or the job that it leads.")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="Print JSON.")
+    form.add_argument("--csv", action="store_true", help="Print CSV, with a row for each process in each record.")
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    if unread := sum(segment.version != FORMAT_VERSION for segment in history.segments(config.state_dir)):
+        print(f"Skipped {unread} files that another release wrote in another format.", file=sys.stderr)
+    series = history.read(config.state_dir, arguments.since, arguments.until)
+    if arguments.pid:
+        series = _only(arguments.pid, series)
+    if arguments.json:
+        _print_json(series)
+    elif arguments.csv:
+        _print_csv(series)
+    elif first := next(series, None):
+        print_series(itertools.chain([first], series))
+    else:
+        whose = f" of PID {arguments.pid}" if arguments.pid else ""
+        print(f"No records{whose} in {config.state_dir} for that time. Try an earlier --since.", file=sys.stderr)
+
+
+def print_series(series: Iterable[Sample]) -> None:
+    print(_ROW.format("TIME", "AVAILABLE", "STALL", "TEMP", "GPU", "LARGEST"))
+    for sample in series:
+        stall = "-" if sample.stall_share is None else f"{sample.stall_share:.0%}"
+        temperature = "-" if sample.temperature_c is None else f"{sample.temperature_c:.0f} °C"
+        gpu = format_size(sum(process.gpu_bytes for process in sample.processes))
+        notes = [f"{p.name} ({p.pid}) {format_size(max(p.gpu_bytes, p.host_bytes))}" for p in sample.processes[:2]]
+        notes += [f"{call.pid} is allocating {format_size(call.size_bytes)}" for call in sample.calls if call.in_flight]
+        notes += [_EVENTS.get(sample.event, sample.event)] * bool(sample.event)
+        cells = (clock(sample.time), format_size(sample.available_bytes), stall, temperature, gpu)
+        print(_ROW.format(*cells, printable(", ".join(notes))).rstrip())
+
+
+def as_json(sample: Sample) -> dict[str, Any]:
+    record = msgspec.structs.asdict(sample)
+    del record["parts"]
+    for name in ("jobs", "processes", "calls"):
+        record[name] = list(map(msgspec.structs.asdict, record[name]))
+    return record | {"total_bytes": sample.total_bytes, "breakdown": sample.breakdown}
+
+
+def _only(wanted: int, series: Iterable[Sample]) -> Iterator[Sample]:
+    for sample in series:
+        sample.processes = [process for process in sample.processes if wanted in (process.pid, process.job)]
+        related = {wanted, *(number for process in sample.processes for number in (process.pid, process.job))}
+        sample.jobs = [job for job in sample.jobs if job.pid in related]
+        sample.calls = [call for call in sample.calls if call.pid in related]
+        if sample.processes or sample.jobs or sample.calls:
+            yield sample
+
+
+def _print_json(series: Iterable[Sample]) -> None:
+    write, separator = sys.stdout.buffer.write, b"\n"
+    write(b"[")
+    for sample in series:
+        write(separator + msgspec.json.encode(as_json(sample)))
+        separator = b",\n"
+    write(b"\n]\n")
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that looks like a formula."""
+    name = printable(name)
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def _print_csv(series: Iterable[Sample]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["time", *_HOST_COLUMNS, *(f"{part}_bytes" for part in PARTS), *_PROCESS_COLUMNS])
+    for sample in series:
+        when = datetime.datetime.fromtimestamp(sample.time, datetime.timezone.utc).isoformat(timespec="milliseconds")
+        host = [when, *(getattr(sample, name) for name in _HOST_COLUMNS), *map(sample.breakdown.get, PARTS)]
+        for p in sample.processes:
+            in_flight = sum(call.size_bytes for call in sample.calls if call.in_flight and call.pid == p.pid)
+            writer.writerow([*host, p.pid, _as_text(p.name), p.job, p.gpu_bytes, p.host_bytes, in_flight])
+        if not sample.processes:
+            writer.writerow([*host, *[None] * len(_PROCESS_COLUMNS)])

@@ -1,0 +1,99 @@
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from watchdogd.cli import history
+from watchdogd.cli.incidents import as_json, readable
+from watchdogd.cli.options import add_json
+from watchdogd.cli.render import breakdown_rows, clock, print_json, print_table
+from watchdogd.cli.show import find
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.evidence.artefacts import text_artefacts
+from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.postmortem import KERNEL_LOG, last_minutes
+from watchdogd.evidence.samples import Call, Sample
+from watchdogd.evidence.shim_dump import STACKS
+from watchdogd.text import printable
+from watchdogd.units import format_duration, format_size
+
+_SECONDS_BEFORE_THE_END = (600, 300, 120, 60, 30, 15, 10, 5, 3, 2, 1, 0)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", nargs="?", help="Default: the latest.")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    incident = _find(config.state_dir, arguments.id)
+    folder = incidents.incidents_dir(config.state_dir) / incident.id
+    series, details = last_minutes(folder), incident.details
+    if arguments.json:
+        return print_json(as_json(config.state_dir, incident) | {"samples": list(map(history.as_json, series))})
+    print(f"Post-mortem {incident.id}, verdict: {details['verdict']}\n\n{printable(incident.story())}\n")
+    if series:
+        history.print_series(_highlights(series))
+        print()
+        _print_calls(series)
+    if growers := details["growers"]:
+        sizes = ("grown_bytes", "host_bytes", "gpu_bytes")
+        rows = ((job["pid"], job["name"], job["uid"], *(format_size(job[size]) for size in sizes)) for job in growers)
+        print_table((">JOB", "NAME", ">UID", ">GREW BY", ">TO", ">GPU"), rows)
+        print()
+    print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(incident.host["breakdown"]))
+    _print_texts(folder, incident)
+    print(f"\nEvidence: {folder}")
+    return None
+
+
+def _find(state_dir: Path, wanted: str | None) -> Incident:
+    if wanted is not None:
+        if (incident := find(state_dir, wanted)).kind != "postmortem":
+            raise WatchdogError(f"incident {wanted} is not a post-mortem", f"`gpu-watchdogd show {wanted}` prints it.")
+        return incident
+    if latest := next((incident for incident in readable(state_dir) if incident.kind == "postmortem"), None):
+        return latest
+    if os.geteuid():
+        raise WatchdogError(f"no post-mortem that this user may read in {state_dir}", "Run as root.")
+    raise WatchdogError(f"no post-mortem in {state_dir}", "No unclean end has been recorded there.")
+
+
+def _highlights(series: Sequence[Sample]) -> list[Sample]:
+    end_s = series[-1].uptime_s
+    chosen = (min(series, key=lambda s: abs(end_s - s.uptime_s - age_s)) for age_s in _SECONDS_BEFORE_THE_END)
+    return list({sample.uptime_s: sample for sample in chosen}.values())
+
+
+def _print_calls(series: Sequence[Sample]) -> None:
+    calls = {(call.uptime_s, call.pid): call for sample in series for call in sample.calls}
+    end_s = series[-1].uptime_s
+    rows = [
+        (format_duration(max(0, end_s - c.uptime_s)), c.pid, format_size(c.size_bytes), _state(c, series[-1]))
+        for _, c in sorted(calls.items())[-5:]
+    ]
+    if rows:
+        print_table((">BEFORE THE END", ">PID", ">ALLOCATION", "STATE"), rows)
+        print()
+
+
+def _state(call: Call, last: Sample) -> str:
+    return "in flight" if call.in_flight and call in last.calls else "returned"
+
+
+def _print_texts(folder: Path, incident: Incident) -> None:
+    texts, details = text_artefacts(folder, incident), incident.details
+    reasons = {artefact.name: printable(artefact.reason) for artefact in incident.artefacts}
+    if STACKS in texts:
+        origin = f"PID {details['stack_pid']} at {clock(details['stack_time'])}, incident {details['stack_incident']}"
+        print(f"\nThe last stack ({origin}):\n{texts[STACKS].rstrip()}")
+    else:
+        print(f"\nNo stack: {reasons.get(STACKS) or 'its file is gone'}.")
+    if KERNEL_LOG in texts:
+        print(f"\nThe kernel's log:\n{texts[KERNEL_LOG].rstrip()}")
+    else:
+        print(f"\nNo kernel log: {reasons.get(KERNEL_LOG) or 'its file is gone'}.")
+    if count := details["kernel_lines"].get("no_memory"):
+        print(f"NV_ERR_NO_MEMORY lines: {count}. Healthy start-ups log them too, so they have no part in the verdict.")
