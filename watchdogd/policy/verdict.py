@@ -79,7 +79,10 @@ def _condition(samples: Sequence[Sample]) -> tuple[str, str]:
     low, room = last.available_bytes < last.warn_bytes, last.available_bytes - last.reserve_bytes
     for span_s in (1, LINGER_S):
         fall, took_s = _fall(samples, span_s)
-        if last.danger and fall > _noise_bytes(last) and (low or fall * HORIZON_S > room * took_s):
+        lately = _fall(samples, span_s / 4)[0]
+        # Growth that has ended is no trend, and with room to spare nor is one step.
+        trend = last.danger and fall > _noise_bytes(last) and lately > fall / 16
+        if trend and (low or (fall - lately > fall / 8 and fall * HORIZON_S > room * took_s)):
             rate = format_size(fall / max(took_s, 0.001))
             return "falling", f"Memory was running out: {level}, and that was falling by {rate}/s."
     if low:
