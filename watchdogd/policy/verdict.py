@@ -77,7 +77,7 @@ def _condition(samples: Sequence[Sample]) -> tuple[str, str]:
     if _is_short(last):
         return "exhausted", f"The host ran out of memory: {level}{', and it was stalling in reclaim' * last.stalled}."
     low, room = last.available_bytes < last.warn_bytes, last.available_bytes - last.reserve_bytes
-    for span_s in (1, LINGER_S):
+    for span_s in (1, 5, LINGER_S):
         fall, took_s = _fall(samples, span_s)
         lately = _fall(samples, span_s / 4)[0]
         # Growth that has ended is no trend, and with room to spare nor is one step.
