@@ -90,6 +90,7 @@ def test_m7_the_cache_server_with_the_larger_rss_is_never_the_victim():
     stop = host.run(60, grow, until=Action.STOP)
     assert stop.job is server.job
     assert [job for job, _ in stop.candidates] == [server.job, cache.job]
+    assert {decision.job for decision in host.decisions()} == {server.job}
     assert host.limits.floor_bytes <= host.available < host.limits.reserve_bytes
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import installed_image
-from tests.vm.scene import AS_WORKER, OURS, WORKLOADS, Stage
+from tests.vm.scene import AS_WORKER, GPU, OURS, WORKLOADS, Stage, wait_for
 
 MIB = 1 << 20
 
@@ -121,3 +121,35 @@ def test_m9_a_stall_with_memory_available_stops_the_grower(stage):
         assert incident["host"]["available_bytes"] > 2 * incident["host"]["reserve_bytes"]
         assert "Reclaimed" in scene.journal()
         scene.assert_unharmed()
+
+
+@pytest.mark.parametrize("library", [f"{GPU}/lib", "/opt/compat"], ids=["hosts_libcuda", "own_libcuda"])
+def test_a_contained_worker_is_attributed_once_dumped_refused_and_reaped(stage, configure, library):
+    configure("reap.orphan_grace = '2s'")
+    guest, files = stage.guest, WORKLOADS.rpartition("/")[0]
+    guest.run(f"modprobe overlay && mkdir -p /opt/compat && cp {GPU}/lib/libcuda.so.1 /opt/compat/")
+    with stage.scene() as scene:
+        container = guest.start(f"LD_LIBRARY_PATH={library} bash {files}/container.sh python {files}/contained.py")
+        inner_pid = container.expect(r"^worker (\d+)$")[1]
+        wait_for(lambda: f"{library}/libcuda.so.1" in stage.status()["probes"]["libraries"], "the library's probes")
+        pid = int(guest.run("pgrep -f 'import spawn_[m]ain'").stdout)
+        facts = guest.run(f"cat /proc/{pid}/{{status,uid_map}}; stat -fc %T /proc/{pid}/root{library}").stdout
+        assert f"NSpid:\t{pid}\t{inner_pid}\n" in facts and "Seccomp:\t2" in facts
+        assert facts.split()[-4:] == ["0", "1000", "1", "overlayfs"]
+
+        container.write(f"{64 * MIB}\n{400 * 10**9}\n")
+        assert [container.expect(r"^result (\d+)$")[1] for _ in range(2)] == ["0", "2"]
+        (entry,) = (process for process in stage.status()["processes"] if process["pid"] == pid)
+        assert (entry["gpu_bytes"], entry["kinds"]["device"], entry["shim"]) == (64 * MIB, 64 * MIB, True)
+        refusal = scene.incident("refused")
+        assert (refusal["pid"], refusal["line"]["function"]) == (pid, "work")
+
+        guest.run(f"/usr/local/bin/{OURS} snapshot {pid}")
+        snapshot = scene.incident("snapshot")
+        assert snapshot["pid"] == pid and " in work\n" in scene.artefact(snapshot, "stacks.txt")
+
+        guest.run(f"kill -9 $(ps -o ppid= {pid})")
+        assert pid in scene.incident("orphan", "ended")["details"]["ended"]
+        assert container.status is None
+        scene.assert_unharmed()
+        container.kill(group=True)

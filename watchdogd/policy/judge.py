@@ -18,6 +18,7 @@ STALL_WINDOW_S = 10.0
 RECLAIM_TAKES_S = 5.0
 RECENT_S = 30.0
 EPISODE_S = 600.0
+_LULL_S = 2.0
 CALM_PAUSE_S = 1.0
 SHORTEST_PAUSE_S = 0.004
 # Close to the floor. A host that has been flat for a while may stay there for weeks, and must stay cheap.
@@ -132,6 +133,8 @@ class Judge:
         outlook = forecast(now, job, self.level, limits)
         if not outlook or outlook.seconds_left > limits.warn_horizon_s:
             return None
+        if 4 * outlook.grown_bytes < self.fall_since(now - outlook.window_s):
+            return None  # a bystander in another job's fall
         episode = self._episodes.setdefault(job, _Episode())
         if outlook.room_bytes >= limits.warn_bytes:
             if now - episode.noted_at < EPISODE_S:
@@ -157,6 +160,8 @@ class Judge:
         if not ranked or 2 * ranked[0][1].total <= fall:
             spare = level.available + level.disk_swap_free
             if spare >= min(limits.floor_bytes, self._reported_spare - limits.noise_bytes):
+                return None
+            if self._has_a_known_cause(now, jobs):
                 return None
             self._reported_spare = spare
             return self._blame(Action.UNEXPLAINED, None, since, fall, ranked)
@@ -199,6 +204,13 @@ class Judge:
             if spare.values[index] - spare.latest > fall:
                 since, fall = spare.times[index], spare.values[index] - spare.latest
         return since, int(fall)
+
+    def _has_a_known_cause(self, now: float, jobs: Sequence[Job]) -> bool:
+        """Swap is taken in batches before any RAM comes free, so a moment's fall can outrun the job behind it."""
+        since = max(now - _LULL_S, self._blame_from)
+        return any(
+            2 * job.growth.since(since).total > max(self.fall_since(since), self.limits.noise_bytes) for job in jobs
+        )
 
     def _still_grows(self, job: Job, since: float) -> bool:
         return job.growth.since(since).total > 0 or self._in_flight(job) > 0
