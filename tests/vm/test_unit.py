@@ -1,0 +1,213 @@
+"""Every feature under the shipped unit's hardening, and then under kernel lockdown. Only the GPU is simulated."""
+
+import json
+
+import pytest
+
+from tests.vm.harness.guest import Guest
+from tests.vm.installed import installed_image
+from tests.vm.scene import AS_WORKER, GPU, GPU_ENV, OURS, WORKLOADS, Stage, wait_for
+
+MIB = 1 << 20
+COMMAND = f"/usr/local/bin/{OURS}"
+STATE = f"/var/lib/{OURS}"
+SETTINGS = "reap.orphan_grace = '2s'\n"
+# Its library is new to the daemon, and lies where the unit's own /tmp cannot see it.
+SHIMMED = """
+import os, sys, worker_shim
+from watchdogd.demo.cuda import Cuda
+
+def serve(cuda):
+    print("pid", os.getpid(), flush=True)
+    for line in sys.stdin:
+        print("address", cuda.alloc(int(line)), flush=True)
+
+worker_shim.arm()
+cuda = Cuda(sys.argv[1])
+cuda.init()
+serve(cuda)
+"""
+LAUNCHER = """
+import os, signal, setproctitle
+from watchdogd.demo.cuda import Cuda
+
+setproctitle.setproctitle("vllm serve model")
+if not os.fork():
+    setproctitle.setproctitle("VLLM::EngineCore")
+    cuda = Cuda()
+    cuda.init()
+    cuda.alloc(16 << 20)
+    print("pids", os.getppid(), os.getpid(), flush=True)
+signal.pause()
+"""
+# It stops the whole service, and makes a call that is over its limit before the gate's lease runs out.
+ABANDONED = f"""
+import os, signal, sys
+from watchdogd.demo.cuda import Cuda
+
+cuda = Cuda()
+cuda.init()
+cuda.alloc(1 << 20)
+print("pid", os.getpid(), flush=True)
+sys.stdin.readline()
+for pid in open("/sys/fs/cgroup/system.slice/{OURS}.service/cgroup.procs"):
+    os.kill(int(pid), signal.SIGSTOP)
+cuda.alloc(256 << 20)
+print("resumed", flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    with Guest(installed_image(), tmp_path_factory.mktemp("guest")) as guest:
+        yield Stage(guest, config=SETTINGS)
+
+
+@pytest.fixture(scope="module", params=["none", "integrity"])
+def locked(stage, request):
+    """Lockdown only ever tightens, so the order of this file matters. Secure Boot sets `integrity`."""
+    if request.param != "none":
+        stage.guest.run(f"echo {request.param} > /sys/kernel/security/lockdown")
+    stage.use(OURS, SETTINGS)
+    return stage
+
+
+def script(guest, source, arguments="", prefix=AS_WORKER):
+    (guest.share / "script.py").write_text(source)
+    path = guest.run("f=$(mktemp --suffix=.py); install -m 644 /mnt/share/script.py $f; echo $f").stdout.strip()
+    return guest.start(f"{GPU_ENV} {prefix} python {path} {arguments}; exit $?")
+
+
+def entry(stage, pid):
+    return next((process for process in stage.status()["processes"] if process["pid"] == pid), {})
+
+
+def alert(guest, incident):
+    query = f"journalctl -q --boot -o json GPU_INCIDENT={incident['id']}"
+    return json.loads(wait_for(lambda: guest.run(query).stdout, "the alert").splitlines()[-1])
+
+
+def test_a_full_or_read_only_disk_and_a_clock_jump_cost_only_the_history(stage):
+    guest = stage.guest
+    guest.run(f"systemctl stop {OURS}; mount -t tmpfs -o size=1M small {STATE}; cat /dev/zero > {STATE}/a; true")
+    stage.use(OURS)
+    with stage.scene() as scene:
+        assert "No space left" in wait_for(lambda: stage.status()["missing"].get("recorder"), "the notice")
+        assert scene.start("one_call").outcome() == "error 2"
+        guest.run(f"rm {STATE}/a; date -s '3 days ago'")
+        wait_for(lambda: "recorder" not in stage.status()["missing"], "the recorder to recover")
+        guest.run("date -s '3 days'")
+        last = json.loads(guest.run(f"{COMMAND} history --json --since=4d").stdout)[-1]
+        assert stage.bystanders["server"].pid in [process["pid"] for process in last["processes"]]
+        scene.assert_unharmed()
+    guest.run(f"systemctl stop {OURS}; mount -o remount,ro {STATE}")
+    stage.use(OURS)
+    with stage.scene() as scene:
+        assert "Read-only" in wait_for(lambda: stage.status()["missing"].get("recorder"), "the notice")
+        assert scene.start("one_call").outcome() == "error 2"
+        scene.assert_unharmed()
+    guest.run(f"systemctl stop {OURS}; umount {STATE}")
+    stage.use(OURS)
+
+
+def test_systemds_watchdog_is_found_and_never_opened(stage):
+    guest, setting = stage.guest, "busctl set-property org.freedesktop.systemd1 /org/freedesktop/systemd1"
+    setting += " org.freedesktop.systemd1.Manager RuntimeWatchdogUSec t"
+    guest.run(f"{setting} 90000000")
+    wait_for(lambda: stage.status()["recorder"]["watchdog"]["armed"], "the armed watchdog")
+    assert stage.status()["recorder"]["watchdog"]["timeout_s"] == 90
+    asked = guest.run("python -c 'from watchdogd.sensors.watchdog import *; print(from_systemd().timeout_s)'")
+    assert asked.stdout == "90.0\n"
+    holders = guest.run("find /proc/[0-9]*/fd -lname '/dev/watchdog*'", check=False).stdout.split()
+    assert [path.split("/")[2] for path in holders] == ["1"]
+    guest.run(f"{setting} 0")
+
+
+def test_bcc_finds_the_kernels_headers(stage):
+    stage.use(OURS, "probes.loader = 'bcc'")
+    assert (stage.status()["probes"]["loader"], stage.status()["missing"]) == ("bcc", {})
+
+
+def test_a_call_is_refused_with_its_stack_and_the_journal_has_the_fields(locked):
+    assert locked.status()["missing"] == {}
+    with locked.scene() as scene:
+        culprit = scene.start("one_call")
+        assert culprit.outcome() == "error 2"
+        incident = scene.incident("refused")
+        fields = alert(locked.guest, incident)
+        assert (fields["GPU_PID"], fields["GPU_USER"], fields["GPU_ALERT"]) == (str(culprit.pid), "worker", "refused")
+        assert fields["GPU_LINE"].startswith(WORKLOADS) and fields["GPU_LINE"].endswith("one_call")
+        explained = locked.guest.run(f"journalctl --catalog GPU_INCIDENT={incident['id']}").stdout
+        assert f"gpu-watchdogd show {incident['id']}" in explained
+        scene.assert_unharmed()
+
+
+def test_a_user_with_a_late_library_gets_a_dump_from_the_shim(locked):
+    guest = locked.guest
+    library = guest.run(f"d=$(mktemp -d); chmod 755 $d; cp {GPU}/lib/libcuda.so.1 $d; echo $d/*").stdout.strip()
+    with locked.scene() as scene:
+        worker = script(guest, SHIMMED, library)
+        pid = int(worker.expect(r"^pid (\d+)$")[1])
+        wait_for(lambda: library in locked.status()["probes"]["libraries"], "the library's probes")
+        worker.write(f"{32 * MIB}\n")
+        worker.expect("^address")
+        found = entry(locked, pid)
+        assert (found["kinds"]["device"], found["shim"]) == (32 * MIB, True)
+        guest.run(f"{AS_WORKER} {COMMAND} snapshot {pid}")
+        incident = scene.incident("snapshot")
+        reasons = {artefact["name"]: artefact["reason"] for artefact in incident["artefacts"]}
+        assert "torch" in reasons["snapshot.pickle"]  # only the shim can know that there is none
+        assert " in serve\n" in guest.run(f"{AS_WORKER} {COMMAND} show {incident['id']}").stdout
+        assert f"({pid})" in guest.run(f"{AS_WORKER} {COMMAND} history --pid {pid}").stdout
+        worker.kill(group=True)
+        scene.assert_unharmed()
+
+
+def test_a_grower_is_stopped_after_a_reclaim(locked):
+    with locked.scene() as scene:
+        drops = "grep ^drop_slab /proc/vmstat"
+        before = locked.guest.run(drops).stdout
+        culprit = scene.start("managed")
+        assert culprit.outcome() == "killed"
+        incident = scene.incident("stopped", "ended")
+        assert " in managed\n" in scene.artefact(incident, "stacks.txt")
+        assert scene.artefact(incident, "kernel-stack.txt").count("+0x") > 1
+        assert locked.guest.run(drops).stdout != before
+        scene.assert_unharmed()
+
+
+def test_an_orphan_is_reaped(locked):
+    with locked.scene() as scene:
+        launcher, engine = map(int, script(locked.guest, LAUNCHER).expect(r"^pids (\d+) (\d+)$").groups())
+        wait_for(lambda: entry(locked, engine).get("command"), "the daemon to know the engine")
+        locked.guest.run(f"kill -9 {launcher}")
+        assert scene.incident("orphan", "ended")["details"]["ended"] == [engine]
+        scene.assert_unharmed()
+
+
+def test_a_held_call_goes_on_when_the_whole_service_is_killed(locked):
+    guest = locked.guest
+    locked.use(OURS, "gate.process_limit = '200MiB'")
+    with locked.scene() as scene:
+        worker = script(guest, ABANDONED, prefix="")
+        pid = int(worker.expect(r"^pid (\d+)$")[1])
+        wait_for(lambda: entry(locked, pid).get("command"), "the daemon to know the worker")
+        worker.write("\n")
+        guest.run(f"until grep -q '^State:.T' /proc/{pid}/status; do sleep 0.1; done", 20)
+        guest.run(f"echo 1 > /sys/fs/cgroup/system.slice/{OURS}.service/cgroup.kill")
+        worker.expect("^resumed$")
+        wait_for(lambda: "Resumed 1 process" in scene.journal() and "Ready." in scene.journal(), "the restart")
+        assert (scene.dead_bystanders(), scene.incidents("postmortem")) == ([], [])
+
+
+def test_under_the_strictest_lockdown_it_runs_and_says_what_is_missing(stage):
+    stage.guest.run("echo confidentiality > /sys/kernel/security/lockdown")
+    stage.use(OURS, SETTINGS)
+    with stage.scene() as scene:
+        status = stage.status()
+        assert list(status["missing"]) == ["probes"] and "lockdown" in status["missing"]["probes"]
+        server = stage.bystanders["server"].pid
+        assert wait_for(lambda: entry(stage, server).get("gpu_bytes"), "NVML's figure") == 128 * MIB
+        assert scene.start("leak").outcome() == "killed"
+        assert " in leak\n" in scene.artefact(scene.incident("stopped", "ended"), "stacks.txt")
+        scene.assert_unharmed()
