@@ -16,6 +16,8 @@
 #define RING_WAKE 2
 #define STOP_SIGNAL 19
 
+/* Keeps clang from replacing a check with an equivalent that the verifier cannot follow. */
+#define opaque(value) asm volatile("" : "+r"(value))
 #define add(place, amount) __sync_fetch_and_add(&(place), (amount))
 
 /* Word indices into the registers that a uprobe is given. */
@@ -37,7 +39,6 @@ DECLARE_MAP(entries)
 DECLARE_MAP(released)
 DECLARE_MAP(exports)
 DECLARE_MAP(calls)
-DECLARE_MAP(threads)
 DECLARE_MAP(holds)
 DECLARE_MAP(events)
 DECLARE_MAP(hold_events)

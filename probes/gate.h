@@ -9,8 +9,7 @@ INLINE struct rules *find_rules(struct actor *who)
 
 	if (rules && rules->id != who->process->id)
 		rules = 0;
-	/* Or clang may compare the ids again in place of a null check, which the verifier cannot follow. */
-	asm volatile("" : "+r"(rules));
+	opaque(rules);
 	return rules;
 }
 
@@ -35,10 +34,9 @@ INLINE u64 host_size(struct actor *who, u64 kind, u64 size)
 }
 
 /* Debit a call if `take` is 1, or only look if it is 0. Either way, say whether it is over any limit. */
-INLINE u64 judge(struct actor *who, struct call *call, const int take)
+INLINE u64 judge(struct actor *who, struct rules *rules, struct call *call, const int take)
 {
 	struct shared *shared = who->shared;
-	struct rules *rules = find_rules(who);
 	u64 size = call->size, host = call->host_size, over = 0;
 	/* The process first and its groups after, the reverse of credit(): the daemon's reading relies on it. */
 	u64 counted = (take ? add(who->process->counted, size) : who->process->counted) + size;
@@ -80,13 +78,14 @@ INLINE void credit(struct actor *who, u64 size, u64 host)
 	add(who->process->counted, -size);
 }
 
-INLINE u64 debit(struct actor *who, struct call *call)
+INLINE u64 debit(struct actor *who, struct rules *rules, struct call *call)
 {
-	u64 over = judge(who, call, 1);
+	u64 over = judge(who, rules, call, 1);
 
 	call->debited = 1;
 	add(who->process->in_flight, call->size);
-	add(who->process->pool_spare, -call->from_pool);
+	if (call->from_pool)
+		add(who->process->pool_spare, -call->from_pool);
 	return over;
 }
 
@@ -120,31 +119,55 @@ INLINE int hold_thread(struct actor *who, struct hold *hold)
 	return 1;
 }
 
+INLINE struct hold describe(struct actor *who, struct call *call, u64 *regs, u32 type)
+{
+	return (struct hold){
+		.type = type, .pid = who->pid, .tid = who->tid, .kind = call->kind,
+		.time_ns = call->started_ns, .size = call->size, .host_size = call->host_size,
+		.ip = regs[R_IP], .sp = call->sp, .caller = CALLER(regs),
+	};
+}
+
+INLINE struct member *find_member(struct actor *who)
+{
+	u32 pid = who->pid;
+
+	return map_find(MAP(members), &pid);
+}
+
+/* Whether limits may apply to a process that the daemon has yet to give its rules. */
+INLINE int needs_rules(struct actor *who)
+{
+	struct member *member = find_member(who);
+
+	return who->shared->flags & F_NEEDS_RULES || (member && member->budget);
+}
+
+INLINE int may_hold(struct actor *who, struct call *call)
+{
+	if (call->started_ns >= who->shared->lease_until_ns)
+		return 0;
+	if (!(who->shared->flags & F_SCOPED))
+		return 1;
+
+	struct member *member = find_member(who);
+
+	return member && member->scope == IN_SCOPE;
+}
+
 /* Debit an allocation, or stop its thread before the call takes a page. */
 INLINE void gate(struct actor *who, struct call *call, u64 *regs)
 {
 	struct shared *shared = who->shared;
-	struct hold hold = {
-		.type = EV_WOULD_HOLD, .pid = who->pid, .tid = who->tid, .kind = call->kind,
-		.time_ns = call->started_ns, .size = call->size, .host_size = call->host_size,
-		.ip = regs[R_IP], .sp = call->sp,
-	};
-	u32 pid = who->pid;
-	struct member *member = map_find(MAP(members), &pid);
 	struct rules *rules = find_rules(who);
-	u64 over = 0;
+	/* Look before debiting, or one absurd request would fail its neighbours' checks meanwhile. */
+	u64 over = (!rules && needs_rules(who)) || judge(who, rules, call, 0);
 
-	if (call->started_ns < shared->lease_until_ns && !(rules && rules->exempt) &&
-	    (!(shared->flags & F_SCOPED) || (member && member->scope == IN_SCOPE))) {
-		/* Look before debiting, or one absurd request would fail its neighbours' checks meanwhile. */
-		over = judge(who, call, 0);
-		if (!rules && (shared->flags & F_NEEDS_RULES || (member && member->budget)))
-			over = 1; /* the daemon has yet to say which limits apply */
-		if (!over && (over = debit(who, call)))
-			land(who, call, 0); /* another thread took the last of it first */
-	}
-	if (over) {
-		hold.caller = CALLER(regs);
+	if (!over && (over = debit(who, rules, call)))
+		land(who, call, 0); /* another thread took the last of it first */
+	if (over && !(rules && rules->exempt) && may_hold(who, call)) {
+		struct hold hold = describe(who, call, regs, EV_WOULD_HOLD);
+
 		if (!(shared->flags & F_REPORT_ONLY)) {
 			if (hold_thread(who, &hold))
 				return;
@@ -154,14 +177,15 @@ INLINE void gate(struct actor *who, struct call *call, u64 *regs)
 		}
 	}
 	if (!call->debited)
-		debit(who, call);
+		debit(who, rules, call);
 	if (call->size >= shared->large_bytes) {
-		hold.type = EV_LARGE;
-		ring_put(MAP(events), &hold, sizeof(hold), RING_QUIET);
+		struct hold event = describe(who, call, regs, EV_LARGE);
+
+		ring_put(MAP(events), &event, sizeof(event), RING_QUIET);
 	}
 	/* Only the call that takes the count past zero wakes the daemon. */
 	u64 before = add(shared->wake_after, -call->host_size);
 
 	if (before < call->host_size)
-		announce(EV_WAKE, pid);
+		announce(EV_WAKE, who->pid);
 }

@@ -34,6 +34,23 @@ INLINE int enrol(struct actor *who)
 	return 0;
 }
 
+INLINE struct call *own_call(struct actor *who)
+{
+	u32 tid = who->tid;
+	struct call *call = map_find(MAP(calls), &tid);
+
+	if (call && call->owner == who->process->id)
+		return call;
+
+	struct call fresh = { .owner = who->process->id };
+
+	if (map_put(MAP(calls), &tid, &fresh, PUT_ANY)) {
+		note_loss(who);
+		return 0;
+	}
+	return map_find(MAP(calls), &tid);
+}
+
 /* Fill in an allocating call's size and kind. Other calls keep size 0. */
 INLINE void measure(struct actor *who, struct call *call)
 {
@@ -69,15 +86,20 @@ INLINE void measure(struct actor *who, struct call *call)
 	call->host_size = host_size(who, call->kind, size - call->from_pool);
 }
 
-/* Taken on entry, as another thread may be given the same address before our return probe runs. */
-INLINE void begin_free(struct actor *who, struct call *call)
+/* Taken on entry, as another thread may be given the same address or handle before our return probe runs. */
+INLINE void take(struct actor *who, struct call *call, u64 table)
 {
-	struct entry *entry = find_entry(who, T_ALLOCATION, call->args[0]);
+	struct entry *entry = find_entry(who, table, call->args[0]);
 
 	if (!entry)
 		return;
 	call->taken = *entry;
-	call->took = remove_entry(who, T_ALLOCATION, call->args[0]);
+	call->took = remove_entry(who, table, call->args[0]);
+}
+
+INLINE u64 table_of(u64 op)
+{
+	return op == OP_FREE ? T_ALLOCATION : T_CONTEXT;
 }
 
 INLINE void cap_pool(struct actor *who, u64 most)
@@ -95,35 +117,33 @@ PROGRAM("uprobe", on_enter)
 
 	if (!enrol(&who) || op == OP_INIT)
 		return 0;
+
+	struct call *call = own_call(&who);
+	int returns = !(who.shared->flags & F_NO_RETURNS);
+
+	if (!call)
+		return 0;
 	if (op == OP_CTX_SET || op == OP_CTX_PUSH || op == OP_CTX_POP) {
-		switch_context(&who, ctx[R_ARG1], op == OP_CTX_PUSH ? 1 : op == OP_CTX_SET ? 0 : -1);
+		switch_context(call, ctx[R_ARG1], op == OP_CTX_PUSH ? 1 : op == OP_CTX_SET ? 0 : -1);
 		return 0;
 	}
-
-	u32 tid = who.tid;
-	int returns = !(who.shared->flags & F_NO_RETURNS);
-	struct call *call = map_find(MAP(calls), &tid);
-
-	if (call && call->owner == who.process->id) {
+	if (call->started_ns) {
 		/* A wrapper that calls on, or one file probed by two paths: only the outer call counts. */
 		if (returns && ctx[R_SP] <= call->sp && now - call->started_ns < NESTED_WITHIN_NS)
 			return 0;
 		land(&who, call, 0);
 	}
-
-	struct call fresh = {
-		.owner = who.process->id, .op = op, .sp = ctx[R_SP], .started_ns = now,
-		.args = { ctx[R_ARG1], ctx[R_ARG2], ctx[R_ARG3], ctx[R_ARG4] },
-	};
-
-	/* Stored before the gate runs, since the daemon debits a held call through this record. */
-	if (map_put(MAP(calls), &tid, &fresh, PUT_ANY) || !(call = map_find(MAP(calls), &tid))) {
-		note_loss(&who);
-		return 0;
-	}
+	call->op = op;
+	call->sp = ctx[R_SP];
+	call->started_ns = now;
+	call->args[0] = ctx[R_ARG1];
+	call->args[1] = ctx[R_ARG2];
+	call->args[2] = ctx[R_ARG3];
+	call->args[3] = ctx[R_ARG4];
+	call->size = call->kind = call->host_size = call->from_pool = call->took = 0;
 	add(who.process->calls, 1);
-	if (op == OP_FREE) {
-		begin_free(&who, call);
+	if (op == OP_FREE || op == OP_CTX_DESTROY) {
+		take(&who, call, table_of(op));
 	} else if (op == OP_RELEASE) {
 		begin_release(&who, call);
 	} else {
@@ -151,12 +171,12 @@ INLINE void finish_allocation(struct actor *who, struct call *call)
 		land(who, call, 0);
 		call->size = size;
 		call->host_size = host_size(who, kind, size - call->from_pool);
-		debit(who, call);
+		debit(who, find_rules(who), call);
 	}
 	if (call->op == OP_CREATE)
 		land(who, call, record_block(who, result, kind, size));
 	else
-		land(who, call, record_allocation(who, result, kind, size));
+		land(who, call, record_allocation(who, *current_context(call), result, kind, size));
 }
 
 INLINE void retain_primary(struct actor *who, u32 device, u64 handle)
@@ -172,20 +192,32 @@ INLINE void retain_primary(struct actor *who, u32 device, u64 handle)
 	open_context(who, handle);
 }
 
-INLINE void finish_context_call(struct actor *who, struct call *call)
+INLINE void destroy_context(struct actor *who, struct call *call)
 {
-	u64 op = call->op, handle = call->args[0];
-
-	if (op != OP_CTX_DESTROY) {
-		struct entry *primary = find_entry(who, T_PRIMARY, (u32)call->args[0]);
-
-		handle = primary ? primary->primary.context : 0;
-		/* A release resets only on the last reference, and one that we never saw taken may not be that. */
-		if (op == OP_PRIMARY_RELEASE &&
-		    (!primary || primary->primary.references <= 0 || add(primary->primary.references, -1) != 1))
-			return;
+	if (*current_context(call) == call->args[0])
+		switch_context(call, 0, -1); /* destroying the current context pops it */
+	if (call->took) {
+		empty_context(who, &call->taken);
+		add(who->process->contexts, -1);
 	}
-	end_context(who, handle, op != OP_PRIMARY_RESET);
+	empty_unknown_context(who, 0);
+}
+
+INLINE void end_primary(struct actor *who, u32 device, int release)
+{
+	struct entry *primary = find_entry(who, T_PRIMARY, device);
+
+	/* A release resets only on the last reference, and one that we never saw taken may not be that. */
+	if (release && (!primary || primary->primary.references <= 0 || add(primary->primary.references, -1) != 1))
+		return;
+
+	u64 handle = primary ? primary->primary.context : 0;
+	struct entry *context = handle ? find_entry(who, T_CONTEXT, handle) : 0;
+
+	if (!context)
+		return empty_unknown_context(who, 0);
+	empty_context(who, context);
+	empty_unknown_context(who, 1);
 }
 
 INLINE void finish(struct actor *who, struct call *call, u64 op)
@@ -235,30 +267,27 @@ INLINE void finish(struct actor *who, struct call *call, u64 op)
 	case OP_CTX_CREATE:
 		first = user_word(first);
 		open_context(who, first);
-		switch_context(who, first, 1);
+		switch_context(call, first, 1);
 		break;
 	case OP_PRIMARY_RETAIN:
 		retain_primary(who, call->args[1], user_word(first));
 		break;
-	case OP_CTX_DESTROY: {
-		struct thread *thread = find_thread(who);
-
-		if (thread && thread->contexts[thread->depth & (CONTEXT_DEPTH - 1)] == first)
-			thread->depth--; /* destroying the current context pops it */
-	} /* fall through */
+	case OP_CTX_DESTROY:
+		destroy_context(who, call);
+		break;
 	case OP_PRIMARY_RELEASE:
 	case OP_PRIMARY_RESET:
-		finish_context_call(who, call);
+		end_primary(who, first, op == OP_PRIMARY_RELEASE);
 	}
 }
 
 INLINE void undo(struct actor *who, struct call *call)
 {
 	land(who, call, 0);
-	if (call->took && call->op == OP_FREE)
-		put_entry(who, T_ALLOCATION, call->args[0], &call->taken);
-	else if (call->took)
+	if (call->took && call->op == OP_RELEASE)
 		reference_handle(who, call->args[0], call->taken.handle.block);
+	else if (call->took)
+		put_entry(who, table_of(call->op), call->args[0], &call->taken);
 	else if (call->size)
 		add(who->process->failed, 1);
 }
@@ -273,13 +302,13 @@ PROGRAM("uretprobe", on_return)
 	u32 tid = who.tid;
 	struct call *call = map_find(MAP(calls), &tid);
 
-	if (!call || call->owner != who.process->id || ctx[R_SP] != call->sp + RETURN_POPS)
+	if (!call || !call->started_ns || call->owner != who.process->id || ctx[R_SP] != call->sp + RETURN_POPS)
 		return 0;
 	if ((u32)ctx[R_RESULT])
 		undo(&who, call);
 	else
 		finish(&who, call, call->op);
-	map_remove(MAP(calls), &tid);
+	call->started_ns = 0;
 	return 0;
 }
 
@@ -328,7 +357,6 @@ PROGRAM("raw_tracepoint", on_thread_exit)
 		map_remove(MAP(calls), &tid);
 		map_remove(MAP(holds), &tid);
 	}
-	map_remove(MAP(threads), &tid);
 	return 0;
 }
 
@@ -348,12 +376,12 @@ PROGRAM("raw_tracepoint", on_command)
 		u32 tid = who.tid;
 		struct call *call = map_find(MAP(calls), &tid);
 
-		if (!call || call->debited)
+		if (!call || !call->started_ns || call->debited)
 			return 1;
 		if (who.shared->flags & F_NO_RETURNS)
 			add(who.shared->meters[0].debited, call->host_size);
 		else
-			debit(&who, call);
+			debit(&who, find_rules(&who), call);
 	}
 	return 0;
 }

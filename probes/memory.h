@@ -4,21 +4,16 @@
 
 INLINE void count_bytes(struct actor *who, u64 kind, s64 change)
 {
-	struct process *process = who->process;
-
-	/* Constant indices: a kind read back from a map is unbounded to the verifier. */
-	add(process->bytes[K_DEVICE], kind == K_DEVICE ? change : 0);
-	add(process->bytes[K_MANAGED], kind == K_MANAGED ? change : 0);
-	add(process->bytes[K_PINNED], kind == K_PINNED ? change : 0);
-	add(process->bytes[K_POOL], kind == K_POOL ? change : 0);
-	add(process->bytes[K_VMM], kind == K_VMM ? change : 0);
+	opaque(kind);
+	if (kind < KINDS)
+		add(who->process->bytes[kind], change);
 }
 
 INLINE void count_in_context(struct entry *context, u64 kind, s64 change)
 {
-	add(context->context.bytes[K_DEVICE], kind == K_DEVICE ? change : 0);
-	add(context->context.bytes[K_MANAGED], kind == K_MANAGED ? change : 0);
-	add(context->context.bytes[K_PINNED], kind == K_PINNED ? change : 0);
+	opaque(kind);
+	if (kind < K_POOL)
+		add(context->context.bytes[kind], change);
 }
 
 INLINE void give_back(struct actor *who, u64 kind, u64 size)
@@ -48,12 +43,8 @@ INLINE struct entry *open_context(struct actor *who, u64 handle)
 }
 
 /* A new epoch disowns the context's allocations, so that none has to be visited. */
-INLINE void empty_context(struct actor *who, u64 handle)
+INLINE void empty_context(struct actor *who, struct entry *context)
 {
-	struct entry *context = find_entry(who, T_CONTEXT, handle);
-
-	if (!context)
-		return;
 	context->context.epoch = new_id(who->shared);
 
 	s64 device = context->context.bytes[K_DEVICE];
@@ -69,45 +60,29 @@ INLINE void empty_context(struct actor *who, u64 handle)
 	credit(who, device + pinned, host_size(who, K_DEVICE, device) + pinned);
 }
 
-INLINE void end_context(struct actor *who, u64 handle, int destroy)
+/* A context has ended. Context 0's allocations went with it, if there is no other that could own them. */
+INLINE void empty_unknown_context(struct actor *who, s64 still_counted)
 {
-	int known = handle && find_entry(who, T_CONTEXT, handle);
+	struct entry *context = find_entry(who, T_CONTEXT, 0);
 
-	if (known)
-		empty_context(who, handle);
-	if (who->process->contexts <= known)
-		empty_context(who, 0); /* no other context could own them */
-	if (known && destroy && remove_entry(who, T_CONTEXT, handle))
-		add(who->process->contexts, -1);
+	if (context && who->process->contexts <= still_counted)
+		empty_context(who, context);
 }
 
-INLINE struct thread *find_thread(struct actor *who)
+INLINE u64 *current_context(struct call *call)
 {
-	u32 tid = who->tid;
-	struct thread *thread = map_find(MAP(threads), &tid);
-
-	return thread && thread->owner == who->process->id ? thread : 0;
+	return &call->contexts[call->depth & (CONTEXT_DEPTH - 1)];
 }
 
 /* Follow the thread's stack of current contexts: `step` is 1 for a push, 0 for a set, -1 for a pop. */
-INLINE void switch_context(struct actor *who, u64 handle, int step)
+INLINE void switch_context(struct call *call, u64 handle, int step)
 {
-	struct thread *thread = find_thread(who);
-
-	if (!thread) {
-		struct thread fresh = { .owner = who->process->id };
-		u32 tid = who->tid;
-
-		map_put(MAP(threads), &tid, &fresh, PUT_ANY);
-		if (!(thread = find_thread(who)))
-			return;
-	}
-	thread->depth += step;
+	call->depth += step;
 	if (step >= 0)
-		thread->contexts[thread->depth & (CONTEXT_DEPTH - 1)] = handle;
+		*current_context(call) = handle;
 }
 
-INLINE int record_allocation(struct actor *who, u64 address, u64 kind, u64 size)
+INLINE int record_allocation(struct actor *who, u64 handle, u64 address, u64 kind, u64 size)
 {
 	struct entry entry = {};
 	struct entry *context = 0;
@@ -115,9 +90,6 @@ INLINE int record_allocation(struct actor *who, u64 address, u64 kind, u64 size)
 	entry.allocation.size = size;
 	entry.allocation.kind = kind;
 	if (kind != K_POOL) { /* pool memory outlives its context */
-		struct thread *thread = find_thread(who);
-		u64 handle = thread ? thread->contexts[thread->depth & (CONTEXT_DEPTH - 1)] : 0;
-
 		if (!(context = find_entry(who, T_CONTEXT, handle)))
 			context = open_context(who, handle = 0);
 		entry.allocation.context = handle;

@@ -108,11 +108,12 @@ struct entry {
 	};
 };
 
+/* A thread's latest call. The record lasts as long as the thread, which spares each call two map updates. */
 struct call {
 	u64 owner;
 	u64 op;
 	u64 sp;
-	u64 started_ns;
+	u64 started_ns; /* 0 once it has returned */
 	u64 args[4];
 	u64 size;
 	u64 kind;
@@ -121,6 +122,8 @@ struct call {
 	u64 debited;
 	u64 took; /* whether `taken` holds an entry that the entry probe removed */
 	struct entry taken;
+	u64 depth; /* of the thread's stack of current contexts */
+	u64 contexts[CONTEXT_DEPTH];
 };
 
 /* A call that the gate stopped, or in a dry run would have. Events reuse the layout. */
@@ -135,10 +138,4 @@ struct hold {
 	u64 ip;
 	u64 sp;
 	u64 caller;
-};
-
-struct thread {
-	u64 owner;
-	u64 depth;
-	u64 contexts[CONTEXT_DEPTH];
 };

@@ -52,6 +52,8 @@ class Tracee:
 
     def advance(self, now: float, rung: bool = False) -> list[Question]:
         """Take the next step after a stop, an answer, a deadline or the probe's ring. Returns what to ask."""
+        if self.asked and not self.escorted:
+            return []
         records = {hold.tid: hold for hold in layout.read_holds(self._holds) if hold.pid == self.pid}
         if self.escorted:
             self._pass_on_stops(records)
@@ -160,8 +162,10 @@ class Tracee:
         return status >> 8 == signal.SIGSTOP and ptrace.signal_is_from_kernel(tid)
 
     def _forget_settled(self) -> None:
+        """And put those threads first in line to be let go: their callers are waiting."""
         for tid in self._settled:
             self._holds.remove(layout.ID.pack(tid))
+        self.threads = {tid: self.threads[tid] for tid in self._settled if tid in self.threads} | self.threads
         self._settled.clear()
 
     def _detach_stopped(self) -> None:

@@ -141,9 +141,8 @@ ACCOUNT = struct.Struct("17q")
 HOLD = struct.Struct("4I6Q")
 MEMBER = struct.Struct("2I")
 KEY = struct.Struct("3Q")
-CALL = struct.Struct("3QQ112x")  # owner, op, sp, started_ns
+CALL = struct.Struct("4Q184x")  # owner, op, sp, started_ns
 ENTRY_BYTES = 32
-THREAD_BYTES = 80
 
 
 def create_maps(max_entries: int) -> dict[str, bpf.Map]:
@@ -156,8 +155,7 @@ def create_maps(max_entries: int) -> dict[str, bpf.Map]:
         "entries": (bpf.HASH, KEY.size, ENTRY_BYTES, max_entries),
         "released": (bpf.LRU_HASH, KEY.size, 8, 16384),
         "exports": (bpf.HASH, KEY.size, 8, 4096),
-        "calls": (bpf.HASH, ID.size, CALL.size, 4096),
-        "threads": (bpf.HASH, ID.size, THREAD_BYTES, 16384),
+        "calls": (bpf.HASH, ID.size, CALL.size, 16384),
         "holds": (bpf.HASH, ID.size, HOLD.size, 1024),
         "events": (bpf.RING, 0, 0, RING_BYTES),
         "hold_events": (bpf.RING, 0, 0, RING_BYTES),
