@@ -80,7 +80,7 @@ def test_the_installed_demo_runs_and_removes_its_folder(installs, origin, tmp_pa
     env = {"PATH": str(installs / "bin"), "TMPDIR": str(tmp_path)}
     output = run(installs / origin / "bin/gpu-watchdogd", "demo", env=env, cwd=tmp_path)
     assert "The GPU is simulated" in output and "history.append" in output and "Nothing is left running" in output
-    assert not list(tmp_path.glob("gpu-demo-*"))
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_without_root_the_demo_says_what_it_needs(installs):

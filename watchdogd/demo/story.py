@@ -27,7 +27,7 @@ from watchdogd.sensors.host import Host
 from watchdogd.units import MIB, format_size
 
 T = TypeVar("T")
-_ROOM_BYTES = 700 * MIB
+_ROOM_BYTES = 4096 * MIB  # ample, so that other programs on the host cannot upset the story
 _PATIENCE_S = 20.0
 
 
@@ -50,14 +50,16 @@ class Demo:
         self._gpu = SimulatedGpu(folder / "gpu", backing="ram")
         self._script = shutil.copy(Path(__file__).with_name("workloads.py"), folder / "jobs.py")
         self._env = os.environ | self._gpu.env | {"GPU_WATCHDOGD_RUNTIME_DIR": str(self._runtime)}
-        self._env["PYTHONPATH"] = str(Path(watchdogd.__file__).parent.parent)
+        self._env |= {"PYTHONPATH": str(Path(watchdogd.__file__).parent.parent), "TMPDIR": str(folder)}
+        self._neighbour, _ = self._start("server")
 
     def start_daemon(self) -> None:
-        # A reserve just below what is available brings the edge within reach, with no real shortage.
-        reserve = max(MIB, Host(Path("/proc")).level().available - _ROOM_BYTES)
+        # A high reserve brings the edge into view, with no real shortage.
+        available = Host(Path("/proc")).level().available
+        room = min(_ROOM_BYTES, available * 3 // 4)
         config = self._folder / "config.toml"
-        config.write_text('[warn]\nmargin = "2GiB"\n[alerts]\njournal = false\n')
-        flags = {"config": config, "runtime-dir": self._runtime, "state-dir": self._state, "reserve": reserve}
+        config.write_text('[warn]\nmargin = "100%"\n[alerts]\njournal = false\n')
+        flags = {"config": config, "runtime-dir": self._runtime, "state-dir": self._state, "reserve": available - room}
         flags |= {"only-under": os.getpid(), "memory-model": "unified", "orphan-grace": "2s"}
         with open(self._folder / "daemon.log", "wb") as log:
             command = module_command("watchdogd", "run", *(f"--{name}={value}" for name, value in flags.items()))
@@ -70,12 +72,12 @@ class Demo:
             "",
         )
         _say(
-            f"Its reserve is set to leave GPU jobs {format_size(_ROOM_BYTES)}, so nothing really runs out.",
+            f"Its reserve is set to leave GPU jobs {format_size(room)}, so nothing really runs out.",
             "",
         )
 
     def play(self) -> None:
-        neighbour, _ = self._start("server")
+        neighbour = self._neighbour
 
         _title("1. A worker asks for 400 GB in one call.")
         worker, said = self._start("greedy")
