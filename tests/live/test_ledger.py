@@ -181,7 +181,8 @@ def test_one_file_probed_twice_counts_once(rig):
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_library_that_lacks_symbols_is_probed_for_those_it_has(rig):
     source = rig.write("small.c", "int cuMemAlloc_v2(long *out, long size) { *out = size; return 0; }")
-    assert rig.spawn(["cc", "-shared", "-fPIC", source, "-o", path := rig.folder / "small.so"]).wait() == 0
+    path = rig.folder / "small.so"
+    assert rig.spawn(["cc", "-shared", "-fPIC", source, "-o", path]).wait() == 0
     rig.start(f"--libcuda={path}")
     worker = rig.worker(gpu=False)
     worker.run(f"ctypes.CDLL({str(path)!r}).cuMemAlloc_v2(ctypes.byref(ctypes.c_long()), 4096)")

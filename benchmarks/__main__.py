@@ -1,0 +1,31 @@
+"""`make bench`: the benchmarks that are safe outside a guest. Exits non-zero if a target is missed."""
+
+import argparse
+import importlib
+import sys
+
+from tests.live.rig import why_no_probes
+
+QUICK = ("hold", "terminal", "probes", "idle", "scale", "training")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"Of {', '.join(QUICK)} and soak. Default: all.")
+    names = parser.parse_args().names or [*QUICK, "soak"]
+    if unknown := set(names) - {*QUICK, "soak"}:
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    if reason := why_no_probes():
+        sys.exit(reason)
+    missed = False
+    for name in names:
+        module = importlib.import_module(f"benchmarks.{name}")
+        print(f"\n{module.__doc__}", flush=True)
+        for row in module.measure():
+            verdict = "" if row.met is None else f"  [{'met' if row.met else 'MISSED'}: {row.target}]"
+            print(f"  {row.name}: {row.value}{verdict}", flush=True)
+            missed |= row.met is False
+    return int(missed)
+
+
+sys.exit(main())

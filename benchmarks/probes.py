@@ -1,0 +1,61 @@
+"""The time added to an allocate and free pair, beside empty probes on the same functions."""
+
+import contextlib
+import os
+import statistics
+import struct
+import subprocess
+from collections.abc import Iterator
+
+from benchmarks.common import PIPES, Row, bench_rig, native_worker
+from watchdogd.kernel import bpf, perf
+from watchdogd.kernel.loaders import uprobe_attach_type
+from watchdogd.sensors import elf
+
+_PAIRS, _ROUNDS = 20000, 15
+
+
+def _pair_ns(worker: "subprocess.Popen[str]") -> float:
+    print(_PAIRS, file=worker.stdin)
+    return float(worker.stdout.readline())
+
+
+@contextlib.contextmanager
+def _empty_probes(library: str) -> Iterator[None]:
+    with open(library, "rb") as file:
+        functions = elf.functions(file.fileno(), True, 1 << 22)
+        points = [(f.offset, 0) for f in functions if f.name in ("cuMemAlloc_v2", "cuMemFree_v2")]
+    multi, path = uprobe_attach_type(), os.fsencode(library)
+    fds = [program := bpf.load_program("empty", bpf.KPROBE, struct.pack("QQ", 0xB7, 0x95), multi)]
+    for returns in (False, True):
+        if multi:
+            fds.append(bpf.attach_uprobes(program, path, points, returns, 0))
+        else:
+            fds += [bpf.attach_perf_event(program, perf.open_uprobe(path, at, returns, 0)) for at, _ in points]
+    yield
+    for fd in fds:
+        os.close(fd)
+
+
+def measure() -> Iterator[Row]:
+    # Three copies of the library, so that the three cases can take turns and share any drift.
+    with contextlib.ExitStack() as stack:
+        bare, empty, probed = (stack.enter_context(bench_rig(total=None)) for _ in range(3))
+        (proc_root := probed.folder / "proc").mkdir()
+        (proc_root / "meminfo").symlink_to("/proc/meminfo")
+        # With its own scope and proc root, the daemon leaves the other two copies alone.
+        scope = probed.spawn(["sh", "-c", "read _; ./worker 0; exit"], cwd=probed.folder, **PIPES)
+        probed.start(f"--proc-root={proc_root}", only_under=scope.pid)
+        workers = [native_worker(rig) for rig in (bare, empty, probed)][:2]
+        print(file=scope.stdin)
+        assert scope.stdout.readline() == "ready\n"
+        workers.append(scope)
+        stack.enter_context(_empty_probes(str(empty.gpu.libcuda)))
+        rounds = [[_pair_ns(worker) for worker in workers] for _ in range(_ROUNDS)]
+        assert max(process["calls"]["calls"] for process in probed.status()["processes"]) == 2 * _PAIRS * _ROUNDS
+        assert len(probed.status()["probes"]["libraries"]) == 1
+    none, baseline, ours = (statistics.median(column) / 1000 for column in zip(*rounds, strict=True))
+    ratio = (ours - none) / (baseline - none)
+    yield Row("no probes", f"{none:.2f} us")
+    yield Row("empty probes add", f"{baseline - none:.2f} us")
+    yield Row("ours add", f"{ours - none:.2f} us, {ratio:.2f} times", "at most 1.25 times", ratio <= 1.25)

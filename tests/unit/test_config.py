@@ -1,0 +1,149 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from watchdogd import config
+from watchdogd.cli import main
+from watchdogd.config import Config, Selector
+from watchdogd.config.load import parse
+from watchdogd.config.reference import commented_config, markdown_table
+from watchdogd.config.settings import SETTINGS
+from watchdogd.errors import WatchdogError
+from watchdogd.units import GIB, MIB, Size, parse_duration, parse_size
+
+SAMPLE = """version = 1
+[memory]
+reserve = "2GiB"
+[protect]
+units = ["postgresql"]
+cgroups = ["/sys/fs/cgroup/system.slice/"]
+[[limit]]
+user = "root"
+size = "25%"
+"""
+
+
+def loaded(text):
+    return Config(**parse(text if isinstance(text, bytes) else text.encode(), "config.toml"))
+
+
+@pytest.mark.parametrize(
+    "text", ["8G", "8g", "8gb", "8 GiB", " 8GB ", "8Gi", "8.0G", "8192MiB", "8\u00a0GiB", str(8 * GIB)]
+)
+def test_sizes_as_people_type_them(text):
+    assert parse_size(text).of(0) == 8 * GIB
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("8", "needs a unit"), ("1,5G", "not a size"), ("-1G", "not a size"), ("120%", "100%"), ("9999999T", "more than")],
+)
+def test_a_doubtful_size_names_its_cause(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        parse_size(text)
+
+
+def test_percentages_and_durations():
+    assert parse_size("2.5 %").of(40 * GIB) == GIB
+    assert [parse_duration(text) for text in ("500ms", "2s", "2", "1.5 min", "1H")] == [0.5, 2, 2, 90, 3600]
+
+
+@given(st.integers(1, 1 << 20), st.sampled_from(["M", "mb", " MiB"]))
+def test_every_size_reads_back(number, unit):
+    assert parse_size(f"{number}{unit}") == Size(number * MIB)
+
+
+@pytest.mark.parametrize("data", [SAMPLE.encode(), SAMPLE.encode("utf-8-sig"), SAMPLE.replace("\n", "\r\n").encode()])
+def test_a_file_reads_the_same_however_it_was_saved(data):
+    settings = loaded(data)
+    assert settings.reserve == Size(2 * GIB)
+    assert settings.protected == (Selector("unit", "postgresql.service"), Selector("cgroup", "/system.slice"))
+    assert (settings.limits[0].selector, settings.limits[0].size.of(4 * GIB)) == (Selector("user", "0"), GIB)
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (SAMPLE.encode("utf-16"), "not UTF-8"),
+        ("[memory]\nreserve = 2GiB", "line 2.*plain quotes"),
+        ('[memory]\nreserv = "2G"', r"unknown key 'memory.reserv'. Did you mean reserve under \[memory\]"),
+        ('reserve = "2G"', r"Did you mean reserve under \[memory\]"),
+        ("[reap]\ndry_run = true", "above the first section"),
+        ("[memroy]", "unknown key 'memroy'"),
+        ('[warn]\nenabled = "no"', "warn.enabled: expected true or false"),
+        ('[protect]\nnames = "redis"', "expected a list"),
+        ('[protect]\nusers = ["no-such-user"]', "there is no user 'no-such-user'"),
+        ('[[limit]]\nsize = "1G"', "exactly one of"),
+        ('[[limit]]\ncontainer = "my-server"\nsize = "1G"', "hexadecimal id"),
+        ('[reap]\nworkers = ["("]', "not a regular expression"),
+        ("version = 2", "version 2"),
+        ("#" * (MIB + 1), "larger than 1 MiB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_file_gets_one_line_that_names_the_cause(data, cause):
+    with pytest.raises(WatchdogError, match=cause) as caught:
+        loaded(data)
+    assert "\n" not in str(caught.value)
+
+
+_SCALARS = st.booleans() | st.integers() | st.text(max_size=12) | st.sampled_from(["auto", "1G", "2s", "~x", "a{9}{9}"])
+_VALUES = _SCALARS | st.lists(_SCALARS, max_size=2)
+
+
+@given(st.sampled_from([setting.key for setting in SETTINGS.values()]), _VALUES)
+def test_any_value_is_taken_or_refused_by_its_key(key, value):
+    try:
+        assert len(parse(f"{key} = {json.dumps(value, ensure_ascii=False)}".encode(), "f")) == 1
+    except WatchdogError as error:
+        assert key in str(error) or "not valid TOML" in str(error)
+
+
+@given(st.integers(0, len(SAMPLE)), st.binary(max_size=4))
+def test_a_damaged_file_never_crashes_the_reader(position, junk):
+    try:
+        assert loaded(SAMPLE[:position].encode() + junk + SAMPLE[position + 1 :].encode()).max_incidents == 200
+    except WatchdogError as error:
+        assert "config.toml" in str(error)
+
+
+def test_the_commented_config_holds_the_defaults():
+    assert loaded(commented_config()) == Config()
+    active = re.sub(r"(?m)^#(?=\S)", "", commented_config())
+    assert len(parse(active.encode(), "f")) == len(SETTINGS)
+    assert loaded(active.partition("[[limit]]")[0]) == Config()
+
+
+def test_the_docs_list_every_setting():
+    assert markdown_table() in (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+
+
+def test_flags_win_over_the_file_and_add_to_its_libraries(tmp_path):
+    (path := tmp_path / "c.toml").write_text('memory.reserve = "2G"\nprobes.libcuda = ["/a"]')
+    settings = config.load(path, {"reserve": Size(GIB), "libcuda": (Path("/b"),)})
+    assert (settings.reserve, settings.libcuda) == (Size(GIB), (Path("/a"), Path("/b")))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["status"], "no daemon is running"),
+        (["snapshot", "1"], "no daemon is running"),
+        (["show"], "no incidents"),
+        (["show", "../x"], "there is no incident"),
+        (["status", "--config=/no/such/file"], "cannot read /no/such/file"),
+        (["run", "--only-under=4194303", "--reserve=lots"], "'lots' is not a size"),
+        (["snapshot", "me"], "whole number"),
+    ],
+)
+def test_commands_fail_with_one_line(words, cause, tmp_path, capsys):
+    try:
+        status = main([*words, f"--runtime-dir={tmp_path}", f"--state-dir={tmp_path}"])
+    except SystemExit as stop:
+        status = stop.code
+    out, errors = capsys.readouterr()
+    assert status and not out and cause in errors and errors.count("\n") == 1

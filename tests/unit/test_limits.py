@@ -1,0 +1,83 @@
+"""Limits and protection, against the policy alone."""
+
+from watchdogd.config import Config
+from watchdogd.config.load import parse
+from watchdogd.kernel.layout import Account
+from watchdogd.model import GpuUse, Process
+from watchdogd.policy import limits
+from watchdogd.policy.gate import Allowance, Headroom, Outcome, verdict
+from watchdogd.policy.selectors import is_protected
+from watchdogd.sensors import proc
+from watchdogd.sensors.cgroups import MemoryMax, Placement
+from watchdogd.sensors.details import Details
+from watchdogd.units import GIB
+
+PLENTY = Headroom(100 * GIB, 100 * GIB)
+
+
+def process(cgroup="/", held=0, comm="python", argv=(), uid=1000):
+    stat = proc.parse_stat(proc.read("/proc/self/stat"))._replace(comm=comm)
+    gpu = GpuUse(Account(device=held, counted=held))
+    return Process(stat, details=Details(argv), placement=Placement(cgroup, cgroup), usage=proc.Usage(uid=uid), gpu=gpu)
+
+
+def settings(text):
+    return Config(**parse(text.encode(), "f"))
+
+
+def left(groups):
+    return {g.name: (g.limit_bytes - g.charged_bytes - sum(map(limits.used_bytes, g.processes))) / GIB for g in groups}
+
+
+def test_m11_gpu_memory_counts_against_the_containers_memory_max():
+    cgroup = f"/system.slice/docker-{'c' * 64}.scope"
+    inside = [process(f"{cgroup}/worker", 2 * GIB), process(cgroup, 3 * GIB)]
+    maxes = {cgroup: MemoryMax(cgroup, 8 * GIB, GIB), "/system.slice": None}
+    (group,) = limits.groups([*inside, process("/other", 50 * GIB)], (), 0, maxes).values()
+    assert group.processes == inside and left([group]) == {f"memory.max of {cgroup}": 2}
+    allowance = Allowance(group.name, 8 * GIB, 6 * GIB)
+    outcomes = [verdict(size, size, 0, PLENTY, [allowance], True) for size in (2 * GIB, 7 * GIB)]
+    assert [(v.outcome, v.allowance) for v in outcomes] == [(Outcome.ADMIT, None), (Outcome.REFUSE, allowance)]
+    assert limits.groups(inside, (), 0) == {}  # the switch is off
+
+
+def test_a_wildcard_gives_each_match_its_own_limit_and_the_first_rule_wins():
+    rules = settings("""
+        limit = [
+            {unit = "batch-big", size = "40G"}, {unit = "batch-*", size = "10G"},
+            {container = "cccc", size = "50%"}, {cgroup = "/ml.slice", size = "60G"}, {user = "*", size = "70G"},
+        ]
+    """).limits
+    processes = [process(f"/ml.slice/batch-{name}.service", GIB) for name in ("big", "a", "a", "b")]
+    processes.append(process(f"/docker/{'c' * 64}", GIB, uid=7))
+    assert left(limits.groups(processes, rules, 16 * GIB).values()) == {
+        "unit batch-big.service": 39,
+        "unit batch-a.service": 8,
+        "unit batch-b.service": 9,
+        "container cccccccccccc": 7,
+        "cgroup /ml.slice": 56,
+        "user 1000": 66,
+        "user 7": 69,
+    }
+
+
+def test_protection_by_name_user_unit_and_cgroup():
+    protected = settings("""
+        [protect]
+        names = ["redis-*", "serve.py", "a-name-of-many-characters"]
+        users = [33]
+        units = ["vllm"]
+        cgroups = ["/prod"]
+    """).protected
+    spared = [
+        process(comm="redis-server"),
+        process(argv=("/usr/bin/python3", "-u", "/srv/serve.py")),
+        process(comm="a-name-of-many-", argv=("/bin/a-name-of-many-characters",)),
+        process(uid=33),
+        process("/system.slice/vllm.service/sub"),
+        process("/prod/a/b"),
+        process(comm="Xorg"),
+    ]
+    assert all(is_protected(each, protected) for each in spared)
+    others = [process("/production"), process("/system.slice/vllm2.service"), process(argv=("python", "x", "serve.py"))]
+    assert not any(is_protected(each, protected) for each in others)

@@ -1,0 +1,164 @@
+"""Seeded property tests for the readers of /proc files, ELF files and messages."""
+
+import contextlib
+import os
+import socket
+import time
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from watchdogd import ARCH_DIR
+from watchdogd.evidence import shim_dump
+from watchdogd.evidence.artefacts import parse_sites
+from watchdogd.evidence.stacks import guilty_line
+from watchdogd.loop import start_thread
+from watchdogd.sensors import cgroups, elf, host, proc
+from watchdogd.sensors.symbols import SYMBOLS
+from watchdogd.text import decode, printable
+
+OWN_STAT = proc.read("/proc/self/stat")
+OWN_STATUS = proc.read("/proc/self/status")
+NAMES = st.binary(max_size=15) | st.sampled_from([b") Z 1 (", b"a\nb) ", b"\xe2\x82", b"x) R 0 0 0"])
+ID = "ab" * 32
+
+
+@given(NAMES)
+def test_a_name_cannot_disturb_the_other_fields_of_stat(name):
+    stat = proc.parse_stat(b"7 (" + name + b") " + OWN_STAT.rpartition(b") ")[2])
+    assert stat == proc.parse_stat(OWN_STAT)._replace(pid=7, comm=decode(name))
+    assert (stat.ppid, stat.session, stat.is_thread) == (os.getppid(), os.getsid(0), False)
+
+
+@given(NAMES | st.sampled_from([b"PPid: 9", b"State: Z"]))
+def test_a_name_cannot_disturb_the_other_fields_of_status(name):
+    escaped = name.replace(b"\\", b"\\\\").replace(b"\n", b"\\n")  # as the kernel writes it
+    usage = proc.parse_usage(b"Name:\t" + escaped + OWN_STATUS[OWN_STATUS.index(b"\n") :], os.getpid())
+    assert (usage.ppid, usage.uid) == (os.getppid(), os.getuid()) and usage.anonymous > 1 << 20
+
+
+@given(st.integers(0, len(OWN_STATUS)), st.binary(max_size=8))
+def test_files_cut_short_give_nothing_or_a_whole_value(length, junk):
+    assert isinstance(proc.parse_stat(OWN_STAT[: length % len(OWN_STAT)] + junk), proc.Stat | None)
+    assert isinstance(proc.parse_usage(OWN_STATUS[:length] + junk, os.getpid()), proc.Usage | None)
+    assert host.parse_disk_swap_free(OWN_STATUS[:length] + junk) >= 0
+    assert isinstance(cgroups.parse_placement(junk).cgroup, str)
+
+
+@given(st.dictionaries(st.from_regex(r"[A-Z][a-zA-Z_]{1,12}(\(file\))?", fullmatch=True), st.integers(0, 1 << 40)))
+def test_meminfo_reads_back(fields):
+    text = "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in fields.items()) + "HugePages_Total:  0\n"
+    text = text.replace(":", ": ")
+    assert host.parse_meminfo(text.encode()) == {name: size * 1024 for name, size in fields.items()}
+
+
+def test_zram_is_not_disk_swap():
+    swaps = b"Filename Type Size Used Priority\n/dev/zram0 partition 900 0 5\n/my\\040swap file 1000 400 -2\n"
+    assert host.parse_disk_swap_free(swaps) == 600 * 1024
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "container"),
+    [
+        ("0::/system.slice/vllm.service\n", "vllm.service", None),
+        (f"0::/system.slice/docker-{ID}.scope\n", f"docker-{ID}.scope", ID),
+        (f"4:memory:/docker/{ID}\n1:name=systemd:/docker/{ID}\n0::/\n", None, ID),
+        (f"0::/kubepods.slice/cri-containerd-{ID}.scope/inner\n", f"cri-containerd-{ID}.scope", ID),
+        ("0::/user.slice/user@1.service/app.slice/a:b.scope\n", "a:b.scope", None),
+    ],
+)
+def test_cgroups_give_the_unit_and_the_container(text, unit, container):
+    place = cgroups.parse_placement(text.encode())
+    assert (place.unit, place.container) == (unit, container)
+
+
+def test_memory_max_leaves_out_what_the_kernel_can_reclaim(tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    files = {"max": "8000\n", "current": "3000\n", "stat": "anon 900\nactive_file 1500\ninactive_file 500\n"}
+    for name, text in files.items():
+        (folder / f"memory.{name}").write_text(text)
+    assert cgroups.memory_max("/job", tmp_path) == cgroups.MemoryMax("/job", 8000, 1000)
+    (folder / "memory.max").write_text("max\n")
+    assert cgroups.memory_max("/job", tmp_path) is None
+
+
+with open(f"{ARCH_DIR}/libcuda.so.1", "rb") as library:
+    LIBRARY = library.read()
+HEADERS = st.integers(0, 700) | st.integers(len(LIBRARY) - 2000, len(LIBRARY) - 8)
+
+
+def exports(data):
+    with open(os.memfd_create("library"), "w+b", 0) as file:
+        file.write(data)
+        return list(elf.functions(file.fileno(), True, 1 << 20))
+
+
+def test_exports_are_found():
+    assert {"cuMemAlloc_v2", "cuMemCreate"} <= {function.name for function in exports(LIBRARY)} & set(SYMBOLS)
+
+
+@given(HEADERS, st.binary(min_size=1, max_size=8))
+def test_a_damaged_library_is_read_or_refused(position, junk):
+    with contextlib.suppress(ValueError):
+        damaged = LIBRARY[:position] + junk + LIBRARY[position + len(junk) :]
+        assert all(len(function.name) <= 1024 for function in exports(damaged))
+
+
+def receive(stream):
+    """What the daemon makes of a worker that answers a dump with these bytes."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    got = {}
+
+    def worker():
+        with theirs, socket.socket(fileno=socket.recv_fds(theirs, 99, 1)[1][0]) as channel:
+            channel.sendall(stream)
+
+    def sink(name, data):
+        got[name] = got.get(name, b"") + data
+
+    with ours:
+        start_thread("worker", worker)
+        deadlines, caps = (time.monotonic() + 30,) * 2, dict.fromkeys(shim_dump.NAMES, 100)
+        return got, shim_dump.request_dump(SimpleNamespace(socket=ours), True, deadlines, print, sink, caps)
+
+
+@given(st.lists(st.binary(min_size=1, max_size=20), min_size=1, max_size=4))
+def test_a_dump_arrives_whole_in_any_chunks(chunks):
+    body = b"".join(b"data stacks.txt %d\n%s" % (len(chunk), chunk) for chunk in chunks)
+    got, problems = receive(b"signal 0\n" + body + b"end stacks.txt\nmissing summary.json no torch\ndone\n")
+    assert got == {"stacks.txt": b"".join(chunks)}
+    assert "stacks.txt" not in problems and problems["summary.json"] == "no torch"
+
+
+_WORDS = st.sampled_from([b"data ", b"end ", b"stacks.txt", b"../x", b" 60\n", b" -1\n", b"\n", b"x" * 60, b"done"])
+
+
+@given(st.lists(_WORDS | st.binary(max_size=4), max_size=16))
+def test_a_malformed_dump_stays_within_its_names_and_caps(words):
+    got, problems = receive(b"signal 0\n" + b"".join(words))
+    assert all(name in shim_dump.NAMES and len(data) <= 100 for name, data in got.items())
+    assert set(problems) <= set(shim_dump.NAMES) and all(text.isprintable() for text in problems.values())
+
+
+@given(st.binary(max_size=40) | st.just(b"[" * 100000))
+def test_a_malformed_summary_has_no_sites(junk):
+    assert parse_sites(b'{"sites": [' + junk) == []
+
+
+@given(st.text() | st.binary().map(os.fsdecode))
+def test_any_text_becomes_printable(text):
+    assert printable(text).isprintable() and printable(text).encode().decode() == printable(text)
+    assert printable(text) == text or not text.isprintable()
+
+
+def test_the_guilty_line_is_the_users_own_if_there_is_one():
+    frames = [
+        '  File "/v/lib/python3.12/site-packages/torch/nn/linear.py", line 1 in forward',
+        '  File "/v/lib/python3.12/site-packages/vllm/worker.py", line 2 in load',
+        '  File "/usr/lib/python3.12/threading.py", line 3 in run',
+        '  File "/srv/serve.py", line 4 in <module>',
+    ]
+    assert [guilty_line("\n".join(frames[:count])).line for count in (1, 3, 4)] == [1, 2, 4]
+    assert guilty_line("") is None

@@ -1,0 +1,68 @@
+import json
+import stat
+
+import pytest
+
+from watchdogd.cli import main
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.store import Store
+
+
+def add(store, uid=0, kind="refused", size=0, **fields):
+    incident = Incident(id=store.new_id(), kind=kind, pid=7, uid=uid, time=1e9, **{"summary": "s"} | fields)
+    store.write(incident, "stacks.txt", b"x" * size)
+    assert incident.id not in incidents.stored_ids(store.folder.parent)  # not until it is whole
+    store.commit(incident)
+    return incident
+
+
+def test_an_incident_reads_back_and_is_private(tmp_path):
+    incident = add(Store(tmp_path, 10, 1 << 20))
+    assert incidents.read(tmp_path, "1") == incident
+    folder = tmp_path / "incidents/1"
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+
+
+def test_ids_go_on_after_a_restart_and_half_written_incidents_go(tmp_path):
+    store = Store(tmp_path, 100, 1 << 20)
+    for _ in range(10):
+        add(store)
+    store.write(Incident(id="11", kind="warning", pid=1, uid=0, time=0, summary=""), "stacks.txt", b"half")
+    add(Store(tmp_path, 100, 1 << 20))
+    assert incidents.stored_ids(tmp_path)[:3] == ["11", "10", "9"]
+    assert (tmp_path / "incidents/11/stacks.txt").read_bytes() == b""
+
+
+@pytest.mark.parametrize(("max_count", "size"), [(5, 0), (1000, 20000)])
+def test_one_user_cannot_push_out_anothers_incidents(tmp_path, max_count, size):
+    store = Store(tmp_path, max_count, 90000)
+    victim, own = add(store, uid=1), add(store, uid=2)
+    for _ in range(20):
+        latest = add(store, uid=2, kind="snapshot", size=size)
+    kept = incidents.stored_ids(tmp_path)
+    assert {victim.id, own.id, latest.id} <= set(kept) and len(kept) <= 6
+
+
+def test_a_damaged_or_newer_record_costs_only_itself(tmp_path, capsys):
+    store = Store(tmp_path, 10, 1 << 20)
+    for _ in range(3):
+        add(store)
+    (tmp_path / "incidents/3/incident.json").write_text('{"version": 2}')
+    (tmp_path / "incidents/2/incident.json").write_text('{"vers')
+    assert main(["incidents", "--json", f"--state-dir={tmp_path}"]) == 0
+    out, errors = capsys.readouterr()
+    assert [(i["id"], i["path"]) for i in json.loads(out)] == [("1", str(tmp_path / "incidents/1"))]
+    assert "damaged" in errors
+    with pytest.raises(WatchdogError, match="version 2"):
+        incidents.read(tmp_path, "3")
+
+
+@pytest.mark.parametrize("command", ["incidents", "show"])
+def test_names_stay_text_in_the_terminal(tmp_path, capsys, command):
+    hostile = "\x1b[2J[bold]\u202e\rx"
+    add(Store(tmp_path, 10, 1 << 20), summary=hostile, process={"name": hostile, "command": hostile})
+    assert main([command, f"--state-dir={tmp_path}"]) == 0
+    out = capsys.readouterr().out
+    assert "\\x1b[2J[bold]\\u202e\\rx" in out and out.replace("\n", "").isprintable()
