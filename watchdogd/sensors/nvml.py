@@ -4,16 +4,28 @@ import contextlib
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from watchdogd.children import ChildFailed, module_command, output_of, spawn
 from watchdogd.loop import Loop, Workers
+from worker_shim import visible
 
 STALE_AFTER_S = 3.0
 _HELPER = "watchdogd.sensors.nvml_helper"
 _LONGEST_RETRY_S = 120.0
+
+
+class Instance(msgspec.Struct, frozen=True):
+    """A MIG device."""
+
+    uuid: str
+    gpu_instance: int
+    compute_instance: int
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    processes: dict[int, int | None] = {}
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -24,12 +36,27 @@ class Device(msgspec.Struct, frozen=True):
     total_bytes: int | None = None
     used_bytes: int | None = None
     processes: dict[int, int | None] = {}
+    instances: list[Instance] = []
 
 
 class Reading(msgspec.Struct, frozen=True):
     driver: str = ""
     devices: list[Device] = []
     error: str = ""
+    absent: bool = False  # the error says that this host has no NVIDIA driver
+
+
+def catalogue(devices: Sequence[Device]) -> list[visible.Gpu]:
+    """The devices as the resolver of --gpus and CUDA_VISIBLE_DEVICES takes them."""
+    return [
+        visible.Gpu(
+            device.index,
+            device.uuid,
+            device.name,
+            tuple(visible.Mig(part.uuid, part.gpu_instance, part.compute_instance) for part in device.instances),
+        )
+        for device in devices
+    ]
 
 
 def _decode(line: bytes) -> Reading:

@@ -10,6 +10,8 @@ from typing import Any
 
 import pynvml
 
+_ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
 
 def _optional(call: Callable[..., Any], *arguments: object) -> Any:
     try:
@@ -22,7 +24,7 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
     return None
 
 
-def _describe(handle: object, index: int) -> dict[str, Any]:
+def _usage(handle: object) -> dict[str, Any]:
     memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     processes: dict[int, int | None] = {}
     for kind in ("Compute", "Graphics", "MPSCompute"):
@@ -31,13 +33,38 @@ def _describe(handle: object, index: int) -> dict[str, Any]:
             sizes = (size for size in (process.usedGpuMemory, processes.get(process.pid)) if size is not None)
             processes[process.pid] = max(sizes, default=None)
     return {
-        "index": index,
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
-        "name": pynvml.nvmlDeviceGetName(handle),
-        "minor": _optional(pynvml.nvmlDeviceGetMinorNumber, handle),
         "total_bytes": memory.total if memory else None,
         "used_bytes": memory.used if memory else None,
         "processes": processes,
+    }
+
+
+def _instances(handle: object) -> list[dict[str, Any]]:
+    mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    places = range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if mode and mode[0] else 0)
+    parts = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place) for place in places)
+    return [
+        _usage(part)
+        | {
+            "gpu_instance": pynvml.nvmlDeviceGetGpuInstanceId(part),
+            "compute_instance": pynvml.nvmlDeviceGetComputeInstanceId(part),
+        }
+        for part in parts
+        if part
+    ]
+
+
+def _describe(handle: object, index: int) -> dict[str, Any]:
+    device, instances = _usage(handle), _instances(handle)
+    # Under MIG the whole GPU answers only a privileged caller.
+    for instance in instances:
+        device["processes"] = instance["processes"] | device["processes"]
+    return device | {
+        "index": index,
+        "name": pynvml.nvmlDeviceGetName(handle),
+        "minor": _optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        "instances": instances,
     }
 
 
@@ -56,7 +83,7 @@ def main() -> None:
                 pynvml.nvmlShutdown()
         except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError) as error:
             # The library is never unloaded, so only a new process recovers from a driver upgrade.
-            print(json.dumps({"error": str(error)}), flush=True)
+            print(json.dumps({"error": str(error), "absent": getattr(error, "value", None) in _ABSENT}), flush=True)
             return
         print(json.dumps(reading), flush=True)
 

@@ -1,4 +1,8 @@
-/* The stand-in NVML: as much of it as pynvml needs to list devices and their processes. */
+/* The stand-in NVML: as much of it as pynvml needs to list devices and their processes.
+ *
+ * A folder named mig in the simulation's folder splits each GPU into two MIG devices. A process is on
+ * the second if that folder holds a file named by its PID, and otherwise on the first.
+ */
 #include "common.h"
 
 #include <pthread.h>
@@ -18,7 +22,7 @@ typedef enum {
     NVML_ERROR_TIMEOUT = 10,
 } nvmlReturn_t;
 
-/* A handle is the device's index plus one, so that none is NULL. */
+/* A handle is the device's index plus one, so that none is NULL. Its second byte does the same for MIG. */
 typedef uintptr_t nvmlDevice_t;
 typedef struct {
     uint64_t total, free, used;
@@ -40,6 +44,8 @@ typedef struct {
 
 #define HANG_POLL_US 10000
 #define NO_INSTANCE 0xffffffff
+#define MIG_DEVICES 2
+#define MIG_UUID_FORMAT "MIG-51a00000-0000-5000-8000-%06x%06x"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct sim sim;
@@ -74,8 +80,18 @@ static void leave(nvmlReturn_t *entered) { pthread_mutex_unlock(&mutex); }
     return entered
 #define BEGIN_DEVICE_CALL(handle)                         \
     BEGIN_CALL;                                           \
-    __attribute__((unused)) unsigned device = handle - 1; \
-    REQUIRE(handle - 1 < sim.state->config.devices)
+    unsigned device = (handle & 0xff) - 1;                \
+    unsigned part = handle >> 8;                          \
+    REQUIRE(device < sim.state->config.devices && part <= MIG_DEVICES)
+
+static bool has_mig(void) { return faccessat(sim.folder_fd, "mig", F_OK, 0) == 0; }
+
+static unsigned part_of(pid_t pid)
+{
+    char path[32];
+    snprintf(path, sizeof path, "mig/%d", pid);
+    return faccessat(sim.folder_fd, path, F_OK, 0) == 0 ? 2 : 1;
+}
 
 /* The state file stays open after a shutdown: closing it would drop the lock by which a libcuda in
  * this same process is known. */
@@ -159,7 +175,10 @@ EXPORT nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t handle, char *buffer, unsigne
 {
     BEGIN_DEVICE_CALL(handle);
     char uuid[64];
-    snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
+    if (part)
+        snprintf(uuid, sizeof uuid, MIG_UUID_FORMAT, device, part);
+    else
+        snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
     return copy_text(buffer, size, uuid);
 }
 
@@ -201,7 +220,51 @@ EXPORT nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t *
 EXPORT nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t handle, unsigned *current, unsigned *pending)
 {
     BEGIN_DEVICE_CALL(handle);
-    return NVML_ERROR_NOT_SUPPORTED;
+    REQUIRE(current && pending);
+    *current = *pending = 1;
+    return has_mig() ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+}
+
+/* As on a real GPU, there are more places than MIG devices. */
+EXPORT nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t handle, unsigned *count)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(count);
+    *count = has_mig() ? 7 : 0;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t handle, unsigned index, nvmlDevice_t *mig)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(mig && !part);
+    *mig = handle | (index + 1) << 8;
+    return has_mig() && index < MIG_DEVICES ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t handle, unsigned *id)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(id && part);
+    *id = part;
+    return NVML_SUCCESS;
+}
+
+EXPORT nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t handle, unsigned *id)
+{
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(id && part);
+    *id = 0;
+    return NVML_SUCCESS;
+}
+
+static uint64_t part_used(unsigned device, unsigned part)
+{
+    uint64_t used = 0;
+    for (int index = 0; index < sim.state->slots_touched; index++)
+        if (part_of(sim_slot_pid(&sim, index)) == part)
+            used += sim.state->slots[index].listed_bytes[device];
+    return used;
 }
 
 static nvmlReturn_t device_memory(nvmlDevice_t handle, uint64_t *total, uint64_t *free_bytes, uint64_t *used)
@@ -210,8 +273,8 @@ static nvmlReturn_t device_memory(nvmlDevice_t handle, uint64_t *total, uint64_t
     if (!sim.state->config.discrete)
         return NVML_ERROR_NOT_SUPPORTED;
     sim_settle(&sim);
-    *total = sim.state->config.device_total;
-    *used = min_u64(*total, sim_device_used(&sim, device));
+    *total = sim.state->config.device_total / (part ? MIG_DEVICES : 1);
+    *used = min_u64(*total, part ? part_used(device, part) : sim_device_used(&sim, device));
     *free_bytes = *total - *used;
     return NVML_SUCCESS;
 }
@@ -241,8 +304,8 @@ EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle,
         struct slot *slot = &sim.state->slots[index];
         uint64_t bytes = slot->listed_bytes[device];
         pid_t pid = slot->used && (bytes || slot->contexts[device]) ? sim_slot_pid(&sim, index) : 0;
-        if (pid > 0 && ++*count <= room)
-            processes[*count - 1] = (nvmlProcessInfo_t){pid, bytes, NO_INSTANCE, NO_INSTANCE};
+        if (pid > 0 && (!part || part_of(pid) == part) && ++*count <= room)
+            processes[*count - 1] = (nvmlProcessInfo_t){pid, bytes, part ? part : NO_INSTANCE, part ? 0 : NO_INSTANCE};
     }
     return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
