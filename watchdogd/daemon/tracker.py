@@ -15,6 +15,9 @@ from watchdogd.sensors import proc
 from watchdogd.sensors.ledger import Ledger
 from watchdogd.sensors.table import ProcessTable
 
+# A search reads every descriptor on the host.
+_SEARCH_AFTER_S = 2.0
+
 
 class Tracker:
     def __init__(self, loop: Loop, ledger: Ledger | None, roles: Roles, wake: Callable[[], object]) -> None:
@@ -28,7 +31,7 @@ class Tracker:
         self.generation = 0  # rises whenever the tree or what is known of it changes
         self.left_entries = False
         self._seeds: dict[Process, float] = {}  # watched for another reason, until when
-        self._regroup = False
+        self._regroup = self._search_due = False
         self._start_ticks = proc.ticks_now()
 
     def watch(self, pid: int, for_s: float = float("inf")) -> Process | None:
@@ -63,6 +66,7 @@ class Tracker:
             elif self._ledger and not proc.stat(pid):
                 self._ledger.forget(pid, account.id)
                 self.left_entries = True
+                self._search_for_heirs()
         for process in list(self.gpu_processes):
             if process.gpu and process.pid not in accounts and (process.gpu.account.id or not process.gpu.listed):
                 self._retire(process)  # it has exec'd, or NVML alone knew of it and no longer does
@@ -106,12 +110,13 @@ class Tracker:
         if parent := process.parent:
             self._regroup |= parent.job is not None and process.job is None
             # It may be a launcher that dies before its worker first touches the GPU.
-            if not parent.details and not self.inspector.is_busy(parent):
+            current = parent.details and parent.details.image == (parent.stat.comm, parent.stat.forked)
+            if not current and not self.inspector.is_busy(parent):
                 self.inspector.inspect(parent)
 
     def _inspected(self, process: Process) -> None:
         if process.details and process.details.devices:
-            process.used_gpu = True
+            process.used_gpu |= process.details.opened_a_gpu
             if process.job:
                 self._seeds.setdefault(process, 0)
         if process.job or any(child.job for child in process.children or ()) or not process.alive:
@@ -150,6 +155,7 @@ class Tracker:
     def _bury(self, process: Process) -> None:
         if process in self.gpu_processes:
             self._retire(process)
+            self._search_for_heirs()
         # Its children may be about to become orphans, and nothing else may be keeping them in view.
         for child in process.children or ():
             if child.job:
@@ -157,6 +163,22 @@ class Tracker:
         self.table.remove(process)
         self._seeds.pop(process, None)
         self._ask_to_regroup()
+
+    def _search_for_heirs(self) -> None:
+        """A child forked just before a GPU process died pins its memory, and nothing links the two any more."""
+
+        def search() -> None:
+            self._search_due = False
+            self.inspector.find_holders(found)
+
+        def found(pids: list[int]) -> None:
+            for pid in pids:
+                self.watch(pid, 10)
+            self._wake()
+
+        if not self._search_due:
+            self._search_due = True
+            self._loop.later(_SEARCH_AFTER_S, search)
 
     def _group(self, now: float) -> None:
         roots: dict[Process, bool] = {}

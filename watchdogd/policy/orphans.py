@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from watchdogd.model import Process
 from watchdogd.policy.jobs import subtree
-from watchdogd.policy.roles import Roles, is_shell
+from watchdogd.policy.roles import RANK, Role, Roles, is_shell
 
 
 @dataclass(frozen=True)
@@ -17,29 +17,38 @@ class Orphan:
     launcher: Process | None
 
 
-def _verdict(process: Process, roles: Roles) -> tuple[bool, str] | None:
-    parent, former = process.parent, process.first_parent
+Verdict = tuple[bool, str]
+
+
+def _verdict(process: Process, roles: Roles) -> Verdict | None:
+    parent, former, stat = process.parent, process.first_parent, process.stat
     if not parent or not former or not process.details or process.details.namespace_init:
         return None
     role = roles.worker_role(process)
-    seen_leaving = not former.alive
     if not role:
-        if seen_leaving and roles.starts_workers(former) and process.holds_gpu and not is_shell(process):
-            return False, f"its parent {former.label} has ended, but it is no known kind of worker"
-        return None
-    if seen_leaving and (former.details or is_shell(former) or former.used_gpu):
-        if roles.starts_workers(former):
-            return True, f"it is {_article(role.name)}, and its launcher {former.label} has ended"
-        if is_shell(former):
-            return None  # detached on purpose
-        return False, f"it is {_article(role.name)}, but its ended parent {former.label} is no known launcher"
-    if not seen_leaving and not roles.adopts(parent):
-        return None
-    stat = process.stat
+        on_purpose = stat.pid == stat.session or is_shell(process) or roles.is_launcher(process)
+        if former.alive or on_purpose or not (process.holds_gpu and roles.starts_workers(former)):
+            return None
+        return False, f"its parent {former.label} has ended, but it is no known kind of worker"
+    if not former.alive:
+        known = former.details or is_shell(former) or roles.starts_workers(former)
+        return _seen_leaving(role, former, roles) if known else _found(role, parent)
     # A service leads its session, and a shell's job its group. torchrun and Ray do the same for workers.
     leads = stat.pid == (stat.session if process.name.startswith("ray::") else stat.group)
-    if not seen_leaving and leads and role.name != "torchrun rank":
+    if (leads and role.name != RANK) or not roles.was_adopted(process, parent):
         return None
+    return _found(role, parent)
+
+
+def _seen_leaving(role: Role, former: Process, roles: Roles) -> Verdict | None:
+    if roles.starts_workers(former):
+        return True, f"it is {_article(role.name)}, and its launcher {former.label} has ended"
+    if is_shell(former):
+        return None  # detached on purpose
+    return False, f"it is {_article(role.name)}, but its ended parent {former.label} is no known launcher"
+
+
+def _found(role: Role, parent: Process) -> Verdict:
     found = f"it is {_article(role.name)}, found under {parent.label} with no launcher"
     return (True, found) if role.certain else (False, f"{found}, which may be on purpose")
 
@@ -57,4 +66,6 @@ def find_orphans(candidates: Iterable[Process], roles: Roles) -> list[Orphan]:
             if any(member.holds_gpu for member in members):
                 former = process.first_parent
                 orphans.append(Orphan(process, members, *verdict, former if former and not former.alive else None))
-    return orphans
+    # One within a certain orphan goes with it.
+    inner = {member for orphan in orphans if orphan.certain for member in orphan.members[1:]}
+    return [orphan for orphan in orphans if orphan.root not in inner]

@@ -21,6 +21,12 @@ class Details:
     devices: frozenset[str] = frozenset()  # the /dev/nvidia* files that it has open
     torchrun_rank: bool = False
     namespace_init: bool = False
+    image: tuple[str, bool] | None = None  # its name and forked flag when this was read: an exec changes one
+
+    @property
+    def opened_a_gpu(self) -> bool:
+        """The control device alone shows only that it has asked the driver something."""
+        return bool(self.devices - {"nvidiactl"})
 
     @property
     def command(self) -> str:
@@ -37,8 +43,16 @@ def open_devices(task: int) -> frozenset[str]:
     return frozenset(found)
 
 
+def pid_namespace(pid: int) -> str | None:
+    """None if it has ended, or is another user's."""
+    try:
+        return os.readlink(f"/proc/{pid}/task/{proc.live_thread(pid)}/ns/pid")
+    except OSError:
+        return None
+
+
 def inspect(pid: int) -> Details | None:
-    task = proc.live_thread(pid)
+    stat, task = proc.stat(pid), proc.live_thread(pid)
     try:
         process = psutil.Process(task)
         words, user = process.cmdline(), process.username()
@@ -54,4 +68,5 @@ def inspect(pid: int) -> Details | None:
         devices=open_devices(task),
         torchrun_rank={"TORCHELASTIC_RUN_ID", "LOCAL_RANK"} <= environment.keys(),
         namespace_init=proc.inner_id(pid, pid) == 1,
+        image=(stat.comm, stat.forked) if stat else None,
     )

@@ -1,0 +1,189 @@
+"""Real process trees in the shapes of the serving stacks. Only the GPU is simulated, and the titles are set by us."""
+
+import contextlib
+import os
+import signal
+import sys
+
+from tests.live import tree_member
+from tests.live.rig import wait_for
+from watchdogd.actions.signals import Signaller
+from watchdogd.sensors import proc
+from watchdogd.sensors.scope import Scope
+
+
+def node(name, *children, **traits):
+    return {"name": name, "children": list(children), **traits}
+
+
+def vllm(how="exec", **worker):
+    workers = [node(f"w{i}", title=f"VLLM::Worker_TP{i}", how="fork", **{"mib": 64} | worker) for i in range(2)]
+    return node("top", node("engine", *workers, title="VLLM::EngineCore", how=how), words="vllm serve model")
+
+
+def lone_engine(**engine):
+    return node("top", node("engine", **{"title": "VLLM::EngineCore", "mib": 64} | engine), words="vllm serve model")
+
+
+def _under(words, *children, **traits):
+    return node("top", *children, words=words, **traits)
+
+
+STACKS = {
+    "vllm": vllm(),
+    "vllm forked": vllm("fork"),
+    "vllm with a prefix": lone_engine(title="my-app::EngineCore_DP0"),
+    "vllm-omni": _under(
+        "vllm-omni serve model",
+        node("stage", title="VLLM::StageEngineCoreProc_stage0_replica0_DP0", mib=64),
+        node("diffusion", title="vLLM-Omni::DiffusionWorker", mib=64),
+    ),
+    "sglang": _under(
+        "-m sglang.launch_server",
+        node(
+            "controller",
+            *(node(f"s{i}", title=f"sglang::scheduler_DP{i}", how="fork", mib=64) for i in range(2)),
+            title="sglang::data_parallel_controller",
+        ),
+    ),
+    "ray": node("top", node("actor", title="ray::Trainer.fit", mib=64), title="/opt/ray/raylet --node_ip_address=x"),
+    "ollama": node("top", node("runner", title="/usr/bin/ollama runner --port 1", mib=64), title="ollama serve"),
+    "ollama with llama-server": node(
+        "top", node("runner", title="llama-server --port 1", mib=64), title="/usr/bin/ollama serve"
+    ),
+    "jupyter": _under("-m jupyterlab", node("kernel", words="-m ipykernel_launcher", session=True, mib=64)),
+    "fork": node("top", node("child", how="fork"), mib=64),
+    "spawn": node("top", node("child", how="spawn", mib=64), mib=64),
+    "forkserver": node("top", node("child", how="forkserver", mib=64), mib=64),
+}
+
+
+def walk(spec):
+    yield spec
+    for child in spec["children"]:
+        yield from walk(child)
+
+
+class Member:
+    """A process by its identity, so that a reused PID is never mistaken for it."""
+
+    def __init__(self, pid):
+        self.pid, self.stat = pid, proc.stat(pid)
+
+    @property
+    def alive(self):
+        return bool(self.stat) and proc.is_running(self.pid, self.stat.start)
+
+    def signal(self, number):
+        return self.stat and Signaller(Scope(os.getpid())).send(self.stat, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        wait_for(lambda: not self.alive, f"{self.pid} to die")
+
+
+class Tree:
+    """Starts `spec` after `prefix`, or in a `shell` script as "$@". Its members are looked up by name."""
+
+    def __init__(self, rig, spec, prefix=(), shell=None, **options):
+        self.spec, self._members = spec, {}
+        self.folder = rig.folder / f"tree{next(rig.numbers)}"
+        self.folder.mkdir()
+        self.folder.chmod(0o777)
+        words = tree_member.command(spec, self.folder)
+        self.process = rig.spawn([*prefix, *(["bash", "-c", shell, "bash"] if shell else []), *words], **options)
+
+    def __getitem__(self, name):
+        if name not in self._members:
+            path = self.folder / f"{name}.pid"
+            wait_for(path.exists, f"{name} to start")
+            self._members[name] = Member(int(path.read_text()))
+        return self._members[name]
+
+    @property
+    def members(self):
+        return [self[spec["name"]] for spec in walk(self.spec)]
+
+    @property
+    def living(self):
+        return {spec["name"] for spec in walk(self.spec) if self[spec["name"]].alive}
+
+    @property
+    def whole(self):
+        return all(member.alive for member in self.members)
+
+    def ready(self):
+        assert self.whole
+        return self
+
+    def seen_by(self, rig):
+        """Wait until the daemon has read every member."""
+        for spec in walk(self.spec):
+            if "mib" in spec:
+                rig.known(self[spec["name"]].pid)
+        self.ready()
+        caught_up(rig)
+        return self
+
+    def end(self):
+        for member in self.members:
+            member.kill()
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+        self.process.wait()
+
+
+def caught_up(rig):
+    """Processes are read in order, so once a newcomer is known, those before it are too."""
+    rig.status()
+    marker = Tree(rig, node("marker", mib=1))
+    rig.known(marker["marker"].pid)
+    marker["marker"].kill()
+
+
+def gone(members):
+    wait_for(lambda: not any(member.alive for member in members), "the processes to end")
+
+
+RANK = """
+    import os, signal, sys
+    from tests.live.tree_member import live
+    live({"name": "rank" + os.environ["LOCAL_RANK"], "mib": 64}, sys.argv[1])
+"""
+TRAINER = """
+    import os, sys, threading, torch
+    from tests.live.tree_member import announce
+    from watchdogd.demo.cuda import Cuda
+
+    class Data(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            announce(f"loader{torch.utils.data.get_worker_info().id}", sys.argv[1])
+            if sys.argv[2] == "stuck":
+                threading.Event().wait()
+            yield 0
+
+    cuda = Cuda()
+    cuda.init()
+    cuda.alloc(64 << 20)
+    batches = iter(torch.utils.data.DataLoader(Data(), num_workers=2))
+    announce("top", sys.argv[1])
+    threading.Event().wait()
+"""
+
+
+class TorchTree(Tree):
+    """Real torchrun with two ranks, or a trainer with two real DataLoader workers that are "stuck" or "idle"."""
+
+    def __init__(self, rig, kind):
+        self.folder = rig.folder / f"tree{next(rig.numbers)}"
+        self.folder.mkdir()
+        script = rig.write(f"{self.folder.name}/job.py", RANK if kind == "torchrun" else TRAINER)
+        if kind == "torchrun":
+            self.spec = node("top", node("rank0", mib=64), node("rank1", mib=64))
+            flags = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", f"--log-dir={self.folder}"]
+            command = [os.path.join(os.path.dirname(sys.executable), "torchrun"), *flags, script, self.folder]
+        else:
+            self.spec = node("top", node("loader0"), node("loader1"), mib=64)
+            command = [sys.executable, script, self.folder, kind]
+        self.process = rig.spawn(command)
+        self._members = {"top": Member(self.process.pid)}

@@ -1,0 +1,59 @@
+"""The dead parents that the daemon saw. /proc forgets them, so it leaves them in a file for `orphans` and `reap`."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from watchdogd.model import Process
+from watchdogd.sensors.details import Details, pid_namespace
+from watchdogd.sensors.proc import Stat
+
+_FILE = "parentage.json"
+
+
+class Loss(msgspec.Struct, frozen=True):
+    pid: int
+    start: int
+    parent: Stat
+    argv: tuple[str, ...]
+    used_gpu: bool
+
+
+class _Record(msgspec.Struct):
+    namespace: str | None
+    losses: list[Loss]
+
+
+def losses(processes: Iterable[Process]) -> list[Loss]:
+    return [
+        Loss(process.pid, process.stat.start, dead.stat, dead.details.argv if dead.details else (), dead.used_gpu)
+        for process in processes
+        if (dead := process.first_parent) and not dead.alive
+    ]
+
+
+def publish(runtime_dir: Path, found: list[Loss]) -> None:
+    """For its owner only: containers mount this folder, and command lines can hold keys."""
+    draft = runtime_dir / f".{_FILE}"
+    with contextlib.suppress(OSError):
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
+            file.write(msgspec.json.encode(_Record(pid_namespace(os.getpid()), found)))
+        draft.replace(runtime_dir / _FILE)
+
+
+def restore(runtime_dir: Path, processes: Mapping[int, Process]) -> None:
+    """Give processes back their first parents, if a daemon in this PID namespace saw them."""
+    try:
+        with open(runtime_dir / _FILE, "rb") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                return
+            record = msgspec.json.decode(file.read(), type=_Record)
+    except (OSError, ValueError):
+        return
+    for loss in record.losses if record.namespace == pid_namespace(os.getpid()) else ():
+        if (process := processes.get(loss.pid)) and process.stat.start == loss.start:
+            details = Details(loss.argv) if loss.argv else None
+            process.first_parent = Process(loss.parent, alive=False, details=details, used_gpu=loss.used_gpu)
