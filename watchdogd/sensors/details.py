@@ -21,6 +21,7 @@ class Details:
     devices: frozenset[str] = frozenset()  # the /dev/nvidia* files that it has open
     torchrun_rank: bool = False
     namespace_init: bool = False
+    visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES as it started with, unless a title has overwritten it
     image: tuple[str, bool] | None = None  # its name and forked flag when this was read: an exec changes one
 
     @property
@@ -68,5 +69,6 @@ def inspect(pid: int) -> Details | None:
         devices=open_devices(task),
         torchrun_rank={"TORCHELASTIC_RUN_ID", "LOCAL_RANK"} <= environment.keys(),
         namespace_init=proc.inner_id(pid, pid) == 1,
+        visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
         image=(stat.comm, stat.forked) if stat else None,
     )

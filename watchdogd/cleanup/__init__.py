@@ -1,0 +1,1 @@
+"""What `orphans` and `reap` do, with or without a daemon."""

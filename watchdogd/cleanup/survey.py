@@ -1,0 +1,125 @@
+"""One look at the host's processes and GPUs."""
+
+import contextlib
+import glob
+import os
+import queue
+import threading
+import time
+from dataclasses import dataclass
+
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.loop import start_thread
+from watchdogd.model import GpuUse, Process
+from watchdogd.outputs.control import Request, ask
+from watchdogd.policy.orphans import Orphan, find_orphans
+from watchdogd.policy.roles import FORK, Roles
+from watchdogd.sensors import cgroups, details, nvml, parentage, platform, proc
+from watchdogd.sensors.table import ProcessTable
+
+NVML_DEADLINE_S = 10.0
+_DETAILS_DEADLINE_S = 5.0
+_DAEMON_DEADLINE_S = 2.0
+_READERS = 8
+
+
+@dataclass
+class Survey:
+    reading: nvml.Reading
+    processes: dict[int, Process]
+    roles: Roles
+    # What NVML lists for PIDs that are dead, reused or not of this namespace: PID, then GPU UUID, then bytes.
+    ghosts: dict[int, dict[str, int]]
+
+    @property
+    def has_gpu(self) -> bool:
+        if not self.reading.absent:
+            return bool(self.reading.devices or self.reading.error)
+        return bool(glob.glob("/dev/nvidia[0-9]*")) or platform.board_is_unified()
+
+    def opened(self, process: Process) -> list[nvml.Device]:
+        names = process.details.devices if process.details else frozenset()
+        return [device for device in self.reading.devices if f"nvidia{device.minor}" in names]
+
+    def orphans(self) -> list[Orphan]:
+        for orphan in find_orphans(self.processes.values(), self.roles):
+            if not orphan.certain and not orphan.launcher:
+                self._infer_parent(orphan)
+        return find_orphans(self.processes.values(), self.roles)
+
+    def _infer_parent(self, orphan: Orphan) -> None:
+        """A fork with no context of its own, on a GPU where NVML lists a dead PID, is pinning that parent's memory."""
+        root, role = orphan.root, self.roles.worker_role(orphan.root)
+        if not role or role.name != FORK or any(member.gpu for member in orphan.members):
+            return
+        uuids = {device.uuid for device in self.opened(root)}
+        dead = [pid for pid, held in self.ghosts.items() if uuids & held.keys()]
+        kin = [pid for pid in dead if pid in (root.stat.group, root.stat.session)]
+        # In a container, older drivers list the host's PIDs, which all look dead. A daemon's session has no leader.
+        plausible = proc.in_host_pid_namespace() and (not root.stat.session or root.stat.session in self.processes)
+        for pid in (kin or dead * plausible)[:1]:
+            stat = root.stat._replace(pid=pid, comm="a GPU process", flags=0)
+            root.first_parent = Process(stat, alive=False, used_gpu=True)
+
+
+def take(config: Config, nvml_deadline_s: float = NVML_DEADLINE_S) -> Survey:
+    if os.readlink("/proc/self") != str(os.getpid()):
+        raise WatchdogError("/proc belongs to another PID namespace", "Mount this namespace's own.")
+    reading = nvml.read_once(nvml_deadline_s)
+    with contextlib.closing(ProcessTable()) as table:
+        survey = Survey(reading, table.processes, Roles(config.launchers, config.workers, config.only_under), {})
+    _inspect(list(survey.processes.values()))
+    for device in reading.devices:
+        for pid, size in device.processes.items():
+            if (process := survey.processes.get(pid)) and _could_hold(process):
+                process.gpu = gpu = process.gpu or GpuUse(listed=True)
+                gpu.other_bytes += size or 0
+                gpu.devices += (device.uuid,)
+            else:
+                survey.ghosts.setdefault(pid, {})[device.uuid] = size or 0
+    _add_ledger(config, survey)
+    for process in survey.processes.values():
+        process.used_gpu = bool(process.gpu or (process.details and process.details.opened_a_gpu))
+    parentage.restore(config.runtime_dir, survey.processes)
+    return survey
+
+
+def _could_hold(process: Process) -> bool:
+    """NVML goes on listing a dead PID, and its next owner has no device open."""
+    unreadable = not process.details or not details.pid_namespace(process.pid)
+    return unreadable or process.holds_gpu
+
+
+def _inspect(processes: list[Process]) -> None:
+    """In threads, and not for ever: a process that is stuck in the driver can block whoever reads it."""
+    waiting: queue.SimpleQueue[Process] = queue.SimpleQueue()
+    finished = threading.Semaphore(0)
+    for process in processes:
+        process.usage, process.placement = proc.usage(process.pid), cgroups.placement(process.pid)
+        waiting.put(process)
+
+    def read() -> None:
+        with contextlib.suppress(queue.Empty):
+            while process := waiting.get_nowait():
+                found = details.inspect(process.pid)
+                if found and found.argv and proc.is_running(process.pid, process.stat.start):
+                    process.details = found
+        finished.release()
+
+    end = time.monotonic() + _DETAILS_DEADLINE_S
+    for _ in range(_READERS):
+        start_thread("details", read)
+    for _ in range(_READERS):
+        finished.acquire(timeout=max(0, end - time.monotonic()))
+
+
+def _add_ledger(config: Config, survey: Survey) -> None:
+    """A daemon's probes count what NVML does not: managed memory, and everything on Jetson Orin."""
+    if not proc.in_host_pid_namespace():
+        return
+    with contextlib.suppress(WatchdogError, OSError):
+        for entry in ask(config.runtime_dir, Request("status"), _DAEMON_DEADLINE_S)["processes"]:
+            if entry["gpu_bytes"] and (process := survey.processes.get(entry["pid"])) and _could_hold(process):
+                process.gpu = process.gpu or GpuUse()
+                process.gpu.other_bytes = max(process.gpu.other_bytes, entry["gpu_bytes"])

@@ -1,0 +1,160 @@
+"""The rounds of `reap`: look, end, and look again."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterable
+
+from watchdogd.actions import mps
+from watchdogd.actions.reclaim import SHRINKERS, drop_caches
+from watchdogd.actions.signals import Signaller, open_pidfd
+from watchdogd.cleanup import causes, levels
+from watchdogd.cleanup import survey as surveys
+from watchdogd.cleanup.plan import ORCHESTRATOR, Plan, Planner
+from watchdogd.cleanup.report import ENDED, SURVIVED, WOULD_END, Fate, GpuResult, Report
+from watchdogd.cleanup.survey import Survey
+from watchdogd.model import Process
+from watchdogd.sensors import platform, proc
+from watchdogd.sensors.host import Host
+from watchdogd.units import Size
+
+_PAUSE_S = 0.5
+_EXIT_WAIT_S = 2.0
+Identity = tuple[int, int]
+
+
+class Sweep:
+    def __init__(self, planner: Planner, clean_below: Size, timeout_s: float, note: Callable[[str], object]) -> None:
+        self._planner, self._config, self._limit = planner, planner.config, clean_below
+        self._deadline = time.monotonic() + timeout_s
+        self._signaller = Signaller(planner.scope)
+        self._note = note
+        self._noted: set[str] = set()
+        self._fates: dict[Identity, Fate] = {}
+        self._unsafe: dict[Identity, causes.Cause] = {}
+        self._host: Host | None = None
+
+    def run(self, survey: Survey) -> Report:
+        config, targets = self._config, self._planner.targets
+        detected = platform.board_is_unified() or platform.devices_are_unified(
+            [device for device in survey.reading.devices if not device.instances]
+        )
+        unified = detected if config.memory_model == "auto" else config.memory_model == "unified"
+        self._host = Host(config.proc_root) if unified else None
+        report = Report(False, config.dry_run, survey.reading.driver or None, "unified" if unified else "discrete")
+        before = after = levels.measure(survey, targets, self._host)
+        plan, started = self._planner.plan(survey), False
+        # One round at least, however short the timeout.
+        while not config.dry_run and (plan.victims or self._too_full(after)) and (self._left_s or not started):
+            started = True
+            if plan.victims:
+                report.rounds += 1
+                self._end(plan)
+            else:
+                self._wait_for_memory()
+            survey = surveys.take(config)
+            plan, after = self._planner.plan(survey), levels.measure(survey, targets, self._host)
+        report.processes = self._final_fates(survey, plan)
+        report.gpus = [self._result(*pair, survey) for pair in zip(before, after, strict=True)]
+        in_the_way = [fate for fate in report.processes if fate.outcome == SURVIVED and fate.role == "orphan"]
+        if self._planner.everything:
+            report.clean = not self._too_full(after)
+        else:
+            report.clean = all(fate.cause == causes.PROTECTED.code for fate in in_the_way)
+        return report
+
+    @property
+    def _left_s(self) -> float:
+        return max(0, self._deadline - time.monotonic())
+
+    def _too_full(self, now: list[levels.Level]) -> bool:
+        return self._planner.everything and not all(level.is_below(self._limit) for level in now)
+
+    def _say(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            self._note(message)
+
+    def _fate(self, process: Process, part: str) -> Fate:
+        user = process.details.user if process.details else str(process.uid)
+        fate = Fate(process.pid, process.name, user, part, process.gpu_bytes, ENDED)
+        return self._fates.setdefault(_identity(process), fate)
+
+    def _end(self, plan: Plan) -> None:
+        fates = {process: self._fate(process, part) for process, part in plan.victims.items()}
+        deadline_s = max(self._left_s, mps.LIST_DEADLINE_S)
+        detachment = mps.detach_clients([process.stat for process in fates], self._planner.scope, deadline_s)
+        for problem in detachment.problems:
+            self._say(f"{problem}.")
+        self._unsafe = {}
+        for process, fate in fates.items():
+            fate.mps_detached |= process.pid in detachment.detached
+            if problem := detachment.unsafe.get(process.pid, ""):
+                # Its parents' death could kill it too.
+                self._unsafe |= dict.fromkeys(map(_identity, (process, *process.ancestors())), causes.mps(problem))
+        doomed = {process: fate for process, fate in fates.items() if _identity(process) not in self._unsafe}
+        # No SIGTERM for these: a handler could start the next test.
+        first = {process: fate for process, fate in doomed.items() if plan.victims[process] == ORCHESTRATOR}
+        self._signal(first, signal.SIGKILL, _EXIT_WAIT_S)
+        grace_s = min(self._config.stop_grace_s, self._left_s / 2)
+        self._signal({process: fate for process, fate in doomed.items() if not fate.signal}, signal.SIGTERM, grace_s)
+        self._signal(doomed, signal.SIGKILL, _EXIT_WAIT_S)
+        if self._unsafe or not any(fate.signal for fate in doomed.values()):
+            time.sleep(min(_PAUSE_S, self._left_s))
+
+    def _signal(self, fates: dict[Process, Fate], number: signal.Signals, wait_s: float) -> None:
+        sent = [process for process in fates if self._signaller.send(process.stat, number, signal.SIGCONT)]
+        for process in sent:
+            fates[process].signal = number.name
+        _wait_until_gone(sent, wait_s)
+
+    def _wait_for_memory(self) -> None:
+        config, host = self._config, self._host
+        self._say("Nothing more can be ended. Waiting for the memory to come back, until --timeout.")
+        if host and config.reclaim and config.only_under is None and host.driver_has_pools():
+            failure = drop_caches(SHRINKERS)
+            self._say(f"Cannot empty the driver's pools: {failure}." if failure else "Emptied the driver's pools.")
+        time.sleep(min(_PAUSE_S, self._left_s))
+
+    def _final_fates(self, survey: Survey, plan: Plan) -> list[Fate]:
+        for process, part in plan.victims.items():
+            fate = self._fate(process, part)
+            if self._config.dry_run:
+                fate.outcome = WOULD_END
+            elif not fate.signal:
+                fate.survive(self._unsafe.get(_identity(process), causes.RESTARTED))
+        for (pid, start), fate in self._fates.items():
+            if fate.signal and (stat := proc.stat(pid)) and proc.is_running(pid, start):
+                fate.survive(causes.after_kill(stat))
+        for process, (part, cause) in plan.spared.items():
+            self._fate(process, part).survive(cause)
+        fates = list(self._fates.values())
+        uuids = {choice.gpu.uuid for choice in self._planner.targets.choices}
+        for pid, held in survey.ghosts.items() if self._planner.everything else ():
+            if uuids & held.keys():
+                fates.append(Fate(pid, "", "", "holder", sum(held.values()), SURVIVED))
+                fates[-1].survive(causes.DEAD)
+        return fates
+
+    def _result(self, before: levels.Level, after: levels.Level, survey: Survey) -> GpuResult:
+        clean = after.is_below(self._limit)
+        total = after.total_bytes or before.total_bytes
+        result = GpuResult(after.label, after.uuid, total, before.used_bytes, after.used_bytes, clean)
+        if self._too_full([after]) and (cause := levels.unexplained(after, self._limit, survey, bool(self._host))):
+            result.cause, result.explanation, result.remedy = cause
+        return result
+
+
+def _identity(process: Process) -> Identity:
+    return process.pid, process.stat.start
+
+
+def _wait_until_gone(processes: Iterable[Process], wait_s: float) -> None:
+    end = time.monotonic() + wait_s
+    for process in processes:
+        if (pidfd := open_pidfd(process.stat)) is not None:
+            poll = select.poll()
+            poll.register(pidfd, select.POLLIN)
+            poll.poll(max(0, end - time.monotonic()) * 1000)
+            os.close(pidfd)

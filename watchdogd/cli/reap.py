@@ -1,0 +1,119 @@
+import argparse
+import sys
+from pathlib import Path
+
+from watchdogd import NAME
+from watchdogd.cleanup import survey, targets
+from watchdogd.cleanup.plan import Planner
+from watchdogd.cleanup.report import ENDED, SURVIVED, WOULD_END, Fate, GpuResult, Report
+from watchdogd.cleanup.sweep import Sweep
+from watchdogd.cli.options import add_json, add_scope, typed
+from watchdogd.cli.render import print_json, print_table
+from watchdogd.config import Config, values
+from watchdogd.sensors.scope import Scope
+from watchdogd.text import printable
+from watchdogd.units import format_size
+from worker_shim import visible
+
+
+def _gpu_list(text: str) -> str:
+    if not visible.parse(text):
+        raise ValueError("the list is empty")
+    return text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--all", action="store_true", help="End every job on the GPUs, as at the start of a CI job.")
+    add(
+        "--gpus",
+        metavar="LIST",
+        type=typed(_gpu_list),
+        help=f"Indices, UUIDs or MIG names, with commas. Default: {visible.VARIABLE}, or else all.",
+    )
+    add(
+        "--orchestrator",
+        metavar="REGEX",
+        action="append",
+        default=[],
+        type=typed(values.expression),
+        help="With --all, also end a holder's ancestors whose command line matches. May be repeated.",
+    )
+    add(
+        "--clean-below",
+        metavar="SIZE",
+        default="10%",
+        type=typed(values.size),
+        help="With --all, a GPU is clean when less than this is in use. Default: 10%%.",
+    )
+    add("--timeout", metavar="TIME", default="100s", type=typed(values.duration()), help="Default: 100s.")
+    add("--proc-root", type=Path, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    add_scope(parser)
+    add_json(parser)
+
+
+def _note(message: str) -> None:
+    print(f"{NAME}: {printable(message)}", file=sys.stderr)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> int:
+    scope, found = Scope(config.only_under), survey.take(config)
+    chosen = targets.choose(arguments.gpus, found) if found.has_gpu else None
+    if not chosen or (chosen.named and not chosen.choices):
+        why = f"{visible.VARIABLE} is empty, so it selects no GPU" if chosen else "This host has no NVIDIA GPU"
+        if arguments.json:
+            print_json(Report(True, config.dry_run))
+        print(f"{why}. There is nothing to reap.", file=sys.stderr if arguments.json else sys.stdout)
+        return 0
+    if arguments.all and not chosen.named:
+        _note(f"warning: neither --gpus nor {visible.VARIABLE} is set, so every GPU is a target.")
+    if found.reading.error:
+        _note(f"NVML is unavailable ({found.reading.error}), so holders are found by their descriptors.")
+    planner = Planner(config, scope, chosen, arguments.all, arguments.orchestrator)
+    report = Sweep(planner, arguments.clean_below, arguments.timeout, _note).run(found)
+    if arguments.json:
+        print_json(report)
+    else:
+        _print(report, arguments.all)
+    return 0 if report.clean else 1
+
+
+def _print(report: Report, everything: bool) -> None:
+    print(f"Driver {report.driver or 'unknown'}, {report.memory_model} memory")
+    for gpu in report.gpus:
+        after = "" if report.dry_run else f" before, {_amount(gpu.after_bytes, gpu)} after"
+        print(printable(f"{gpu.label}: {_amount(gpu.before_bytes, gpu)} in use{after}"))
+    if report.processes:
+        print()
+        print_table((">PID", "NAME", "USER", "ROLE", ">GPU", "*OUTCOME"), map(_row, report.processes))
+    print()
+    if not report.clean:
+        for gpu in report.gpus:
+            if gpu.cause:
+                print(printable(f"{gpu.label} is not clean: {gpu.explanation}. {gpu.remedy}"))
+        for remedy in dict.fromkeys(fate.remedy for fate in report.processes if fate.remedy):
+            print(f"PID {', '.join(str(fate.pid) for fate in report.processes if fate.remedy == remedy)}: {remedy}")
+    if report.dry_run:
+        print("Dry run: nothing was touched.")
+    if everything:
+        print("Clean." if report.clean else "Dirty.")
+    elif not report.processes:
+        print("There are no orphans.")
+    elif not report.dry_run:
+        print("Clean: the orphans are gone." if report.clean else "Dirty: orphans remain.")
+
+
+def _amount(size: int | None, gpu: GpuResult) -> str:
+    if size is None or not gpu.total_bytes:
+        return "an unknown amount"
+    return f"{format_size(size)} ({size / gpu.total_bytes:.1%})"
+
+
+def _row(fate: Fate) -> tuple[object, ...]:
+    outcome = {
+        ENDED: f"ended on {fate.signal}" if fate.signal else "ended by itself",
+        WOULD_END: "would be ended",
+        SURVIVED: f"survived: {fate.explanation}",
+    }[fate.outcome] + ", after MPS let it go" * fate.mps_detached
+    size = format_size(fate.gpu_bytes) if fate.gpu_bytes else None
+    return fate.pid, fate.name or None, fate.user or None, fate.role, size, outcome
