@@ -19,8 +19,6 @@ COMMANDS = {
     "snapshot": "store a process's stacks and torch snapshot",
     "incidents": "list the incidents, newest first",
     "show": "show one incident",
-    "orphans": "list the GPU workers that have lost their launcher",
-    "reap": "end orphans, or with --all every job on the GPUs",
     "report": "write an incident or a time range as one HTML file",
     "history": "print the flight recorder's series",
     "postmortem": "show what happened before the last unclean end",
