@@ -23,7 +23,8 @@ def orphan(rig, spec=None):
 
 def a_whole_grace_period(rig):
     """Whatever the daemon would do to earlier processes, it has begun by the time that a later orphan is reaped."""
-    rig.incident("orphan", orphan(rig)["engine"].pid, "ended on")
+    engine = orphan(rig)["engine"]
+    wait_for(lambda: rig.status() and not engine.alive, "the orphan to be reaped")  # each status is a pass
 
 
 def assert_untouched(rig, *members):
@@ -140,9 +141,9 @@ class TestOneDaemon:
 
     def test_o3_and_o5_real_dataloader_workers_and_torchrun_ranks(self, rig):
         trees = {"DataLoader worker": TorchTree(rig, "stuck"), "torchrun rank": TorchTree(rig, "torchrun")}
+        for tree in trees.values():
+            tree.seen_by(rig)["top"].kill()
         for role, tree in trees.items():
-            assert tree.seen_by(rig).whole
-            tree["top"].kill()
             for worker in tree.members[1:]:
                 assert role in rig.incident("orphan", worker.pid, "ended on").summary
             assert not tree.living
@@ -168,7 +169,16 @@ class TestOneDaemon:
 
     def test_the_doubtful_are_reported_and_live(self, rig):
         tree = orphan(rig, node("top", node("child", how="fork", mib=64)))
-        assert_untouched(rig, tree["child"])
+        notebook = orphan(
+            rig,
+            node(
+                "top",
+                node("kernel", vllm() | {"session": True, "name": "server"}, words="-m ipykernel_launcher"),
+                words="-m jupyterlab",
+            ),
+        )
+        assert_untouched(rig, tree["child"], *notebook.members[1:])
+        wait_for(lambda: "below it was detached on purpose" in rig.log)
         assert f"(PID {tree['child'].pid}) holds 64.0 MiB of GPU memory and may be an orphan" in rig.log
 
     def test_protection_holds_and_is_not_inherited(self, rig):

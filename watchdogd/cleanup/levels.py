@@ -36,10 +36,11 @@ def measure(survey: Survey, targets: Targets, host: Host | None) -> list[Level]:
             continue
         listed = sum(size or 0 for size in part.processes.values())
         total, used = part.total_bytes, part.used_bytes
-        if used is None and isinstance(part, nvml.Device) and part.instances:
-            if all(instance.used_bytes is not None for instance in part.instances):
-                total = sum(instance.total_bytes or 0 for instance in part.instances)
-                used = sum(instance.used_bytes or 0 for instance in part.instances)
+        # Under MIG the whole GPU answers only a privileged caller.
+        instances = part.instances if used is None and isinstance(part, nvml.Device) else []
+        if instances and all(instance.used_bytes is not None for instance in instances):
+            total = sum(instance.total_bytes or 0 for instance in instances)
+            used = sum(instance.used_bytes or 0 for instance in instances)
         levels.append(Level(label, choice.uuid, total, used, listed))
     levels = levels or [Level("The GPU")]
     return [_in_ram(level, survey, host) for level in levels] if host else levels

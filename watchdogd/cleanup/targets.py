@@ -34,10 +34,10 @@ class Targets:
             return True
         ours = _parts_of(self.choices)
         for relative in (process, *_launchers_above(process, survey)):
-            # A process in the driver, or one asking NVML, opens every GPU's file, so those come last.
             parts = _listed_on(relative, survey) or _listed_below(relative, survey) or _visible_to(relative, survey)
             if parts is not None:
                 return bool(parts & ours)
+        # Open files come last, since asking NVML anything opens every GPU's.
         opened = survey.opened(process)
         pinned = [device for device in opened if any(device.uuid in held for held in survey.ghosts.values())]
         parts = {part for device in pinned or opened for part in _parts(device)}
@@ -60,7 +60,7 @@ def choose(flag: str | None, survey: Survey) -> Targets:
 
 
 def _launchers_above(process: Process, survey: Survey) -> list[Process]:
-    found = []
+    found: list[Process] = []
     for ancestor in process.ancestors():
         if survey.roles.hosts_jobs(ancestor):
             break

@@ -1,6 +1,5 @@
 import argparse
 import sys
-from pathlib import Path
 
 from watchdogd import NAME
 from watchdogd.cleanup import survey, targets
@@ -47,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="With --all, a GPU is clean when less than this is in use. Default: 10%%.",
     )
     add("--timeout", metavar="TIME", default="100s", type=typed(values.duration()), help="Default: 100s.")
-    add("--proc-root", type=Path, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    explanation = "For tests: read the host's memory from here."
+    add("--proc-root", metavar="DIR", type=typed(values.path), default=argparse.SUPPRESS, help=explanation)
     add_scope(parser)
     add_json(parser)
 

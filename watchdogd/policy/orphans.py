@@ -53,6 +53,12 @@ def _found(role: Role, parent: Process) -> Verdict:
     return (True, found) if role.certain else (False, f"{found}, which may be on purpose")
 
 
+def _is_detached_server(process: Process, roles: Roles) -> bool:
+    if process.stat.session != process.pid or roles.worker_role(process):
+        return False
+    return any(member.gpu for member in subtree(process, roles))
+
+
 def _article(noun: str) -> str:
     return f"{'an' if noun[0] in 'aeiouAEIOU' else 'a'} {noun}"
 
@@ -65,6 +71,8 @@ def find_orphans(candidates: Iterable[Process], roles: Roles) -> list[Orphan]:
             members = subtree(process, roles)
             if any(member.holds_gpu for member in members):
                 former = process.first_parent
+                if server := next((member for member in members[1:] if _is_detached_server(member, roles)), None):
+                    verdict = False, f"{verdict[1]}, but {server.label} below it was detached on purpose"
                 orphans.append(Orphan(process, members, *verdict, former if former and not former.alive else None))
     # One within a certain orphan goes with it.
     inner = {member for orphan in orphans if orphan.certain for member in orphan.members[1:]}
