@@ -202,6 +202,25 @@ def test_a_load_that_landed_at_the_reserve_is_not_blamed_for_a_later_fall():
     assert run_to_the_floor(host, culprit).job is culprit.job
 
 
+def test_one_large_step_from_nvml_is_not_taken_for_a_rate():
+    host = Host(100 * GIB)
+    server = host.job("server")
+    host.run(1)
+    server.gpu.other_bytes, host.available = 95 * GIB, 5 * GIB
+    assert host.run(5, until=Action.STOP) is None
+
+
+def test_memory_that_an_async_free_leaves_in_its_pool_is_not_growth_when_nvml_reports_it():
+    host = Host(100 * GIB)
+    server = host.job("server")
+    host.allocate(server, 90 * GIB, "pool")
+    server.gpu.account = server.gpu.account._replace(pool=0, pool_spare=90 * GIB)
+    host.run(5)
+    server.gpu.other_bytes = 90 * GIB
+    host.run(2)
+    assert (server.job.host_bytes, server.job.growth.since(host.now - 3).total) == (90 * GIB, 0)
+
+
 def test_a_fall_that_no_job_explains_is_reported_and_then_left_alone():
     host = Host(2 * GIB)
     host.job("server", device=100 * GIB)

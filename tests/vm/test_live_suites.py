@@ -5,6 +5,13 @@ import shlex
 import pytest
 
 SUITE_TIMEOUT_S = 1500
+PACIASP = 0xD503233F
+FIRST_INSTRUCTIONS = """
+    import ctypes
+    library = ctypes.CDLL("/opt/project/watchdogd/_built/aarch64/libcuda.so.1")
+    for name in ("cuMemAlloc_v2", "cuMemAllocHost_v2"):
+        print(ctypes.c_uint32.in_dll(library, name).value)
+"""
 # Each test starts a daemon, and so a compiler. These reach every program and every path through the gate.
 BCC_SELECTION = {
     "ledger": ("random_calls", "each_librarys_way", "fork_exec", "a_flood"),
@@ -23,11 +30,13 @@ def run_live_tests(guest, *selection, loader="auto"):
 
 @pytest.mark.parametrize("suite", ["ledger", "shim_signals", "gate"])
 def test_aarch64(boot, suite):
-    """The stand-in libcuda signs the return address in half of its allocators, and the gate tests call them all."""
     guest = boot("aarch64")
     guest.load_project()
-    assert "paca" in guest.run("grep Features /proc/cpuinfo").stdout.split()
-    assert guest.run("uname -m").stdout == "aarch64\n"
+    assert "paca" in guest.run("grep Features /proc/cpuinfo").stdout.split()  # pointer authentication is on
+    # The tests call every allocator, and so entry points that sign their return address and ones that do not.
+    first_words = guest.start_python(FIRST_INSTRUCTIONS)
+    assert first_words.wait() == 0, first_words
+    assert [int(word) == PACIASP for word in first_words.stdout.split()] == [True, False]
     run_live_tests(guest, f"tests/live/test_{suite}.py")
 
 

@@ -29,8 +29,10 @@ def footprint(process: Process, unified: bool) -> Footprint:
     gated = driver = pinned = 0
     if gpu := process.gpu:
         pinned = gpu.account.pinned
-        gated = pinned + (device_bytes(gpu.account) if unified else 0)
-        driver = gpu.managed_resident + (gpu.other_bytes if unified else 0)
+        # NVML shows what an async free left in its pool only later, when it would look like new growth.
+        spare = max(0, gpu.account.pool_spare)
+        gated = pinned + (device_bytes(gpu.account) + spare if unified else 0)
+        driver = gpu.managed_resident + (max(0, gpu.other_bytes - spare) if unified else 0)
     usage = process.usage
     # Pinned pages also show as the process's shared memory.
     own = usage.anonymous + usage.swapped + max(0, usage.shared - pinned) if usage else 0

@@ -112,7 +112,7 @@ class Judge:
         )
         pause = max(_UNSETTLED_PAUSE_S if unsettled else _FLAT_PAUSE_S, abs(distance) / _FASTEST_UNGATED_BYTES_PER_S)
         if rate > self.limits.noise_bytes / 4:
-            pause = min(pause, abs(distance - rate * REACTION_S) / rate / 4)
+            pause = min(pause, abs(distance + floor - self._floor(rate)) / rate / 4)
         return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause))
 
     def decide(self, now: float, jobs: Sequence[Job]) -> list[Decision]:
@@ -151,7 +151,7 @@ class Judge:
         if self.stalled(now):
             return self._stall(now, jobs)
         fall_rate = max(0, self.fall_since(now - 0.25)) / 0.25
-        if level.available >= limits.floor_bytes + fall_rate * REACTION_S:
+        if level.available >= self._floor(fall_rate):
             return None
         since, fall = self._last_stretch()
         if fall < limits.noise_bytes / 2:
@@ -170,10 +170,13 @@ class Judge:
             return None  # it landed above the floor, and noise did the rest
         lately = job.growth.since(now - 0.25)
         ungated_rate = (lately.total - (lately.gated if self.gated else 0)) / 0.25
-        floor = limits.floor_bytes + max(0, min(ungated_rate, fall_rate)) * REACTION_S
-        if room(level, grown.anonymous, grown.total) >= floor:
+        if room(level, grown.anonymous, grown.total) >= self._floor(min(ungated_rate, fall_rate)):
             return None
         return self._blame(Action.STOP, job, since, fall, ranked)
+
+    def _floor(self, bytes_per_s: float) -> float:
+        """Never above the reserve: NVML reports in steps, and one large step looks like a huge rate."""
+        return min(self.limits.reserve_bytes, self.limits.floor_bytes + max(0, bytes_per_s) * REACTION_S)
 
     def _stall(self, now: float, jobs: Sequence[Job]) -> Decision | None:
         if now - self._reclaimed_at > 6 * STALL_WINDOW_S:
