@@ -11,6 +11,7 @@ from tests.vm.scene import OURS, WORKLOADS, Stage, wait_for
 POWER_CUTS = int(os.environ.get("GPU_WATCHDOGD_TEST_POWER_CUTS", "3"))
 COMMAND = f"/usr/local/bin/{OURS}"
 # Like watchdog(8) with min-memory: it feeds the device until the host is short of memory.
+# Its last line survives only if the service has journald sync.
 FEEDER = """
     import fcntl, os, struct, time
     device = os.open("/dev/watchdog", os.O_WRONLY)
@@ -19,6 +20,8 @@ FEEDER = """
     while int(open("/proc/meminfo").read().split()[7]) > 20 << 10:
         os.write(device, b"1")
         time.sleep(0.1)
+    with open("/dev/kmsg", "w") as log:
+        log.write("<3>NVRM: Xid (PCI:0000:01:00): 31, written by the test\\n")
     time.sleep(3600)
 """
 CLOCK = """
@@ -50,7 +53,6 @@ def test_with_actions_off_the_watchdog_resets_the_guest_and_the_post_mortem_name
     guest = boot(installed_image())
     stage = Stage(guest, config="dry_run = true")
     with stage.scene() as scene:
-        guest.run("echo '<3>NVRM: Xid (PCI:0000:01:00): 31, written by the test' > /dev/kmsg; journalctl --sync")
         guest.start_python(FEEDER).expect("^armed$")
         wait_for(lambda: stage.status()["recorder"]["dump_deadline_s"] == 6, "the deadline to fit the watchdog")
         culprit = scene.start("leak")

@@ -64,7 +64,8 @@ def _find(state_dir: Path, wanted: str | None) -> Incident:
 def _highlights(series: Sequence[Sample]) -> list[Sample]:
     end_s = series[-1].uptime_s
     chosen = (min(series, key=lambda s: abs(end_s - s.uptime_s - age_s)) for age_s in _SECONDS_BEFORE_THE_END)
-    return list({sample.uptime_s: sample for sample in chosen}.values())
+    times = {sample.uptime_s for sample in (*chosen, min(reversed(series), key=lambda s: s.available_bytes))}
+    return [sample for sample in series if sample.uptime_s in times]
 
 
 def _print_calls(series: Sequence[Sample]) -> None:

@@ -1,6 +1,7 @@
 """The flight recorder's place in the daemon: when to sample, and when to sync."""
 
 import math
+import os
 import time
 from collections import deque
 from pathlib import Path
@@ -17,6 +18,7 @@ from watchdogd.evidence.recorder import Recorder
 from watchdogd.evidence.samples import Call, Sample
 from watchdogd.kernel.layout import Hold
 from watchdogd.loop import Workers
+from watchdogd.outputs.journal_sync import JournalSync
 from watchdogd.policy.danger import Danger
 from watchdogd.policy.judge import CALM_PAUSE_S
 
@@ -34,6 +36,8 @@ class BlackBox:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
         self._recorder = Recorder(config.state_dir, boot_id, config.recorder_max_size.of(context.host.total))
         self._writer = Workers(context.loop, "recorder", backlog=1)
+        guards_host = "JOURNAL_STREAM" in os.environ and config.only_under is None
+        self._journal = JournalSync() if guards_host else None
         self._coroner: Coroner | None = Coroner(context, cases, boot_id)
         self._vitals = Vitals(context.loop, config.proc_root.parent / "sys", self._vitals_changed)
         self._last_dump = LastDump(context, cases)
@@ -149,6 +153,9 @@ class BlackBox:
         except OSError as error:
             folder = history_dir(self._context.config.state_dir)
             failure = f"Cannot write to {folder} ({error.strerror}), so no history is kept. Check the disk."
+        last = batch[-1][0]
+        if self._journal and last.danger and (last.stalled or last.available_bytes < last.warn_bytes):
+            self._journal.ask(last.uptime_s)
         if failure != self._failure:
             self._failure = failure
             self._context.loop.post(lambda: self._context.alerts.degraded("recorder", failure))
