@@ -49,4 +49,5 @@ $(VENV)/.tests: $(VENV)/.product
 	@scripts/system-packages gcc libc6-dev git pkg-config python3-dev libsystemd-dev systemd util-linux procps zstd
 	$(BIN)/pip install --quiet --editable '.[dev,systemd]' torch==2.13.0 numpy
 	-$(BIN)/python scripts/fetch_libcuda.py $(REAL_CUDA)
+	-scripts/fetch-prometheus .cache/prometheus
 	@touch $@

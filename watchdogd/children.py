@@ -1,11 +1,14 @@
 """Helper programs, which may hang in the kernel and so are never waited for without a deadline."""
 
+import contextlib
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import watchdogd
@@ -36,8 +39,12 @@ def output_of(
     max_bytes: int = 1 << 22,
     feed: bytes = b"",
     env: Mapping[str, str] | None = None,
+    expendable: bool = False,
 ) -> bytes:
-    """Unlike subprocess.run(), this caps the output and does not wait for a child that it has killed."""
+    """Unlike subprocess.run(), this caps the output, ends the child's group, and does not wait for the killed.
+
+    An `expendable` child gives up the daemon's priority and its safety from the OOM killer.
+    """
     end = time.monotonic() + deadline_s
     name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
     with open(os.memfd_create("input"), "w+b") as source:
@@ -47,6 +54,10 @@ def output_of(
             child = spawn(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=env)
         except OSError as error:
             raise ChildFailed(f"cannot run {command[0]}: {error.strerror}") from None
+    if expendable:
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PGRP, child.pid, 0)
+            Path(f"/proc/{child.pid}/oom_score_adj").write_text("0")
     assert child.stdout and child.stderr
     out, errors = bytearray(), bytearray()
     streams = {child.stdout.fileno(): out, child.stderr.fileno(): errors}
@@ -70,6 +81,8 @@ def output_of(
     except subprocess.TimeoutExpired:
         raise ChildFailed(f"{name} did not finish in {deadline_s:.2g} s") from None
     finally:
-        child.kill()
+        if child.returncode is None:  # not collected yet, so the group's number is still its own
+            with contextlib.suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL)
         child.stdout.close()
         child.stderr.close()

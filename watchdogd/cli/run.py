@@ -2,7 +2,7 @@ import argparse
 import os
 from typing import Any
 
-from watchdogd.cli.options import add_scope, add_setting, typed
+from watchdogd.cli.options import add_scope, add_setting, config_from, typed
 from watchdogd.config import Config, values
 from watchdogd.config.settings import SETTINGS
 
@@ -22,5 +22,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, config: Config) -> None:
     from watchdogd.daemon.main import Daemon
 
-    Daemon(config).run()
+    Daemon(config, lambda: config_from(arguments)).run()
     os._exit(0)  # a thread may be stuck in the kernel, on a disk or a worker's lock

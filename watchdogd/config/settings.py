@@ -147,6 +147,16 @@ class Config:
         "auto",
         "Send alerts to journald, not to stderr. auto means when run by systemd.",
     )
+    hook_command: tuple[str, ...] = _setting(
+        "hook.command", v.command, [], "A program and its arguments, run for each incident with JSON on its input."
+    )
+    hook_deadline_s: float = _setting("hook.deadline", v.duration(600), "10s", "How long the hook may run.")
+    metrics: bool = _setting("metrics.enabled", v.switch, False, "Serve Prometheus metrics over HTTP.")
+    metrics_address: str = _setting("metrics.address", v.address, "127.0.0.1", "The IP address to serve them on.")
+    metrics_port: int = _setting("metrics.port", v.count(1, 65535), 9467, "The port to serve them on.")
+    metrics_textfile: Path | None = _setting(
+        "metrics.textfile", v.unless("none", v.path), "none", "A .prom file to keep current, for node_exporter."
+    )
     limits: tuple[Limit, ...] = _setting(
         "limit",
         v.several(v.limit),

@@ -1,5 +1,6 @@
 """The kinds of value that a setting can have. Each reader raises ValueError with the cause."""
 
+import ipaddress
 import os
 import pwd
 import re
@@ -94,6 +95,18 @@ def several(reader: Reader) -> Reader:
         return tuple(map(reader, value))
 
     return read
+
+
+def command(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
+        raise ValueError(f'no shell runs it, so give a list such as ["/usr/bin/logger", "-t", "gpu"], not {value!r}')
+    if value and not value[0].startswith("/"):
+        raise ValueError(f"the program needs its full path, not {value[0]!r}")
+    return tuple(value)
+
+
+def address(value: object) -> str:
+    return str(ipaddress.ip_address(text(value).replace("localhost", "127.0.0.1")))
 
 
 def expression(value: object) -> re.Pattern[str]:

@@ -67,6 +67,11 @@ class Cases:
         self.dump_deadline_s = DUMP_DEADLINE_S
         self.listeners: list[Callable[[Case], object]] = []
 
+    def configure(self) -> None:
+        config = self._context.config
+        self.store.max_count = config.max_incidents
+        self.store.max_bytes = config.max_incident_size.of(self._context.host.total)
+
     def open(
         self,
         kind: str,

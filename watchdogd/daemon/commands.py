@@ -38,9 +38,13 @@ class Commands:
             client.refuse(f"the daemon has no command {request.command[:40]!r}. It may be an older release.")
 
     def status(self, _: Request, client: Client) -> None:
-        if not client.uid or time.monotonic() - self._status[0] > _STATUS_FRESH_S:
-            self._status = (time.monotonic(), self._build_status())
-        client.reply(for_user(self._status[1], client.uid))
+        client.reply(for_user(self.recent_status(), client.uid) if client.uid else self._build_status())
+
+    def recent_status(self) -> dict[str, Any]:
+        if time.monotonic() - self._status[0] > _STATUS_FRESH_S:
+            status = self._build_status()
+            self._status = (time.monotonic(), status)
+        return self._status[1]
 
     def snapshot(self, request: Request, client: Client) -> None:
         context, pid = self._context, request.pid

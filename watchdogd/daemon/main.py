@@ -18,19 +18,22 @@ from watchdogd.actions import release
 from watchdogd.actions.freezer import Freezer
 from watchdogd.actions.signals import Signaller
 from watchdogd.config import Config
-from watchdogd.daemon import reports, startup
+from watchdogd.daemon import reports, startup, upkeep
 from watchdogd.daemon.blackbox import BlackBox
 from watchdogd.daemon.cases import Cases
 from watchdogd.daemon.census import Census
 from watchdogd.daemon.commands import Commands
 from watchdogd.daemon.context import Context
 from watchdogd.daemon.devices import Devices
+from watchdogd.daemon.exporter import Exporter
 from watchdogd.daemon.gatekeeper import Gatekeeper
 from watchdogd.daemon.guard import Guard
 from watchdogd.daemon.helpers import Guardian
+from watchdogd.daemon.hook import Hook
 from watchdogd.daemon.pauses import Pauses
 from watchdogd.daemon.reaper import Reaper
 from watchdogd.daemon.reclaimer import Reclaimer
+from watchdogd.daemon.reload import Reloader
 from watchdogd.daemon.tracker import Tracker
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel import bpf
@@ -44,7 +47,6 @@ from watchdogd.policy.judge import CALM_PAUSE_S, Judge
 from watchdogd.policy.managed import ManagedPages
 from watchdogd.policy.roles import Roles
 from watchdogd.policy.thresholds import Thresholds
-from watchdogd.sensors import proc
 from watchdogd.sensors.host import Host
 from watchdogd.sensors.libraries import Libraries
 from watchdogd.sensors.scope import Scope
@@ -57,7 +59,7 @@ log = logging.getLogger(__name__)
 
 
 class Daemon:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, load_config: Callable[[], Config]) -> None:
         startup.prepare_process()
         scope, loop, self._clients = Scope(config.only_under), Loop(), Loop()
         self._notifier = Notifier()
@@ -121,6 +123,10 @@ class Daemon:
         follows = (lambda _: True) if config.proc_root == Path("/proc") else scope.contains
         self._libraries = Libraries(loop, ledger, config.libcuda, follows) if ledger else None
         self._control = Control(self._clients, config.runtime_dir, self._on_main(self._request))
+        self._upkeep = upkeep.Upkeep(context, self.reclaimer, self._libraries)
+        self._reloader = Reloader(context, load_config, self.reconfigure)
+        self._exporter = Exporter(context, self._clients, self.commands.recent_status)
+        Hook(context, self.cases)
         self._ready = False
         self._started_at = time.monotonic()
         self._next: Timer | None = None
@@ -145,7 +151,7 @@ class Daemon:
             start_thread("pressure", partial(self._follow_pressure, trigger))
         start_thread("clients", self._clients.run)
         context.tracker.inspector.find_holders(lambda pids: [context.tracker.watch(pid, 10) for pid in pids])
-        loop.every(30, self._housekeep)
+        loop.every(upkeep.EVERY_S, self._upkeep.seldom)
         self._await_ready()
         try:
             loop.run()
@@ -197,8 +203,11 @@ class Daemon:
         self.reaper.reconsider()
         if self.gate:
             self.gate.meters.configure()
+        self.cases.configure()
         if self._ready:
+            self._exporter.configure()
             log.info(f"{context.limits.describe()}.")
+            self.wake()
 
     def status(self) -> dict[str, Any]:
         self.tick()
@@ -209,6 +218,7 @@ class Daemon:
             "version": __version__,
             "pid": os.getpid(),
             "time": time.time(),
+            "started": round(time.time() - (now - self._started_at)),
             "dry_run": context.config.dry_run,
             **self._pauses.report(now),
             "recorder": self._black_box.report(),
@@ -235,6 +245,8 @@ class Daemon:
                 "tracer": gate.tracer.pid if gate else None,
                 "nvml": context.devices.nvml.helper_pid,
             },
+            "orphans": sum(watch.orphan.certain for watch in self.reaper.watches.values()),
+            "incident_counts": dict(self.cases.counts),
             "missing": dict(context.alerts.missing),
         }
 
@@ -267,43 +279,20 @@ class Daemon:
             + " Dry run: nothing is touched." * config.dry_run
             + f" Acting only under PID {config.only_under}." * (config.only_under is not None)
         )
+        self._exporter.configure()
         gc.freeze()
         self._notifier.send("READY=1")
 
     def _beat(self, now: float) -> None:
         """Sent from the pass itself, so that a loop that no longer decides counts as dead."""
-        context = self.context
         self._beat_at = now
         self._guardian.beat()
         if self._notifier.watchdog_s:
             self._notifier.send("WATCHDOG=1")
-        if context.idle_unnamed is not None:
-            self.reclaimer.follow_pools()
-        if self.gate and (ledger := context.ledger):
+        if self.gate:
             self._read_events()
             self.gate.check_tracer(now)
-            if ledger.has_exports():
-                context.chores.submit(ledger.sweep_exports)
-            if context.tracker.left_entries:
-                context.tracker.left_entries = not context.chores.submit(ledger.sweep_entries)
-            if ledger.shared.lost:
-                context.alerts.degraded(
-                    "ledger",
-                    "The ledger was full, so the processes that status marks as inexact hold more than it shows. "
-                    "Raise probes.max_allocations and restart.",
-                )
-
-    def _housekeep(self) -> None:
-        context, tracker = self.context, self.context.tracker
-        tracker.expire(time.monotonic())
-        tracker.refresh_details(tracker.members)
-        if tracker.table.has_changed():
-            known = list(tracker.table.processes)
-            context.chores.submit(lambda: set(known) - set(proc.pids()), tracker.table.prune)
-        context.chores.submit(context.host.driver_has_pools, self.reclaimer.set_pools)
-        if context.ledger and self._libraries:
-            context.chores.submit(context.ledger.sweep_members)
-            context.chores.submit(self._libraries.retire_unused)
+        self._upkeep.often(now)
 
     def _read_events(self) -> None:
         assert self.context.ledger and self.gate
@@ -343,7 +332,7 @@ class Daemon:
         actions: dict[int, Callable[[], object]] = {
             signal.SIGTERM: loop.stop,
             signal.SIGINT: loop.stop,
-            signal.SIGHUP: loop.stop,
+            signal.SIGHUP: self._reloader.reload,
             signal.SIGUSR1: self.commands.snapshot_all,
         }
         # Through a pipe, since a signal may be delivered to any thread and would not wake this one.

@@ -107,7 +107,5 @@ def nvml_report(context: Context, now: float) -> dict[str, Any]:
 
 def for_user(status: dict[str, Any], uid: int) -> dict[str, Any]:
     """Other users' sizes and names are public, as they are in top. Their command lines are not."""
-    if not uid:
-        return status
     processes = [p if p["uid"] == uid else p | {"command": None} for p in status["processes"]]
     return status | {"processes": processes}

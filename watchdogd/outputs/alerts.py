@@ -84,7 +84,7 @@ class Alerts(logging.Handler):
             self.missing.pop(feature, None)
         elif self.missing.get(feature) != message:
             self.missing[feature] = message
-            self.send("degraded", message, {"feature": feature}, key=feature)
+            self.send("degraded", message, {"feature": feature}, key=message)
 
     def flush(self) -> None:
         self._writer.drain(1)

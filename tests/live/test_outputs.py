@@ -1,0 +1,152 @@
+"""Metrics, the hook and reloading, against the real daemon."""
+
+import contextlib
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.live.rig import state_of, wait_for
+from watchdogd.outputs.metrics import MAX_PROGRAMS, Exposition
+from watchdogd.units import GIB
+
+ROOT = Path(__file__).parents[2]
+HOSTILE = 'a"} 1\n\\\x1b$(x)'
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def fetch(port, path):
+    with contextlib.suppress(OSError):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        return opener.open(f"http://127.0.0.1:{port}{path}", timeout=10).read().decode()
+
+
+def hostile_worker(rig):
+    worker = rig.worker(gpu=False)
+    worker.run(f"ctypes.CDLL(None).prctl(15, {HOSTILE.encode()!r}); cuda = Cuda(); cuda.alloc(3 * GIB)")
+    return worker
+
+
+def listening(rig):
+    return [tuple(c.laddr) for c in psutil.Process(rig.daemon.pid).net_connections() if c.status == "LISTEN"]
+
+
+def reload(rig, config):
+    rig.write("config.toml", config)
+    rig.daemon.send_signal(signal.SIGHUP)
+
+
+@pytest.mark.optional
+def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig):
+    folders = f"{ROOT}/.cache/prometheus/usr/bin:/usr/bin"
+    prometheus, promtool = (shutil.which(name, path=folders) for name in ("prometheus", "promtool"))
+    if not (prometheus and promtool):
+        pytest.skip("needs Prometheus, which `make test` fetches where apt has it")
+    port, web = free_port(), free_port()
+    rig.start(config=f"[metrics]\nenabled = true\nport = {port}")
+    worker = hostile_worker(rig)
+    subprocess.run([promtool, "check", "metrics"], input=fetch(port, "/metrics"), text=True, check=True)
+    scrape = {"job_name": "gpu-watchdogd", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+    timing = {"scrape_interval": "200ms", "evaluation_interval": "200ms"}
+    settings = {"global": timing, "scrape_configs": [scrape], "rule_files": [f"{ROOT}/monitoring/alerts.yml"]}
+    flags = [f"--config.file={rig.write('prometheus.yml', json.dumps(settings))}", "--log.level=error"]
+    rig.spawn([prometheus, *flags, f"--web.listen-address=127.0.0.1:{web}", f"--storage.tsdb.path={rig.folder}/tsdb"])
+
+    def query(expression):
+        answer = fetch(web, "/api/v1/query?" + urllib.parse.urlencode({"query": expression}))
+        return answer and json.loads(answer)["data"]["result"]
+
+    (series,) = wait_for(lambda: query("gpu_watchdogd_job_gpu_bytes > 0"))
+    assert (series["metric"]["program"], series["value"][1]) == ('a"} 1\\n\\\\x1b$(x)', str(3 * GIB))
+    assert not query("ALERTS")
+    worker.run("code_of(cuda.alloc, 400 * GIB)")
+    firing = wait_for(lambda: query('ALERTS{alertstate="firing"}'))
+    assert [alert["metric"]["alertname"] for alert in firing] == ["GpuAllocationRefused"]
+    groups = json.loads(fetch(web, "/api/v1/rules"))["data"]["groups"]
+    assert {rule["health"] for group in groups for rule in group["rules"]} == {"ok"}
+    for panel in json.loads((ROOT / "monitoring/dashboard.json").read_text())["panels"]:
+        for target in panel["targets"]:
+            assert query(target["expr"].replace("$instance", f"127.0.0.1:{port}")), target
+
+
+def test_metrics_are_off_by_default_and_on_loopback_when_on(rig):
+    rig.start()
+    assert listening(rig) == []
+    port, textfile = free_port(), rig.folder / "gpu.prom"
+    (rig.folder / ".gpu.prom.tmp").symlink_to(precious := rig.write("precious", "intact"))
+    reload(rig, f'[metrics]\nenabled = true\nport = {port}\ntextfile = "{textfile}"')
+    assert wait_for(lambda: listening(rig)) == [("127.0.0.1", port)]
+    with contextlib.ExitStack() as silent:
+        for _ in range(100):
+            silent.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert f"gpu_watchdogd_host_available_bytes {100 * GIB}\n" in fetch(port, "/metrics")
+    wait_for(textfile.exists)
+    assert "gpu_watchdogd_gate_armed 1\n" in textfile.read_text() and precious.read_text() == "intact\n"
+    reload(rig, "")
+    wait_for(lambda: listening(rig) == [])
+
+
+def test_the_number_of_series_is_bounded(rig):
+    status, exposition, seen = rig.start(), Exposition(), set()
+    for batch in range(30):
+        job = {"user": "u", "gpu_bytes": 1, "host_bytes": 1, "seconds_to_exhaustion": None}
+        text = exposition.render(status | {"jobs": [job | {"name": f"{batch}-{i}"} for i in range(10)]}).decode()
+        rows = [line.rsplit(" ", 1) for line in text.splitlines() if line.startswith("gpu_watchdogd_job_gpu_bytes")]
+        assert sum(int(value) for _, value in rows) == 10
+        seen |= {name for name, _ in rows}
+    assert len(seen) == MAX_PROGRAMS + 1
+
+
+def test_the_hook_gets_json_with_no_shell_and_is_ended_at_its_deadline(rig):
+    script = rig.write(
+        "hook.py",
+        """
+        import json, os, subprocess, sys
+        child = subprocess.Popen(["sleep", "600"])
+        with open(sys.argv[1] + ".new", "w") as file:
+            json.dump([json.load(sys.stdin), sys.argv[2], child.pid], file)
+        os.rename(file.name, sys.argv[1])
+        child.wait()
+        """,
+    )
+    out = rig.folder / "hooked"
+    rig.start(
+        config=f'[hook]\ndeadline = "2s"\ncommand = {json.dumps([sys.executable, str(script), str(out), "$HOME; *"])}'
+    )
+    worker = hostile_worker(rig)
+    worker.run("code_of(cuda.alloc, 400 * GIB)")
+    wait_for(out.exists)
+    record, argument, child = json.loads(out.read_text())
+    assert (record["kind"], record["pid"], argument) == ("refused", worker.pid, "$HOME; *")
+    assert "CUDA_ERROR_OUT_OF_MEMORY" in record["message"] and Path(record["path"], "stacks.txt").exists()
+    wait_for(lambda: "The hook failed" in rig.log and not state_of(child))
+    assert all(line.isprintable() for line in rig.log.splitlines())
+
+
+def test_sighup_applies_a_good_config_and_keeps_the_old_for_a_bad_one(rig):
+    rig.start("--reserve=2G")
+    worker, attempt = rig.worker(), "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
+    assert worker.run(attempt) == 0
+    reload(rig, 'gate.process_limit = "8gb"\nmemory.reserve = "3G"\nprobes.max_allocations = 99')
+    wait_for(lambda: worker.run(attempt) == 2)
+    status = rig.status()
+    assert status["host"]["reserve_bytes"] == 2 * GIB  # a flag still wins
+    assert "Restart the daemon to change probes.max_allocations" in status["missing"]["config"]
+    reload(rig, 'gate.process_limit = "lots"')
+    wait_for(lambda: "'lots' is not a size" in rig.log)
+    assert worker.run(attempt) == 2
+    reload(rig, "")
+    wait_for(lambda: worker.run(attempt) == 0)
+    assert "config" not in rig.status()["missing"]

@@ -1,0 +1,79 @@
+"""A status as Prometheus's text format. prometheus-client would bring ssl and an HTTP stack into locked memory."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from watchdogd.kernel.layout import KINDS
+from watchdogd.text import printable
+
+PREFIX = "gpu_watchdogd_"
+INCIDENT_KINDS = ("snapshot", "warning", "refused", "stopped", "orphan", "postmortem")
+MAX_PROGRAMS = 100
+
+Samples = Iterable[tuple[Mapping[str, str], float]]
+
+
+def _family(name: str, explanation: str, samples: Samples | float) -> str:
+    lines = [f"# HELP {PREFIX}{name} {explanation}"]
+    lines.append(f"# TYPE {PREFIX}{name} {'counter' if name.endswith('_total') else 'gauge'}")
+    for labels, value in [({}, samples)] if isinstance(samples, int | float) else samples:
+        escaped = (printable(text).replace("\\", "\\\\").replace('"', '\\"') for text in labels.values())
+        pairs = ",".join(f'{key}="{text}"' for key, text in zip(labels, escaped, strict=True))
+        lines.append(f"{PREFIX}{name}{f'{{{pairs}}}' if pairs else ''} {'+Inf' if value == math.inf else value + 0}")
+    return "\n".join(lines) + "\n"
+
+
+def _by(label: str, values: Mapping[str, float]) -> Samples:
+    return (({label: name}, value) for name, value in values.items())
+
+
+class Exposition:
+    def __init__(self) -> None:
+        self._programs: set[tuple[str, str]] = set()
+
+    def render(self, status: dict[str, Any]) -> bytes:
+        host, gate, processes = status["host"], status["gate"], status["processes"]
+        kinds = {kind: sum(process["kinds"][kind] for process in processes) for kind in (*KINDS, "other")}
+        outlooks = [s for job in status["jobs"] if (s := job["seconds_to_exhaustion"]) is not None]
+        levels = {level: host[f"{level}_bytes"] for level in ("warn", "reserve", "floor")}
+        incidents = dict.fromkeys(INCIDENT_KINDS, 0) | status["incident_counts"]
+        build = {"version": status["version"], "memory_model": host["memory_model"]}
+        families: list[tuple[str, str, Samples | float]] = [
+            ("build_info", "The release, and the memory model in use.", [(build, 1)]),
+            ("start_time_seconds", "When the daemon started, in Unix time.", status["started"]),
+            ("acting", "0 in a dry run or a pause.", not (status["dry_run"] or status["paused"])),
+            ("degraded", "1 for each part that is missing.", _by("feature", dict.fromkeys(status["missing"], 1))),
+            ("host_memory_bytes", "All of RAM, by part.", _by("part", host["breakdown"])),
+            ("host_available_bytes", "MemAvailable.", host["available_bytes"]),
+            ("host_stall_ratio", "The share of the last 10 s with every task stalled.", host["stall_share"] or 0),
+            ("threshold_bytes", "The levels of available RAM at which the daemon acts.", _by("level", levels)),
+            (
+                "exhaustion_seconds",
+                "The time until a growing job reaches the reserve.",
+                min(outlooks, default=math.inf),
+            ),
+            ("gpu_memory_bytes", "Live GPU memory, by kind.", _by("kind", kinds)),
+            ("gpu_processes", "Processes that use a GPU.", len(processes)),
+            ("job_gpu_bytes", "GPU memory of the jobs of each program and user.", self._jobs(status, "gpu_bytes")),
+            ("job_host_bytes", "RAM of the jobs of each program and user.", self._jobs(status, "host_bytes")),
+            ("orphans", "Orphans that are still alive.", status["orphans"]),
+            ("incidents_total", "Incidents opened.", _by("kind", incidents)),
+            ("gate_armed", "1 while the gate can hold calls.", gate["armed"]),
+            ("gate_held_calls_total", "Calls held for a second look.", gate["held"]),
+            ("gate_refused_calls_total", "Calls refused, or in a dry run reported.", gate["refused"]),
+            ("ledger_lost_updates_total", "Updates that a full map dropped.", status["probes"]["lost"]),
+            ("nvml_stale", "1 while NVML does not answer.", status["nvml"]["stale"]),
+        ]
+        return "".join(_family(*family) for family in families).encode()
+
+    def _jobs(self, status: dict[str, Any], field: str) -> Samples:
+        """Never by PID, and only so many names in the daemon's life, so the number of series is bounded."""
+        sums: Counter[tuple[str, str]] = Counter()
+        for job in status["jobs"]:
+            key = (job["name"], job["user"])
+            if len(self._programs) < MAX_PROGRAMS:
+                self._programs.add(key)
+            sums[key if key in self._programs else ("other", "other")] += job[field]
+        return [({"program": program, "user": user}, size) for (program, user), size in sums.items()]
