@@ -4,15 +4,17 @@ import itertools
 from dataclasses import dataclass
 
 from watchdogd.daemon.context import Context
+from watchdogd.model import Process
 from watchdogd.outputs.control import Client, Request
 from watchdogd.policy.limits import Group
 from watchdogd.sensors import proc
 from watchdogd.sensors.ledger import Ledger
 
 MAX_BUDGETS_PER_USER = 64
+_MAX_PASSES = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Budget:
     owner: proc.Stat
     uid: int
@@ -35,20 +37,32 @@ class Budgets:
             return client.refuse("a limit needs a size above 0, from a process that is still running.")
         if not context.signaller.scope.contains(client.pid):
             return client.refuse("this process is outside the daemon's --only-under scope.")
-        if client.uid and sum(b.uid == client.uid for b in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
-            return client.refuse(f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once.")
-        outer = ledger.member(client.pid)[1]
         if not any(budget.owner.pid == client.pid for budget in self._budgets.values()):
-            number = next(self._numbers)
+            if client.uid and sum(b.uid == client.uid for b in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
+                return client.refuse(f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once.")
+            number, outer = next(self._numbers), ledger.member(client.pid)[1]
             self._budgets[number] = _Budget(owner.stat, client.uid, request.size, outer)
-            context.tracker.table.refresh()
-            tree = [owner]
-            for process in tree:
-                scope, budget = ledger.member(process.pid)
-                if budget == outer:
-                    ledger.set_member(process.pid, scope, number)
-                    tree += process.children or ()
+            # A process that forks before it is marked hands down its old budget, so look again.
+            for _ in range(_MAX_PASSES):
+                if not self._cover(owner, number, outer):
+                    break
         return client.reply({"enforced": context.config.gate and context.acting})
+
+    def _cover(self, owner: Process, number: int, outer: int) -> bool:
+        """Move the owner's tree from `outer` to `number`. Returns whether there may be more to move."""
+        table, moved = self._context.tracker.table, False
+        table.refresh()
+        tree = [owner]
+        for process in tree:
+            scope, current = self._ledger.member(process.pid)
+            if current == outer:
+                self._ledger.set_member(process.pid, scope, number)
+                moved = True
+            if current in (outer, number):
+                tree += process.children or ()
+            elif (inner := self._budgets.get(current)) and inner.outer == outer and inner.owner.pid == process.pid:
+                inner.outer = number  # after a restart, a nested job may ask first
+        return moved or table.behind
 
     def groups(self) -> dict[str, Group]:
         found: dict[str, Group] = {}
