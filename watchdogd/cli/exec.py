@@ -1,0 +1,101 @@
+import argparse
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+from watchdogd.actions.mps import PIPE_VARIABLE, find_program
+from watchdogd.cli.options import typed
+from watchdogd.config import Config, values
+from watchdogd.errors import WatchdogError
+from watchdogd.launch import forks, job, mps
+from watchdogd.launch.limit import Limit
+from watchdogd.launch.messages import FAILED, NOT_FOUND, say
+from watchdogd.launch.need import Need
+from watchdogd.launch.room import NVML_DEADLINE_S, Room
+from watchdogd.launch.supervisor import supervise
+from watchdogd.outputs.control import NoDaemon, Request, ask
+from watchdogd.sensors import nvml
+from watchdogd.sensors.host import Host
+from watchdogd.units import Size
+from worker_shim import visible
+
+_STATUS_DEADLINE_S = 3.0
+
+
+def _size(text: object) -> Size:
+    if not (size := values.size(text)).amount:
+        raise ValueError(f"{text!r} is not above 0")
+    return size
+
+
+class _Command(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, _: Any = "") -> None:
+        namespace.words = words[1:] if words[:1] == ["--"] else words
+        if not namespace.words:
+            parser.error("give a command to run, after --")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION...] -- COMMAND [ARGUMENT...]"
+    size: dict[str, Any] = {"metavar": "SIZE", "type": typed(_size)}
+    time: dict[str, Any] = {"metavar": "TIME", "type": typed(values.duration())}
+    add = parser.add_argument
+    add("--limit", help="The most GPU memory that the whole tree may have.", **size)
+    add("--need", help="Wait until each visible GPU has this much, and lock it until the job has loaded.", **size)
+    add("--need-timeout", default="30m", help="How long to wait for that. Default: %(default)s.", **time)
+    add("--load-timeout", default="10m", help="How long to keep that lock at most. Default: %(default)s.", **time)
+    add("--mps", action="store_true", help="Run under MPS, on one GPU.")
+    add("--no-shim", action="store_true", help="Do not arm the shim in the job's Python processes.")
+    explanation = "For tests: read the host's memory from here."
+    add("--proc-root", metavar="DIR", type=typed(values.path), default=argparse.SUPPRESS, help=explanation)
+    add("words", metavar="COMMAND", nargs=argparse.REMAINDER, action=_Command, help="The job, with its arguments.")
+
+
+def run(arguments: argparse.Namespace, config: Config) -> int:
+    forks.fill_closed_streams()
+    program = arguments.words[0]
+    if not shutil.which(program, os.F_OK):  # now, and not after a long wait
+        say(f"cannot run {program}: no such program.")
+        return NOT_FOUND
+    try:
+        return supervise(*_prepare(arguments, config))
+    except visible.BadDevice as error:
+        say(f"{visible.VARIABLE}: {error}.")
+    except (WatchdogError, OSError) as error:
+        say(error)
+    return FAILED
+
+
+def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[job.Job, list[Callable[[int], object]]]:
+    env = job.environment(config.runtime_dir, shim=not arguments.no_shim)
+    reading = nvml.read_once(NVML_DEADLINE_S) if arguments.mps or arguments.need else nvml.Reading()
+    chores: list[Callable[[int], object]] = []
+    private = None
+    if arguments.mps:
+        env[visible.VARIABLE] = mps.one_gpu(reading, env)
+        find_program()
+        private = None if env.get(PIPE_VARIABLE) else mps.PrivateMps(env)
+        env |= private.variables if private else mps.join_operators(env)
+    status = _daemon_status(config)
+    if arguments.need:
+        room = Room(config, status, reading, env)
+        need = Need(room, arguments.need.of(room.total), config.runtime_dir, arguments.load_timeout)
+        need.wait(arguments.need_timeout)
+        env |= need.lock.variables
+        chores.append(need.release_when_loaded)
+    if arguments.limit:
+        limit = Limit(config.runtime_dir, arguments.limit.of(Host(config.proc_root).total))
+        limit.request()
+        chores.append(limit.maintain)
+    return job.Job(arguments.words, env, config.stop_grace_s, private), chores
+
+
+def _daemon_status(config: Config) -> dict[str, Any] | None:
+    try:
+        return ask(config.runtime_dir, Request("status"), _STATUS_DEADLINE_S)
+    except NoDaemon:
+        say(f"no daemon is running in {config.runtime_dir}, so nothing warns, refuses allocations or keeps incidents.")
+    except WatchdogError as error:
+        say(f"the job may be unguarded: {error}")
+    return None

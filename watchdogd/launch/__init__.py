@@ -1,0 +1,1 @@
+"""`exec`: running a job under guard. docs/exec.md describes the processes."""

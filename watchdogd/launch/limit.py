@@ -1,0 +1,48 @@
+"""--limit: asking the daemon for the tree's budget, and again whenever a new daemon may have lost it."""
+
+import time
+from pathlib import Path
+
+from watchdogd.errors import WatchdogError
+from watchdogd.launch.messages import say
+from watchdogd.outputs.control import SOCKET, NoDaemon, Request, ask
+from watchdogd.units import format_size
+
+_LOOK_S = 0.2
+# A starting daemon may turn us away, and a pause or a crash leaves the socket as it was.
+_RETRY_S, _CONFIRM_S = 1.0, 10.0
+
+
+class Limit:
+    def __init__(self, runtime_dir: Path, size: int) -> None:
+        self._runtime_dir, self._size = runtime_dir, size
+        self._problem = ""
+        self._asked: int | None = None
+        self._due = 0.0
+
+    def request(self) -> None:
+        """Before the job is forked, this covers its first allocation."""
+        self._asked = self._socket_identity()
+        try:
+            enforced = ask(self._runtime_dir, Request("limit", size=self._size))["enforced"]
+            problem = "" if enforced else "the daemon is paused, only observes, or has its gate off."
+        except NoDaemon:
+            problem = "it takes effect when a daemon starts."
+        except WatchdogError as error:
+            problem = str(error)
+        if problem != self._problem:
+            say(f"--limit {format_size(self._size)} is {f'not enforced: {problem}' if problem else 'now enforced.'}")
+        self._problem = problem
+        self._due = time.monotonic() + (_RETRY_S if problem else _CONFIRM_S)
+
+    def maintain(self, _root: int) -> None:
+        while True:
+            time.sleep(_LOOK_S)
+            if self._socket_identity() != self._asked or time.monotonic() >= self._due:
+                self.request()
+
+    def _socket_identity(self) -> int | None:
+        try:
+            return (self._runtime_dir / SOCKET).stat().st_ctime_ns
+        except OSError:
+            return None

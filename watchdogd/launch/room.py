@@ -1,0 +1,78 @@
+"""How much memory a job's GPUs have available, and how much of it the job has taken."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.outputs.control import Request, ask
+from watchdogd.policy.thresholds import Thresholds
+from watchdogd.sensors import nvml, platform, proc
+from watchdogd.sensors.host import Host
+from worker_shim import visible
+
+NVML_DEADLINE_S = 20.0
+HOST = "the host"
+
+
+class Pool(NamedTuple):
+    available: int
+    taken: int | None = None  # by the job, if NVML can tell
+
+
+class Room:
+    """One pool on unified memory, and otherwise one for each visible device."""
+
+    def __init__(
+        self, config: Config, status: dict[str, Any] | None, reading: nvml.Reading, env: Mapping[str, str]
+    ) -> None:
+        self._config, self._host = config, Host(config.proc_root)
+        detected = platform.read_board(platform.sys_root(config.proc_root)).is_unified(reading.devices)
+        # A running daemon knows best: a container has no copy of its config.
+        model = status["host"]["memory_model"] if status else config.memory_model
+        self.unified = detected if model == "auto" else model == "unified"
+        own_reserve = Thresholds.of(config, self._host.total, self.unified).reserve_bytes
+        self._reserve: int = status["host"]["reserve_bytes"] if status else own_reserve
+        if reading.error and not self.unified:
+            raise WatchdogError(f"--need cannot read the GPUs: {reading.error}", "Check that nvidia-smi works.")
+        gpus = nvml.catalogue(reading.devices)
+        chosen = None if reading.error else visible.from_environment(gpus, env)
+        if chosen is None:
+            chosen = [visible.Choice(gpu, mig) for gpu in gpus for mig in gpu.migs or (None,)]
+        if not chosen and not reading.error:
+            raise WatchdogError("--need found no visible GPU", f"Check {visible.VARIABLE}.")
+        self.uuids = sorted({choice.gpu.uuid for choice in chosen})
+        self._names = {c.uuid: c.uuid if c.mig else f"GPU {c.gpu.number}" for c in chosen}
+        totals = [part.total_bytes or 0 for part in self._parts(reading)]
+        if not self.unified and not all(totals):
+            raise WatchdogError("--need cannot read the GPU's memory", 'If it is RAM, set memory.model = "unified".')
+        self.total = self._host.total if self.unified else min(totals)
+        self.most = self.total - self._reserve * self.unified
+
+    def read(self, job: Collection[int] = ()) -> dict[str, Pool]:
+        """Empty while a discrete GPU's NVML does not answer."""
+        parts = self._parts(nvml.read_once(NVML_DEADLINE_S)) if job or not self.unified else []
+        if self.unified:
+            available = self._host.level().available + self._driver_pool() - self._reserve
+            return {HOST: Pool(max(0, available), _taken(parts[0], job) if len(parts) == 1 else None)}
+        return {self._names[p.uuid]: Pool((p.total_bytes or 0) - (p.used_bytes or 0), _taken(p, job)) for p in parts}
+
+    def _parts(self, reading: nvml.Reading) -> list[nvml.Device | nvml.Instance]:
+        parts: list[nvml.Device | nvml.Instance] = [*reading.devices]
+        parts += [instance for device in reading.devices for instance in device.instances]
+        return [part for part in parts if part.uuid in self._names]
+
+    def _driver_pool(self) -> int:
+        """From driver 590 an ended job's pages stay out of MemAvailable, yet serve the next job."""
+        with contextlib.suppress(WatchdogError):
+            return int(ask(self._config.runtime_dir, Request("status"))["host"]["breakdown"].get("driver_pool", 0))
+        return 0
+
+
+def _taken(part: nvml.Device | nvml.Instance, job: Collection[int]) -> int | None:
+    sizes = [size for pid, size in part.processes.items() if pid in job]
+    # In a container, some drivers list the host's PIDs.
+    if None in sizes or not (sizes or proc.in_host_pid_namespace()):
+        return None
+    return sum(filter(None, sizes))
