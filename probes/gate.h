@@ -105,13 +105,13 @@ INLINE void land(struct actor *who, struct call *call, int allocated)
 
 INLINE int hold_thread(struct actor *who, struct hold *hold)
 {
-	u32 tid = who->tid;
+	struct hold_key key = { who->tid, hold->time_ns };
 
 	/* The record comes first: the guardian releases only what it can find. */
-	if (map_put(MAP(holds), &tid, hold, PUT_ANY))
+	if (map_put(MAP(holds), &key, hold, PUT_ANY))
 		return 0;
 	if (signal_thread(STOP_SIGNAL)) {
-		map_remove(MAP(holds), &tid);
+		map_remove(MAP(holds), &key);
 		return 0;
 	}
 	add(who->process->held, 1);
@@ -140,6 +140,8 @@ INLINE int needs_rules(struct actor *who)
 {
 	struct member *member = find_member(who);
 
+	if (who->shared->process_limit && !who->process->seen_whole)
+		return 1;
 	return who->shared->flags & F_NEEDS_RULES || (member && member->budget);
 }
 

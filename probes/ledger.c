@@ -13,8 +13,9 @@
 #define CLONES_A_THREAD 0x10000
 #define LOCATION_DEVICE 1
 #define HANDLE_IS_FD 1
+#define RELEASE_THRESHOLD 4
 
-INLINE int enrol(struct actor *who)
+INLINE int enrol(struct actor *who, u64 op)
 {
 	u64 ids = pid_and_tid();
 	u32 pid = ids >> 32;
@@ -24,7 +25,7 @@ INLINE int enrol(struct actor *who)
 	if (!who->shared)
 		return 0;
 
-	struct process fresh = { .id = new_id(who->shared) };
+	struct process fresh = { .id = new_id(who->shared), .seen_whole = op == OP_INIT };
 
 	if (!map_put(MAP(processes), &pid, &fresh, PUT_NEW))
 		announce(EV_PROCESS, pid);
@@ -115,7 +116,7 @@ PROGRAM("uprobe", on_enter)
 	struct actor who;
 	u64 op = attach_cookie(ctx), now = now_ns();
 
-	if (!enrol(&who) || op == OP_INIT)
+	if (!enrol(&who, op) || op == OP_INIT)
 		return 0;
 
 	struct call *call = own_call(&who);
@@ -206,9 +207,11 @@ INLINE void destroy_context(struct actor *who, struct call *call)
 INLINE void end_primary(struct actor *who, u32 device, int release)
 {
 	struct entry *primary = find_entry(who, T_PRIMARY, device);
+	struct rules *rules = find_rules(who);
+	int counted_all = who->process->seen_whole && !(rules && rules->older);
 
-	/* A release resets only on the last reference, and one that we never saw taken may not be that. */
-	if (release && (!primary || primary->primary.references <= 0 || add(primary->primary.references, -1) != 1))
+	/* A release resets only on the last reference, which only a count from the start can tell. */
+	if (release && (!primary || !counted_all || add(primary->primary.references, -1) != 1))
 		return;
 
 	u64 handle = primary ? primary->primary.context : 0;
@@ -231,10 +234,20 @@ INLINE void finish(struct actor *who, struct call *call, u64 op)
 	case OP_FREE:
 		if (call->took)
 			free_allocation(who, &call->taken);
+		else
+			add(who->process->unknown_frees, 1);
 		break;
 	case OP_POOL_TRIM:
 	case OP_POOL_DESTROY:
 		cap_pool(who, op == OP_POOL_TRIM ? call->args[1] : 0);
+		break;
+	case OP_POOL_SET:
+		if ((u32)call->args[1] == RELEASE_THRESHOLD) {
+			u64 keep = user_word(call->args[2]);
+
+			who->process->pool_keep = keep > LARGEST_SIZE ? LARGEST_SIZE : keep;
+			cap_pool(who, keep);
+		}
 		break;
 	case OP_MAP:
 		record_mapping(who, first, call->args[1], call->args[3]);
@@ -245,6 +258,8 @@ INLINE void finish(struct actor *who, struct call *call, u64 op)
 	case OP_RELEASE:
 		if (call->took)
 			drop_block(who, call->taken.handle.block);
+		else
+			add(who->process->unknown_frees, 1);
 		break;
 	case OP_RETAIN:
 	case OP_IMPORT:
@@ -352,10 +367,12 @@ PROGRAM("raw_tracepoint", on_thread_exit)
 	struct call *call = map_find(MAP(calls), &tid);
 
 	if (call) {
+		struct hold_key key = { tid, call->started_ns };
+
 		if (find_actor(&who, ids) && call->owner == who.process->id)
 			land(&who, call, 0);
 		map_remove(MAP(calls), &tid);
-		map_remove(MAP(holds), &tid);
+		map_remove(MAP(holds), &key);
 	}
 	return 0;
 }
@@ -376,7 +393,7 @@ PROGRAM("raw_tracepoint", on_command)
 		u32 tid = who.tid;
 		struct call *call = map_find(MAP(calls), &tid);
 
-		if (!call || !call->started_ns || call->debited)
+		if (!call || call->started_ns != ctx[2] || call->debited)
 			return 1;
 		if (who.shared->flags & F_NO_RETURNS)
 			add(who.shared->meters[0].debited, call->host_size);

@@ -18,11 +18,18 @@ INLINE void count_in_context(struct entry *context, u64 kind, s64 change)
 
 INLINE void give_back(struct actor *who, u64 kind, u64 size)
 {
+	u64 kept = 0;
+
 	count_bytes(who, kind, -size);
-	if (kind == K_POOL)
-		add(who->process->pool_spare, size); /* returns to the pool, not to the host */
+	if (kind == K_POOL) {
+		/* Beyond its release threshold, 0 by default, a pool gives memory back at the next synchronise. */
+		s64 room = who->process->pool_keep - who->process->pool_spare;
+
+		kept = room <= 0 ? 0 : room < size ? room : size;
+		add(who->process->pool_spare, kept);
+	}
 	if (kind != K_MANAGED)
-		credit(who, size, kind == K_POOL ? 0 : host_size(who, kind, size));
+		credit(who, size, host_size(who, kind, size - kept));
 }
 
 /* Context 0 stands for every context that was made before the probes attached. */
@@ -100,6 +107,8 @@ INLINE int record_allocation(struct actor *who, u64 handle, u64 address, u64 kin
 	if (context)
 		count_in_context(context, kind, size);
 	count_bytes(who, kind, size);
+	if (kind == K_POOL && who->process->bytes[K_POOL] > who->process->pool_peak)
+		who->process->pool_peak = who->process->bytes[K_POOL];
 	return 1;
 }
 

@@ -14,6 +14,7 @@ enum op {
 	OP_FREE,
 	OP_POOL_TRIM,
 	OP_POOL_DESTROY,
+	OP_POOL_SET,
 	OP_MAP,
 	OP_UNMAP,
 	OP_RELEASE,
@@ -65,7 +66,11 @@ struct process {
 	s64 bytes[KINDS];
 	s64 counted; /* what limits count: all but managed bytes, calls in flight included */
 	s64 in_flight;
-	s64 pool_spare;
+	s64 pool_spare; /* freed async bytes that a release threshold keeps in its pools */
+	s64 pool_keep;
+	s64 pool_peak;
+	u64 seen_whole; /* its first call was cuInit, so nothing that it holds predates the probes */
+	u64 unknown_frees;
 	s64 contexts;
 	u64 calls;
 	u64 failed;
@@ -82,6 +87,7 @@ struct rules {
 	u64 unseen; /* bytes that only NVML knows of */
 	u64 margin;
 	u64 exempt;
+	u64 older; /* than the daemon */
 	u32 meters[METERS_PER_PROCESS];
 };
 
@@ -95,6 +101,12 @@ struct key {
 	u64 owner;
 	u64 table;
 	u64 id;
+};
+
+/* With the time, so that removing a settled hold can never remove the thread's next one. */
+struct hold_key {
+	u64 tid;
+	u64 time_ns;
 };
 
 struct entry {

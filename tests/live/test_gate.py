@@ -160,14 +160,54 @@ def test_a_stale_figure_gets_a_second_look(rig):
     assert (held(rig, worker), rig.process(worker.pid)["gpu_bytes"], rig.incidents()) == (1, 50 * GIB, [])
 
 
-def test_an_async_call_that_its_pool_can_serve_is_not_refused(rig):
+@pytest.mark.parametrize("threshold", [0, 2**64 - 1])
+def test_an_async_call_is_refused_only_if_its_pool_cannot_serve_it(rig, threshold):
     rig.start()
     worker = rig.worker()
+    worker.run(
+        f"cuda.call('cuMemPoolSetAttribute', cuda.default_pool(), 4, ctypes.byref(ctypes.c_uint64({threshold})))"
+    )
     worker.run("cuda.free_async(cuda.alloc_async(90 * GIB))")
     assert rig.status()["host"]["available_bytes"] == 10 * GIB
-    assert worker.run("cuda.free_async(cuda.alloc_async(95 * GIB)), code_of(cuda.alloc, 50 * GIB)") == [None, 2]
-    worker.run("cuda.trim(cuda.default_pool()), cuda.alloc(50 * GIB)")
-    assert worker.run("code_of(cuda.alloc_async, 90 * GIB)") == 2
+    worker.run("cuda.free_async(cuda.alloc_async(95 * GIB))")
+    assert held(rig, worker) == (not threshold)  # a pool that keeps its memory needs no second look
+    rig.status()
+    assert worker.run("code_of(cuda.alloc, 50 * GIB)") == 2
+    worker.run("cuda.call('cuMemPoolDestroy', cuda.create_pool()), cuda.free_async(cuda.alloc_async(50 * GIB))")
+    worker.run("cuda.trim(cuda.default_pool())" if threshold else "cuda.synchronize()")
+    assert worker.run("code_of(cuda.alloc, 90 * GIB), code_of(cuda.alloc_async, 90 * GIB)") == [0, 2]
+
+
+def test_a_process_older_than_the_daemon_is_held_to_its_limit_and_no_further(rig):
+    worker = rig.worker()
+    worker.run("old = cuda.alloc(7 * GIB)")
+    rig.start("--process-limit=8G")
+    assert worker.run("code_of(cuda.alloc, 7 * GIB)") == 2
+    assert worker.run("cuda.free(old); code_of(cuda.alloc, 7 * GIB)") == 0
+    # A reference that it takes and drops now is not the primary context's last.
+    worker.run("cuda.init(), cuda.call('cuDevicePrimaryCtxRelease', 0)")
+    assert rig.process(worker.pid)["kinds"]["device"] == 7 * GIB
+
+
+@pytest.mark.parametrize("wrapper", [["runuser", "-u", "root", "--"], ["unshare", "--fork", "--pid"]])
+def test_a_wrapper_that_copies_its_childs_stops_runs_on(rig, wrapper):
+    rig.start(config='gate.escort = "never"')
+    worker = rig.worker(prefix=["env", f"PATH={os.environ['PATH']}:/usr/sbin:/sbin", *wrapper])
+    assert worker.run("[code_of(cuda.alloc, 400 * GIB) for _ in range(50)]") == [2] * 50
+    worker.process.stdin.close()
+    assert worker.process.wait(30) == 0
+
+
+def test_with_no_ptrace_a_held_call_that_fits_still_runs(rig):
+    parameters = rig.simulate().proc_root / "driver/nvidia/params"
+    parameters.parent.mkdir(parents=True)
+    parameters.write_text("EnableSystemMemoryPools: 529\n")
+    rig.start(prefix=["setpriv", "--bounding-set=-sys_ptrace"])
+    rig.gpu.take(99 * GIB, "driver")
+    worker = rig.worker()
+    rig.known(worker.pid)
+    worker.run("for _ in range(500): cuda.free(cuda.alloc(2 * MIB))")
+    assert held(rig, worker) >= 500
 
 
 def test_m10_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
@@ -311,6 +351,8 @@ def test_under_another_tracer_the_job_is_stopped_before_the_call_or_let_go(rig, 
     else:
         incident = rig.incident("warning", worker.pid, "stopping is switched off")
         assert worker.result()[0] == 0
+        debugger.process.kill()
+        wait_for(lambda: worker.run("code_of(cuda.alloc, 400 * GIB)") == 2, "the gate to take over again")
     assert f"PID {debugger.pid} is already tracing it" in incident.summary
 
 

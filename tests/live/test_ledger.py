@@ -55,7 +55,7 @@ def test_each_librarys_way_with_cu_mem_create(rig):
 
     worker.run("fd = cuda.export_handle(handle := cuda.create(SIZE, shareable=True)); cuda.release(handle)")
     assert kinds(rig, worker) == {"vmm": 2 * MIB}
-    worker.run("os.close(fd)")
+    worker.run("os.dup2(os.open('/dev/null', os.O_RDONLY), fd)")  # closed, and its number reused
     wait_for(lambda: kinds(rig, worker) == {})
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -80,6 +81,9 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ('[[limit]]\nsize = "1G"', "exactly one of"),
         ('[[limit]]\ncontainer = "my-server"\nsize = "1G"', "hexadecimal id"),
         ('[reap]\nworkers = ["("]', "not a regular expression"),
+        ('incidents.max_size = "10%"', "disk space"),
+        ("gate.process_limit = 0", "more than 0"),
+        ('hook.command = "curl x | sh"', "no shell"),
         ("version = 2", "version 2"),
         ("#" * (MIB + 1), "larger than 1 MiB"),
     ],
@@ -137,6 +141,7 @@ def test_flags_win_over_the_file_and_add_to_its_libraries(tmp_path):
         (["show", "../x"], "there is no incident"),
         (["status", "--config=/no/such/file"], "cannot read /no/such/file"),
         (["run", "--only-under=4194303", "--reserve=lots"], "'lots' is not a size"),
+        (["run", f"--only-under={os.getpid()}", "--reserve=100%"], "is all of this host"),
         (["snapshot", "me"], "whole number"),
     ],
 )

@@ -15,7 +15,7 @@ from watchdogd.evidence import shim_dump
 from watchdogd.evidence.artefacts import parse_sites
 from watchdogd.evidence.stacks import guilty_line
 from watchdogd.loop import start_thread
-from watchdogd.sensors import cgroups, elf, host, proc
+from watchdogd.sensors import cgroups, elf, host, proc, zones
 from watchdogd.sensors.symbols import SYMBOLS
 from watchdogd.text import decode, printable
 
@@ -52,6 +52,14 @@ def test_meminfo_reads_back(fields):
     text = "".join(f"{name + ':':<16}{size:>8} kB\n" for name, size in fields.items()) + "HugePages_Total:  0\n"
     text = text.replace(":", ": ")
     assert host.parse_meminfo(text.encode()) == {name: size * 1024 for name, size in fields.items()}
+
+
+@given(st.lists(st.tuples(st.integers(0, 99999), st.integers(0, 9999)), max_size=6))
+def test_only_the_surplus_on_per_cpu_lists_counts(lists):
+    old = "".join(f"  cpu: 0\n   count: {count}\n   high:  9\n   batch: 63\n" for count, _ in lists)
+    new = "".join(f"  cpu: 0\n   count: {c}\n   high:  9\n   batch: 63\n   high_min: {m}\n" for c, m in lists)
+    assert zones.parse_surplus(old.encode()) == 0
+    assert zones.parse_surplus(new.encode()) == sum(max(0, c - m) for c, m in lists) * os.sysconf("SC_PAGESIZE")
 
 
 def test_zram_is_not_disk_swap():

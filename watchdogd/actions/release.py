@@ -12,6 +12,8 @@ from watchdogd.kernel import bpf, layout
 from watchdogd.sensors import proc
 
 FROZEN_FILE = "frozen"
+WRAPPERS = frozenset(["su", "runuser", "sudo", "nsenter", "unshare", "script", "newgrp", "sg"])
+_WRAPPER_SETTLES_S = 0.1
 STOP_SIGNALS = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
@@ -44,6 +46,28 @@ def resume(pid: int, still: int) -> None:
             os.kill(pid, signal.SIGCONT)
             if still:
                 os.kill(pid, still)
+    if not still:
+        _resume_wrappers(pid)
+
+
+def _settled(pid: int) -> proc.Stat | None:
+    deadline = time.monotonic() + _WRAPPER_SETTLES_S
+    while (stat := proc.stat(pid)) and stat.state in "RD" and time.monotonic() < deadline:
+        time.sleep(0.0002)
+    return stat
+
+
+def _resume_wrappers(pid: int) -> None:
+    """These stop themselves when their child stops, and nothing else would resume them.
+
+    Once resumed they send the child SIGCONT, which must be over before its next call can be held.
+    """
+    stat = proc.stat(pid)
+    while stat and (stat := proc.stat(stat.ppid)) and stat.comm in WRAPPERS:
+        if (now := _settled(stat.pid)) and now.start == stat.start and now.state == "T":
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(stat.pid, signal.SIGCONT)
+            _settled(stat.pid)
 
 
 def release_held(holds: bpf.Map) -> int:
@@ -58,9 +82,7 @@ def release_held(holds: bpf.Map) -> int:
         if stat and stat.start <= latest_ticks + 1:  # else the PID has a new owner
             resume(pid, users_stop(pid, [record.tid for record in own], stat.state == "T"))
         for record in own:
-            key = layout.ID.pack(record.tid)
-            if holds.get(key) == layout.HOLD.pack(*record):
-                holds.remove(key)
+            holds.remove(record.key)
     return len(pids)
 
 

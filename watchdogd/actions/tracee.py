@@ -32,6 +32,7 @@ class Tracee:
         self._in_round = False
         self._obstacle = ""
         self._settled: dict[int, Hold] = {}
+        self.rung: dict[int, Hold] = {}  # the probe rings once its signal has been sent
 
     @property
     def idle(self) -> bool:
@@ -54,7 +55,7 @@ class Tracee:
         """Take the next step after a stop, an answer, a deadline or the probe's ring. Returns what to ask."""
         if self.asked and not self.escorted:
             return []
-        records = {hold.tid: hold for hold in layout.read_holds(self._holds) if hold.pid == self.pid}
+        records = self._records()
         if self.escorted:
             self._pass_on_stops(records)
         if self.asked:
@@ -68,7 +69,9 @@ class Tracee:
             self._in_round, self._obstacle, self.deadline = True, "", now + _STRAGGLER_S
             self._seize(0)
         if self._in_round:
-            untraced = [hold for hold in unsettled if hold.tid not in self.threads] if self._obstacle else []
+            untraced = [
+                h for h in unsettled if self._obstacle and h.tid not in self.threads and self.rung.get(h.tid) == h
+            ]
             self.asked = self._questions(stopped + untraced)
             if self.asked:
                 self.deadline = None
@@ -87,6 +90,15 @@ class Tracee:
                     ptrace.Registers(hold.tid).return_now(hold, OUT_OF_MEMORY)
             self._settled[hold.tid] = hold
         self.asked = []
+
+    def _records(self) -> dict[int, Hold]:
+        records: dict[int, Hold] = {}
+        own = (hold for hold in layout.read_holds(self._holds) if hold.pid == self.pid)
+        for hold in sorted(own, key=lambda hold: hold.time_ns):
+            if hold.tid in records:
+                self._holds.remove(records[hold.tid].key)  # the thread has run on since
+            records[hold.tid] = hold
+        return records
 
     def _seize(self, options: int) -> None:
         """Every thread, since SIGCONT would let go any that is held and not yet traced."""
@@ -163,8 +175,10 @@ class Tracee:
 
     def _forget_settled(self) -> None:
         """And put those threads first in line to be let go: their callers are waiting."""
-        for tid in self._settled:
-            self._holds.remove(layout.ID.pack(tid))
+        for hold in self._settled.values():
+            self._holds.remove(hold.key)
+            if self.rung.get(hold.tid) == hold:
+                del self.rung[hold.tid]
         self.threads = {tid: self.threads[tid] for tid in self._settled if tid in self.threads} | self.threads
         self._settled.clear()
 

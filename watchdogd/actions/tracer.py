@@ -60,7 +60,10 @@ class Tracer:
 
     def _step(self, has_mail: bool) -> None:
         now = time.monotonic()
-        rung = {self._tracee(layout.HOLD.unpack(record)[1]) for record in self._ring.drain()}
+        rung = set()
+        for hold in (layout.Hold(*layout.HOLD.unpack(record)) for record in self._ring.drain()):
+            rung.add(tracee := self._tracee(hold.pid))
+            tracee.rung[hold.tid] = hold
         due = self._read_mail() if has_mail else set()
         due |= rung | self._collect_stops() | {t for t in self._tracees.values() if t.deadline and t.deadline <= now}
         leased = self._daemon_lives and time.monotonic_ns() < self._shared.lease_until_ns

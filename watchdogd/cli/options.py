@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from watchdogd import config
 from watchdogd.config import Config, values
 from watchdogd.config.settings import SETTINGS
 from watchdogd.errors import WatchdogError
+from watchdogd.text import printable
 
 RUNTIME_DIR_VARIABLE = "GPU_WATCHDOGD_RUNTIME_DIR"
 
@@ -66,7 +68,8 @@ def config_from(arguments: argparse.Namespace) -> Config:
         given.setdefault("runtime_dir", values.path(folder))
     try:
         return config.load(arguments.config, given)
-    except WatchdogError:
+    except WatchdogError as error:
         if not getattr(arguments, "survives_bad_config", False):
             raise
+        print(f"Going on without the config file: {printable(str(error))}", file=sys.stderr)
         return Config(**given)

@@ -9,6 +9,7 @@ from watchdogd.units import format_duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(survives_bad_config=True)
     explanation = "How long, such as 30m. Default: until `resume` or a reboot."
     parser.add_argument("seconds", metavar="TIME", nargs="?", type=typed(values.duration()), help=explanation)
 

@@ -6,7 +6,7 @@ from watchdogd.outputs.control import Request, ask
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has only the common flags."""
+    parser.set_defaults(survives_bad_config=True)
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:

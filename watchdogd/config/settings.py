@@ -57,11 +57,11 @@ class Config:
         "warn.horizon", v.duration(), "10m", "Warn only when the reserve is less than this far away."
     )
     dump: bool = _setting("dump.enabled", v.switch, True, "Take stacks and snapshots with each incident.")
-    dump_max_size: Size = _setting("dump.max_size", v.size, "512MiB", "The largest torch snapshot accepted.")
+    dump_max_size: Size = _setting("dump.max_size", v.disk_size, "512MiB", "The largest torch snapshot accepted.")
     gate: bool = _setting("gate.enabled", v.switch, True, "Refuse allocations that cannot fit.")
     process_limit: Size | None = _setting(
         "gate.process_limit",
-        v.unless("none", v.size),
+        v.unless("none", v.positive_size),
         "none",
         "The most GPU memory that one process may have.",
     )
@@ -138,9 +138,9 @@ class Config:
         "Entries in the ledger, at about 120 bytes of kernel memory each. A mapped cuMemCreate takes three.",
     )
     max_incidents: int = _setting("incidents.max_count", v.count(1, 100000), 200, "Incidents kept.")
-    max_incident_size: Size = _setting("incidents.max_size", v.size, "2GiB", "Disk space for all incidents.")
+    max_incident_size: Size = _setting("incidents.max_size", v.disk_size, "2GiB", "Disk space for all incidents.")
     recorder: bool = _setting("recorder.enabled", v.switch, True, "Keep the history that post-mortems need.")
-    recorder_max_size: Size = _setting("recorder.max_size", v.size, "100MiB", "Disk space for the history.")
+    recorder_max_size: Size = _setting("recorder.max_size", v.disk_size, "100MiB", "Disk space for the history.")
     journal: bool | None = _setting(
         "alerts.journal",
         v.unless("auto", v.switch),

@@ -51,6 +51,18 @@ def size(value: object) -> Size:
     return parse_size(text(value))
 
 
+def positive_size(value: object) -> Size:
+    if not size(value).amount:
+        raise ValueError("it must be more than 0")
+    return size(value)
+
+
+def disk_size(value: object) -> Size:
+    if size(value).percent:
+        raise ValueError(f"give disk space as a size such as 512MiB, not {value!r}")
+    return positive_size(value)
+
+
 def path(value: object) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text(value))))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from watchdogd.actions.guardian import LEASE_S
+from watchdogd.actions.release import WRAPPERS
 from watchdogd.actions.tracee import Question
 from watchdogd.daemon.budgets import Budgets
 from watchdogd.daemon.cases import Cases, Once
@@ -16,7 +17,8 @@ from watchdogd.daemon.helpers import Guardian, Tracer
 from watchdogd.daemon.meters import Meters
 from watchdogd.daemon.reclaimer import Reclaimer
 from watchdogd.daemon.refusals import Refusal, Refusals
-from watchdogd.kernel.layout import Command, Hold, read_holds
+from watchdogd.daemon.slack import Slack
+from watchdogd.kernel.layout import KINDS, Command, Hold, read_holds
 from watchdogd.loop import Workers
 from watchdogd.model import Process
 from watchdogd.outputs.sockets import Throttle
@@ -29,6 +31,8 @@ _LOOK_AGAIN_S = 0.002
 # Past this rate a user's answers are delayed, which slows that user's retry loops and nobody else.
 _ROUNDS_PER_S = 1000
 _DELAY_S = 0.02
+_POOL = KINDS.index("pool")
+_EXEMPT_S = 2.0
 _UNANSWERED_S = 1.5
 
 
@@ -39,6 +43,7 @@ class _Round:
     deadline: float
     refused: list[int] = field(default_factory=list)
     waits: list[Once] = field(default_factory=list)
+    drained: bool = False
     reclaimed: bool = False
 
 
@@ -56,6 +61,7 @@ class Gatekeeper:
         self._reclaimer, self._guardian = reclaimer, guardian
         self.budgets = Budgets(context, ledger)
         self.meters = Meters(context, ledger, self.budgets.groups)
+        self.slack = Slack(context)
         self.refusals = Refusals(context, cases)
         self.tracer = Tracer(context, starter, self._asked)
         self.refresh: Callable[[], object] = lambda: None
@@ -65,6 +71,8 @@ class Gatekeeper:
         self._waiting_since: float | None = None
         self._escorted: list[tuple[int, int]] = []
         self._condemned: set[Process] = set()
+        self._excused: set[Process] = set()
+        self._frees_checked: dict[Process, int] = {}
         self.held = 0
 
     @property
@@ -105,12 +113,13 @@ class Gatekeeper:
             self.refusals.record(process, Refusal(hold, headroom, None))
 
     def _escorts(self, process: Process, headroom: int) -> bool:
-        """Only a job-control shell's own child, and by default only when a hold is likely: it locks out debuggers."""
+        """Only if its parent would notice a stop, and by default only when a hold is likely: it locks out debuggers."""
         context, parent = self._context, process.parent
         mode = context.config.escort
-        if mode == "never" or process.stat.terminal_group <= 0 or not (parent and process.gpu and self.armed):
+        if mode == "never" or not (parent and process.gpu and context.acting and self.armed):
             return False
-        if not context.acting or parent.stat.group == process.stat.group or not is_shell(parent):
+        job_control = process.stat.terminal_group > 0 and parent.stat.group != process.stat.group and is_shell(parent)
+        if not job_control and parent.stat.comm not in WRAPPERS:
             return False
         limited = context.limits.process_limit_bytes or self.meters.allowances(process)
         near = context.limits.unified and headroom < max(context.limits.total_bytes // 4, process.gpu_bytes)
@@ -133,46 +142,89 @@ class Gatekeeper:
             context.loop.later(_DELAY_S, lambda: self._look(process, round_))
 
     def _look(self, process: Process, round_: _Round, refresh: bool = False) -> None:
+        try:
+            settled = self._settle(process, round_, refresh)
+        except Exception:
+            self._answer(process.pid, round_)  # fail open
+            raise
+        if settled:
+            self._answer(process.pid, round_)
+
+    def _settle(self, process: Process, round_: _Round, refresh: bool) -> bool:
+        """False if it has arranged to look again."""
         context, now = self._context, time.monotonic()
         can_wait = now < round_.deadline
+
+        def again(refresh: bool) -> None:
+            context.loop.later(_LOOK_AGAIN_S, lambda: self._look(process, round_, refresh))
+
         if refresh or not self.meters.has_rules(process):
             self.refresh()
             if can_wait and process.alive and not self.meters.has_rules(process):
-                context.loop.later(_LOOK_AGAIN_S, lambda: self._look(process, round_))
-                return
+                again(True)
+                return False
         while round_.questions and process.alive and context.acting:
-            question = round_.questions[0]
-            decision, left = self._judge(process, question.hold, now, can_wait, round_.reclaimed)
+            question, hold = round_.questions[0], round_.questions[0].hold
+            if not self._ledger.is_held(hold):  # let go while the daemon was stuck
+                round_.questions.pop(0)
+                continue
+            decision, left = self._judge(process, hold, now, can_wait, round_)
             if decision.outcome == Outcome.RECLAIM:
-                round_.reclaimed = True
-                reclaimed = self._reclaimer.reclaim(question.hold.host_size - left)
-                reclaimed.then(lambda: context.loop.post(lambda: self._look(process, round_, refresh=True)))
-                return
-            if decision.outcome == Outcome.WAIT:
-                context.loop.later(_LOOK_AGAIN_S, lambda: self._look(process, round_))
-                return
+                self._reclaim(round_, hold.host_size - left).then(lambda: again(True))
+                return False
+            if decision.outcome == Outcome.WAIT or (decision.allowance and can_wait and self._awaits_nvml(hold, now)):
+                again(False)
+                return False
             round_.questions.pop(0)
-            refusal = Refusal(question.hold, left, decision.allowance, question.thread_pointer)
+            refusal = Refusal(hold, left, decision.allowance, question.thread_pointer)
             if decision.outcome == Outcome.ADMIT:
-                self._ledger.command(Command.ADMIT, process.pid, question.hold.tid)
+                self._ledger.command(Command.ADMIT, process.pid, hold.tid, hold.time_ns)
             elif question.obstacle:
                 self._cannot_refuse(process, round_, refusal, question.obstacle)
             else:
-                round_.refused.append(question.hold.tid)
+                round_.refused.append(hold.tid)
                 if case := self.refusals.record(process, refusal):
                     round_.waits.append(case.gathered)
-        self._answer(process.pid, round_)
+        return True
 
-    def _judge(self, process: Process, hold: Hold, now: float, can_wait: bool, reclaimed: bool) -> tuple[Verdict, int]:
+    def _judge(self, process: Process, hold: Hold, now: float, can_wait: bool, round_: _Round) -> tuple[Verdict, int]:
         room, at_most = self.meters.read_host()
         margin = self.meters.margin(process, now)
         headroom = Headroom(room, at_most)
         if room < hold.host_size + margin and 0 < hold.host_size <= self._context.host.total:
             self._context.tracker.read_ledger(now)
-            reclaimable = 0 if reclaimed else self._reclaimer.reclaimable_bytes()
-            headroom = Headroom(room, at_most, reclaimable, self._reclaimer.pooled_bytes())
+            # What its own pool can serve is not growth, so that comes before any reclaim.
+            own = self.slack.stream_pool_bytes(process) - (hold.size - hold.host_size) if hold.kind == _POOL else 0
+            own = max(0, own)
+            reclaimable = 0 if round_.drained else self.slack.free_list_bytes()
+            reclaimable += 0 if round_.reclaimed else self._reclaimer.reclaimable_bytes()
+            room = max(room + own, hold.host_size + margin) if own >= hold.host_size else room + own
+            headroom = Headroom(room, at_most + own, reclaimable, self._reclaimer.pooled_bytes())
         allowances = self.meters.allowances(process)
         return verdict(hold.size, hold.host_size, margin, headroom, allowances, can_wait), room - margin
+
+    def _reclaim(self, round_: _Round, need_bytes: int) -> Once:
+        first, round_.drained = not round_.drained, True
+        if first and self.slack.free_list_bytes():
+            return self.slack.drain_free_lists()
+        round_.reclaimed = True
+        return self._reclaimer.reclaim(need_bytes)
+
+    def _awaits_nvml(self, hold: Hold, now: float) -> bool:
+        """When a process frees what it had before the daemon started, only NVML can say how much that was."""
+        context, nvml = self._context, self._context.devices.nvml
+        context.tracker.read_ledger(now)
+        uses = {process: process.gpu for process in context.tracker.gpu_processes if process.gpu}
+        frees = {
+            p: gpu.account.unknown_frees for p, gpu in uses.items() if gpu.other_bytes and gpu.account.unknown_frees
+        }
+        if frees == self._frees_checked or not frees or nvml.reading.error or nvml.stale(now):
+            return False
+        if nvml.answered_at * 1e9 > hold.time_ns:
+            self._frees_checked = frees
+            return False
+        context.devices.poll(now, busy=True)
+        return True
 
     def _answer(self, pid: int, round_: _Round) -> None:
         if round_.waits:
@@ -185,21 +237,24 @@ class Gatekeeper:
 
     def _cannot_refuse(self, process: Process, round_: _Round, refusal: Refusal, obstacle: str) -> None:
         context = self._context
-        self._condemned = {other for other in self._condemned if other.alive}
-        if process in self._condemned or process in self.meters.exempt:
-            return
-        context.tracker.update(time.monotonic(), context.limits.unified)
+        self._condemned &= context.tracker.gpu_processes.keys()
+        self._excused &= context.tracker.gpu_processes.keys()
         stopping = context.limits.may_stop and context.may_end(process)
+        if not stopping:
+            # Holding it again would gain nothing, until the obstacle has gone.
+            self.meters.exempt[process] = time.monotonic() + _EXEMPT_S
+            self.meters.update(time.monotonic())
+        reported = self._condemned if stopping else self._excused
+        if process in reported:
+            return
+        reported.add(process)
         case = self.refusals.open("stopped" if stopping else "warning", process, refusal)
         case.incident.summary += f" The call cannot be refused, because {obstacle}."
         if not stopping:
-            self.meters.exempt.add(process)  # holding it again would gain nothing
-            self.meters.update(time.monotonic())
             why = "the process is protected" if context.limits.may_stop else "stopping is switched off"
             self._cases.conclude(case, f"It goes ahead, because {why}.")
             round_.waits.append(case.gathered)
             return
-        self._condemned.add(process)
         job = victims(process.job, time.monotonic(), True, context.may_end) if process.job else [process]
         # Before the answer, and SIGKILL at once: a handler for SIGTERM would return into the call.
         case.gathered.then(lambda: end(context, self._cases, case, job, 0, Once()))

@@ -60,7 +60,6 @@ log = logging.getLogger(__name__)
 
 class Daemon:
     def __init__(self, config: Config, load_config: Callable[[], Config]) -> None:
-        startup.prepare_process()
         scope, loop, self._clients = Scope(config.only_under), Loop(), Loop()
         self._notifier = Notifier()
         try:
@@ -69,6 +68,8 @@ class Daemon:
         except OSError as error:
             remedy = "Run as root, or give a --runtime-dir and a --state-dir of your own."
             raise WatchdogError(f"cannot use {error.filename}: {error.strerror}", remedy) from None
+        startup.check_fits(config, host.total)
+        startup.prepare_process()
         alerts = Alerts(loop, config.journal)
         logging.basicConfig(level=logging.INFO, handlers=[alerts], force=True)
         try:
@@ -173,27 +174,37 @@ class Daemon:
         headroom = gate.meters.read_host()[0] if gate else 0
         judge.observe(now, gate.meters.level if gate else context.host.level(), context.host.pressure())
         judge.gated = bool(gate and gate.armed and context.acting)
-        tracker.update(now, context.limits.unified)
-        if self._managed.update(now, tracker.gpu_processes, context.host.meminfo, context.limits.unified):
-            tracker.count(now, context.limits.unified)
-        if self._ready:
-            self._guard.update(now)
-            self._census.update(now)
-            self.reaper.update(now)
-        calls = sum(process.gpu.account.calls + 1 for process in tracker.gpu_processes if process.gpu)
-        if calls != self._calls or abs(judge.fall_since(now - 1)) > context.limits.noise_bytes:
-            self._calls, self._moved_at = calls, now
-        context.devices.poll(now, busy=now - self._moved_at < 2)
+        pause_s = CALM_PAUSE_S
+
+        def record() -> None:
+            nonlocal pause_s
+            pause_s = min(judge.pause_s(now), self._black_box.update(now))
+
+        # Each on its own, so that a fault in one does not take the gate and the others with it.
+        guarded(partial(self._sense, now))
+        for part in (self._guard, self._census, self.reaper) if self._ready else ():
+            guarded(partial(part.update, now))
         if gate:
-            gate.update(now, headroom)
-            if self._ready:
+            guarded(partial(gate.update, now, headroom))
+        if self._ready:
+            guarded(record)
+            if gate:
                 gate.renew()
         if now - self._beat_at > CALM_PAUSE_S / 2:
             self._beat(now)
-        pause_s = min(judge.pause_s(now), self._black_box.update(now) if self._ready else CALM_PAUSE_S)
         finished = time.monotonic()
         self._rested_at = finished + min(0.1, (finished - now) * _REST_PER_WORK)
         self._schedule(max(self._rested_at - finished, 0 if tracker.table.behind else pause_s))
+
+    def _sense(self, now: float) -> None:
+        context, tracker, unified = self.context, self.context.tracker, self.context.limits.unified
+        tracker.update(now, unified)
+        if self._managed.update(now, tracker.gpu_processes, context.host.meminfo, unified):
+            tracker.count(now, unified)
+        calls = sum(process.gpu.account.calls + 1 for process in tracker.gpu_processes if process.gpu)
+        if calls != self._calls or abs(context.judge.fall_since(now - 1)) > context.limits.noise_bytes:
+            self._calls, self._moved_at = calls, now
+        context.devices.poll(now, busy=now - self._moved_at < 2)
 
     def reconfigure(self, config: Config) -> None:
         context = self.context
@@ -280,6 +291,8 @@ class Daemon:
             + f" Acting only under PID {config.only_under}." * (config.only_under is not None)
         )
         self._exporter.configure()
+        if self.gate:
+            context.loop.every(upkeep.EVERY_S, self.gate.slack.calibrate)
         gc.freeze()
         self._notifier.send("READY=1")
 

@@ -1,6 +1,8 @@
 """Keeps the kernel's headroom, limits and per-process rules true."""
 
+import collections
 import ctypes
+import time
 from collections.abc import Callable
 
 from watchdogd.daemon.context import Context
@@ -15,6 +17,9 @@ from watchdogd.sensors import cgroups
 from watchdogd.sensors.host import Level
 from watchdogd.sensors.ledger import Ledger
 from watchdogd.text import printable
+
+_NO_RETURNS = Flag.NO_RETURNS.value
+_LONGEST_CALL_S = 3.0  # all of a DGX Spark, at 45 GiB/s
 
 
 def _signed(value: int) -> int:
@@ -44,7 +49,8 @@ class Meters:
         self._memory_maxes: dict[str, cgroups.MemoryMax | None] = {}
         self._reading_cgroups = False
         self.groups: dict[str, Group] = {}
-        self.exempt: set[Process] = set()
+        self.exempt: dict[Process, float] = {}  # until when
+        self._debits: collections.deque[tuple[float, int]] = collections.deque()
         self._budgets = budgets
         self.level = Level(0)
         self.last_headroom = 0
@@ -67,7 +73,7 @@ class Meters:
         shared, limits = self._shared, self._context.limits
 
         def room() -> tuple[int, int]:
-            in_flight = shared.host_in_flight
+            in_flight = self._presumed_in_flight() if shared.flags & _NO_RETURNS else shared.host_in_flight
             self.level = self._context.host.level()
             most = self.level.available - limits.reserve_bytes
             return most - max(in_flight, shared.host_in_flight, 0), most
@@ -77,6 +83,18 @@ class Meters:
         to_warning = self.level.available - limits.warn_bytes
         shared.wake_after = max(limits.noise_bytes // 2, to_warning // 4, min(headroom[0], limits.warn_bytes) // 16)
         return headroom
+
+    def _presumed_in_flight(self) -> int:
+        """With no return probes, whatever was debited lately may still be taking its pages."""
+        now, debited = time.monotonic(), self._host.debited
+        self._debits.append((now, debited))
+        while len(self._debits) > 1 and self._debits[1][0] < now - _LONGEST_CALL_S:
+            self._debits.popleft()
+        return _signed(debited - self._debits[0][1])
+
+    def is_older(self, process: Process) -> bool:
+        member = self._context.tracker.members.get(process)
+        return member is not None and not member.is_new
 
     def knows_limits(self, process: Process) -> bool:
         if not self._needs_placement:
@@ -119,11 +137,12 @@ class Meters:
                 for process in group.processes:
                     slots.setdefault(process, []).append((room, slot))
         earlier, self._rules = self._rules, {}
-        self.exempt &= processes.keys()
+        self.exempt = {process: until for process, until in self.exempt.items() if now < until}
         for process in processes:
             if process.gpu and process.gpu.account.id and self.knows_limits(process):
                 rules = Rules(process.gpu.account.id, group_limits.unseen_bytes(process), self.margin(process, now))
                 rules.exempt = process in self.exempt
+                rules.older = self.is_older(process)
                 # The kernel follows the tightest few. A held call is judged against them all.
                 tightest = sorted(slot for _, slot in sorted(slots.get(process, ()))[:METERS_PER_PROCESS])
                 rules.meters[: len(tightest)] = tightest

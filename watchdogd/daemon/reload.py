@@ -7,6 +7,7 @@ from collections.abc import Callable
 from watchdogd.config import Config
 from watchdogd.config.settings import SETTINGS
 from watchdogd.daemon.context import Context
+from watchdogd.daemon.startup import check_fits
 from watchdogd.errors import WatchdogError
 from watchdogd.loop import Workers
 
@@ -33,7 +34,7 @@ class Reloader:
 
     def _read(self) -> Config | WatchdogError:
         try:
-            return self._load()
+            return check_fits(self._load(), self._context.host.total)
         except WatchdogError as error:
             return error
 

@@ -17,6 +17,7 @@ from watchdogd.outputs.alerts import Alerts
 from watchdogd.sensors import proc
 from watchdogd.sensors.canary import return_probes_are_safe
 from watchdogd.sensors.ledger import Ledger
+from watchdogd.units import format_size
 
 
 def claim(folder: Path, flag: str) -> None:
@@ -30,6 +31,13 @@ def claim(folder: Path, flag: str) -> None:
         raise WatchdogError(f"another {NAME} is using {folder}", f"Stop it, or give another {flag}.") from None
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(folder)) from None
+
+
+def check_fits(config: Config, total_bytes: int) -> Config:
+    if config.reserve and (reserve := config.reserve.of(total_bytes)) >= total_bytes:
+        problem = f"a reserve of {format_size(reserve)} is all of this host's {format_size(total_bytes)}"
+        raise WatchdogError(problem, "It is the RAM to keep free, so give less, such as 1GiB.")
+    return config
 
 
 def prepare_process() -> None:
@@ -73,6 +81,7 @@ def load_probes(config: Config, alerts: Alerts) -> Ledger | None:
         alerts.degraded(
             "returns",
             "Return probes crash seccomp-filtered processes on this kernel, so there is no ledger. Sizes come from "
-            "NVML, and the gate still works. Upgrade to Linux 6.12.14, 6.13.3 or later.",
+            "NVML, and the gate guards the host but enforces limits only roughly. "
+            "Upgrade to Linux 6.12.14, 6.13.3 or later.",
         )
     return ledger

@@ -29,6 +29,7 @@ class Op(enum.IntEnum):
     FREE = enum.auto()
     POOL_TRIM = enum.auto()
     POOL_DESTROY = enum.auto()
+    POOL_SET = enum.auto()
     MAP = enum.auto()
     UNMAP = enum.auto()
     RELEASE = enum.auto()
@@ -93,6 +94,7 @@ class Rules(ctypes.Structure):
         ("unseen", c_uint64),
         ("margin", c_uint64),
         ("exempt", c_uint64),
+        ("older", c_uint64),
         ("meters", c_uint32 * METERS_PER_PROCESS),
     ]
 
@@ -109,6 +111,10 @@ class Account(NamedTuple):
     counted: int = 0
     in_flight: int = 0
     pool_spare: int = 0
+    pool_keep: int = 0
+    pool_peak: int = 0
+    seen_whole: int = 0
+    unknown_frees: int = 0
     contexts: int = 0
     calls: int = 0
     failed: int = 0
@@ -135,10 +141,15 @@ class Hold(NamedTuple):
     sp: int
     caller: int
 
+    @property
+    def key(self) -> bytes:
+        return HOLD_KEY.pack(self.tid, self.time_ns)
+
 
 ID = struct.Struct("I")
-ACCOUNT = struct.Struct("17q")
+ACCOUNT = struct.Struct("21q")
 HOLD = struct.Struct("4I6Q")
+HOLD_KEY = struct.Struct("2Q")
 MEMBER = struct.Struct("2I")
 KEY = struct.Struct("3Q")
 CALL = struct.Struct("4Q184x")  # owner, op, sp, started_ns
@@ -156,7 +167,7 @@ def create_maps(max_entries: int) -> dict[str, bpf.Map]:
         "released": (bpf.LRU_HASH, KEY.size, 8, 16384),
         "exports": (bpf.HASH, KEY.size, 8, 4096),
         "calls": (bpf.HASH, ID.size, CALL.size, 16384),
-        "holds": (bpf.HASH, ID.size, HOLD.size, 1024),
+        "holds": (bpf.HASH, HOLD_KEY.size, HOLD.size, 1024),
         "events": (bpf.RING, 0, 0, RING_BYTES),
         "hold_events": (bpf.RING, 0, 0, RING_BYTES),
     }
@@ -173,7 +184,7 @@ def is_in_flight(calls: bpf.Map, call: Hold) -> bool:
 
 
 def holds_map(fd: int) -> bpf.Map:
-    return bpf.Map(fd, ID.size, HOLD.size)
+    return bpf.Map(fd, HOLD_KEY.size, HOLD.size)
 
 
 def map_shared(fd: int) -> Shared:

@@ -50,4 +50,8 @@ def groups(
         for cgroup in lineage(process.placement.memory_cgroup) if memory_maxes and process.placement else ():
             if memory := memory_maxes.get(cgroup):
                 join(process, f"memory.max of {cgroup}", memory.limit, memory.charged)
+                if process.gpu and process.usage:  # pinned pages that the kernel has already charged
+                    found[f"memory.max of {cgroup}"].charged_bytes -= min(
+                        process.gpu.account.pinned, process.usage.shared
+                    )
     return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Collection, Iterable
 
@@ -12,6 +13,8 @@ from watchdogd.kernel.loaders import LOADERS, uprobe_attach_type
 from watchdogd.sensors import elf, proc
 from watchdogd.sensors.symbols import ENTRY_ONLY, SYMBOLS
 from watchdogd.units import MIB
+
+_EXPORTED = re.compile(r"/dev/nv|dmabuf|^pipe:")
 
 
 class Ledger:
@@ -98,6 +101,9 @@ class Ledger:
     def is_in_flight(self, call: Hold) -> bool:
         return layout.is_in_flight(self.maps["calls"], call)
 
+    def is_held(self, call: Hold) -> bool:
+        return self.maps["holds"].get(call.key) is not None
+
     def forget(self, pid: int, account_id: int) -> None:
         account = self.account(pid)
         if not account or account.id == account_id:
@@ -146,7 +152,8 @@ class Ledger:
             target = None
             with contextlib.suppress(OSError):
                 target = os.readlink(f"/proc/{proc.live_thread(owners[owner])}/fd/{fd}")
-            if target and earlier.get(key + value, target) == target:
+            # Its number may have been reused before we first looked.
+            if target and _EXPORTED.search(target) and earlier.get(key + value, target) == target:
                 self._export_targets[key + value] = target
             else:
                 self.command(Command.CLOSE_EXPORT, owners[owner], 0, fd, struct.unpack("Q", value)[0])

@@ -169,7 +169,11 @@ class Libraries:
                 if uid and counts[uid] >= MAX_LIBRARIES_PER_USER:
                     raise ValueError(f"user {uid} already has {MAX_LIBRARIES_PER_USER} libraries probed")
                 library = self._known[identity] = Library(path, uid)
-            file = stack.enter_context(open(f"/proc/self/fd/{handle}", "rb"))
-            library.links, library.functions = self._ledger.attach(file.fileno())
+            try:
+                file = stack.enter_context(open(f"/proc/self/fd/{handle}", "rb"))
+                library.links, library.functions = self._ledger.attach(file.fileno())
+            except OSError:
+                del self._known[identity]  # it may pass, so the next process to map it tries again
+                raise
         log.info(f"Probing {library.functions} functions in {path}.")
         return library

@@ -13,6 +13,7 @@ _NAMES = {
     Op.FREE: "cuMemFree_v2 cuMemFreeHost cuMemFreeAsync cuMemFreeAsync_ptsz",
     Op.POOL_TRIM: "cuMemPoolTrimTo",
     Op.POOL_DESTROY: "cuMemPoolDestroy",
+    Op.POOL_SET: "cuMemPoolSetAttribute",
     Op.MAP: "cuMemMap",
     Op.UNMAP: "cuMemUnmap",
     Op.RELEASE: "cuMemRelease",
