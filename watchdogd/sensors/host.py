@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from watchdogd.errors import WatchdogError
+from watchdogd.sensors import numa
+from watchdogd.sensors.platform import sys_root
 
 _FIELD = re.compile(rb"^([\w()]+):\s+(\d+) kB", re.MULTILINE)
 _AVAILABLE = re.compile(rb"MemAvailable:\s+(\d+)")
@@ -56,6 +58,7 @@ class Host:
         self._pressure = _open(proc_root / "pressure/memory")
         self._vmstat = _open(proc_root / "vmstat")
         self._swaps = _open(proc_root / "swaps")
+        self._nodes = numa.cpu_nodes(sys_root(proc_root))
         self._last_pressure = Pressure(0, 0)
         self._last_swap = (0, 0)
         fields = self.meminfo()
@@ -67,12 +70,23 @@ class Host:
     def has_pressure(self) -> bool:
         return self._pressure is not None
 
+    @property
+    def has_gpu_nodes(self) -> bool:
+        """If so, every figure here leaves them out."""
+        return self._nodes is not None
+
     def meminfo(self) -> dict[str, int]:
-        return parse_meminfo(os.pread(self._meminfo, 8192, 0))
+        data = os.pread(self._meminfo, 8192, 0)
+        fields = parse_meminfo(data)
+        if self._nodes and "MemAvailable" in fields:
+            return self._nodes.narrow(fields) | {"MemAvailable": self._nodes.available(data, fields["MemAvailable"])}
+        return fields
 
     def level(self) -> Level:
         data = os.pread(self._meminfo, 8192, 0)
         available, swap = (int(m[1]) * 1024 if (m := p.search(data)) else 0 for p in (_AVAILABLE, _SWAP_FREE))
+        if self._nodes:
+            available = self._nodes.available(data, available)
         if swap != self._last_swap[0]:
             on_disk = swap if self._swaps is None else parse_disk_swap_free(os.pread(self._swaps, 8192, 0))
             self._last_swap = (swap, min(swap, on_disk))

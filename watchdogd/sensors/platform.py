@@ -1,24 +1,62 @@
-"""Whether this host's GPU memory is its RAM."""
+"""What kind of host this is, and above all whether its GPU memory is its RAM."""
 
-import glob
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from watchdogd.sensors import proc
 from watchdogd.sensors.nvml import Device
 
-# N1X reports a small device total, so a missing total is not the whole test.
-_UNIFIED_NAME = re.compile(r"\b(GB10|GB20B|N1X?|JMJWOA|Tegra|Xavier|Orin|Thor)\b", re.IGNORECASE)
-_GB10_PCI_IDS = (b"0x10de", b"0x2e12")
+# N1X reports a small device total, so the name comes first. JMJWOA is what some GB10 and N1X firmware says.
+_UNIFIED_NAME = re.compile(r"\b(GB10|GB20B|N1X|JMJWOA|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
+# The GB20B die: GB10 is 2e12, and the N1X parts lie around it.
+_GB20B_PCI_ID = re.compile(rb"0x2e[0-3][0-9a-f]")
 
 
-def devices_are_unified(devices: Sequence[Device]) -> bool:
-    return any(_UNIFIED_NAME.search(device.name) or not device.total_bytes for device in devices)
+class Board(NamedTuple):
+    """What can be told while NVML is absent or hangs."""
+
+    tegra: bool = False
+    gb20b: bool = False
+
+    def is_unified(self, devices: Sequence[Device] = ()) -> bool:
+        """A Tegra board can drive a discrete card in place of its own GPU, as IGX does."""
+        if self.gb20b or any(map(_is_integrated, devices)):
+            return True
+        return self.tegra and not any(map(_has_own_memory, devices))
+
+    def doubts(self, devices: Sequence[Device]) -> list[Device]:
+        """The devices that were taken for discrete without evidence."""
+        return [] if self.is_unified(devices) else [device for device in devices if not _has_own_memory(device)]
+
+
+def _is_integrated(device: Device) -> bool:
+    # A missing total proves nothing: a MIG parent, a permission error and a GPU that needs a reset give none either.
+    return bool(_UNIFIED_NAME.search(device.name)) or (device.total_bytes == 0 and not device.instances)
+
+
+def _has_own_memory(device: Device) -> bool:
+    return bool(device.total_bytes or device.instances)
+
+
+def sys_root(proc_root: Path) -> Path:
+    return proc_root.parent / "sys"
+
+
+def read_board(sys: Path) -> Board:
+    return Board(
+        tegra=b"nvidia,tegra" in proc.read(f"{sys}/firmware/devicetree/base/compatible"),
+        gb20b=any(
+            proc.read(f"{device}/vendor").strip() == b"0x10de" and _GB20B_PCI_ID.match(proc.read(f"{device}/device"))
+            for device in sys.glob("bus/pci/devices/*")
+        ),
+    )
 
 
 def board_is_unified() -> bool:
-    """What can be told while NVML is absent or hangs."""
-    return b"nvidia,tegra" in proc.read("/proc/device-tree/compatible") or any(
-        tuple(proc.read(f"{device}/{name}").strip() for name in ("vendor", "device")) == _GB10_PCI_IDS
-        for device in glob.glob("/sys/bus/pci/devices/*")
-    )
+    return read_board(Path("/sys")).is_unified()
+
+
+def devices_are_unified(devices: Sequence[Device]) -> bool:
+    return Board().is_unified(devices)
