@@ -1,32 +1,22 @@
 """The demo: the real daemon, probes and signals, over the simulated GPU."""
 
-import contextlib
 import os
 import shutil
-import signal
 import subprocess
 import sys
-import tempfile
 import textwrap
-import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import psutil
 
 import watchdogd
-from watchdogd.children import module_command
 from watchdogd.cli.incidents import readable
-from watchdogd.demo.gpu import SimulatedGpu
+from watchdogd.demo.stage import Stage, Unexpected, staged
 from watchdogd.errors import WatchdogError
 from watchdogd.evidence.incidents import Incident
-from watchdogd.kernel import libc
-from watchdogd.outputs.control import Request, ask
 from watchdogd.sensors.host import Host
 from watchdogd.units import MIB, format_size
 
-T = TypeVar("T")
 _ROOM_BYTES = 4096 * MIB  # ample, so that other programs on the host cannot upset the story
 _PATIENCE_S = 20.0
 
@@ -45,26 +35,17 @@ def _title(text: str) -> None:
 
 
 class Demo:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._runtime, self._state = folder, folder / "run", folder / "state"
-        self._gpu = SimulatedGpu(folder / "gpu", backing="ram")
-        self._script = shutil.copy(Path(__file__).with_name("workloads.py"), folder / "jobs.py")
-        self._env = os.environ | self._gpu.env | {"GPU_WATCHDOGD_RUNTIME_DIR": str(self._runtime)}
-        self._env |= {"PYTHONPATH": str(Path(watchdogd.__file__).parent.parent), "TMPDIR": str(folder)}
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._wait, self._expect = stage, stage.wait, stage.expect
+        self._script = shutil.copy(Path(__file__).with_name("workloads.py"), stage.folder / "jobs.py")
         self._neighbour, _ = self._start("server")
 
     def start_daemon(self) -> None:
         # A high reserve brings the edge into view, with no real shortage.
         available = Host(Path("/proc")).level().available
         room = min(_ROOM_BYTES, available * 3 // 4)
-        config = self._folder / "config.toml"
-        config.write_text('[warn]\nmargin = "100%"\n[alerts]\njournal = false\n')
-        flags = {"config": config, "runtime-dir": self._runtime, "state-dir": self._state, "reserve": available - room}
-        flags |= {"only-under": os.getpid(), "memory-model": "unified", "orphan-grace": "2s"}
-        with open(self._folder / "daemon.log", "wb") as log:
-            command = module_command("watchdogd", "run", *(f"--{name}={value}" for name, value in flags.items()))
-            subprocess.Popen(command, env=self._env, stderr=log, start_new_session=True)
-        status = self._wait("the daemon to start", self._status)
+        flags = {"reserve": available - room, "memory-model": "unified", "orphan-grace": "2s"}
+        status = self._stage.start_daemon(flags, '[warn]\nmargin = "100%"\n')
         if "probes" in status["missing"]:
             raise WatchdogError(f"the demo needs the probes. {status['missing']['probes']}")
         _say(
@@ -102,36 +83,28 @@ class Demo:
         self._expect(engine.status() == psutil.STATUS_ZOMBIE, "the orphan to have ended")
 
         _title("4. A healthy server ran beside them all along.")
-        blamed = any(incident.pid == neighbour.pid for incident in readable(self._state))
+        blamed = any(incident.pid == neighbour.pid for incident in readable(self._stage.state))
         untouched = neighbour.poll() is None and self._gpu_bytes(neighbour.pid) == 32 * MIB and not blamed
         self._expect(untouched, "the healthy server to be untouched")
         _say(f"PID {neighbour.pid} still has its {format_size(32 * MIB)}, and is in no incident.")
 
     def _start(self, *job: str) -> tuple["subprocess.Popen[str]", str]:
         command = [sys.executable, str(self._script), *job]
-        child = subprocess.Popen(command, env=self._env, stdout=subprocess.PIPE, text=True)
+        child = subprocess.Popen(command, env=self._stage.env, stdout=subprocess.PIPE, text=True)
         assert child.stdout
         said = child.stdout.readline().strip()
         self._expect(bool(said), f"the job {job[0]!r} to start")
         return child, said
 
-    def _status(self) -> dict[str, Any]:
-        with contextlib.suppress(WatchdogError):
-            return ask(self._runtime, Request("status"))
-        return {}
-
-    def _process(self, pid: int) -> dict[str, Any]:
-        return next((process for process in self._status().get("processes", ()) if process["pid"] == pid), {})
-
     def _gpu_bytes(self, pid: int) -> int:
-        return int(self._process(pid).get("gpu_bytes", 0))
+        return int(self._stage.process(pid).get("gpu_bytes", 0))
 
     def _command_is_known(self, pid: int) -> bool:
-        return bool(self._process(pid).get("command"))
+        return bool(self._stage.process(pid).get("command"))
 
     def _incident(self, kind: str, pid: int, outcome: str = "") -> Incident:
         def find() -> Incident | None:
-            matching = (i for i in readable(self._state) if (i.kind, i.pid) == (kind, pid))
+            matching = (i for i in readable(self._stage.state) if (i.kind, i.pid) == (kind, pid))
             return next((incident for incident in matching if incident.action and outcome in incident.action), None)
 
         return self._wait(f"an incident of kind {kind!r}", find)
@@ -144,41 +117,19 @@ class Demo:
         self._expect(guilty in source, f"the guilty line to be named, but got {line}")
         _say(f"That line reads:  {source}")
 
-    def _wait(self, what: str, probe: Callable[[], T | None]) -> T:
-        deadline = time.monotonic() + _PATIENCE_S
-        while not (result := probe()):
-            self._expect(time.monotonic() < deadline, what)
-            time.sleep(0.05)
-        return result
-
-    def _expect(self, happened: bool, what: str) -> None:
-        if not happened:
-            sys.stderr.write((self._folder / "daemon.log").read_text())
-            raise WatchdogError(f"the demo failed: it expected {what}", "The daemon's log is above.")
-
-
-def _end_descendants() -> None:
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        children = psutil.Process().children(recursive=True)
-        for child in children:
-            with contextlib.suppress(psutil.Error):
-                child.send_signal(number)
-        psutil.wait_procs(children, timeout=5)
-
 
 def play() -> None:
     if os.geteuid():
         remedy = f"Run `sudo {shutil.which(sys.argv[0]) or watchdogd.NAME} demo`. It touches only its own processes."
         raise WatchdogError("the demo needs root, to load eBPF probes and to trace its own workers", remedy)
-    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     _say("The GPU is simulated: a stand-in libcuda that takes real RAM, 1 GiB at most.", "")
     _say("The daemon, its eBPF probes and its signals are the real ones.", "")
-    with tempfile.TemporaryDirectory(prefix="gpu-demo-") as folder:
+    with staged("gpu-demo-", _PATIENCE_S, backing="ram") as stage:
         try:
-            demo = Demo(Path(folder))
+            demo = Demo(stage)
             demo.start_daemon()
             demo.play()
-        finally:
-            _end_descendants()
+        except Unexpected as expected:
+            sys.stderr.write(stage.log)
+            raise WatchdogError(f"the demo failed: it expected {expected}", "The daemon's log is above.") from None
     _title("All four happened as they should. Nothing is left running.")

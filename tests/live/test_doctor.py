@@ -1,0 +1,122 @@
+"""`doctor` as a user runs it. The GPU is simulated, and so are the files of the host that it examines."""
+
+import json
+import os
+import signal
+import sys
+
+import psutil
+
+from tests.boards import make_tegra, nvmap_table, put
+from watchdogd.sensors.nvmap import TABLE
+from watchdogd.units import GIB, MIB
+
+NO_PROBES = '[probes]\nloader = "none"'
+
+
+def doctor(rig, *flags):
+    result = rig.cli("doctor", "--json", f"--proc-root={rig.gpu.proc_root}", *flags)
+    report = json.loads(result.stdout)
+    checks = {check["name"]: check for check in report["checks"]}
+    failed = any(check["status"] == "fail" for check in checks.values())
+    assert (result.returncode, report["ok"], result.stderr) == (int(failed), not failed, "")
+    assert all(bool(check["remedy"]) == (check["status"] != "ok") for check in checks.values())
+    return checks
+
+
+def not_ok(checks):
+    """Other OOM killers are looked for on the real host, which may have one."""
+    return {name: check["status"] for name, check in checks.items() if check["status"] != "ok" and name != "rivals"}
+
+
+def test_a_sound_host_with_no_daemon_passes_and_nothing_is_left(rig, tmp_path, monkeypatch):
+    gpu = rig.simulate()
+    put(gpu.proc_root, "pressure/memory", "full avg10=0.00 total=0\n")
+    put(gpu.folder, "sys/kernel/security/lockdown", "none [integrity] confidentiality\n")
+    for name, text in {"state": "active", "identity": "SBSA Generic Watchdog", "timeout": "10"}.items():
+        put(gpu.folder, f"sys/class/watchdog/watchdog0/{name}", text)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    before = set(psutil.Process().children(recursive=True))
+    checks = doctor(rig)
+    assert not_ok(checks) == {"daemon": "warn", "shims": "skip"}, checks
+    assert list(checks)[-1] == "self-test" and "unified" in checks["memory"]["detail"]
+    assert str(gpu.libcuda) in checks["libraries"]["detail"] and "10 s" in checks["watchdog"]["detail"]
+    left = set(psutil.Process().children(recursive=True)) - before
+    assert not psutil.wait_procs(left, timeout=30)[1] and not list(tmp_path.iterdir())
+
+
+def test_the_self_test_passes_beside_a_daemon_that_gates_its_library_too(rig):
+    rig.start(config='[[limit]]\nuser = "root"\nsize = "1GiB"')  # so it holds each process's first call
+    bare, armed = rig.worker(), rig.worker()
+    armed.run("import worker_shim; worker_shim.arm()")
+    rig.known(bare.pid)
+    checks, status = doctor(rig), rig.status()
+    assert checks["self-test"]["status"] == "ok", checks
+    assert any("gpu-doctor-" in path for path in status["probes"]["libraries"]) and status["gate"]["refused"] == 0
+    assert status["gate"]["held"] and not rig.incidents()
+    assert f"PID {bare.pid})" in checks["shims"]["detail"] and f"PID {armed.pid})" not in checks["shims"]["detail"]
+
+
+def test_the_self_test_says_so_when_the_host_has_no_room_for_it(rig):
+    rig.simulate(available=GIB + MIB)
+    rig.start(config="[dump]\nenabled = false")
+    check = doctor(rig)["self-test"]
+    assert check["status"] == "skip" and "Another daemon" in check["detail"]
+
+
+def test_each_fault_is_named_with_its_remedy(rig):
+    gpu = rig.simulate(host_swap=16 * GIB)
+    put(gpu.proc_root, "sys/kernel/yama/ptrace_scope", "3\n")
+    put(gpu.proc_root, "driver/nvidia/params", "EnableSystemMemoryPools: 529\n")
+    put(gpu.folder, "sys/kernel/security/lockdown", "none integrity [confidentiality]\n")
+    put(gpu.folder, "sys/class/watchdog/watchdog0/state", "inactive\n")
+    rig.write("config.toml", f"{NO_PROBES}\nlibcuda = [{json.dumps(sys.executable)}]")
+    namesake = rig.worker(gpu=False)
+    namesake.run("open('/proc/self/comm', 'wb', 0).write(b'earlyoom')")
+    checks = doctor(rig)
+    expected = {
+        "ptrace": ("fail", "ptrace_scope"),
+        "lockdown": ("fail", "lockdown=integrity"),
+        "libraries": ("fail", "probes.libcuda"),
+        "psi": ("warn", "psi=1"),
+        "swap": ("warn", "swapoff"),
+        "pools": ("warn", "NVreg_EnableSystemMemoryPools=0"),
+        "watchdog": ("warn", "RuntimeWatchdogSec"),
+        "rivals": ("warn", "disable --now earlyoom"),
+        "self-test": ("skip", "probes.loader"),
+    }
+    for name, (status, remedy) in expected.items():
+        assert checks[name]["status"] == status and remedy in checks[name]["remedy"], checks[name]
+
+
+def test_a_hung_driver_and_a_stopped_daemon_do_not_hang_it(rig):
+    rig.start("--loader=none", config=NO_PROBES)
+    rig.daemon.send_signal(signal.SIGSTOP)
+    rig.gpu.hang()
+    (rig.gpu.proc_root / "driver/nvidia").mkdir(parents=True)
+    os.mkfifo(rig.gpu.proc_root / "driver/nvidia/params")
+    checks = doctor(rig, "--timeout=700ms")
+    assert checks["daemon"]["status"] != "ok" and checks["nvml"]["status"] == "warn"
+    assert checks["pools"]["detail"] == "No answer in 0.7 s."
+
+
+def test_on_a_jetson_it_reads_nvmap(rig):
+    gpu = rig.simulate()
+    gpu.libnvml.write_bytes(b"")
+    make_tegra(gpu.folder / "sys")
+    put(gpu.folder / "sys", TABLE, nvmap_table([(b"python3", 7, 300 << 10)]))
+    rig.write("config.toml", NO_PROBES)
+    checks = doctor(rig)
+    assert "300.0 MiB" in checks["nvml"]["detail"] and "unified" in checks["memory"]["detail"]
+
+
+def test_an_ordinary_user_with_a_bad_config_still_gets_a_report(rig):
+    rig.write("config.toml", '"\\u001b[2Jreserv" = 1')
+    # With the right to read any file, since the checkout may be in root's home.
+    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+    user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    command = rig.spawn([*user, sys.executable, "-m", "watchdogd", "doctor", *rig.folders], stdout=-1, text=True)
+    text = command.communicate()[0]
+    rows = {words[1]: words[0] for line in text.splitlines() if line[:1].isalpha() and (words := line.split())}
+    assert (rows["config"], rows["nvml"], rows["probes"], rows["self-test"]) == ("fail", "ok", "skip", "skip")
+    assert command.returncode == 1 and "sudo" in text and "\x1b" not in text

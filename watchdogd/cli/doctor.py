@@ -1,0 +1,64 @@
+import argparse
+import collections
+import shutil
+import textwrap
+
+import msgspec
+from rich.text import Text
+
+from watchdogd.cli.options import add_json, typed
+from watchdogd.cli.render import console, print_json
+from watchdogd.config import Config, values
+from watchdogd.doctor.findings import Finding
+from watchdogd.text import printable
+
+_STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red", "skip": "dim"}
+_INDENT = 17
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(survives_bad_config=True)  # a bad config is one of its findings
+    add_json(parser)
+    explanation = "How long a check may take. Default: 15s."
+    parser.add_argument("--timeout", metavar="TIME", type=typed(_timeout), default=15.0, help=explanation)
+    explanation = "For tests: read the host from here."
+    parser.add_argument(
+        "--proc-root", metavar="DIR", type=typed(values.path), default=argparse.SUPPRESS, help=explanation
+    )
+
+
+def _timeout(text: str) -> float:
+    if not (seconds := float(values.duration(3600)(text))):
+        raise ValueError("it must be longer than 0s")
+    return seconds
+
+
+def run(arguments: argparse.Namespace, config: Config) -> int:
+    from watchdogd.doctor.checks import examine
+    from watchdogd.doctor.facts import gather
+
+    findings = {}
+    for name, finding in examine(gather(config, arguments.config, arguments.timeout)):
+        findings[name] = finding
+        if not arguments.json:
+            _show(name, finding)
+    counts = collections.Counter(finding.status for finding in findings.values())
+    if arguments.json:
+        checks = [{"name": name} | msgspec.structs.asdict(finding) for name, finding in findings.items()]
+        print_json({"ok": not counts["fail"], "checks": checks})
+    else:
+        print(f"\n{counts['ok']} ok, {counts['warn']} to look at, {counts['fail']} failed, {counts['skip']} skipped.")
+    return 1 if counts["fail"] else 0
+
+
+def _show(name: str, finding: Finding) -> None:
+    width = max(30, min(120, shutil.get_terminal_size().columns) - _INDENT)
+    lines = [
+        line
+        for text in filter(None, (finding.detail, finding.remedy and f"-> {finding.remedy}"))
+        for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    ]
+    body = f"\n{' ' * _INDENT}".join(lines)
+    console().print(
+        Text.assemble((f"{finding.status:<6}", _STYLES[finding.status]), f"{name:<11}{body}"), soft_wrap=True
+    )

@@ -1,0 +1,1 @@
+"""`doctor`: what works on this host, what does not, and the remedy."""

@@ -1,0 +1,36 @@
+"""The checks, in the order that they are shown."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from watchdogd.doctor import gpu, host, kernel, service
+from watchdogd.doctor.facts import Facts
+from watchdogd.doctor.findings import Finding, fail
+from watchdogd.doctor.isolation import Isolated
+from watchdogd.doctor.self_test import self_test
+
+CHECKS: dict[str, Callable[[Facts], Finding]] = {
+    "config": service.settings,
+    "daemon": service.daemon,
+    "memory": gpu.memory,
+    "probes": kernel.probes,
+    "libraries": gpu.libraries,
+    "nvml": gpu.nvml,
+    "psi": kernel.psi,
+    "ptrace": kernel.ptrace,
+    "lockdown": kernel.lockdown,
+    "watchdog": host.hardware_watchdog,
+    "pools": gpu.pools,
+    "swap": host.swap,
+    "shims": service.shims,
+    "rivals": host.rivals,
+}
+# Longer than its own waits, which can say what was late.
+_SELF_TEST_DEADLINES = 3
+
+
+def examine(facts: Facts) -> Iterator[tuple[str, Finding]]:
+    running = {name: Isolated(partial(check, facts), facts.deadline_s) for name, check in CHECKS.items()}
+    for name, check in running.items():
+        yield name, check.finding()
+    yield "self-test", Isolated(partial(self_test, facts), _SELF_TEST_DEADLINES * facts.deadline_s).finding(late=fail)

@@ -1,0 +1,52 @@
+"""What several checks need, asked for once and under a deadline."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.outputs.control import NoDaemon, Request, ask
+from watchdogd.sensors import nvmap, nvml, platform
+
+
+@dataclass(frozen=True)
+class Facts:
+    config: Config
+    config_file: Path | None
+    deadline_s: float
+    daemon: dict[str, Any]  # its status. Empty if there is none
+    silence: WatchdogError | None  # why a daemon that may be there gave no status
+    nvml: nvml.Reading
+    board: platform.Board
+
+    @property
+    def sys(self) -> Path:
+        return platform.sys_root(self.config.proc_root)
+
+    @property
+    def looks_unified(self) -> bool:
+        return self.board.is_unified(self.nvml.devices)
+
+    @property
+    def unified(self) -> bool:
+        """As the running daemon has it, or else as one would."""
+        model = self.daemon["host"]["memory_model"] if self.daemon else self.config.memory_model
+        return self.looks_unified if model == "auto" else model == "unified"
+
+    @property
+    def by_nvmap(self) -> bool:
+        return self.board.tegra and nvmap.replaces_nvml(self.nvml.devices)
+
+
+def gather(config: Config, config_file: Path | None, deadline_s: float) -> Facts:
+    daemon: dict[str, Any] = {}
+    silence = None
+    try:
+        daemon = ask(config.runtime_dir, Request("status"), deadline_s)
+    except NoDaemon:
+        pass
+    except WatchdogError as error:
+        silence = error
+    board = platform.read_board(platform.sys_root(config.proc_root))
+    return Facts(config, config_file, deadline_s, daemon, silence, nvml.read_once(deadline_s), board)

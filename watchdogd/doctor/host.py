@@ -1,0 +1,58 @@
+"""Checks of what else decides how a shortage ends: swap, the hardware watchdog and other OOM killers."""
+
+from watchdogd import NAME
+from watchdogd.doctor.facts import Facts
+from watchdogd.doctor.findings import Finding, ok, warn
+from watchdogd.sensors import proc, watchdog
+from watchdogd.sensors.host import Host
+from watchdogd.units import format_size
+
+_RIVALS = {
+    "earlyoom": "Run `sudo systemctl disable --now earlyoom`.",
+    "nohang": "Run `sudo systemctl disable --now nohang nohang-desktop`.",
+    "oomd": "Run `sudo systemctl disable --now oomd`.",
+    "systemd-oomd": "Run `sudo systemctl mask --now systemd-oomd`.",
+}
+
+
+def swap(facts: Facts) -> Finding:
+    host = Host(facts.config.proc_root)
+    total, level = host.meminfo().get("SwapTotal", 0), host.level()
+    if not total:
+        return ok("There is none.")
+    free = f"{format_size(level.swap_free)} of {format_size(total)} is free"
+    if level.swap_free < total // 10:
+        return warn(f"Only {free}, so the host has been short of memory.", f"See who has it with `{NAME} status`.")
+    if not level.disk_swap_free:
+        return ok(f"{free}, all of it zram. That is RAM, and so does not count as room.")
+    on_disk = f"{free}, {format_size(level.disk_swap_free)} of it on disk"
+    if facts.unified and not host.has_pressure:
+        return warn(f"{on_disk}. Without PSI, the host can thrash unseen.", "Boot with psi=1, or run `swapoff -a`.")
+    return ok(f"{on_disk}. That is room for a job's own memory, never for its GPU memory.")
+
+
+def hardware_watchdog(facts: Facts) -> Finding:
+    found = watchdog.find(facts.sys)
+    arm = "Set RuntimeWatchdogSec in /etc/systemd/system.conf, and run `sudo systemctl daemon-reexec`."
+    if not found:
+        remedy = f"Load the board's watchdog module (sbsa_gwdt on DGX Spark), if it has one. {arm}"
+        return warn("None was found, so a host whose kernel hangs stays down.", remedy)
+    if found.caused_boot:
+        return warn(f"{found.name} reset this host, which ended the last boot.", f"Run `{NAME} postmortem`.")
+    if not found.armed:
+        return warn(f"{found.name} is not armed, so a host whose kernel hangs stays down.", arm)
+    return ok(f"{found.name} is armed" + (f", with a timeout of {found.timeout_s:g} s." if found.timeout_s else "."))
+
+
+def rivals(facts: Facts) -> Finding:
+    stats = filter(None, map(proc.stat, proc.pids()))
+    running = {stat.comm: stat.pid for stat in stats if stat.comm in _RIVALS and not stat.ended}
+    if not running:
+        return ok("No other OOM killer is running.")
+    names = ", ".join(f"{name} (PID {pid})" for name, pid in running.items())
+    if not facts.unified:
+        return ok(f"Running: {names}. That does no harm where GPU memory is not RAM.")
+    return warn(
+        f"Running: {names}. Such killers cannot see GPU memory, so they may act first and end a bystander.",
+        " ".join(_RIVALS[name] for name in running),
+    )

@@ -1,0 +1,73 @@
+"""Checks of what the kernel allows."""
+
+import os
+import re
+
+from watchdogd.doctor.facts import Facts
+from watchdogd.doctor.findings import Finding, fail, ok, skip, warn
+from watchdogd.errors import WatchdogError
+from watchdogd.sensors import proc
+from watchdogd.sensors.canary import return_probes_are_safe
+from watchdogd.sensors.host import Host
+from watchdogd.sensors.ledger import Ledger
+
+AS_ROOT = "Run this with sudo."
+PROBES_OFF = skip("The config switches the probes off, and with them the ledger and the gate.", "Unset probes.loader.")
+_CAP_SYS_PTRACE = 19
+_NO_PROBES = "The probes do not load, so there is no ledger and no gate."
+_NO_RETURNS = "The probes load, but return probes crash processes under seccomp here, so there is no ledger."
+
+
+def probes(facts: Facts) -> Finding:
+    """The daemon's word comes first: it may run with other rights than this command."""
+    missing = facts.daemon.get("missing", {})
+    if "probes" in missing:
+        return fail("The daemon has no probes.", missing["probes"])
+    if "returns" in missing:
+        return warn("The daemon has no return probes.", missing["returns"])
+    if loader := facts.daemon.get("probes", {}).get("loader"):
+        return ok(f"The daemon has loaded them with {loader}.")
+    if facts.config.loader == "none":
+        return PROBES_OFF
+    if os.geteuid():
+        return skip("Only root can try to load them.", AS_ROOT)
+    try:
+        ledger = Ledger(facts.config.loader, max_entries=16)
+    except WatchdogError as error:
+        return fail(_NO_PROBES, f"On Linux {os.uname().release}, {error}")
+    if not return_probes_are_safe(ledger):
+        return warn(_NO_RETURNS, "Upgrade to Linux 6.12.14, 6.13.3 or later.")
+    return ok(f"They load with {ledger.loader} on Linux {os.uname().release}.")
+
+
+def ptrace(facts: Facts) -> Finding:
+    scope = proc.read(f"{facts.config.proc_root}/sys/kernel/yama/ptrace_scope").strip()
+    lost = "so the gate cannot refuse a call, and stacks cannot be read from outside"
+    if scope == b"3":
+        return fail(f"Yama forbids ptrace, {lost}.", "Set kernel.yama.ptrace_scope to 2 or less, and reboot.")
+    if facts.daemon or not os.geteuid():
+        who, pid = ("The daemon", facts.daemon["pid"]) if facts.daemon else ("Root", "self")
+        capabilities = b"".join(proc.status_field(f"/proc/{pid}/status", b"CapEff"))
+        if capabilities and not int(capabilities, 16) >> _CAP_SYS_PTRACE & 1:
+            remedy = "Run the daemon as root on the host, or give its container --cap-add SYS_PTRACE."
+            return fail(f"{who} lacks CAP_SYS_PTRACE, {lost}.", remedy)
+    return ok(f"Yama's scope is {int(scope)}, which lets root trace." if scope else "Yama does not restrict it.")
+
+
+def lockdown(facts: Facts) -> Finding:
+    found = re.search(rb"\[(\w+)\]", proc.read(f"{facts.sys}/kernel/security/lockdown"))
+    if not found:
+        return ok("The kernel reports none.")
+    if found[1] == b"confidentiality":
+        remedy = "Boot with lockdown=integrity, which is all that Secure Boot needs."
+        return fail("Lockdown is at confidentiality, which forbids the probes.", remedy)
+    return ok("It is off." if found[1] == b"none" else f"It is at {found[1].decode()}, which allows tracing.")
+
+
+def psi(facts: Facts) -> Finding:
+    if Host(facts.config.proc_root).has_pressure:
+        return ok("Memory stalls are measured.")
+    return warn(
+        "There is no PSI, so a host that stalls with memory to spare goes unseen.",
+        "Boot with psi=1. If the kernel was built without CONFIG_PSI, raise memory.reserve.",
+    )

@@ -1,0 +1,66 @@
+"""Checks of the daemon, its config and its workers."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from watchdogd import NAME, __version__, config
+from watchdogd.doctor.facts import Facts
+from watchdogd.doctor.findings import Finding, fail, ok, skip, warn
+from watchdogd.errors import WatchdogError
+
+# Each of these has a check of its own.
+_CHECKED_ELSEWHERE = {"probes", "returns", "psi", "nvml", "nvmap", "model"}
+_PYTHON_NAME = re.compile(r"python|::")
+_MOST_NAMED = 5
+
+
+def settings(facts: Facts) -> Finding:
+    try:
+        config.load(facts.config_file)
+    except WatchdogError as error:
+        return fail(f"The daemon would not start: {error}", "Correct the file. The checks below use the defaults.")
+    path = facts.config_file or config.DEFAULT_PATH
+    return ok(f"{path} is valid." if path.exists() else f"There is no {path}, so the defaults apply.")
+
+
+def daemon(facts: Facts) -> Finding:
+    status, restart = facts.daemon, f"`sudo systemctl restart {NAME}`"
+    if facts.silence:
+        return fail(f"No status: {facts.silence}", f"If it stays so, run {restart}.")
+    if not status:
+        remedy = f"Run `sudo {NAME} install`, or give a running daemon's --runtime-dir."
+        return warn(f"None is running in {facts.config.runtime_dir}, so nothing guards this host.", remedy)
+    running = f"Version {status['version']} runs as PID {status['pid']}"
+    if status["dry_run"]:
+        return warn(f"{running}, but as a dry run, which touches nothing.", f"Switch off dry_run, and run {restart}.")
+    if status["paused"]:
+        return warn(f"{running}, but is paused.", f"Run `sudo {NAME} resume`.")
+    if status["probes"]["loader"] and not status["gate"]["armed"]:
+        return warn(f"{running}, but its gate is not armed.", f"Switch on gate.enabled, or see `journalctl -u {NAME}`.")
+    if status["version"] != __version__:
+        return warn(f"{running}, but this command is version {__version__}.", f"Run `sudo {NAME} install`.")
+    if missing := [text for feature, text in status["missing"].items() if feature not in _CHECKED_ELSEWHERE]:
+        return warn(f"{running}, but not in full.", " ".join(missing))
+    return ok(f"{running}.")
+
+
+def _runs_python(process: dict[str, Any]) -> bool:
+    try:
+        return b"python" in Path(f"/proc/{process['pid']}/maps").read_bytes()
+    except OSError:  # another user's
+        return bool(_PYTHON_NAME.search(process["name"]))
+
+
+def shims(facts: Facts) -> Finding:
+    if not facts.daemon:
+        return skip("Only a running daemon knows which workers have the shim.", "Start it, and run this again.")
+    processes = facts.daemon["processes"]
+    bare = [f"{p['name']} (PID {p['pid']})" for p in processes if not p["shim"] and _runs_python(p)]
+    if not bare:
+        return ok("Every Python GPU worker has the shim." if processes else "No process is using a GPU.")
+    more = f" and {len(bare) - _MOST_NAMED} more" * (len(bare) > _MOST_NAMED)
+    return warn(
+        f"No shim in {', '.join(bare[:_MOST_NAMED])}{more}. Their incidents will have stacks, but no torch snapshot.",
+        f"Start them with `{NAME} exec -- COMMAND`, or call worker_shim.arm() in them.",
+    )
