@@ -57,7 +57,9 @@ def test_a_blocked_nvmap_does_not_block_the_daemon(rig, jetson):
     (jetson / TABLE).parent.mkdir(parents=True)
     os.mkfifo(jetson / TABLE)
     rig.start("--loader=none")
-    assert "stale" in wait_for(lambda: rig.status()["missing"].get("nvmap"))
+    with open(jetson / TABLE, "wb"):  # opens once the daemon is reading, and then gives it nothing
+        rig.gpu.take(GIB)
+        assert rig.status()["host"]["available_bytes"] == 2 * GIB
 
 
 def test_gh200_is_judged_by_its_cpus_node_and_its_gpu_is_a_pool_of_its_own(rig):

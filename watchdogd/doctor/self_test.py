@@ -102,5 +102,6 @@ def self_test(facts: Facts) -> Finding:
             last = "".join(stage.log.splitlines()[-1:])
             return fail(
                 f"It expected {expected}. The private daemon last said: {last or 'nothing.'}",
-                f"See to the failures above. If {stage.folder.parent} is mounted noexec, set TMPDIR to another folder.",
+                "See to any failure above. On a slow host, raise --timeout. "
+                f"If {stage.folder.parent} is mounted noexec, set TMPDIR to another folder.",
             )
