@@ -15,7 +15,12 @@ ROUNDS = 200 if os.environ.get("GPU_WATCHDOGD_FULL") else 5
 AT_ONCE = 5
 TITLES = ("VLLM::EngineCore", "VLLM::Worker_TP1", "sglang::scheduler_TP0", "sgl_diffusion::scheduler", "ray::Actor")
 LAUNCHERS = ("vllm serve m", "-m sglang.launch_server", "-m ipykernel_launcher", "ray/raylet")
-STARTS = ({}, {"start_new_session": True}, {"shell": 'nohup "$@" >/dev/null &'}, {"shell": '"$@"; true'})
+STARTS = (
+    {},
+    {"start_new_session": True},
+    {"shell": 'nohup "$@" >/dev/null &'},
+    {"shell": '{ "$@"; } 2>/dev/null; true'},
+)
 
 
 def random_tree(rng):
@@ -81,7 +86,8 @@ def test_no_orphan_is_left_and_no_healthy_server_is_harmed(rig, reaper):
             last["top"].kill()  # once this later orphan has gone, the daemon has had its say on the others
             gone([*last.members, *(tree[name] for _, tree, victim in rounds for name in must_end(victim))])
         else:
-            rig.cli("reap", f"--only-under={os.getpid()}", check=True)
+            done = rig.cli("reap", f"--only-under={os.getpid()}")
+            assert done.returncode == 0, done.stdout + done.stderr
         for seed, tree, victim in rounds:
             assert tree.living == {spec["name"] for spec in walk(tree.spec)} - must_end(victim), f"seed {seed}"
             orphaned, spared = orphaned + len(must_end(victim)) - 1, spared + len(tree.living)

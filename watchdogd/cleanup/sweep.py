@@ -46,7 +46,7 @@ class Sweep:
         before = after = levels.measure(survey, targets, self._host)
         plan, started = self._planner.plan(survey), False
         # One round at least, however short the timeout.
-        while not config.dry_run and (plan.victims or self._too_full(after)) and (self._left_s or not started):
+        while not config.dry_run and (plan.victims or self._must_wait(after)) and (self._left_s or not started):
             started = True
             if plan.victims:
                 report.rounds += 1
@@ -70,6 +70,11 @@ class Sweep:
 
     def _too_full(self, now: list[levels.Level]) -> bool:
         return self._planner.everything and not all(level.is_below(self._limit) for level in now)
+
+    def _must_wait(self, now: list[levels.Level]) -> bool:
+        """A large process takes long to exit, and meanwhile no longer looks like an orphan."""
+        exiting = any(fate.signal and proc.is_running(*identity) for identity, fate in self._fates.items())
+        return self._too_full(now) if self._planner.everything else exiting
 
     def _say(self, message: str) -> None:
         if message not in self._noted:
@@ -112,7 +117,8 @@ class Sweep:
     def _wait_for_memory(self) -> None:
         config, host = self._config, self._host
         self._say("Nothing more can be ended. Waiting for the memory to come back, until --timeout.")
-        if host and config.reclaim and config.only_under is None and host.driver_has_pools():
+        host_wide = self._planner.everything and config.reclaim and config.only_under is None
+        if host and host_wide and host.driver_has_pools():
             failure = drop_caches(SHRINKERS)
             self._say(f"Cannot empty the driver's pools: {failure}." if failure else "Emptied the driver's pools.")
         time.sleep(min(_PAUSE_S, self._left_s))
@@ -122,13 +128,14 @@ class Sweep:
             fate = self._fate(process, part)
             if self._config.dry_run:
                 fate.outcome = WOULD_END
-            elif not fate.signal:
-                fate.survive(self._unsafe.get(_identity(process), causes.RESTARTED))
         for (pid, start), fate in self._fates.items():
-            if fate.signal and (stat := proc.stat(pid)) and proc.is_running(pid, start):
-                fate.survive(causes.after_kill(stat))
+            if not self._config.dry_run and (stat := proc.stat(pid)) and proc.is_running(pid, start):
+                unsignalled = self._unsafe.get((pid, start), causes.RESTARTED)
+                fate.survive(causes.after_kill(stat) if fate.signal else unsignalled)
         for process, (part, cause) in plan.spared.items():
-            self._fate(process, part).survive(cause)
+            # One that has ended since the survey looks as if it were out of scope.
+            if proc.is_running(*_identity(process)):
+                self._fate(process, part).survive(cause)
         fates = list(self._fates.values())
         uuids = {choice.gpu.uuid for choice in self._planner.targets.choices}
         for pid, held in survey.ghosts.items() if self._planner.everything else ():
