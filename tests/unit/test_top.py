@@ -1,0 +1,90 @@
+"""`top`'s frames and job list, over a made-up status."""
+
+import pytest
+from rich.cells import cell_len
+
+from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.samples import PARTS
+from watchdogd.top.jobs import JobList
+from watchdogd.top.view import frame
+from watchdogd.units import GIB
+
+HOSTILE = "\x1b]0;owned\x07\x1b[2J\u202e[red]\n漢字漢字漢字漢字漢字"
+
+
+def job(pid, name, gib, growth=0, left_s=None, members=None):
+    sizes = {"gpu_bytes": gib * GIB, "host_bytes": gib * GIB}
+    rates = {"growth_bytes_per_s": growth, "seconds_to_exhaustion": left_s}
+    own = {"pid": pid, "name": name, **sizes}
+    return own | rates | {"user": name, "members": members or [own]}
+
+
+def status(*jobs, model="unified", devices=0):
+    host = {"total_bytes": 110 * GIB, "available_bytes": 20 * GIB, "reserve_bytes": GIB, "warn_bytes": 7 * GIB}
+    device = {"name": "H100", "total_bytes": 80 * GIB, "used_bytes": GIB}
+    return {
+        "time": 0,
+        "host": host | {"memory_model": model, "stall_share": 0.3, "breakdown": dict.fromkeys(PARTS, 10 * GIB)},
+        "jobs": list(jobs),
+        "processes": [],
+        "gate": {"armed": True},
+        "nvml": {"devices": [device | {"index": index} for index in range(devices)]},
+        "missing": {"psi": "Boot with psi=1."},
+        "dry_run": False,
+        "paused": False,
+    }
+
+
+def screen(state, jobs=None, incidents=(), size=(80, 24), **messages):
+    jobs = jobs or JobList("ram")
+    jobs.update(state)
+    return ["".join(span.text for span in line) for line in frame(state, jobs, incidents, size, **messages)]
+
+
+def test_80_columns_hold_the_largest_figures_and_every_part_of_ram():
+    lines = screen(status(job(4194304, "VLLM::EngineCore", 1000, -1000 << 20, 7000)))
+    row = "> 4194304 + VLLM::EngineCore VLLM::E~ 1000.0 GiB 1000.0 GiB -1000.0 MiB/s 117 min"
+    assert row.replace(" ", "") in [line.replace(" ", "") for line in lines]
+    assert len(set(lines[1].strip("[]"))) == len(PARTS) == "".join(lines[2:6]).count("10.0 GiB")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60), (40, 12), (20, 5), (1, 1)])
+def test_hostile_text_stays_text_and_within_the_screen(size):
+    state = status(*(job(pid, HOSTILE, pid, left_s=5) for pid in range(1, 50)), model="discrete", devices=8)
+    incident = Incident(id="1", kind="refused", pid=1, uid=0, time=0, summary=HOSTILE * 9)
+    lines = screen(state, incidents=[incident] * 8, size=size, problem=HOSTILE, notice=HOSTILE)
+    assert len(lines) == size[1]
+    assert all(line.isprintable() and cell_len(line) <= size[0] for line in lines)
+    assert size[1] < 5 or any(line.startswith(">") for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("order", "pids"), [("ram", [2, 3, 1]), ("growth", [1, 3, 2]), ("left", [3, 1, 2]), ("name", [3, 2, 1])]
+)
+def test_sorting(order, pids):
+    jobs = JobList(order)
+    lines = screen(status(job(1, "c", 1, 9 * GIB, 60), job(2, "B", 9), job(3, "a", 5, GIB, 10)), jobs)
+    assert [row.pid for row in jobs.rows] == pids
+    assert any(f"[{order.upper()}]" in line for line in lines)
+
+
+def test_the_cursor_follows_its_job_and_a_snapshot_goes_to_the_largest_process():
+    members = [job(5, "torchrun", 0), job(6, "rank0", 2), job(7, "rank1", 3)]
+    jobs = JobList("ram")
+    jobs.update(status(job(1, "a", 9), job(5, "torchrun", 5, members=members)))
+    jobs.move(1)
+    jobs.toggle()
+    jobs.update(status(job(1, "a", 1), job(5, "torchrun", 5, members=members)))
+    assert [row.pid for row in jobs.rows] == [5, 7, 6, 5, 1] and jobs.snapshot_target() == 7
+    jobs.move(2)
+    assert jobs.snapshot_target() == 6
+    jobs.update(status())
+    assert jobs.snapshot_target() is None
+
+
+def test_a_long_list_scrolls_to_the_cursor():
+    jobs, state = JobList("pid"), status(*(job(pid, f"job{pid}", 1) for pid in range(1, 101)))
+    jobs.update(state)
+    jobs.move(1000)
+    lines = screen(state, jobs)
+    assert any(line.startswith(">    100 + job100") for line in lines) and lines[-1].endswith("-100/100")

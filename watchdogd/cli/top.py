@@ -1,0 +1,31 @@
+import argparse
+import sys
+
+from watchdogd import NAME
+from watchdogd.cli.options import typed
+from watchdogd.config import Config, values
+from watchdogd.errors import WatchdogError
+from watchdogd.top.jobs import ORDERS, JobList
+
+_FASTEST_S = 0.1
+
+
+def _interval(text: str) -> float:
+    if (seconds := float(values.duration(3600)(text))) < _FASTEST_S:
+        raise ValueError(f"{text!r} is less than 100ms")
+    return seconds
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--sort", choices=sorted(ORDERS), default="ram", help="The column to sort by. Default: ram.")
+    explanation = "The time between updates. Default: 1s."
+    parser.add_argument("--interval", metavar="TIME", type=typed(_interval), default=1.0, help=explanation)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    from watchdogd.top.feed import Feed
+    from watchdogd.top.screen import show
+
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise WatchdogError("top needs a terminal", f"Use `ssh -t`, or `{NAME} status` in a script.")
+    show(Feed(config, arguments.interval), JobList(arguments.sort))

@@ -1,0 +1,60 @@
+"""What `top` hears from the daemon. Threads do the asking, so keys work while the daemon is slow or gone."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterator
+
+from watchdogd import NAME
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.evidence import incidents
+from watchdogd.evidence.incidents import Incident
+from watchdogd.outputs.control import Request, ask
+
+_MOST_INCIDENTS = 8
+_STATUS_WITHIN_S = 3.0
+_SNAPSHOT_WITHIN_S = 15.0
+
+
+class Feed:
+    def __init__(self, config: Config, interval_s: float) -> None:
+        """Raises if there is no daemon to begin with."""
+        self._config, self._interval_s = config, interval_s
+        self._wake = threading.Event()
+        self.status = ask(config.runtime_dir, Request("status"))
+        self.incidents = self._recent()
+        self.problem = ""  # why the status is old
+        self.notice = ""  # how the latest snapshot went
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def snapshot(self, pid: int) -> None:
+        self.notice = f"Taking a snapshot of PID {pid}..."
+        threading.Thread(target=self._snapshot, args=(pid,), daemon=True).start()
+
+    def _snapshot(self, pid: int) -> None:
+        try:
+            number = ask(self._config.runtime_dir, Request("snapshot", pid), _SNAPSHOT_WITHIN_S)["id"]
+            self.notice = f"Stored a snapshot of PID {pid}. See `{NAME} show {number}`."
+        except WatchdogError as error:
+            self.notice = f"No snapshot: {error}"
+        self._wake.set()
+
+    def _follow(self) -> None:
+        while True:
+            self._wake.wait(self._interval_s)
+            self._wake.clear()
+            try:
+                self.status, self.problem = ask(self._config.runtime_dir, Request("status"), _STATUS_WITHIN_S), ""
+            except WatchdogError as error:
+                self.problem = str(error)
+            self.incidents = self._recent()
+
+    def _recent(self) -> list[Incident]:
+        def readable() -> Iterator[Incident]:
+            with contextlib.suppress(OSError):
+                for name in incidents.stored_ids(self._config.state_dir):
+                    with contextlib.suppress(OSError, WatchdogError):
+                        yield incidents.read(self._config.state_dir, name)
+
+        return list(itertools.islice(readable(), _MOST_INCIDENTS))

@@ -1,0 +1,192 @@
+"""One frame of `top`, as lines of styled text. Colour and highlight only repeat what the characters say."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+
+from watchdogd import NAME
+from watchdogd.cli.render import rate
+from watchdogd.cli.status import headline
+from watchdogd.evidence.incidents import Incident
+from watchdogd.text import printable
+from watchdogd.top.jobs import JobList, Row
+from watchdogd.units import format_duration, format_size
+
+
+class Span(NamedTuple):
+    text: str
+    style: str = ""  # words among bold, reverse and the colours
+
+
+Line = list[Span]
+
+KEYS = "up/down select  enter processes  left/right sort  s snapshot  q quit"
+# Each part of RAM has a letter in the bar, a colour and a name.
+_PARTS = {
+    "gpu_device": ("G", "green", "GPU device"),
+    "gpu_other": ("O", "cyan", "GPU other"),
+    "gpu_pinned": ("P", "green", "GPU pinned"),
+    "gpu_managed": ("M", "cyan", "GPU managed"),
+    "driver_pool": ("d", "magenta", "driver pool"),
+    "anonymous": ("a", "blue", "anonymous"),
+    "shared": ("s", "magenta", "shared"),
+    "cache": ("c", "yellow", "cache"),
+    "kernel": ("k", "blue", "kernel"),
+    "unexplained": ("?", "red", "unexplained"),
+    "free": (".", "", "free"),
+}
+_LEGEND_CELL = 26
+# A row's columns, with their widths. A negative one is aligned left, and the name gets what the others leave.
+_COLUMNS = {"pid": 7, "name": 0, "user": -8, "gpu": 10, "ram": 10, "growth": 13, "left": 7}
+_NAME_WIDTHS = (12, 48)
+_URGENT_S = 600.0
+
+
+def frame(
+    status: dict[str, Any],
+    jobs: JobList,
+    incidents: Sequence[Incident],
+    size: tuple[int, int],
+    problem: str = "",
+    notice: str = "",
+) -> list[Line]:
+    """`size` is columns and lines. On a small screen the jobs are the last to go."""
+    width, height = size
+    host = status["host"]
+    head = [_headline(status, problem), _bar(host["breakdown"], width)]
+    extras = [*_legend(host["breakdown"], width), *_notes(status)][: max(0, height - 10)]
+    head += [*extras, []]
+    room = height - len(head) - 2
+    shown = min(len(incidents) or 1, max(3, room - len(jobs.rows) - 2), room - 6)
+    tail: list[Line] = []
+    if shown > 0:
+        listed = [_incident(incident) for incident in incidents[:shown]] or [[Span("None that this user may read.")]]
+        tail = [[], [Span("RECENT INCIDENTS", "bold")], *listed]
+    room = max(1, room - len(tail))
+    visible = jobs.visible(room)
+    columns = _columns(width)
+    body = [_row(jobs, index, columns) for index in visible] or [[Span("No job is using a GPU or growing.")]]
+    body += [[]] * (room - len(body))
+    place = f"  {visible.start + 1}-{visible.stop}/{len(jobs.rows)}" if len(visible) < len(jobs.rows) else ""
+    foot = [Span(notice, "bold")] if notice else [Span(KEYS + place)]
+    lines = [*head, _header(jobs.order, columns), *body, *tail, foot]
+    return [_clip(line, width) for line in lines[-height:]]
+
+
+def _fit(text: str, width: int) -> str:
+    text = printable(text)
+    return set_cell_size(text, width - 1) + "~" if cell_len(text) > width else set_cell_size(text, width)
+
+
+def _clip(line: Line, width: int) -> Line:
+    """Every span passes through here, so no process can put a control character on the terminal."""
+    clipped = []
+    for text, style in line:
+        if width > 0:
+            text = printable(text)
+            clipped.append(Span(_fit(text, width) if cell_len(text) > width else text, style))
+            width -= cell_len(text)
+    return clipped
+
+
+def _when(timestamp: float) -> str:
+    return time.strftime("%H:%M:%S" if time.time() - timestamp < 86400 else "%b %d", time.localtime(timestamp))
+
+
+def _headline(status: dict[str, Any], problem: str) -> Line:
+    if problem:
+        return [Span(f"STALE since {_when(status['time'])}: {problem}", "bold red")]
+    low = status["host"]["available_bytes"] < status["host"]["warn_bytes"]
+    return [Span(headline(status), "bold red" if low else "bold")]
+
+
+def _look(name: str) -> tuple[str, str, str]:
+    return _PARTS.get(name, ("+", "", name))  # a newer daemon may have more parts
+
+
+def _bar(parts: dict[str, int], width: int) -> Line:
+    total, cells = sum(parts.values()) or 1, max(0, width - 2)
+    spans, so_far, drawn = [], 0, 0
+    for name, size in parts.items():
+        so_far += size
+        letter, colour, _ = _look(name)
+        spans.append(Span(letter * (round(cells * so_far / total) - drawn), colour))
+        drawn += len(spans[-1].text)
+    return [Span("["), *spans, Span("]")]
+
+
+def _legend(parts: dict[str, int], width: int) -> list[Line]:
+    cells = []
+    for name, size in parts.items():
+        letter, colour, label = _look(name)
+        if size or name == "unexplained":
+            cells.append([Span(f" {letter}", f"bold {colour}"), Span(f" {label:<11} {format_size(size):>10} ")])
+    across = max(1, width // _LEGEND_CELL)
+    down = -(-len(cells) // across)
+    return [[span for cell in cells[row::down] for span in cell] for row in range(down)]
+
+
+def _notes(status: dict[str, Any]) -> list[Line]:
+    host, lines = status["host"], []
+    heading = [job for job in status["jobs"] if job["seconds_to_exhaustion"] is not None]
+    if job := min(heading, key=lambda job: job["seconds_to_exhaustion"], default=None):
+        left_s = job["seconds_to_exhaustion"]
+        text = f"At this rate the host is at its reserve in {format_duration(left_s)}: {job['name']} ({job['pid']})"
+        lines.append([Span(text, "bold red" if left_s < _URGENT_S else "")])
+    if (host["stall_share"] or 0) >= 0.01:
+        lines.append([Span(f"The host is stalled on memory {host['stall_share']:.0%} of the time.", "bold red")])
+    if status["missing"]:
+        lines.append([Span(f"Missing: {', '.join(status['missing'])}. `{NAME} status` has the remedy.", "yellow")])
+    for device in status["nvml"]["devices"]:
+        if device["total_bytes"] and host["memory_model"] == "discrete":
+            used = f"{format_size(device['used_bytes'])} of {format_size(device['total_bytes'])} used"
+            lines.append([Span(f"GPU {device['index']}: {used} ({device['name']})")])
+    return lines
+
+
+def _columns(width: int) -> dict[str, int]:
+    columns, spare = dict(_COLUMNS), ["growth", "left", "gpu", "user"]
+    while (room := width - sum(abs(size) + 1 for size in columns.values())) < _NAME_WIDTHS[0] and spare:
+        del columns[spare.pop()]
+    return columns | {"name": -max(1, min(room, _NAME_WIDTHS[1]))}
+
+
+def _cells(mark: str, cells: Sequence[str], columns: dict[str, int]) -> str:
+    shown = ((cell, columns[name]) for name, cell in zip(_COLUMNS, cells, strict=True) if name in columns)
+    return mark + " ".join(cell.rjust(size) if size > 0 else _fit(cell, -size) for cell, size in shown)
+
+
+def _header(order: str, columns: dict[str, int]) -> Line:
+    titles = [f"[{name.upper()}]" if name == order else name.upper() for name in _COLUMNS]
+    return [Span(_cells(" ", titles, columns), "bold")]
+
+
+def _name(row: Row, opened: bool, width: int) -> str:
+    if row.member:
+        return f"| {row.name}"
+    count = f" ({row.processes})" if row.processes > 1 else ""
+    return f"{'-' if opened else '+'} {_fit(row.name, max(1, width - 2 - len(count))).rstrip()}{count}"
+
+
+def _row(jobs: JobList, index: int, columns: dict[str, int]) -> Line:
+    row, selected = jobs.rows[index], index == jobs.cursor
+    cells = (
+        str(row.pid),
+        _name(row, row.job in jobs.opened, -columns["name"]),
+        row.user,
+        format_size(row.gpu_bytes) if row.gpu_bytes else "-",
+        format_size(row.host_bytes),
+        "" if row.growth_bytes_per_s is None else rate(row.growth_bytes_per_s),
+        "" if row.member else "-" if row.seconds_left is None else format_duration(row.seconds_left),
+    )
+    urgent = row.seconds_left is not None and row.seconds_left < _URGENT_S
+    return [Span(_cells(">" if selected else " ", cells, columns), "reverse " * selected + "red" * urgent)]
+
+
+def _incident(incident: Incident) -> Line:
+    kind = incident.kind + f" x{incident.count}" * (incident.count > 1) + " (dry run)" * incident.dry_run
+    colour = {"snapshot": "", "warning": "yellow"}.get(incident.kind, "red")
+    when = _when(incident.last_time or incident.time)
+    return [Span(f"{incident.id:>4} {when:<8} "), Span(f"{kind:<8}", colour), Span(f" {incident.summary}")]
