@@ -1,0 +1,210 @@
+"""`report`, from made-up incidents and history in the real formats."""
+
+import os
+import socket
+import stat
+from html.parser import HTMLParser
+
+import msgspec
+import pytest
+
+from tests.unit.recorded import BOOTS, EPOCH, sample
+from watchdogd.cli import main
+from watchdogd.evidence import postmortem, samples
+from watchdogd.evidence.incidents import Artefact, Incident, Line
+from watchdogd.evidence.recorder import Recorder
+from watchdogd.report.timeline import MOST_COLUMNS, reduce
+from watchdogd.units import GIB
+
+HOSTILE = "</pre></title></svg><script>alert(1)</script><img src=x onerror=alert(1)>\"'&amp;\x1b[2J\u202e"
+STACKS = """\
+Allocating thread 0x00007f00 [SECRET-thread] (most recent call first):
+  File "/home/SECRET/.venv/lib/python3.12/site-packages/torch/nn/modules/linear.py", line 125 in forward
+  File "/home/SECRET/.venv/lib/python3.12/site-packages/SECRET/model.py", line 8 in SECRET
+  File "/home/SECRET/train.py", line 7 in SECRET_step
+    key = "SECRET"
+  File "/home/SECRET/lib/python3.12/threading.py", line 1010 in run
+  File "/opt/lib/python3.12/SECRET.py", line 1 in <module>
+  #0 cuMemAlloc_v2+0x10 (/home/SECRET/libcuda.so.580.95)
+  #1 SECRET_kernel+0x2 (/srv/SECRET/libSECRET.so)
+[<0>] os_alloc_pages+0x1f/0x90 [nvidia]
+[   12.500000] NVRM: Xid (PCI:000f:01:00): 31, pid=7, name=SECRET, Ch 00000008
+[   13.000000] oom-kill:cpuset=docker-SECRET.scope,task=SECRET,uid=54321
+"""
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.text, self.tags = source, "", []
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def count(self, style):
+        return sum(style in attributes.get("class", "").split() for _, attributes in self.tags)
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SUDO_UID", raising=False)
+    (tmp_path / "config.toml").touch()
+    return tmp_path / "state"
+
+
+def run(state, *words):
+    return main(["report", f"--config={state.parent}/config.toml", f"--state-dir={state}", *words])
+
+
+def report(state, *words):
+    assert run(state, "-o", "out.html", *words) == 0
+    return Page((state.parent / "out.html").read_text())
+
+
+def record(state, series):
+    recorder = Recorder(state, BOOTS[0], 100 << 20)
+    recorder.write(list(series), sync=False)
+    recorder.close()
+
+
+def leak(name):
+    return [sample(t, (100 - t) * GIB, [(7, name, t * GIB, 0), (8, "vllm", 9 * GIB, 0)]) for t in range(1, 100)]
+
+
+def store(state, number, kind, text, files=None, uptime_s=90, **details):
+    """An incident with `text` wherever a process or a user has a say."""
+    line = Line(f"/home/{text}/train.py", 7, text, f"key = '{text}'", 3 * GIB)
+    files = {"summary.json": msgspec.json.encode({"sites": [line]}), "stacks.txt": text.encode()} | (files or {})
+    names = dict.fromkeys(("name", "command", "user", "unit", "container", "cgroup", "added_later"), text)
+    incident = Incident(
+        id=str(number),
+        kind=kind,
+        pid=7,
+        uid=54321,
+        time=EPOCH + uptime_s,
+        summary=f"{text} (PID 7) did it, in container {text}.",
+        action=f"{text} (PID 7) is unkillable." if kind == "stopped" else "Nothing has been stopped.",
+        line=line,
+        process=names | {"pid": 7, "job": 7, "uid": 54321, "gpu_bytes": 90 * GIB},
+        host={"available_bytes": GIB, "breakdown": sample(0).breakdown, "name": text},
+        details={"limit": text, "reason": text, "candidates": [{"name": text}], **details},
+        artefacts=[*(Artefact(name, "present", 1) for name in files), Artefact("snapshot.pickle", "missing", 0, text)],
+    )
+    (folder := state / "incidents" / incident.id).mkdir(parents=True)
+    for name, data in (files | {"incident.json": msgspec.json.encode(incident)}).items():
+        (folder / name).write_bytes(data)
+
+
+def test_an_incident_has_its_chart_events_verdict_stacks_and_call_sites(state):
+    record(state, leak("trainer"))
+    store(state, 1, "warning", "early", uptime_s=50)
+    store(state, 2, "refused", "trainer", {"stacks.txt": STACKS.encode()})
+    page = report(state)
+    assert "Incident 2" in page.text and "trainer (PID 7) did it" in page.text and STACKS.strip() in page.text
+    assert "3.0 GiB/home/trainer/train.py:7 in trainerkey = 'trainer'" in page.text
+    assert "trainer PID 7, peak 99.0 GiB" in page.text and "vllm PID 8, peak 9.0 GiB" in page.text
+    assert (page.count("pin"), page.count("job1"), page.count("job2")) == (2, 2, 0)
+    assert "GPU memory over time" not in page.source
+
+
+@pytest.mark.parametrize("words", [(), ("--since=2000-01-01",)])
+def test_hostile_text_stays_text_and_nothing_is_fetched(state, words):
+    record(state, leak(HOSTILE))
+    store(state, 1, "warning", HOSTILE)
+    store(state, 2, "stopped", HOSTILE)
+    page = report(state, *words, "--until=2100-01-01")
+    assert page.text.count("<script>alert(1)</script>") > 10 and page.source.replace("\n", "").isprintable()
+    assert not {"script", "img", "link", "iframe"} & {tag for tag, _ in page.tags}
+    for _, attributes in page.tags:
+        assert not {"src", "onerror"} & attributes.keys() and attributes.get("href", "#").startswith("#")
+    assert "url(" not in page.source and "://" not in page.source
+
+
+@pytest.mark.parametrize(
+    "words", [["1"], ["2"], ["3"], ["4"], ["5"], ["6"], ["--since=2000-01-01", "--until=2100-01-01"]]
+)
+def test_redacting_leaves_no_secret_anywhere(state, monkeypatch, words):
+    monkeypatch.setattr(socket, "gethostname", lambda: "SECRET-host")
+    record(state, leak("SECRET --token=SECRET"))
+    for number, kind in enumerate(("snapshot", "warning", "refused", "stopped", "orphan", "postmortem"), 1):
+        store(state, number, kind, "SECRET) (SECRET", {"stacks.txt": STACKS.encode()}, size_bytes=400 * GIB)
+    assert "SECRET-host" in report(state, *words).text
+    page = report(state, "--redact", *words)
+    assert not [secret for secret in ("SECRET", "54321", "/home", "train.py") if secret in page.source]
+    for kept in (
+        'File "torch/nn/modules/linear.py", line 125 in forward',
+        'File "python3.12/threading.py", line 1010 in run',
+        "cuMemAlloc_v2+0x10 (libcuda.so.580.95)",
+        "os_alloc_pages+0x1f/0x90 [nvidia]",
+        "[   12.500000] xid 31",
+        "(PID 7) held 90.0 GiB of GPU memory. It asked for 400.0 GiB",
+        "Nothing has been stopped.",
+        "vllm PID 8",
+    ):
+        assert kept in page.text
+
+
+def test_a_post_mortem_is_drawn_from_its_own_copy(state):
+    files = {postmortem.LAST_MINUTES: b"".join(map(samples.encode, leak("trainer")))}
+    store(state, 1, "postmortem", "trainer", files, uptime_s=86400, verdict="exhausted", ended=EPOCH + 99)
+    page = report(state, "1")
+    assert "Post-mortem: exhausted" in page.text and "peak 99.0 GiB" in page.text and page.count("pin") == 1
+
+
+def test_with_no_history_it_says_so(state, capsys):
+    assert "no history" in report(state).text and "no incident" in capsys.readouterr().err
+    store(state, 1, "refused", "trainer")
+    page = report(state)
+    assert "no history" in page.text and "did it" in page.text and "no history" in capsys.readouterr().err
+
+
+def test_a_discrete_gpu_gets_its_own_chart(state):
+    series = [sample(t, jobs=[(7, "trainer", 40 * GIB, 0)]) for t in range(3)]
+    for one in series:
+        one.parts, one.jobs[0].host_bytes = sample(0).parts, GIB
+    record(state, series)
+    page = report(state, "--until=2100-01-01")
+    assert "GPU memory over time" in page.source and "peak 1.0 GiB, GPU 40.0 GiB" in page.text
+
+
+def test_a_week_is_reduced_but_keeps_a_spike_and_a_gap():
+    def week():
+        for t in range(0, 7 * 86400, 60):
+            if not 86400 < t < 2 * 86400:
+                size = 90 * GIB if t == 300_000 else GIB + t
+                yield sample(t, 100 * GIB - size, [(t // 3600 + 1, "job", size, 0)])
+
+    timeline = reduce(week())
+    points = [point for run in timeline.runs for point in run]
+    assert len(timeline.runs) == 2 and MOST_COLUMNS // 2 <= len(points) <= MOST_COLUMNS
+    assert max(sum(point.host_bytes) for point in points) == 90 * GIB
+    assert (timeline.lowest_time, timeline.lowest_bytes) == (EPOCH + 300_000, 10 * GIB)
+
+
+def test_a_report_is_private_unless_redacted_and_follows_no_link(state, capsys):
+    store(state, 1, "refused", "trainer")
+    (old := state.parent / "gpu-watchdogd-1.html").touch(0o666)
+    assert run(state) == run(state, "--redact") == 0
+    modes = [stat.S_IMODE(os.stat(name).st_mode) for name in capsys.readouterr().out.split()]
+    assert modes == [0o600, 0o644] and "trainer" in old.read_text()
+    (state.parent / "link").symlink_to("config.toml")
+    assert run(state, "-o", "link") == 1 and (state.parent / "config.toml").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["../1"], "there is no incident '../1'"),
+        (["--since=1h", "--until=2h"], "--since is not before --until"),
+        (["--until=99999w"], "--until is outside the years"),
+        (["-o", "nowhere/a.html"], "cannot write nowhere/a.html: No such file"),
+    ],
+)
+def test_bad_input_names_its_cause(state, capsys, words, cause):
+    assert run(state, *words) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]

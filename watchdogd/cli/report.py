@@ -1,0 +1,79 @@
+import argparse
+import contextlib
+import os
+import stat
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from watchdogd import NAME
+from watchdogd.cli.incidents import add_since, moment, readable
+from watchdogd.cli.options import typed
+from watchdogd.cli.show import find
+from watchdogd.config import Config
+from watchdogd.errors import WatchdogError
+from watchdogd.report.gather import gather
+from watchdogd.report.page import NO_HISTORY, render
+from watchdogd.report.redact import redact
+
+_YEAR_9000 = 7030 * 365 * 86400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    explanation = "An incident or a post-mortem. Default: the latest, unless a time range is given."
+    parser.add_argument("id", metavar="ID", nargs="?", help=explanation)
+    add_since(parser)
+    parser.add_argument("--until", metavar="TIME", type=typed(moment), help="Up to this time.")
+    explanation = "Leave out names, paths, command lines and source lines, for a public bug report."
+    parser.add_argument("--redact", action="store_true", help=explanation)
+    explanation = f"The file to write, or - for standard output. Default: {NAME}-ID.html."
+    parser.add_argument("-o", "--output", metavar="FILE", help=explanation)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    since, until = arguments.since, arguments.until
+    if until is not None and not 0 < until < _YEAR_9000:
+        raise WatchdogError("--until is outside the years 1970 to 9000")
+    if since is not None and since >= (time.time() if until is None else until):
+        raise WatchdogError(f"--since is not before {'now' if until is None else '--until'}")
+    stored = list(readable(config.state_dir))
+    focus = find(config.state_dir, arguments.id) if arguments.id is not None else None
+    if not focus and since is None and until is None:
+        if stored:
+            focus = stored[0]
+        else:
+            print("There is no incident that this user may read, so the report is of the last day.", file=sys.stderr)
+            since = time.time() - 86400
+    report = gather(config.state_dir, stored, focus, since, until)
+    if not report.timeline.runs:
+        print(NO_HISTORY, file=sys.stderr)
+    page = render(redact(report) if arguments.redact else report).encode()
+    if arguments.output == "-":
+        sys.stdout.buffer.write(page)
+        return
+    name = f"{NAME}-{focus.id if focus else 'range'}{'-redacted' * arguments.redact}.html"
+    path = Path(arguments.output or name)
+    _save(path, page, 0o644 if arguments.redact else 0o600)
+    print(path)
+
+
+def _save(path: Path, page: bytes, mode: int) -> None:
+    """A new file renamed into place: an old one might be readable by others, or be a link that someone planted."""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise WatchdogError(f"{path} exists and is not a plain file", "Give --output a file's name, or -.")
+    try:
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".report-", delete=False) as file:
+            try:
+                file.write(page)
+                file.flush()
+                os.fchmod(file.fileno(), mode)
+                # Under sudo the browser runs as the user, who could not open root's private file.
+                if not os.geteuid() and (uid := os.environ.get("SUDO_UID", "")).isdecimal():
+                    os.fchown(file.fileno(), int(uid), -1)
+                os.replace(file.name, path)
+            finally:
+                Path(file.name).unlink(missing_ok=True)
+    except OSError as error:
+        raise WatchdogError(f"cannot write {path}: {error.strerror}", "Choose another --output.") from None

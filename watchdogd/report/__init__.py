@@ -1,0 +1,1 @@
+"""The HTML report: gather, optionally redact, and render."""
