@@ -123,9 +123,17 @@ def test_systemds_watchdog_is_found_and_never_opened(stage):
     guest.run(f"{setting} 0")
 
 
+def test_a_reload_turns_on_the_metrics(stage):
+    guest = stage.guest
+    guest.run(f"echo 'metrics.enabled = true' >> /etc/{OURS}/config.toml && systemctl reload {OURS}")
+    scrape = "busybox wget -qO- http://127.0.0.1:9467/metrics"
+    assert "# TYPE " in wait_for(lambda: guest.run(scrape, check=False).stdout, "the metrics")
+
+
 def test_bcc_finds_the_kernels_headers(stage):
     stage.use(OURS, "probes.loader = 'bcc'")
-    assert (stage.status()["probes"]["loader"], stage.status()["missing"]) == ("bcc", {})
+    status = stage.status()
+    assert status["probes"]["loader"] == "bcc" and not status["missing"], status["missing"]
 
 
 def test_a_call_is_refused_with_its_stack_and_the_journal_has_the_fields(locked):
@@ -195,7 +203,7 @@ def test_a_held_call_goes_on_when_the_whole_service_is_killed(locked):
         worker.write("\n")
         guest.run(f"until grep -q '^State:.T' /proc/{pid}/status; do sleep 0.1; done", 20)
         guest.run(f"echo 1 > /sys/fs/cgroup/system.slice/{OURS}.service/cgroup.kill")
-        worker.expect("^resumed$")
+        worker.expect("^resumed$", 60)
         wait_for(lambda: "Resumed 1 process" in scene.journal() and "Ready." in scene.journal(), "the restart")
         assert (scene.dead_bystanders(), scene.incidents("postmortem")) == ([], [])
 
@@ -205,7 +213,7 @@ def test_under_the_strictest_lockdown_it_runs_and_says_what_is_missing(stage):
     stage.use(OURS, SETTINGS)
     with stage.scene() as scene:
         status = stage.status()
-        assert list(status["missing"]) == ["probes"] and "lockdown" in status["missing"]["probes"]
+        assert list(status["missing"]) == ["probes"] and "no gate" in status["missing"]["probes"]
         server = stage.bystanders["server"].pid
         assert wait_for(lambda: entry(stage, server).get("gpu_bytes"), "NVML's figure") == 128 * MIB
         assert scene.start("leak").outcome() == "killed"

@@ -34,7 +34,8 @@ def choose(given: Path | None, wanted: Config, installed: bytes | None) -> tuple
 
 
 def own_folders(config: Config) -> list[Path]:
-    return [getattr(config, name) for name in FOLDER_SETTINGS if getattr(config, name) != getattr(Config(), name)]
+    moved = [getattr(config, name) for name in FOLDER_SETTINGS if getattr(config, name) != getattr(Config(), name)]
+    return [*moved, config.metrics_textfile.parent] if config.metrics_textfile else moved
 
 
 def folders_drop_in(config: Config) -> bytes | None:
