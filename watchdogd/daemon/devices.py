@@ -18,6 +18,8 @@ _BUSY_S, _CALM_S = 0.5, 5.0
 _NVMAP_BUSY_S = 0.1
 # Starting NVML wakes a sleeping GPU. With probes, a new process announces itself.
 _IDLE_S = 60.0
+# A helper that dies once says nothing about the processes, so their last figures stand for a while.
+_FAILURES_TO_FORGET = 3
 
 
 class Devices:
@@ -36,6 +38,7 @@ class Devices:
         self._board = platform.read_board(sys)
         self._detected = self._board.is_unified()
         self._asked_with: dict[int, Account] = {}
+        self._failures = 0
         self.nvml = Nvml(loop, self._take_reading)
         self._nvmap = nvmap.Nvmap(loop, sys, self._take_table) if self._board.tegra else None
         self._by_nvmap = self._board.tegra
@@ -74,6 +77,9 @@ class Devices:
             )
         else:
             self._alerts.degraded("nvml", None)
+        self._failures = self._failures + 1 if reading.error else 0
+        if 0 < self._failures < _FAILURES_TO_FORGET:
+            return
         figures: dict[int, dict[str, int | None]] = {}
         for device in reading.devices:
             for pid, size in device.processes.items():

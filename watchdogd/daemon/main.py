@@ -39,8 +39,9 @@ from watchdogd.errors import WatchdogError
 from watchdogd.kernel import bpf
 from watchdogd.kernel.layout import Event
 from watchdogd.loop import Loop, Timer, Workers, guarded, start_thread
+from watchdogd.outputs import control
 from watchdogd.outputs.alerts import Alerts
-from watchdogd.outputs.control import Client, Control, Request
+from watchdogd.outputs.control import Client, Request
 from watchdogd.outputs.notify import Notifier
 from watchdogd.outputs.shims import Link, Shims
 from watchdogd.policy.judge import CALM_PAUSE_S, Judge
@@ -84,7 +85,7 @@ class Daemon:
             scope.enforce_in(ledger)
         signaller = Signaller(scope)
         tracker = Tracker(loop, ledger, Roles(config.launchers, config.workers, config.only_under), self.wake)
-        devices = Devices(loop, ledger, tracker, alerts, config.memory_model)
+        devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
         self.context = context = Context(
             config=config,
             loop=loop,
@@ -123,7 +124,7 @@ class Daemon:
         # Another proc root is another host, whose memory the processes outside the scope do not use.
         follows = (lambda _: True) if config.proc_root == Path("/proc") else scope.contains
         self._libraries = Libraries(loop, ledger, config.libcuda, follows) if ledger else None
-        self._control = Control(self._clients, config.runtime_dir, self._on_main(self._request))
+        self._listeners = control.serve(self._clients, config.runtime_dir, self._on_main(self._request))
         self._upkeep = upkeep.Upkeep(context, self.reclaimer, self._libraries)
         self._reloader = Reloader(context, load_config, self.reconfigure)
         self._exporter = Exporter(context, self._clients, self.commands.recent_status)
@@ -367,7 +368,7 @@ class Daemon:
             context.ledger.shared.lease_until_ns = 0
         context.freezer.thaw()
         for part in (
-            self._control.listener,
+            *self._listeners,
             context.shims.listener,
             self.gate and self.gate.tracer,
             self._guardian,

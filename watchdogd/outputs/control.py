@@ -1,8 +1,11 @@
 """The control socket: one JSON line in, and one out."""
 
 import contextlib
+import math
+import os
 import select
 import socket
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,8 @@ from watchdogd.loop import Loop
 from watchdogd.outputs.sockets import Listener, short_path
 
 SOCKET = "control.sock"
+# A flood can fill the other socket's queue, which the kernel shares among all users.
+ROOT_SOCKET = "control-root.sock"
 MAX_REQUEST_BYTES = 4096
 MAX_CLIENTS_PER_USER = 16
 REQUEST_WITHIN_S = 2.0
@@ -45,10 +50,12 @@ class NoDaemon(WatchdogError):
 
 def ask(runtime_dir: Path, request: Request, deadline_s: float = 10.0) -> dict[str, Any]:
     with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(deadline_s)
+        # Not settimeout() yet: a non-blocking connect fails at a full queue, where this one waits its turn.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("2q", math.ceil(deadline_s), 0))
         try:
-            with short_path(runtime_dir, SOCKET) as address:
+            with short_path(runtime_dir, SOCKET if os.geteuid() else ROOT_SOCKET) as address:
                 connection.connect(address)
+            connection.settimeout(deadline_s)
             with contextlib.suppress(BrokenPipeError):  # turned away, and the reason is waiting
                 connection.sendall(msgspec.json.encode(request) + b"\n")
             answer = connection.makefile("rb").readline()
@@ -121,13 +128,19 @@ class _Conversation:
 class Control:
     """Runs on the clients' loop, and calls `handle` there."""
 
-    def __init__(self, loop: Loop, runtime_dir: Path, handle: Callable[[Request, Client], None]) -> None:
+    def __init__(self, loop: Loop, path: Path, mode: int, handle: Callable[[Request, Client], None]) -> None:
         self.loop, self.handle = loop, handle
         self.listener = Listener(
             loop,
-            runtime_dir / SOCKET,
+            path,
             socket.SOCK_STREAM,
             MAX_CLIENTS_PER_USER,
             lambda *peer: _Conversation(self, *peer),
             b'{"error":"too many requests from this user. Try again in a moment."}\n',
+            mode,
         )
+
+
+def serve(loop: Loop, runtime_dir: Path, handle: Callable[[Request, Client], None]) -> list[Listener]:
+    modes = {SOCKET: 0o666, ROOT_SOCKET: 0o600}
+    return [Control(loop, runtime_dir / name, mode, handle).listener for name, mode in modes.items()]

@@ -40,7 +40,7 @@ class Throttle:
 
 
 class Listener:
-    """Root is never turned away, so no flood can lock the operator out."""
+    """Caps the open connections and the rate of each user but root."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Listener:
         per_user: int,
         accepted: Callable[[socket.socket, int, int], object],
         refusal: bytes = b"",
+        mode: int = 0o666,
     ) -> None:
         self._loop, self._path, self._accepted, self._refusal = loop, path, accepted, refusal
         self._per_user = per_user
@@ -60,7 +61,7 @@ class Listener:
         path.unlink(missing_ok=True)
         with short_path(path.parent, path.name) as address:
             self._socket.bind(address)
-        path.chmod(0o666)
+        path.chmod(mode)
         self._socket.listen(128)
         self._listen()
 

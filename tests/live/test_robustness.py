@@ -1,0 +1,251 @@
+"""The daemon is root, and any local user can talk to it. Each test here has its own daemon and its own users."""
+
+import fcntl
+import json
+import os
+import random
+import signal
+import socket
+import sys
+
+import pytest
+
+from tests.live.rig import state_of, wait_for
+from watchdogd.outputs import control
+from watchdogd.outputs.sockets import short_path
+from watchdogd.units import GIB, MIB
+
+ALICE, BOB = 61001, 61002
+CLIENT = """
+    import socket, array
+    from pathlib import Path
+    from watchdogd.errors import WatchdogError
+    from watchdogd.outputs.control import Request, ask
+    RUN = Path(os.environ["GPU_WATCHDOGD_RUNTIME_DIR"])
+
+    def request(*arguments, **options):
+        try:
+            return ask(RUN, Request(*arguments, **options))
+        except WatchdogError as error:
+            return str(error)
+
+    def connect(name, kind=socket.SOCK_STREAM):
+        connection = socket.socket(socket.AF_UNIX, kind)
+        connection.connect(str(RUN / name))
+        return connection
+
+    def register(**fields):
+        link = connect("shim.sock", socket.SOCK_SEQPACKET)
+        link.send(json.dumps({"type": "hello", "version": 1, "tid": os.getpid(), **fields}).encode())
+        link.recv(4096)
+        return link
+
+    def answer_dump(link, write):
+        def serve():
+            with socket.socket(fileno=socket.recv_fds(link, 4096, 1)[1][0]) as channel:
+                try:
+                    write(channel)
+                except OSError:
+                    pass
+        threading.Thread(target=serve, daemon=True).start()
+
+    def can_open(path):
+        try:
+            os.close(os.open(path, os.O_RDONLY))
+        except PermissionError:
+            return False
+        return True
+"""
+
+
+def user(rig, uid, *arguments):
+    worker = rig.worker(*arguments, gpu=False)
+    worker.run(CLIENT)
+    worker.run(f"cuda = Cuda(); os.setgroups([]), os.setgid({uid}), os.setuid({uid}); cuda.init()")
+    return worker
+
+
+def is_guarding(rig):
+    worker = rig.worker()
+    return worker.run("code_of(cuda.alloc, GIB), code_of(cuda.alloc, 400 * GIB)") == [0, 2]
+
+
+def test_a_user_sees_anothers_sizes_and_nothing_more(rig):
+    rig.start()
+    alice, bob = user(rig, ALICE, "--api-key=hunter2"), user(rig, BOB, "--own")
+    alice.run("cuda.alloc(GIB), code_of(cuda.alloc, 400 * GIB)")
+    rig.known(alice.pid), rig.known(bob.pid)
+    status = wait_for(lambda: (seen := bob.run("request('status')")) and "--own" in json.dumps(seen) and seen)
+    assert {process["pid"]: process["gpu_bytes"] for process in status["processes"]}[alice.pid] == GIB
+    assert "hunter2" not in json.dumps(status) and "hunter2" in json.dumps(rig.status())
+
+    for pid in (alice.pid, rig.daemon.pid, 1):
+        assert "another user's" in bob.run(f"request('snapshot', {pid})")
+    assert "only root" in bob.run("request('pause')") and not rig.status()["paused"]
+    assert "id" in bob.run(f"request('snapshot', {bob.pid})")
+
+    incident = rig.incident("refused", alice.pid, "refused")
+    paths = [str(rig.artefact(incident, name)) for name in (".", "incident.json", "stacks.txt")]
+    assert alice.run(f"[can_open(path) for path in {paths}]") == [True] * 3
+    assert bob.run(f"[can_open(path) for path in {paths}]") == [False] * 3
+    assert alice.run(f"[os.access(path, os.W_OK) for path in {paths}]") == [False] * 3
+    for path in rig.state.rglob("*"):
+        if path.is_file() and bob.run(f"can_open({str(path)!r})"):
+            assert b"hunter2" not in path.read_bytes(), path
+
+
+def test_a_shim_speaks_for_its_own_process_only(rig):
+    rig.start()
+    alice, bob = user(rig, ALICE), user(rig, BOB)
+    bob.run(f"link = register(pid={alice.pid}, tid={alice.pid})")
+    wait_for(lambda: rig.process(bob.pid).get("shim"))
+    assert not rig.process(alice.pid)["shim"]
+    for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGKILL):
+        bob.run(f"answer_dump(link, lambda channel: channel.sendall(b'signal {number}\\ndone\\n'))")
+        assert rig.cli("snapshot", bob.pid).returncode == 0
+    assert alice.run("'alive'") == bob.run("'alive'") == "alive"
+
+
+@pytest.mark.parametrize(
+    ("stream", "reason"),
+    [
+        ("[b'data ../../planted 1\\nx']", "malformed"),
+        ("[b'data snapshot.pickle 99999999999\\n']", "malformed"),
+        ("[b'x' * 100000]", "malformed"),
+        ("iter(lambda: b'data snapshot.pickle 65536\\n' + bytes(65536), None)", "larger than the limit"),
+    ],
+    ids=["path", "length", "header", "endless"],
+)
+def test_a_dump_cannot_choose_a_path_or_pass_the_limit(rig, stream, reason):
+    rig.start(config='dump.max_size = "4MiB"')
+    bob = user(rig, BOB)
+    bob.run(f"""
+        answer_dump(link := register(), lambda c: [c.sendall(b'signal 0\\n'), [c.sendall(part) for part in {stream}]])
+    """)
+    record = json.loads(rig.cli("snapshot", bob.pid, "--json").stdout)
+    artefacts = {artefact["name"]: artefact for artefact in record["artefacts"]}
+    assert reason in artefacts["snapshot.pickle"]["reason"] and artefacts["stacks.txt"]["state"] == "present"
+    assert sum(path.stat().st_size for path in rig.state.rglob("incidents/*/*")) < MIB
+    assert not list(rig.folder.rglob("planted"))
+
+
+def test_a_file_that_only_claims_to_be_libcuda_is_left_alone(rig):
+    rig.start()
+    (folder := rig.folder / "bob").mkdir()
+    os.chown(folder, BOB, BOB)
+    bob = user(rig, BOB)
+    # Whatever now lies at its path, the daemon reads the file that is mapped.
+    bob.run(f"""
+        path = {str(folder / "libcuda.so.1")!r}
+        with open(path, "w+b", 0) as file:
+            file.write(b"junk" * 4096), os.unlink(path), os.mkfifo(path)
+            ctypes.CDLL(None).mmap(None, 4096, 5, 2, file.fileno(), 0)
+    """)
+    wait_for(lambda: "not an ELF library" in rig.log)
+    assert is_guarding(rig)
+
+
+def test_bad_requests_are_refused_with_their_cause(rig):
+    rig.start()
+
+    def answer(data, close=False):
+        with socket.socket(socket.AF_UNIX) as connection, short_path(rig.runtime, control.SOCKET) as address:
+            connection.connect(address)
+            connection.sendall(data)
+            if close:
+                connection.shutdown(socket.SHUT_WR)
+            return json.loads(connection.makefile("rb").readline())
+
+    assert "at most 4096 bytes" in answer(b"x" * 5000)["error"]
+    assert "no request came" in answer(b'{"command":')["error"]
+    assert "no command" in answer(b'{"command": "format"}\n')["error"]
+    for data in (
+        b"[" * 4000,
+        b'{"command": "snapshot", "pid": -1}',
+        b'{"command": "pause", "seconds": 1e999}',
+        b"\xff",
+    ):
+        assert "malformed" in answer(data + b"\n")["error"]
+    chance, whole = random.Random(1), b'{"command": "snapshot", "pid": 4000000}'
+    for _ in range(300):
+        cut = chance.randrange(len(whole))
+        assert set(answer(whole[:cut] + chance.randbytes(2) + whole[cut + 2 :], close=True)) == {"error"}
+
+
+def test_one_users_floods_leave_the_daemon_to_the_others(rig):
+    rig.start()
+    alice, bob = user(rig, ALICE), user(rig, BOB)
+    assert "too many requests" in bob.run("silent = [connect('control.sock') for _ in range(40)]; request('status')")
+    bob.run("""
+        def flood(act):
+            while not stop.is_set():
+                try:
+                    act()
+                except OSError:
+                    pass
+                counts[act] = counts.get(act, 0) + 1
+        def chatter():
+            link = register()
+            for _ in range(2000):
+                link.send(b'{"type": "signalled"}')
+        acts = [
+            lambda: connect("control.sock").close(), lambda: request("status"), lambda: request("snapshot", os.getpid()),
+            lambda: connect("shim.sock", socket.SOCK_SEQPACKET).send(bytes(9000)), chatter,
+        ]
+        stop, counts = threading.Event(), {}
+        [threading.Thread(target=flood, args=(act,), daemon=True).start() for act in acts]
+    """)
+    hammers = [user(rig, BOB) for _ in range(3)]
+    for hammer in hammers:
+        hammer.start("while True: code_of(cuda.alloc, 400 * GIB)")
+    wait_for(lambda: rig.status()["gate"]["refused"] > 1500)
+    assert alice.run("[code_of(cuda.alloc, n * GIB) for n in (1, 400, 1)]") == [0, 2, 0]
+    assert "id" in alice.run(f"request('snapshot', {alice.pid})")
+    assert rig.incident("refused", alice.pid).line and rig.status()["gate"]["armed"]
+    assert bob.run("stop.set(); len(counts)") == 5
+    assert all(rig.process(hammer.pid)["gpu_bytes"] == 0 for hammer in hammers)
+
+
+@pytest.mark.parametrize("helper", ["guardian", "tracer", "nvml"])
+def test_a_dead_helper_is_replaced(rig, helper):
+    rig.worker()
+    pid = rig.start()["helpers"][helper]
+    os.kill(pid, signal.SIGKILL)
+
+    def replaced():
+        status = rig.status()
+        return status["helpers"][helper] not in (None, pid) and status["gate"]["armed"] and status["nvml"]["available"]
+
+    wait_for(replaced)
+    assert is_guarding(rig) and not state_of(pid)
+
+
+def test_a_log_that_nobody_reads_stalls_nothing(rig):
+    os.mkfifo(pipe := rig.folder / "stalled")
+    with open(os.open(pipe, os.O_RDWR | os.O_NONBLOCK), "r+b", 0) as ends:
+        ends.write(bytes(fcntl.fcntl(ends, fcntl.F_GETPIPE_SZ)))
+        rig.start(prefix=["sh", "-c", f'exec "$@" 2>{pipe}', "sh"])
+        assert is_guarding(rig) and rig.incident("refused").line
+
+
+def test_with_nowhere_to_keep_evidence_it_still_protects(rig):
+    rig.state.write_text("a file, where a folder should be")
+    assert "no evidence is kept" in rig.start()["missing"]["evidence"]
+    assert is_guarding(rig)
+    wait_for(lambda: "No evidence was stored" in rig.log and "in code_of" in rig.log)
+
+
+def test_a_fault_in_one_part_leaves_the_gate_working(rig):
+    broken = "import sys, watchdogd.cli, watchdogd.daemon.census as c; c.Census.update = lambda *_: 1 / 0"
+    rig.start(prefix=[sys.executable, rig.write("broken.py", f"{broken}; sys.exit(watchdogd.cli.main(sys.argv[4:]))")])
+    assert is_guarding(rig)
+    rig.stop()
+    assert rig.log.count("ZeroDivisionError") == 1
+    (rig.folder / "daemon.log").unlink()
+
+
+def test_a_second_daemon_is_turned_away(rig):
+    rig.start()
+    second = rig.cli("run", f"--only-under={os.getpid()}")
+    assert second.returncode == 1 and "another gpu-watchdogd is using" in second.stderr
+    assert is_guarding(rig)
