@@ -189,4 +189,14 @@ def test_nested_limits_come_into_force_with_a_late_daemon_and_outlast_its_restar
         job.says("1.0 GiB is now enforced", round_)
         assert job.run("code_of(cuda.alloc, 2 * GIB), code_of(cuda.alloc, 100 * MIB)") == [2, 0]
         rig.stop()
-        job.says("is not enforced", 2 + 2 * round_)
+        job.says("is not enforced: it takes effect when a daemon starts", 2 + 2 * round_)
+
+
+def test_as_a_containers_first_process_it_gets_a_limit_through_a_read_only_mount(rig):
+    rig.start()
+    mount = ["sh", "-c", f'mount --bind -o ro {rig.runtime} {rig.runtime} && exec "$@"', "sh"]
+    job = Guarded(rig, "--limit=1G", gpu=True, prefix=["unshare", "--pid", "--fork", "--mount-proc", *mount]).started()
+    assert job.run("code_of(cuda.alloc, 2 * GIB), code_of(cuda.alloc, 600 * MIB)") == [2, 0]
+    (first,) = psutil.Process(job.process.pid).children()
+    first.terminate()
+    assert job.process.wait() == 128 + signal.SIGTERM

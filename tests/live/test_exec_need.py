@@ -1,5 +1,6 @@
 """`exec --need` and the start-up lock, with no daemon unless a test starts one."""
 
+import psutil
 import pytest
 
 from tests.live.jobs import Guarded, as_user, run_exec
@@ -80,3 +81,19 @@ def test_a_worker_inside_the_job_takes_the_lock_without_waiting_for_its_own_supe
     job.run("lock.__exit__(None, None, None)")
     assert outsider.result() is None
     assert not is_free(rig)
+
+
+def test_a_mig_device_is_judged_by_its_own_memory_and_locks_its_gpu(rig):
+    gpu = rig.simulate(model="discrete")
+    (gpu.folder / "mig").mkdir()
+    job = Guarded(rig, "--need=50%", env={"CUDA_VISIBLE_DEVICES": f"MIG-{gpu.uuids[0]}/2/0"}).started()
+    assert job.run("from worker_shim import gpu; gpu.device_info().total_bytes") == 40 * GIB
+    assert not is_free(rig)
+    status, _, messages = run_exec(rig, "true", flags=["--need=41G"])
+    assert status == 125 and "the most is 40.0 GiB" in messages
+
+
+def test_a_container_that_is_still_waiting_can_be_stopped(rig):
+    job = Guarded(rig, "--need=110G", prefix=["unshare", "--pid", "--fork", "--mount-proc"]).says("waiting up to")
+    psutil.Process(job.process.pid).children()[0].terminate()
+    assert job.process.wait() == 143

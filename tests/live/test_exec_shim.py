@@ -75,8 +75,8 @@ def test_other_pythons_are_armed_from_3_9_and_undisturbed_before(rig):
         pytest.skip("no other Python is installed")
     rig.write("sitecustomize.py", "print('own')")
     check = "from sys import *; print(('worker_shim' in modules) == (hexversion > 0x3090000))"
-    script = 'check=$0; for python; do "$python" -B -c "$check" 2>&1; done'
-    output = run_exec(rig, "sh", "-c", script, check, *pythons, env={"PYTHONPATH": str(rig.folder)})[1]
+    script = 'check=$0; PYTHONPATH=$PYTHONPATH:$OWN; for python; do "$python" -B -c "$check" 2>&1; done'
+    output = run_exec(rig, "sh", "-c", script, check, *pythons, env={"OWN": str(rig.folder)})[1]
     assert output.split() == ["own", "True"] * len(pythons)
 
 

@@ -1,6 +1,7 @@
 import argparse
 import os
 import shutil
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,13 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
         say(f"cannot run {program}: no such program.")
         return NOT_FOUND
     try:
-        return supervise(*_prepare(arguments, config))
+        # A container's PID 1 would otherwise ignore `docker stop` while it waits for memory.
+        inherited = signal.getsignal(signal.SIGTERM)
+        if os.getpid() == 1:
+            signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
+        prepared = _prepare(arguments, config)
+        signal.signal(signal.SIGTERM, inherited)
+        os._exit(supervise(*prepared))  # a chore may be waiting for NVML
     except visible.BadDevice as error:
         say(f"{visible.VARIABLE}: {error}.")
     except (WatchdogError, OSError) as error:

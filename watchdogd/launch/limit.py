@@ -9,8 +9,8 @@ from watchdogd.outputs.control import SOCKET, NoDaemon, Request, ask
 from watchdogd.units import format_size
 
 _LOOK_S = 0.2
-# A starting daemon may turn us away, and a pause or a crash leaves the socket as it was.
-_RETRY_S, _CONFIRM_S = 1.0, 10.0
+# A pause or a crash leaves the socket as it was.
+_CONFIRM_S = 5.0
 
 
 class Limit:
@@ -22,7 +22,7 @@ class Limit:
 
     def request(self) -> None:
         """Before the job is forked, this covers its first allocation."""
-        self._asked = self._socket_identity()
+        self._asked, wait_s = self._socket_made_ns(), _CONFIRM_S
         try:
             enforced = ask(self._runtime_dir, Request("limit", size=self._size))["enforced"]
             problem = "" if enforced else "the daemon is paused, only observes, or has its gate off."
@@ -30,18 +30,20 @@ class Limit:
             problem = "it takes effect when a daemon starts."
         except WatchdogError as error:
             problem = str(error)
+            # A daemon that is starting turns us away, so the newer its socket, the sooner we ask again.
+            wait_s = min(_CONFIRM_S, (time.time_ns() - (self._asked or 0)) / 1e9 / 10)
         if problem != self._problem:
             say(f"--limit {format_size(self._size)} is {f'not enforced: {problem}' if problem else 'now enforced.'}")
         self._problem = problem
-        self._due = time.monotonic() + (_RETRY_S if problem else _CONFIRM_S)
+        self._due = time.monotonic() + wait_s
 
     def maintain(self, _root: int) -> None:
         while True:
             time.sleep(_LOOK_S)
-            if self._socket_identity() != self._asked or time.monotonic() >= self._due:
+            if self._socket_made_ns() != self._asked or time.monotonic() >= self._due:
                 self.request()
 
-    def _socket_identity(self) -> int | None:
+    def _socket_made_ns(self) -> int | None:
         try:
             return (self._runtime_dir / SOCKET).stat().st_ctime_ns
         except OSError:
