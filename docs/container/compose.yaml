@@ -1,0 +1,19 @@
+# The host runs the daemon. ../container.md explains.
+services:
+  server:
+    build:
+      context: ../..
+      dockerfile: docs/container/Dockerfile
+      args:
+        PACKAGE: .
+    entrypoint: [gpu-watchdogd, exec, --need, 24G, --limit, 32G, --]
+    command: [vllm, serve, Qwen/Qwen3-0.6B, --gpu-memory-utilization, "0.2"]
+    ports: ["127.0.0.1:8000:8000"]
+    ipc: host
+    volumes:
+      - /run/gpu-watchdogd:/run/gpu-watchdogd:ro
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
