@@ -60,16 +60,27 @@ def test_bash_offers_every_command_and_real_pids(folder):
 @pytest.mark.optional
 def test_fish(folder):
     asks = "".join(f"complete -C 'gpu-watchdogd {line}'; echo ==\n" for line, _ in CASES)
-    answers = output("fish", "--no-config", input=script("fish") + asks, cwd=folder).split("==\n")
-    for (line, offered), answer in zip(CASES, answers, strict=False):
+    home = os.environ | {"HOME": str(folder)}
+    answers = output("fish", "--no-config", input=script("fish") + asks, cwd=folder, env=home).split("==\n")
+    for (line, offered), answer in zip(CASES, answers[:-1], strict=True):
         found = {row.split("\t")[0].rstrip("/") for row in answer.splitlines()}
         assert {word for word in found if word.startswith(line.split()[-1])} == offered
 
 
 @pytest.mark.optional
-def test_zsh_registers_the_script():
-    ask = f"autoload -U compinit; compinit -uD\n{script('zsh')}\necho $_comps[gpu-watchdogd]"
-    assert output("zsh", "-fc", ask) == "_gpu_watchdogd\n"
+@pytest.mark.parametrize("setup", ["compinit -u -D; source _gpu-watchdogd", "fpath+=$PWD; compinit -u -D"])
+def test_zsh(folder, setup):
+    """zsh completes only in its line editor, so the lines are typed into one, and a stand-in prints the result."""
+    (folder / "_gpu-watchdogd").write_text(script("zsh"))
+    typed = ["rel", "report --red", "top --sort=gr", "completion f", "status --state-dir co", "exec -- cat con"]
+    lines = [f"autoload -U compinit; {setup}", "gpu-watchdogd() echo $* >>seen"]
+    lines += [*(f"gpu-watchdogd {line}\t" for line in typed), "exit"]
+    drive = 'zmodload zsh/zpty; zpty z zsh -fi; for line; zpty -w z "$line"; zpty -r z >/dev/null; cat seen'
+    seen = output("zsh", "-fc", drive, "zsh", *lines, cwd=folder, env=os.environ | {"TERM": "xterm"})
+    assert seen.splitlines() == [
+        *("release", "report --redact", "top --sort=growth", "completion fish"),
+        *("status --state-dir copies", "exec -- cat config.toml"),
+    ]
 
 
 def test_the_man_page_has_every_command_flag_and_setting():

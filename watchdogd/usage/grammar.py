@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 
 # What a value is, by the word that stands for it in the help.
-_KINDS = {"FILE": "file", "PATH": "file", "DIR": "folder", "PID": "pid", "ID": "incident", "COMMAND": "command"}
+_KINDS = {"FILE": "file", "PATH": "file", "DIR": "folder", "PID": "pid", "COMMAND": "command"}
 
 
 @dataclass(frozen=True)

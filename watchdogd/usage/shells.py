@@ -51,8 +51,8 @@ CASES
             esac ;;
     esac
 }
-# From a folder in $fpath this file is the function's body, and otherwise it was sourced.
-if [[ $zsh_eval_context[-1] == loadautofunc ]]; then _FUNCTION "$@"; else compdef _FUNCTION PROGRAM; fi
+# From a folder in $fpath this file runs for each completion. Otherwise it was sourced.
+if (($+compstate)); then _FUNCTION "$@"; else compdef _FUNCTION PROGRAM; fi
 """
 _ZSH_ACTIONS = {"file": "_files", "folder": "_files -/", "pid": "_pids", "command": "_normal"}
 _FISH_ACTIONS = {
@@ -103,7 +103,9 @@ def _zsh_specs(command: Command) -> list[str]:
         for flag in option.flags:
             joint = "=" if flag.startswith("--") else "+"
             specs.append(f"{flag}{joint}[{explanation}]{value(option)}" if option.value else f"{flag}[{explanation}]")
-    specs += [("*::" if operand.kind == "command" else "") + value(operand) for operand in command.operands]
+    # An operand with nothing to offer would keep zsh from completing a flag in its place.
+    operands = (operand for operand in command.operands if operand.choices or operand.kind in _ZSH_ACTIONS)
+    specs += [("*::" if operand.kind == "command" else "") + value(operand) for operand in operands]
     return list(map(quote, specs))
 
 
