@@ -17,7 +17,8 @@ def _interval(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--sort", choices=sorted(ORDERS), default="ram", help="The column to sort by. Default: ram.")
+    explanation = "The column to sort by. Default: ram, or gpu on a discrete GPU."
+    parser.add_argument("--sort", choices=sorted(ORDERS), help=explanation)
     explanation = "The time between updates. Default: 1s."
     parser.add_argument("--interval", metavar="TIME", type=typed(_interval), default=1.0, help=explanation)
 
@@ -28,4 +29,5 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise WatchdogError("top needs a terminal", f"Use `ssh -t`, or `{NAME} status` in a script.")
-    show(Feed(config, arguments.interval), JobList(arguments.sort))
+    feed = Feed(config, arguments.interval)
+    show(feed, JobList(arguments.sort or ("gpu" if feed.status["host"]["memory_model"] == "discrete" else "ram")))
