@@ -23,7 +23,7 @@ Allocating thread 0x00007f00 [SECRET-thread] (most recent call first):
   File "/home/SECRET/.venv/lib/python3.12/site-packages/SECRET/model.py", line 8 in SECRET
   File "/home/SECRET/train.py", line 7 in SECRET_step
     key = "SECRET"
-  File "/home/SECRET/lib/python3.12/threading.py", line 1010 in run
+  File "/home/SECRET/lib/python3.12/threading.py", line 1010 in Thread.run
   File "/opt/lib/python3.12/SECRET.py", line 1 in <module>
   #0 cuMemAlloc_v2+0x10 (/home/SECRET/libcuda.so.580.95)
   #1 SECRET_kernel+0x2 (/srv/SECRET/libSECRET.so)
@@ -138,7 +138,7 @@ def test_redacting_leaves_no_secret_anywhere(state, monkeypatch, words):
     assert not [secret for secret in ("SECRET", "54321", "/home", "train.py") if secret in page.source]
     for kept in (
         'File "torch/nn/modules/linear.py", line 125 in forward',
-        'File "python3.12/threading.py", line 1010 in run',
+        'File "python3.12/threading.py", line 1010 in Thread.run',
         "cuMemAlloc_v2+0x10 (libcuda.so.580.95)",
         "os_alloc_pages+0x1f/0x90 [nvidia]",
         "[   12.500000] xid 31",
@@ -184,6 +184,14 @@ def test_a_week_is_reduced_but_keeps_a_spike_and_a_gap():
     assert len(timeline.runs) == 2 and MOST_COLUMNS // 2 <= len(points) <= MOST_COLUMNS
     assert max(sum(point.host_bytes) for point in points) == 90 * GIB
     assert (timeline.lowest_time, timeline.lowest_bytes) == (EPOCH + 300_000, 10 * GIB)
+
+
+def test_a_steady_server_and_the_focus_keep_their_bands_among_many_larger_jobs():
+    def jobs(t):
+        return [(1000 + t // 10, "train", 50 * GIB, 0), (1, "server", 20 * GIB, 0), (2, "small", 1, 0), (3, "x", 1, 0)]
+
+    pids = [band.pid for band in reduce((sample(t, jobs=jobs(t)) for t in range(200)), focus_pid=2).jobs]
+    assert set(pids[:2]) == {1, 2} and 3 not in pids
 
 
 def test_a_report_is_private_unless_redacted_and_follows_no_link(state, capsys):

@@ -85,7 +85,7 @@ def _chart(
                 outline += f"M{'L'.join(_steps(run, upper, scale) + _steps(run, lower, scale)[::-1])}Z"
         if outline:
             bands.append(tag("path", style, tag("title", "", name), d=outline))
-    parts = [*_gaps(timeline.runs, scale), *_axes(scale, zone), *bands, *marks, *_pins(report, scale)]
+    parts = [*_gaps(timeline.runs, scale), *_axes(scale, zone), *bands, *_pins(report, scale), *marks]
     return tag("svg", "", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
 
 

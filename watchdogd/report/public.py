@@ -23,7 +23,7 @@ _LIBRARY = re.compile(
     r"/(lib(?:c|m|pthread|stdc\+\+|ffi|cuda|cudart|cublas|cublasLt|cudnn|nccl|c10|c10_cuda|torch|torch_cpu|torch_cuda"
     r"|torch_python|python3\.\d+)\.so[.\d]*|python3\.\d+)\Z"
 )
-_SYMBOL = re.compile(r"<?\w+>?(\+0x[0-9a-f]+)?", re.ASCII)
+_SYMBOL = re.compile(r"[\w.<>]+(\+0x[0-9a-f]+)?", re.ASCII)
 
 _PYTHON_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}),? in (.*)')
 _NATIVE_FRAME = re.compile(r"  (#\d{1,4}) (\S+) \((.*)\)")

@@ -1,6 +1,7 @@
 """Any length of history, reduced as it is read to what a chart can show."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -110,19 +111,23 @@ def _key(job: JobSample) -> JobKey:
 
 
 def _bands(columns: list[_Column], focus_pid: int | None) -> dict[JobKey, Band]:
-    """The largest jobs, oldest first: steady servers then lie flat under what came later."""
+    """The focus, those that held most for longest, and the highest peaks. The steadiest come first, and so lie flat."""
     seen: dict[JobKey, Band] = {}
-    for job in (job for column in columns for job in column.worst.jobs):
-        old = seen.get(_key(job), Band(0, "", 0, 0))
-        peaks = max(old.peak_host_bytes, job.host_bytes), max(old.peak_gpu_bytes, job.gpu_bytes)
-        seen[_key(job)] = Band(job.pid, job.name, *peaks)
-
-    def weight(key: JobKey) -> tuple[bool, int]:
-        return seen[key].pid == focus_pid, max(seen[key].peak_host_bytes, seen[key].peak_gpu_bytes)
-
-    least = (False, columns[-1].worst.total_bytes // _THINNEST_BAND)
-    chosen = heapq.nlargest(MOST_JOBS, (key for key in seen if weight(key) >= least), key=weight)
-    return {key: band for key, band in seen.items() if key in chosen}
+    area: defaultdict[JobKey, float] = defaultdict(float)
+    for column, after in zip(columns, [*columns[1:], columns[-1]], strict=True):
+        for job in column.worst.jobs:
+            old = seen.get(_key(job), Band(0, "", 0, 0))
+            peaks = max(old.peak_host_bytes, job.host_bytes), max(old.peak_gpu_bytes, job.gpu_bytes)
+            seen[_key(job)] = Band(job.pid, job.name, *peaks)
+            held_s = column.end - column.start + min(_GAP_S, max(0, after.start - column.end))
+            area[_key(job)] += max(job.host_bytes, job.gpu_bytes) * held_s
+    peak = {key: max(1, band.peak_host_bytes, band.peak_gpu_bytes) for key, band in seen.items()}
+    visible = [key for key in seen if peak[key] >= columns[-1].worst.total_bytes // _THINNEST_BAND]
+    ranked = [key for key in seen if seen[key].pid == focus_pid]
+    ranked += heapq.nlargest(MOST_JOBS // 2, visible, key=lambda key: area[key])
+    ranked += heapq.nlargest(MOST_JOBS, visible, key=lambda key: peak[key])
+    chosen = list(dict.fromkeys(ranked))[:MOST_JOBS]
+    return {key: seen[key] for key in sorted(chosen, key=lambda key: -area[key] / peak[key])}
 
 
 def _runs(columns: list[_Column], keys: list[JobKey]) -> list[list[Point]]:
