@@ -1,6 +1,7 @@
 """Wires the parts together, and runs the decision loop."""
 
 import contextlib
+import dataclasses
 import gc
 import logging
 import math
@@ -48,6 +49,7 @@ from watchdogd.policy.judge import CALM_PAUSE_S, Judge
 from watchdogd.policy.managed import ManagedPages
 from watchdogd.policy.roles import Roles
 from watchdogd.policy.thresholds import Thresholds
+from watchdogd.sensors import proc
 from watchdogd.sensors.host import Host
 from watchdogd.sensors.libraries import Libraries
 from watchdogd.sensors.scope import Scope
@@ -84,7 +86,8 @@ class Daemon:
         if ledger:
             scope.enforce_in(ledger)
         signaller = Signaller(scope)
-        tracker = Tracker(loop, ledger, Roles(config.launchers, config.workers, config.only_under), self.wake)
+        roles = Roles(config.launchers, config.workers, config.only_under, proc.ticks_now())
+        tracker = Tracker(loop, ledger, roles, self.wake)
         devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
         self.context = context = Context(
             config=config,
@@ -211,7 +214,9 @@ class Daemon:
         context = self.context
         context.config, context.devices.model = config, config.memory_model
         context.judge.limits = Thresholds.of(config, context.host.total, context.devices.unified)
-        context.tracker.roles = Roles(config.launchers, config.workers, config.only_under)
+        context.tracker.roles = dataclasses.replace(
+            context.tracker.roles, launchers=config.launchers, workers=config.workers
+        )
         self.reaper.reconsider()
         if self.gate:
             self.gate.meters.configure()

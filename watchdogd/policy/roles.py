@@ -1,5 +1,6 @@
 """What part a process plays, judged by its name and command line."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -97,6 +98,7 @@ class Roles:
     launchers: Sequence[re.Pattern[str]] = ()
     workers: Sequence[re.Pattern[str]] = ()
     scope_root: int | None = None
+    watching_since: float = math.inf  # in ticks since boot
 
     def hosts_jobs(self, process: Process) -> bool:
         """No job reaches across such a process."""
@@ -169,6 +171,8 @@ class Roles:
     def was_adopted(self, process: Process, parent: Process) -> bool:
         """A child is born into its parent's session, and can leave it only for one of its own."""
         strangers = process.stat.session not in (process.pid, parent.stat.session)
+        if parent.pid == self.scope_root and process.stat.start >= self.watching_since:
+            return strangers  # that process may start workers itself, and we would have seen any other launcher
         return self.adopts(parent) or (strangers and not self.starts_workers(parent))
 
     @staticmethod
