@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.vm.harness.guest import Guest
-from tests.vm.installed import INSTALL_TIMEOUT_S, USER_COPY, installed_image
+from tests.vm.installed import INSTALL_TIMEOUT_S, SITE_PACKAGES, USER_COPY, installed_image
 from tests.vm.scene import AS_WORKER, OURS, Stage
 from watchdogd.install import places
 
@@ -18,7 +18,7 @@ OVER_THE_LIMIT = "server 210"
 def stage(tmp_path_factory):
     with Guest(installed_image(), tmp_path_factory.mktemp("guest")) as guest:
         stage = Stage(guest, config="gate.process_limit = '200MiB'")
-        guest.run(f"cd {USER_SITE} && rm -r watchdogd worker_shim && cp -a {places.CURRENT}/lib/*/*/w[ao]* .")
+        guest.run(f"cd {USER_SITE} && rm -r watchdogd worker_shim && cp -a {SITE_PACKAGES}/{{watchdogd,worker_shim}} .")
         yield stage
 
 
@@ -70,12 +70,11 @@ def test_an_upgrade_keeps_the_config_and_history_and_can_observe(stage):
     guest = stage.guest
     kept = f"cat {CONFIG}; ls /var/lib/{OURS}/incidents; {places.COMMAND} history | sed -n 2p"
     with stage.scene() as scene:
-        before, release = guest.run(kept).stdout, guest.run(f"ls {places.RELEASES}").stdout
+        before, release = guest.run(kept).stdout, guest.run(f"readlink {places.CURRENT}").stdout
         upgrade = install(guest, "--observe")
         assert upgrade.status == 0 and "only reports" in upgrade.stderr, upgrade
         assert guest.run(kept).stdout == before
-        (new_release,) = guest.run(f"ls {places.RELEASES}").stdout.split()
-        assert new_release != release.strip()
+        assert guest.run(f"readlink {places.CURRENT}").stdout != release
         assert stage.status()["dry_run"] and outcome(scene) == "done"
         assert scene.incident("refused")["dry_run"]
         scene.assert_unharmed()

@@ -54,6 +54,7 @@ def install(config_file: Path | None, wanted: Config, observe: bool | None) -> d
         system.provide_packages()
 
         places.RELEASES.mkdir(parents=True, exist_ok=True)
+        previous = places.RELEASES / places.CURRENT.resolve().name
         folder = Path(tempfile.mkdtemp(prefix=f"{__version__}-", dir=places.RELEASES))
         try:
             folder.chmod(0o755)
@@ -61,10 +62,14 @@ def install(config_file: Path | None, wanted: Config, observe: bool | None) -> d
             release.build(source, folder)
             # The host may be about to crash, and must not find the link ahead of the files.
             system.run("write to the disk", "sync", "--file-system", folder)
-            return _switch({places.CURRENT: folder, **files}, config)
-        finally:
-            for unused in set(places.RELEASES.iterdir()) - {places.RELEASES / places.CURRENT.resolve().name}:
-                shutil.rmtree(unused)
+            status = _switch({places.CURRENT: folder, **files}, config)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        # The previous one stays, since jobs under `exec` may still be running from it.
+        for unused in set(places.RELEASES.iterdir()) - {folder, previous}:
+            shutil.rmtree(unused)
+        return status
 
 
 def _switch(files: dict[Path, bytes | Path | None], config: Config) -> dict[str, Any]:
