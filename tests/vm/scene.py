@@ -150,7 +150,9 @@ class Scene:
         self.stage, self.guest = stage, stage.guest
         self.jobs: list[Job] = []
         self._kills = self._oom_kills()
-        self._cursor = self.guest.run("journalctl -qn0 --show-cursor").stdout.split()[-1]
+        # Not a cursor: with a filter, journalctl 252 skips the first entry after one.
+        self._earlier_lines = 0
+        self._earlier_lines = len(self.journal().splitlines())
         self._earlier = set(self.guest.run(f"ls {INCIDENTS}", check=False).stdout.split())
 
     def start(self, workload: str, prefix: str = AS_WORKER) -> Job:
@@ -166,8 +168,8 @@ class Scene:
     def journal(self, timeout_s: float = 120) -> str:
         """The guard's own lines."""
         unit = GUARDS[self.stage.guard][0]
-        command = f"journalctl -q -o short-monotonic --after-cursor='{self._cursor}' -u {unit}"
-        return self.guest.run(command, timeout_s).stdout if unit else ""
+        text = self.guest.run(f"journalctl -qb -o short-monotonic -u {unit}", timeout_s).stdout if unit else ""
+        return "\n".join(text.splitlines()[self._earlier_lines :])
 
     def incidents(self, kind: str | None = None) -> list[dict[str, Any]]:
         """Oldest first. Read with cat, since the host may have no memory for our command line."""

@@ -112,10 +112,10 @@ def test_a_protected_unit_is_named_and_spared(stage, configure, rule):
 
 
 def test_m9_a_stall_with_memory_available_stops_the_grower(stage):
-    stage.guest.run("head -c 300M /dev/zero > /home/worker/dataset && sync")
+    stage.guest.run("head -c 200M /dev/zero > /home/worker/dataset && sync")
     with stage.scene() as scene:
-        culprit = scene.start("thrasher 300")
-        assert culprit.outcome() == "killed"
+        culprit = scene.start("thrasher")
+        assert culprit.outcome(60) == "killed", stage.guest.run("cat /proc/pressure/memory").stdout
         incident = scene.incident("stopped", "ended")
         assert (incident["pid"], incident["details"]["stalled"]) == (culprit.pid, True)
         assert incident["host"]["available_bytes"] > 2 * incident["host"]["reserve_bytes"]

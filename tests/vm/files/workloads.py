@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import random
 import select
 import subprocess
 import sys
@@ -96,17 +97,15 @@ def full_server(cuda):
         time.sleep(0.05)
 
 
-def thrasher(cuda, mib):
-    """Leaves too little page cache for the file that it reads again and again, and goes on allocating."""
-    load_until(cuda, 0.15)
+def thrasher(cuda):
+    """Leaves too little page cache for the data that it keeps reading, and goes on allocating."""
     with open("/home/worker/dataset", "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        data.madvise(mmap.MADV_RANDOM)
-        due = 0
+        load_until(cuda, 0.15)
+        order, due = random.Random(9), 0
         while True:
-            for offset in range(0, mib * MIB, mmap.PAGESIZE):
-                if not data[offset] and time.monotonic() > due:
-                    due = time.monotonic() + 1
-                    cuda.alloc(MIB // 2)
+            if not data[order.randrange(len(data))] and time.monotonic() > due:
+                due = time.monotonic() + 1
+                cuda.alloc(MIB // 2)
 
 
 def serve():
