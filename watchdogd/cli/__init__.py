@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int | None = importlib.import_module(f"{__name__}.{arguments.command}").run(
             arguments, config_from(arguments)
         )
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -49,13 +49,13 @@ from watchdogd.policy.judge import CALM_PAUSE_S, Judge
 from watchdogd.policy.managed import ManagedPages
 from watchdogd.policy.roles import Roles
 from watchdogd.policy.thresholds import Thresholds
-from watchdogd.sensors import proc
 from watchdogd.sensors.host import Host
 from watchdogd.sensors.libraries import Libraries
 from watchdogd.sensors.scope import Scope
 
 # However the probes and helpers clamour, passes take at most about a third of a core.
 _REST_PER_WORK = 2.0
+_SKIM_FOR_S = 3.5
 _NVML_WAIT_S = 3.0
 _START_WAIT_S = 60.0
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class Daemon:
         if ledger:
             scope.enforce_in(ledger)
         signaller = Signaller(scope)
-        roles = Roles(config.launchers, config.workers, config.only_under, proc.ticks_now())
+        roles = Roles(config.launchers, config.workers, config.only_under)
         tracker = Tracker(loop, ledger, roles, self.wake)
         devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
         self.context = context = Context(
@@ -139,7 +139,7 @@ class Daemon:
         self._managed = ManagedPages()
         self._moved_at = -math.inf
         self._calls = 0
-        self.passes = 0
+        self._calm_until, self._tally = 0.0, b""
 
     def run(self) -> None:
         context, loop = self.context, self.context.loop
@@ -164,14 +164,14 @@ class Daemon:
             self._shut_down()
 
     def wake(self) -> None:
+        self._calm_until = 0.0
         self._schedule(max(0.0, self._rested_at - time.monotonic()))
 
-    def tick(self) -> None:
-        """One pass: sense, decide, act."""
+    def tick(self, may_skim: bool = False) -> None:
+        """One pass: sense, decide, act. While nothing at all moves, the timer's passes read only the host."""
         context, gate, now = self.context, self.gate, time.monotonic()
         judge, tracker = context.judge, context.tracker
         self._schedule(CALM_PAUSE_S, replace=True)
-        self.passes += 1
         self._pauses.update(now)
         if context.devices.unified != context.limits.unified:
             self.reconfigure(context.config)
@@ -185,11 +185,14 @@ class Daemon:
             pause_s = min(judge.pause_s(now), self._black_box.update(now))
 
         # Each on its own, so that a fault in one does not take the gate and the others with it.
-        guarded(partial(self._sense, now))
-        for part in (self._guard, self._census, self.reaper) if self._ready else ():
-            guarded(partial(part.update, now))
-        if gate:
-            guarded(partial(gate.update, now, headroom))
+        tally = tracker.table.tally()
+        if not (may_skim and now < self._calm_until and tally == self._tally and self._is_still()):
+            self._calm_until, self._tally = now + _SKIM_FOR_S, tally
+            guarded(partial(self._sense, now))
+            for part in (self._guard, self._census, self.reaper) if self._ready else ():
+                guarded(partial(part.update, now))
+            if gate:
+                guarded(partial(gate.update, now, headroom))
         if self._ready:
             guarded(record)
             if gate:
@@ -199,6 +202,14 @@ class Daemon:
         finished = time.monotonic()
         self._rested_at = finished + min(0.1, (finished - now) * _REST_PER_WORK)
         self._schedule(max(self._rested_at - finished, 0 if tracker.table.behind else pause_s))
+
+    def _is_still(self) -> bool:
+        judge, since = self.context.judge, self._calm_until - _SKIM_FOR_S - CALM_PAUSE_S
+        busy = self._moved_at > since or self.reaper.watches or self.context.tracker.table.behind
+        steady = abs(judge.fall_since(since)) < judge.limits.noise_bytes / 8 and not judge.stall_share(
+            time.monotonic(), 2
+        )
+        return steady and not busy and not self.context.config.cgroup_memory_max
 
     def _sense(self, now: float) -> None:
         context, tracker, unified = self.context, self.context.tracker, self.context.limits.unified
@@ -272,7 +283,7 @@ class Daemon:
             return
         if self._next:
             self._next.cancel()
-        self._next = self.context.loop.later(delay_s, self.tick)
+        self._next = self.context.loop.later(delay_s, lambda: self.tick(may_skim=True))
 
     def _await_ready(self) -> None:
         context, waited_s = self.context, time.monotonic() - self._started_at

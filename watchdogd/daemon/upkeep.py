@@ -15,6 +15,7 @@ class Upkeep:
     def __init__(self, context: Context, reclaimer: Reclaimer, libraries: Libraries | None) -> None:
         self._context, self._reclaimer, self._libraries = context, reclaimer, libraries
         self._swept_at = 0.0
+        self._tally = b""
 
     def often(self, now: float) -> None:
         context, ledger, tracker = self._context, self._context.ledger, self._context.tracker
@@ -38,7 +39,8 @@ class Upkeep:
         context, tracker = self._context, self._context.tracker
         tracker.expire(time.monotonic())
         tracker.refresh_details(tracker.members)
-        if tracker.table.has_changed():
+        if (tally := tracker.table.tally()) != self._tally:
+            self._tally = tally
             known = list(tracker.table.processes)
             context.chores.submit(lambda: set(known) - set(proc.pids()), tracker.table.prune)
             if context.ledger:

@@ -15,7 +15,6 @@ class ProcessTable:
         self.processes: dict[int, Process] = {}
         self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
         self._last_pid = self._newest_pid()
-        self._census = b""
         self._unseen: deque[int] = deque()
         for pid in proc.pids():
             self.find(pid)
@@ -69,10 +68,9 @@ class ProcessTable:
         if self.processes.get(process.pid) is process:
             del self.processes[process.pid]
 
-    def has_changed(self) -> bool:
-        """Whether any process has come or gone since the last call."""
-        before, self._census = self._census, os.pread(self._loadavg, 128, 0).partition(b"/")[2]
-        return before != self._census
+    def tally(self) -> bytes:
+        """It changes whenever any process or thread comes or goes."""
+        return os.pread(self._loadavg, 128, 0).partition(b"/")[2]
 
     def prune(self, missing: set[int]) -> None:
         for pid in missing:
