@@ -15,6 +15,7 @@ from watchdogd.launch.forks import Line
 from watchdogd.launch.job import Job
 from watchdogd.launch.messages import FAILED, say
 from watchdogd.launch.witness import Witness
+from watchdogd.policy.roles import KEEPER
 
 _TERMINAL_STOPS = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 _TERMINAL_SIGNALS = _TERMINAL_STOPS | {signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH}
@@ -38,7 +39,7 @@ def supervise(job: Job, chores: Sequence[Callable[[int], object]]) -> int:
         line.close()
         keeper.keep(job, theirs, blocked)
 
-    keeper_pid = forks.fork("gpu-job-keeper", keep)
+    keeper_pid = forks.fork(KEEPER, keep)
     theirs.close()
     forks.drop_streams()
     # The job exists by then, and shares every signal that the witness gets.

@@ -17,7 +17,9 @@ _HOSTS = re.compile(
 )
 # They keep a container open as its PID 1, and start nothing.
 _IDLERS = frozenset(["sleep", "tail", "cat", "pause"])
-_NOTEBOOK_SERVER = re.compile(r"(^|[ /])(jupyter[- ](lab|notebook|server)|-m (jupyterlab|notebook|jupyter_server))\b")
+_NOTEBOOK_SERVER = re.compile(
+    r"(^|[ /])(jupyter[- ](lab|notebook|server)|-m (jupyterlab|notebook|jupyter_server))( |$)"
+)
 # They hold the device under PID 1 by design.
 SYSTEM_NAMES = re.compile(
     r"Xorg|X|Xwayland|gnome-shell|kwin_\w+|mutter.*|gdm.*|nvidia-persiste.*|nvidia-cuda-mps.*|nvidia-powerd"
@@ -43,8 +45,10 @@ _STACK_TITLE = re.compile(r"(VLLM|vLLM-Omni|sglang)::(?!APIServer|router|server|
 _MULTIPROCESSING = re.compile(r"-c from multiprocessing\.(spawn|forkserver) import")
 _OLLAMA_RUNNER = re.compile(r"(ollama runner|ollama_llama_server)( |$)")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+_OPTION_WITH_VALUE = re.compile(r" --[\w-]+(=| (?!-))\S*")
 
 RANK, FORK = "torchrun rank", "forked worker"
+KEEPER = "gpu-job-keeper"  # the parent and subreaper of a job under `exec`
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def invocation(process: Process) -> str:
     """What the process itself runs. `tmux new torchrun` and `grep "vllm serve"` only mention a launcher."""
     line = command(process).partition(" -- ")[0]
     if is_python(process):
-        return line
+        return _OPTION_WITH_VALUE.sub("", line)  # as does `--launcher torchrun`
     verb = line.split(" ")[1:2] if _program(process) in ("vllm", "vllm-omni", "sglang", "ollama") else []
     return " ".join([_program(process), *verb])
 
@@ -136,7 +140,9 @@ class Roles:
         if stat.comm == "pt_data_worker" and stat.forked:
             return Role("DataLoader worker", True)
         if _OLLAMA_RUNNER.match(invocation(process)):
-            return Role("Ollama runner", True)
+            # A script can start one too, and a shell rarely adopts unless it is a container's first process.
+            scripted = parent and is_shell(parent) and not (parent.details and parent.details.namespace_init)
+            return Role("Ollama runner", not scripted)
         if invocation(process) == "llama-server" and parent_runs == "ollama serve":
             return Role("Ollama runner", False)
         if leads_session and process.details and process.details.torchrun_rank and not self.is_launcher(process):
@@ -156,20 +162,22 @@ class Roles:
         """Whether a worker under this process must have been handed to it."""
         if process.used_gpu or self.is_launcher(process):
             return False
-        if process.pid == self.scope_root or process.stat.comm in _IDLERS:
+        if process.pid == self.scope_root or process.stat.comm in (KEEPER, *_IDLERS):
             return True
         if process.pid == 1 and not is_shell(process):
             return bool(_HOSTS.fullmatch(process.stat.comm))  # anything else may be a container's main program
         if self.hosts_jobs(process):
             return True
-        # A launcher may start its workers through a shell.
+        # A launcher may start its workers through a shell. Under a keeper, orphans go to the keeper.
         for above in (process, *process.ancestors()):
             if not is_shell(above):
-                return above is not process and not self.starts_workers(above)
+                return above is not process and above.stat.comm != KEEPER and not self.starts_workers(above)
         return True
 
     def was_adopted(self, process: Process, parent: Process) -> bool:
         """A child is born into its parent's session, and can leave it only for one of its own."""
+        if parent.stat.comm == KEEPER:  # it leaves the session after it has started its one child
+            return process is not min(parent.children or (), key=lambda c: (c.stat.start, c.pid), default=process)
         strangers = process.stat.session not in (process.pid, parent.stat.session)
         if parent.pid == self.scope_root and process.stat.start >= self.watching_since:
             return strangers  # that process may start workers itself, and we would have seen any other launcher
