@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,9 +30,6 @@ __all__ = [
     "startup_lock",
     "visible_devices",
 ]
-
-# N1X reports a small device total, so the name comes first.
-_UNIFIED_NAME = re.compile(r"\b(GB10|GB20B|N1X|JMJWOA|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
 
 
 class BudgetSpent(RuntimeError):
@@ -98,7 +94,7 @@ def device_info(device: int = 0) -> DeviceInfo:
         choice = _find(physical, session)
         name, uuid = choice.gpu.name, choice.uuid
         total = session.total_bytes(choice)
-    if name and (total is not None or _UNIFIED_NAME.search(name)):
+    if name and (total is not None or visible.UNIFIED_NAME.search(name)):
         return _info(name, total or 0, uuid, "nvml")
     if found := torch_device.properties(device):
         return _info(found.name, 0 if found.integrated else found.total_bytes, uuid, "torch")
@@ -157,7 +153,7 @@ def _find(name: int | str, session: nvml.Nvml) -> visible.Choice:
 
 
 def _info(name: str, own_bytes: int, uuid: str | None, source: str) -> DeviceInfo:
-    unified = not own_bytes or bool(_UNIFIED_NAME.search(name))
+    unified = not own_bytes or bool(visible.UNIFIED_NAME.search(name))
     ram_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return DeviceInfo(name, ram_bytes if unified else own_bytes, unified, uuid, source)
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
+# N1X reports a small device total, so the name comes first. JMJWOA is what some GB10 and N1X firmware says.
+UNIFIED_NAME = re.compile(r"\b(GB10|GB20B|N1X|JMJWOA|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
 
 _INDEX = re.compile(r"[0-9]{1,9}")
 _UUID = re.compile(r"(GPU|MIG)-[0-9a-f][0-9a-f-]*", re.IGNORECASE)

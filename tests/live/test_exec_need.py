@@ -3,8 +3,10 @@
 import psutil
 import pytest
 
+from tests.boards import make_tegra, nvmap_table, put
 from tests.live.jobs import Guarded, as_user, run_exec
 from tests.live.rig import wait_for
+from watchdogd.sensors import nvmap
 from watchdogd.units import GIB
 from worker_shim.gpu_lock import GpuLock
 
@@ -42,6 +44,17 @@ def test_the_lock_is_per_physical_gpu_however_it_is_named(rig):
     status, _, messages = run_exec(rig, "true", flags=flags, env={"CUDA_VISIBLE_DEVICES": f"0,{gpu.uuids[1]}"})
     assert status == 125 and "gave up waiting for 40.0 GiB after 0 s: another job is loading" in messages
     assert run_exec(rig, "true", flags=flags, env={"CUDA_VISIBLE_DEVICES": "0"})[0] == 0
+
+
+def test_on_a_jetson_nvmap_says_when_the_job_has_loaded(rig):
+    gpu = rig.simulate(available=7 * GIB, total=8 * GIB)
+    gpu.libnvml.write_bytes(b"")
+    make_tegra(gpu.folder / "sys")
+    rig.runtime.mkdir()
+    job = Guarded(rig, "--need=2G").started()
+    assert not is_free(rig)
+    put(gpu.folder / "sys", nvmap.TABLE, nvmap_table([(b"python", job.pid, 2 << 20)]))
+    wait_for(lambda: is_free(rig))
 
 
 def test_the_daemons_reserve_is_not_available(rig):

@@ -10,11 +10,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.boards import make_tegra, nvmap_table, put
+from tests.live.jobs import exec_words
 from tests.live.mps_control import StandIn
 from tests.live.rig import DEADLINE_S, Rig, wait_for
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, lone_engine, node, vllm
 from watchdogd.actions import mps
-from watchdogd.cleanup import causes
+from watchdogd.cleanup import causes, survey
+from watchdogd.config import Config
+from watchdogd.sensors import nvmap
 from watchdogd.units import GIB, MIB
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc"]
@@ -62,6 +66,38 @@ def abandoned(rig, spec, **options):
     tree = Tree(rig, spec, **options).ready()
     tree["top"].kill()
     return tree
+
+
+def test_a_job_under_exec_is_no_orphan_but_what_its_keeper_adopts_is(rig):
+    runner, guard = node("runner", title="ollama runner", mib=8), exec_words(rig, "--no-shim")
+    engine = node("engine", title="VLLM::EngineCore", mib=8)
+    healthy = [Tree(rig, runner, prefix=guard), Tree(rig, engine, prefix=guard, shell='"$@"; true')]
+    lost = abandoned(rig, lone_engine(), prefix=guard, shell='"$@"; sleep 600')
+    assert all(tree.whole for tree in healthy)
+    assert [list(found) for found in orphans(rig)] == [[lost["engine"].pid], []]
+
+
+def test_a_name_in_a_path_or_an_option_makes_no_launcher_and_no_adopter(rig):
+    child = node("child", how="spawn", mib=8)
+    in_a_folder = Tree(rig, node("top", child, words="/srv/jupyter-lab/train.py"))
+    scripted = Tree(rig, node("runner", title="ollama runner", mib=8), shell='"$@"; true')
+    submitter = Tree(rig, node("top", node("server", session=True, mib=8), words="--launcher torchrun"))
+    assert in_a_folder.whole and scripted.whole and submitter.whole
+    assert [list(found) for found in orphans(rig)] == [[], [scripted["runner"].pid]]
+    found = survey.take(Config(runtime_dir=rig.runtime))
+    assert not found.roles.worker_role(found.processes[submitter["server"].pid])
+
+
+def test_on_a_jetson_sizes_come_from_nvmap_and_gpu_0_needs_no_nvml(rig):
+    gpu = rig.simulate(available=7 * GIB, total=8 * GIB)
+    gpu.libnvml.write_bytes(b"")
+    make_tegra(gpu.folder / "sys")
+    holder, camera = Tree(rig, node("x", mib=8))["x"], Tree(rig, node("x"))["x"]
+    put(gpu.folder / "sys", nvmap.TABLE, nvmap_table([(b"python", holder.pid, 2 << 20), (b"camera", camera.pid, 64)]))
+    report = reap(rig, "--all", "--gpus=0", "--clean-below=15%")
+    assert {pid: fate["gpu_bytes"] for pid, fate in report["fates"].items()} == {holder.pid: 2 * GIB}
+    assert (report["memory_model"], report["gpus"][0]["before_bytes"], report["clean"]) == ("unified", 2 * GIB, True)
+    assert camera.alive and not holder.alive
 
 
 def test_o1_to_o7_bare_it_ends_the_orphans_that_it_lists_and_nothing_else(rig):

@@ -15,7 +15,7 @@ from watchdogd.model import GpuUse, Process
 from watchdogd.outputs.control import Request, ask
 from watchdogd.policy.orphans import Orphan, find_orphans
 from watchdogd.policy.roles import FORK, Roles
-from watchdogd.sensors import cgroups, details, nvml, parentage, platform, proc
+from watchdogd.sensors import cgroups, details, jetson, nvml, parentage, platform, proc
 from watchdogd.sensors.table import ProcessTable
 
 NVML_DEADLINE_S = 10.0
@@ -26,6 +26,7 @@ _READERS = 8
 
 @dataclass
 class Survey:
+    board: platform.Board
     reading: nvml.Reading
     processes: dict[int, Process]
     roles: Roles
@@ -36,7 +37,7 @@ class Survey:
     def has_gpu(self) -> bool:
         if not self.reading.absent:
             return bool(self.reading.devices or self.reading.error)
-        return bool(glob.glob("/dev/nvidia[0-9]*")) or platform.board_is_unified()
+        return bool(glob.glob("/dev/nvidia[0-9]*")) or self.board.is_unified()
 
     def opened(self, process: Process) -> list[nvml.Device]:
         names = process.details.devices if process.details else frozenset()
@@ -66,9 +67,10 @@ class Survey:
 def take(config: Config, nvml_deadline_s: float = NVML_DEADLINE_S) -> Survey:
     if os.readlink("/proc/self") != str(os.getpid()):
         raise WatchdogError("/proc belongs to another PID namespace", "Mount this namespace's own.")
-    reading = nvml.read_once(nvml_deadline_s)
+    board, reading = platform.read_board(platform.sys_root(config.proc_root)), nvml.read_once(nvml_deadline_s)
+    roles = Roles(config.launchers, config.workers, config.only_under)
     with contextlib.closing(ProcessTable()) as table:
-        survey = Survey(reading, table.processes, Roles(config.launchers, config.workers, config.only_under), {})
+        survey = Survey(board, reading, table.processes, roles, {})
     _inspect(list(survey.processes.values()))
     for device in reading.devices:
         for pid, size in device.processes.items():
@@ -78,6 +80,7 @@ def take(config: Config, nvml_deadline_s: float = NVML_DEADLINE_S) -> Survey:
                 gpu.devices += (device.uuid,)
             else:
                 survey.ghosts.setdefault(pid, {})[device.uuid] = size or 0
+    _add_nvmap(config, survey)
     _add_ledger(config, survey)
     for process in survey.processes.values():
         process.used_gpu = bool(process.gpu or (process.details and process.details.opened_a_gpu))
@@ -112,6 +115,14 @@ def _inspect(processes: list[Process]) -> None:
         start_thread("details", read)
     for _ in range(_READERS):
         finished.acquire(timeout=max(0, end - time.monotonic()))
+
+
+def _add_nvmap(config: Config, survey: Survey) -> None:
+    """It also lists the clients of the cameras and codecs, which have no GPU open."""
+    for pid, size in (jetson.sizes(config.proc_root, survey.reading.devices) or {}).items():
+        if (process := survey.processes.get(pid)) and process.holds_gpu:
+            process.gpu = process.gpu or GpuUse(listed=True)
+            process.gpu.other_bytes = size
 
 
 def _add_ledger(config: Config, survey: Survey) -> None:

@@ -15,7 +15,7 @@ from watchdogd.cleanup.plan import ORCHESTRATOR, Plan, Planner
 from watchdogd.cleanup.report import ENDED, SURVIVED, WOULD_END, Fate, GpuResult, Report
 from watchdogd.cleanup.survey import Survey
 from watchdogd.model import Process
-from watchdogd.sensors import platform, proc
+from watchdogd.sensors import proc
 from watchdogd.sensors.host import Host
 from watchdogd.units import Size
 
@@ -37,9 +37,7 @@ class Sweep:
 
     def run(self, survey: Survey) -> Report:
         config, targets = self._config, self._planner.targets
-        detected = platform.board_is_unified() or platform.devices_are_unified(
-            [device for device in survey.reading.devices if not device.instances]
-        )
+        detected = survey.board.is_unified(survey.reading.devices)
         unified = detected if config.memory_model == "auto" else config.memory_model == "unified"
         self._host = Host(config.proc_root) if unified else None
         report = Report(False, config.dry_run, survey.reading.driver or None, "unified" if unified else "discrete")

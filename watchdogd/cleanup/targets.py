@@ -49,6 +49,8 @@ def choose(flag: str | None, survey: Survey) -> Targets:
     gpus = nvml.catalogue(survey.reading.devices)
     if text is None:
         return Targets([visible.Choice(gpu) for gpu in gpus], named=False, everything=True)
+    if survey.reading.absent and survey.board.tegra and visible.split(text) == ["0"]:
+        return Targets([], named=True, everything=True)  # the board's only GPU
     if survey.reading.error and visible.split(text):
         raise WatchdogError(f"cannot resolve {source} without NVML: {survey.reading.error}", "Check nvidia-smi.")
     try:

@@ -59,7 +59,7 @@ def _note(message: str) -> None:
 def run(arguments: argparse.Namespace, config: Config) -> int:
     scope, found = Scope(config.only_under), survey.take(config)
     chosen = targets.choose(arguments.gpus, found) if found.has_gpu else None
-    if not chosen or (chosen.named and not chosen.choices):
+    if not chosen or not (chosen.choices or chosen.everything):
         why = f"{visible.VARIABLE} is empty, so it selects no GPU" if chosen else "This host has no NVIDIA GPU"
         if arguments.json:
             print_json(Report(True, config.dry_run))

@@ -8,7 +8,7 @@ from watchdogd.config import Config
 from watchdogd.errors import WatchdogError
 from watchdogd.outputs.control import Request, ask
 from watchdogd.policy.thresholds import Thresholds
-from watchdogd.sensors import nvml, platform, proc
+from watchdogd.sensors import jetson, nvmap, nvml, platform, proc
 from watchdogd.sensors.host import Host
 from worker_shim import visible
 
@@ -18,7 +18,7 @@ HOST = "the host"
 
 class Pool(NamedTuple):
     available: int
-    taken: int | None = None  # by the job, if NVML can tell
+    taken: int | None = None  # by the job, if the driver can tell
 
 
 class Room:
@@ -28,6 +28,7 @@ class Room:
         self, config: Config, status: dict[str, Any] | None, reading: nvml.Reading, env: Mapping[str, str]
     ) -> None:
         self._config, self._host = config, Host(config.proc_root)
+        self._devices = reading.devices
         detected = platform.read_board(platform.sys_root(config.proc_root)).is_unified(reading.devices)
         # A running daemon knows best: a container has no copy of its config.
         model = status["host"]["memory_model"] if status else config.memory_model
@@ -52,11 +53,18 @@ class Room:
 
     def read(self, job: Collection[int] = ()) -> dict[str, Pool]:
         """Empty while a discrete GPU's NVML does not answer."""
-        parts = self._parts(nvml.read_once(NVML_DEADLINE_S)) if job or not self.unified else []
         if self.unified:
-            available = self._host.level().available + self._driver_pool() - self._reserve
-            return {HOST: Pool(max(0, available), _taken(parts[0], job) if len(parts) == 1 else None)}
+            taken = self._taken_of_ram(job) if job else None
+            return {HOST: Pool(max(0, self._host.level().available + self._driver_pool() - self._reserve), taken)}
+        parts = self._parts(nvml.read_once(NVML_DEADLINE_S))
         return {self._names[p.uuid]: Pool((p.total_bytes or 0) - (p.used_bytes or 0), _taken(p, job)) for p in parts}
+
+    def _taken_of_ram(self, job: Collection[int]) -> int | None:
+        if (sizes := jetson.sizes(self._config.proc_root, self._devices)) is not None:
+            return sum(sizes.get(pid, 0) for pid in job)
+        parts = self._parts(nvml.read_once(NVML_DEADLINE_S))
+        # Up to Orin, NVML lists nobody.
+        return _taken(parts[0], job) if len(parts) == 1 and not nvmap.replaces_nvml(self._devices) else None
 
     def _parts(self, reading: nvml.Reading) -> list[nvml.Device | nvml.Instance]:
         parts: list[nvml.Device | nvml.Instance] = [*reading.devices]

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from watchdogd.sensors import proc
 from watchdogd.sensors.nvml import Device
+from worker_shim.visible import UNIFIED_NAME
 
-# N1X reports a small device total, so the name comes first. JMJWOA is what some GB10 and N1X firmware says.
-_UNIFIED_NAME = re.compile(r"\b(GB10|GB20B|N1X|JMJWOA|Tegra|Xavier|Orin|Thor|nvgpu)\b", re.IGNORECASE)
 # The GB20B die: GB10 is 2e12, and the N1X parts lie around it.
 _GB20B_PCI_ID = re.compile(rb"0x2e[0-3][0-9a-f]")
 
@@ -33,7 +32,7 @@ class Board(NamedTuple):
 
 def _is_integrated(device: Device) -> bool:
     # A missing total proves nothing: a MIG parent, a permission error and a GPU that needs a reset give none either.
-    return bool(_UNIFIED_NAME.search(device.name)) or (device.total_bytes == 0 and not device.instances)
+    return bool(UNIFIED_NAME.search(device.name)) or (device.total_bytes == 0 and not device.instances)
 
 
 def _has_own_memory(device: Device) -> bool:
@@ -52,11 +51,3 @@ def read_board(sys: Path) -> Board:
             for device in sys.glob("bus/pci/devices/*")
         ),
     )
-
-
-def board_is_unified() -> bool:
-    return read_board(Path("/sys")).is_unified()
-
-
-def devices_are_unified(devices: Sequence[Device]) -> bool:
-    return Board().is_unified(devices)

@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`, at 1/256 of a 120 GiB host: it loads the plugins, and forks an engine that outlives it."""
+"""Stands in for `vllm serve`, at 1/256 of a 120 GiB host. It loads the plugins and forks an engine."""
 
 import argparse
 import ctypes
