@@ -171,16 +171,31 @@ def test_a_user_with_a_late_library_gets_a_dump_from_the_shim(locked):
         scene.assert_unharmed()
 
 
-def test_a_grower_is_stopped_after_a_reclaim(locked):
+def test_the_drivers_pool_is_reclaimed(locked):
+    guest, pools = locked.guest, "/sys/module/gpusim/parameters/pools"
+    guest.run(f"echo 1 > {pools}")
+    try:
+        locked.use(OURS, SETTINGS)
+        with locked.scene() as scene:
+            size_mib = guest.meminfo()["MemAvailable"] * 2 // 3 // MIB
+            for _ in range(2):
+                job = scene.start(f"server {size_mib}")
+                assert job.outcome() == "done"
+                job.end()
+            assert "from the driver's pools" in scene.journal()
+            scene.assert_unharmed()
+    finally:
+        guest.run(f"echo 0 > {pools}; echo 2 > /proc/sys/vm/drop_caches")
+        locked.use(OURS, SETTINGS)
+
+
+def test_a_grower_is_stopped(locked):
     with locked.scene() as scene:
-        drops = "grep ^drop_slab /proc/vmstat"
-        before = locked.guest.run(drops).stdout
         culprit = scene.start("managed")
         assert culprit.outcome() == "killed"
         incident = scene.incident("stopped", "ended")
         assert " in managed\n" in scene.artefact(incident, "stacks.txt")
         assert scene.artefact(incident, "kernel-stack.txt").count("+0x") > 1
-        assert locked.guest.run(drops).stdout != before
         scene.assert_unharmed()
 
 
