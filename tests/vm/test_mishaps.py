@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.vm.harness import host
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import installed_image
 from tests.vm.scene import GPU, OURS, Stage, wait_for
@@ -12,7 +13,7 @@ STATE = f"/var/lib/{OURS}"
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     with Guest(installed_image(), tmp_path_factory.mktemp("guest"), swap_mib=32) as guest:
-        yield Stage(guest, config="gate.escort = 'never'\n")
+        yield Stage(guest)
 
 
 def assert_protected(scene):
@@ -33,7 +34,8 @@ def assert_protected(scene):
 def test_a_bad_disk_costs_only_the_evidence(stage, fault, cause):
     guest = stage.guest
     stage.use("none")
-    guest.run(f"mkfs.ext4 -qF -m0 -e remount-ro /dev/vdb && mount /dev/vdb {STATE}")
+    host.run("mkfs.ext4", "-qF", "-m0", "-e", "remount-ro", guest.share / "small.img", "8M")
+    guest.run(f"cat /mnt/share/small.img > /dev/vdb && sync && mount -t ext4 /dev/vdb {STATE}")
     stage.use(OURS)
     try:
         with stage.scene() as scene:

@@ -1,0 +1,29 @@
+"""Freed pages that MemAvailable leaves out. The aarch64 guest's kernel is new enough to hoard them."""
+
+import json
+
+PROGRAM = """
+import json, time
+from pathlib import Path
+from watchdogd.daemon.slack import drain
+from watchdogd.sensors.host import Host
+from watchdogd.sensors.zones import per_cpu_surplus
+
+proc = Path("/proc")
+host, figures = Host(proc), []
+pages = b"x" * (400 << 20)
+del pages
+for _ in range(2):
+    figures.append([per_cpu_surplus(proc), host.level().available])
+    drain(1 << 20, time.monotonic() + 20)
+print("figures", json.dumps(figures))
+"""
+
+
+def test_draining_gives_the_surplus_back_to_mem_available(boot):
+    guest = boot("aarch64")
+    guest.load_project()
+    found = guest.start_python(PROGRAM).expect(r"^figures (.*)$", 300)[1]
+    (surplus, before), (left, after) = json.loads(found)
+    print(found)
+    assert surplus > 8 << 20 and left < surplus / 4 and after - before > surplus / 2
