@@ -200,3 +200,8 @@ def test_as_a_containers_first_process_it_gets_a_limit_through_a_read_only_mount
     (first,) = psutil.Process(job.process.pid).children()
     first.terminate()
     assert job.process.wait() == 128 + signal.SIGTERM
+
+
+def test_a_script_with_no_first_line_runs_as_from_a_shell(rig):
+    (script := rig.write("job", 'echo "$1"; exit 3')).chmod(0o755)
+    assert run_exec(rig, script, "two words")[:2] == (3, "two words\n")

@@ -1,6 +1,8 @@
 """What is run, in which environment, and what is cleared away after it."""
 
+import errno
 import os
+import shutil
 import signal
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -43,6 +45,8 @@ class Job:
         try:
             os.execvpe(self.command[0], list(self.command), self.env)
         except OSError as error:
+            if error.errno == errno.ENOEXEC and (script := shutil.which(self.command[0])):
+                os.execve("/bin/sh", ["sh", script, *self.command[1:]], self.env)  # no #! line; as execvp(3) does
             say(f"cannot run {self.command[0]}: {error.strerror}.")
             os._exit(NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_RUNNABLE)
 
