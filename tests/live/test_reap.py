@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.boards import make_tegra, nvmap_table, put
-from tests.live.jobs import exec_words
+from tests.live.jobs import Guarded, exec_words
 from tests.live.mps_control import StandIn
 from tests.live.rig import DEADLINE_S, Rig, wait_for
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, lone_engine, node, vllm
@@ -86,6 +86,15 @@ def test_a_name_in_a_path_or_an_option_makes_no_launcher_and_no_adopter(rig):
     assert [list(found) for found in orphans(rig)] == [[], [scripted["runner"].pid]]
     found = survey.take(Config(runtime_dir=rig.runtime))
     assert not found.roles.worker_role(found.processes[submitter["server"].pid])
+
+
+def test_all_ends_a_job_that_waits_for_the_memory_that_it_frees(rig):
+    rig.simulate(model="discrete")
+    holder = Tree(rig, node("x", mib=3 * BIG))["x"]
+    waiting, no_gpu = Guarded(rig, "--need=50G").says("waiting"), Guarded(rig).started()
+    assert reap(rig, "--all")["fates"].keys() >= {holder.pid, waiting.process.pid}
+    assert waiting.process.wait() == -signal.SIGTERM and "the job starts" not in waiting.messages
+    assert no_gpu.finish() == 0
 
 
 def test_on_a_jetson_sizes_come_from_nvmap_and_gpu_0_needs_no_nvml(rig):

@@ -11,7 +11,7 @@ from watchdogd.cleanup.targets import Targets
 from watchdogd.config import Config
 from watchdogd.model import Process
 from watchdogd.policy.jobs import subtree
-from watchdogd.policy.roles import command, invocation, is_engine, is_server
+from watchdogd.policy.roles import KEEPER, command, invocation, is_engine, is_python, is_server
 from watchdogd.sensors.scope import Scope
 
 ORCHESTRATOR = "orchestrator"
@@ -21,6 +21,7 @@ _MONITORS = re.compile(
     r"(^|[ /])(nvidia-smi|nvtop|nvitop|gpustat|jtop|dcgm\S*|nvidia-device-plugin|gpu-watchdogd)( |$)"
     r"|-m watchdogd(\.sensors\.nvml_helper)?( |$)"
 )
+_EXEC_WITH_NEED = re.compile(r"\S+ (\S*gpu-watchdogd|-m watchdogd) exec( \S+)* --need[ =]")
 
 
 @dataclass
@@ -81,7 +82,8 @@ class Planner:
     def _wanted(self, survey: Survey) -> Iterator[tuple[Process, str]]:
         for process in survey.processes.values():
             opened = process.details and process.details.opened_a_gpu and not _MONITORS.search(invocation(process))
-            part = "holder" if process.gpu or opened else "engine" if is_engine(process) or is_server(process) else ""
+            coming = is_engine(process) or is_server(process) or _waits_for_memory(process)
+            part = "holder" if process.gpu or opened else "engine" if coming else ""
             # Outside --only-under, only what takes memory is worth a mention.
             relevant = part and (process.gpu or self.scope.contains(process.pid))
             if relevant and self.targets.includes(process, survey):
@@ -100,3 +102,9 @@ class Planner:
             if any(pattern.search(command(ancestor)) for pattern in (_ORCHESTRATORS, *self.orchestrators)):
                 found = list(line)
         return found
+
+
+def _waits_for_memory(process: Process) -> bool:
+    """An `exec --need` that has not started its job, and would as soon as the GPU was clean."""
+    started = any(child.stat.comm == KEEPER for child in process.children or ())
+    return not started and is_python(process) and bool(_EXEC_WITH_NEED.match(command(process).partition(" -- ")[0]))
