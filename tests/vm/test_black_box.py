@@ -5,6 +5,9 @@ import os
 import random
 import time
 
+import pytest
+
+from tests.vm.harness import host, qemu
 from tests.vm.installed import installed_image
 from tests.vm.scene import OURS, WORKLOADS, Stage, wait_for
 
@@ -29,6 +32,15 @@ CLOCK = """
     for _ in sys.stdin:
         print(time.monotonic(), open("/proc/meminfo").read().split()[7])
 """
+
+
+@pytest.fixture(autouse=True)
+def one_turn(tmp_path, monkeypatch):
+    """Holds the machine's guest lock for the whole test, so that each reboot does not queue for it again."""
+    installed_image()
+    with host.lock(qemu.GUEST_LOCK):
+        monkeypatch.setattr(qemu, "GUEST_LOCK", tmp_path / "guest.lock")
+        yield
 
 
 def reboot(guest):
