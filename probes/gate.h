@@ -154,7 +154,7 @@ INLINE int may_hold(struct actor *who, struct call *call)
 
 	struct member *member = find_member(who);
 
-	return member && member->scope == IN_SCOPE;
+	return member && member->scope & IN_SCOPE;
 }
 
 /* Debit an allocation, or stop its thread before the call takes a page. */

@@ -340,7 +340,7 @@ PROGRAM("tracepoint", on_fork)
 	/* Whatever is stored under this number belongs to an earlier owner of it. */
 	map_remove(MAP(processes), &child);
 	if (member) {
-		struct member copy = { member->scope ? IN_SCOPE : OUT_OF_SCOPE, member->budget };
+		struct member copy = { member->scope == SCOPE_ROOT ? ROOTS_CHILD : member->scope & IN_SCOPE, member->budget };
 
 		map_put(MAP(members), &child, &copy, PUT_ANY);
 	} else {

@@ -246,3 +246,11 @@ def test_only_under_leaves_other_orphans_alone(rig):
     inside.seen_by(rig)["top"].kill()
     rig.incident("orphan", inside["engine"].pid, "ended on")
     assert outside["engine"].alive and not rig.incidents(pid=outside["engine"].pid)
+
+
+def test_a_worker_that_the_scopes_root_started_itself_is_no_orphan(rig):
+    rig.start("--orphan-grace=0s")
+    worker = rig.worker(gpu=False)
+    worker.run("import setproctitle; setproctitle.setproctitle('VLLM::EngineCore'); cuda = Cuda(); cuda.alloc(MIB)")
+    assert rig.known(worker.pid)["command"] == "VLLM::EngineCore"
+    assert rig.status()["orphans"] == 0 and worker.run("code_of(cuda.alloc, MIB)") == 0

@@ -94,6 +94,22 @@ def test_a_user_sees_anothers_sizes_and_nothing_more(rig):
             assert b"hunter2" not in path.read_bytes(), path
 
 
+def test_root_in_a_container_is_not_the_hosts_root(rig):
+    rig.start()
+    alice = user(rig, ALICE, "--api-key=hunter2")
+    rig.known(alice.pid)
+    contained = rig.worker(prefix=["unshare", "--pid", "--fork"], gpu=False)
+    contained.run(CLIENT)
+    status = contained.run("request('status')")
+    assert alice.pid in [process["pid"] for process in status["processes"]] and "hunter2" not in json.dumps(status)
+    for words in ("'pause'", f"'snapshot', {alice.pid}"):
+        assert "on the host" in contained.run(f"request({words})")
+    assert not rig.status()["paused"] and not rig.incidents()
+    assert contained.run("request('limit', size=GIB)") == {"enforced": True}
+    contained.run("""(link := register()).send(b'{"type": "signalled"}'); answer_dump(link, lambda _: None)""")
+    assert rig.incident("snapshot").uid == 0
+
+
 def test_a_shim_speaks_for_its_own_process_only(rig):
     rig.start()
     alice, bob = user(rig, ALICE), user(rig, BOB)
@@ -189,7 +205,8 @@ def test_one_users_floods_leave_the_daemon_to_the_others(rig):
             for _ in range(2000):
                 link.send(b'{"type": "signalled"}')
         acts = [
-            lambda: connect("control.sock").close(), lambda: request("status"), lambda: request("snapshot", os.getpid()),
+            lambda: connect("control.sock").close(), lambda: request("status"),
+            lambda: request("snapshot", os.getpid()),
             lambda: connect("shim.sock", socket.SOCK_SEQPACKET).send(bytes(9000)), chatter,
         ]
         stop, counts = threading.Event(), {}

@@ -17,6 +17,7 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         "sizeof(struct entry)": layout.ENTRY_BYTES,
         "offsetof(struct call, started_ns)": 24,
         "IN_SCOPE": layout.IN_SCOPE,
+        "ROOTS_CHILD": layout.ROOTS_CHILD,
         "SCOPE_ROOT": layout.SCOPE_ROOT,
     }
     for name, struct in (("shared", layout.Shared), ("rules", layout.Rules), ("meter", layout.Meter)):

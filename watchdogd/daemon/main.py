@@ -86,7 +86,7 @@ class Daemon:
         if ledger:
             scope.enforce_in(ledger)
         signaller = Signaller(scope)
-        roles = Roles(config.launchers, config.workers, config.only_under)
+        roles = Roles(config.launchers, config.workers, config.only_under, scope.root_forked)
         tracker = Tracker(loop, ledger, roles, self.wake)
         devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
         self.context = context = Context(

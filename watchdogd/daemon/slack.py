@@ -12,6 +12,13 @@ from watchdogd.policy.attribution import footprint, unnamed_bytes
 from watchdogd.sensors.zones import per_cpu_surplus
 
 
+def drain(down_to_bytes: int, deadline: float) -> None:
+    """Each refresh of the kernel's counters is also one step of the per-CPU lists' decay. Blocks."""
+    with contextlib.suppress(OSError):
+        while per_cpu_surplus(Path("/proc")) > down_to_bytes and time.monotonic() < deadline:
+            Path("/proc/sys/vm/stat_refresh").write_text("1")
+
+
 class Slack:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -42,14 +49,7 @@ class Slack:
     def drain_free_lists(self) -> Once:
         context, done = self._context, Once()
         deadline = time.monotonic() + context.config.reclaim_deadline_s / 2
-
-        def drain() -> None:
-            # Each refresh of the counters is also one step of the lists' decay.
-            with contextlib.suppress(OSError):
-                while per_cpu_surplus(Path("/proc")) > context.limits.noise_bytes / 2 and time.monotonic() < deadline:
-                    Path("/proc/sys/vm/stat_refresh").write_text("1")
-
-        self._worker.submit(drain, lambda _: done.fire())
+        self._worker.submit(lambda: drain(context.limits.noise_bytes // 2, deadline), lambda _: done.fire())
         context.loop.later(context.config.reclaim_deadline_s / 2, done.fire)
         return done
 

@@ -1,8 +1,7 @@
 """What part a process plays, judged by its name and command line."""
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from watchdogd.model import Process
@@ -102,7 +101,7 @@ class Roles:
     launchers: Sequence[re.Pattern[str]] = ()
     workers: Sequence[re.Pattern[str]] = ()
     scope_root: int | None = None
-    watching_since: float = math.inf  # in ticks since boot
+    root_forked: Callable[[int], bool] | None = None
 
     def hosts_jobs(self, process: Process) -> bool:
         """No job reaches across such a process."""
@@ -179,8 +178,8 @@ class Roles:
         if parent.stat.comm == KEEPER:  # it leaves the session after it has started its one child
             return process is not min(parent.children or (), key=lambda c: (c.stat.start, c.pid), default=process)
         strangers = process.stat.session not in (process.pid, parent.stat.session)
-        if parent.pid == self.scope_root and process.stat.start >= self.watching_since:
-            return strangers  # that process may start workers itself, and we would have seen any other launcher
+        if self.root_forked and self.root_forked(process.pid):
+            return False
         return self.adopts(parent) or (strangers and not self.starts_workers(parent))
 
     @staticmethod

@@ -1,7 +1,7 @@
 """--only-under: which processes may be held or signalled."""
 
 from watchdogd.errors import WatchdogError
-from watchdogd.kernel.layout import IN_SCOPE, SCOPE_ROOT, Flag
+from watchdogd.kernel.layout import IN_SCOPE, ROOTS_CHILD, SCOPE_ROOT, Flag
 from watchdogd.sensors import proc
 from watchdogd.sensors.ledger import Ledger
 
@@ -36,4 +36,8 @@ class Scope:
     def contains(self, pid: int) -> bool:
         if not self.root:
             return True
-        return bool(self._ledger and self._ledger.member(pid)[0] == IN_SCOPE) or descends_from(pid, self.root)
+        return bool(self._ledger and self._ledger.member(pid)[0] & IN_SCOPE) or descends_from(pid, self.root)
+
+    def root_forked(self, pid: int) -> bool:
+        """Whether the probes saw the root itself start the process, which it then did not adopt."""
+        return bool(self._ledger and self._ledger.member(pid)[0] == ROOTS_CHILD)
