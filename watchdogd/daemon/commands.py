@@ -1,5 +1,6 @@
 """What clients may ask of the daemon. It all runs on the decision loop."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from watchdogd.daemon.reports import for_user
 from watchdogd.model import Process
 from watchdogd.outputs.control import Client, Request
 from watchdogd.outputs.shims import Link
-from watchdogd.outputs.sockets import Throttle
+from watchdogd.outputs.sockets import CONTAINED_ROOT, Throttle
 from watchdogd.sensors import proc
 from watchdogd.units import format_size
 
@@ -30,7 +31,11 @@ class Commands:
         }
 
     def handle(self, request: Request, client: Client) -> None:
-        if handler := self.handlers.get(request.command):
+        if client.uid == CONTAINED_ROOT and request.command == "limit":
+            client = dataclasses.replace(client, uid=0)  # a limit binds only the process that asks
+        if client.uid == CONTAINED_ROOT and request.command != "status":
+            client.refuse("root in a container may only read the status and limit its own job. Run this on the host.")
+        elif handler := self.handlers.get(request.command):
             handler(request, client)
         elif request.command == "limit":
             client.refuse("the daemon has no probes, and so no gate.")
@@ -69,7 +74,7 @@ class Commands:
     def signalled(self, link: Link) -> None:
         process = self._context.tracker.table.find(link.stat.pid)
         if process and process.stat.start == link.stat.start and self._context.signaller.scope.contains(process.pid):
-            self._snapshot(process, "after a signal", link.uid)
+            self._snapshot(process, "after a signal", link.peer)
 
     def snapshot_all(self) -> None:
         for process in list(self._context.tracker.members):

@@ -37,7 +37,7 @@ class Request(msgspec.Struct, omit_defaults=True):
 @dataclass(frozen=True)
 class Client:
     pid: int
-    uid: int
+    uid: int  # or CONTAINED_ROOT
     reply: Callable[[dict[str, Any]], None]  # from any thread
 
     def refuse(self, problem: str) -> None:

@@ -11,7 +11,7 @@ from typing import Annotated, BinaryIO
 import msgspec
 
 from watchdogd.loop import Loop
-from watchdogd.outputs.sockets import Listener, Throttle
+from watchdogd.outputs.sockets import CONTAINED_ROOT, Listener, Throttle
 from watchdogd.sensors import proc
 
 SOCKET = "shim.sock"
@@ -35,11 +35,15 @@ class Message(msgspec.Struct):
 class Link:
     socket: socket.socket
     stat: proc.Stat
-    uid: int
+    peer: int  # a uid, or CONTAINED_ROOT
     rescue_file: BinaryIO
     tid: int = 0  # the shim's thread, in the worker's own PID namespace
     rescue_signal: int = 0
     torch: tuple[int, int] | None = None  # allocated and reserved
+
+    @property
+    def uid(self) -> int:
+        return 0 if self.peer == CONTAINED_ROOT else self.peer
 
 
 class Shims:
@@ -64,7 +68,7 @@ class Shims:
     def _accept(self, connection: socket.socket, pid: int, uid: int) -> None:
         # The PID is the kernel's word, not the worker's. The owner check catches one that has been reused.
         stat = proc.stat(pid)
-        if not stat or (uid and proc.owner(pid) != uid):
+        if not stat or (uid not in (0, CONTAINED_ROOT) and proc.owner(pid) != uid):
             return self.listener.drop(connection, uid)
         rescue = open(os.memfd_create("stacks", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)  # noqa: SIM115
         rescue.truncate(RESCUE_BYTES)
@@ -77,7 +81,7 @@ class Shims:
     def _read(self, link: Link) -> None:
         try:
             packet = link.socket.recv(MAX_PACKET + 1)
-            if len(packet) > MAX_PACKET or (link.uid and not self._throttle.allows(link.uid)):
+            if len(packet) > MAX_PACKET or (link.peer and not self._throttle.allows(link.peer)):
                 raise ValueError
             self._handle(link, msgspec.json.decode(packet, type=Message))
         except BlockingIOError:
@@ -99,7 +103,7 @@ class Shims:
             self._signalled(link)
 
     def _drop(self, link: Link) -> None:
-        self.listener.drop(link.socket, link.uid)
+        self.listener.drop(link.socket, link.peer)
         link.rescue_file.close()
         if self._links.get(link.stat.pid) is link:
             del self._links[link.stat.pid]

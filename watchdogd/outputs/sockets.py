@@ -10,6 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from watchdogd.loop import Loop
+from watchdogd.sensors import proc
+
+# Stands in for the uid of a container's root, who must not get the host's root's rights by a mount of our folder.
+CONTAINED_ROOT = -1
 
 
 @contextlib.contextmanager
@@ -20,6 +24,12 @@ def short_path(folder: Path, name: str) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}/{name}"
     finally:
         os.close(fd)
+
+
+def _is_contained(pid: int) -> bool:
+    """PID 0 is a peer in a namespace above ours. One that has already gone gets no benefit of the doubt."""
+    theirs, ours = (len(proc.status_field(f"/proc/{name}/status", b"NSpid")) for name in (pid, "self"))
+    return bool(pid) and theirs != ours
 
 
 class Throttle:
@@ -40,7 +50,7 @@ class Throttle:
 
 
 class Listener:
-    """Caps the open connections and the rate of each user but root."""
+    """Caps the open connections and the rate of each user but the host's root."""
 
     def __init__(
         self,
@@ -88,6 +98,8 @@ class Listener:
             return self._rest()  # out of descriptors
         connection.setblocking(False)
         pid, uid = struct.unpack("iI4x", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if not uid and _is_contained(pid):
+            uid = CONTAINED_ROOT
         crowded = self._open[uid] >= self._per_user or self._open.total() >= 8 * self._per_user
         if uid and (crowded or not self._throttle.allows(uid)):
             with connection, contextlib.suppress(OSError):
