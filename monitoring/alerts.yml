@@ -15,13 +15,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A GPU allocation was refused on {{ $labels.instance }}"
-          description: "`gpu-watchdogd show` names the line."
+          description: "`gpu-watchdogd show` names the line. In a dry run or a pause it was only reported."
       - alert: GpuJobStopped
         expr: increase(gpu_watchdogd_incidents_total{kind="stopped"}[10m]) > 0
         labels: {severity: critical}
         annotations:
           summary: "A job was stopped to save {{ $labels.instance }}"
-          description: "`gpu-watchdogd show` has its stack."
+          description: "`gpu-watchdogd show` has its stack. In a dry run or a pause it was only reported."
       - alert: GpuHostCrashed
         expr: >
           gpu_watchdogd_incidents_total{kind="postmortem"} > 0
@@ -49,3 +49,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "gpu-watchdogd on {{ $labels.instance }} does not answer"
+      - alert: GpuWatchdogTextfileStale
+        expr: time() - node_textfile_mtime_seconds{file=~"(.*/)?gpu-watchdogd[.]prom"} > 120
+        labels: {severity: critical}
+        annotations:
+          summary: "gpu-watchdogd on {{ $labels.instance }} has stopped writing its metrics"
+          description: "node_exporter still serves the last figures. See `gpu-watchdogd doctor`."

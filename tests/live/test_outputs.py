@@ -94,8 +94,10 @@ def test_metrics_are_off_by_default_and_on_loopback_when_on(rig):
         assert f"gpu_watchdogd_host_available_bytes {100 * GIB}\n" in fetch(port, "/metrics")
     wait_for(textfile.exists)
     assert "gpu_watchdogd_gate_armed 1\n" in textfile.read_text() and precious.read_text() == "intact\n"
+    reload(rig, 'metrics.textfile = "/no/such/gpu.prom"')
+    wait_for(lambda: listening(rig) == [] and not textfile.exists() and "textfile" in rig.status()["missing"])
     reload(rig, "")
-    wait_for(lambda: listening(rig) == [])
+    wait_for(lambda: "textfile" not in rig.status()["missing"])
 
 
 def test_the_number_of_series_is_bounded(rig):

@@ -1,11 +1,13 @@
 """Publishes the metrics as the config says: over HTTP, as a text file, both or neither."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from watchdogd import NAME
 from watchdogd.daemon.context import Context
 from watchdogd.loop import Loop, Workers
 from watchdogd.outputs.metrics import Exposition
@@ -23,8 +25,14 @@ def _replace(path: Path, text: bytes) -> str | None:
             file.write(text)
         os.replace(partial, path)
     except OSError as error:
-        return f"Cannot write {path}: {error.strerror}. Under systemd, add its folder to ReadWritePaths=."
+        return f"Cannot write {path}: {error.strerror}. For the service, run `{NAME} install` again."
     return None
+
+
+def _remove(path: Path) -> None:
+    """node_exporter would serve its last figures for ever."""
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 class Exporter:
@@ -34,6 +42,8 @@ class Exporter:
         self._writer: Workers | None = None
         self._server: ScrapeServer | None = None
         self._address: tuple[str, int] | None = None
+        self._textfile: Path | None = None
+        self._rendered: tuple[dict[str, Any], bytes] = ({}, b"")
 
     def configure(self) -> None:
         context, config = self._context, self._context.config
@@ -46,9 +56,18 @@ class Exporter:
             self._listen(address)
         elif not address:
             context.alerts.degraded("metrics", None)
-        if config.metrics_textfile and not self._writer:
-            self._writer = Workers(context.loop, "textfile", backlog=1)
+        if config.metrics_textfile != self._textfile:
+            self._move_textfile(config.metrics_textfile)
+
+    def _move_textfile(self, path: Path | None) -> None:
+        context, old, self._textfile = self._context, self._textfile, path
+        if not self._writer:
+            self._writer = Workers(context.loop, "textfile", backlog=3)
             context.loop.every(TEXTFILE_EVERY_S, self._write)
+            return
+        if old:
+            self._writer.submit(lambda: _remove(old), lambda _: context.alerts.degraded("textfile", None))
+        self._write()
 
     def _listen(self, address: tuple[str, int]) -> None:
         try:
@@ -63,12 +82,18 @@ class Exporter:
     def _fetch(self, deliver: Callable[[bytes], None]) -> None:
         def build() -> None:
             status = self._status()
-            self._clients.post(lambda: deliver(self._exposition.render(status)))
+            self._clients.post(lambda: deliver(self._render(status)))
 
         self._context.loop.post(build)
 
+    def _render(self, status: dict[str, Any]) -> bytes:
+        """Once for each status, however many scrapes share it: rendering holds the GIL."""
+        if status is not self._rendered[0]:
+            self._rendered = (status, self._exposition.render(status))
+        return self._rendered[1]
+
     def _write(self) -> None:
-        if self._writer and (path := self._context.config.metrics_textfile):
+        if self._writer and (path := self._textfile):
             text = self._exposition.render(self._status())
             self._writer.submit(
                 lambda: _replace(path, text), lambda why: self._context.alerts.degraded("textfile", why)
