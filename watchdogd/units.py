@@ -13,7 +13,17 @@ _BYTES = {"": 1, "b": 1} | {
     for prefix, size in zip("kmgt", (KIB, MIB, GIB, TIB), strict=True)
     for suffix in ("", "b", "i", "ib")
 }
-_SECONDS = {"ms": 0.001, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_SECONDS = {"ms": 0.001, "": 1} | {
+    name: seconds
+    for names, seconds in (
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hour hours", 3600),
+        ("d day days", 86400),
+        ("w week weeks", 604800),
+    )
+    for name in names.split()
+}
 
 
 @dataclass(frozen=True)

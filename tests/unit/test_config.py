@@ -51,6 +51,7 @@ def test_a_doubtful_size_names_its_cause(text, cause):
 def test_percentages_and_durations():
     assert parse_size("2.5 %").of(40 * GIB) == GIB
     assert [parse_duration(text) for text in ("500ms", "2s", "2", "1.5 min", "1H")] == [0.5, 2, 2, 90, 3600]
+    assert [parse_duration(text) for text in ("10 minutes", "1 hour", "2 days")] == [600, 3600, 172800]
 
 
 @given(st.integers(1, 1 << 20), st.sampled_from(["M", "mb", " MiB"]))
@@ -81,6 +82,8 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ('[[limit]]\nsize = "1G"', "exactly one of"),
         ('[[limit]]\ncontainer = "my-server"\nsize = "1G"', "hexadecimal id"),
         ('[reap]\nworkers = ["("]', "not a regular expression"),
+        ('reap.workers = ["a{99999999999999999999}"]', "not a regular expression"),
+        ('memory.reserve = ""', "memory.reserve: a value is empty"),
         ('incidents.max_size = "10%"', "disk space"),
         ("gate.process_limit = 0", "more than 0"),
         ('hook.command = "curl x | sh"', "no shell"),
@@ -122,6 +125,13 @@ def test_the_commented_config_holds_the_defaults():
     assert loaded(active.partition("[[limit]]")[0]) == Config()
 
 
+def test_the_settings_are_printed_with_their_units(tmp_path, capsys):
+    (path := tmp_path / "c.toml").write_text(SAMPLE.replace("version = 1", 'version = "1"'))
+    assert main(["config", f"--config={path}"]) == 0
+    rows = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert [rows[key] for key in ("memory.reserve", "stop.grace", "dry_run")] == ["2.0 GiB", "5 s", "false"]
+
+
 def test_the_docs_list_every_setting():
     assert markdown_table() in (Path(__file__).parents[2] / "docs/configuration.md").read_text()
 
@@ -142,6 +152,7 @@ def test_flags_win_over_the_file_and_add_to_its_libraries(tmp_path):
         (["status", "--config=/no/such/file"], "cannot read /no/such/file"),
         (["run", "--only-under=4194303", "--reserve=lots"], "'lots' is not a size"),
         (["run", f"--only-under={os.getpid()}", "--reserve=100%"], "is all of this host"),
+        (["incidents", "--since=1798213216000"], "neither an age"),
         (["snapshot", "me"], "whole number"),
     ],
 )

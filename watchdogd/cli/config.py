@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import json
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from watchdogd.cli.render import print_json, print_table
 from watchdogd.config import Config, Selector
 from watchdogd.config.reference import commented_config
 from watchdogd.config.settings import SETTINGS
-from watchdogd.units import Size
+from watchdogd.units import Size, format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
-def _plain(value: object) -> object:
+def _plain(value: object, units: bool) -> object:
+    if isinstance(value, Size) and value.percent:
+        return f"{value.amount:g}%"
     if isinstance(value, Size):
-        return f"{value.amount:g}%" if value.percent else int(value.amount)
+        return format_size(value.amount) if units else int(value.amount)
+    if isinstance(value, float) and units:
+        return f"{value:g} s"
     if isinstance(value, Selector):
         return f"{value.by} {value.pattern}"
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, units) for item in value]
     if dataclasses.is_dataclass(value):
-        return {name: _plain(item) for name, item in vars(value).items()}
+        return {name: _plain(item, units) for name, item in vars(value).items()}
     return value.pattern if isinstance(value, re.Pattern) else str(value) if isinstance(value, Path) else value
 
 
@@ -32,7 +37,12 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.example:
         return print(commented_config(), end="")
     values = {
-        setting.key: setting.default if getattr(config, name) is None else _plain(getattr(config, name))
+        setting.key: setting.default
+        if getattr(config, name) is None
+        else _plain(getattr(config, name), not arguments.json)
         for name, setting in SETTINGS.items()
     }
-    return print_json(values) if arguments.json else print_table(("KEY", "*VALUE"), values.items())
+    if arguments.json:
+        return print_json(values)
+    rows = ((key, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for key, v in values.items())
+    return print_table(("KEY", "*VALUE"), rows)

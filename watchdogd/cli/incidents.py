@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import datetime
 import sys
 import time
@@ -18,10 +19,9 @@ from watchdogd.units import parse_duration
 
 
 def moment(text: str) -> float:
-    try:
-        return time.time() - parse_duration(text.strip().removeprefix("-").removesuffix("ago"))
-    except ValueError:
-        pass
+    if not text.strip().isdecimal():  # a year or a Unix time would pass for an age in seconds
+        with contextlib.suppress(ValueError):
+            return time.time() - parse_duration(text.strip().removeprefix("-").removesuffix("ago"))
     try:
         return datetime.datetime.fromisoformat(text.strip().replace("Z", "+00:00")).timestamp()
     except (ValueError, OverflowError):

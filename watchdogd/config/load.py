@@ -43,10 +43,10 @@ def parse(data: bytes, source: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise WatchdogError(f"{source} is not UTF-8 (byte {error.start})", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
-        remedy = 'Sizes, durations and names go in plain quotes, as in reserve = "2GiB".'
+        remedy = 'Use plain spaces, and put sizes, durations and names in plain quotes, as in reserve = "2GiB".'
         raise WatchdogError(f"{source} is not valid TOML: {error}", remedy) from None
     version = table.pop("version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         problem = f"{source} has version {version!r}, and this release reads version {FORMAT_VERSION}"
         raise WatchdogError(problem, f"Upgrade {NAME}, or correct the version.")
     values = {}

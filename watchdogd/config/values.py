@@ -36,8 +36,10 @@ class Priority:
 def text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"expected text in quotes, not {value!r}")
-    if not str(value).strip() or "\0" in str(value):
-        raise ValueError(f"{value!r} is empty or holds a NUL")
+    if not str(value).strip():
+        raise ValueError("a value is empty")
+    if "\0" in str(value):
+        raise ValueError(f"{value!r} holds a NUL")
     return str(value).strip()
 
 
@@ -124,7 +126,7 @@ def address(value: object) -> str:
 def expression(value: object) -> re.Pattern[str]:
     try:
         return re.compile(text(value))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{value!r} is not a regular expression: {error}") from None
 
 
