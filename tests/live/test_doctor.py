@@ -89,6 +89,14 @@ def test_each_fault_is_named_with_its_remedy(rig):
         assert checks[name]["status"] == status and remedy in checks[name]["remedy"], checks[name]
 
 
+def test_an_observing_daemon_and_a_reserve_that_cannot_fit_are_named(rig):
+    rig.start("--loader=none", "--dry-run")
+    rig.write("config.toml", f'memory.reserve = "200G"\n{NO_PROBES}')
+    checks = doctor(rig)
+    assert checks["config"]["status"] == "fail" and "all of this host's" in checks["config"]["detail"]
+    assert "install --no-observe" in checks["daemon"]["remedy"]
+
+
 def test_a_hung_driver_and_a_stopped_daemon_do_not_hang_it(rig):
     rig.start("--loader=none", config=NO_PROBES)
     rig.daemon.send_signal(signal.SIGSTOP)

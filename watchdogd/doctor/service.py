@@ -1,13 +1,16 @@
 """Checks of the daemon, its config and its workers."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 from watchdogd import NAME, __version__, config
+from watchdogd.daemon.startup import check_fits
 from watchdogd.doctor.facts import Facts
 from watchdogd.doctor.findings import Finding, fail, ok, skip, warn
 from watchdogd.errors import WatchdogError
+from watchdogd.sensors.host import Host
 
 # Each of these has a check of its own.
 _CHECKED_ELSEWHERE = {"probes", "returns", "psi", "nvml", "nvmap", "model"}
@@ -16,11 +19,13 @@ _MOST_NAMED = 5
 
 
 def settings(facts: Facts) -> Finding:
-    try:
-        config.load(facts.config_file)
-    except WatchdogError as error:
-        return fail(f"The daemon would not start: {error}", "Correct the file. The checks below use the defaults.")
     path = facts.config_file or config.DEFAULT_PATH
+    if path.exists() and not os.access(path, os.R_OK, effective_ids=True):
+        return skip(f"This user may not read {path}. The checks below use the defaults.", "Run this with sudo.")
+    try:
+        check_fits(config.load(facts.config_file), Host(facts.config.proc_root).total)
+    except WatchdogError as error:
+        return fail(f"The daemon would not start: {error}", "Correct the file, and run this again.")
     return ok(f"{path} is valid." if path.exists() else f"There is no {path}, so the defaults apply.")
 
 
@@ -33,7 +38,10 @@ def daemon(facts: Facts) -> Finding:
         return warn(f"None is running in {facts.config.runtime_dir}, so nothing guards this host.", remedy)
     running = f"Version {status['version']} runs as PID {status['pid']}"
     if status["dry_run"]:
-        return warn(f"{running}, but as a dry run, which touches nothing.", f"Switch off dry_run, and run {restart}.")
+        remedy = f"Run `sudo {NAME} install --no-observe`, or start it without --dry-run."
+        if facts.config.dry_run:
+            remedy = f"Switch off dry_run in the config, and run `sudo systemctl reload {NAME}`."
+        return warn(f"{running}, but as a dry run, which touches nothing.", remedy)
     if status["paused"]:
         return warn(f"{running}, but is paused.", f"Run `sudo {NAME} resume`.")
     if status["probes"]["loader"] and not status["gate"]["armed"]:
