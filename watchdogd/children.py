@@ -75,8 +75,9 @@ def output_of(
             if len(out) + len(errors) > max_bytes:
                 raise ChildFailed(f"{name} printed more than {max_bytes} bytes")
         if child.wait(max(0, end - time.monotonic())):
-            cause = decode(bytes(errors)).strip().partition("\n")[0][:200]
-            raise ChildFailed(f"{name}: {cause or f'exit status {child.returncode}'}")
+            lines = decode(bytes(errors)).strip().splitlines() or ["no message"]
+            cause = lines[-1 if lines[0].startswith("Traceback") else 0][:200]
+            raise ChildFailed(f"{name}: {cause} (exit status {child.returncode})")
         return bytes(out)
     except subprocess.TimeoutExpired:
         raise ChildFailed(f"{name} did not finish in {deadline_s:.2g} s") from None

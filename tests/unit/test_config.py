@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -163,3 +164,12 @@ def test_commands_fail_with_one_line(words, cause, tmp_path, capsys):
         status = stop.code
     out, errors = capsys.readouterr()
     assert status and not out and cause in errors and errors.count("\n") == 1
+
+
+def test_a_bad_default_file_stops_the_daemon_but_not_the_reports(tmp_path, monkeypatch, capsys):
+    (path := tmp_path / "config.toml").write_text("typo = 1")
+    monkeypatch.setattr(sys.modules["watchdogd.config.load"], "DEFAULT_PATH", path)
+    folders = [f"--runtime-dir={tmp_path}", f"--state-dir={tmp_path}"]
+    assert main(["incidents", "--json", *folders]) == 0
+    assert "unknown key 'typo'" in capsys.readouterr().err
+    assert main(["incidents", f"--config={path}", *folders]) == main(["config", *folders]) == 1

@@ -14,6 +14,7 @@ from watchdogd.errors import WatchdogError
 from watchdogd.text import printable
 
 RUNTIME_DIR_VARIABLE = "GPU_WATCHDOGD_RUNTIME_DIR"
+_CLIENTS = ("status", "top", "snapshot", "incidents", "show", "report", "history", "postmortem", "exec")
 
 
 def typed(reader: values.Reader) -> Callable[[str], Any]:
@@ -69,7 +70,9 @@ def config_from(arguments: argparse.Namespace) -> Config:
     try:
         return config.load(arguments.config, given)
     except WatchdogError as error:
-        if not getattr(arguments, "survives_bad_config", False):
+        # A slip in the service's file, or its mode, must not lock users out of a daemon that runs on without it.
+        only_finds_folders = arguments.command in _CLIENTS and not arguments.config
+        if not (only_finds_folders or getattr(arguments, "survives_bad_config", False)):
             raise
         print(f"Going on without the config file: {printable(str(error))}", file=sys.stderr)
         return Config(**given)

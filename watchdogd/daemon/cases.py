@@ -59,9 +59,10 @@ class Cases:
         self._context = context
         config, loop = context.config, context.loop
         self.store = Store(config.state_dir, config.max_incidents, config.max_incident_size.of(context.host.total))
-        # Apart, so that dumps that users ask for cannot delay the stack of a held or frozen job.
+        # Apart, so that dumps that users ask for cannot delay a warning's, nor those the stack of a held job.
         self._urgent = Workers(loop, "evidence", threads=3, backlog=32)
-        self._routine = Workers(loop, "dumps", threads=3)
+        self._routine = Workers(loop, "dumps", threads=2)
+        self._requested = Workers(loop, "snapshots", threads=3)
         self._writer = Workers(loop, "records")
         self.counts: Counter[str] = Counter()
         self.dump_deadline_s = DUMP_DEADLINE_S
@@ -122,7 +123,7 @@ class Cases:
             deadline = (time.monotonic() if patient else now) + allowed_s
             return self._collect(case, collection, targets, depth, deadline)
 
-        workers = self._urgent if depth == Depth.OUTSIDE else self._routine
+        workers = self._requested if kind == "snapshot" else self._urgent if depth == Depth.OUTSIDE else self._routine
         if not workers.submit(work, lambda result: self._collected(case, *result)):
             context.loop.post(lambda: self._collected(case, [], "too many incidents at once"))
         if not patient:
