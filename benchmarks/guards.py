@@ -34,7 +34,7 @@ SCENES = {
     "full server": ("full_server", False),
 }
 HEALTHY = ("fast load", "full server")
-RUN_S, AFTERMATH_S, ANSWER_S = 45, 3, 20
+RUN_S, AFTERMATH_S, ANSWER_S = 30, 3, 20
 Cell = dict[str, Any]
 
 

@@ -39,6 +39,12 @@ def describe(job: Job, process: Process) -> str:
     return process.label if process is job.root else f"{process.label} in job {job.root.label}"
 
 
+def _holdings(job: Job) -> str:
+    """GPU memory where that is most of it. An untouched managed range is no memory at all."""
+    gpu_bytes = job.gpu_bytes - sum(p.gpu.account.managed - p.gpu.managed_resident for p in job.members if p.gpu)
+    return f"{format_size(gpu_bytes)} of GPU memory" if 2 * gpu_bytes > job.host_bytes else format_size(job.host_bytes)
+
+
 class Guard:
     def __init__(self, context: Context, cases: Cases, reclaimer: Reclaimer) -> None:
         self._context, self._cases, self._reclaimer = context, cases, reclaimer
@@ -72,10 +78,9 @@ class Guard:
         context, outlook = self._context, decision.forecast
         assert outlook
         grower = job.growers(decision.since)[0]
-        size = f"{format_size(job.gpu_bytes)} of GPU memory" if job.gpu_bytes else format_size(job.host_bytes)
         left = f"in about {format_duration(outlook.seconds_left)}" if outlook.seconds_left else "already"
         summary = (
-            f"{describe(job, grower)} holds {size} and is growing by {format_size(outlook.bytes_per_s)}/s. "
+            f"{describe(job, grower)} holds {_holdings(job)} and is growing by {format_size(outlook.bytes_per_s)}/s. "
             f"{format_size(context.judge.level.available)} is available, so the host is at its reserve {left}."
         )
         if decision.action == Action.NOTE:
