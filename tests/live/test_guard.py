@@ -160,7 +160,8 @@ def test_m18_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(ri
         while (status := os.waitpid({culprit.pid}, ALL_CHILDREN)[1]) >> 16 != 6:
             request(CONT, {culprit.pid}, 0 if status >> 16 else os.WSTOPSIG(status))
     """)
-    grow_to_the_floor(rig, culprit.pid)
+    # Each signal pauses a traced process, which looks like the freeze.
+    wait_for(lambda: grow_to_the_floor(rig, culprit.pid) or rig.incidents("stopped"), "the stop")
     incident = rig.incident("stopped", culprit.pid, "unkillable")
     assert incident.details["unkillable"] == [culprit.pid]
     assert "ptrace_stop" in rig.artefact(incident, "kernel-stack.txt").read_text()
