@@ -16,7 +16,6 @@ import sys, time
 print(flush=True); sys.stdin.readline(); trees = []
 for _ in range(200):
     trees.append(b"x" * (1 << 20)); time.sleep(0.04)
-sys.stdin.readline()
 """
 
 
@@ -67,6 +66,7 @@ def leak(cuda):
 
 
 def compilers(cuda):
+    """Together they want 1.6 GiB at once, so this returns only when some have been killed."""
     cuda.alloc(32 * MIB)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     children = [subprocess.Popen([sys.executable, "-S", "-c", COMPILER], **pipes) for _ in range(8)]
