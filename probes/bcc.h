@@ -9,4 +9,4 @@
 
 /* BCC cannot link a bpf_loop() callback, so this loop is as long as the verifier will follow. */
 #define STEP INLINE long
-#define REPEAT(step, state) for (u32 i = 0; i < 512 && !step(i, state); i++)
+#define REPEAT(step, state) for (u64 i = 0; i < 256 && !step(i, state); i++)

@@ -2,18 +2,21 @@
 
 #define VMM_GRANULE (2ULL << 20)
 
+/* The masks are for verifiers before 6.6, which forget a comparison once its register has been spilled. */
 INLINE void count_bytes(struct actor *who, u64 kind, s64 change)
 {
+	if (kind >= KINDS)
+		return;
 	opaque(kind);
-	if (kind < KINDS)
-		add(who->process->bytes[kind], change);
+	add(who->process->bytes[kind & 7], change);
 }
 
 INLINE void count_in_context(struct entry *context, u64 kind, s64 change)
 {
+	if (kind >= K_POOL)
+		return;
 	opaque(kind);
-	if (kind < K_POOL)
-		add(context->context.bytes[kind], change);
+	add(context->context.bytes[kind & 3], change);
 }
 
 INLINE void give_back(struct actor *who, u64 kind, u64 size)

@@ -115,7 +115,7 @@ struct entry {
 		struct { u64 block; s64 references; } handle;
 		struct { u64 size, kind; s64 users; } block;
 		struct { u64 size, block; } mapping;
-		struct { u64 epoch; s64 bytes[K_POOL]; } context;
+		struct { s64 bytes[K_POOL]; u64 epoch; } context;
 		struct { u64 context; s64 references; } primary;
 	};
 };

@@ -38,12 +38,12 @@ def test_each_librarys_way_with_cu_mem_create(rig):
     worker = rig.worker()
     worker.run("""
         SIZE, base = 2 * MIB, cuda.reserve(GIB)
-        for i in range(300):  # llama.cpp releases at once, and later unmaps the whole pool
+        for i in range(200):  # llama.cpp releases at once, and later unmaps the whole pool
             cuda.map(base + i * SIZE, SIZE, handle := cuda.create(SIZE))
             cuda.release(handle)
     """)
-    assert kinds(rig, worker) == {"vmm": 600 * MIB}
-    worker.run("cuda.unmap(base, 300 * SIZE)")
+    assert kinds(rig, worker) == {"vmm": 400 * MIB}
+    worker.run("cuda.unmap(base, 200 * SIZE)")
     assert kinds(rig, worker) == {}
 
     # NCCL

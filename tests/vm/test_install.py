@@ -7,7 +7,7 @@ import pytest
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import INSTALL_TIMEOUT_S, SITE_PACKAGES, USER_COPY, installed_image
 from tests.vm.scene import AS_WORKER, OURS, Stage
-from watchdogd.install import places
+from watchdogd.install import manuals, places
 
 CONFIG = f"/etc/{OURS}/config.toml"
 USER_SITE = f"{USER_COPY}/lib/python3*/site-packages"
@@ -85,6 +85,7 @@ def test_uninstall_keeps_the_evidence_and_a_fresh_install_owes_nothing_to_its_us
     with stage.scene() as scene:
         guest.run(f"{places.COMMAND} uninstall")
         files = " ".join(map(str, (places.HOME, places.COMMAND, places.UNIT, places.OBSERVE, places.CATALOG)))
+        files += "".join(f" {path}" for path in manuals.PATHS)
         left = guest.run(f"ls -d {files} /etc/systemd/system/*.wants/{OURS}* /sys/fs/bpf/{OURS}*", check=False)
         assert (left.stdout, guest.run("pgrep -f '[w]atchdogd[ .]'", check=False).stdout) == ("", "")
         evidence = json.loads(guest.run(f"{USER_COPY}/bin/{OURS} history --json").stdout)
@@ -97,6 +98,7 @@ def test_uninstall_keeps_the_evidence_and_a_fresh_install_owes_nothing_to_its_us
         guest.run(f"rm -r {USER_COPY} && systemctl restart {OURS}")
         assert guest.run(f"find {places.HOME} ! -user root -o ! -type l -perm /022").stdout == ""
         assert "# Refuse allocations" in guest.run(f"cat {CONFIG}").stdout
+        assert all(OURS in guest.run(f"{AS_WORKER} cat {path}").stdout for path in manuals.PATHS)
         manual = guest.run(f"systemctl show -P Documentation {OURS}").stdout.strip().removeprefix("file://")
         assert OURS in guest.run(f"{AS_WORKER} cat {manual}").stdout
         assert scene.start("one_call").outcome() == "error 2"

@@ -228,7 +228,7 @@ def test_under_the_strictest_lockdown_it_runs_and_says_what_is_missing(stage):
     stage.use(OURS, SETTINGS)
     with stage.scene() as scene:
         status = stage.status()
-        assert list(status["missing"]) == ["probes"] and "no gate" in status["missing"]["probes"]
+        assert list(status["missing"]) == ["probes"] and "lockdown=integrity" in status["missing"]["probes"]
         server = stage.bystanders["server"].pid
         assert wait_for(lambda: entry(stage, server).get("gpu_bytes"), "NVML's figure") == 128 * MIB
         assert scene.start("leak").outcome() == "killed"

@@ -1,6 +1,5 @@
 """Wires the parts together, and runs the decision loop."""
 
-import contextlib
 import dataclasses
 import gc
 import logging
@@ -37,7 +36,6 @@ from watchdogd.daemon.reclaimer import Reclaimer
 from watchdogd.daemon.reload import Reloader
 from watchdogd.daemon.tracker import Tracker
 from watchdogd.errors import WatchdogError
-from watchdogd.kernel import bpf
 from watchdogd.kernel.layout import Event
 from watchdogd.loop import Loop, Timer, Workers, guarded, start_thread
 from watchdogd.outputs import control
@@ -147,8 +145,7 @@ class Daemon:
         if ledger := context.ledger:
             loop.watch(ledger.events.fd, self._read_events)
             if self._notifier.supervised:
-                with contextlib.suppress(OSError):  # no bpffs: the guardian alone releases
-                    bpf.pin(ledger.maps["holds"].fd, release.pin_path(context.config.runtime_dir))
+                startup.pin_holds(ledger, context.config, context.alerts)
         if not context.host.has_pressure:
             context.alerts.degraded("psi", "This kernel has no PSI, so stalls go unseen. Boot with psi=1.")
         elif (trigger := context.host.pressure_trigger()) is not None:

@@ -9,9 +9,10 @@ import threading
 from pathlib import Path
 
 from watchdogd import NAME
+from watchdogd.actions.release import pin_path
 from watchdogd.config import Config
 from watchdogd.errors import WatchdogError
-from watchdogd.kernel import libc
+from watchdogd.kernel import bpf, libc
 from watchdogd.kernel.layout import Flag
 from watchdogd.outputs.alerts import Alerts
 from watchdogd.sensors import proc
@@ -85,3 +86,13 @@ def load_probes(config: Config, alerts: Alerts) -> Ledger | None:
             "Upgrade to Linux 6.12.14, 6.13.3 or later.",
         )
     return ledger
+
+
+def pin_holds(ledger: Ledger, config: Config, alerts: Alerts) -> None:
+    if config.only_under is not None:
+        return  # a confined daemon leaves nothing on the host
+    try:
+        bpf.pin(ledger.maps["holds"].fd, pin_path(config.runtime_dir))
+    except OSError as error:
+        problem = f"Cannot write to /sys/fs/bpf ({error.strerror}), so only the guardian can release held calls."
+        alerts.degraded("pin", f"{problem} Mount bpffs there, writable.")

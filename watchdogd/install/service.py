@@ -12,7 +12,7 @@ from typing import Any
 from watchdogd import NAME, __version__
 from watchdogd.config import DEFAULT_PATH, Config
 from watchdogd.errors import WatchdogError
-from watchdogd.install import places, release, settings, system
+from watchdogd.install import manuals, places, release, settings, system
 from watchdogd.install.changes import Changes
 from watchdogd.install.places import SERVICE
 from watchdogd.outputs.control import Request, ask
@@ -44,6 +44,7 @@ def install(config_file: Path | None, wanted: Config, observe: bool | None) -> d
             places.UNIT: release.shipped(SERVICE).read_bytes(),
             places.CATALOG: release.shipped(places.CATALOG.name).read_bytes(),
             places.FOLDERS: settings.folders_drop_in(config),
+            **manuals.files(),
         }
         if installed is None:
             files[DEFAULT_PATH] = text
@@ -108,7 +109,7 @@ def uninstall() -> bool:
             return False
         if places.UNIT.exists():
             system.run("stop the service", "systemctl", "disable", "--now", SERVICE)
-        for path in (places.UNIT, places.OBSERVE, places.FOLDERS, places.CATALOG):
+        for path in (places.UNIT, places.OBSERVE, places.FOLDERS, places.CATALOG, *manuals.PATHS):
             path.unlink(missing_ok=True)
         if places.COMMAND.is_symlink() and places.COMMAND.readlink().is_relative_to(places.HOME):
             places.COMMAND.unlink()

@@ -16,6 +16,7 @@ ATTACH_PERF_EVENT, ATTACH_UPROBE_MULTI = 41, 48
 
 _MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _OBJ_PIN, _OBJ_GET = range(8)
 _PROG_RUN, _RAW_TRACEPOINT_OPEN, _LOOKUP_BATCH, _LINK_CREATE = 10, 17, 24, 28
+_LOG_STATISTICS = 4
 
 
 def _bpf(command: int, attributes: bytes) -> int:
@@ -121,8 +122,14 @@ def open_pinned(path: str) -> int:
 
 def load_program(name: str, kind: int, code: bytes, attach_type: int = 0) -> int:
     licence = b"Dual MIT/GPL"
-    fields = (kind, len(code) // 8, address(code), address(licence), name.encode(), attach_type)
-    return _bpf(_PROG_LOAD, struct.pack("IIQQ24x16s4xI", *fields))
+    log = ctypes.create_string_buffer(1 << 16)  # at this level, the verifier's complaint and little else
+    program = (kind, len(code) // 8, address(code), address(licence))
+    fields = (*program, _LOG_STATISTICS, len(log), ctypes.addressof(log), name.encode(), attach_type)
+    try:
+        return _bpf(_PROG_LOAD, struct.pack("IIQQIIQ8x16s4xI", *fields))
+    except OSError as error:
+        complaint = log.value.decode(errors="replace").partition("verification time")[0].split("\n")[-3:]
+        raise OSError(error.errno, " ".join([f"{name}: {error.strerror}", *complaint]).strip()) from None
 
 
 def run_program(program: int, *words: int) -> None:

@@ -21,6 +21,8 @@ class Ledger:
     def __init__(self, loader: str = "auto", max_entries: int = 262144) -> None:
         if not proc.in_host_pid_namespace():
             raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
+        if b"[confidentiality]" in proc.read("/sys/kernel/security/lockdown"):
+            raise WatchdogError("kernel lockdown forbids the probes", "Boot with lockdown=integrity instead.")
         try:
             self.maps = layout.create_maps(max_entries)
             self._attach_type = uprobe_attach_type()
