@@ -33,11 +33,11 @@ def assert_protected(scene):
 )
 def test_a_bad_disk_costs_only_the_evidence(stage, fault, cause):
     guest = stage.guest
-    stage.use("none")
     host.run("mkfs.ext4", "-qF", "-m0", "-e", "remount-ro", guest.share / "small.img", "8M")
-    guest.run(f"cat /mnt/share/small.img > /dev/vdb && sync && mount -t ext4 /dev/vdb {STATE}")
-    stage.use(OURS)
     try:
+        stage.use("none")
+        guest.run(f"swapoff -a && cat /mnt/share/small.img > /dev/vdb && sync && mount -t ext4 /dev/vdb {STATE}")
+        stage.use(OURS)
         with stage.scene() as scene:
             guest.run(fault)
             assert_protected(scene)
@@ -45,7 +45,7 @@ def test_a_bad_disk_costs_only_the_evidence(stage, fault, cause):
             assert "No evidence was stored" in scene.journal()
             scene.assert_unharmed()
     finally:
-        guest.run(f"fsfreeze -u {STATE}; systemctl stop {OURS}; umount {STATE}")
+        guest.run(f"fsfreeze -u {STATE}; systemctl stop {OURS}; umount {STATE}", check=False)
         stage.use(OURS)
 
 
