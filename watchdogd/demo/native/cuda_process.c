@@ -25,7 +25,12 @@ static void disown(void)
     unlock();
 }
 
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock, unlock, disown); }
+/* Not pthread_atfork(): zig links no finaliser, so its handlers would outlive a dlclose() and crash the next fork. */
+int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *owner);
+void __cxa_finalize(void *owner);
+
+__attribute__((constructor)) static void watch_forks(void) { __register_atfork(lock, unlock, disown, &mutex); }
+__attribute__((destructor)) static void forget_forks(void) { __cxa_finalize(&mutex); }
 
 static bool names_device(const char *name, size_t length, unsigned device)
 {
