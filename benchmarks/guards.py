@@ -81,7 +81,7 @@ def describe(name: str, cell: Cell) -> str:
     elif not cell["job_lives"]:
         fate = "killed"
     else:
-        fate = {"done": "children killed", "stuck": "stuck"}.get(cell["outcome"], "gets an error")
+        fate = {"done": "children killed", "stuck": "still growing"}.get(cell["outcome"], "gets an error")
     losses = [f"**{victim} killed**" for victim in cell["bystanders_killed"]]
     return ", ".join([fate, *losses, *[f"**host {cell['host']}**"] * (cell["host"] != "responsive")])
 
