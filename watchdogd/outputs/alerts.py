@@ -50,6 +50,7 @@ class Alerts(logging.Handler):
         self._writer = Workers(loop, "alerts", backlog=1024)
         self._sent: dict[Hashable, tuple[float, int]] = {}
         self._dropped = 0
+        self._pruned_at = 0.0
         self._to_journal: Callable[..., None] | None = None
         self.missing: dict[str, str] = {}
         if _stderr_is_the_journal() if journal is None else journal:
@@ -95,8 +96,9 @@ class Alerts(logging.Handler):
         if now - last < REPEAT_AFTER_S:
             self._sent[key] = (last, skipped + 1)
             return None
-        if len(self._sent) > 1024:
-            self._sent = {k: sent for k, sent in list(self._sent.items()) if now - sent[0] < REPEAT_AFTER_S}
+        if now - self._pruned_at > REPEAT_AFTER_S:  # a key can keep a whole incident alive
+            self._pruned_at = now
+            self._sent = {k: sent for k, sent in list(self._sent.items()) if now - sent[0] < 2 * REPEAT_AFTER_S}
         self._sent[key] = (now, 0)
         return skipped
 

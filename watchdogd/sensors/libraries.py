@@ -84,10 +84,8 @@ class Libraries:
         """A probe pins its file, and with it a removed container's layer. Slow, so not for the loop."""
         now = time.monotonic()
         for identity, library in list(self._known.items()):
-            if library.uid is None:
-                continue
             library.users = {pid for pid in list(library.users) if os.path.exists(f"/proc/{pid}")}
-            if library.users:
+            if library.users or library.uid is None:
                 library.used_at = now
             elif now - library.used_at > _UNUSED_FOR_S:
                 del self._known[identity]
