@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from watchdogd import ARCH_DIR, BUILT_DIR
 from watchdogd.kernel import bpf
+from watchdogd.kernel.bytecode import with_explicit_jumps
 from watchdogd.kernel.libc import MACHINE
 
 PROGRAMS = {
@@ -91,7 +92,9 @@ def load_with_bcc(maps: Mapping[str, bpf.Map], attach_type: int) -> dict[str, in
         raise OSError(next((line for line in lines if "error" in line.lower()), lines[-1]))
     code = json.loads(result.stdout)
     return {
-        name: bpf.load_program(name, kind, bytes.fromhex(code[name]), attach_type if kind == bpf.KPROBE else 0)
+        name: bpf.load_program(
+            name, kind, with_explicit_jumps(bytes.fromhex(code[name])), attach_type if kind == bpf.KPROBE else 0
+        )
         for name, kind in PROGRAMS.items()
     }
 
