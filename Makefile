@@ -2,6 +2,7 @@ VENV := .venv
 PYTHON ?= python3
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+PYTEST = $(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest
 NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/*) scripts/build_native.py
 REAL_CUDA := .cache/cuda
 
@@ -12,7 +13,12 @@ demo: $(VENV)/.product
 	@$(SUDO) $(BIN)/gpu-watchdogd demo
 
 test: $(VENV)/.tests
-	$(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest $(ARGS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) -m alone
+	$(PYTEST) -m 'not alone' --numprocesses=2 --dist=loadfile
+endif
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -20,7 +26,7 @@ lint: $(VENV)/.tests
 	$(BIN)/mypy
 
 stress: $(VENV)/.tests
-	$(SUDO) env GPU_WATCHDOGD_FULL=1 $(BIN)/pytest -s tests/live/test_stress.py
+	$(SUDO) env GPU_WATCHDOGD_FULL=1 $(BIN)/pytest -s tests/live/test_stress.py tests/live/test_orphan_rounds.py
 
 # Offline, with whichever Python has torch for CUDA.
 test-gpu:
@@ -46,7 +52,7 @@ $(VENV)/.product: pyproject.toml $(NATIVE)
 	@touch $@
 
 $(VENV)/.tests: $(VENV)/.product
-	@scripts/system-packages gcc libc6-dev git pkg-config python3-dev libsystemd-dev systemd util-linux procps zstd
+	@scripts/system-packages gcc libc6-dev git pkg-config python3-dev libsystemd-dev systemd util-linux procps zstd groff-base
 	$(BIN)/pip install --quiet --editable '.[dev,systemd]' torch==2.13.0 numpy
 	-$(BIN)/python scripts/fetch_libcuda.py $(REAL_CUDA)
 	-scripts/fetch-prometheus .cache/prometheus

@@ -6,12 +6,15 @@ import signal
 import sys
 
 import psutil
+import pytest
 
 from tests.boards import make_tegra, nvmap_table, put
 from watchdogd.sensors.nvmap import TABLE
 from watchdogd.units import GIB, MIB
 
 NO_PROBES = '[probes]\nloader = "none"'
+
+pytestmark = pytest.mark.alone
 
 
 def doctor(rig, *flags):

@@ -211,6 +211,7 @@ def test_without_return_probes_nvml_gives_the_sizes_and_the_gate_still_refuses(r
     assert kinds(rig, worker) == {}
 
 
+@pytest.mark.alone
 def test_real_pages_that_no_rss_shows_are_explained(rig):
     rig.simulate(total=None, backing="ram", context_overhead=16 * MIB)
     rig.start("--memory-model=unified")

@@ -18,7 +18,7 @@ ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 ELF_BPF = 247
 
 # zig first builds its own C libraries, which takes minutes on a small machine.
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.alone]
 
 
 def run(*command, **options):

@@ -243,9 +243,7 @@ def test_survives_bad_messages_and_a_channel_that_closes(worker, peer):
 
 def test_descriptors_that_the_worker_closed_and_reused_are_left_alone(worker, daemon, peer):
     victim = worker.folder / "application.log"
-    worker.run(
-        f"os.closerange(3, 64); fds = [os.open({str(victim)!r}, os.O_CREAT | os.O_RDWR) for _ in range(9)]"
-    )
+    worker.run(f"os.closerange(3, 64); fds = [os.open({str(victim)!r}, os.O_CREAT | os.O_RDWR) for _ in range(9)]")
     again = daemon.accept()
     again.welcome()
     again.dump()

@@ -14,7 +14,7 @@ FULL = bool(os.environ.get("GPU_WATCHDOGD_FULL"))
 PROCESSES = THREADS = 8
 RUNS_ON_WITHIN_S = 5
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.alone]
 
 
 def crowd(rig, model="gb10"):

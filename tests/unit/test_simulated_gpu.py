@@ -330,6 +330,7 @@ def test_nvml_gives_host_pids_for_an_unprivileged_worker_in_its_own_namespaces(g
     assert (taken(gpu), listed()) == (GIB, {worker.pid: GIB})
 
 
+@pytest.mark.alone
 def test_ram_backing_is_capped_across_simulations_and_unseen_by_rss(simulate, start):
     first = start(simulate(backing="ram"), "cuda.alloc(64 << 20); cuda.free(cuda.alloc(64 << 20))")
     second = start(simulate(backing="ram"), "cuda.alloc(400 * 10**9)")
