@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 
+import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
@@ -266,3 +267,15 @@ def test_a_second_daemon_is_turned_away(rig):
     second = rig.cli("run", f"--only-under={os.getpid()}")
     assert second.returncode == 1 and "another gpu-watchdogd is using" in second.stderr
     assert is_guarding(rig)
+
+
+def test_nvml_lets_go_of_the_driver_when_no_process_is_left(rig):
+    worker = rig.worker()
+    helper = psutil.Process(rig.start()["helpers"]["nvml"])
+
+    def holds_the_driver():
+        return any(file.path.startswith(str(rig.gpu.dev_root)) for file in helper.open_files())
+
+    assert holds_the_driver()
+    worker.process.kill()
+    wait_for(lambda: not holds_the_driver())

@@ -49,7 +49,9 @@ class Devices:
 
     def poll(self, now: float, busy: bool) -> None:
         processes = self._tracker.gpu_processes
-        calm_s = _CALM_S if processes or not self._ledger else _IDLE_S
+        # The helper lets go of the driver only once it has seen that no process is left.
+        in_use = processes or any(device.processes for device in self.nvml.reading.devices)
+        calm_s = _CALM_S if in_use or not self._ledger else _IDLE_S
         if self._nvmap and self._by_nvmap:
             self.nvml.ask_if_older(now, _IDLE_S)
             asked = self._nvmap.ask_if_older(now, _NVMAP_BUSY_S if busy else calm_s)
