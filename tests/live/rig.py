@@ -67,6 +67,7 @@ class Worker:
     def start(self, source):
         """Begin a snippet. Returns the file that it runs from."""
         path = self._rig.write(f"snippet{next(self._rig.numbers)}.py", source)
+        assert self.alive, f"the worker ended with {self.process.returncode}\n{self._rig.log}"
         self.process.stdin.write(json.dumps(str(path)).encode() + b"\n")
         return path
 

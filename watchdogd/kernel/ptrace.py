@@ -19,6 +19,7 @@ _X86 = MACHINE == "x86_64"
 _COUNT, _RESULT, _IP, _SP = (27, 10, 16, 19) if _X86 else (34, 0, 32, 31)
 _X86_THREAD_POINTER, _ARM_LINK, _ARM_STATE, _ARM_BRANCH_TYPE = 21, 30, 33, 3 << 10
 _LONGEST_INSTRUCTION = 15
+_LONGEST_JUMP = 1 << 27
 
 
 def request(what: int, tid: int, data: int = 0) -> bool:
@@ -70,7 +71,8 @@ class Registers:
         ip, sp = self._words[_IP], self._words[_SP]
         if 0 < ip - hold.ip <= (_LONGEST_INSTRUCTION if _X86 else 4):
             return bool(sp <= hold.sp)
-        return bool(sp == hold.sp and ip != self._return_address(hold))
+        # Not in the return probe's trampoline, which has this sp too.
+        return bool(sp == hold.sp and abs(ip - hold.ip) < _LONGEST_JUMP and ip != self._return_address(hold))
 
     def return_now(self, hold: Hold, result: int) -> None:
         """One write, so that a tracer killed at any moment leaves the call either whole or refused."""
