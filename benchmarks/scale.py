@@ -24,7 +24,7 @@ def _timed_ms(action: object, count: int) -> float:
 
 
 def _daemon_under(processes: int) -> dict[str, float]:
-    with bench_rig(total=None) as rig:
+    with bench_rig() as rig:
         rig.start()
         for _ in range(processes):
             native_worker(rig, 1000)

@@ -93,6 +93,9 @@ def test_growth_is_summed_across_a_restart_of_the_daemon():
 def test_a_record_that_ends_long_before_the_journal_does_not_clear_memory():
     assert judge_ending([sample(0)], outlived_s=3600).name == "unknown"
     assert judge_ending(leak(0), outlived_s=3600).name == "exhausted"
+    series = leak(0)
+    recovered = judge_ending([*series, sample(series[-1].uptime_s + 1, 100 * GIB)], outlived_s=3600)
+    assert (recovered.name, recovered.job) == ("unknown", None)
 
 
 def danger_over(available_gib, seconds, in_flight=0, stall_share=0.0):

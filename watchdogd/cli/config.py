@@ -45,4 +45,4 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.json:
         return print_json(values)
     rows = ((key, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for key, v in values.items())
-    return print_table(("KEY", "*VALUE"), rows)
+    return print_table(("KEY", "VALUE"), rows)

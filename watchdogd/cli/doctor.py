@@ -1,13 +1,15 @@
 import argparse
 import collections
 import shutil
+import sys
 import textwrap
 
 import msgspec
+from rich.console import Console
 from rich.text import Text
 
 from watchdogd.cli.options import add_json, typed
-from watchdogd.cli.render import console, print_json
+from watchdogd.cli.render import print_json
 from watchdogd.config import Config, values
 from watchdogd.doctor.findings import Finding
 from watchdogd.text import printable
@@ -59,6 +61,6 @@ def _show(name: str, finding: Finding) -> None:
         for line in textwrap.wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
     ]
     body = f"\n{' ' * _INDENT}".join(lines)
-    console().print(
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(
         Text.assemble((f"{finding.status:<6}", _STYLES[finding.status]), f"{name:<11}{body}"), soft_wrap=True
     )

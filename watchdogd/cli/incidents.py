@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.json:
         print_json([as_json(config.state_dir, incident) for incident in found])
     elif found:
-        print_table((">ID", "TIME", "KIND", ">PID", "NAME", "*LINE"), map(_row, found))
+        print_table((">ID", "TIME", "KIND", ">PID", "NAME", "LINE"), map(_row, found))
     else:
         print(f"No incidents that this user may read in {config.state_dir}.", file=sys.stderr)
 

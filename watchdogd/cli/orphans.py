@@ -70,7 +70,7 @@ def _entry(orphan: Orphan, found: survey.Survey, config: Config) -> dict[str, An
 
 
 def _print(entries: list[dict[str, Any]]) -> None:
-    print_table((">PID", "NAME", ">GPU", ">AGE", "STARTED BY", "*WHY"), map(_row, entries))
+    print_table((">PID", "NAME", ">GPU", ">AGE", "STARTED BY", "WHY"), map(_row, entries))
 
 
 def _row(entry: dict[str, Any]) -> tuple[object, ...]:

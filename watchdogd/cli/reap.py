@@ -85,7 +85,7 @@ def _print(report: Report, everything: bool) -> None:
         print(printable(f"{gpu.label}: {_amount(gpu.before_bytes, gpu)} in use{after}"))
     if report.processes:
         print()
-        print_table((">PID", "NAME", "USER", "ROLE", ">GPU", "*OUTCOME"), map(_row, report.processes))
+        print_table((">PID", "NAME", "USER", "ROLE", ">GPU", "OUTCOME"), map(_row, report.processes))
     print()
     if not report.clean:
         for gpu in report.gpus:

@@ -5,9 +5,6 @@ import sys
 from collections.abc import Iterable, Sequence
 
 import msgspec
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from watchdogd.text import printable
 from watchdogd.units import format_size
@@ -18,29 +15,14 @@ def print_json(value: object) -> None:
     sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)) + b"\n")
 
 
-def console() -> Console:
-    """Markup is off, since most of what is printed was written by other processes."""
-    width = None if sys.stdout.isatty() else 1000
-    return Console(markup=False, emoji=False, highlight=False, width=width)
-
-
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A column whose name starts with > is aligned right, and with * is the one that gives way."""
-    result = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    for name in columns:
-        gives_way = name.startswith("*")
-        justify = "right" if name.startswith(">") else "left"
-        result.add_column(name.lstrip(">*"), justify=justify, no_wrap=not gives_way, overflow="fold")  # type: ignore[arg-type]
-    for row in rows:
-        result.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
-    return result
-
-
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    screen = console()
-    with screen.capture() as captured:
-        screen.print(table(columns, rows))
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    """A column whose name starts with > is aligned right. Not rich's: loading it would double `status`'s time."""
+    lines = [[name.lstrip(">") for name in columns]]
+    lines += [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(columns, line, widths, strict=True)
+        print("  ".join(c.rjust(w) if name.startswith(">") else c.ljust(w) for name, c, w in cells).rstrip())
 
 
 def clock(timestamp: float) -> str:

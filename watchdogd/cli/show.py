@@ -52,10 +52,10 @@ def print_incident(state_dir: Path, incident: Incident) -> None:
         print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(parts))
         print()
     if sites := call_sites(folder)[:10]:
-        print_table((">HOLDS", "*CALL SITE"), ((format_size(s.bytes or 0), f"{s}  {s.source}") for s in sites))
+        print_table((">HOLDS", "CALL SITE"), ((format_size(s.bytes or 0), f"{s}  {s.source}") for s in sites))
         print()
     if incident.artefacts:
         rows = ((a.name, a.state, a.reason or format_size(a.bytes)) for a in incident.artefacts)
-        print_table(("ARTEFACT", "STATE", "*"), rows)
+        print_table(("ARTEFACT", "STATE", ""), rows)
     for name, text in text_artefacts(folder, incident).items():
         print(f"\n{name}:\n{text.rstrip()}")

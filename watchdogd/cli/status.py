@@ -20,7 +20,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(status["host"]["breakdown"]))
     print()
     if status["processes"]:
-        print_table((">PID", "NAME", "USER", ">JOB", ">GPU", ">GROWTH", "*UNIT"), map(_row, status["processes"]))
+        print_table((">PID", "NAME", "USER", ">JOB", ">GPU", ">GROWTH", "UNIT"), map(_row, status["processes"]))
     else:
         print("No process is using a GPU.")
     if notes := [note for process in status["processes"] for note in _notes(process)] + _other_notes(status):

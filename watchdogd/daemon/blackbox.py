@@ -69,7 +69,7 @@ class BlackBox:
         elif self._recording and (occasion or self._in_danger > was_in_danger or self._is_due(now)):
             self._record(now, "reset" if occasion == "reset" else "")
         if occasion:
-            self._last_dump.take(now, occasion)
+            self._last_dump.take(now, occasion, watchdog)
         return max(0, self._sampled_at + DANGER_EVERY_S - now) if self._in_danger and self._recording else CALM_PAUSE_S
 
     def large_call(self, call: Hold) -> None:

@@ -123,7 +123,8 @@ class Cases:
             deadline = (time.monotonic() if patient else now) + allowed_s
             return self._collect(case, collection, targets, depth, deadline)
 
-        workers = self._requested if kind == "snapshot" else self._urgent if depth == Depth.OUTSIDE else self._routine
+        requested = kind == "snapshot" and deadline_s is None
+        workers = self._requested if requested else self._urgent if depth == Depth.OUTSIDE else self._routine
         if not workers.submit(work, lambda result: self._collected(case, *result)):
             context.loop.post(lambda: self._collected(case, [], "too many incidents at once"))
         if not patient:

@@ -39,7 +39,7 @@ class LastDump:
         seen_at, self._seen_at[occasion] = self._seen_at[occasion], now
         return occasion if now - seen_at > _EPISODE_ENDS_S else ""
 
-    def take(self, now: float, occasion: str) -> None:
+    def take(self, now: float, occasion: str, watchdog: Watchdog | None) -> None:
         context = self._context
         why = "the hardware watchdog is about to reset the host" if occasion == "reset" else "the host is stalling"
         if occasion == "reset":
@@ -55,7 +55,12 @@ class LastDump:
             process = job.growers(now - RECENT_S)[0]
             depth = Depth.STACKS if context.acting else Depth.OUTSIDE
             summary = f"Last dump of {process.label}, since {why}."
-            self._cases.conclude(self._cases.open("snapshot", process, summary, {"last_dump": True}, depth=depth), "")
+            left_s = watchdog.left_s if watchdog and occasion == "reset" else None
+            deadline_s = min(self._cases.dump_deadline_s, math.inf if left_s is None else max(0.5, left_s / 2))
+            case = self._cases.open(
+                "snapshot", process, summary, {"last_dump": True}, depth=depth, deadline_s=deadline_s
+            )
+            self._cases.conclude(case, "")
 
     def _stalls(self, now: float) -> bool:
         """A short timeout would pass before a stall has lasted long enough to act on."""

@@ -32,6 +32,8 @@ class Vitals:
             if dog and dog.folder:
                 # Someone may arm it, or another, at any time.
                 dog = self.watchdog = watchdog.read(dog.folder) if dog.armed else watchdog.from_sysfs(self._sys_root)
+            elif not dog:
+                dog = self.watchdog = watchdog.from_sysfs(self._sys_root)  # its module may be loaded later
             if (state := dog and (dog.armed, dog.timeout_s, dog.reset_is_near)) != known:
                 known = state
                 self._loop.post(self._changed)

@@ -17,6 +17,7 @@ from watchdogd.evidence.shim_dump import STACKS
 from watchdogd.evidence.store import Store
 from watchdogd.policy.verdict import Verdict, judge_ending
 from watchdogd.sensors import kernel_log
+from watchdogd.units import format_duration
 
 LAST_MINUTES = f"last-minutes.v{samples.FORMAT_VERSION}"
 KERNEL_LOG = "kernel-log.txt"
@@ -87,6 +88,8 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
     if found := _last_stack(state_dir, last, verdict):
         source, files[STACKS] = found
         incident.line = source.line if culprit else None
+        if incident.line and last.time - source.time > SPAN_S:
+            incident.summary += f" Its last stack is from {format_duration(last.time - source.time)} before the end."
         incident.details |= {"stack_incident": source.id, "stack_pid": source.pid, "stack_time": source.time}
     else:
         incident.artefacts.append(Artefact(STACKS, "missing", reason="none was taken before the end"))

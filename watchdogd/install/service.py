@@ -50,7 +50,14 @@ def install(config_file: Path | None, wanted: Config, observe: bool | None) -> d
             files[DEFAULT_PATH] = text
         if observe is not None:
             files[places.OBSERVE] = settings.OBSERVING if observe else None
-        for path in (places.PYTHON, places.RELEASES, places.COMMAND.parent, DEFAULT_PATH):
+        for path in (
+            places.PYTHON,
+            places.RELEASES,
+            places.COMMAND.parent,
+            DEFAULT_PATH,
+            config.state_dir,
+            config.runtime_dir,
+        ):
             system.require_root_only(path)
         system.provide_packages()
 

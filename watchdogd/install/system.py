@@ -32,7 +32,8 @@ def say(message: str) -> None:
 def attempt(*command: str | Path) -> tuple[bool, str]:
     """Whether it succeeded, and its output. pip's and apt's own settings, proxies included, pass through."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "LD_"))}
-    env |= {"PATH": _PATH, "DEBIAN_FRONTEND": "noninteractive"}
+    # Ubuntu's needrestart would restart the very servers that we are to protect.
+    env |= {"PATH": _PATH, "DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
     try:
         result = subprocess.run(
             command, env=env, cwd="/", stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -54,9 +55,9 @@ def run(goal: str, *command: str | Path, remedy: str = "") -> None:
 def require_root_only(path: Path) -> None:
     """Whoever can change what the service runs is root."""
     for part in {path, *path.parents, path.resolve(), *path.resolve().parents}:
-        if part.exists() and ((status := part.stat()).st_uid or status.st_mode & 0o002):
+        if part.exists() and ((status := part.stat()).st_uid or status.st_mode & (0o022 if status.st_gid else 0o002)):
             problem = f"{part} can be changed by users other than root, and the service would depend on it"
-            raise WatchdogError(problem, f"Run `chown root {part}` and `chmod o-w {part}`.")
+            raise WatchdogError(problem, f"Run `chown root {part}` and `chmod go-w {part}`.")
 
 
 def provide_packages() -> None:

@@ -43,8 +43,8 @@ def judge_ending(samples: Sequence[Sample], outlived_s: float = 0) -> Verdict:
         text += f" {blame}"
     if outlived_s > _BLIND_AFTER_S:
         gap = f"The journal goes on for {format_duration(outlived_s)} after the last record."
-        if name in ("fine", "low"):
-            name = "unknown"
+        if name in ("fine", "low") or (name == "exhausted" and not _is_short(last)):
+            name, job, process = "unknown", None, None
             text = f"The end was not recorded. {gap} {format_size(last.available_bytes)} was available then."
         else:
             text += f" {gap}"
