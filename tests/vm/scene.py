@@ -69,7 +69,7 @@ class Job:
         except GuestTimeout:
             return "stuck"
         except GuestError:
-            if (self.process.status or 0) > 128:
+            if not 0 <= (self.process.status or 0) <= 128:  # a guard may kill its shell too
                 return "killed"
             raise
 
