@@ -98,7 +98,7 @@ def test_uninstall_keeps_the_evidence_and_a_fresh_install_owes_nothing_to_its_us
         guest.run(f"rm -r {USER_COPY} && systemctl restart {OURS}")
         assert guest.run(f"find {places.HOME} ! -user root -o ! -type l -perm /022").stdout == ""
         assert "# Refuse allocations" in guest.run(f"cat {CONFIG}").stdout
-        assert all(OURS in guest.run(f"{AS_WORKER} cat {path}").stdout for path in manuals.PATHS)
+        assert all("watchdogd" in guest.run(f"{AS_WORKER} cat {path}").stdout for path in manuals.PATHS)
         manual = guest.run(f"systemctl show -P Documentation {OURS}").stdout.strip().removeprefix("file://")
         assert OURS in guest.run(f"{AS_WORKER} cat {manual}").stdout
         assert scene.start("one_call").outcome() == "error 2"
