@@ -59,7 +59,9 @@ def test_streams_descriptors_environment_and_status_pass_through(rig):
             env={"OWN": "kept"},
             prefix=["env", "-u", "LC_CTYPE", "-u", "LC_ALL", "--default-signal", "--ignore-signal=HUP", "LANG=C"],
         )
-    assert (status, output.split()) == (42, ["typed", "SigBlk:", "0" * 16, "SigIgn:", "0" * 15 + "1"])
+    typed, _, blocked, _, ignored = output.split()
+    glibcs_own = 0b11 << 31  # signals 32 and 33 arrive ignored below make, and no program can reset them
+    assert (status, typed, int(blocked, 16), int(ignored, 16) & ~glibcs_own) == (42, "typed", 0, 1 << signal.SIGHUP - 1)
     assert os.read(reader, 100) == b"--limit kept unset\n"
     assert messages.count("\n") == 1 and "no daemon is running" in messages
     os.close(reader), os.close(writer)
