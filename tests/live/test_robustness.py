@@ -224,6 +224,23 @@ def test_one_users_floods_leave_the_daemon_to_the_others(rig):
     assert all(rig.process(hammer.pid)["gpu_bytes"] == 0 for hammer in hammers)
 
 
+def test_subordinate_uids_share_their_holders_limits(rig):
+    (etc := rig.simulate().proc_root.parent / "etc").mkdir()
+    (etc / "subuid").write_text(f"{BOB}:200000:65536\n")
+    rig.start(config="incidents.max_count = 4")
+    alice = user(rig, ALICE)
+    own = {alice.run(f"request('snapshot', {alice.pid})")["id"] for _ in range(2)}
+    for uid in range(200000, 200005):
+        other = user(rig, uid)
+        assert "id" in other.run(f"request('snapshot', {other.pid})")
+    assert own < {incident.id for incident in rig.incidents()} and len(rig.incidents()) == 4
+
+    bob = user(rig, BOB)
+    crowd = f"silent = [connect('control.sock') for _ in range({control.MAX_CLIENTS_PER_USER})]"
+    wait_for(lambda: other.run(crowd) or "too many requests" in bob.run("request('status')"))
+    assert "processes" in alice.run("request('status')")
+
+
 @pytest.mark.parametrize("helper", ["guardian", "tracer", "nvml"])
 def test_a_dead_helper_is_replaced(rig, helper):
     rig.worker()

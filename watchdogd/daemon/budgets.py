@@ -17,7 +17,7 @@ _MAX_PASSES = 8
 @dataclass
 class _Budget:
     owner: proc.Stat
-    uid: int
+    share: int
     limit_bytes: int
     outer: int  # the budget that the owner was already under, which goes on counting
 
@@ -38,10 +38,11 @@ class Budgets:
         if not context.signaller.scope.contains(client.pid):
             return client.refuse("this process is outside the daemon's --only-under scope.")
         if not any(budget.owner.pid == client.pid for budget in self._budgets.values()):
-            if client.uid and sum(b.uid == client.uid for b in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
+            share = context.subuids.share_of(client.uid)
+            if share and sum(b.share == share for b in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
                 return client.refuse(f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once.")
             number, outer = next(self._numbers), ledger.member(client.pid)[1]
-            self._budgets[number] = _Budget(owner.stat, client.uid, request.size, outer)
+            self._budgets[number] = _Budget(owner.stat, share, request.size, outer)
             # A process that forks before it is marked hands down its old budget, so look again.
             for _ in range(_MAX_PASSES):
                 if not self._cover(owner, number, outer):

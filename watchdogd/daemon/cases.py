@@ -58,7 +58,8 @@ class Cases:
     def __init__(self, context: Context) -> None:
         self._context = context
         config, loop = context.config, context.loop
-        self.store = Store(config.state_dir, config.max_incidents, config.max_incident_size.of(context.host.total))
+        max_bytes = config.max_incident_size.of(context.host.total)
+        self.store = Store(config.state_dir, config.max_incidents, max_bytes, context.subuids.share_of)
         # Apart, so that dumps that users ask for cannot delay a warning's, nor those the stack of a held job.
         self._urgent = Workers(loop, "evidence", threads=3, backlog=32)
         self._routine = Workers(loop, "dumps", threads=2)

@@ -87,13 +87,15 @@ class Commands:
         self._snapshots = {p: entry for p, entry in self._snapshots.items() if not entry[0].filed.done}
         if process in self._snapshots:
             return self._snapshots[process][0]
+        share = context.subuids.share_of(uid)
+        taken = sum(asker == share for _, asker in self._snapshots.values())
         # Two at a time leaves a thread free for everyone else.
-        if uid and (sum(asker == uid for _, asker in self._snapshots.values()) >= 2 or not self._throttle.allows(uid)):
+        if uid and (taken >= 2 or not self._throttle.allows(share)):
             return None
         context.tracker.watch(process.pid, 10)
         context.tracker.update(time.monotonic(), context.limits.unified)
         summary = f"Snapshot {occasion}: {process.label} holds {format_size(process.gpu_bytes)} of GPU memory."
         case = self._cases.open("snapshot", process, summary, patient=patient)
         self._cases.conclude(case, "", key=process)
-        self._snapshots[process] = (case, uid)
+        self._snapshots[process] = (case, share)
         return case

@@ -17,6 +17,7 @@ from watchdogd.policy.selectors import is_protected
 from watchdogd.policy.thresholds import Thresholds
 from watchdogd.sensors.host import Host
 from watchdogd.sensors.ledger import Ledger
+from watchdogd.sensors.subuids import Subuids
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Context:
     judge: Judge
     signaller: Signaller
     freezer: Freezer
+    subuids: Subuids
     idle_unnamed: int | None = None  # unexplained memory with the driver's pools empty, if it keeps pools
     paused_until: float | None = None
 

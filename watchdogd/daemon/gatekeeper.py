@@ -136,7 +136,7 @@ class Gatekeeper:
         process = context.tracker.enrol(pid)
         if not process:
             self._answer(pid, round_)
-        elif not process.uid or self._throttle.allows(process.uid):
+        elif not process.uid or self._throttle.allows(context.subuids.share_of(process.uid)):
             self._look(process, round_)
         else:
             context.loop.later(_DELAY_S, lambda: self._look(process, round_))

@@ -13,12 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from watchdogd import __version__
 from watchdogd.actions import release
 from watchdogd.actions.freezer import Freezer
 from watchdogd.actions.signals import Signaller
 from watchdogd.config import Config
-from watchdogd.daemon import reports, startup, upkeep
+from watchdogd.daemon import startup, upkeep
 from watchdogd.daemon.blackbox import BlackBox
 from watchdogd.daemon.cases import Cases
 from watchdogd.daemon.census import Census
@@ -34,6 +33,7 @@ from watchdogd.daemon.pauses import Pauses
 from watchdogd.daemon.reaper import Reaper
 from watchdogd.daemon.reclaimer import Reclaimer
 from watchdogd.daemon.reload import Reloader
+from watchdogd.daemon.status import Status
 from watchdogd.daemon.tracker import Tracker
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel.layout import Event
@@ -50,6 +50,7 @@ from watchdogd.policy.thresholds import Thresholds
 from watchdogd.sensors.host import Host
 from watchdogd.sensors.libraries import Libraries
 from watchdogd.sensors.scope import Scope
+from watchdogd.sensors.subuids import Subuids
 
 # However the probes and helpers clamour, passes take at most about a third of a core.
 _REST_PER_WORK = 2.0
@@ -87,6 +88,7 @@ class Daemon:
         roles = Roles(config.launchers, config.workers, config.only_under, scope.root_forked)
         tracker = Tracker(loop, ledger, roles, self.wake)
         devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
+        subuids = Subuids(config.proc_root)
         self.context = context = Context(
             config=config,
             loop=loop,
@@ -99,12 +101,14 @@ class Daemon:
             shims=Shims(
                 self._clients,
                 config.runtime_dir,
+                subuids.share_of,
                 self._on_main(self._registered),
                 self._on_main(self._signalled),
             ),
             judge=Judge(Thresholds.of(config, host.total, devices.unified)),
             signaller=signaller,
             freezer=Freezer(signaller, config.runtime_dir),
+            subuids=subuids,
         )
         self.cases = Cases(context)
         self.reaper = Reaper(context, self.cases)
@@ -124,12 +128,17 @@ class Daemon:
             self.commands.handlers["limit"] = self.gate.budgets.handle
         # Another proc root is another host, whose memory the processes outside the scope do not use.
         follows = (lambda _: True) if config.proc_root == Path("/proc") else scope.contains
-        self._libraries = Libraries(loop, ledger, config.libcuda, follows) if ledger else None
-        self._listeners = control.serve(self._clients, config.runtime_dir, self._on_main(self._request))
+        self._libraries = Libraries(loop, ledger, config.libcuda, follows, subuids.share_of) if ledger else None
+        self._listeners = control.serve(
+            self._clients, config.runtime_dir, subuids.share_of, self._on_main(self._request)
+        )
         self._upkeep = upkeep.Upkeep(context, self.reclaimer, self._libraries)
         self._reloader = Reloader(context, load_config, self.reconfigure)
         self._exporter = Exporter(context, self._clients, self.commands.recent_status)
         Hook(context, self.cases)
+        self._status = Status(
+            context, self.cases, self.reaper, self._pauses, self._black_box, self._guardian, self.gate, self._libraries
+        )
         self._ready = False
         self._started_at = time.monotonic()
         self._next: Timer | None = None
@@ -236,44 +245,7 @@ class Daemon:
 
     def status(self) -> dict[str, Any]:
         self.tick()
-        context, gate, now = self.context, self.gate, time.monotonic()
-        tracker, ledger = context.tracker, context.ledger
-        shown = [p for p in tracker.members if p.gpu or context.shims.link(p.stat)]
-        return {
-            "version": __version__,
-            "pid": os.getpid(),
-            "time": time.time(),
-            "started": round(time.time() - (now - self._started_at)),
-            "dry_run": context.config.dry_run,
-            **self._pauses.report(now),
-            "recorder": self._black_box.report(),
-            "host": reports.host_report(context, now),
-            "processes": [reports.process_report(context, p, now) for p in sorted(shown, key=lambda p: -p.gpu_bytes)],
-            "jobs": [
-                reports.job_report(context, job, now) for job in sorted(tracker.jobs, key=lambda j: -j.host_bytes)
-            ],
-            "nvml": reports.nvml_report(context, now),
-            "probes": {
-                "loader": ledger.loader if ledger else None,
-                "libraries": [library.path for library in self._libraries.attached] if self._libraries else [],
-                "lost": ledger.shared.lost if ledger else 0,
-            },
-            "gate": {
-                "armed": bool(gate and gate.armed),
-                "headroom_bytes": gate.meters.last_headroom if gate else None,
-                "held": gate.held if gate else 0,
-                "refused": gate.refusals.count if gate else 0,
-                "limits": gate.meters.report() if gate else [],
-            },
-            "helpers": {
-                "guardian": self._guardian.pid,
-                "tracer": gate.tracer.pid if gate else None,
-                "nvml": context.devices.nvml.helper_pid,
-            },
-            "orphans": sum(watch.orphan.certain for watch in self.reaper.watches.values()),
-            "incident_counts": dict(self.cases.counts),
-            "missing": dict(context.alerts.missing),
-        }
+        return self._status.report()
 
     def _schedule(self, delay_s: float, replace: bool = False) -> None:
         if self._next and not replace and self._next.when <= time.monotonic() + delay_s:

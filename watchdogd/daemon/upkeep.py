@@ -4,6 +4,7 @@ import time
 
 from watchdogd.daemon.context import Context
 from watchdogd.daemon.reclaimer import Reclaimer
+from watchdogd.loop import Workers
 from watchdogd.sensors import proc
 from watchdogd.sensors.libraries import Libraries
 
@@ -14,6 +15,7 @@ _SWEEP_EVERY_S = 2.0
 class Upkeep:
     def __init__(self, context: Context, reclaimer: Reclaimer, libraries: Libraries | None) -> None:
         self._context, self._reclaimer, self._libraries = context, reclaimer, libraries
+        self._directory = Workers(context.loop, "subuids", backlog=1)  # apart: a directory service can hang
         self._swept_at = 0.0
         self._tally = b""
 
@@ -46,5 +48,6 @@ class Upkeep:
             if context.ledger:
                 context.chores.submit(context.ledger.sweep_members)
         context.chores.submit(context.host.driver_has_pools, self._reclaimer.set_pools)
+        self._directory.submit(context.subuids.refresh)
         if self._libraries:
             context.chores.submit(self._libraries.retire_unused)

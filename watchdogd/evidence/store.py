@@ -14,6 +14,7 @@ import msgspec
 from watchdogd.errors import WatchdogError
 from watchdogd.evidence import incidents
 from watchdogd.evidence.incidents import RECORD, Incident
+from watchdogd.sensors.subuids import ShareOf
 
 _STAGING = ".new-"
 
@@ -51,9 +52,10 @@ def sync_folder(folder: Path) -> None:
 class Store:
     """Everything here but new_id() blocks on the disk."""
 
-    def __init__(self, state_dir: Path, max_count: int, max_bytes: int) -> None:
+    def __init__(self, state_dir: Path, max_count: int, max_bytes: int, share_of: ShareOf = lambda uid: uid) -> None:
         self.folder = incidents.incidents_dir(state_dir)
         self.max_count, self.max_bytes = max_count, max_bytes
+        self._share_of = share_of
         self._lock = threading.Lock()
         self._stored: dict[str, _Stored] = {}
         self._last_id = 0
@@ -120,10 +122,11 @@ class Store:
             too_large = sum(entry.size for entry in self._stored.values()) > self.max_bytes
             if not too_large and len(self._stored) <= self.max_count:
                 return
+            users = {name: self._share_of(entry.uid) for name, entry in self._stored.items()}
             shares: Counter[int] = Counter()
-            for entry in self._stored.values():
-                shares[entry.uid] += entry.size if too_large else 1
-            others = [(name, entry) for name, entry in self._stored.items() if name != keep]
-            name, _ = min(others, key=lambda pair: (-shares[pair[1].uid], not pair[1].routine, int(pair[0])))
+            for name, entry in self._stored.items():
+                shares[users[name]] += entry.size if too_large else 1
+            others = users.keys() - {keep}
+            name = min(others, key=lambda name: (-shares[users[name]], not self._stored[name].routine, int(name)))
             del self._stored[name]
             shutil.rmtree(self.folder / name, ignore_errors=True)

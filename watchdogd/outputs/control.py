@@ -17,6 +17,7 @@ from watchdogd import NAME
 from watchdogd.errors import WatchdogError
 from watchdogd.loop import Loop
 from watchdogd.outputs.sockets import Listener, short_path
+from watchdogd.sensors.subuids import ShareOf
 
 SOCKET = "control.sock"
 # A flood can fill the other socket's queue, which the kernel shares among all users.
@@ -122,25 +123,30 @@ class _Conversation:
 
     def _close(self) -> None:
         self._timer.cancel()
-        self._server.listener.drop(self._connection, self._client.uid)
+        self._server.listener.drop(self._connection)
 
 
 class Control:
     """Runs on the clients' loop, and calls `handle` there."""
 
-    def __init__(self, loop: Loop, path: Path, mode: int, handle: Callable[[Request, Client], None]) -> None:
+    def __init__(
+        self, loop: Loop, path: Path, mode: int, share_of: ShareOf, handle: Callable[[Request, Client], None]
+    ) -> None:
         self.loop, self.handle = loop, handle
         self.listener = Listener(
             loop,
             path,
             socket.SOCK_STREAM,
             MAX_CLIENTS_PER_USER,
+            share_of,
             lambda *peer: _Conversation(self, *peer),
             b'{"error":"too many requests from this user. Try again in a moment."}\n',
             mode,
         )
 
 
-def serve(loop: Loop, runtime_dir: Path, handle: Callable[[Request, Client], None]) -> list[Listener]:
+def serve(
+    loop: Loop, runtime_dir: Path, share_of: ShareOf, handle: Callable[[Request, Client], None]
+) -> list[Listener]:
     modes = {SOCKET: 0o666, ROOT_SOCKET: 0o600}
-    return [Control(loop, runtime_dir / name, mode, handle).listener for name, mode in modes.items()]
+    return [Control(loop, runtime_dir / name, mode, share_of, handle).listener for name, mode in modes.items()]

@@ -13,6 +13,7 @@ import msgspec
 from watchdogd.loop import Loop
 from watchdogd.outputs.sockets import CONTAINED_ROOT, Listener, Throttle
 from watchdogd.sensors import proc
+from watchdogd.sensors.subuids import ShareOf
 
 SOCKET = "shim.sock"
 MAX_PACKET = 4096
@@ -53,13 +54,17 @@ class Shims:
         self,
         loop: Loop,
         runtime_dir: Path,
+        share_of: ShareOf,
         registered: Callable[[Link], object],
         signalled: Callable[[Link], object],
     ) -> None:
         self._loop, self._registered, self._signalled = loop, registered, signalled
+        self._share_of = share_of
         self._links: dict[int, Link] = {}
         self._throttle = Throttle(per_s=MAX_SHIMS_PER_USER, burst=4 * MAX_SHIMS_PER_USER)
-        self.listener = Listener(loop, runtime_dir / SOCKET, socket.SOCK_SEQPACKET, MAX_SHIMS_PER_USER, self._accept)
+        self.listener = Listener(
+            loop, runtime_dir / SOCKET, socket.SOCK_SEQPACKET, MAX_SHIMS_PER_USER, share_of, self._accept
+        )
 
     def link(self, stat: proc.Stat) -> Link | None:
         link = self._links.get(stat.pid)
@@ -69,7 +74,7 @@ class Shims:
         # The PID is the kernel's word, not the worker's. The owner check catches one that has been reused.
         stat = proc.stat(pid)
         if not stat or (uid not in (0, CONTAINED_ROOT) and proc.owner(pid) != uid):
-            return self.listener.drop(connection, uid)
+            return self.listener.drop(connection)
         rescue = open(os.memfd_create("stacks", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)  # noqa: SIM115
         rescue.truncate(RESCUE_BYTES)
         fcntl.fcntl(rescue, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
@@ -81,7 +86,7 @@ class Shims:
     def _read(self, link: Link) -> None:
         try:
             packet = link.socket.recv(MAX_PACKET + 1)
-            if len(packet) > MAX_PACKET or (link.peer and not self._throttle.allows(link.peer)):
+            if len(packet) > MAX_PACKET or (link.peer and not self._throttle.allows(self._share_of(link.peer))):
                 raise ValueError
             self._handle(link, msgspec.json.decode(packet, type=Message))
         except BlockingIOError:
@@ -103,7 +108,7 @@ class Shims:
             self._signalled(link)
 
     def _drop(self, link: Link) -> None:
-        self.listener.drop(link.socket, link.peer)
+        self.listener.drop(link.socket)
         link.rescue_file.close()
         if self._links.get(link.stat.pid) is link:
             del self._links[link.stat.pid]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from watchdogd.loop import Loop
 from watchdogd.sensors import proc
+from watchdogd.sensors.subuids import ShareOf
 
 # Stands in for the uid of a container's root, who must not get the host's root's rights by a mount of our folder.
 CONTAINED_ROOT = -1
@@ -58,12 +59,14 @@ class Listener:
         path: Path,
         kind: int,
         per_user: int,
+        share_of: ShareOf,
         accepted: Callable[[socket.socket, int, int], object],
         refusal: bytes = b"",
         mode: int = 0o666,
     ) -> None:
         self._loop, self._path, self._accepted, self._refusal = loop, path, accepted, refusal
-        self._per_user = per_user
+        self._per_user, self._share_of = per_user, share_of
+        self._shares: dict[socket.socket, int] = {}
         self._open: collections.Counter[int] = collections.Counter()
         self._throttle = Throttle(per_s=50, burst=2 * per_user)
         self._flood = Throttle(per_s=1000, burst=200)
@@ -78,11 +81,11 @@ class Listener:
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
 
-    def drop(self, connection: socket.socket, uid: int) -> None:
+    def drop(self, connection: socket.socket) -> None:
         if connection.fileno() >= 0:
             self._loop.unwatch(connection.fileno())
             connection.close()
-            self._open -= collections.Counter([uid])
+            self._open -= collections.Counter([self._shares.pop(connection)])
 
     def _listen(self) -> None:
         self._loop.watch(self._socket.fileno(), self._accept)
@@ -100,12 +103,14 @@ class Listener:
         pid, uid = struct.unpack("iI4x", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if not uid and _is_contained(pid):
             uid = CONTAINED_ROOT
-        crowded = self._open[uid] >= self._per_user or self._open.total() >= 8 * self._per_user
-        if uid and (crowded or not self._throttle.allows(uid)):
+        share = self._share_of(uid)
+        crowded = self._open[share] >= self._per_user or self._open.total() >= 8 * self._per_user
+        if uid and (crowded or not self._throttle.allows(share)):
             with connection, contextlib.suppress(OSError):
                 connection.send(self._refusal)
             # Refusing takes the GIL too, which the decision loop needs.
             return None if self._flood.allows(0) else self._rest()
-        self._open[uid] += 1
+        self._shares[connection] = share
+        self._open[share] += 1
         self._accepted(connection, pid, uid)
         return None

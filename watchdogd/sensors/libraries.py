@@ -19,6 +19,7 @@ from watchdogd.kernel.perf import MappingFeed
 from watchdogd.loop import Loop, Workers, guarded, start_thread
 from watchdogd.sensors import proc
 from watchdogd.sensors.ledger import Ledger
+from watchdogd.sensors.subuids import ShareOf
 from watchdogd.text import decode, printable
 
 MAX_LIBRARIES_PER_USER = 32
@@ -54,8 +55,10 @@ def host_libraries() -> list[str]:
 
 
 class Libraries:
-    def __init__(self, loop: Loop, ledger: Ledger, named: Sequence[Path], follows: Callable[[int], bool]) -> None:
-        self._ledger, self._follows = ledger, follows
+    def __init__(
+        self, loop: Loop, ledger: Ledger, named: Sequence[Path], follows: Callable[[int], bool], share_of: ShareOf
+    ) -> None:
+        self._ledger, self._follows, self._share_of = ledger, follows, share_of
         self._lock = threading.Lock()
         self._known: dict[Identity, Library] = {}
         self._queued: set[int] = set()
@@ -140,7 +143,7 @@ class Libraries:
                     and (usage := proc.usage(pid))
                 ):
                     source = f"/proc/{task}/map_files/{decode(found[1])}-{decode(found[2])}"
-                    if library := self._try(source, printable(decode(found[3])), usage.uid):
+                    if library := self._try(source, printable(decode(found[3])), self._share_of(usage.uid)):
                         library.users.add(pid)
 
     def _try(self, source: str, path: str, uid: int | None) -> Library | None:
