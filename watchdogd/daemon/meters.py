@@ -92,10 +92,6 @@ class Meters:
             self._debits.popleft()
         return _signed(debited - self._debits[0][1])
 
-    def is_older(self, process: Process) -> bool:
-        member = self._context.tracker.members.get(process)
-        return member is not None and not member.is_new
-
     def knows_limits(self, process: Process) -> bool:
         if not self._needs_placement:
             return True
@@ -142,7 +138,7 @@ class Meters:
             if process.gpu and process.gpu.account.id and self.knows_limits(process):
                 rules = Rules(process.gpu.account.id, group_limits.unseen_bytes(process), self.margin(process, now))
                 rules.exempt = process in self.exempt
-                rules.older = self.is_older(process)
+                rules.older = self._context.tracker.is_older(process)
                 # The kernel follows the tightest few. A held call is judged against them all.
                 tightest = sorted(slot for _, slot in sorted(slots.get(process, ()))[:METERS_PER_PROCESS])
                 rules.meters[: len(tightest)] = tightest

@@ -8,7 +8,7 @@ from watchdogd.daemon.cases import Once
 from watchdogd.daemon.context import Context
 from watchdogd.loop import Workers
 from watchdogd.model import Process
-from watchdogd.policy.attribution import footprint, unnamed_bytes
+from watchdogd.policy.attribution import driver_bytes, unnamed_bytes
 from watchdogd.sensors.zones import per_cpu_surplus
 
 
@@ -34,9 +34,8 @@ class Slack:
         """What the process's async pools can still be holding, going by RAM that nothing else explains."""
         if not process.gpu:
             return 0
-        account, member = process.gpu.account, self._context.tracker.members.get(process)
+        account, older = process.gpu.account, self._context.tracker.is_older(process)
         present = self._unexplained() + process.gpu.other_bytes - (self._idle_bytes or 0)
-        older = member is not None and not member.is_new
         return max(0, present if older else min(present, account.pool_peak - account.pool))
 
     def free_list_bytes(self) -> int:
@@ -55,5 +54,6 @@ class Slack:
 
     def _unexplained(self) -> int:
         context = self._context
-        parts = (footprint(process, context.limits.unified) for process in context.tracker.gpu_processes)
-        return unnamed_bytes(context.host.meminfo()) - sum(part.gated + part.driver for part in parts)
+        return unnamed_bytes(context.host.meminfo()) - driver_bytes(
+            context.tracker.gpu_processes, context.limits.unified
+        )

@@ -55,6 +55,11 @@ class Tracker:
         self._loop.watch(pidfd, lambda: self._bury(process))
         return process
 
+    def is_older(self, process: Process) -> bool:
+        """Than the daemon, so that the ledger lacks its first allocations."""
+        member = self.members.get(process)
+        return member is not None and not member.is_new
+
     def read_ledger(self, now: float) -> None:
         accounts = self._ledger.accounts() if self._ledger else {}
         for pid, account in accounts.items():

@@ -59,6 +59,11 @@ def unnamed_bytes(meminfo: Mapping[str, int]) -> int:
     return meminfo["MemTotal"] - sum(_named(meminfo).values())
 
 
+def driver_bytes(processes: Iterable[Process], unified: bool) -> int:
+    """How much of what meminfo leaves unnamed these processes account for."""
+    return sum(part.gated + part.driver for part in (footprint(process, unified) for process in processes))
+
+
 def breakdown(
     meminfo: Mapping[str, int], processes: Iterable[Process], unified: bool, idle_unnamed: int | None = None
 ) -> dict[str, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 
 from watchdogd.model import GpuUse, Process
-from watchdogd.policy.attribution import footprint, unnamed_bytes
+from watchdogd.policy.attribution import driver_bytes, unnamed_bytes
 
 _RECENT_S = 60.0
 
@@ -31,7 +31,7 @@ class ManagedPages:
         for gpu in holders.values():
             gpu.managed_resident = min(gpu.managed_resident, gpu.account.managed)
         resident = sum(gpu.managed_resident for gpu in holders.values())
-        others = sum(sum(footprint(process, unified)[:2]) for process in uses) - resident
+        others = driver_bytes(uses, unified) - resident
         info = meminfo()
         unexplained = unnamed_bytes(info) - others - resident
         swapped = info.get("SwapTotal", 0) - info.get("SwapFree", 0)
