@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import socket
 import time
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from watchdogd.evidence import shim_dump
 from watchdogd.evidence.artefacts import parse_sites
 from watchdogd.evidence.stacks import guilty_line
 from watchdogd.loop import start_thread
-from watchdogd.sensors import cgroups, elf, host, proc, zones
+from watchdogd.sensors import cgroups, elf, host, proc, subuids, zones
 from watchdogd.sensors.symbols import SYMBOLS
 from watchdogd.text import decode, printable
 
@@ -54,12 +55,31 @@ def test_meminfo_reads_back(fields):
     assert host.parse_meminfo(text.encode()) == {name: size * 1024 for name, size in fields.items()}
 
 
-@given(st.lists(st.tuples(st.integers(0, 99999), st.integers(0, 9999)), max_size=6))
-def test_only_the_surplus_on_per_cpu_lists_counts(lists):
-    old = "".join(f"  cpu: 0\n   count: {count}\n   high:  9\n   batch: 63\n" for count, _ in lists)
-    new = "".join(f"  cpu: 0\n   count: {c}\n   high:  9\n   batch: 63\n   high_min: {m}\n" for c, m in lists)
-    assert zones.parse_surplus(old.encode()) == 0
-    assert zones.parse_surplus(new.encode()) == sum(max(0, c - m) for c, m in lists) * os.sysconf("SC_PAGESIZE")
+@given(
+    st.lists(st.tuples(st.integers(252, 9999), st.lists(st.integers(0, 99999), max_size=4)), max_size=3), st.booleans()
+)
+def test_only_the_surplus_on_per_cpu_lists_counts(memory_zones, prints_high_min):
+    text = ""
+    for usual, counts in memory_zones:
+        text += f"Node 0, zone Normal\n  pages free 5\n        low      {usual * len(counts)}\n  pagesets\n"
+        for count in counts:
+            text += (
+                f"  cpu: 0\n   count: {count}\n   high:  9\n   batch: 63\n"
+                + f"   high_min: {usual}\n" * prints_high_min
+            )
+    pages = sum(max(0, count - usual) for usual, counts in memory_zones for count in counts)
+    assert zones.parse_surplus(text.encode()) == pages * os.sysconf("SC_PAGESIZE")
+
+
+@given(st.text(max_size=30))
+def test_subordinate_uids_count_as_their_holder_whatever_else_the_file_has(tmp_path_factory, junk):
+    (root := tmp_path_factory.mktemp("host")).joinpath("etc").mkdir()
+    lines = ["nobody:100000:65536\r", "7:200000:2", "root:300000:10", "gone-user:400000:10", "8:0:5", junk]
+    (root / "etc/subuid").write_text("\n".join(lines))
+    found = subuids.Subuids(root / "proc")
+    found.refresh()
+    shares = {165535: pwd.getpwnam("nobody").pw_uid, 200001: 7, 300009: 300000, 400009: 400000, 4: 8, 0: 0, -1: -1}
+    assert {uid: found.share_of(uid) for uid in shares} == shares
 
 
 def test_zram_is_not_disk_swap():

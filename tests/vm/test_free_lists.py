@@ -3,7 +3,7 @@
 import json
 
 PROGRAM = """
-import json, time
+import json, mmap, time
 from pathlib import Path
 from watchdogd.daemon.slack import drain
 from watchdogd.sensors.host import Host
@@ -11,8 +11,9 @@ from watchdogd.sensors.zones import per_cpu_surplus
 
 proc = Path("/proc")
 host, figures = Host(proc), []
-pages = b"x" * (400 << 20)
-del pages
+with mmap.mmap(-1, 400 << 20, mmap.MAP_PRIVATE) as pages:
+    pages.madvise(mmap.MADV_NOHUGEPAGE)
+    pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
 for _ in range(2):
     figures.append([per_cpu_surplus(proc), host.level().available])
     drain(1 << 20, time.monotonic() + 20)

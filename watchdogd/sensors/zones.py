@@ -8,11 +8,19 @@ import mmap
 import re
 from pathlib import Path
 
-_LIST = re.compile(rb"count: +(\d+)\n[^c]*(?:batch: +\d+\n[^c]*)?high_min: +(\d+)")
+_LOW = re.compile(rb"\n +low +(\d+)")
+_LIST = re.compile(rb"count: +(\d+)\s+high: +\d+\s+batch: +(\d+)(?:\s+high_min: +(\d+))?")
 
 
 def parse_surplus(zoneinfo: bytes) -> int:
-    return sum(max(0, int(count) - int(usual)) for count, usual in _LIST.findall(zoneinfo)) * mmap.PAGESIZE
+    pages = 0
+    for zone in zoneinfo.split(b"\nNode "):
+        lists, low = _LIST.findall(zone), _LOW.search(zone)
+        for count, batch, high_min in lists:
+            # Linux 6.12 does not print high_min. It is the zone's low watermark, split among the CPUs.
+            usual = int(high_min) if high_min else max(int(low[1]) // len(lists) if low else 0, 4 * int(batch))
+            pages += max(0, int(count) - usual)
+    return pages * mmap.PAGESIZE
 
 
 def per_cpu_surplus(proc_root: Path) -> int:
