@@ -53,6 +53,25 @@ def test_m15_with_probes_nothing_is_counted_twice_and_a_missing_table_is_named(r
     assert entry["gpu_bytes"] == 420 * MIB and "nvmap" not in rig.status()["missing"]
 
 
+def test_a_dead_pid_that_the_driver_still_lists_is_not_its_next_owners_memory(rig, jetson):
+    server = rig.worker(gpu=False)
+    rig.start("--loader=none")
+
+    def publish(pids, kib):
+        put(jetson, TABLE, nvmap_table([(b"gone", pid, 1024) for pid in pids] + [(b"python3", server.pid, kib)]))
+        wait_for(lambda: rig.process(server.pid).get("gpu_bytes") == kib << 10, "nvmap's figure")
+
+    def innocent_with_a_listed_pid():
+        newest = rig.spawn(["true"]).pid
+        publish(pids := range(newest + 1, newest + 2000), newest)
+        innocent = rig.spawn(["sleep", "600"])
+        return innocent.pid in pids and (innocent, pids)  # unless the PIDs have just wrapped
+
+    innocent, pids = wait_for(innocent_with_a_listed_pid)
+    publish(pids, 1)
+    assert not rig.process(innocent.pid)
+
+
 def test_a_blocked_nvmap_does_not_block_the_daemon(rig, jetson):
     (jetson / TABLE).parent.mkdir(parents=True)
     os.mkfifo(jetson / TABLE)

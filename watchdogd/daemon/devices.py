@@ -38,6 +38,7 @@ class Devices:
         self._board = platform.read_board(sys)
         self._detected = self._board.is_unified()
         self._asked_with: dict[int, Account] = {}
+        self._listed: dict[int, Process | None] = {}
         self._failures = 0
         self.nvml = Nvml(loop, self._take_reading)
         self._nvmap = nvmap.Nvmap(loop, sys, self._take_table) if self._board.tegra else None
@@ -105,8 +106,9 @@ class Devices:
 
     def _fold(self, now: float, figures: Mapping[int, Mapping[str, int | None]]) -> None:
         """`figures` has each listed process's bytes, by the device's UUID."""
-        for pid in figures:
-            if (process := self._tracker.enrol(pid)) and process.gpu:
+        self._listed = {pid: self._owner_of(pid) for pid in figures}
+        for pid, owner in self._listed.items():
+            if owner and (process := self._tracker.enrol(pid)) and process.gpu:
                 process.gpu.listed = True
         self._tracker.read_ledger(now)
         self._tracker.update(now, self.unified)
@@ -118,6 +120,11 @@ class Devices:
                     self._reconcile(process, gpu, sum(sizes))
                 else:
                     gpu.nvml_bytes, gpu.other_bytes = None, 0
+
+    def _owner_of(self, pid: int) -> Process | None:
+        """The driver can go on listing a dead PID, whose bytes are not those of the next process to get it."""
+        found = self._tracker.table.find(pid)
+        return found if found and (self._listed.get(pid, found) is found or found.holds_gpu) else None
 
     def _reconcile(self, process: Process, gpu: GpuUse, size: int) -> None:
         first = gpu.nvml_bytes is None
