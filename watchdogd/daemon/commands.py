@@ -96,6 +96,6 @@ class Commands:
         context.tracker.update(time.monotonic(), context.limits.unified)
         summary = f"Snapshot {occasion}: {process.label} holds {format_size(process.gpu_bytes)} of GPU memory."
         case = self._cases.open("snapshot", process, summary, patient=patient)
-        self._cases.conclude(case, "", key=process)
+        self._cases.conclude(case, "", key=(process.pid, process.stat.start))
         self._snapshots[process] = (case, share)
         return case

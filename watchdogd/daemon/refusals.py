@@ -54,13 +54,17 @@ class Refusals:
                     min(FOLD_WITHIN_S, 0.5 + (time.time() - incident.time) / 4), lambda: self._save(fold)
                 )
             return None
-        self._folds = {k: other for k, other in self._folds.items() if now - other.last_at < FOLD_WITHIN_S}
+        self._folds = {
+            k: other for k, other in self._folds.items() if k[0].alive and now - other.last_at < FOLD_WITHIN_S
+        }
         case = self.open("refused", process, refusal)
         self._folds[key] = _Fold(case, now)
         if self._context.acting:
-            self._cases.conclude(case, "The call was refused with CUDA_ERROR_OUT_OF_MEMORY.", key=case)
+            self._cases.conclude(case, "The call was refused with CUDA_ERROR_OUT_OF_MEMORY.", key=case.incident.id)
         else:
-            self._cases.conclude(case, f"It would have been refused, but {self._context.why_not_acting}.", key=case)
+            self._cases.conclude(
+                case, f"It would have been refused, but {self._context.why_not_acting}.", key=case.incident.id
+            )
         return case
 
     def open(self, kind: str, process: Process, refusal: Refusal) -> Case:
@@ -97,4 +101,4 @@ class Refusals:
         fold.saving = False
         self._cases.save(fold.case)
         if fold.case.filed.done:
-            self._cases.announce(fold.case, key=fold.case)
+            self._cases.announce(fold.case, key=fold.case.incident.id)

@@ -96,7 +96,7 @@ class Alerts(logging.Handler):
         if now - last < REPEAT_AFTER_S:
             self._sent[key] = (last, skipped + 1)
             return None
-        if now - self._pruned_at > REPEAT_AFTER_S:  # a key can keep a whole incident alive
+        if now - self._pruned_at > REPEAT_AFTER_S:
             self._pruned_at = now
             self._sent = {k: sent for k, sent in list(self._sent.items()) if now - sent[0] < 2 * REPEAT_AFTER_S}
         self._sent[key] = (now, 0)
