@@ -1,6 +1,7 @@
 """An epoll loop, and threads for whatever might make it wait. asyncio would cost 7 MiB of locked memory."""
 
 import collections
+import contextlib
 import heapq
 import itertools
 import logging
@@ -35,7 +36,9 @@ class Timer:
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, working: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext) -> None:
+        """The callbacks run inside `working`, and the waits outside it."""
+        self._working = working
         self._epoll = select.epoll()
         self._watchers: dict[int, Callback] = {}
         self._timers: list[tuple[float, int, Timer]] = []
@@ -75,13 +78,15 @@ class Loop:
         timers = self._timers
         while self._running:
             timeout = min(3600.0, max(0.0, timers[0][0] - time.monotonic())) if timers else -1
-            for fd, _ in self._epoll.poll(timeout, 64):
-                if callback := self._watchers.get(fd):
-                    guarded(callback)
-            now = time.monotonic()
-            while timers and (timers[0][0] <= now or timers[0][2].callback is None):
-                if callback := heapq.heappop(timers)[2].callback:
-                    guarded(callback)
+            ready = self._epoll.poll(timeout, 64)
+            with self._working():
+                for fd, _ in ready:
+                    if callback := self._watchers.get(fd):
+                        guarded(callback)
+                now = time.monotonic()
+                while timers and (timers[0][0] <= now or timers[0][2].callback is None):
+                    if callback := heapq.heappop(timers)[2].callback:
+                        guarded(callback)
 
     def _run_posted(self) -> None:
         os.eventfd_read(self._wake)

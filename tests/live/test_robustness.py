@@ -14,11 +14,12 @@ import pytest
 from tests.live.rig import state_of, wait_for
 from watchdogd.outputs import control
 from watchdogd.outputs.sockets import short_path
+from watchdogd.sensors import proc
 from watchdogd.units import GIB, MIB
 
 ALICE, BOB = 61001, 61002
 CLIENT = """
-    import socket, array
+    import socket, struct
     from pathlib import Path
     from watchdogd.errors import WatchdogError
     from watchdogd.outputs.control import Request, ask
@@ -49,6 +50,14 @@ CLIENT = """
                 except OSError:
                     pass
         threading.Thread(target=serve, daemon=True).start()
+
+    def lingering_socket():
+        # Its last close waits ten minutes, for data that nobody reads.
+        server = socket.create_server(("127.0.0.1", 0))
+        lingering = socket.create_connection(server.getsockname())
+        lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+        lingering.send(bytes(32 * MIB), socket.MSG_DONTWAIT)
+        return server, lingering
 
     def can_open(path):
         try:
@@ -222,6 +231,30 @@ def test_one_users_floods_leave_the_daemon_to_the_others(rig):
     assert rig.incident("refused", alice.pid).line and rig.status()["gate"]["armed"]
     assert bob.run("stop.set(); len(counts)") == 5
     assert all(rig.process(hammer.pid)["gpu_bytes"] == 0 for hammer in hammers)
+
+
+@pytest.mark.parametrize("channel", ["control", "unread", "shim", "dump"])
+def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
+    rig.start()
+    bob = user(rig, BOB)
+    if channel == "dump":
+        bob.run("link = register()")
+        bob.run(f"(asking := threading.Thread(target=request, args=('snapshot', {bob.pid}))).start()")
+    opening = {
+        "shim": "register()",
+        "dump": "socket.socket(fileno=socket.recv_fds(link, 4096, 1)[1][0])",
+    }.get(channel, "connect('control.sock')")
+    bob.run(f"connection = {opening}; server, lingering = lingering_socket()")
+    rig.daemon.send_signal(signal.SIGSTOP)  # so that the last close is the daemon's
+    wait_for(lambda: {state_of(tid) for tid in proc.threads(rig.daemon.pid)} == {"T"})
+    bob.run(f"""
+        {"connection.send(bytes(5000))" * (channel == "unread")}
+        socket.send_fds(connection, [b"?\\n"], [lingering.fileno()]), lingering.close()
+    """)
+    rig.daemon.send_signal(signal.SIGCONT)
+    if channel == "dump":
+        assert rig.incident("snapshot", bob.pid).artefacts[0].state == "present"
+    assert is_guarding(rig) and rig.status()["gate"]["armed"]
 
 
 def test_subordinate_uids_share_their_holders_limits(rig):

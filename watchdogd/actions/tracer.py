@@ -42,7 +42,7 @@ class Tracer:
         stops, wake = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        timer = libc.KillTimer()
+        timer = libc.SignalTimer(signal.SIGKILL)
         poll = select.poll()
         for fd in (stops, self._ring.fd, self._channel.fileno()):
             poll.register(fd, select.POLLIN)

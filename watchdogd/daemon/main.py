@@ -37,6 +37,7 @@ from watchdogd.daemon.status import Status
 from watchdogd.daemon.tracker import Tracker
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel.layout import Event
+from watchdogd.kernel.libc import impatient
 from watchdogd.loop import Loop, Timer, Workers, guarded, start_thread
 from watchdogd.outputs import control
 from watchdogd.outputs.alerts import Alerts
@@ -62,7 +63,7 @@ log = logging.getLogger(__name__)
 
 class Daemon:
     def __init__(self, config: Config, load_config: Callable[[], Config]) -> None:
-        scope, loop, self._clients = Scope(config.only_under), Loop(), Loop()
+        scope, loop, self._clients = Scope(config.only_under), Loop(), Loop(impatient)
         self._notifier = Notifier()
         try:
             host = Host(config.proc_root)

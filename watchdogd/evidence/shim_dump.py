@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
+from watchdogd.kernel.libc import impatient
 from watchdogd.outputs.shims import RESCUE_BYTES, Link
 from watchdogd.text import decode, printable
 
@@ -63,7 +64,7 @@ def request_dump(
     problems = dict.fromkeys(NAMES, "the worker did not send it")
     pending = set(NAMES)
     ours, theirs = socket.socketpair()
-    with ours:
+    with impatient(), ours:
         reader = _Reader(ours)
         try:
             with theirs:

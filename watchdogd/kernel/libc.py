@@ -1,9 +1,12 @@
 """The system calls that Python lacks."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import struct
+import threading
+from collections.abc import Iterator
 
 MACHINE = os.uname().machine
 _NUMBERS = {
@@ -11,6 +14,9 @@ _NUMBERS = {
     "aarch64": {"bpf": 280, "perf_event_open": 241, "ptrace": 117, "tgkill": 131, "timer_create": 107},
 }[MACHINE] | {"fsopen": 430, "fsconfig": 431, "fsmount": 432}
 _TIMER_SETTIME = _NUMBERS["timer_create"] + {"x86_64": 1, "aarch64": 3}[MACHINE]
+_TIMER_DELETE = _TIMER_SETTIME + {"x86_64": 3, "aarch64": 1}[MACHINE]
+_TO_PROCESS, _TO_THREAD = 0, 4
+_INTERRUPT_EVERY_S = 0.005
 
 PR_SET_PDEATHSIG = 1
 PR_SET_NAME = 15
@@ -48,15 +54,31 @@ def limit_malloc_arenas() -> None:
     _libc.mallopt(-8, 1)
 
 
-class KillTimer:
-    """A kernel timer that sends this process SIGKILL, even while it is stopped or stuck."""
+class SignalTimer:
+    """A kernel timer that signals this process or one of its threads, even while that is stopped or stuck."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int, tid: int = 0) -> None:
         self._id = ctypes.c_int()
-        event = struct.pack("Qii48x", 0, signal.SIGKILL, 0)
+        event = struct.pack("Qiii44x", 0, number, _TO_THREAD if tid else _TO_PROCESS, tid)
         syscall("timer_create", 1, event, ctypes.byref(self._id))
 
-    def set(self, seconds: float) -> None:
+    def set(self, seconds: float, repeat: bool = False) -> None:
         """Fire after this long, or never if it is 0."""
-        times = struct.pack("4q", 0, 0, int(seconds), int(seconds % 1 * 1e9))
-        _checked(_libc.syscall(_TIMER_SETTIME, self._id.value, 0, times, 0, 0))
+        after = struct.pack("2q", int(seconds), int(seconds % 1 * 1e9))
+        _checked(_libc.syscall(_TIMER_SETTIME, self._id.value, 0, (after if repeat else bytes(16)) + after, 0, 0))
+
+    def close(self) -> None:
+        _checked(_libc.syscall(_TIMER_DELETE, self._id.value, 0, 0, 0, 0))
+
+
+@contextlib.contextmanager
+def impatient() -> Iterator[None]:
+    """For a thread that reads or closes an untrusted Unix socket.
+
+    Its peer can pass a TCP socket with SO_LINGER, which the kernel then closes in our thread, for as long as the peer
+    chose. Only a signal ends that wait. Python takes up its own waits again by itself.
+    """
+    _libc.signal(signal.SIGURG, _libc.getpid)  # a handler that does nothing, and needs no GIL
+    with contextlib.closing(SignalTimer(signal.SIGURG, threading.get_native_id())) as timer:
+        timer.set(_INTERRUPT_EVERY_S, repeat=True)
+        yield
