@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.live.rig import wait_for
+from tests.live.test_robustness import CLIENT
 from tests.shim_support.kernel_stall import stall_gate
 from watchdogd.outputs.control import Request, ask
 from watchdogd.sensors import proc
@@ -328,3 +329,15 @@ def test_a_warning_names_the_line_that_leaks_and_not_the_one_that_runs(rig):
     assert (incident.line.file, incident.line.line) == (str(snippet), 2)
     wait_for(lambda: f"Most is held by {snippet}:2 in step" in rig.log)
     assert rig.artefact(incident, "snapshot.pickle").stat().st_size
+
+
+def test_a_worker_that_dies_during_its_dump_still_leaves_an_incident(rig):
+    rig.start()
+    worker = rig.worker(gpu=False)
+    worker.run(CLIENT)
+    worker.run("""(link := register()).send(b'{"type": "rescue", "signal": 40}')""")
+    wait_for(lambda: rig.process(worker.pid).get("shim"))
+    worker.run("answer_dump(link, lambda _: os._exit(1))")
+    record = json.loads(rig.cli("snapshot", worker.pid, "--json", check=True).stdout)
+    assert record["artefacts"][0]["state"] == "missing" and "ended" in record["artefacts"][0]["reason"]
+    wait_for(lambda: "memfd:stacks" not in subprocess.getoutput(f"ls -l /proc/{rig.daemon.pid}/fd"))

@@ -112,7 +112,7 @@ def rescue_stacks(link: Link, send_signal: Callable[[int], object], deadline: fl
     if not link.rescue_signal:
         return b""
     with contextlib.suppress(OSError):
-        fd = link.rescue_file.fileno()
+        fd = link.rescue_fd
         os.lseek(fd, 0, os.SEEK_SET)
         written = 0
         sent = send_signal(link.rescue_signal)

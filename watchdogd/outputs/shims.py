@@ -3,14 +3,15 @@
 import fcntl
 import os
 import socket
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import msgspec
 
-from watchdogd.loop import Loop
+from watchdogd.loop import Loop, Timer
 from watchdogd.outputs.sockets import CONTAINED_ROOT, Listener, Throttle
 from watchdogd.sensors import proc
 from watchdogd.sensors.subuids import ShareOf
@@ -37,7 +38,8 @@ class Link:
     socket: socket.socket
     stat: proc.Stat
     peer: int  # a uid, or CONTAINED_ROOT
-    rescue_file: BinaryIO
+    rescue_fd: int  # open for as long as the link exists, since a dump may outlast the connection
+    hello_timer: Timer | None = None
     tid: int = 0  # the shim's thread, in the worker's own PID namespace
     rescue_signal: int = 0
     torch: tuple[int, int] | None = None  # allocated and reserved
@@ -75,12 +77,13 @@ class Shims:
         stat = proc.stat(pid)
         if not stat or (uid not in (0, CONTAINED_ROOT) and proc.owner(pid) != uid):
             return self.listener.drop(connection)
-        rescue = open(os.memfd_create("stacks", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", 0)  # noqa: SIM115
-        rescue.truncate(RESCUE_BYTES)
+        rescue = os.memfd_create("stacks", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(rescue, RESCUE_BYTES)
         fcntl.fcntl(rescue, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
         link = Link(connection, stat, uid, rescue)
+        weakref.finalize(link, os.close, rescue)
         self._loop.watch(connection.fileno(), lambda: self._read(link))
-        self._loop.later(_HELLO_WITHIN_S, lambda: None if link.tid else self._drop(link))
+        link.hello_timer = self._loop.later(_HELLO_WITHIN_S, lambda: self._drop(link))
         return None
 
     def _read(self, link: Link) -> None:
@@ -95,9 +98,10 @@ class Shims:
             self._drop(link)
 
     def _handle(self, link: Link, message: Message) -> None:
-        if message.type == "hello" and not link.tid:
+        if message.type == "hello" and message.tid and not link.tid:
+            self._stop_waiting(link)
             link.tid = message.tid
-            socket.send_fds(link.socket, [b'{"type":"welcome"}'], [link.rescue_file.fileno()])
+            socket.send_fds(link.socket, [b'{"type":"welcome"}'], [link.rescue_fd])
             self._links[link.stat.pid] = link
             self._registered(link)
         elif message.type == "rescue":
@@ -107,8 +111,13 @@ class Shims:
         elif message.type == "signalled" and link.tid:
             self._signalled(link)
 
+    @staticmethod
+    def _stop_waiting(link: Link) -> None:
+        if link.hello_timer:
+            link.hello_timer.cancel()
+
     def _drop(self, link: Link) -> None:
+        self._stop_waiting(link)
         self.listener.drop(link.socket)
-        link.rescue_file.close()
         if self._links.get(link.stat.pid) is link:
             del self._links[link.stat.pid]
