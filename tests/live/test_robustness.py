@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
+from tests.live.test_outputs import reload
 from watchdogd.outputs import control
 from watchdogd.outputs.sockets import short_path
 from watchdogd.sensors import proc
@@ -102,6 +103,17 @@ def test_a_user_sees_anothers_sizes_and_nothing_more(rig):
     for path in rig.state.rglob("*"):
         if path.is_file() and bob.run(f"can_open({str(path)!r})"):
             assert b"hunter2" not in path.read_bytes(), path
+
+
+def test_a_bad_config_is_not_quoted_to_users_and_a_hook_to_nobody(rig):
+    rig.start()
+    bob = user(rig, BOB)
+    reload(rig, 'protect.users = ["hunter2"]')
+    assert "hunter2" in wait_for(lambda: rig.status()["missing"].get("config"))
+    assert "hunter2" not in wait_for(lambda: bob.run("request('status')")["missing"].get("config"))
+    reload(rig, 'hook.command = "curl https://example.org/hunter3"')
+    wait_for(lambda: "no shell runs it" in rig.log)
+    assert "hunter3" not in rig.log
 
 
 def test_root_in_a_container_is_not_the_hosts_root(rig):

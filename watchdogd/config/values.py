@@ -112,10 +112,11 @@ def several(reader: Reader) -> Reader:
 
 
 def command(value: object) -> tuple[str, ...]:
+    """Its errors quote nothing, since a hook's words often hold a token."""
     if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
-        raise ValueError(f'no shell runs it, so give a list such as ["/usr/bin/logger", "-t", "gpu"], not {value!r}')
+        raise ValueError('no shell runs it, so give a list of quoted words, such as ["/usr/bin/logger", "-t", "gpu"]')
     if value and not value[0].startswith("/"):
-        raise ValueError(f"the program needs its full path, not {value[0]!r}")
+        raise ValueError("the first word must be the program's full path")
     return tuple(value)
 
 

@@ -11,6 +11,7 @@ from watchdogd.policy.selectors import is_protected
 from watchdogd.text import printable
 
 RATE_WINDOW_S = 10.0
+_CONFIG_PROBLEM = "The config file is not all in force. Run this as root to see why."
 
 
 def process_report(context: Context, process: Process, now: float) -> dict[str, Any]:
@@ -106,6 +107,7 @@ def nvml_report(context: Context, now: float) -> dict[str, Any]:
 
 
 def for_user(status: dict[str, Any], uid: int) -> dict[str, Any]:
-    """Other users' sizes and names are public, as they are in top. Their command lines are not."""
+    """Other users' sizes and names are public, as they are in top. Their command lines are not, nor is the config."""
     processes = [p if p["uid"] == uid else p | {"command": None} for p in status["processes"]]
-    return status | {"processes": processes}
+    missing = {name: _CONFIG_PROBLEM if name == "config" else text for name, text in status["missing"].items()}
+    return status | {"processes": processes, "missing": missing}
