@@ -74,6 +74,8 @@ def output_of(
                     del streams[fd]
             if len(out) + len(errors) > max_bytes:
                 raise ChildFailed(f"{name} printed more than {max_bytes} bytes")
+        if streams:  # even if the child has ended, and only something that it started lives on
+            raise subprocess.TimeoutExpired(command, deadline_s)
         if child.wait(max(0, end - time.monotonic())):
             lines = decode(bytes(errors)).strip().splitlines() or ["no message"]
             cause = lines[-1 if lines[0].startswith("Traceback") else 0][:200]

@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -111,21 +110,12 @@ def test_the_number_of_series_is_bounded(rig):
     assert len(seen) == MAX_PROGRAMS + 1
 
 
-def test_the_hook_gets_json_with_no_shell_and_is_ended_at_its_deadline(rig):
-    script = rig.write(
-        "hook.py",
-        """
-        import json, os, subprocess, sys
-        child = subprocess.Popen(["sleep", "600"])
-        with open(sys.argv[1] + ".new", "w") as file:
-            json.dump([json.load(sys.stdin), sys.argv[2], child.pid], file)
-        os.rename(file.name, sys.argv[1])
-        child.wait()
-        """,
-    )
+@pytest.mark.parametrize("ending", ["wait", "exit"])
+def test_the_hook_gets_json_with_no_shell_and_its_group_is_ended_at_the_deadline(rig, ending):
     out = rig.folder / "hooked"
+    script = f"""sleep 600 & printf '[%s, "%s", %s]' "$(cat)" "$1" $! > $0.new; mv $0.new $0; {ending}"""
     rig.start(
-        config=f'[hook]\ndeadline = "2s"\ncommand = {json.dumps([sys.executable, str(script), str(out), "$HOME; *"])}'
+        config=f'[hook]\ndeadline = "2s"\ncommand = {json.dumps(["/bin/sh", "-c", script, str(out), "$HOME; *"])}'
     )
     worker = hostile_worker(rig)
     worker.run("code_of(cuda.alloc, 400 * GIB)")

@@ -13,6 +13,7 @@ import pytest
 
 from tests.live.rig import state_of, wait_for
 from tests.live.test_outputs import reload
+from watchdogd.daemon import hook
 from watchdogd.outputs import control
 from watchdogd.outputs.sockets import short_path
 from watchdogd.sensors import proc
@@ -267,6 +268,25 @@ def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
     if channel == "dump":
         assert rig.incident("snapshot", bob.pid).artefacts[0].state == "present"
     assert is_guarding(rig) and rig.status()["gate"]["armed"]
+
+
+def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):
+    out, turnstile = rig.folder / "hooked", rig.folder / "turnstile"
+    script = f"until test -e {turnstile}; do sleep 0.05; done; cat >> {out}"
+    rig.start(config=f"dump.enabled = false\nhook.deadline = '5m'\nhook.command = ['/bin/sh', '-c', '{script}']")
+    alice, bob = user(rig, ALICE), user(rig, BOB)
+    bob.run(f"""
+        for _ in range({hook.MAX_WAITING + 2}):
+            if not (child := os.fork()):
+                cuda.init(), code_of(cuda.alloc, 400 * GIB), os._exit(0)
+            os.waitpid(child, 0)
+    """)
+    wait_for(lambda: "The hook was skipped" in rig.log)
+    alice.run("code_of(cuda.alloc, 400 * GIB)")
+    wait_for(lambda: f"(PID {alice.pid})" in rig.log)
+    turnstile.touch()
+    wait_for(lambda: out.exists() and out.read_text().count("\n") >= 3)
+    assert [json.loads(line)["uid"] for line in out.read_text().splitlines()[:3]] == [BOB, BOB, ALICE]
 
 
 def test_subordinate_uids_share_their_holders_limits(rig):

@@ -52,6 +52,7 @@ class Case:
     failure: str = "the disk did not answer in time"
     saving: bool = True
     changed: bool = False
+    published: bool = False
 
 
 class Cases:
@@ -101,7 +102,6 @@ class Cases:
             host=host_report(context, now),
             details=dict(details),
         )
-        self.counts[kind] += 1
         if targets is None:
             targets = [self.target(process)] if process else []
         if incident.dry_run:
@@ -141,8 +141,15 @@ class Cases:
         case.incident.action = action
         self.save(case)
         case.filed.then(lambda: self.announce(case, key=key))
-        for listener in self.listeners:
-            case.filed.then(partial(listener, case))
+        self.publish(case)
+
+    def publish(self, case: Case) -> None:
+        """Count it and tell the listeners, once. Not at its opening: a stop may yet turn into a warning."""
+        if not case.published:
+            case.published = True
+            self.counts[case.incident.kind] += 1
+            for listener in self.listeners:
+                case.filed.then(partial(listener, case))
 
     def announce(self, case: Case, kind: str = "", key: object = None) -> None:
         incident = case.incident

@@ -63,7 +63,6 @@ class Coroner:
         return case.stored
 
     def _announce(self, case: Case) -> None:
-        self._cases.counts[case.incident.kind] += 1
+        case.filed.fire()
         self._cases.announce(case)
-        for listener in self._cases.listeners:
-            listener(case)
+        self._cases.publish(case)

@@ -49,6 +49,7 @@ def end(
             f"Its kernel stack is in {KERNEL_STACK}, and nobody else is stopped in its place."
         )
         cases.announce(case, "unkillable")
+        cases.publish(case)
         context.chores.submit(
             lambda: "\n".join(kernel_stacks(process.pid) for process in survivors[:4]),
             lambda text: cases.save(case, {KERNEL_STACK: text.encode()}),

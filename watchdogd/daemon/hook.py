@@ -1,23 +1,51 @@
 """Runs the operator's command for each incident."""
 
 import logging
+from collections import deque
+from collections.abc import Hashable
 
 import msgspec
 
 from watchdogd.children import ChildFailed, output_of
 from watchdogd.daemon.cases import Case, Cases
 from watchdogd.daemon.context import Context
-from watchdogd.loop import Workers
+from watchdogd.loop import Callback, Loop, Workers, guarded
 
-_BACKLOG = 64
+MAX_WAITING = 32
 log = logging.getLogger(__name__)
+
+
+class _Turns:
+    """One run at a time, from each queue in turn, so that a long queue delays only itself."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._worker = Workers(loop, "hook")
+        self._queues: dict[Hashable, deque[Callback]] = {}
+        self._running = False
+
+    def add(self, key: Hashable, run: Callback) -> bool:
+        if len(queue := self._queues.setdefault(key, deque())) >= MAX_WAITING:
+            return False
+        queue.append(run)
+        if not self._running:
+            self._next()
+        return True
+
+    def _next(self) -> None:
+        self._running = bool(self._queues)
+        if self._queues:
+            queue = self._queues.pop(key := next(iter(self._queues)))
+            run = queue.popleft()
+            if queue:
+                self._queues[key] = queue
+            self._worker.submit(lambda: guarded(run), lambda _: self._next())
 
 
 class Hook:
     def __init__(self, context: Context, cases: Cases) -> None:
         self._context, self._folder = context, cases.store.folder
         # Apart, so that snapshots, which any user can ask for, cannot hold up the news of a refusal or a stop.
-        self._routine, self._urgent = (Workers(context.loop, "hook", backlog=_BACKLOG) for _ in range(2))
+        self._routine, self._urgent = _Turns(context.loop), _Turns(context.loop)
         cases.listeners.append(self._filed)
 
     def _filed(self, case: Case) -> None:
@@ -33,5 +61,6 @@ class Hook:
             except ChildFailed as error:
                 log.warning(f"The hook failed: {error}.")
 
-        if not (self._routine if incident.kind == "snapshot" else self._urgent).submit(run):
-            log.warning(f"The hook was skipped, with {_BACKLOG} incidents already waiting for it.")
+        user = self._context.subuids.share_of(incident.uid)
+        if not (self._routine if incident.kind == "snapshot" else self._urgent).add((user, incident.kind), run):
+            log.warning(f"The hook was skipped: {MAX_WAITING} {incident.kind} incidents of user {user} wait for it.")

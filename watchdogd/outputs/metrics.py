@@ -59,7 +59,7 @@ class Exposition:
             ("job_gpu_bytes", "GPU memory of the jobs of each program and user.", self._jobs(status, "gpu_bytes")),
             ("job_host_bytes", "RAM of the jobs of each program and user.", self._jobs(status, "host_bytes")),
             ("orphans", "Orphans that are still alive.", status["orphans"]),
-            ("incidents_total", "Incidents opened.", _by("kind", incidents)),
+            ("incidents_total", "Incidents, counted once their outcome is known.", _by("kind", incidents)),
             ("gate_armed", "1 while the gate can hold calls.", gate["armed"]),
             ("gate_held_calls_total", "Calls held for a second look.", gate["held"]),
             ("gate_refused_calls_total", "Calls refused, or in a dry run reported.", gate["refused"]),
