@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -88,6 +89,12 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ('incidents.max_size = "10%"', "disk space"),
         ("gate.process_limit = 0", "more than 0"),
         ('hook.command = "curl x | sh"', "no shell"),
+        ('[[limit]]\nuser = "*"\nsize = 0', "more than 0"),
+        ("hook.deadline = 0", "more than 0"),
+        ('protect.names = ["/usr/bin/redis-server"]', "give 'redis-server'"),
+        ('state_dir = "data"', "full path"),
+        ('probes.libcuda = ["~/libcuda.so"]', "full path"),
+        ('metrics.textfile = "/var/lib/node-exporter/"', "end in .prom"),
         ("version = 2", "version 2"),
         ("#" * (MIB + 1), "larger than 1 MiB"),
     ],
@@ -97,6 +104,22 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(data, cause):
     with pytest.raises(WatchdogError, match=cause) as caught:
         loaded(data)
     assert "\n" not in str(caught.value)
+
+
+def test_a_dot_in_a_units_name_is_not_its_type():
+    units = loaded('protect.units = ["llama.cpp", "qwen2.5-server", "a.slice", "b.*"]').protect_units
+    assert [unit.pattern for unit in units] == ["llama.cpp.service", "qwen2.5-server.service", "a.slice", "b.*"]
+
+
+def test_a_name_that_the_locale_lacks_is_escaped(tmp_path):
+    (path := tmp_path / "c.toml").write_text('protect.names = ["训练"]')
+    command = [sys.executable, "-m", "watchdogd", "config", f"--config={path}"]
+    assert rb"\u8bad\u7ec3" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+
+
+def test_the_check_refuses_what_the_daemon_would(tmp_path, capsys):
+    (path := tmp_path / "c.toml").write_text('memory.reserve = "100%"')
+    assert main(["config", f"--config={path}"]) == 1 and "is all of this host" in capsys.readouterr().err
 
 
 _SCALARS = st.booleans() | st.integers() | st.text(max_size=12) | st.sampled_from(["auto", "1G", "2s", "~x", "a{9}{9}"])

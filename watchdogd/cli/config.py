@@ -9,6 +9,8 @@ from watchdogd.cli.render import print_json, print_table
 from watchdogd.config import Config, Selector
 from watchdogd.config.reference import commented_config
 from watchdogd.config.settings import SETTINGS
+from watchdogd.daemon.startup import check_fits
+from watchdogd.sensors.host import Host
 from watchdogd.units import Size, format_size
 
 
@@ -36,6 +38,7 @@ def _plain(value: object, units: bool) -> object:
 def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.example:
         return print(commented_config(), end="")
+    check_fits(config, Host(config.proc_root).total)
     values = {
         setting.key: setting.default
         if getattr(config, name) is None

@@ -30,14 +30,16 @@ def typed(reader: values.Reader) -> Callable[[str], Any]:
 pid = typed(values.count(1, 1 << 22))
 
 
-def add_setting(parser: argparse.ArgumentParser, flag: str, name: str, metavar: str) -> None:
+def add_setting(
+    parser: argparse.ArgumentParser, flag: str, name: str, metavar: str, read: values.Reader | None = None
+) -> None:
     setting = SETTINGS[name]
     explanation = f"{setting.help} Default: {setting.default}.".replace("%", "%%")
     parser.add_argument(
         flag,
         dest=name,
         metavar=metavar,
-        type=typed(setting.read),
+        type=typed(read or setting.read),
         default=argparse.SUPPRESS,
         help=explanation,
     )
@@ -46,8 +48,8 @@ def add_setting(parser: argparse.ArgumentParser, flag: str, name: str, metavar: 
 def add_common(parser: argparse.ArgumentParser) -> None:
     explanation = f"The config file. Default: {config.DEFAULT_PATH}."
     parser.add_argument("--config", metavar="FILE", type=typed(values.path), help=explanation)
-    add_setting(parser, "--state-dir", "state_dir", "DIR")
-    add_setting(parser, "--runtime-dir", "runtime_dir", "DIR")
+    add_setting(parser, "--state-dir", "state_dir", "DIR", values.path)
+    add_setting(parser, "--runtime-dir", "runtime_dir", "DIR", values.path)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -29,8 +29,8 @@ def _setting(key: str, read: v.Reader, default: object, help: str) -> Any:
 @dataclass(frozen=True)
 class Config:
     dry_run: bool = _setting("dry_run", v.switch, False, "Decide and report, but touch nothing.")
-    state_dir: Path = _setting("state_dir", v.path, f"/var/lib/{NAME}", "Where the evidence is kept.")
-    runtime_dir: Path = _setting("runtime_dir", v.path, f"/run/{NAME}", "Where the sockets are.")
+    state_dir: Path = _setting("state_dir", v.full_path, f"/var/lib/{NAME}", "Where the evidence is kept.")
+    runtime_dir: Path = _setting("runtime_dir", v.full_path, f"/run/{NAME}", "Where the sockets are.")
     memory_model: str = _setting(
         "memory.model",
         v.choice("auto", "unified", "discrete"),
@@ -129,7 +129,7 @@ class Config:
         "How to load the probes. auto tries libbpf, then BCC. none polls NVML only.",
     )
     libcuda: tuple[Path, ...] = _setting(
-        "probes.libcuda", v.several(v.path), [], "Libraries to probe, besides those that the daemon finds."
+        "probes.libcuda", v.several(v.full_path), [], "Libraries to probe, besides those that the daemon finds."
     )
     max_allocations: int = _setting(
         "probes.max_allocations",
@@ -150,12 +150,14 @@ class Config:
     hook_command: tuple[str, ...] = _setting(
         "hook.command", v.command, [], "A program and its arguments, run for each incident with JSON on its input."
     )
-    hook_deadline_s: float = _setting("hook.deadline", v.duration(600), "10s", "How long the hook may run.")
+    hook_deadline_s: float = _setting(
+        "hook.deadline", v.duration(600, positive=True), "10s", "How long the hook may run."
+    )
     metrics: bool = _setting("metrics.enabled", v.switch, False, "Serve Prometheus metrics over HTTP.")
     metrics_address: str = _setting("metrics.address", v.address, "127.0.0.1", "The IP address to serve them on.")
     metrics_port: int = _setting("metrics.port", v.count(1, 65535), 9467, "The port to serve them on.")
     metrics_textfile: Path | None = _setting(
-        "metrics.textfile", v.unless("none", v.path), "none", "A .prom file to keep current, for node_exporter."
+        "metrics.textfile", v.unless("none", v.textfile), "none", "A .prom file to keep current, for node_exporter."
     )
     limits: tuple[Limit, ...] = _setting(
         "limit",

@@ -13,6 +13,7 @@ from watchdogd.units import Size, parse_duration, parse_size
 
 Reader = Callable[[Any], Any]
 PRIORITIES = ("low", "normal", "high")
+_UNIT_ENDINGS = (".service", ".scope", ".slice", ".socket", ".mount", ".swap", "*")
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,24 @@ def path(value: object) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text(value))))
 
 
-def duration(most_s: float = 86400 * 365) -> Reader:
+def full_path(value: object) -> Path:
+    """The daemon and its clients read the file from different folders, and as different users."""
+    if not text(value).startswith("/"):
+        raise ValueError(f"give a full path, starting with /, not {value!r}")
+    return path(value)
+
+
+def textfile(value: object) -> Path:
+    if full_path(value).suffix != ".prom":
+        raise ValueError(f"node_exporter reads only files that end in .prom, not {value!r}")
+    return path(value)
+
+
+def duration(most_s: float = 86400 * 365, positive: bool = False) -> Reader:
     def read(value: object) -> float:
         seconds = parse_duration(text(value))
+        if positive and not seconds:
+            raise ValueError("it must be more than 0")
         if seconds > most_s:
             raise ValueError(f"{value!r} is longer than the limit of {most_s:g}s")
         return seconds
@@ -141,8 +157,10 @@ def selector(by: str) -> Reader:
                 raise ValueError(f"there is no user {pattern!r}") from None
         elif by == "cgroup":
             pattern = "/" + pattern.removeprefix("/sys/fs/cgroup").strip("/")
-        elif by == "unit" and "." not in pattern and not pattern.endswith("*"):
+        elif by == "unit" and not pattern.endswith(_UNIT_ENDINGS):
             pattern += ".service"
+        elif by == "name" and pattern.startswith("/"):
+            raise ValueError(f"a program is matched by its name, so give {os.path.basename(pattern)!r}, not its path")
         elif by == "container" and not re.fullmatch(r"\*|[0-9a-f]{4,64}", pattern):
             raise ValueError(f"a container is named by its hexadecimal id or by *, not {pattern!r}")
         return Selector(by, pattern)
@@ -160,7 +178,7 @@ def _rule(value: object, selectors: tuple[str, ...], other: str) -> tuple[Select
 
 def limit(value: object) -> Limit:
     chosen, amount = _rule(value, ("unit", "container", "cgroup", "user"), "size")
-    return Limit(chosen, size(amount))
+    return Limit(chosen, positive_size(amount))
 
 
 def priority(value: object) -> Priority:
