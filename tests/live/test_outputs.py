@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
-from watchdogd.outputs.metrics import MAX_PROGRAMS, Exposition
+from watchdogd.outputs.metrics import Exposition
 from watchdogd.units import GIB
 
 ROOT = Path(__file__).parents[2]
@@ -69,7 +69,7 @@ def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig):
 
     (series,) = wait_for(lambda: query("gpu_watchdogd_job_gpu_bytes > 0"))
     assert (series["metric"]["program"], series["value"][1]) == ('a"} 1\\n\\\\x1b$(x)', str(3 * GIB))
-    assert not query("ALERTS")
+    assert query("ALERTS") == []
     worker.run("code_of(cuda.alloc, 400 * GIB)")
     firing = wait_for(lambda: query('ALERTS{alertstate="firing"}'))
     assert [alert["metric"]["alertname"] for alert in firing] == ["GpuAllocationRefused"]
@@ -91,6 +91,10 @@ def test_metrics_are_off_by_default_and_on_loopback_when_on(rig):
         for _ in range(100):
             silent.enter_context(socket.create_connection(("127.0.0.1", port)))
         assert f"gpu_watchdogd_host_available_bytes {100 * GIB}\n" in fetch(port, "/metrics")
+    for request, code in ((b"GET / HTTP/1.1\r\n\r\n", b" 404 "), (bytes(8193), b" 431 ")):
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            client.sendall(request)
+            assert code in client.recv(100)
     wait_for(textfile.exists)
     assert "gpu_watchdogd_gate_armed 1\n" in textfile.read_text() and precious.read_text() == "intact\n"
     reload(rig, 'metrics.textfile = "/no/such/gpu.prom"')
@@ -99,15 +103,18 @@ def test_metrics_are_off_by_default_and_on_loopback_when_on(rig):
     wait_for(lambda: "textfile" not in rig.status()["missing"])
 
 
-def test_the_number_of_series_is_bounded(rig):
-    status, exposition, seen = rig.start(), Exposition(), set()
-    for batch in range(30):
-        job = {"user": "u", "gpu_bytes": 1, "host_bytes": 1, "seconds_to_exhaustion": None}
-        text = exposition.render(status | {"jobs": [job | {"name": f"{batch}-{i}"} for i in range(10)]}).decode()
+def test_the_number_of_series_is_bounded_and_shared_out(rig):
+    status, exposition = rig.start(), Exposition(lambda uid: uid)
+
+    def named(uid, count, now=0):
+        job = {"user": f"u{uid}", "uid": uid, "gpu_bytes": 1, "host_bytes": 1, "seconds_to_exhaustion": None}
+        text = exposition.render(status | {"jobs": [job | {"name": str(i)} for i in range(count)]}, now).decode()
         rows = [line.rsplit(" ", 1) for line in text.splitlines() if line.startswith("gpu_watchdogd_job_gpu_bytes")]
-        assert sum(int(value) for _, value in rows) == 10
-        seen |= {name for name, _ in rows}
-    assert len(seen) == MAX_PROGRAMS + 1
+        assert sum(int(value) for _, value in rows) == count
+        return sum("other" not in name for name, _ in rows)
+
+    assert [named(uid, 200) for uid in (1, 2, 3, 4, 5, 1)] == [25, 25, 25, 25, 0, 25]
+    assert named(5, 3, now=3600) == 3
 
 
 @pytest.mark.parametrize("ending", ["wait", "exit"])

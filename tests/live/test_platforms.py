@@ -1,5 +1,6 @@
 """The real daemon on a simulated Jetson and a simulated GH200."""
 
+import contextlib
 import os
 
 import pytest
@@ -32,7 +33,7 @@ def test_m15_without_probes_nvmap_names_the_grower_and_it_is_stopped(rig, jetson
     assert (host["memory_model"], host["reserve_bytes"]) == ("unified", 7620 * MIB // 40)
     publish(MIB)
     missing = rig.status()["missing"]
-    assert "psi=1" in missing["psi"] and "nvmap" in missing["nvml"] and "nvmap" not in missing
+    assert "psi=1" in missing["psi"] and not {"nvml", "nvmap"} & set(missing)
 
     rig.gpu.take(2 * GIB, "driver")
     publish(2 * GIB)
@@ -76,7 +77,12 @@ def test_a_blocked_nvmap_does_not_block_the_daemon(rig, jetson):
     (jetson / TABLE).parent.mkdir(parents=True)
     os.mkfifo(jetson / TABLE)
     rig.start("--loader=none")
-    with open(jetson / TABLE, "wb"):  # opens once the daemon is reading, and then gives it nothing
+
+    def once_it_is_being_read():
+        with contextlib.suppress(OSError):
+            return os.open(jetson / TABLE, os.O_WRONLY | os.O_NONBLOCK)
+
+    with open(wait_for(once_it_is_being_read), "wb"):
         rig.gpu.take(GIB)
         assert rig.status()["host"]["available_bytes"] == 2 * GIB
 

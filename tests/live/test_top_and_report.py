@@ -28,6 +28,10 @@ def test_top_shows_a_job_takes_its_snapshot_and_outlives_the_daemon(rig):
     terminal.type("s")
     terminal.expect("Stored")
     assert rig.incident("snapshot", worker.pid)
+    terminal.type("q")
+    terminal.expect("status 0")
+    terminal.type(f"env -u NO_COLOR TERM=xterm LINES=24 COLUMNS=80 {top}; echo status $?\n")
+    assert "\x1b[32m" in terminal.expect(r"(?s).*q quit")[0]
     rig.stop()
     terminal.expect("STALE")
     terminal.type("q")
@@ -48,3 +52,14 @@ def test_a_real_refusal_is_reported_and_redacted(rig):
         assert secret in whole and secret not in public
     for fact in ("asked for 20.0 GiB", "40.0 GiB limit", f"PID {worker.pid}, peak 30.0 GiB", "Allocating thread"):
         assert fact in whole and fact in public
+
+
+def test_on_a_discrete_gpu_a_jobs_growth_is_that_of_its_device_memory(rig):
+    rig.simulate(model="discrete")
+    rig.start()
+    worker = rig.worker()
+    worker.run("cuda.alloc(30 * GIB)")
+    status = rig.status()
+    (process,) = status["processes"]
+    (job,) = (job for job in status["jobs"] if job["pid"] == process["job"])
+    assert job["growth_bytes_per_s"] == process["growth_bytes_per_s"] == 3 << 30

@@ -69,7 +69,7 @@ class Devices:
         if reading.devices:
             self._learn(reading.devices)
         if self._by_nvmap:
-            self._alerts.degraded("nvml", "NVML has no memory figures on this board, so they come from nvmap.")
+            self._alerts.degraded("nvml", None)  # it has no memory figures on this board, so nothing is lost
             return
         self._alerts.degraded("nvmap", None)
         if reading.error:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def _remove(path: Path) -> None:
 class Exporter:
     def __init__(self, context: Context, clients: Loop, status: Callable[[], dict[str, Any]]) -> None:
         self._context, self._clients, self._status = context, clients, status
-        self._exposition = Exposition()
+        self._exposition = Exposition(context.subuids.share_of)
         self._writer: Workers | None = None
         self._server: ScrapeServer | None = None
         self._address: tuple[str, int] | None = None
@@ -89,12 +90,12 @@ class Exporter:
     def _render(self, status: dict[str, Any]) -> bytes:
         """Once for each status, however many scrapes share it: rendering holds the GIL."""
         if status is not self._rendered[0]:
-            self._rendered = (status, self._exposition.render(status))
+            self._rendered = (status, self._exposition.render(status, time.monotonic()))
         return self._rendered[1]
 
     def _write(self) -> None:
         if self._writer and (path := self._textfile):
-            text = self._exposition.render(self._status())
+            text = self._exposition.render(self._status(), time.monotonic())
             self._writer.submit(
                 lambda: _replace(path, text), lambda why: self._context.alerts.degraded("textfile", why)
             )

@@ -61,6 +61,9 @@ def _growth_rate(context: Context, process: Process, now: float) -> int:
 
 def job_report(context: Context, job: Job, now: float) -> dict[str, Any]:
     outlook = forecast(now, job, context.judge.level, context.limits)
+    growth = int(job.growth.since(now - RATE_WINDOW_S).total / RATE_WINDOW_S)
+    if not context.limits.unified:
+        growth = sum(_growth_rate(context, member, now) for member in job.members)
     return {
         "pid": job.root.pid,
         "name": job.root.name,
@@ -68,7 +71,7 @@ def job_report(context: Context, job: Job, now: float) -> dict[str, Any]:
         "user": job.root.details.user if job.root.details else str(job.root.uid),
         "gpu_bytes": job.gpu_bytes,
         "host_bytes": job.host_bytes,
-        "growth_bytes_per_s": int(job.growth.since(now - RATE_WINDOW_S).total / RATE_WINDOW_S),
+        "growth_bytes_per_s": growth,
         "seconds_to_exhaustion": round(outlook.seconds_left, 2) if outlook else None,
         "members": [
             {"pid": p.pid, "name": p.name, "gpu_bytes": p.gpu_bytes, "host_bytes": p.footprint.total}

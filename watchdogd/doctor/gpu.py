@@ -48,6 +48,8 @@ def _nvmap(facts: Facts) -> Finding:
     lead = "NVML has no memory figures on this board"
     table = nvmap.read(facts.sys)
     if not table.error:
+        if problem := facts.daemon.get("missing", {}).get("nvmap"):
+            return warn(f"{lead}. This command can read nvmap's, but the daemon cannot.", problem)
         return ok(f"{lead}, so they come from nvmap, which counts {format_size(sum(table.sizes.values()))}.")
     if os.geteuid():
         return skip(f"{lead}, and only root can read nvmap's.", AS_ROOT)

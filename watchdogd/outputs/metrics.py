@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from watchdogd.kernel.layout import KINDS
+from watchdogd.sensors.subuids import ShareOf
 from watchdogd.text import printable
 
 PREFIX = "gpu_watchdogd_"
 INCIDENT_KINDS = ("snapshot", "warning", "refused", "stopped", "orphan", "postmortem")
-MAX_PROGRAMS = 100
+MAX_PROGRAMS, MAX_PROGRAMS_PER_USER = 100, 25
+FORGET_AFTER_S = 3600.0
 
 Samples = Iterable[tuple[Mapping[str, str], float]]
 
@@ -30,15 +32,18 @@ def _by(label: str, values: Mapping[str, float]) -> Samples:
 
 
 class Exposition:
-    def __init__(self) -> None:
-        self._programs: set[tuple[str, str]] = set()
+    def __init__(self, share_of: ShareOf) -> None:
+        self._share_of = share_of
+        self._programs: dict[tuple[str, str], tuple[int, float]] = {}  # with whose they are, and when last seen
 
-    def render(self, status: dict[str, Any]) -> bytes:
+    def render(self, status: dict[str, Any], now: float) -> bytes:
+        self._admit(status["jobs"], now)
         host, gate, processes = status["host"], status["gate"], status["processes"]
         kinds = {kind: sum(process["kinds"][kind] for process in processes) for kind in (*KINDS, "other")}
         outlooks = [s for job in status["jobs"] if (s := job["seconds_to_exhaustion"]) is not None]
         levels = {level: host[f"{level}_bytes"] for level in ("warn", "reserve", "floor")}
         incidents = dict.fromkeys(INCIDENT_KINDS, 0) | status["incident_counts"]
+        stall = math.nan if host["stall_share"] is None else host["stall_share"]
         build = {"version": status["version"], "memory_model": host["memory_model"]}
         families: list[tuple[str, str, Samples | float]] = [
             ("build_info", "The release, and the memory model in use.", [(build, 1)]),
@@ -47,7 +52,7 @@ class Exposition:
             ("degraded", "1 for each part that is missing.", _by("feature", dict.fromkeys(status["missing"], 1))),
             ("host_memory_bytes", "All of RAM, by part.", _by("part", host["breakdown"])),
             ("host_available_bytes", "MemAvailable.", host["available_bytes"]),
-            ("host_stall_ratio", "The share of the last 10 s with every task stalled.", host["stall_share"] or 0),
+            ("host_stall_ratio", "The share of the last 10 s with every task stalled.", stall),
             ("threshold_bytes", "The levels of available RAM at which the daemon acts.", _by("level", levels)),
             (
                 "exhaustion_seconds",
@@ -68,12 +73,19 @@ class Exposition:
         ]
         return "".join(_family(*family) for family in families).encode()
 
+    def _admit(self, jobs: list[dict[str, Any]], now: float) -> None:
+        """Never by PID, and only so many names at a time, so the number of series is bounded."""
+        self._programs = {key: seen for key, seen in self._programs.items() if now - seen[1] < FORGET_AFTER_S}
+        taken = Counter(share for share, _ in self._programs.values())
+        for job in jobs:
+            key, share = (job["name"], job["user"]), self._share_of(job["uid"])
+            if key in self._programs or (len(self._programs) < MAX_PROGRAMS and taken[share] < MAX_PROGRAMS_PER_USER):
+                taken[share] += key not in self._programs
+                self._programs[key] = (share, now)
+
     def _jobs(self, status: dict[str, Any], field: str) -> Samples:
-        """Never by PID, and only so many names in the daemon's life, so the number of series is bounded."""
         sums: Counter[tuple[str, str]] = Counter()
         for job in status["jobs"]:
             key = (job["name"], job["user"])
-            if len(self._programs) < MAX_PROGRAMS:
-                self._programs.add(key)
             sums[key if key in self._programs else ("other", "other")] += job[field]
         return [({"program": program, "user": user}, size) for (program, user), size in sums.items()]
