@@ -13,6 +13,7 @@ from watchdogd.cli import main
 from watchdogd.evidence import postmortem, samples
 from watchdogd.evidence.incidents import Artefact, Incident, Line
 from watchdogd.evidence.recorder import Recorder
+from watchdogd.report.public import Aliases
 from watchdogd.report.timeline import MOST_COLUMNS, reduce
 from watchdogd.units import GIB
 
@@ -147,6 +148,12 @@ def test_redacting_leaves_no_secret_anywhere(state, monkeypatch, words):
         "vllm PID 8",
     ):
         assert kept in page.text
+
+
+def test_a_forks_models_are_not_public():
+    frame = '  File "/models/v/site-packages/vllm/{}.py", line 1 in {}.forward'
+    text = Aliases().text(f"{frame.format('models/acme', 'Acme')}\n{frame.format('engine', 'Engine')}")
+    assert text == '  File "file-1", line 1 in function-1\n  File "vllm/engine.py", line 1 in Engine.forward'
 
 
 def test_a_post_mortem_is_drawn_from_its_own_copy(state):

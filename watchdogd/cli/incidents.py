@@ -12,7 +12,6 @@ import msgspec
 from watchdogd.cli.options import add_json, typed
 from watchdogd.cli.render import clock, print_json, print_table
 from watchdogd.config import Config
-from watchdogd.errors import WatchdogError
 from watchdogd.evidence import incidents
 from watchdogd.evidence.incidents import Incident
 from watchdogd.units import parse_duration
@@ -39,14 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def readable(state_dir: Path) -> Iterator[Incident]:
-    """Newest first. A damaged record costs only itself."""
-    for name in incidents.stored_ids(state_dir):
-        try:
-            yield incidents.read(state_dir, name)
-        except (PermissionError, FileNotFoundError):
-            pass  # another user's, or pruned just now
-        except WatchdogError as error:
-            print(f"Skipped: {error}", file=sys.stderr)
+    return incidents.readable(state_dir, lambda error: print(f"Skipped: {error}", file=sys.stderr))
 
 
 def as_json(state_dir: Path, incident: Incident) -> dict[str, Any]:
@@ -65,5 +57,4 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _row(incident: Incident) -> tuple[object, ...]:
-    kind = incident.kind + f" x{incident.count}" * (incident.count > 1) + " (dry run)" * incident.dry_run
-    return incident.id, clock(incident.time), kind, incident.pid, incident.process.get("name"), incident.line
+    return incident.id, clock(incident.time), incident.label, incident.pid, incident.process.get("name"), incident.line

@@ -46,6 +46,8 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
             print("There is no incident that this user may read, so the report is of the last day.", file=sys.stderr)
             since = time.time() - 86400
     report = gather(config.state_dir, stored, focus, since, until)
+    if report.since >= report.until:
+        raise WatchdogError("that time range leaves out the incident", "Give both --since and --until, or neither.")
     if not report.timeline.runs:
         print(NO_HISTORY, file=sys.stderr)
     page = render(redact(report) if arguments.redact else report).encode()

@@ -1,6 +1,7 @@
 """The incident record, and reading the folder that holds them. docs/incidents.md gives the format."""
 
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,10 @@ class Incident(msgspec.Struct, kw_only=True):
     details: dict[str, Any] = {}
     artefacts: list[Artefact] = []
 
+    @property
+    def label(self) -> str:
+        return self.kind + f" x{self.count}" * (self.count > 1) + " (dry run)" * self.dry_run
+
     def story(self) -> str:
         parts = [self.summary]
         if self.line:
@@ -79,3 +84,14 @@ def read(state_dir: Path, incident_id: str) -> Incident:
         return msgspec.convert(record, Incident)
     except ValueError as error:
         raise WatchdogError(f"{path} is damaged: {error}") from None
+
+
+def readable(state_dir: Path, skipped: Callable[[WatchdogError], object] = lambda _: None) -> Iterator[Incident]:
+    """Newest first. A damaged record costs only itself."""
+    for name in stored_ids(state_dir):
+        try:
+            yield read(state_dir, name)
+        except OSError:
+            pass  # another user's, or pruned just now
+        except WatchdogError as error:
+            skipped(error)

@@ -2,13 +2,12 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from watchdogd.errors import WatchdogError
 from watchdogd.evidence import history, incidents, samples
 from watchdogd.evidence.history import Boot
 from watchdogd.evidence.incidents import Artefact, Incident
@@ -40,7 +39,7 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
     series = _thinned(history.read_end(state_dir, boot, SPAN_S))
     if not series or series[-1].event == "stop":
         return None
-    if any(incident.details.get("boot_id") == boot.id for incident in _stored(state_dir)):
+    if any(incident.details.get("boot_id") == boot.id for incident in incidents.readable(state_dir)):
         return None
     last, log = series[-1], kernel_log.read(boot.id)
     outlived_s = max(0, log.ended_s - last.uptime_s) if log.ended_s else 0
@@ -130,18 +129,12 @@ def _process(verdict: Verdict) -> dict[str, Any]:
     return {name: getattr(culprit, name) for name in ("pid", "name", "gpu_bytes", "host_bytes")} | job
 
 
-def _stored(state_dir: Path) -> Iterator[Incident]:
-    for name in incidents.stored_ids(state_dir):
-        with contextlib.suppress(OSError, WatchdogError):
-            yield incidents.read(state_dir, name)
-
-
 def _last_stack(state_dir: Path, last: Sample, verdict: Verdict) -> tuple[Incident, bytes] | None:
     """The culprit's latest, or with no culprit anyone's from the last minutes."""
     job = verdict.job
     # A slow leak is warned about once, perhaps long before the end.
     since = last.time - (last.uptime_s if job else min(last.uptime_s, SPAN_S))
-    for incident in _stored(state_dir):
+    for incident in incidents.readable(state_dir):
         ours = not job or incident.process.get("job") == job.pid
         if ours and incident.kind != "postmortem" and since <= incident.time <= last.time + 60:
             with contextlib.suppress(OSError):

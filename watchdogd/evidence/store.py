@@ -11,7 +11,6 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from watchdogd.errors import WatchdogError
 from watchdogd.evidence import incidents
 from watchdogd.evidence.incidents import RECORD, Incident
 from watchdogd.sensors.subuids import ShareOf
@@ -62,10 +61,10 @@ class Store:
         for leftover in self.folder.glob(f"{_STAGING}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with contextlib.suppress(OSError):
-            for name in reversed(incidents.stored_ids(state_dir)):
-                self._last_id = int(name)
-                with contextlib.suppress(OSError, WatchdogError):
-                    self._index(incidents.read(state_dir, name))
+            self._last_id = max(map(int, incidents.stored_ids(state_dir)), default=0)
+            for incident in incidents.readable(state_dir):
+                with contextlib.suppress(OSError):
+                    self._index(incident)
 
     def new_id(self) -> str:
         self._last_id += 1

@@ -117,11 +117,10 @@ def _history(report: Report, zone: Zone) -> Iterator[Element]:
 
 def _events(report: Report, zone: Zone) -> Iterator[Element]:
     def row(event: Incident) -> list[Element | str]:
-        kind = event.kind + f" x{event.count}" * (event.count > 1) + " (dry run)" * event.dry_run
         return [
             tag("span", f"badge {event.kind}", event.id, id=f"incident-{event.id}"),
             tag("span", "whole", _clock(moment_of(event), zone, "%b %d %H:%M:%S")),
-            tag("span", "whole", kind),
+            tag("span", "whole", event.label),
             "This incident." if report.focus and event.id == report.focus.id else event.story(),
         ]
 

@@ -81,6 +81,8 @@ class Aliases:
 
 def _public_file(path: str) -> str | None:
     """A file of a well-known package, of Python or of the system, without the place where it is installed."""
+    if "/models/" in path.rpartition("-packages")[2]:
+        return None  # where private forks of vLLM and transformers keep what is private
     if found := _PACKAGE_FILE.search(path) or _LIBRARY.search(path):
         return found[1]
     if (found := _STANDARD_FILE.search(path)) and found[2] in sys.stdlib_module_names:

@@ -54,6 +54,7 @@ def _incident(incident: Incident, aliases: Aliases) -> Incident:
     process, host, details = map(_numbers, (incident.process, incident.host, incident.details))
     if "name" in incident.process:
         process["name"] = aliases.program(incident.process["name"])
+    process["torch"] = _numbers(incident.process.get("torch") or {})
     host["breakdown"] = {name: size for name, size in incident.host.get("breakdown", {}).items() if name in PARTS}
     if incident.details.get("verdict") in _VERDICTS:
         details["verdict"] = incident.details["verdict"]
@@ -98,6 +99,10 @@ def _retold(incident: Incident) -> list[str]:
         left_s = details.get("seconds_to_exhaustion")
         outlook = f", {format_duration(left_s)} from the reserve" if left_s else ""
         sentences.append(f"Its job was growing by {format_size(details['growth_bytes_per_s'])}/s{outlook}.")
+    if details.get("last_dump"):
+        sentences.append("This was a last dump, as the host was stalling or about to be reset.")
+    if details.get("stalled"):
+        sentences.append("The host was stalling in reclaim.")
     if "available_bytes" in incident.host:
         sentences.append(f"{format_size(incident.host['available_bytes'])} was available.")
     return sentences

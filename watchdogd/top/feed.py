@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator
 
 from watchdogd import NAME
 from watchdogd.config import Config
@@ -51,10 +50,6 @@ class Feed:
             self.incidents = self._recent()
 
     def _recent(self) -> list[Incident]:
-        def readable() -> Iterator[Incident]:
-            with contextlib.suppress(OSError):
-                for name in incidents.stored_ids(self._config.state_dir):
-                    with contextlib.suppress(OSError, WatchdogError):
-                        yield incidents.read(self._config.state_dir, name)
-
-        return list(itertools.islice(readable(), _MOST_INCIDENTS))
+        with contextlib.suppress(OSError):
+            return list(itertools.islice(incidents.readable(self._config.state_dir), _MOST_INCIDENTS))
+        return []

@@ -186,7 +186,6 @@ def _row(jobs: JobList, index: int, columns: dict[str, int]) -> Line:
 
 
 def _incident(incident: Incident) -> Line:
-    kind = incident.kind + f" x{incident.count}" * (incident.count > 1) + " (dry run)" * incident.dry_run
     colour = {"snapshot": "", "warning": "yellow"}.get(incident.kind, "red")
     when = _when(incident.last_time or incident.time)
-    return [Span(f"{incident.id:>4} {when:<8} "), Span(f"{kind:<8}", colour), Span(f" {incident.summary}")]
+    return [Span(f"{incident.id:>4} {when:<8} "), Span(f"{incident.label:<8}", colour), Span(f" {incident.summary}")]
