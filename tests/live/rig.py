@@ -165,6 +165,11 @@ class Rig:
 
         return wait_for(ready, "the daemon to start", 4 * DEADLINE_S)
 
+    def patched(self, source):
+        """A prefix for start() that first runs `source` in the daemon."""
+        script = f"{source}\nimport sys, watchdogd.cli\nsys.exit(watchdogd.cli.main(sys.argv[4:]))"
+        return [sys.executable, self.write("patched.py", script)]
+
     def stop(self):
         if self.daemon and self.daemon.poll() is None:
             self.daemon.send_signal(signal.SIGCONT)

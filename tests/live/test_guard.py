@@ -151,7 +151,8 @@ def test_m18_a_victim_that_lingers_costs_no_second_one_and_is_killed_when_it_gro
 
 
 def test_m18_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
-    start(rig, config="stop.grace = '0s'")
+    hooked = rig.folder / "hooked"
+    start(rig, config=f"stop.grace = '0s'\nhook.command = ['/bin/sh', '-c', 'cat >> {hooked}']")
     neighbour, culprit = grower(rig), grower(rig)
     # A tracer that never resumes its tracee keeps it in the kernel's exit path, as a stuck driver does.
     tracer = rig.worker(gpu=False)
@@ -166,8 +167,28 @@ def test_m18_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(ri
     assert incident.details["unkillable"] == [culprit.pid]
     assert "ptrace_stop" in rig.artefact(incident, "kernel-stack.txt").read_text()
     assert_running(neighbour)
+    wait_for(lambda: hooked.exists() and "is unkillable" in hooked.read_text(), "the hook")
     tracer.process.kill()
     rig.incident("stopped", culprit.pid, "ended on SIGKILL")
+    assert rig.status()["incident_counts"]["stopped"] == 1
+
+
+def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_counted(rig):
+    # The freeze lasts until the stacks are read, which here takes until the test says so.
+    slow = f"while not os.path.exists('{rig.folder}/go'): time.sleep(0.01)"
+    source = (
+        f"import os, time, watchdogd.evidence.collect as c\ndef gather(*_):\n    {slow}\nc.Collection.gather = gather"
+    )
+    rig.simulate(total=TOTAL, available=AVAILABLE)
+    rig.start(config="gate.stack_deadline = '30s'\nwarn.enabled = false", prefix=rig.patched(source))
+    culprit = grower(rig)
+    grow_to_the_floor(rig, culprit.pid)
+    wait_for(lambda: state_of(culprit.pid) == "T", "the freeze")
+    rig.gpu.give(AVAILABLE - rig.status()["host"]["available_bytes"])
+    (rig.folder / "go").touch()
+    rig.incident("warning", culprit.pid, "runs on")
+    assert_running(culprit)
+    assert rig.status()["incident_counts"] == {"warning": 1}
 
 
 def test_a_victim_in_uninterruptible_sleep_has_that_threads_kernel_stack_taken(rig):

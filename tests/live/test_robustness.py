@@ -6,14 +6,13 @@ import os
 import random
 import signal
 import socket
-import sys
 
 import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
 from tests.live.test_outputs import reload
-from watchdogd.daemon import hook
+from watchdogd.daemon import budgets, hook
 from watchdogd.outputs import control
 from watchdogd.outputs.sockets import short_path
 from watchdogd.sensors import proc
@@ -56,7 +55,7 @@ CLIENT = """
     def lingering_socket():
         # Its last close waits ten minutes, for data that nobody reads.
         server = socket.create_server(("127.0.0.1", 0))
-        lingering = socket.create_connection(server.getsockname())
+        (lingering := socket.socket()).connect(server.getsockname())
         lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
         lingering.send(bytes(32 * MIB), socket.MSG_DONTWAIT)
         return server, lingering
@@ -220,7 +219,7 @@ def test_one_users_floods_leave_the_daemon_to_the_others(rig):
             while not stop.is_set():
                 try:
                     act()
-                except OSError:
+                except (BrokenPipeError, ConnectionResetError):  # turned away
                     pass
                 counts[act] = counts.get(act, 0) + 1
         def chatter():
@@ -289,6 +288,48 @@ def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):
     assert [json.loads(line)["uid"] for line in out.read_text().splitlines()[:3]] == [BOB, BOB, ALICE]
 
 
+def test_a_users_crowd_of_processes_is_capped_and_read_in_turns(rig):
+    rig.start(prefix=rig.patched("import watchdogd.daemon.tracker as t; t.MAX_MEMBERS = 200"))
+    alice, bobs = user(rig, ALICE), [user(rig, BOB), user(rig, BOB)]
+    for bob in bobs:
+        bob.run("children = [subprocess.Popen(['sleep', '600']) for _ in range(150)]")
+
+    def members(uid):
+        rows = (member for job in rig.status()["jobs"] for member in job["members"])
+        return {row["pid"]: row["host_bytes"] for row in rows if proc.owner(row["pid"]) == uid}
+
+    wait_for(lambda: len(members(BOB)) == 200)
+    helper = alice.run("subprocess.Popen(['sleep', '600']).pid")
+    wait_for(lambda: helper in members(ALICE))
+    before = members(BOB)
+    bobs[1].run("grown = b'x' * 64 * MIB")
+    wait_for(lambda: members(BOB)[bobs[1].pid] > before[bobs[1].pid] + 60 * MIB)
+    assert len(before) == 200
+    bobs[0].run("[(child.kill(), child.wait()) for child in children]")
+    wait_for(lambda: len(members(BOB)) == 152)
+
+
+def test_shims_and_limited_jobs_are_capped_for_each_user(rig):
+    rig.start(prefix=rig.patched("from watchdogd.outputs import shims; shims.MAX_SHIMS_PER_USER = 3"))
+    alice, bob = user(rig, ALICE), user(rig, BOB)
+    bob.run("links = [connect('shim.sock', socket.SOCK_SEQPACKET) for _ in range(4)]")
+    assert bob.run("links[3].recv(1).hex()") == ""
+    alice.run("link = register()")
+    assert bob.run("links[0].recv(1).hex()") == ""  # it never said hello
+    assert rig.process(alice.pid)["shim"]
+    answers = bob.run(f"""
+        def limited_job():
+            reader, writer = os.pipe()
+            if not os.fork():
+                os.write(writer, json.dumps(request("limit", size=GIB)).encode()), time.sleep(600)
+            time.sleep(0.02)  # under the rate limit
+            return json.loads(os.read(reader, 999))
+        [limited_job() for _ in range({budgets.MAX_BUDGETS_PER_USER + 1})]
+    """)
+    assert answers[:-1] == [{"enforced": True}] * 64 and "may have 64 limited jobs" in answers[-1]
+    assert alice.run("request('limit', size=GIB)") == {"enforced": True}
+
+
 def test_subordinate_uids_share_their_holders_limits(rig):
     (etc := rig.simulate().proc_root.parent / "etc").mkdir()
     (etc / "subuid").write_text(f"{BOB}:200000:65536\n")
@@ -336,8 +377,7 @@ def test_with_nowhere_to_keep_evidence_it_still_protects(rig):
 
 
 def test_a_fault_in_one_part_leaves_the_gate_working(rig):
-    broken = "import sys, watchdogd.cli, watchdogd.daemon.census as c; c.Census.update = lambda *_: 1 / 0"
-    rig.start(prefix=[sys.executable, rig.write("broken.py", f"{broken}; sys.exit(watchdogd.cli.main(sys.argv[4:]))")])
+    rig.start(prefix=rig.patched("import watchdogd.daemon.census as c; c.Census.update = lambda *_: 1 / 0"))
     assert is_guarding(rig)
     rig.stop()
     assert rig.log.count("ZeroDivisionError") == 1

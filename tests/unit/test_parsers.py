@@ -1,6 +1,7 @@
 """Seeded property tests for the readers of /proc files, ELF files and messages."""
 
 import contextlib
+import json
 import os
 import pwd
 import socket
@@ -16,7 +17,8 @@ from watchdogd.evidence import shim_dump
 from watchdogd.evidence.artefacts import parse_sites
 from watchdogd.evidence.stacks import guilty_line
 from watchdogd.loop import start_thread
-from watchdogd.sensors import cgroups, elf, host, proc, subuids, zones
+from watchdogd.outputs import shims
+from watchdogd.sensors import cgroups, elf, host, libraries, proc, subuids, zones
 from watchdogd.sensors.symbols import SYMBOLS
 from watchdogd.text import decode, printable
 
@@ -41,7 +43,8 @@ def test_a_name_cannot_disturb_the_other_fields_of_status(name):
 
 
 @given(st.integers(0, len(OWN_STATUS)), st.binary(max_size=8))
-def test_files_cut_short_give_nothing_or_a_whole_value(length, junk):
+def test_files_cut_short_give_nothing_or_a_value(length, junk):
+    assert proc.parse_stat(OWN_STAT[: length % len(OWN_STAT)]) in (None, proc.parse_stat(OWN_STAT))
     assert isinstance(proc.parse_stat(OWN_STAT[: length % len(OWN_STAT)] + junk), proc.Stat | None)
     assert isinstance(proc.parse_usage(OWN_STATUS[:length] + junk, os.getpid()), proc.Usage | None)
     assert host.parse_disk_swap_free(OWN_STATUS[:length] + junk) >= 0
@@ -80,6 +83,33 @@ def test_subordinate_uids_count_as_their_holder_whatever_else_the_file_has(tmp_p
     found.refresh()
     shares = {165535: pwd.getpwnam("nobody").pw_uid, 200001: 7, 300009: 300000, 400009: 400000, 4: 8, 0: 0, -1: -1}
     assert {uid: found.share_of(uid) for uid in shares} == shares
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\n"), max_size=20), st.booleans(), st.booleans())
+def test_a_libcuda_is_found_in_maps_under_any_folder_if_it_is_executable(folder, executable, deleted):
+    path = f"/{folder}/libcuda.so.580.95".encode()
+    line = b"007f00-7fa0 r-%sp 0000 fd:00 12    %s%s\n" % (b"x" if executable else b"-", path, b" (deleted)" * deleted)
+    found = libraries._MAPPING.match(line)
+    assert (found and found.groups()) == ((b"7f00", b"7fa0", path) if executable else None)
+    assert not libraries._MAPPING.match(line.replace(b".580.95", b".bak"))
+
+
+@given(st.integers(0, 50), st.binary(max_size=3))
+def test_a_damaged_shim_message_is_taken_whole_or_drops_the_shim(position, junk):
+    whole = b'{"type":"stats","allocated":1234,"reserved":5678}'
+    packet = whole[:position] + junk + whole[position + len(junk) :]
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        link, dropped = shims.Link(ours, proc.stat(os.getpid()), 0, -1), []
+        server = object.__new__(shims.Shims)
+        server._drop = dropped.append
+        theirs.send(packet)
+        server._read(link)
+    if link.torch:
+        fields = json.loads(decode(packet))
+        assert not dropped and link.torch == (fields.get("allocated", 0), fields.get("reserved", 0))
+    else:
+        assert packet != whole and (dropped or json.loads(decode(packet))["type"] != "stats")
 
 
 def test_zram_is_not_disk_swap():

@@ -87,9 +87,9 @@ class Daemon:
             scope.enforce_in(ledger)
         signaller = Signaller(scope)
         roles = Roles(config.launchers, config.workers, config.only_under, scope.root_forked)
-        tracker = Tracker(loop, ledger, roles, self.wake)
-        devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
         subuids = Subuids(config.proc_root)
+        tracker = Tracker(loop, ledger, roles, subuids.share_of, self.wake)
+        devices = Devices(loop, ledger, tracker, alerts, config.memory_model, config.proc_root)
         self.context = context = Context(
             config=config,
             loop=loop,

@@ -1,14 +1,21 @@
 """Sampling one process of a watched job, and counting what it has grown by."""
 
+import heapq
 import os
+from collections import defaultdict
+from collections.abc import Collection
 
 from watchdogd.model import Footprint, Process
 from watchdogd.policy.attribution import footprint
 from watchdogd.policy.series import Series
 from watchdogd.sensors import proc
+from watchdogd.sensors.subuids import ShareOf
 
 # What a process has at this age it has just taken, so it is growth.
 _YOUNG_S = 5.0
+# Bounds what one user's processes can add to a pass, at about 40 us each.
+READS_PER_USER = 128
+_NO_CHANGE = Footprint()
 
 
 class Member:
@@ -23,6 +30,8 @@ class Member:
         self._own_before: int | None = 0 if young and not process.stat.forked else None
         self.driver_before = 0
         self.counted = Footprint()
+        self._counted_from: proc.Usage | None = None  # unless it also had GPU memory
+        self.read_at = self.changed_at = 0.0
         process.growth = Series()
 
     def close(self) -> None:
@@ -37,10 +46,14 @@ class Member:
 
     def execed(self) -> None:
         self._own_before = self.driver_before = 0
+        self._counted_from = None
 
     def count(self, now: float, unified: bool) -> Footprint:
         """Returns the change since the last count."""
         process = self.process
+        if not process.gpu and process.usage and process.usage == self._counted_from:
+            return _NO_CHANGE
+        self._counted_from = None if process.gpu else process.usage
         process.footprint = current = footprint(process, unified)
         if self._own_before is None:
             self._own_before = current.anonymous
@@ -48,8 +61,24 @@ class Member:
         change, self.counted = counted.minus(self.counted), counted
         if change.total and process.growth:
             process.growth.record(now, counted.total)
+            self.changed_at = now
         if not unified and (gpu := process.gpu):
             gpu.history = gpu.history or Series()
             if (grown := gpu.bytes - self.driver_before) != gpu.history.latest:
                 gpu.history.record(now, grown)
         return change
+
+
+def due(members: Collection[Member], share_of: ShareOf) -> list[Member]:
+    """Those to read in this pass. Of a user with too many, half that changed last and half that waited longest."""
+    if len(members) <= READS_PER_USER:
+        return list(members)
+    by_user = defaultdict(list)
+    for member in members:
+        by_user[share_of(member.process.uid)].append(member)
+    chosen = []
+    for own in by_user.values():
+        own.sort(key=lambda member: -member.changed_at)
+        half = READS_PER_USER // 2
+        chosen += own[:half] + heapq.nsmallest(half, own[half:], key=lambda member: member.read_at)
+    return chosen

@@ -2,17 +2,19 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from watchdogd.actions.signals import open_pidfd
 from watchdogd.daemon.inspector import Inspector
-from watchdogd.daemon.members import Member
+from watchdogd.daemon.members import Member, due
 from watchdogd.loop import Loop
 from watchdogd.model import Footprint, GpuUse, Job, Process
-from watchdogd.policy.jobs import job_root, subtree
+from watchdogd.policy.jobs import MAX_MEMBERS, job_root, subtree
 from watchdogd.policy.roles import Roles
 from watchdogd.sensors import proc
 from watchdogd.sensors.ledger import Ledger
+from watchdogd.sensors.subuids import ShareOf
 from watchdogd.sensors.table import ProcessTable
 
 # A search reads every descriptor on the host.
@@ -20,9 +22,11 @@ _SEARCH_AFTER_S = 2.0
 
 
 class Tracker:
-    def __init__(self, loop: Loop, ledger: Ledger | None, roles: Roles, wake: Callable[[], object]) -> None:
+    def __init__(
+        self, loop: Loop, ledger: Ledger | None, roles: Roles, share_of: ShareOf, wake: Callable[[], object]
+    ) -> None:
         self._loop, self._ledger, self._wake = loop, ledger, wake
-        self.roles = roles
+        self.roles, self._share_of = roles, share_of
         self.table = ProcessTable()
         self.inspector = Inspector(loop, self._inspected)
         self.gpu_processes: dict[Process, int] = {}  # with a pidfd each
@@ -80,7 +84,8 @@ class Tracker:
         for process in self.table.refresh():
             self._born(process)
         self.read_ledger(now)
-        for member in list(self.members.values()):
+        for member in due(self.members.values(), self._share_of):
+            member.read_at = now
             self._sample(member)
         if self._regroup:
             self._group(now)
@@ -89,7 +94,7 @@ class Tracker:
     def count(self, now: float, unified: bool) -> None:
         for job in self.jobs:
             changes = [self.members[process].count(now, unified) for process in job.members]
-            job.growth.add(now, Footprint(*map(sum, zip(*changes, strict=True))))
+            job.growth.add(now, Footprint(*map(sum, zip(*filter(any, changes), strict=True))))
 
     def refresh_details(self, processes: Iterable[Process]) -> None:
         for process in processes:
@@ -194,10 +199,13 @@ class Tracker:
         earlier = {job.root: job for job in self.jobs}
         placed: dict[Process, Job] = {}
         self.jobs = []
+        taken = Counter(self._share_of(process.uid) for process in self.members)
         # GPU jobs first and the innermost first, so that each process is in exactly one job.
         for root in sorted(roots, key=lambda root: (roots[root], len(list(root.ancestors()))), reverse=True):
             job = earlier.get(root) or Job(root)
-            job.members = [p for p in subtree(root, self.roles) if p not in placed and self._join(p)]
+            job.members = [
+                p for p in subtree(root, self.roles) if p not in placed and self._has_room(p, taken) and self._join(p)
+            ]
             if job.members:
                 placed |= dict.fromkeys(job.members, job)
                 self.jobs.append(job)
@@ -210,6 +218,14 @@ class Tracker:
             process.job = job
         self._regroup = False
         self.generation += 1
+
+    def _has_room(self, process: Process, taken: Counter[int]) -> bool:
+        """Each member costs a descriptor and time, so a user's jobs together get no more than one job may have."""
+        if process in self.members or process in self._seeds or process in self.gpu_processes:
+            return True
+        process.usage = process.usage or proc.usage(process.pid)
+        taken[share := self._share_of(process.uid)] += 1
+        return taken[share] <= MAX_MEMBERS
 
     def _join(self, process: Process) -> bool:
         if process.stat.ppid == os.getpid() or process.pid == os.getpid():
