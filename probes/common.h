@@ -24,10 +24,12 @@
 #ifdef ARCH_x86_64
 enum { R_ARG1 = 14, R_ARG2 = 13, R_ARG3 = 12, R_ARG4 = 11, R_RESULT = 10, R_IP = 16, R_SP = 19 };
 #define RETURN_POPS 8
+#define KEPT(r) (r[0] + r[1] + r[2] + r[3] + r[4] + r[5])
 #define CALLER(regs) user_word((regs)[R_SP])
 #else
 enum { R_ARG1, R_ARG2, R_ARG3, R_ARG4, R_RESULT = 0, R_LINK = 30, R_SP = 31, R_IP = 32 };
 #define RETURN_POPS 0
+#define KEPT(r) (r[19] + r[20] + r[21] + r[22] + r[23] + r[24] + r[25] + r[26] + r[27] + r[28] + r[29])
 #define CALLER(regs) ((regs)[R_LINK])
 #endif
 

@@ -124,7 +124,7 @@ INLINE struct hold describe(struct actor *who, struct call *call, u64 *regs, u32
 	return (struct hold){
 		.type = type, .pid = who->pid, .tid = who->tid, .kind = call->kind,
 		.time_ns = call->started_ns, .size = call->size, .host_size = call->host_size,
-		.ip = regs[R_IP], .sp = call->sp, .caller = CALLER(regs),
+		.ip = regs[R_IP], .sp = call->sp, .caller = CALLER(regs), .kept = KEPT(regs),
 	};
 }
 

@@ -150,4 +150,5 @@ struct hold {
 	u64 ip;
 	u64 sp;
 	u64 caller;
+	u64 kept; /* the sum of the registers that a function must preserve */
 };

@@ -93,7 +93,7 @@ class Rig:
     def __init__(self, loader="auto"):
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
         self._before = set(psutil.Process().children(recursive=True))
-        self._loader = loader
+        self.loader = loader
         self._children = []
         self.folder = Path(tempfile.mkdtemp(prefix="rig-"))
         self.folder.chmod(0o755)
@@ -153,7 +153,7 @@ class Rig:
         """Start the daemon, and wait until it is ready."""
         self.write("config.toml", config)
         gpu = self.gpu or self.simulate()
-        command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self._loader}"]
+        command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self.loader}"]
         command += [f"--only-under={only_under or os.getpid()}", f"--proc-root={gpu.proc_root}", *flags]
         with open(self.folder / "daemon.log", "ab") as log:
             self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)

@@ -1,5 +1,6 @@
 """The gate, with real probes and ptrace, over the simulated GPU on a simulated host of real size."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -8,11 +9,14 @@ import subprocess
 import pytest
 
 from tests.live.rig import state_of, wait_for
+from watchdogd.kernel import layout, ptrace
 from watchdogd.sensors import proc
+from watchdogd.sensors.ledger import Ledger
 from watchdogd.units import GIB, MIB
 
 # Under emulation py-spy needs longer than the default allows.
 CONFIG = 'gate.stack_deadline = "20s"\n'
+SINGLE_STEP = 9
 
 
 def held(rig, worker):
@@ -354,6 +358,23 @@ def test_under_another_tracer_the_job_is_stopped_before_the_call_or_let_go(rig, 
         debugger.process.kill()
         wait_for(lambda: worker.run("code_of(cuda.alloc, 400 * GIB)") == 2, "the gate to take over again")
     assert f"PID {debugger.pid} is already tracing it" in incident.summary
+
+
+def test_a_held_thread_that_has_run_on_into_the_prologue_is_no_longer_at_the_entry(rig):
+    with contextlib.ExitStack() as stack:
+        ledger = stack.enter_context(contextlib.closing(Ledger(rig.loader)))
+        for link in ledger.attach(stack.enter_context(open(rig.simulate().libcuda, "rb")).fileno())[0]:
+            stack.callback(os.close, link)
+        worker = rig.worker()
+        ledger.shared.process_limit, ledger.shared.lease_until_ns = 1, 1 << 62
+        worker.start("cuda.alloc(MIB)")
+        wait_for(lambda: state_of(worker.pid) == "T")
+        (hold,), found = layout.read_holds(ledger.maps["holds"]), []
+        for request in (ptrace.SEIZE, SINGLE_STEP):
+            assert ptrace.request(request, worker.pid)
+            os.waitpid(worker.pid, ptrace.ALL_CHILDREN)
+            found.append(ptrace.Registers(worker.pid).at_entry(hold))
+    assert found == [True, False]
 
 
 def test_a_sibling_stuck_in_the_kernel_is_not_waited_for(rig):

@@ -1,9 +1,9 @@
 """Seeded property tests for the readers of /proc files, ELF files and messages."""
 
 import contextlib
-import json
 import os
 import pwd
+import re
 import socket
 import time
 from types import SimpleNamespace
@@ -106,10 +106,10 @@ def test_a_damaged_shim_message_is_taken_whole_or_drops_the_shim(position, junk)
         theirs.send(packet)
         server._read(link)
     if link.torch:
-        fields = json.loads(decode(packet))
-        assert not dropped and link.torch == (fields.get("allocated", 0), fields.get("reserved", 0))
+        found = (re.search(rb'"%s":\s*(\d+)' % name, packet) for name in (b"allocated", b"reserved"))
+        assert not dropped and link.torch == tuple(int(field[1]) if field else 0 for field in found)
     else:
-        assert packet != whole and (dropped or json.loads(decode(packet))["type"] != "stats")
+        assert packet != whole and (dropped or b'"stats"' not in packet)
 
 
 def test_zram_is_not_disk_swap():

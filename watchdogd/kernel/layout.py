@@ -140,6 +140,7 @@ class Hold(NamedTuple):
     ip: int
     sp: int
     caller: int
+    kept: int
 
     @property
     def key(self) -> bytes:
@@ -148,7 +149,7 @@ class Hold(NamedTuple):
 
 ID = struct.Struct("I")
 ACCOUNT = struct.Struct("21q")
-HOLD = struct.Struct("4I6Q")
+HOLD = struct.Struct("4I7Q")
 HOLD_KEY = struct.Struct("2Q")
 MEMBER = struct.Struct("2I")
 KEY = struct.Struct("3Q")

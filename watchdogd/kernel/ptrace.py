@@ -18,6 +18,7 @@ _GENERAL, _X86_SHADOW_STACK, _ARM_TLS, _ARM_POINTER_MASKS, _ARM_GUARDED_STACK = 
 _X86 = MACHINE == "x86_64"
 _COUNT, _RESULT, _IP, _SP = (27, 10, 16, 19) if _X86 else (34, 0, 32, 31)
 _X86_THREAD_POINTER, _ARM_LINK, _ARM_STATE, _ARM_BRANCH_TYPE = 21, 30, 33, 3 << 10
+_KEPT = slice(0, 6) if _X86 else slice(19, 30)
 _LONGEST_INSTRUCTION = 15
 _LONGEST_JUMP = 1 << 27
 
@@ -69,6 +70,9 @@ class Registers:
     def at_entry(self, hold: Hold) -> bool:
         """The stop comes after the function's first instruction, which may have been a jump."""
         ip, sp = self._words[_IP], self._words[_SP]
+        # Someone's SIGCONT may have let it run a few more, and a return would then hand its caller a spoilt register.
+        if sum(self._words[_KEPT]) % (1 << 64) != hold.kept:
+            return False
         if 0 < ip - hold.ip <= (_LONGEST_INSTRUCTION if _X86 else 4):
             return bool(sp <= hold.sp)
         # Not in the return probe's trampoline, which has this sp too.
