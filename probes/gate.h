@@ -163,12 +163,12 @@ INLINE void gate(struct actor *who, struct call *call, u64 *regs)
 	struct shared *shared = who->shared;
 	struct rules *rules = find_rules(who);
 	/* Look before debiting, or one absurd request would fail its neighbours' checks meanwhile. */
-	u64 over = (!rules && needs_rules(who)) || judge(who, rules, call, 0);
+	u64 over = judge(who, rules, call, 0), unruled = !rules && needs_rules(who);
 
-	if (!over && (over = debit(who, rules, call)))
+	if (!over && !unruled && (over = debit(who, rules, call)))
 		land(who, call, 0); /* another thread took the last of it first */
-	if (over && !(rules && rules->exempt) && may_hold(who, call)) {
-		struct hold hold = describe(who, call, regs, EV_WOULD_HOLD);
+	if ((over || unruled) && !(rules && rules->exempt) && may_hold(who, call)) {
+		struct hold hold = describe(who, call, regs, over ? EV_WOULD_HOLD : EV_WOULD_ASK);
 
 		if (!(shared->flags & F_REPORT_ONLY)) {
 			if (hold_thread(who, &hold))

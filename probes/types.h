@@ -34,7 +34,7 @@ enum op {
 };
 
 enum flag { F_SCOPED = 1, F_REPORT_ONLY = 2, F_NO_RETURNS = 4, F_UNIFIED = 8, F_NEEDS_RULES = 16 };
-enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_WOULD_HOLD };
+enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_WOULD_HOLD, EV_WOULD_ASK };
 enum command { CMD_ADMIT, CMD_CLOSE_EXPORT, CMD_CAP_POOL };
 enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD }; /* the last has the bit IN_SCOPE too */
 enum table { T_ALLOCATION, T_HANDLE, T_BLOCK, T_MAPPING, T_CONTEXT, T_PRIMARY };

@@ -179,6 +179,15 @@ def test_a_limit_covers_the_whole_tree_from_its_first_call_and_no_other_job(rig)
     assert "gpu-watchdogd:" not in job.messages
 
 
+def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig):
+    rig.start("--dry-run")
+    fits, over = (Guarded(rig, "--limit=1G").started() for _ in range(2))
+    for job, size in ((fits, "600 * MIB"), (over, "2 * GIB")):
+        assert job.run(f"cuda = Cuda(); cuda.init(); code_of(cuda.alloc, {size})") == 0
+    assert rig.incident("refused", over.pid, "dry run").details["limit_bytes"] == 1 << 30
+    assert rig.status()["gate"]["refused"] == 1
+
+
 def test_nested_limits_come_into_force_with_a_late_daemon_and_outlast_its_restart(rig):
     job = Guarded(rig, "--limit=8G", gpu=True, prefix=exec_words(rig, "--limit=1G")).started()
     assert job.messages.count("is not enforced") == 2

@@ -1,6 +1,5 @@
 """The daemon's side of the gate: the lease, and the second look at each held call."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from watchdogd.actions.tracee import Question
 from watchdogd.daemon.budgets import Budgets
 from watchdogd.daemon.cases import Cases, Once
 from watchdogd.daemon.context import Context
+from watchdogd.daemon.dry_gate import DryGate
 from watchdogd.daemon.ending import end
 from watchdogd.daemon.helpers import Guardian, Tracer
 from watchdogd.daemon.meters import Meters
@@ -63,6 +63,7 @@ class Gatekeeper:
         self.meters = Meters(context, ledger, self.budgets.groups)
         self.slack = Slack(context)
         self.refusals = Refusals(context, cases)
+        self.dry = DryGate(context, self.meters, self.refusals, reclaimer)
         self.tracer = Tracer(context, starter, self._asked)
         self.refresh: Callable[[], object] = lambda: None
         self._throttle = Throttle(_ROUNDS_PER_S, burst=_ROUNDS_PER_S)
@@ -97,20 +98,6 @@ class Gatekeeper:
         elif now - self._waiting_since > _UNANSWERED_S:
             self._waiting_since = None
             self.tracer.restart()
-
-    def would_hold(self, hold: Hold) -> None:
-        """A dry run's report. The call has gone ahead, so the probe's own judgement has to stand."""
-        context, process = self._context, self._context.tracker.enrol(hold.pid)
-        if not process:
-            return
-        headroom = self.meters.last_headroom
-        context.tracker.update(time.monotonic(), context.limits.unified)
-        tightest = min(self.meters.allowances(process), key=lambda allowance: allowance.left_bytes, default=None)
-        if tightest and tightest.left_bytes < (0 if hold.host_size > headroom else hold.size):
-            before = dataclasses.replace(tightest, used_bytes=max(0, tightest.used_bytes - hold.size))
-            self.refusals.record(process, Refusal(hold, headroom, before))
-        elif hold.host_size and (not (pooled := self._reclaimer.pooled_bytes()) or hold.host_size > headroom + pooled):
-            self.refusals.record(process, Refusal(hold, headroom, None))
 
     def _escorts(self, process: Process, headroom: int) -> bool:
         """Only if its parent would notice a stop, and by default only when a hold is likely: it locks out debuggers."""

@@ -297,8 +297,8 @@ class Daemon:
     def _read_events(self) -> None:
         assert self.context.ledger and self.gate
         for event in self.context.ledger.drain_events():
-            if event.type == Event.WOULD_HOLD:
-                self.gate.would_hold(event)
+            if event.type in (Event.WOULD_HOLD, Event.WOULD_ASK):
+                self.gate.dry.would_hold(event)
             elif event.type == Event.LARGE:
                 self._black_box.large_call(event)
             else:

@@ -61,6 +61,7 @@ class Event(enum.IntEnum):
     WAKE = 1
     LARGE = 2
     WOULD_HOLD = 3
+    WOULD_ASK = 4  # held only because the daemon has yet to give the process its limits
 
 
 class Command(enum.IntEnum):
