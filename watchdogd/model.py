@@ -85,6 +85,11 @@ class Process:
         return self.gpu.bytes if self.gpu else 0
 
     @property
+    def backed_gpu_bytes(self) -> int:
+        """An untouched managed range is no memory at all."""
+        return self.gpu.bytes - self.gpu.account.managed + self.gpu.managed_resident if self.gpu else 0
+
+    @property
     def holds_gpu(self) -> bool:
         return self.gpu is not None or bool(self.details and self.details.devices)
 
@@ -122,6 +127,15 @@ class Job:
     root: Process
     members: list[Process] = field(default_factory=list)
     growth: Growth = field(default_factory=Growth)
+    command: Process | None = None  # what `exec` runs, where that is the root
+
+    @property
+    def name(self) -> str:
+        return (self.command or self.root).name
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (PID {self.root.pid})"
 
     @property
     def holds_gpu(self) -> bool:
@@ -130,6 +144,10 @@ class Job:
     @property
     def gpu_bytes(self) -> int:
         return sum(member.gpu_bytes for member in self.members)
+
+    @property
+    def backed_gpu_bytes(self) -> int:
+        return sum(member.backed_gpu_bytes for member in self.members)
 
     @property
     def host_bytes(self) -> int:

@@ -156,3 +156,16 @@ def test_the_gate_works_while_the_recorder_cannot_write(rig, fault):
     wait_for(lambda: "recorder" not in rig.status()["missing"], "the recorder to recover")
     assert any(history.read(rig.state, time.time() - 60))
     return None
+
+
+def test_an_untouched_managed_range_is_not_recorded_as_memory(rig):
+    rig.start()
+    worker = rig.worker()
+    worker.run("cuda.managed(64 * GIB), cuda.alloc(GIB)")
+
+    def recorded():
+        return [
+            p.gpu_bytes for s in history.read(rig.state) for p in s.processes if p.pid == worker.pid and p.gpu_bytes
+        ]
+
+    assert wait_for(recorded)[-1] == 1 << 30

@@ -188,6 +188,13 @@ def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig):
     assert rig.status()["gate"]["refused"] == 1
 
 
+def test_a_job_is_named_for_its_command(rig):
+    rig.start()
+    job = Guarded(rig, gpu=True).started()
+    job.run("ctypes.CDLL(None).prctl(15, b'trainer')")
+    wait_for(lambda: {row["pid"]: row["name"] for row in rig.status()["jobs"]}.get(job.process.pid) == "trainer")
+
+
 def test_nested_limits_come_into_force_with_a_late_daemon_and_outlast_its_restart(rig):
     job = Guarded(rig, "--limit=8G", gpu=True, prefix=exec_words(rig, "--limit=1G")).started()
     assert job.messages.count("is not enforced") == 2

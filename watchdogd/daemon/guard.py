@@ -36,12 +36,12 @@ class _Stop:
 
 
 def describe(job: Job, process: Process) -> str:
-    return process.label if process is job.root else f"{process.label} in job {job.root.label}"
+    return process.label if process in (job.root, job.command) else f"{process.label} in job {job.label}"
 
 
 def _holdings(job: Job) -> str:
-    """GPU memory where that is most of it. An untouched managed range is no memory at all."""
-    gpu_bytes = job.gpu_bytes - sum(p.gpu.account.managed - p.gpu.managed_resident for p in job.members if p.gpu)
+    """GPU memory where that is most of it."""
+    gpu_bytes = job.backed_gpu_bytes
     return f"{format_size(gpu_bytes)} of GPU memory" if 2 * gpu_bytes > job.host_bytes else format_size(job.host_bytes)
 
 
@@ -103,7 +103,7 @@ class Guard:
         self._context.alerts.send(
             "shortage",
             f"{self._plight(decision)}, and no one job explains it. Nothing is stopped. "
-            + "".join(f"{job.root.label} grew by {format_size(size)}. " for job, size in decision.candidates[:3])
+            + "".join(f"{job.label} grew by {format_size(size)}. " for job, size in decision.candidates[:3])
             + "`gpu-watchdogd status` shows where the memory is.",
             {"available_bytes": self._context.judge.level.available, "fall_bytes": decision.fall_bytes},
             key="host",
@@ -180,7 +180,7 @@ class Guard:
             "fall_bytes": decision.fall_bytes,
             "growth_bytes_per_s": int(decision.grown_bytes / took_s),
             "stalled": decision.stalled,
-            "candidates": [{"job": j.root.pid, "name": j.root.name, "grown_bytes": n} for j, n in decision.candidates],
+            "candidates": [{"job": j.root.pid, "name": j.name, "grown_bytes": n} for j, n in decision.candidates],
         }
         witnesses = dict.fromkeys([growers[0], *[member for member in job.members if member.gpu][:2], *growers[1:2]])
         return self._cases.open(

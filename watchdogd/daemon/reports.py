@@ -66,7 +66,7 @@ def job_report(context: Context, job: Job, now: float) -> dict[str, Any]:
         growth = sum(_growth_rate(context, member, now) for member in job.members)
     return {
         "pid": job.root.pid,
-        "name": job.root.name,
+        "name": job.name,
         "uid": job.root.uid,
         "user": job.root.details.user if job.root.details else str(job.root.uid),
         "gpu_bytes": job.gpu_bytes,

@@ -14,7 +14,7 @@ def take_sample(context: Context, now: float) -> Sample:
     """Sizes and names only, which are public. Command lines are not."""
     judge, limits, parts = context.judge, context.limits, context.breakdown()
     jobs = [
-        JobSample(job.root.pid, job.root.name, job.root.uid, job.gpu_bytes, job.host_bytes, job.growth.total)
+        JobSample(job.root.pid, job.name, job.root.uid, job.backed_gpu_bytes, job.host_bytes, job.growth.total)
         for job in context.tracker.jobs
     ]
     # A job's growth may be in a compiler or a data loader, which holds no GPU.
@@ -22,7 +22,11 @@ def take_sample(context: Context, now: float) -> Sample:
     shown = dict.fromkeys([*context.tracker.gpu_processes, *(job.growers(now - RECENT_S)[0] for job in growing)])
     processes = [
         ProcessSample(
-            p.pid, p.name, p.job.root.pid if p.job else p.pid, p.gpu_bytes, p.footprint.total if p.footprint else 0
+            p.pid,
+            p.name,
+            p.job.root.pid if p.job else p.pid,
+            p.backed_gpu_bytes,
+            p.footprint.total if p.footprint else 0,
         )
         for p in shown
     ]

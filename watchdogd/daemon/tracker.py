@@ -10,7 +10,7 @@ from watchdogd.daemon.inspector import Inspector
 from watchdogd.daemon.members import Member, due
 from watchdogd.loop import Loop
 from watchdogd.model import Footprint, GpuUse, Job, Process
-from watchdogd.policy.jobs import MAX_MEMBERS, job_root, subtree
+from watchdogd.policy.jobs import MAX_MEMBERS, guarded_command, job_root, subtree
 from watchdogd.policy.roles import Roles
 from watchdogd.sensors import proc
 from watchdogd.sensors.ledger import Ledger
@@ -207,6 +207,7 @@ class Tracker:
                 p for p in subtree(root, self.roles) if p not in placed and self._has_room(p, taken) and self._join(p)
             ]
             if job.members:
+                job.command = guarded_command(root)
                 placed |= dict.fromkeys(job.members, job)
                 self.jobs.append(job)
         for process, member in list(self.members.items()):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from watchdogd.model import Job, Process
-from watchdogd.policy.roles import Roles, is_shell
+from watchdogd.policy.roles import KEEPER, Roles, is_shell
 
 MAX_MEMBERS = 2048
 
@@ -31,6 +31,13 @@ def subtree(root: Process, roles: Roles) -> list[Process]:
             children = (child for child in member.children or () if child.alive and not roles.hosts_jobs(child))
             members += sorted(children, key=lambda child: child.pid)[: MAX_MEMBERS - len(members)]
     return members
+
+
+def guarded_command(root: Process) -> Process | None:
+    """If the process is `exec`, what it runs: its keeper's first child."""
+    keepers = [child for child in root.children or () if child.stat.comm == KEEPER]
+    first = min((c for k in keepers for c in k.children or ()), key=lambda c: (c.stat.start, c.pid), default=None)
+    return first and (guarded_command(first) or first)
 
 
 def victims(job: Job, since: float, whole: bool, may_signal: Callable[[Process], bool]) -> list[Process]:
