@@ -95,6 +95,7 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ('state_dir = "data"', "full path"),
         ('probes.libcuda = ["~/libcuda.so"]', "full path"),
         ('metrics.textfile = "/var/lib/node-exporter/"', "end in .prom"),
+        (commented_config() + '[hook]\ndeadline = "5s"', "twice.*move these lines"),
         ("version = 2", "version 2"),
         ("#" * (MIB + 1), "larger than 1 MiB"),
     ],
@@ -119,7 +120,7 @@ def test_a_name_that_the_locale_lacks_is_escaped(tmp_path):
 
 def test_the_check_refuses_what_the_daemon_would(tmp_path, capsys):
     (path := tmp_path / "c.toml").write_text('memory.reserve = "100%"')
-    assert main(["config", f"--config={path}"]) == 1 and "is all of this host" in capsys.readouterr().err
+    assert main(["config", "--check", f"--config={path}"]) == 1 and "is all of this host" in capsys.readouterr().err
 
 
 _SCALARS = st.booleans() | st.integers() | st.text(max_size=12) | st.sampled_from(["auto", "1G", "2s", "~x", "a{9}{9}"])

@@ -77,6 +77,9 @@ def test_an_upgrade_keeps_the_config_and_history_and_can_observe(stage):
         assert guest.run(f"readlink {places.CURRENT}").stdout != release
         assert stage.status()["dry_run"] and outcome(scene) == "done"
         assert scene.incident("refused")["dry_run"]
+        releases = guest.run(f"ls {places.RELEASES}").stdout
+        guest.run(f"PIP_FIND_LINKS=/nowhere {places.COMMAND} install --no-observe", INSTALL_TIMEOUT_S)
+        assert guest.run(f"ls {places.RELEASES}").stdout == releases and outcome(scene) == "error 2"
         scene.assert_unharmed()
 
 

@@ -128,6 +128,8 @@ def test_a_reload_turns_on_the_metrics(stage):
     guest.run(f"echo 'metrics.enabled = true' >> /etc/{OURS}/config.toml && systemctl reload {OURS}")
     scrape = "busybox wget -qO- http://127.0.0.1:9467/metrics"
     assert "# TYPE " in wait_for(lambda: guest.run(scrape, check=False).stdout, "the metrics")
+    assert guest.run(f"echo 'typo = 1' >> /etc/{OURS}/config.toml; systemctl reload {OURS}", check=False).status
+    assert stage.status()["gate"]["armed"]
 
 
 def test_bcc_finds_the_kernels_headers(stage):

@@ -32,7 +32,7 @@ COMMANDS = {
     "uninstall": "remove the service, and keep the evidence",
     "doctor": "check what works on this host",
     "completion": "print a shell completion script",
-    "config": "check the config file, and print the settings in force",
+    "config": "check the config file, and print its settings",
     "release": "resume whatever a dead daemon left stopped",
     "demo": "watch the daemon at work on a simulated GPU",
 }

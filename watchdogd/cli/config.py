@@ -16,6 +16,7 @@ from watchdogd.units import Size, format_size
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--example", action="store_true", help="Print a commented config file with the defaults.")
+    parser.add_argument("--check", action="store_true", help="Print nothing unless the file is bad.")
     add_json(parser)
 
 
@@ -39,6 +40,8 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.example:
         return print(commented_config(), end="")
     check_fits(config, Host(config.proc_root).total)
+    if arguments.check:
+        return None
     values = {
         setting.key: setting.default
         if getattr(config, name) is None

@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    if service.uninstall():
-        say(f"Removed the service. The evidence in {config.state_dir} and {DEFAULT_PATH} are kept.")
+    if service.uninstall(config):
+        say(f"Removed the service. Kept: the config, {DEFAULT_PATH}, and the evidence in {config.state_dir}.")
     else:
         say("The service is not installed.")

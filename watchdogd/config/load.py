@@ -44,6 +44,8 @@ def parse(data: bytes, source: str) -> dict[str, Any]:
         raise WatchdogError(f"{source} is not UTF-8 (byte {error.start})", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         remedy = 'Use plain spaces, and put sizes, durations and names in plain quotes, as in reserve = "2GiB".'
+        if "Cannot " in str(error):  # declare twice, overwrite or redefine
+            remedy = "A section or key may stand only once, so move these lines into the one that is already there."
         raise WatchdogError(f"{source} is not valid TOML: {error}", remedy) from None
     version = table.pop("version", FORMAT_VERSION)
     if str(version) != str(FORMAT_VERSION):

@@ -78,7 +78,7 @@ class Config:
         "gate.escort",
         v.choice("near", "always", "never"),
         "near",
-        "When to trace a terminal's foreground job, so that its shell does not notice a hold.",
+        "When to trace a terminal's job, so that its shell does not notice a hold: near, always or never.",
     )
     stop: bool | None = _setting(
         "stop.enabled",

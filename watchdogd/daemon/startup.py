@@ -37,7 +37,7 @@ def claim(folder: Path, flag: str) -> None:
 def check_fits(config: Config, total_bytes: int) -> Config:
     if config.reserve and (reserve := config.reserve.of(total_bytes)) >= total_bytes:
         problem = f"a reserve of {format_size(reserve)} is all of this host's {format_size(total_bytes)}"
-        raise WatchdogError(problem, "It is the RAM to keep free, so give less, such as 1GiB.")
+        raise WatchdogError(problem, "It is the RAM to keep free, so give less, such as 2.5%.")
     return config
 
 

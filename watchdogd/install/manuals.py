@@ -10,7 +10,7 @@ _MAN_PAGE = _SHARE / f"man/man8/{NAME}.8"
 _COMPLETIONS = {
     "bash": _SHARE / f"bash-completion/completions/{NAME}",
     "zsh": _SHARE / f"zsh/site-functions/_{NAME}",
-    "fish": _SHARE / f"fish/vendor_completions.d/{NAME}.fish",
+    "fish": Path(f"/etc/fish/completions/{NAME}.fish"),  # fish looks in /usr/local only under a desktop's XDG_DATA_DIRS
 }
 PATHS = (_MAN_PAGE, *_COMPLETIONS.values())
 

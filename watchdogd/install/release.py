@@ -64,6 +64,7 @@ def build(source: importlib.metadata.Distribution, folder: Path) -> None:
     # No cache: under sudo it may be the user's, who could then choose what root runs.
     pip = (folder / "bin/python", "-I", "-m", "pip", "install", "--quiet", "--no-cache-dir", "--no-user")
     remedy = "pip needs an index, or PIP_NO_INDEX=1 and PIP_FIND_LINKS with a folder of wheels."
+    system.say("Installing the dependencies, and compiling systemd-python.")
     system.run("install the dependencies", *pip, "--disable-pip-version-check", f"{wheel}[systemd]", remedy=remedy)
     wheel.unlink()
     (folder / "README.md").write_text((source.read_text("METADATA") or "").partition("\n\n")[2])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import watchdogd
 from watchdogd import NAME, __version__
 from watchdogd.config import DEFAULT_PATH, Config
 from watchdogd.errors import WatchdogError
@@ -61,6 +62,9 @@ def install(config_file: Path | None, wanted: Config, observe: bool | None) -> d
             system.require_root_only(path)
         system.provide_packages()
 
+        if Path(watchdogd.__file__).resolve().is_relative_to(places.CURRENT.resolve()):
+            return _switch(files, config)  # the installed copy itself: only its settings can have changed
+
         places.RELEASES.mkdir(parents=True, exist_ok=True)
         previous = places.RELEASES / places.CURRENT.resolve().name
         folder = Path(tempfile.mkdtemp(prefix=f"{__version__}-", dir=places.RELEASES))
@@ -109,7 +113,7 @@ def _switch(files: dict[Path, bytes | Path | None], config: Config) -> dict[str,
         raise
 
 
-def uninstall() -> bool:
+def uninstall(config: Config) -> bool:
     """Whether there was anything to remove. The config, the evidence and an operator's own drop-ins stay."""
     with _sole_installer():
         if not places.UNIT.exists() and not places.HOME.exists():
@@ -118,6 +122,8 @@ def uninstall() -> bool:
             system.run("stop the service", "systemctl", "disable", "--now", SERVICE)
         for path in (places.UNIT, places.OBSERVE, places.FOLDERS, places.CATALOG, *manuals.PATHS):
             path.unlink(missing_ok=True)
+        if config.metrics_textfile:
+            config.metrics_textfile.unlink(missing_ok=True)  # node_exporter would serve its last figures for ever
         if places.COMMAND.is_symlink() and places.COMMAND.readlink().is_relative_to(places.HOME):
             places.COMMAND.unlink()
         with contextlib.suppress(OSError):
