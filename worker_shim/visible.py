@@ -76,8 +76,8 @@ def find(name: int | str, gpus: Sequence[Gpu]) -> Choice:
     if len(found) > 1:
         raise BadDevice(f"{name!r} is the start of {len(found)} UUIDs")
     if not found:
-        known = ", ".join(str(gpu.number) for gpu in gpus) or "none"
-        raise BadDevice(f"{name!r} names no device here (GPUs: {known})")
+        known = ", ".join(f"GPU {gpu.number}" for gpu in gpus) or "no GPU"
+        raise BadDevice(f"{name!r} names no device here (this host has {known})")
     return found[0]
 
 

@@ -74,7 +74,7 @@ def test_bytes_budget_and_load_follow_the_mapped_device(rig):
         AssertionError, match=r"BudgetSpent: this process has 30.00 GiB .* 20.00 GiB .* 0.25 of 80.00 GiB"
     ):
         worker.run("gpu.budget_left(0.25)")
-    with pytest.raises(AssertionError, match=r"BadDevice: 5 names no device here \(GPUs: 0, 1\)"):
+    with pytest.raises(AssertionError, match=r"BadDevice: 5 names no device here \(this host has GPU 0, GPU 1\)"):
         worker.run("os.environ['CUDA_VISIBLE_DEVICES'] = '5'; gpu.device_info()")
 
 

@@ -74,7 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except (WatchdogError, OSError) as error:
         hint = " Run as root." if isinstance(error, PermissionError) else ""
-        print(f"{NAME}: {printable(str(error))}{'.' * bool(hint)}{hint}", file=sys.stderr)
+        problem = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        print(f"{NAME}: {printable(problem)}{'.' * bool(hint)}{hint}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

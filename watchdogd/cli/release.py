@@ -4,6 +4,7 @@ import sys
 from watchdogd.actions.release import release_after_exit
 from watchdogd.config import Config
 from watchdogd.daemon.startup import claim
+from watchdogd.errors import WatchdogError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    claim(config.runtime_dir, "--runtime-dir")  # a live daemon's holds are its own to release
+    try:
+        claim(config.runtime_dir, "--runtime-dir")
+    except WatchdogError:
+        raise WatchdogError("the daemon is running, and releases what it holds by itself") from None
     if count := release_after_exit(config.runtime_dir):
         print(f"Resumed {count} process{'es' * (count != 1)}.", file=sys.stderr)

@@ -11,4 +11,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
     answer = ask(config.runtime_dir, Request("resume"))
-    print("Resumed." + " It still only reports, because dry_run is set." * answer["dry_run"], file=sys.stderr)
+    still = " It still only reports: it was installed with --observe, or dry_run is set." * answer["dry_run"]
+    print(("Resumed." if answer.get("was_paused", True) else "It was not paused.") + still, file=sys.stderr)

@@ -41,8 +41,8 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 
 def print_incident(state_dir: Path, incident: Incident) -> None:
     folder, process = incidents.incidents_dir(state_dir) / incident.id, incident.process
-    repeats = f", {incident.count} times until {clock(incident.last_time)}" if incident.last_time else ""
-    print(f"Incident {incident.id}: {incident.kind} at {clock(incident.time)}{repeats}\n")
+    repeats = f", until {clock(incident.last_time)}" if incident.last_time else ""
+    print(f"Incident {incident.id}: {incident.label} at {clock(incident.time)}{repeats}\n")
     print(printable(incident.story()), end="\n\n")
     for name in ("command", "user", "job", "unit", "container"):
         if process.get(name) is not None:

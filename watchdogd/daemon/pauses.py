@@ -23,11 +23,12 @@ class Pauses:
     def handle(self, request: Request, client: Client) -> None:
         if client.uid:
             return client.refuse(f"only root may {request.command} the daemon. Run it with sudo.")
+        was_paused = self._context.paused_until is not None
         if request.command == "resume":
             self._set(None)
         else:
             self._set(math.inf if request.seconds is None else time.monotonic() + request.seconds)
-        return client.reply({"dry_run": self._context.config.dry_run})
+        return client.reply({"dry_run": self._context.config.dry_run, "was_paused": was_paused})
 
     def update(self, now: float) -> None:
         if self._context.paused_until is not None and now >= self._context.paused_until:

@@ -99,7 +99,8 @@ class Reclaimer:
                     context.idle_unnamed = context.host.total
                     context.idle_unnamed = context.breakdown()["unexplained"]
                 gained = format_size(max(0, context.host.level().available - before))
-                log.info(f"Reclaimed {gained} from the driver's pools{' and the page cache' * (what != SHRINKERS)}.")
+                sources = ["the driver's pools"] * (context.idle_unnamed is not None)
+                log.info(f"Reclaimed {gained} from {' and '.join(sources + ['the page cache'] * (what != SHRINKERS))}.")
             running.fire()
 
         self._worker.submit(lambda: drop_caches(what), dropped)

@@ -61,7 +61,7 @@ def ask(runtime_dir: Path, request: Request, deadline_s: float = 10.0) -> dict[s
                 connection.sendall(msgspec.json.encode(request) + b"\n")
             answer = connection.makefile("rb").readline()
         except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
-            remedy = f"Start it with `sudo systemctl start {NAME}` or `sudo {NAME} run`, or give its --runtime-dir."
+            remedy = f"Run `sudo {NAME} install` or `sudo systemctl start {NAME}`, or give its --runtime-dir."
             raise NoDaemon(f"no daemon is running in {runtime_dir}", remedy) from None
         except PermissionError:
             raise WatchdogError(f"this user may not enter {runtime_dir}", "Run as root.") from None

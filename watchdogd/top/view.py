@@ -138,7 +138,7 @@ def _notes(status: dict[str, Any]) -> list[Line]:
     if (host["stall_share"] or 0) >= 0.01:
         lines.append([Span(f"The host is stalled on memory {host['stall_share']:.0%} of the time.", "bold red")])
     if status["missing"]:
-        lines.append([Span(f"Missing: {', '.join(status['missing'])}. `{NAME} status` has the remedy.", "yellow")])
+        lines.append([Span(f"Not working: {', '.join(status['missing'])}. `{NAME} status` has the remedy.", "yellow")])
     for device in status["nvml"]["devices"]:
         if device["total_bytes"] and host["memory_model"] == "discrete":
             used = f"{format_size(device['used_bytes'])} of {format_size(device['total_bytes'])} used"

@@ -12,7 +12,7 @@ from typing import IO
 
 ROOT = Path(__file__).resolve().parents[3]
 FILES = ROOT / "tests" / "vm" / "files"
-CACHE = ROOT / ".cache" / "vm"
+CACHE = (ROOT / ".cache" / "vm").resolve()  # recipes name its folders, and checkouts may share it through a link
 
 PACKAGES = (
     *("mmdebstrap", "debian-archive-keyring", "e2fsprogs", "kmod", "cpio"),
@@ -55,7 +55,7 @@ def cached(name: str, recipe: list[str | Path], build: Callable[[Path], None]) -
     parent.mkdir(parents=True, exist_ok=True)
     with lock(CACHE / f"{name}.lock"):
         if not folder.exists():
-            print(f"Building {parent.relative_to(ROOT)}", file=sys.stderr)
+            print(f"Building {parent}", file=sys.stderr)
             shutil.rmtree(unfinished, ignore_errors=True)
             unfinished.mkdir()
             build(unfinished)
