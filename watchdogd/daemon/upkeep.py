@@ -1,5 +1,6 @@
 """The slow, regular tidying that keeps the daemon's tables and the kernel's maps small and true."""
 
+import gc
 import time
 
 from watchdogd.daemon.context import Context
@@ -43,6 +44,7 @@ class Upkeep:
         tracker.refresh_details(tracker.members)
         if (tally := tracker.table.tally()) != self._tally:
             self._tally = tally
+            gc.collect()  # or ended processes' cycles wait an hour for a full collection. Start-up's objects are frozen.
             known = list(tracker.table.processes)
             context.chores.submit(lambda: set(known) - set(proc.pids()), tracker.table.prune)
             if context.ledger:
