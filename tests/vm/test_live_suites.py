@@ -12,11 +12,15 @@ FIRST_INSTRUCTIONS = """
     for name in ("cuMemAlloc_v2", "cuMemAllocHost_v2"):
         print(ctypes.c_uint32.in_dll(library, name).value)
 """
-# Each test starts a daemon, and so a compiler. These reach every program and every path through the gate.
-BCC_SELECTION = {
-    "ledger": ("random_calls", "each_librarys_way", "fork_exec", "a_flood"),
-    "gate": ("m1_", "every_allocator", "racing", "users_limit", "only_descendants"),
-}
+COMPILER = "/opt/project/watchdogd/kernel/bcc_compile.py"
+# Each test starts a daemon, and so a compiler, which takes a minute here. The same request gets the same answer.
+REMEMBERING = """
+import hashlib, pathlib, subprocess, sys
+request = sys.stdin.buffer.read()
+if not (answer := pathlib.Path("/tmp", hashlib.sha256(request).hexdigest())).exists():
+    answer.write_bytes(subprocess.check_output([sys.executable, "-I", __file__ + ".real"], input=request))
+sys.stdout.buffer.write(answer.read_bytes())
+"""
 
 
 def run_live_tests(guest, *selection, loader="auto"):
@@ -40,10 +44,11 @@ def test_aarch64(boot, suite):
     run_live_tests(guest, f"tests/live/test_{suite}.py")
 
 
-@pytest.mark.parametrize("suite", BCC_SELECTION)
+@pytest.mark.parametrize("suite", ["ledger", "gate"])
 def test_bcc(boot, suite):
     guest = boot()
     guest.load_project()
     # Debian's libbcc needs the libbpf library itself, so what we take away is the object that our loader gives it.
     guest.run("rm /opt/project/watchdogd/_built/*/ledger.bpf.o")
-    run_live_tests(guest, f"tests/live/test_{suite}.py", "-k", " or ".join(BCC_SELECTION[suite]), loader="bcc")
+    guest.run(f"mv {COMPILER} {COMPILER}.real && echo {shlex.quote(REMEMBERING)} > {COMPILER}")
+    run_live_tests(guest, f"tests/live/test_{suite}.py", loader="bcc")

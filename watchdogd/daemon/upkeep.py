@@ -44,7 +44,7 @@ class Upkeep:
         tracker.refresh_details(tracker.members)
         if (tally := tracker.table.tally()) != self._tally:
             self._tally = tally
-            gc.collect()  # or ended processes' cycles wait an hour for a full collection. Start-up's objects are frozen.
+            gc.collect()  # Python rarely would, and ended processes leave cycles. Cheap: start-up's are frozen.
             known = list(tracker.table.processes)
             context.chores.submit(lambda: set(known) - set(proc.pids()), tracker.table.prune)
             if context.ledger:
