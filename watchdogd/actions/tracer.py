@@ -39,9 +39,7 @@ class Tracer:
         self._checked_at = 0.0
 
     def run(self) -> None:
-        stops, wake = os.pipe2(os.O_NONBLOCK)
-        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+        stops = libc.signal_fd(signal.SIGCHLD)  # a handler would interrupt it once for each thread that it seizes
         timer = libc.SignalTimer(signal.SIGKILL)
         poll = select.poll()
         for fd in (stops, self._ring.fd, self._channel.fileno()):
@@ -146,6 +144,7 @@ class Tracer:
 
 def main(channel_fd: int, *map_fds: int) -> None:
     become_helper(b"gpu-wd-tracer")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were inherited as ignored, stops would not send it
     with contextlib.suppress(OSError):
         os.nice(-5)
     channel = socket.socket(fileno=channel_fd)

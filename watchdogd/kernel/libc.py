@@ -54,6 +54,12 @@ def limit_malloc_arenas() -> None:
     _libc.mallopt(-8, 1)
 
 
+def signal_fd(number: int) -> int:
+    """Blocks the signal, and returns a descriptor that is readable while it is pending."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+    return _checked(_libc.signalfd(-1, struct.pack("Q120x", 1 << number - 1), os.O_NONBLOCK | os.O_CLOEXEC))
+
+
 class SignalTimer:
     """A kernel timer that signals this process or one of its threads, even while that is stopped or stuck."""
 
