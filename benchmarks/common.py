@@ -20,7 +20,7 @@ int cuInit(int), cuMemAlloc_v2(long *, long), cuMemFree_v2(long);
 
 int main(int count, char **words)
 {
-    long address, pairs;
+    long address = 0, pairs;
     struct timespec a, b;
 
     cuInit(0);
@@ -29,9 +29,10 @@ int main(int count, char **words)
     puts("ready");
     while (!fflush(stdout) && scanf("%ld", &pairs) == 1) {
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &a);
-        for (long i = 0; i < pairs; i++)
-            if (cuMemAlloc_v2(&address, 4096) || cuMemFree_v2(address))
-                return 1;
+        for (long i = 0; i < pairs; i++) {
+            cuMemAlloc_v2(&address, 4096);
+            cuMemFree_v2(address);
+        }
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &b);
         printf("%f\n", ((b.tv_sec - a.tv_sec) * 1e9 + b.tv_nsec - a.tv_nsec) / pairs);
     }
@@ -58,12 +59,12 @@ def bench_rig(**simulation: object) -> Iterator[Rig]:
     assert "internal error" not in rig.final_log, rig.final_log
 
 
-def native_worker(rig: Rig, allocations: int = 0) -> "subprocess.Popen[str]":
+def native_worker(rig: Rig, allocations: int = 0, env: dict[str, str] | None = None) -> "subprocess.Popen[str]":
     """Makes that many allocations, then times as many allocate-and-free pairs as each line of input asks for."""
     program = rig.folder / "worker"
     if not program.exists():
         subprocess.run(["cc", "-O2", rig.write("worker.c", _WORKER), rig.gpu.libcuda, "-o", program], check=True)
-    worker = rig.spawn([program, allocations], **PIPES)
+    worker = rig.spawn([program, allocations], env, **PIPES)
     assert worker.stdout.readline() == "ready\n"
     return worker
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import shutil
 import statistics
 import struct
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks.common import PIPES, Row, bench_rig, native_worker
 from watchdogd.kernel import bpf, perf
@@ -13,6 +15,7 @@ from watchdogd.kernel.loaders import uprobe_attach_type
 from watchdogd.sensors import elf
 
 _PAIRS, _ROUNDS = 20000, 15
+_NVIDIAS = Path(__file__).parents[1] / ".cache/cuda/libcuda.so.1"
 
 
 def _pair_ns(worker: "subprocess.Popen[str]") -> float:
@@ -37,6 +40,19 @@ def _empty_probes(library: str) -> Iterator[None]:
         os.close(fd)
 
 
+def _empty_probes_on_nvidias_us() -> float:
+    """With no GPU its calls fail at once, which changes nothing in what a probe costs."""
+    with bench_rig() as rig:
+        library = shutil.copy(_NVIDIAS, rig.folder)
+        worker = native_worker(rig, env={"LD_LIBRARY_PATH": str(rig.folder)})
+        added = []
+        for _ in range(_ROUNDS):
+            bare = _pair_ns(worker)
+            with _empty_probes(library):
+                added.append(_pair_ns(worker) - bare)
+    return statistics.median(added) / 1000
+
+
 def measure() -> Iterator[Row]:
     # Three copies of the library, so that the three cases can take turns and share any drift.
     with contextlib.ExitStack() as stack:
@@ -52,10 +68,15 @@ def measure() -> Iterator[Row]:
         workers.append(scope)
         stack.enter_context(_empty_probes(str(empty.gpu.libcuda)))
         rounds = [[_pair_ns(worker) for worker in workers] for _ in range(_ROUNDS)]
-        assert max(process["calls"]["calls"] for process in probed.status()["processes"]) == 2 * _PAIRS * _ROUNDS
+        calls = max((process["calls"] for process in probed.status()["processes"]), key=lambda calls: calls["calls"])
+        assert (calls["calls"], calls["failed"]) == (2 * _PAIRS * _ROUNDS, 0)
         assert len(probed.status()["probes"]["libraries"]) == 1
     none, baseline, ours = (statistics.median(column) / 1000 for column in zip(*rounds, strict=True))
     ratio = (ours - none) / (baseline - none)
     yield Row("no probes", f"{none:.2f} us")
     yield Row("empty probes add", f"{baseline - none:.2f} us")
     yield Row("ours add", f"{ours - none:.2f} us, {ratio:.2f} times", "at most 1.25 times", ratio <= 1.25)
+    if _NVIDIAS.exists():
+        real = _empty_probes_on_nvidias_us()
+        value = f"{real:.2f} us, so the same work of ours would make {(real + ours - baseline) / real:.2f} times"
+        yield Row("on NVIDIA's libcuda, empty probes add", value)
