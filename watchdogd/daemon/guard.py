@@ -100,6 +100,8 @@ class Guard:
         self._cases.conclude(case, "Nothing has been stopped.")
 
     def _unexplained(self, decision: Decision, now: float) -> None:
+        if any(not stop.termination for stop in self._stops.values()):
+            return  # the last pages of a job that has just been frozen
         self._context.alerts.send(
             "shortage",
             f"{self._plight(decision)}, and no one job explains it. Nothing is stopped. "

@@ -53,7 +53,7 @@ from watchdogd.sensors.libraries import Libraries
 from watchdogd.sensors.scope import Scope
 from watchdogd.sensors.subuids import Subuids
 
-# However the probes and helpers clamour, passes take at most about a third of a core.
+# However the probes and helpers clamour, passes take at most about a third of a core, until the floor is near.
 _REST_PER_WORK = 2.0
 _SKIM_FOR_S = 3.5
 _NVML_WAIT_S = 3.0
@@ -207,7 +207,8 @@ class Daemon:
         if now - self._beat_at > CALM_PAUSE_S / 2:
             self._beat(now)
         finished = time.monotonic()
-        self._rested_at = finished + min(0.1, (finished - now) * _REST_PER_WORK)
+        rest_s = min(0.1, (finished - now) * _REST_PER_WORK)
+        self._rested_at = finished + (min(rest_s, judge.pause_s(now)) if judge.nears_floor(now) else rest_s)
         self._schedule(max(self._rested_at - finished, 0 if tracker.table.behind else pause_s))
 
     def _is_still(self) -> bool:

@@ -68,6 +68,7 @@ class Judge:
     _blame_from: float = -math.inf
     _reclaimed_at: float = -math.inf
     _low_at: float = -math.inf
+    _fell_at: float = -math.inf
     _reported_spare: float = math.inf  # at the last shortage that no job explained
 
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
@@ -79,6 +80,8 @@ class Judge:
         for series, value in zip((self._stalled_s, self._reclaims), pressure, strict=True):
             if value != series.latest:
                 series.record(now, value)
+        if self.fall_since(now - 1) > self.limits.noise_bytes:
+            self._fell_at = now
         if level.available < self.limits.warn_bytes:
             self._low_at = now
         if level.available >= self.limits.reserve_bytes:
@@ -107,13 +110,18 @@ class Judge:
         if distance <= 0:
             distance += level.disk_swap_free
         rate = max(self.fall_since(now - window) / window for window in (0.1, 1.0))
-        unsettled = (
-            level.available < self.limits.warn_bytes and self.fall_since(now - RECENT_S) > self.limits.noise_bytes
-        )
+        fell = now - self._fell_at < RECENT_S or self.fall_since(now - RECENT_S) > self.limits.noise_bytes
+        unsettled = fell and level.available < self.limits.warn_bytes
         pause = max(_UNSETTLED_PAUSE_S if unsettled else _FLAT_PAUSE_S, abs(distance) / _FASTEST_UNGATED_BYTES_PER_S)
         if rate > self.limits.noise_bytes / 4:
             pause = min(pause, abs(distance + floor - self._floor(rate)) / rate / 4)
         return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause))
+
+    def nears_floor(self, now: float) -> bool:
+        """Whether the last second's fall would reach it in another."""
+        return self.fall_since(now - 1) > max(
+            self.level.available - self.limits.floor_bytes, self.limits.noise_bytes / 4
+        )
 
     def decide(self, now: float, jobs: Sequence[Job]) -> list[Decision]:
         if len(self._episodes) > len(jobs):
