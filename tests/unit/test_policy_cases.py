@@ -250,3 +250,13 @@ def test_the_loop_sleeps_when_calm_and_still_reaches_the_floor_first(bytes_per_s
     assert host.judge.pause_s(host.now) == (CALM_PAUSE_S if bytes_per_s >= GIB else 0.1)
     assert run_to_the_floor(host, culprit, bytes_per_s)
     assert host.available >= host.limits.floor_bytes
+
+
+def test_a_host_that_falls_back_to_where_it_was_is_not_flat():
+    host = Host(600 * MIB)
+    host.run(40, every=0.1)
+    for host.available in (8 * GIB, 600 * MIB):
+        host.run(3, every=0.1)
+    assert host.judge.pause_s(host.now) < 0.02
+    host.run(31, every=0.1)
+    assert host.judge.pause_s(host.now) == 0.1
