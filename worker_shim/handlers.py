@@ -51,12 +51,15 @@ def has_faulthandler(signum: int) -> bool:
 
 
 class StackHandler:
-    """Writes every thread's stack to a descriptor, which it owns, when a signal arrives."""
+    """Writes the interrupted thread's stack to a descriptor, which it owns, when a signal arrives.
+
+    `all_threads` is safe only while the GIL is stuck: walking a thread that runs, or ends, can crash the process.
+    """
 
     output: Descriptor
 
-    def __init__(self, signum: int, fd: int) -> None:
-        self.signum = signum
+    def __init__(self, signum: int, fd: int, all_threads: bool = False) -> None:
+        self.signum, self._all_threads = signum, all_threads
         # Chaining to the default action would kill the process.
         self.chains = _disposition(signum) not in (signal.SIG_DFL, signal.SIG_IGN)
         self._register(fd)
@@ -76,5 +79,5 @@ class StackHandler:
             self._register(fd)
 
     def _register(self, fd: int) -> None:
-        faulthandler.register(self.signum, fd, all_threads=True, chain=self.chains)
+        faulthandler.register(self.signum, fd, all_threads=self._all_threads, chain=self.chains)
         self.output = Descriptor(fd)

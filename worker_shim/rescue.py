@@ -17,7 +17,7 @@ class Rescue:
         if self._handler is not None and self._handler.is_installed():
             self._handler.redirect(os.dup(fd))
         else:
-            self._handler = StackHandler(spare_signal(), os.dup(fd))
+            self._handler = StackHandler(spare_signal(), os.dup(fd), all_threads=True)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [self._handler.signum])
         return self._handler.signum
 

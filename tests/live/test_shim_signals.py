@@ -4,6 +4,7 @@ import os
 import re
 import select
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,22 @@ def test_plain_kill_without_a_daemon_dumps_locally(worker):
     assert folder.parent.stat().st_mode & 0o777 == 0o700
     assert worker.finish() == 0
     assert "worker_main.py" in handler_file(worker).read_text()
+
+
+def test_plain_kills_never_crash_a_worker_whose_threads_are_busy(worker):
+    worker.run("""
+        import threading
+        def deep(n): return sum(deep(n - 1) for _ in [0]) if n else 0
+        def churn():
+            while True:
+                (thread := threading.Thread(target=deep, args=[200])).start(), thread.join()
+        threading.Thread(target=churn, daemon=True).start()
+        worker_shim.arm()
+    """)
+    for _ in range(300):
+        os.kill(worker.pid, signal.SIGUSR1)
+        time.sleep(0.003)
+    assert "in churn" in (local_dump(worker) / "stacks.txt").read_text() and worker.process.poll() is None
 
 
 def test_plain_kill_with_a_daemon_is_handed_over(worker, peer):
