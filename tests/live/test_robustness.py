@@ -249,6 +249,7 @@ def test_one_users_floods_leave_the_daemon_to_the_others(rig):
 def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
     rig.start()
     bob = user(rig, BOB)
+    bob.run("server, lingering = lingering_socket()")
     if channel == "dump":
         bob.run("link = register()")
         bob.run(f"(asking := threading.Thread(target=request, args=('snapshot', {bob.pid}))).start()")
@@ -256,7 +257,7 @@ def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
         "shim": "register()",
         "dump": "socket.socket(fileno=socket.recv_fds(link, 4096, 1)[1][0])",
     }.get(channel, "connect('control.sock')")
-    bob.run(f"connection = {opening}; server, lingering = lingering_socket()")
+    bob.run(f"connection = {opening}")
     rig.daemon.send_signal(signal.SIGSTOP)  # so that the last close is the daemon's
     wait_for(lambda: {state_of(tid) for tid in proc.threads(rig.daemon.pid)} == {"T"})
     bob.run(f"""
@@ -267,6 +268,13 @@ def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
     if channel == "dump":
         assert rig.incident("snapshot", bob.pid).artefacts[0].state == "present"
     assert is_guarding(rig) and rig.status()["gate"]["armed"]
+
+
+def test_with_no_timer_to_be_had_clients_are_still_served(rig):
+    rig.start(prefix=rig.patched("import watchdogd.kernel.libc as c; c._NUMBERS['timer_create'] = 99999"))
+    bob = user(rig, BOB)
+    bob.run("answer_dump(link := register(), lambda channel: channel.sendall(b'signal 0\\ndone\\n'))")
+    assert "id" in bob.run(f"request('snapshot', {bob.pid})")
 
 
 def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):

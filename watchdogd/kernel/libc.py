@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import struct
@@ -14,7 +15,6 @@ _NUMBERS = {
     "aarch64": {"bpf": 280, "perf_event_open": 241, "ptrace": 117, "tgkill": 131, "timer_create": 107},
 }[MACHINE] | {"fsopen": 430, "fsconfig": 431, "fsmount": 432}
 _TIMER_SETTIME = _NUMBERS["timer_create"] + {"x86_64": 1, "aarch64": 3}[MACHINE]
-_TIMER_DELETE = _TIMER_SETTIME + {"x86_64": 3, "aarch64": 1}[MACHINE]
 _TO_PROCESS, _TO_THREAD = 0, 4
 _INTERRUPT_EVERY_S = 0.005
 
@@ -73,9 +73,6 @@ class SignalTimer:
         after = struct.pack("2q", int(seconds), int(seconds % 1 * 1e9))
         _checked(_libc.syscall(_TIMER_SETTIME, self._id.value, 0, (after if repeat else bytes(16)) + after, 0, 0))
 
-    def close(self) -> None:
-        _checked(_libc.syscall(_TIMER_DELETE, self._id.value, 0, 0, 0, 0))
-
 
 @contextlib.contextmanager
 def impatient() -> Iterator[None]:
@@ -84,7 +81,17 @@ def impatient() -> Iterator[None]:
     Its peer can pass a TCP socket with SO_LINGER, which the kernel then closes in our thread, for as long as the peer
     chose. Only a signal ends that wait. Python takes up its own waits again by itself.
     """
-    _libc.signal(signal.SIGURG, _libc.getpid)  # a handler that does nothing, and needs no GIL
-    with contextlib.closing(SignalTimer(signal.SIGURG, threading.get_native_id())) as timer:
-        timer.set(_INTERRUPT_EVERY_S, repeat=True)
+    with contextlib.ExitStack() as stack:
+        # A starved host may have no timer to give, and must still be served.
+        with contextlib.suppress(OSError):
+            timer = _interrupter(threading.get_native_id())
+            timer.set(_INTERRUPT_EVERY_S, repeat=True)
+            stack.callback(timer.set, 0)
         yield
+
+
+@functools.cache
+def _interrupter(tid: int) -> SignalTimer:
+    """Kept, as the daemon's threads are."""
+    _libc.signal(signal.SIGURG, _libc.getpid)  # a handler that does nothing, and needs no GIL
+    return SignalTimer(signal.SIGURG, tid)

@@ -75,13 +75,15 @@ class Exposition:
 
     def _admit(self, jobs: list[dict[str, Any]], now: float) -> None:
         """Never by PID, and only so many names at a time, so the number of series is bounded."""
-        self._programs = {key: seen for key, seen in self._programs.items() if now - seen[1] < FORGET_AFTER_S}
-        taken = Counter(share for share, _ in self._programs.values())
+        # In a copy: the endpoint and the text file are rendered on different threads.
+        programs = {key: seen for key, seen in self._programs.items() if now - seen[1] < FORGET_AFTER_S}
+        taken = Counter(share for share, _ in programs.values())
         for job in jobs:
             key, share = (job["name"], job["user"]), self._share_of(job["uid"])
-            if key in self._programs or (len(self._programs) < MAX_PROGRAMS and taken[share] < MAX_PROGRAMS_PER_USER):
-                taken[share] += key not in self._programs
-                self._programs[key] = (share, now)
+            if key in programs or (len(programs) < MAX_PROGRAMS and taken[share] < MAX_PROGRAMS_PER_USER):
+                taken[share] += key not in programs
+                programs[key] = (share, now)
+        self._programs = programs
 
     def _jobs(self, status: dict[str, Any], field: str) -> Samples:
         sums: Counter[tuple[str, str]] = Counter()
