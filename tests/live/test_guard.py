@@ -3,10 +3,12 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
 from tests.shim_support.kernel_stall import stall_gate
+from watchdogd.evidence import history
 from watchdogd.sensors import proc
 from watchdogd.units import GIB, MIB
 
@@ -257,3 +259,31 @@ def test_a_shortage_that_no_job_explains_stops_nobody(rig):
     wait_for(lambda: "no one job explains it" in rig.log, "the alert")
     assert_running(server)
     assert rig.incidents("stopped") == []
+
+
+def test_a_fork_that_execs_and_forks_again_between_two_passes_is_neither_a_fall_nor_growth(rig):
+    rig.start()
+    worker = rig.worker()
+    child = worker.run("""
+        held = b"x" * 200 * MIB
+        reader, writer = os.pipe()
+        if not (child := os.fork()):
+            os.read(reader, 1), os.execlp("sh", "sh", "-c", "sleep 600; :")
+        child
+    """)
+
+    def job():
+        return next(job for job in rig.status()["jobs"] if job["pid"] == worker.pid)
+
+    wait_for(lambda: len(job()["members"]) == 2)
+    rig.daemon.send_signal(signal.SIGSTOP)
+    worker.run("os.write(writer, b'.')")
+    wait_for(psutil.Process(child).children)
+    rig.daemon.send_signal(signal.SIGCONT)
+    wait_for(lambda: len(job()["members"]) == 3)
+
+    def grown():
+        return [j.grown_bytes for s in history.read(rig.state) for j in s.jobs if j.pid == worker.pid][-1]
+
+    rig.stop()  # which writes a last record
+    assert grown() > 190 * MIB

@@ -77,11 +77,20 @@ def test_only_the_surplus_on_per_cpu_lists_counts(memory_zones, prints_high_min)
 @given(st.text(max_size=30))
 def test_subordinate_uids_count_as_their_holder_whatever_else_the_file_has(tmp_path_factory, junk):
     (root := tmp_path_factory.mktemp("host")).joinpath("etc").mkdir()
-    lines = ["nobody:100000:65536\r", "7:200000:2", "root:300000:10", "gone-user:400000:10", "8:0:5", junk]
+    lines = ["nobody:100000:65536\r", "7:200000:2", "root:300000:70000", "gone-user:400000:10", "8:0:5", junk]
     (root / "etc/subuid").write_text("\n".join(lines))
     found = subuids.Subuids(root / "proc")
     found.refresh()
-    shares = {165535: pwd.getpwnam("nobody").pw_uid, 200001: 7, 300009: 300000, 400009: 400000, 4: 8, 0: 0, -1: -1}
+    shares = {
+        165535: pwd.getpwnam("nobody").pw_uid,
+        200001: 7,
+        300009: 300000,
+        365537: 365536,
+        400009: 400000,
+        4: 8,
+        0: 0,
+        -1: -1,
+    }
     assert {uid: found.share_of(uid) for uid in shares} == shares
 
 

@@ -101,7 +101,8 @@ class Guard:
 
     def _unexplained(self, decision: Decision, now: float) -> None:
         if any(not stop.termination for stop in self._stops.values()):
-            return  # the last pages of a job that has just been frozen
+            self._context.judge.not_reported()  # it may be the last pages of a job that has just been frozen
+            return
         self._context.alerts.send(
             "shortage",
             f"{self._plight(decision)}, and no one job explains it. Nothing is stopped. "

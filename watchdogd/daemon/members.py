@@ -29,6 +29,7 @@ class Member:
         # A fork's pages are its parent's, counted a second time.
         self._own_before: int | None = 0 if young and not process.stat.forked else None
         self.driver_before = 0
+        self.forked = process.stat.forked  # its own copy: any look at a relative may refresh the process's
         self.counted = Footprint()
         self._counted_from: proc.Usage | None = None  # unless it also had GPU memory
         self.read_at = self.changed_at = 0.0
@@ -46,7 +47,7 @@ class Member:
 
     def execed(self) -> None:
         self._own_before = self.driver_before = 0
-        self._counted_from = None
+        self._counted_from, self.forked = None, False
 
     def count(self, now: float, unified: bool) -> Footprint:
         """Returns the change since the last count."""
@@ -70,13 +71,16 @@ class Member:
 
 
 def due(members: Collection[Member], share_of: ShareOf) -> list[Member]:
-    """Those to read in this pass. Of a user with too many, half that changed last and half that waited longest."""
+    """Those to read in this pass. Of too many helpers, half that changed last and half that waited longest."""
     if len(members) <= READS_PER_USER:
         return list(members)
-    by_user = defaultdict(list)
+    chosen, by_user = [], defaultdict(list)
     for member in members:
-        by_user[share_of(member.process.uid)].append(member)
-    chosen = []
+        process = member.process
+        if process.gpu or (process.job and process.job.root is process):
+            chosen.append(member)
+        else:
+            by_user[share_of(process.uid) or process.job].append(member)  # root's containers are not one user
     for own in by_user.values():
         own.sort(key=lambda member: -member.changed_at)
         half = READS_PER_USER // 2

@@ -138,18 +138,19 @@ class Tracker:
         if not (usage := member.read()):
             return self._bury(process)
         process.usage = usage
-        was = process.stat
-        if not before or usage[:3] != before[:3] or (was.forked and usage.anonymous < before.anonymous):
+        changed = not before or usage[:3] != before[:3]
+        if changed or (member.forked and before and usage.anonymous < before.anonymous):
             former = process.parent
             if self.table.find(process.pid) is not process:
                 return self._bury(process)
             if former and former is not process.parent:
                 self.table.find(former.pid)
-            if was.forked and not process.stat.forked:
-                member.execed()
-            if not before or usage[:3] != before[:3] or was.forked != process.stat.forked:
-                self.inspector.inspect(process)
-                self._regroup = True
+        if member.forked and not process.stat.forked:
+            member.execed()
+            changed = True
+        if changed:
+            self.inspector.inspect(process)
+            self._regroup = True
         return None
 
     def _retire(self, process: Process) -> None:
@@ -204,7 +205,9 @@ class Tracker:
         for root in sorted(roots, key=lambda root: (roots[root], len(list(root.ancestors()))), reverse=True):
             job = earlier.get(root) or Job(root)
             job.members = [
-                p for p in subtree(root, self.roles) if p not in placed and self._has_room(p, taken) and self._join(p)
+                p
+                for p in subtree(root, self.roles)
+                if p not in placed and (p is root or self._has_room(p, taken)) and self._join(p)
             ]
             if job.members:
                 job.command = guarded_command(root)
@@ -226,7 +229,7 @@ class Tracker:
             return True
         process.usage = process.usage or proc.usage(process.pid)
         taken[share := self._share_of(process.uid)] += 1
-        return taken[share] <= MAX_MEMBERS
+        return not share or taken[share] <= MAX_MEMBERS
 
     def _join(self, process: Process) -> bool:
         if process.stat.ppid == os.getpid() or process.pid == os.getpid():

@@ -6,6 +6,7 @@ from watchdogd.model import Job, Process
 from watchdogd.policy.roles import KEEPER, Roles, is_shell
 
 MAX_MEMBERS = 2048
+_MOST_NESTED = 8
 
 
 def job_root(process: Process, roles: Roles) -> Process:
@@ -35,9 +36,13 @@ def subtree(root: Process, roles: Roles) -> list[Process]:
 
 def guarded_command(root: Process) -> Process | None:
     """If the process is `exec`, what it runs: its keeper's first child."""
-    keepers = [child for child in root.children or () if child.stat.comm == KEEPER]
-    first = min((c for k in keepers for c in k.children or ()), key=lambda c: (c.stat.start, c.pid), default=None)
-    return first and (guarded_command(first) or first)
+    command = None
+    for _ in range(_MOST_NESTED):
+        keepers = [child for child in (command or root).children or () if child.stat.comm == KEEPER]
+        if not (started := [child for keeper in keepers for child in keeper.children or ()]):
+            break
+        command = min(started, key=lambda child: (child.stat.start, child.pid))
+    return command
 
 
 def victims(job: Job, since: float, whole: bool, may_signal: Callable[[Process], bool]) -> list[Process]:

@@ -91,6 +91,10 @@ class Judge:
         """A job was stopped. The fall so far is paid for, whether or not its memory comes back."""
         self._blame_from = self._reclaimed_at = now
 
+    def not_reported(self) -> None:
+        """The last unexplained shortage reached nobody, so it is still news."""
+        self._reported_spare = math.inf
+
     def fall_since(self, then: float) -> int:
         return -int(self._spare.since(then)) if self._spare else 0
 
