@@ -169,12 +169,13 @@ INLINE void gate(struct actor *who, struct call *call, u64 *regs)
 		land(who, call, 0); /* another thread took the last of it first */
 	if ((over || unruled) && !(rules && rules->exempt) && may_hold(who, call)) {
 		struct hold hold = describe(who, call, regs, over ? EV_WOULD_HOLD : EV_WOULD_ASK);
+		u64 *reported_ns = over ? &who->process->reported_ns : &who->process->asked_ns;
 
 		if (!(shared->flags & F_REPORT_ONLY)) {
 			if (hold_thread(who, &hold))
 				return;
-		} else if (call->started_ns - who->process->reported_ns > REPORT_EVERY_NS) {
-			who->process->reported_ns = call->started_ns;
+		} else if (call->started_ns - *reported_ns > REPORT_EVERY_NS) {
+			*reported_ns = call->started_ns;
 			ring_put(MAP(events), &hold, sizeof(hold), RING_WAKE);
 		}
 	}

@@ -79,6 +79,7 @@ struct process {
 	u64 held;
 	u64 lost;
 	u64 reported_ns;
+	u64 asked_ns;
 };
 
 /* The daemon's terms for one process. */

@@ -179,12 +179,14 @@ def test_a_limit_covers_the_whole_tree_from_its_first_call_and_no_other_job(rig)
     assert "gpu-watchdogd:" not in job.messages
 
 
-def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig):
-    rig.start("--dry-run")
-    fits, over = (Guarded(rig, "--limit=1G").started() for _ in range(2))
-    for job, size in ((fits, "600 * MIB"), (over, "2 * GIB")):
+@pytest.mark.parametrize("config", ["", "[[limit]]\nuser = '*'\nsize = '2GiB'"], ids=["exec", "config"])
+def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig, config):
+    rig.start("--dry-run", config=config)
+    fits, over = (Guarded(rig, *["--limit=2G"] * (not config)).started() for _ in range(2))
+    for job, size in ((fits, "600 * MIB"), (over, "3 * GIB")):
         assert job.run(f"cuda = Cuda(); cuda.init(); code_of(cuda.alloc, {size})") == 0
-    assert rig.incident("refused", over.pid, "dry run").details["limit_bytes"] == 1 << 30
+        rig.known(job.pid)
+    assert rig.incident("refused", over.pid, "dry run").details["limit_bytes"] == 2 << 30
     assert rig.status()["gate"]["refused"] == 1
 
 

@@ -59,7 +59,7 @@ class Meters:
         limits, ledger = self._context.limits, self._ledger
         ledger.set_flag(Flag.UNIFIED, limits.unified)
         ledger.set_flag(Flag.REPORT_ONLY, not self._context.acting)
-        ledger.set_flag(Flag.NEEDS_RULES, self._needs_placement and self._context.acting)
+        ledger.set_flag(Flag.NEEDS_RULES, self._needs_placement)
         self._shared.process_limit = limits.process_limit_bytes
         self._shared.default_margin = margin_bytes("normal", True, limits)
         self.exempt.clear()

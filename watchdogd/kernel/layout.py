@@ -124,6 +124,7 @@ class Account(NamedTuple):
     held: int = 0
     lost: int = 0
     reported_ns: int = 0
+    asked_ns: int = 0
 
     @property
     def live_bytes(self) -> int:
@@ -149,7 +150,7 @@ class Hold(NamedTuple):
 
 
 ID = struct.Struct("I")
-ACCOUNT = struct.Struct("21q")
+ACCOUNT = struct.Struct("22q")
 HOLD = struct.Struct("4I7Q")
 HOLD_KEY = struct.Struct("2Q")
 MEMBER = struct.Struct("2I")
