@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -185,7 +186,7 @@ def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig, config):
     fits, over = (Guarded(rig, *["--limit=2G"] * (not config)).started() for _ in range(2))
     for job, size in ((fits, "600 * MIB"), (over, "3 * GIB")):
         assert job.run(f"cuda = Cuda(); cuda.init(); code_of(cuda.alloc, {size})") == 0
-        rig.known(job.pid)
+        rig.known(job.pid), time.sleep(0.1)  # the call is judged a moment later, by what all have used by then
     assert rig.incident("refused", over.pid, "dry run").details["limit_bytes"] == 2 << 30
     assert rig.status()["gate"]["refused"] == 1
 

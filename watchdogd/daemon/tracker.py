@@ -147,7 +147,7 @@ class Tracker:
                 self.table.find(former.pid)
         if member.forked and not process.stat.forked:
             member.execed()
-            changed = True
+            process.usage, changed = member.read() or usage, True  # the first reading may be from before
         if changed:
             self.inspector.inspect(process)
             self._regroup = True
