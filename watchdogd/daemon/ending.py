@@ -19,7 +19,10 @@ _SETTLE_S = 0.3
 def end(
     context: Context, cases: Cases, case: Case, victims: Sequence[Process], grace_s: float, ended: Once
 ) -> Termination:
-    started, before = time.monotonic(), context.host.level()
+    def unused() -> int:
+        return context.host.unused_bytes() + context.host.level().swap_free
+
+    started, before = time.monotonic(), unused()
     incident, tracker = case.incident, context.tracker
 
     def targets() -> list[Process]:
@@ -33,8 +36,7 @@ def end(
         context.loop.later(_SETTLE_S, lambda: report(took_s))
 
     def report(took_s: float) -> None:
-        after = context.host.level()
-        returned = max(0, after.available + after.swap_free - before.available - before.swap_free)
+        returned = max(0, unused() - before)
         count = len(termination.signalled)
         incident.details |= {"returned_bytes": returned, "ended": [p.pid for p in termination.signalled]}
         how = f"{count} process{'es' * (count != 1)} ended on {'SIGKILL' if termination.killed else 'SIGTERM'}"

@@ -191,10 +191,11 @@ class Gatekeeper:
         return verdict(hold.size, hold.host_size, margin, headroom, allowances, can_wait), room - margin
 
     def _reclaim(self, round_: _Round, need_bytes: int) -> Once:
-        first, round_.drained = not round_.drained, True
-        if first and self.slack.free_list_bytes():
+        if not round_.drained and self.slack.free_list_bytes():
+            round_.drained = True
             return self.slack.drain_free_lists()
-        round_.reclaimed = True
+        # What reclaim frees may land on those lists, so they get one more turn.
+        round_.drained, round_.reclaimed = round_.reclaimed, True
         return self._reclaimer.reclaim(need_bytes)
 
     def _awaits_nvml(self, hold: Hold, now: float) -> bool:

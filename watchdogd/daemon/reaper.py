@@ -199,13 +199,13 @@ class Reaper:
         else:
             grace_s = min(context.config.stop_grace_s, _HURRIED_GRACE_S if watch.hurried else float("inf"))
             held = sum(member.footprint.gated for member in orphan.members if member.footprint)
-            level, ended = context.host.level().available + held * 9 // 10, Once()
+            level, ended = context.host.unused_bytes() + held * 9 // 10, Once()
             ended.then(lambda: self._await_return(watch, level, time.monotonic() + _RETURN_S))
             watch.termination = end(context, self._cases, case, orphan.members, grace_s, ended)
 
     def _await_return(self, watch: _Watch, level: int, deadline: float) -> None:
         """The driver may free a process's memory after its PID has gone, and a held call must not be refused first."""
-        if self._context.host.level().available >= level or time.monotonic() >= deadline:
+        if self._context.host.unused_bytes() >= level or time.monotonic() >= deadline:
             watch.freed.fire()
         else:
             self._context.loop.later(_RETURN_POLL_S, lambda: self._await_return(watch, level, deadline))

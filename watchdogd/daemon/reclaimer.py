@@ -84,7 +84,7 @@ class Reclaimer:
     def _drop(self, what: int) -> Once:
         if self._running:
             return self._running
-        context, before = self._context, self._context.host.level().available
+        context, before = self._context, self._context.host.unused_bytes()
         running = self._running = Once()
         if what == PAGE_CACHE_TOO:
             self._cache_dropped_at = time.monotonic()
@@ -98,7 +98,7 @@ class Reclaimer:
                     context.tracker.read_ledger(time.monotonic())
                     context.idle_unnamed = context.host.total
                     context.idle_unnamed = context.breakdown()["unexplained"]
-                gained = format_size(max(0, context.host.level().available - before))
+                gained = format_size(max(0, context.host.unused_bytes() - before))
                 sources = ["the driver's pools"] * (context.idle_unnamed is not None)
                 log.info(f"Reclaimed {gained} from {' and '.join(sources + ['the page cache'] * (what != SHRINKERS))}.")
             running.fire()

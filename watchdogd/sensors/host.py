@@ -8,6 +8,7 @@ from typing import NamedTuple
 from watchdogd.errors import WatchdogError
 from watchdogd.sensors import numa
 from watchdogd.sensors.platform import sys_root
+from watchdogd.sensors.zones import per_cpu_surplus
 
 _FIELD = re.compile(rb"^([\w()]+):\s+(\d+) kB", re.MULTILINE)
 _AVAILABLE = re.compile(rb"MemAvailable:\s+(\d+)")
@@ -91,6 +92,10 @@ class Host:
             on_disk = swap if self._swaps is None else parse_disk_swap_free(os.pread(self._swaps, 8192, 0))
             self._last_swap = (swap, min(swap, on_disk))
         return Level(available, *self._last_swap)
+
+    def unused_bytes(self) -> int:
+        """For telling how much was freed, which MemAvailable alone may not show for a minute. Slower than `level`."""
+        return self.level().available + per_cpu_surplus(self._root)
 
     def pressure(self) -> Pressure:
         found = self._pressure is not None and _FULL_TOTAL.search(os.pread(self._pressure, 512, 0))
