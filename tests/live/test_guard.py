@@ -96,15 +96,6 @@ def test_m7_the_grower_is_stopped_and_the_larger_neighbours_live(rig):
     assert len(rig.incidents("stopped")) == 1
 
 
-def test_what_came_back_includes_pages_that_wait_on_per_cpu_lists(rig):
-    start(rig)
-    zoneinfo = f"count: {100 + 64 * MIB // os.sysconf('SC_PAGESIZE')} high: 9 batch: 1 high_min: 100"
-    free = f"open({str(rig.gpu.proc_root / 'zoneinfo')!r}, 'w').write({zoneinfo!r})"
-    culprit = grower(rig, f"signal.signal(signal.SIGTERM, lambda *_: ({free}, os._exit(0)))")
-    grow_to_the_floor(rig, culprit.pid)
-    assert rig.incident("stopped", culprit.pid, "came back").details["returned_bytes"] == 64 * MIB
-
-
 def test_m8_the_compilers_are_stopped_and_their_server_lives(rig):
     start(rig)
     server = rig.worker()

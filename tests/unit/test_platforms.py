@@ -1,5 +1,6 @@
 """Telling hosts apart, and seeded property tests for the readers of nvmap's and the NUMA nodes' files."""
 
+import mmap
 import tempfile
 from pathlib import Path
 
@@ -66,8 +67,10 @@ def test_what_is_available_on_grace_does_not_depend_on_the_gpus_node(cpu_nodes, 
     with tempfile.TemporaryDirectory() as folder:
         put(Path(folder), "proc/meminfo", meminfo(whole))
         make_nodes(Path(folder, "sys"), nodes[:-1])
+        zone = "Node {}, zone Normal\n count: 2 high: 9 batch: 1 high_min: 1\n"
+        put(Path(folder), "proc/zoneinfo", "".join(map(zone.format, range(len(nodes)))))
         host = Host(Path(folder, "proc"))
-        assert host.total == len(cpu_nodes) * 512 * GIB
+        assert (host.total, host.listed_bytes()) == (len(cpu_nodes) * 512 * GIB, len(cpu_nodes) * mmap.PAGESIZE)
         assert host.level().available == host.meminfo()["MemAvailable"] == max(0, spare - held_back)
 
 

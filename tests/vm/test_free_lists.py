@@ -5,9 +5,8 @@ import json
 PROGRAM = """
 import json, mmap, time
 from pathlib import Path
-from watchdogd.daemon.slack import drain
+from watchdogd.daemon.free_lists import drain
 from watchdogd.sensors.host import Host
-from watchdogd.sensors.zones import per_cpu_surplus
 
 proc = Path("/proc")
 host, figures = Host(proc), []
@@ -15,8 +14,8 @@ with mmap.mmap(-1, 400 << 20, mmap.MAP_PRIVATE) as pages:
     pages.madvise(mmap.MADV_NOHUGEPAGE)
     pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
 for _ in range(2):
-    figures.append([per_cpu_surplus(proc), host.level().available])
-    drain(1 << 20, time.monotonic() + 20)
+    figures.append([host.listed_bytes(), host.level().available])
+    drain(host, proc, 1 << 20, time.monotonic() + 20)
 print("figures", json.dumps(figures))
 """
 

@@ -17,7 +17,7 @@ from watchdogd.daemon.helpers import Guardian, Tracer
 from watchdogd.daemon.meters import Meters
 from watchdogd.daemon.reclaimer import Reclaimer
 from watchdogd.daemon.refusals import Refusal, Refusals
-from watchdogd.daemon.slack import Slack
+from watchdogd.daemon.stream_pools import StreamPools
 from watchdogd.kernel.layout import KINDS, Command, Hold, read_holds
 from watchdogd.loop import Workers
 from watchdogd.model import Process
@@ -61,7 +61,7 @@ class Gatekeeper:
         self._reclaimer, self._guardian = reclaimer, guardian
         self.budgets = Budgets(context, ledger)
         self.meters = Meters(context, ledger, self.budgets.groups)
-        self.slack = Slack(context)
+        self.stream_pools = StreamPools(context)
         self.refusals = Refusals(context, cases)
         self.dry = DryGate(context, self.meters, self.refusals, reclaimer)
         self.tracer = Tracer(context, starter, self._asked)
@@ -181,9 +181,9 @@ class Gatekeeper:
         if room < hold.host_size + margin and 0 < hold.host_size <= self._context.host.total:
             self._context.tracker.read_ledger(now)
             # What its own pool can serve is not growth, so that comes before any reclaim.
-            own = self.slack.stream_pool_bytes(process) - (hold.size - hold.host_size) if hold.kind == _POOL else 0
+            own = self.stream_pools.held_bytes(process) - (hold.size - hold.host_size) if hold.kind == _POOL else 0
             own = max(0, own)
-            reclaimable = 0 if round_.drained else self.slack.free_list_bytes()
+            reclaimable = 0 if round_.drained else self._reclaimer.free_lists.drainable_bytes()
             reclaimable += 0 if round_.reclaimed else self._reclaimer.reclaimable_bytes()
             room = max(room + own, hold.host_size + margin) if own >= hold.host_size else room + own
             headroom = Headroom(room, at_most + own, reclaimable, self._reclaimer.pooled_bytes())
@@ -191,12 +191,11 @@ class Gatekeeper:
         return verdict(hold.size, hold.host_size, margin, headroom, allowances, can_wait), room - margin
 
     def _reclaim(self, round_: _Round, need_bytes: int) -> Once:
-        if not round_.drained and self.slack.free_list_bytes():
+        if not round_.drained:  # that alone may do, and it costs nobody anything
             round_.drained = True
-            return self.slack.drain_free_lists()
-        # What reclaim frees may land on those lists, so they get one more turn.
-        round_.drained, round_.reclaimed = round_.reclaimed, True
-        return self._reclaimer.reclaim(need_bytes)
+            return self._reclaimer.free_lists.drain(round_.deadline)
+        round_.reclaimed = True
+        return self._reclaimer.reclaim(need_bytes, deadline=round_.deadline)
 
     def _awaits_nvml(self, hold: Hold, now: float) -> bool:
         """When a process frees what it had before the daemon started, only NVML can say how much that was."""

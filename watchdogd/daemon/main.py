@@ -280,7 +280,7 @@ class Daemon:
         )
         self._exporter.configure()
         if self.gate:
-            context.loop.every(upkeep.EVERY_S, self.gate.slack.calibrate)
+            context.loop.every(upkeep.EVERY_S, self.gate.stream_pools.calibrate)
         gc.freeze()
         self._notifier.send("READY=1")
 

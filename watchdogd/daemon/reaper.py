@@ -22,7 +22,7 @@ _HURRIED_MPS_S = 1.0
 # However stuck its thread may be, the MPS step is over by then.
 _MPS_S = 20.0
 _RETRY_S = 300.0
-_RETURN_S, _RETURN_POLL_S = 1.0, 0.01
+_RETURN_S, _RETURN_POLL_S = 1.0, 0.05  # each look reads zoneinfo, which takes the zones' locks
 
 
 @dataclass(eq=False)

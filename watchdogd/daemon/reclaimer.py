@@ -7,6 +7,7 @@ import time
 from watchdogd.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS, drop_caches
 from watchdogd.daemon.cases import Once
 from watchdogd.daemon.context import Context
+from watchdogd.daemon.free_lists import FreeLists
 from watchdogd.daemon.reaper import Reaper
 from watchdogd.loop import Workers
 from watchdogd.units import format_size
@@ -20,6 +21,7 @@ class Reclaimer:
     def __init__(self, context: Context, reaper: Reaper) -> None:
         self._context, self._reaper = context, reaper
         self._worker = Workers(context.loop, "reclaim")
+        self.free_lists = FreeLists(context)
         self._running: Once | None = None
         self._cache_dropped_at = -math.inf
         self._measured = False  # until the pools have been emptied once, all that is unexplained may be theirs
@@ -54,8 +56,9 @@ class Reclaimer:
         own = self.pooled_bytes(at_most=True) + self._cache_bytes() if self._host_wide else 0
         return own + self._reaper.reclaimable_bytes()
 
-    def reclaim(self, need_bytes: int, stalled: bool = False) -> Once:
+    def reclaim(self, need_bytes: int, stalled: bool = False, deadline: float = math.inf) -> Once:
         """Mildest first, and no more than the need calls for. Fires by the deadline at the latest."""
+        deadline = min(deadline, time.monotonic() + self._context.config.reclaim_deadline_s)
         steps, pooled = [], self.pooled_bytes(at_most=True) if self._host_wide else 0
         cache = self._cache_bytes() if self._host_wide else 0
         orphans = self._reaper.reclaimable_bytes()
@@ -64,12 +67,14 @@ class Reclaimer:
             steps.append(self._drop(PAGE_CACHE_TOO if drop_cache else SHRINKERS))
         if stalled or self.pooled_bytes() * self._host_wide < need_bytes:
             steps += self._reaper.hurry()
-        done = Once()
+        freed, done = Once(), Once()
+        # Last, since what the steps free may land on those lists.
+        freed.then(lambda: self.free_lists.drain(deadline).then(done.fire))
         for step in steps:
-            step.then(lambda: done.fire() if all(step.done for step in steps) else None)
+            step.then(lambda: freed.fire() if all(step.done for step in steps) else None)
         if not steps:
-            done.fire()
-        self._context.loop.later(self._context.config.reclaim_deadline_s, done.fire)
+            freed.fire()
+        self._context.loop.later(deadline - time.monotonic(), done.fire)
         return done
 
     def _cache_bytes(self) -> int:

@@ -93,9 +93,13 @@ class Host:
             self._last_swap = (swap, min(swap, on_disk))
         return Level(available, *self._last_swap)
 
+    def listed_bytes(self) -> int:
+        """Freed, but waiting on per-CPU lists."""
+        return per_cpu_surplus(self._root, self._nodes.numbers if self._nodes else None)
+
     def unused_bytes(self) -> int:
         """For telling how much was freed, which MemAvailable alone may not show for a minute. Slower than `level`."""
-        return self.level().available + per_cpu_surplus(self._root)
+        return self.level().available + self.listed_bytes()
 
     def pressure(self) -> Pressure:
         found = self._pressure is not None and _FULL_TOTAL.search(os.pread(self._pressure, 512, 0))

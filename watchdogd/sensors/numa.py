@@ -31,8 +31,9 @@ def _spare_bytes(data: bytes) -> int:
 class CpuNodes:
     """Reads the CPUs' nodes and not the GPUs', which come and go with the driver."""
 
-    def __init__(self, files: list[Path]) -> None:
-        self._fds = [os.open(file, os.O_RDONLY) for file in files]
+    def __init__(self, folder: Path, numbers: set[int]) -> None:
+        self.numbers = numbers
+        self._fds = [os.open(folder / f"node{node}/meminfo", os.O_RDONLY) for node in sorted(numbers)]
 
     def available(self, meminfo: bytes, all_available: int) -> int:
         """Nodes have no MemAvailable, so the kernel's whole holdback is charged to these. That errs low."""
@@ -56,4 +57,4 @@ def cpu_nodes(sys: Path) -> CpuNodes | None:
     with_cpus, possible = (parse_list(proc.read(f"{folder}/{name}")) for name in ("has_cpu", "possible"))
     if not with_cpus or possible <= with_cpus:
         return None
-    return CpuNodes([folder / f"node{node}/meminfo" for node in sorted(with_cpus)])
+    return CpuNodes(folder, with_cpus)
