@@ -225,6 +225,22 @@ def test_m10_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
     assert worker.run("code_of(cuda.alloc, 110 * GIB), code_of(cuda.alloc, 60 * GIB)") == [2, 0]
 
 
+def test_a_refusal_says_who_it_was_although_that_is_read_only_after_it(rig):
+    late = """
+import threading, time
+from watchdogd.evidence.collect import Collection
+from watchdogd.sensors import details
+opened, inspect = threading.Event(), details.inspect
+details.inspect = lambda pid: opened.wait() and inspect(pid)
+Collection.gather = lambda *_: (opened.set(), time.sleep(1))
+"""
+    rig.start(config=CONFIG, prefix=rig.patched(late))
+    worker = rig.worker("--marker")
+    assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
+    wait_for(lambda: rig.incident("refused", worker.pid).process["user"] == "root", "the user's name")
+    assert "--marker" in rig.incident("refused", worker.pid).process["command"]
+
+
 def test_repeats_fold_into_one_incident(rig):
     rig.start()
     worker = rig.worker()

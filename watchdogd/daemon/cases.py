@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from watchdogd.daemon.context import Context
-from watchdogd.daemon.reports import host_report, process_report
+from watchdogd.daemon.reports import host_report, identity_report, process_report
 from watchdogd.evidence.collect import Collection, Depth, Target
 from watchdogd.evidence.incidents import Artefact, Incident, Line
 from watchdogd.evidence.shim_dump import STACKS
@@ -118,6 +118,8 @@ class Cases:
         # A job can span users, and the folder is readable by one.
         targets = [t for t in targets if not incident.uid or proc.owner(t.stat.pid) == incident.uid]
         case = Case(incident)
+        if process and not (process.details and process.placement):  # its very first call, say
+            case.filed.then(partial(self._identify, case, process))
         allowed_s = self.dump_deadline_s if deadline_s is None else deadline_s
 
         def work() -> tuple[list[Artefact], str]:
@@ -182,6 +184,11 @@ class Cases:
 
     def close(self) -> None:
         self._writer.drain(1)
+
+    def _identify(self, case: Case, process: Process) -> None:
+        # A new dict, since a worker may be writing the old one.
+        case.incident.process = case.incident.process | identity_report(process)
+        self.save(case)
 
     def _signal(self, link: Link, number: int) -> bool:
         # After an exec of a setuid program, a child may still hold the socket.

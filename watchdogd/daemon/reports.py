@@ -14,9 +14,22 @@ RATE_WINDOW_S = 10.0
 _CONFIG_PROBLEM = "The config file is not all in force. Run this as root to see why."
 
 
+def identity_report(process: Process) -> dict[str, str | None]:
+    """These are read off the loop, so a process that has just been found may still lack them."""
+    place, details = process.placement, process.details
+    return {
+        "name": process.name,
+        "command": details.command if details else None,
+        "user": details.user if details else str(process.uid),
+        "unit": printable(place.unit) if place and place.unit else None,
+        "container": place.container if place else None,
+        "cgroup": printable(place.cgroup) if place else None,
+    }
+
+
 def process_report(context: Context, process: Process, now: float) -> dict[str, Any]:
     gpu = process.gpu or GpuUse()
-    account, place, details, usage = gpu.account, process.placement, process.details, process.usage
+    account, usage = gpu.account, process.usage
     link = context.shims.link(process.stat)
     torch = None
     if link and link.torch:
@@ -28,14 +41,9 @@ def process_report(context: Context, process: Process, now: float) -> dict[str, 
         }
     return {
         "pid": process.pid,
-        "name": process.name,
-        "command": details.command if details else None,
         "uid": process.uid,
-        "user": details.user if details else str(process.uid),
         "job": process.job.root.pid if process.job else process.pid,
-        "unit": printable(place.unit) if place and place.unit else None,
-        "container": place.container if place else None,
-        "cgroup": printable(place.cgroup) if place else None,
+        **identity_report(process),
         "gpu_bytes": gpu.bytes,
         "kinds": {kind: getattr(account, kind) for kind in KINDS} | {"other": gpu.other_bytes},
         "in_flight_bytes": account.in_flight,
