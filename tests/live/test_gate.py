@@ -226,17 +226,20 @@ def test_m10_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
 
 
 def test_a_refusal_says_who_it_was_although_that_is_read_only_after_it(rig):
-    late = """
-import threading, time
-from watchdogd.evidence.collect import Collection
+    late = f"""
+import os, time
 from watchdogd.sensors import details
-opened, inspect = threading.Event(), details.inspect
-details.inspect = lambda pid: opened.wait() and inspect(pid)
-Collection.gather = lambda *_: (opened.set(), time.sleep(1))
+def inspect(pid, inspect=details.inspect):
+    while not os.path.exists("{rig.folder}/go"):
+        time.sleep(0.01)
+    return inspect(pid)
+details.inspect = inspect
 """
     rig.start(config=CONFIG, prefix=rig.patched(late))
     worker = rig.worker("--marker")
     assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
+    wait_for(lambda: "refused:" in rig.log, "the alert")
+    (rig.folder / "go").touch()
     wait_for(lambda: rig.incident("refused", worker.pid).process["user"] == "root", "the user's name")
     assert "--marker" in rig.incident("refused", worker.pid).process["command"]
 

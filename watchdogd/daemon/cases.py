@@ -22,6 +22,7 @@ from watchdogd.sensors import proc
 
 DUMP_DEADLINE_S = 8.0
 _DISK_GRACE_S = 1.5
+_IDENTIFY_AGAIN_S = 1.0
 log = logging.getLogger(__name__)
 
 
@@ -187,8 +188,11 @@ class Cases:
 
     def _identify(self, case: Case, process: Process) -> None:
         # A new dict, since a worker may be writing the old one.
-        case.incident.process = case.incident.process | identity_report(process)
-        self.save(case)
+        if (known := case.incident.process | identity_report(process)) != case.incident.process:
+            case.incident.process = known
+            self.save(case)
+        if not process.details and self._context.tracker.inspector.is_busy(process):
+            self._context.loop.later(_IDENTIFY_AGAIN_S, partial(self._identify, case, process))
 
     def _signal(self, link: Link, number: int) -> bool:
         # After an exec of a setuid program, a child may still hold the socket.
