@@ -15,7 +15,7 @@ with mmap.mmap(-1, 400 << 20, mmap.MAP_PRIVATE) as pages:
     pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
 for _ in range(2):
     figures.append([host.listed_bytes(), host.level().available])
-    drain(host, proc, 1 << 20, time.monotonic() + 20)
+    drain(proc, lambda: host.listed_bytes() <= 1 << 20, time.monotonic() + 20)
 print("figures", json.dumps(figures))
 """
 

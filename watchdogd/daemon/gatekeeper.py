@@ -183,17 +183,18 @@ class Gatekeeper:
             # What its own pool can serve is not growth, so that comes before any reclaim.
             own = self.stream_pools.held_bytes(process) - (hold.size - hold.host_size) if hold.kind == _POOL else 0
             own = max(0, own)
-            reclaimable = 0 if round_.drained else self._reclaimer.free_lists.drainable_bytes()
-            reclaimable += 0 if round_.reclaimed else self._reclaimer.reclaimable_bytes()
+            lists, reclaimer = self._reclaimer.free_lists, self._reclaimer
+            reclaimable = 0 if round_.reclaimed else lists.drainable_bytes() + reclaimer.reclaimable_bytes()
             room = max(room + own, hold.host_size + margin) if own >= hold.host_size else room + own
-            headroom = Headroom(room, at_most + own, reclaimable, self._reclaimer.pooled_bytes())
+            headroom = Headroom(room, at_most + own, reclaimable, reclaimer.pooled_bytes())
         allowances = self.meters.allowances(process)
         return verdict(hold.size, hold.host_size, margin, headroom, allowances, can_wait), room - margin
 
     def _reclaim(self, round_: _Round, need_bytes: int) -> Once:
-        if not round_.drained:  # that alone may do, and it costs nobody anything
+        lists = self._reclaimer.free_lists
+        if not round_.drained and lists.drainable_bytes():  # that alone may do, and it costs nobody anything
             round_.drained = True
-            return self._reclaimer.free_lists.drain(round_.deadline)
+            return lists.drain(self._context.host.level().available + need_bytes, round_.deadline)
         round_.reclaimed = True
         return self._reclaimer.reclaim(need_bytes, deadline=round_.deadline)
 

@@ -132,10 +132,12 @@ class Guard:
             return
         self._freeze(chosen, now)
         stop = self._stops[job] = _Stop(now, chosen)
-        before = context.judge.level.available
+        before, limits = context.judge.level.available, context.limits
+        # No figure shows that a stall is over.
+        enough = None if decision.stalled else max(limits.reserve_bytes, before + 2 * limits.margin_bytes)
         case = self._open("stopped", decision, job, chosen, now)
-        reclaimed = self._reclaimer.reclaim(context.limits.reserve_bytes - before)
-        case.gathered.then(lambda: reclaimed.then(lambda: self._finish(stop, case, before, decision.stalled)))
+        reclaimed = self._reclaimer.reclaim((enough or limits.reserve_bytes) - context.host.level().available)
+        case.gathered.then(lambda: reclaimed.then(lambda: self._finish(stop, case, enough)))
 
     def _press_on(self, stop: _Stop, decision: Decision, job: Job, now: float) -> bool:
         """The job grows while it is being stopped. False if that stop has nothing more to give."""
@@ -196,10 +198,10 @@ class Guard:
             deadline_s=min(self._context.config.stack_deadline_s, self._cases.dump_deadline_s),
         )
 
-    def _finish(self, stop: _Stop, case: Case, before: int, stalled: bool) -> None:
+    def _finish(self, stop: _Stop, case: Case, enough: int | None) -> None:
         context, chosen = self._context, stop.chosen
-        available, limits = context.host.level().available, context.limits
-        recovered = not stalled and available >= max(limits.reserve_bytes, before + 2 * limits.margin_bytes)
+        available = context.host.level().available
+        recovered = enough is not None and available >= enough
         if recovered or not context.acting:
             context.freezer.thaw(process.stat for process in chosen)
             self._stops = {job: other for job, other in self._stops.items() if other is not stop}

@@ -59,6 +59,7 @@ class Reclaimer:
     def reclaim(self, need_bytes: int, stalled: bool = False, deadline: float = math.inf) -> Once:
         """Mildest first, and no more than the need calls for. Fires by the deadline at the latest."""
         deadline = min(deadline, time.monotonic() + self._context.config.reclaim_deadline_s)
+        goal = self._context.host.level().available + need_bytes
         steps, pooled = [], self.pooled_bytes(at_most=True) if self._host_wide else 0
         cache = self._cache_bytes() if self._host_wide else 0
         orphans = self._reaper.reclaimable_bytes()
@@ -69,7 +70,7 @@ class Reclaimer:
             steps += self._reaper.hurry()
         freed, done = Once(), Once()
         # Last, since what the steps free may land on those lists.
-        freed.then(lambda: self.free_lists.drain(deadline).then(done.fire))
+        freed.then(lambda: self.free_lists.drain(goal, deadline).then(done.fire))
         for step in steps:
             step.then(lambda: freed.fire() if all(step.done for step in steps) else None)
         if not steps:
