@@ -11,6 +11,10 @@ from tests.live.trees import caught_up, gone, lone_engine
 from watchdogd.units import GIB, MIB
 
 
+def zoneinfo(size):
+    return f"count: {100 + size // mmap.PAGESIZE} high: 9 batch: 1 high_min: 100"
+
+
 class Lists:
     """The kernel's side: a write to stat_refresh hands the lists' pages to MemAvailable."""
 
@@ -20,7 +24,7 @@ class Lists:
 
     def show(self, size):
         self._size, draft = size, self._gpu.proc_root / "draft"
-        draft.write_text(f"count: {100 + size // mmap.PAGESIZE} high: 9 batch: 1 high_min: 100")
+        draft.write_text(zoneinfo(size))
         draft.replace(self._gpu.proc_root / "zoneinfo")
 
     def hold(self, size):
@@ -78,8 +82,7 @@ def test_a_job_at_the_floor_runs_on_if_they_make_up_the_reserve(rig):
 
 def test_what_came_back_includes_them(rig):
     start(rig)
-    zoneinfo = f"count: {100 + 64 * MIB // mmap.PAGESIZE} high: 9 batch: 1 high_min: 100"
-    free = f"open({str(rig.gpu.proc_root / 'zoneinfo')!r}, 'w').write({zoneinfo!r})"
+    free = f"open({str(rig.gpu.proc_root / 'zoneinfo')!r}, 'w').write({zoneinfo(64 * MIB)!r})"
     culprit = grower(rig, f"signal.signal(signal.SIGTERM, lambda *_: ({free}, os._exit(0)))")
     grow_to_the_floor(rig, culprit.pid)
     assert rig.incident("stopped", culprit.pid, "came back").details["returned_bytes"] == 64 * MIB
