@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from watchdogd.ebpf.exits import steering_cookies
 from watchdogd.ebpf.ledger import Ledger
-from watchdogd.ebpf.points import Points, find_points
+from watchdogd.ebpf.points import find_points
 from watchdogd.kernel import bpf, layout, loaders
 from watchdogd.kernel.layout import Command, Op
 from watchdogd.kernel.libc import MACHINE
@@ -20,7 +21,7 @@ from watchdogd.units import GIB
 
 SIZE, RESULT, SCRATCH, IP = (13, 10, 10, 16) if MACHINE == "x86_64" else (1, 0, 17, 32)
 BASE, ENTRY, RETURN, JUMP = 0x7F00_0000_0000, 0x300_0130, 0x1F_F001, 0x20_0040
-((_, COOKIE),) = Points({ENTRY: Op.ALLOC}, [], (RETURN, JUMP)).steering_cookies()
+((_, COOKIE),) = steering_cookies({ENTRY: Op.ALLOC}, (RETURN, JUMP))
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +119,7 @@ def test_the_exits_are_a_return_and_a_jump_clear_of_every_probe(rig):
         with path.open("rb") as file:
             points = find_points(file.fileno())
             assert (
-                tuple(
-                    os.pread(file.fileno(), len(w) // 2, at).hex() for at, w in zip(points.exits, wanted, strict=True)
-                )
+                tuple(os.pread(file.fileno(), len(w) // 2, at).hex() for at, w in zip(points.exit, wanted, strict=True))
                 == wanted
             )
-        assert not any(0 <= at - probe < 16 for at in points.exits for probe in points.ops)
+        assert not any(0 <= at - probe < 16 for at in points.exit for probe in points.ops)

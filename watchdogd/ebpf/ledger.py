@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Mapping
 
+from watchdogd.ebpf.exits import steering_cookies
 from watchdogd.ebpf.points import Points, find_points
 from watchdogd.ebpf.symbols import ENTRY_ONLY
 from watchdogd.errors import WatchdogError
@@ -80,7 +81,8 @@ class Ledger:
         points, path = list(found.ops.items()), b"/proc/self/fd/%d" % fd
         if self.steers:
             program, kind = self._programs["on_call"], bpf.ATTACH_UPROBE_SESSION
-            return [bpf.attach_uprobes(program, path, found.steering_cookies(), False, pid, kind)], len(points)
+            cookies = steering_cookies(found.ops, found.exit or ())
+            return [bpf.attach_uprobes(program, path, cookies, False, pid, kind)], len(points)
         with contextlib.ExitStack() as undo:
             links = []
             # Returns first, so that no entry is left waiting for a return that nothing will report.
