@@ -8,7 +8,6 @@
 #define DECLARE_MAP(name)
 #define MAP(name) ((void *)bpf_pseudo_fd(1, FD_##name))
 
-/* BCC cannot link a bpf_loop() callback, so this loop is as long as the verifier will follow. */
-#define STEP INLINE long
-#define REPEAT(step, state) for (u64 i = 0; i < 256 && !step(i, state); i++)
-#define SPIN(step, state) step(0, state)
+/* BCC cannot link a bpf_loop() callback. Each is compiled alone, and kernel/bytecode.py links it by its number. */
+#define STEP(name) __attribute__((section(".bpf.fn." #name), used)) long name
+#define STEP_POINTER(name) ((void *)bpf_pseudo_fd(4, STEP_##name))

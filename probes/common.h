@@ -11,7 +11,6 @@ DECLARE_MAP(entries)
 DECLARE_MAP(released)
 DECLARE_MAP(exports)
 DECLARE_MAP(calls)
-DECLARE_MAP(holds)
 DECLARE_MAP(events)
 DECLARE_MAP(hold_events)
 
@@ -41,6 +40,27 @@ INLINE int find_actor(struct actor *who, u64 ids)
 	who->shared = find_shared();
 	who->process = map_find(MAP(processes), &pid);
 	return who->shared && who->process;
+}
+
+INLINE int in_scope(struct shared *shared, u32 pid)
+{
+	if (!(shared->flags & F_SCOPED))
+		return 1;
+
+	struct member *member = map_find(MAP(members), &pid);
+
+	return member && member->scope & IN_SCOPE;
+}
+
+INLINE struct rules *find_rules(struct actor *who)
+{
+	u32 pid = who->pid;
+	struct rules *rules = map_find(MAP(rules), &pid);
+
+	if (rules && rules->id != who->process->id)
+		rules = 0;
+	opaque(rules);
+	return rules;
 }
 
 INLINE u64 new_id(struct shared *shared)
@@ -83,4 +103,23 @@ INLINE void announce(u32 type, u32 pid)
 	struct hold event = { .type = type, .pid = pid };
 
 	ring_put(MAP(events), &event, sizeof(event), RING_WAKE);
+}
+
+/* Whether a call of this process may be kept waiting. Nothing waits for a daemon that has died or hangs. */
+INLINE int may_wait(struct actor *who, struct call *call)
+{
+	return call->started_ns < who->shared->lease_until_ns && in_scope(who->shared, who->pid);
+}
+
+/*
+ * Let other threads have this CPU. Reading a task's memory calls cond_resched(), under every preemption model.
+ * It needs the kernel's BTF. A fully preemptible kernel does without, since it takes the CPU away by itself.
+ */
+INLINE void yield_cpu(u64 mapped_address)
+{
+#ifndef PREEMPTIBLE
+	char byte;
+
+	read_task(&byte, sizeof(byte), mapped_address, current_task(), 0);
+#endif
 }

@@ -11,22 +11,30 @@
 #define thread_name ((long (*)(void *, u32))16)
 #define cgroup_id ((u64 (*)(void))80)
 #define read_user ((long (*)(void *, u32, u64))112)
-#define signal_thread ((long (*)(u32))117)
 #define ring_put ((long (*)(void *, void *, u64, u64))130)
 #define ring_reserve ((void *(*)(void *, u64, u64))131)
 #define ring_submit ((void (*)(void *, u64))132)
-#define probed_address ((u64 (*)(void *))173)
+#define current_task ((void *(*)(void))158)
 #define attach_cookie ((u64 (*)(void *))174)
+#define loop ((long (*)(u32, void *, void *, u64))181)
+#define read_task ((long (*)(void *, u32, u64, void *, u64))191)
 
 #define PUT_ANY 0
 #define PUT_NEW 1
 #define RING_QUIET 1
 #define RING_WAKE 2
-#define STOP_SIGNAL 19
+#define KILL_SIGNAL 9
+#define OUT_OF_MEMORY 2
+#define MOST_LOOPS (1 << 23) /* the kernel's limit */
 
 /* Keeps clang from replacing a check with an equivalent that the verifier cannot follow. */
 #define opaque(value) asm volatile("" : "+r"(value))
 #define add(place, amount) __sync_fetch_and_add(&(place), (amount))
+#define replace(place, old, new) (__sync_val_compare_and_swap(&(place), (old), (new)) == (old))
+#define read_once(place) (*(volatile typeof(place) *)&(place))
+
+/* Call step(index, state) until it returns 1. */
+#define REPEAT(step, state) loop(MOST_LOOPS, STEP_POINTER(step), state, 0)
 
 /*
  * From Linux 6.13 the JIT may keep a program's stack in one place for each CPU. A uprobe's program can be preempted,
@@ -43,18 +51,13 @@
 
 /* Word indices into the registers that a uprobe is given. */
 #ifdef ARCH_x86_64
-enum { R_ARG1 = 14, R_ARG2 = 13, R_ARG3 = 12, R_ARG4 = 11, R_RESULT = 10, R_SCRATCH = 10, R_IP = 16, R_SP = 19 };
+enum { R_ARG1 = 14, R_ARG2 = 13, R_ARG3 = 12, R_ARG4 = 11, R_RESULT = 10, R_IP = 16, R_SP = 19 };
 #define RETURN_POPS 8
-#define KEPT(r) (r[0] + r[1] + r[2] + r[3] + r[4] + r[5])
 #define CALLER(regs) user_word((regs)[R_SP])
-#define FORGET_BRANCH(regs)
 #else
-enum { R_ARG1, R_ARG2, R_ARG3, R_ARG4, R_RESULT = 0, R_SCRATCH = 17, R_LINK = 30, R_SP = 31, R_IP = 32, R_STATE = 33 };
+enum { R_ARG1, R_ARG2, R_ARG3, R_ARG4, R_RESULT = 0, R_LINK = 30, R_SP = 31, R_IP = 32 };
 #define RETURN_POPS 0
-#define KEPT(r) (r[19] + r[20] + r[21] + r[22] + r[23] + r[24] + r[25] + r[26] + r[27] + r[28] + r[29])
 #define CALLER(regs) ((regs)[R_LINK])
-/* Or BTI would want a landing pad at the next instruction. */
-#define FORGET_BRANCH(regs) ((regs)[R_STATE] &= ~(3ULL << 10))
 #endif
 
 INLINE u64 user_word(u64 address)

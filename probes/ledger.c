@@ -7,19 +7,23 @@
 #include "types.h"
 #include "helpers.h"
 #include "common.h"
+#include "cookie.h"
+#include "meters.h"
+#include "terms.h"
 #include "gate.h"
 #include "memory.h"
 #include "request.h"
-#include "steer.h"
-#include "terms.h"
 
 #define LARGEST_SIZE (1ULL << 52) /* keeps the meters' signed arithmetic from wrapping */
 #define NESTED_WITHIN_NS 10000000000ULL
 #define CLONES_A_THREAD 0x10000
 #define ALLOCATION_MANAGED 2
-#define KILL_SIGNAL 9
 #define TERM_SIGNAL 15
+#define CHILD_SIGNAL 17
+#define CHILD_EXITED 1 /* killed and dumped are 2 and 3 */
+#define CHILD_DUMPED 3
 #define FROM_KERNEL 0x80
+#define SWEEP_MEMBERS_EVERY 4096 /* an eighth of the map */
 #define HANDLE_IS_FD 1
 #define RELEASE_THRESHOLD 4
 
@@ -28,20 +32,18 @@ INLINE int enrol(struct actor *who, u64 op)
 	u64 ids = pid_and_tid();
 	u32 pid = ids >> 32;
 
-	if (find_actor(who, ids))
+	if (find_actor(who, ids) && who->process->id)
 		return 1;
 	if (!who->shared)
 		return 0;
-
-	struct process fresh = { .id = new_id(who->shared), .seen_whole = op == OP_INIT };
-
-	long taken = map_put(MAP(processes), &pid, &fresh, PUT_NEW);
-
+	map_put(MAP(processes), &pid, who->shared->blank, PUT_NEW);
 	if (!(who->process = map_find(MAP(processes), &pid))) {
 		add(who->shared->lost, 1);
 		return 0;
 	}
-	if (!taken) {
+	/* Of threads that make their first calls together, one does this. */
+	if (replace(who->process->id, 0, new_id(who->shared))) {
+		who->process->seen_whole = op == OP_INIT;
 		give_rules(who);
 		announce(EV_PROCESS, pid);
 	}
@@ -55,14 +57,12 @@ INLINE struct call *own_call(struct actor *who)
 
 	if (call && call->owner == who->process->id)
 		return call;
-
-	struct call fresh = { .owner = who->process->id };
-
-	if (map_put(MAP(calls), &tid, &fresh, PUT_ANY)) {
+	if (map_put(MAP(calls), &tid, who->shared->blank, PUT_ANY) || !(call = map_find(MAP(calls), &tid))) {
 		note_loss(who);
 		return 0;
 	}
-	return map_find(MAP(calls), &tid);
+	call->owner = who->process->id;
+	return call;
 }
 
 /* Of the CUmemLocation at this address: the host, or one of its NUMA nodes. Other types are parts of a device. */
@@ -158,84 +158,72 @@ INLINE void undo(struct actor *who, struct call *call)
 		add(who->process->failed, 1);
 }
 
-/* Steer a call that may not run yet, or at all. Returns whether it runs. */
-INLINE int take_turn(struct actor *who, struct call *call, u64 *regs, u64 cookie, u64 turn)
+/* Whether the thread is inside a call that another attachment's probe counts: a wrapper's, or this very one. */
+INLINE int is_nested(struct call *call, u64 *regs, u64 cookie, u64 now)
 {
-	if (turn == WAIT) {
-		steer(regs, cookie, WAIT);
+	/* libcuda never calls its own probed functions, so the thread has left that call by longjmp() or an exception. */
+	if (call->attachment == ATTACHMENT_OF(cookie))
 		return 0;
-	}
-	call->turn = RUN;
-	if (turn == RUN)
-		return 1;
-	steer(regs, cookie, REFUSE);
-	follow_request(who, call, OUT_OF_MEMORY);
-	land(who, call, 0);
-	add(who->process->failed, 1);
-	call->started_ns = 0;
-	return 0;
+	return regs[R_SP] <= call->sp && now - call->started_ns < NESTED_WITHIN_NS;
 }
 
-/* Returns whether the call's return is wanted. `waits` says whether this program may write registers. */
-INLINE int enter(u64 *regs, u64 cookie, const int waits)
+/* XLA sets a context for each operation on a stream, so a known thread costs one look-up. */
+INLINE void follow_context(u64 op, u64 handle)
 {
 	struct actor who;
-	u64 op = OP_OF(cookie), now = now_ns();
+	u32 tid = pid_and_tid();
+	struct call *call = map_find(MAP(calls), &tid);
 
-	if ((waits && is_steered(regs, cookie)) || !enrol(&who, op) || op == OP_INIT)
-		return 0;
+	if (call || (enrol(&who, op) && (call = own_call(&who))))
+		switch_context(call, handle, op == OP_CTX_PUSH ? 1 : op == OP_CTX_SET ? 0 : -1);
+}
+
+INLINE void enter(u64 *regs, u64 cookie)
+{
+	struct actor who;
+	u64 op = OP_OF(cookie);
+
+	if (op == OP_CTX_SET || op == OP_CTX_PUSH || op == OP_CTX_POP)
+		return follow_context(op, regs[R_ARG1]);
+	if (is_steered(regs, cookie) || !enrol(&who, op) || op == OP_INIT)
+		return;
 
 	struct call *call = own_call(&who);
-	int returns = waits || !(who.shared->flags & F_NO_RETURNS);
+	int returns = !(who.shared->flags & F_NO_RETURNS);
+	u64 now = now_ns();
 
 	if (!call)
-		return 0;
-	if (op == OP_CTX_SET || op == OP_CTX_PUSH || op == OP_CTX_POP) {
-		switch_context(call, regs[R_ARG1], op == OP_CTX_PUSH ? 1 : op == OP_CTX_SET ? 0 : -1);
-		return 0;
-	}
+		return;
 	if (call->started_ns) {
-		struct hold_key left = { who.tid, call->started_ns };
-
-		if (waits && call->turn && regs[R_SP] == call->sp && op == call->op && regs[R_ARG2] == call->args[1])
-			return take_turn(&who, call, regs, cookie, look_again(&who, call, regs, now));
-		/* A wrapper that calls on, or one file probed by two paths: only the outer call counts. */
-		if (returns && regs[R_SP] <= call->sp && now - call->started_ns < NESTED_WITHIN_NS)
-			return 0;
-		if (waits && call->turn) /* a signal's handler jumped out of the wait */
-			map_remove(MAP(holds), &left);
+		if (returns && is_nested(call, regs, cookie, now))
+			return;
 		land(&who, call, 0);
 	}
 	call->op = op;
 	call->sp = regs[R_SP];
+	call->turn = RUNNING;
 	call->started_ns = now;
+	call->attachment = ATTACHMENT_OF(cookie);
 	call->ceiling = who.shared->meters[0].ceiling;
 	call->args[0] = regs[R_ARG1];
 	call->args[1] = regs[R_ARG2];
 	call->args[2] = regs[R_ARG3];
 	call->args[3] = regs[R_ARG4];
-	call->size = call->kind = call->host_size = call->from_pool = call->took = call->turn = 0;
+	call->size = call->kind = call->host_size = call->from_pool = call->took = 0;
 	add(who.process->calls, 1);
-	if (op == OP_FREE || op == OP_CTX_DESTROY) {
-		take(&who, call, table_of(op));
-	} else if (op == OP_RELEASE) {
-		begin_release(&who, call);
-	} else {
-		measure(&who, call);
-		if (!call->size || call->kind == K_MANAGED)
-			return 1;
-		if (waits) {
-			call->turn = WAIT; /* first, since the verdict may come before gate() returns */
-			return take_turn(&who, call, regs, cookie, gate(&who, call, regs, 1));
-		}
-		gate(&who, call, regs, 0);
-		if (!returns && call->debited) {
-			/* The outcome will never be known: only the host's meter keeps the debit. */
-			add(who.shared->meters[0].debited, call->host_size);
-			land(&who, call, 0);
-		}
+	if (op == OP_FREE || op == OP_CTX_DESTROY)
+		return take(&who, call, table_of(op));
+	if (op == OP_RELEASE)
+		return begin_release(&who, call);
+	measure(&who, call);
+	if (!call->size || call->kind == K_MANAGED)
+		return;
+	gate(&who, call, regs, cookie);
+	if (!returns && call->debited) {
+		/* The outcome will never be known: only the host's meter keeps the debit. */
+		add(who.shared->meters[0].debited, call->host_size);
+		land(&who, call, 0);
 	}
-	return 1;
 }
 
 INLINE void finish_allocation(struct actor *who, struct call *call)
@@ -394,7 +382,7 @@ INLINE void leave(u64 *regs)
 	u32 tid = who.tid;
 	struct call *call = map_find(MAP(calls), &tid);
 
-	if (!call || !call->started_ns || call->turn || call->owner != who.process->id || regs[R_SP] != call->sp + RETURN_POPS)
+	if (!call || !call->started_ns || call->owner != who.process->id || regs[R_SP] != call->sp + RETURN_POPS)
 		return;
 	if ((u32)regs[R_RESULT] == OUT_OF_MEMORY && call->debited)
 		report_failure(&who, call);
@@ -407,10 +395,10 @@ INLINE void leave(u64 *regs)
 	call->started_ns = 0;
 }
 
-PROGRAM("uprobe", on_enter)
+PROGRAM("uprobe.s", on_enter)
 {
 	use_own_stack();
-	enter(ctx, attach_cookie(ctx), 0);
+	enter(ctx, attach_cookie(ctx));
 	return 0;
 }
 
@@ -421,14 +409,23 @@ PROGRAM("uretprobe", on_return)
 	return 0;
 }
 
-/* Both in one session, where a result of 1 sets no return probe: each turn of a wait would nest another. */
-PROGRAM("uprobe", on_call)
+/* Give a new child its parent's scope and budget. */
+INLINE void inherit(struct member *parent, u32 child)
 {
-	use_own_stack();
-	if (ctx[R_IP] == probed_address(ctx))
-		return !enter(ctx, attach_cookie(ctx), 1);
-	leave(ctx);
-	return 1;
+	struct shared *shared = find_shared();
+	struct member copy = { parent->scope == SCOPE_ROOT ? ROOTS_CHILD : parent->scope & ~SCOPE_ROOT, parent->budget };
+
+	if (!shared)
+		return;
+
+	u64 added = add(shared->members_added, 1) + 1;
+	long failed = map_put(MAP(members), &child, &copy, PUT_ANY);
+
+	if (failed)
+		add(shared->members_lost, 1);
+	/* Only the daemon removes the members that have ended. A fork storm must not fill the map first. */
+	if (failed || added % SWEEP_MEMBERS_EVERY == 0)
+		announce(EV_MEMBERS, child);
 }
 
 /* The record's pid is at byte 8 and its clone flags at byte 32, as the loader checks. */
@@ -444,14 +441,35 @@ PROGRAM("tracepoint", on_fork)
 	/* Whatever is stored under this number belongs to an earlier owner of it. */
 	map_remove(MAP(processes), &child);
 	map_remove(MAP(rules), &child);
-	if (member) {
-		struct member copy = { member->scope == SCOPE_ROOT ? ROOTS_CHILD : member->scope & ~SCOPE_ROOT, member->budget };
-
-		map_put(MAP(members), &child, &copy, PUT_ANY);
-	} else {
+	if (member)
+		inherit(member, child);
+	else
 		map_remove(MAP(members), &child);
-	}
 	return 0;
+}
+
+INLINE void note_killer(u32 target, u32 signal, u32 code)
+{
+	struct process *process = map_find(MAP(processes), &target);
+
+	if (!process || process->killed_signal == KILL_SIGNAL)
+		return;
+	process->killed_signal = signal;
+	process->killed_ns = now_ns();
+	process->killer_pid = code == FROM_KERNEL ? 0 : pid_and_tid() >> 32;
+	thread_name(process->killer_name, sizeof(process->killer_name));
+}
+
+/*
+ * A process's last thread sends its parent SIGCHLD, after its memory has gone and before wait() can return.
+ * A traced thread sends one too as it exits alone, and then the leader still runs.
+ */
+INLINE void note_exit(void)
+{
+	struct actor who;
+
+	if (find_actor(&who, pid_and_tid()) && who.process->leader_exited)
+		credit_everything(&who);
 }
 
 /* The record's signal is at byte 8, its code at 16 and its target at 36, as the loader checks. */
@@ -459,30 +477,33 @@ PROGRAM("tracepoint", on_signal)
 {
 	u32 *record = (u32 *)ctx, signal = record[2], code = record[4], target = record[9];
 
-	if (signal != KILL_SIGNAL && signal != TERM_SIGNAL)
-		return 0;
-
-	struct process *process = map_find(MAP(processes), &target);
-
-	if (process && process->killed_signal != KILL_SIGNAL) {
-		process->killed_signal = signal;
-		process->killed_ns = now_ns();
-		process->killer_pid = code == FROM_KERNEL ? 0 : pid_and_tid() >> 32;
-		thread_name(process->killer_name, sizeof(process->killer_name));
-	}
+	if (signal == KILL_SIGNAL || signal == TERM_SIGNAL)
+		note_killer(target, signal, code);
+	else if (signal == CHILD_SIGNAL && code >= CHILD_EXITED && code <= CHILD_DUMPED)
+		note_exit();
 	return 0;
 }
 
+/* The second argument is the id that the thread had before it became the leader. */
 PROGRAM("raw_tracepoint", on_exec)
 {
-	u32 pid = pid_and_tid() >> 32;
-	struct shared *shared = find_shared();
+	struct actor who;
+	int used_cuda = find_actor(&who, pid_and_tid());
+	u32 pid = who.pid, former_tid = ctx[1];
 
-	map_remove(MAP(rules), &pid);
-	if (!map_remove(MAP(processes), &pid))
+	if (used_cuda) {
+		credit_everything(&who);
+		map_remove(MAP(processes), &pid);
+		map_remove(MAP(calls), &former_tid);
 		announce(EV_PROCESS, pid);
-	if (shared)
-		ask_for_terms(shared, pid);
+	}
+	map_remove(MAP(rules), &pid);
+	/* Now, long before the program can reach the driver. */
+	if (who.shared && who.shared->flags & F_NEEDS_RULES && in_scope(who.shared, pid)) {
+		struct place place = own_place();
+
+		ask_for_terms(&place, pid);
+	}
 	return 0;
 }
 
@@ -490,51 +511,66 @@ PROGRAM("raw_tracepoint", on_exec)
 PROGRAM("raw_tracepoint", on_thread_exit)
 {
 	struct actor who;
-	u64 ids = pid_and_tid();
-	u32 tid = ids;
+	int used_cuda = find_actor(&who, pid_and_tid());
+	u32 tid = who.tid;
 	struct call *call = map_find(MAP(calls), &tid);
 
-	if (call) {
-		struct hold_key key = { tid, call->started_ns };
-
-		if (find_actor(&who, ids) && call->owner == who.process->id)
-			land(&who, call, 0);
+	if (used_cuda && call && call->owner == who.process->id)
+		land(&who, call, 0);
+	if (used_cuda && who.tid == who.pid)
+		who.process->leader_exited = 1;
+	if (call)
 		map_remove(MAP(calls), &tid);
-		map_remove(MAP(holds), &key);
-	}
 	return 0;
 }
 
-/* Never attached. The daemon runs it for the updates that must be atomic with the probes' own. */
+/* Carry out a command that is about the thread's call of that time. Returns whether it could. */
+INLINE int command_call(struct actor *who, u64 command, u64 started_ns, u64 until_ns)
+{
+	u32 tid = who->tid;
+	struct call *call = map_find(MAP(calls), &tid);
+
+	if (!call || call->started_ns != started_ns)
+		return 0;
+	switch (command) {
+	case CMD_PARK:
+		return replace(call->turn, WAITING, PARKED);
+	case CMD_REFUSE:
+		return replace(call->turn, WAITING, REFUSED);
+	case CMD_LET_GO:
+		call->turn = RUNNING;
+		break;
+	case CMD_REFUSE_REPEATS:
+		who->process->hopeless_kind = call->kind;
+		who->process->hopeless_size = call->size;
+		who->process->hopeless_until_ns = until_ns;
+		break;
+	case CMD_ADMIT:
+		if (call->debited || call->turn == RUNNING)
+			return 0;
+		if (!(who->shared->flags & F_NO_RETURNS))
+			debit(who, find_rules(who), call);
+		else if (call->turn == PARKED)
+			add(who->shared->meters[0].debited, call->host_size);
+	}
+	return 1;
+}
+
+/* Never attached. The daemon and the tracer run it for updates that must be atomic with the probes' own. */
 PROGRAM("raw_tracepoint", on_command)
 {
 	struct actor who;
 	u64 command = ctx[0];
 
 	if (!find_actor(&who, ctx[1]))
-		return 1;
-	if (command == CMD_CLOSE_EXPORT) {
+		return 0;
+	if (command == CMD_CLOSE_EXPORT)
 		close_export(&who, ctx[2], ctx[3]);
-	} else if (command == CMD_CAP_POOL) {
+	else if (command == CMD_CAP_POOL)
 		cap_pool(&who, ctx[2]);
-	} else if (command == CMD_SEEN) {
-		if (who.process->reported_ns == ctx[2])
-			who.process->reported_ns++;
-	} else {
-		u32 tid = who.tid;
-		struct call *call = map_find(MAP(calls), &tid);
-
-		if (!call || call->started_ns != ctx[2] || call->debited)
-			return 1;
-		if (command == CMD_REFUSE) {
-			call->turn = REFUSE;
-			who.process->hopeless_kind = call->kind;
-			who.process->hopeless_size = call->size;
-			who.process->hopeless_until_ns = ctx[3];
-		} else if (who.shared->flags & F_NO_RETURNS)
-			add(who.shared->meters[0].debited, call->host_size);
-		else
-			debit(&who, find_rules(&who), call);
-	}
-	return 0;
+	else if (command == CMD_LEAVE_ALONE)
+		who.process->left_alone_until_ns = ctx[2];
+	else
+		return command_call(&who, command, ctx[2], ctx[3]);
+	return 1;
 }

@@ -12,12 +12,8 @@ typedef long long s64;
 #define DECLARE_MAP(name) struct { int (*type)[1]; } name##_map __attribute__((section(".maps"), used));
 #define MAP(name) ((void *)&name##_map)
 
-/* Call step(index, state) until it returns non-zero. */
-#define STEP static long
-#define loop ((long (*)(u32, void *, void *, u64))181)
-#define REPEAT(step, state) loop(1 << 20, step, state, 0)
-/* The same, for as long as two of the kernel's longest loops last. */
-#define SPIN(step, state) (loop(1 << 23, step, state, 0), loop(1 << 23, step, state, 0))
+#define STEP(name) static long name
+#define STEP_POINTER(name) name
 
 /* The kernel offers the helpers that read user memory to GPL-compatible programs only. */
 char LICENSE[] __attribute__((section("license"), used)) = "Dual MIT/GPL";

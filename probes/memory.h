@@ -260,7 +260,7 @@ struct walk {
 	u64 end;
 };
 
-STEP unmap_next(u32 index, struct walk *walk)
+STEP(unmap_next)(u32 index, struct walk *walk)
 {
 	if (walk->next >= walk->end)
 		return 1;

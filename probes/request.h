@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* One request may be many calls: a run of cuMemCreate pieces, and a second attempt after a refusal. */
 
-#define OUT_OF_MEMORY 2
+#define REPORT_EVERY_NS 100000000ULL
 
 /* The thread has what it asked for. If its last request was refused, the daemon judges whether this was the retry. */
 INLINE void granted(struct actor *who, struct call *call, u64 size, u64 total)

@@ -36,13 +36,20 @@ enum op {
 	OP_POOL_GET,
 };
 
-enum flag { F_SCOPED = 1, F_REPORT_ONLY = 2, F_NO_RETURNS = 4, F_UNIFIED = 8, F_NEEDS_RULES = 16, F_WAITS = 32 };
-enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_WOULD_HOLD, EV_PLACE, EV_GRANTED, EV_WAITING, EV_FAILED };
-enum command { CMD_ADMIT, CMD_CLOSE_EXPORT, CMD_CAP_POOL, CMD_REFUSE, CMD_SEEN };
-enum turn { RUN, WAIT, REFUSE }; /* what becomes of a call at its entry */
+enum flag { F_SCOPED = 1, F_REPORT_ONLY = 2, F_NO_RETURNS = 4, F_UNIFIED = 8, F_NEEDS_RULES = 16 };
+enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_HELD, EV_PLACE, EV_GRANTED, EV_MEMBERS, EV_FAILED };
+enum command { CMD_ADMIT, CMD_CLOSE_EXPORT, CMD_CAP_POOL, CMD_PARK, CMD_REFUSE, CMD_LET_GO, CMD_REFUSE_REPEATS, CMD_LEAVE_ALONE };
+/* Where a call stands with the gate. */
+enum turn {
+	RUNNING,
+	WAITING, /* in the entry probe */
+	PARKED, /* it will stop for a tracer after the function's first instruction */
+	REFUSED, /* the entry probe is to make it fail */
+};
 enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD }; /* higher bits are a mark, which forks inherit */
 enum table { T_ALLOCATION, T_HANDLE, T_BLOCK, T_MAPPING, T_CONTEXT, T_PRIMARY, T_POOL };
-enum limit { METERS = 1024, METERS_PER_PROCESS = 6, CONTEXT_DEPTH = 8 };
+enum limit { METERS = 1024, METERS_PER_TERMS = 3, METERS_PER_PROCESS = 2 * METERS_PER_TERMS, CONTEXT_DEPTH = 8 };
+enum { BLANK_WORDS = 64 };
 
 /* Both totals only rise, so the daemon can bracket a reading of its own between two of theirs. */
 struct meter {
@@ -64,6 +71,16 @@ struct shared {
 	u64 lost; /* updates that a full map or a long walk dropped */
 	struct meter meters[METERS];
 	u64 refused; /* by the probe alone */
+	u64 attachments; /* the daemon's count, which numbers them */
+	u64 members_added;
+	u64 members_lost; /* children that a full map left out of their parent's scope and budget */
+	u64 blank[BLANK_WORDS]; /* zeroes for a new record, for which a program's 512 bytes of stack have no room */
+};
+
+/* Where a process runs, as far as limits care. The daemon keeps meters ready for each, and for each budget. */
+struct place {
+	u64 cgroup; /* 0 for a budget */
+	u64 owner; /* the uid, or the budget */
 };
 
 struct process {
@@ -83,11 +100,13 @@ struct process {
 	u64 graph_nodes;
 	u64 held;
 	u64 lost;
-	u64 reported_ns;
+	u64 left_alone_until_ns; /* in observe mode */
 	u64 refused; /* by the probe alone */
 	/* The daemon has just refused such a call for good, so until then the probe need not ask about its like. */
 	u64 hopeless_kind, hopeless_size, hopeless_until_ns;
 	u64 failures_paid_ns;
+	struct place place; /* as of its last allocating call, if a limit depends on it */
+	u64 leader_exited;
 	/* The last SIGTERM, or the first SIGKILL, that was sent to it. The PID is 0 for the kernel. */
 	u64 killed_signal, killed_ns, killer_pid;
 	u64 killer_name[2];
@@ -98,19 +117,14 @@ struct rules {
 	u64 id;
 	u64 unseen; /* bytes that no probed call has taken */
 	u64 margin;
-	u64 exempt;
 	u64 older; /* than the daemon */
+	struct place place; /* for which the meters were chosen */
 	u32 meters[METERS_PER_PROCESS];
 };
 
-/* Where a process runs, as far as limits care. The daemon keeps meters ready for each, and for each budget. */
-struct place {
-	u64 cgroup; /* 0 for a budget */
-	u64 owner; /* the uid, or the budget */
-};
-
 struct terms {
-	u32 meters[METERS_PER_PROCESS / 2];
+	u32 ready; /* 0 while the daemon has only been asked */
+	u32 meters[METERS_PER_TERMS];
 };
 
 /* An `exec --limit`, by its PID. No probe reads it: it is here to outlast the daemon. */
@@ -128,12 +142,6 @@ struct key {
 	u64 owner;
 	u64 table;
 	u64 id;
-};
-
-/* With the time, so that removing a settled hold can never remove the thread's next one. */
-struct hold_key {
-	u64 tid;
-	u64 time_ns;
 };
 
 struct entry {
@@ -154,6 +162,8 @@ struct call {
 	u64 op;
 	u64 sp;
 	u64 started_ns; /* 0 once it has returned */
+	u64 turn;
+	u64 attachment; /* whose probe saw it begin */
 	u64 args[4];
 	u64 size;
 	u64 kind;
@@ -165,14 +175,13 @@ struct call {
 	struct entry taken;
 	u64 depth; /* of the thread's stack of current contexts */
 	u64 contexts[CONTEXT_DEPTH];
-	u64 turn;
 	u64 run; /* bytes of the cuMemCreate calls in a row that nothing has mapped yet */
 	u64 piece; /* the size of the last of them */
 	u64 refused_ns; /* when the call began that last ran out of memory, until a request succeeds */
 	u64 freed; /* whether the thread has freed anything since then */
 };
 
-/* A call that the gate stopped, or in a dry run would have. Events reuse the layout. */
+/* A call that the gate holds. Events reuse the layout. */
 struct hold {
 	u32 type;
 	u32 pid;
@@ -184,5 +193,8 @@ struct hold {
 	u64 ip;
 	u64 sp;
 	u64 caller;
-	u64 kept; /* the sum of the registers that a function must preserve. In a dry run, the process's counted bytes */
+	u64 counted; /* the process's bytes before the call */
+	u64 result_pointer;
+	u64 exit; /* the address of a `ret` in libcuda */
+	u64 steerable; /* whether the probe can make it fail */
 };

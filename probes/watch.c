@@ -38,7 +38,6 @@ struct stack {
 
 DECLARE_MAP(target)
 DECLARE_MAP(pending)
-DECLARE_MAP(entered)
 DECLARE_MAP(seen)
 DECLARE_MAP(events)
 DECLARE_MAP(stacks)
@@ -199,23 +198,4 @@ PROGRAM("uretprobe", on_return)
 	use_own_stack();
 	leave(ctx);
 	return 0;
-}
-
-/*
- * In place of on_return where the gate steers. A held call comes to its entry over and over, and only its first turn may
- * set a return probe: past 64 nested ones the kernel logs each turn, and drops the ledger's. A result of 1 sets none.
- */
-PROGRAM("uprobe", on_call)
-{
-	use_own_stack();
-
-	u32 tid = pid_and_tid();
-	u64 sp = ctx[R_SP], *earlier = map_find(MAP(entered), &tid);
-
-	if (ctx[R_IP] != probed_address(ctx)) {
-		map_remove(MAP(entered), &tid);
-		leave(ctx);
-		return 1;
-	}
-	return (earlier && *earlier == sp) || map_put(MAP(entered), &tid, &sp, PUT_ANY);
 }

@@ -16,6 +16,13 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILT = ROOT / "watchdogd" / "_built"
 ARCHITECTURES = ("x86_64", "aarch64")
 LIBRARIES = {"libcuda.so.1": "cuda*.c", "libnvidia-ml.so.1": "nvml*.c"}
+# As watchdogd/kernel/loaders.py names them.
+PROBES = {
+    "ledger": ["probes/ledger.c"],
+    "ledger-steering": ["probes/ledger.c", "-DSTEERING"],
+    "ledger-preemptible": ["probes/ledger.c", "-DPREEMPTIBLE"],
+    "watch": ["probes/watch.c"],
+}
 
 
 def commands(arch: str) -> list[list[str]]:
@@ -26,9 +33,9 @@ def commands(arch: str) -> list[list[str]]:
     shared = ["-target", f"{arch}-linux-gnu.2.28", "-shared", "-fPIC", "-g0"]
     ordering = ["-nostdlib", "watchdogd/kernel/ordering.c", "-o", str(BUILT / arch / "ordering.so")]
     result = [[*cc, *shared, *ordering]]
-    for name in ("ledger", "watch"):
+    for name, source in PROBES.items():
         output = str(BUILT / arch / f"{name}.bpf.o")
-        result.append([*cc, *bpf, "-include", "probes/libbpf.h", "-c", f"probes/{name}.c", "-o", output])
+        result.append([*cc, *bpf, "-include", "probes/libbpf.h", "-c", *source, "-o", output])
     for name, pattern in LIBRARIES.items():
         sources = sorted([*native.glob(pattern), *native.glob("common*.c")])
         result.append([*cc, *shared, f"-Wl,-soname,{name}", *map(str, sources), "-o", str(BUILT / arch / name)])

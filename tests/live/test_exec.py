@@ -134,7 +134,7 @@ def test_what_a_job_leaves_gets_sigterm_then_sigkill_before_exec_returns(rig):
 
 
 def test_a_job_keeps_its_terminal_through_refusals_and_job_control(rig):
-    rig.start(config='gate.escort = "never"')
+    rig.start()
     terminal = Terminal(rig)
     words = [*exec_words(rig, "--limit=1G"), sys.executable, str(rig.write("job.py", INTERACTIVE))]
     terminal.type(f"{shlex.join(words)}; echo status $?.\n")

@@ -1,6 +1,5 @@
 """The gate, with real probes and ptrace, over the simulated GPU on a simulated host of real size."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -9,16 +8,10 @@ import subprocess
 import pytest
 
 from tests.live.rig import state_of, wait_for
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.kernel import layout, ptrace
-from watchdogd.outputs.control import Request, ask
-from watchdogd.sensors import proc
 from watchdogd.units import GIB, MIB
 
 # Under emulation py-spy needs longer than the default allows.
 CONFIG = 'gate.stack_deadline = "20s"\n'
-BY_SIGNAL = "gate.registers = false\n"
-SINGLE_STEP = 9
 
 
 def held(rig, worker):
@@ -269,7 +262,7 @@ def test_a_process_older_than_the_daemon_is_held_to_its_limit_and_no_further(rig
 
 @pytest.mark.parametrize("wrapper", [["runuser", "-u", "root", "--"], ["unshare", "--fork", "--pid"]])
 def test_a_wrapper_that_copies_its_childs_stops_runs_on(rig, wrapper):
-    rig.start(config=f'{BY_SIGNAL}gate.escort = "never"')
+    rig.start()
     worker = rig.worker(prefix=["env", f"PATH={os.environ['PATH']}:/usr/sbin:/sbin", *wrapper])
     assert worker.run("[code_of(cuda.alloc, 400 * GIB) for _ in range(50)]") == [2] * 50
     worker.process.stdin.close()
@@ -415,68 +408,6 @@ def test_only_descendants_are_held_reparented_ones_included(rig):
     assert code == 2
 
 
-@pytest.mark.parametrize("release", ["verdict", "guardian"])
-def test_a_process_that_its_user_stops_during_a_hold_stays_stopped(rig, release):
-    helpers = rig.start(config=BY_SIGNAL)["helpers"]
-    worker = rig.worker()
-    rig.known(worker.pid)
-    os.kill(helpers["tracer"], signal.SIGSTOP)
-    worker.start("code_of(cuda.alloc, 400 * GIB)")
-    wait_for(lambda: state_of(worker.pid) == "T")
-    worker.process.send_signal(signal.SIGSTOP)
-    if release == "verdict":
-        os.kill(helpers["tracer"], signal.SIGCONT)
-        rig.incident("refused", worker.pid)
-        wait_for(lambda: proc.status_field(f"/proc/{worker.pid}/status", b"TracerPid") == [b"0"])
-    else:
-        rig.daemon.kill()
-        wait_for(lambda: not state_of(helpers["guardian"]))
-    wait_for(lambda: state_of(worker.pid) == "T")
-    worker.process.send_signal(signal.SIGCONT)
-    assert worker.result() == (2 if release == "verdict" else 0)
-
-
-@pytest.mark.parametrize("stopping", [True, False])
-def test_under_another_tracer_the_job_is_stopped_before_the_call_or_let_go(rig, stopping):
-    rig.start(config=f"{BY_SIGNAL}stop.enabled = {str(stopping).lower()}\n{CONFIG}")
-    worker, debugger = rig.worker(), rig.worker(gpu=False)
-    debugger.run(
-        f"import signal; from watchdogd.kernel import ptrace; pid = {worker.pid}; ptrace.request(ptrace.SEIZE, pid)"
-    )
-    debugger.start("""
-        while os.WIFSTOPPED(status := os.waitpid(pid, 0)[1]):  # as strace does
-            listen = status >> 16 and os.WSTOPSIG(status) == signal.SIGSTOP
-            ptrace.request(ptrace.LISTEN if listen else ptrace.CONT, pid, 0 if status >> 16 else os.WSTOPSIG(status))
-    """)
-    worker.start(f"code_of(cuda.alloc, 400 * GIB), open({str(rig.folder / 'ran')!r}, 'w')")
-    if stopping:
-        incident = rig.incident("stopped", worker.pid, "SIGKILL")
-        assert worker.process.wait() == -signal.SIGKILL and not (rig.folder / "ran").exists()
-    else:
-        incident = rig.incident("warning", worker.pid, "It goes ahead, because stopping is switched off")
-        assert worker.result()[0] == 0
-        debugger.process.kill()
-        wait_for(lambda: worker.run("code_of(cuda.alloc, 400 * GIB)") == 2, "the gate to take over again")
-    assert f"PID {debugger.pid} is already tracing it" in incident.summary
-
-
-def test_a_held_thread_that_has_run_on_into_the_prologue_is_no_longer_at_the_entry(rig):
-    with contextlib.ExitStack() as stack:
-        ledger = stack.enter_context(contextlib.closing(Ledger(rig.loader)))
-        for link in ledger.attach(stack.enter_context(open(rig.simulate().libcuda, "rb")).fileno())[0]:
-            stack.callback(os.close, link)
-        worker = rig.worker()
-        ledger.shared.process_limit, ledger.shared.lease_until_ns = 1, 1 << 62
-        worker.start("cuda.alloc(MIB)")
-        wait_for(lambda: state_of(worker.pid) == "T")
-        (hold,), found = layout.read_holds(ledger.maps["holds"]), []
-        for request in (ptrace.SEIZE, SINGLE_STEP):
-            assert ptrace.request(request, worker.pid)
-            os.waitpid(worker.pid, ptrace.ALL_CHILDREN)
-            found.append(ptrace.Registers(worker.pid).at_entry(hold))
-    assert found == [True, False]
-
-
 def test_a_sibling_stuck_in_the_kernel_is_not_waited_for(rig):
     rig.start()
     worker = rig.worker()
@@ -495,32 +426,6 @@ def test_a_sibling_stuck_in_the_kernel_is_not_waited_for(rig):
     assert worker.run("[code_of(cuda.alloc, 400 * GIB) for _ in range(3)]") == [2, 2, 2]
     fifo.open("w").close()
     assert worker.run("stuck.join(), code_of(cuda.alloc, 400 * GIB)") == [None, 2]
-
-
-@pytest.mark.parametrize("paused", [True, False])
-def test_a_pause_while_the_evidence_is_taken_saves_a_job_whose_call_cannot_be_refused(rig, paused):
-    slow = f"""
-import os, pathlib, time, watchdogd.evidence.collect as c
-def gather(*_):
-    pathlib.Path("{rig.folder}/gathering").touch()
-    while not os.path.exists("{rig.folder}/go"):
-        time.sleep(0.01)
-c.Collection.gather = gather
-"""
-    rig.start(config=f"{BY_SIGNAL}gate.stack_deadline = '30s'", prefix=rig.patched(slow))
-    worker, debugger = rig.worker(), rig.worker(gpu=False)
-    debugger.run(f"import signal; from watchdogd.kernel.ptrace import *; request(SEIZE, {worker.pid}, 0)")
-    debugger.start(f"""
-        while os.WIFSTOPPED(status := os.waitpid({worker.pid}, ALL_CHILDREN)[1]):
-            event, number = status >> 16, os.WSTOPSIG(status)
-            request(0x4208 if event and number == signal.SIGSTOP else CONT, {worker.pid}, 0 if event else number)
-    """)  # 0x4208 is PTRACE_LISTEN, which leaves it stopped
-    worker.start("code_of(cuda.alloc, 99 * GIB + 1)")
-    wait_for((rig.folder / "gathering").exists, "the evidence")
-    ask(rig.runtime, Request("pause" if paused else "resume"))
-    (rig.folder / "go").touch()
-    rig.incident("stopped", worker.pid, "not killed, because actions are paused" if paused else "ended on SIGKILL")
-    assert not paused or worker.result() == 0
 
 
 def test_a_fault_in_reading_the_stack_does_not_let_the_call_through(rig):

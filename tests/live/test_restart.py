@@ -128,5 +128,5 @@ def test_damaged_state_files_cost_only_what_was_in_them(rig, damage):
         assert rig.cli("resume").returncode == 0
     assert worker.run("code_of(cuda.alloc, 400 * GIB), code_of(cuda.alloc, GIB)") == [2, 0]
     wait_for(lambda: rig.status()["incident_counts"].get("refused"), "a new incident")
-    for command in ("incidents", "history", "orphans", "release"):
+    for command in ("incidents", "history", "orphans"):
         assert "Traceback" not in rig.cli(command).stderr

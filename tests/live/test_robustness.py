@@ -357,7 +357,7 @@ def test_subordinate_uids_share_their_holders_limits(rig):
     assert "processes" in alice.run("request('status')")
 
 
-@pytest.mark.parametrize("helper", ["guardian", "tracer", "nvml"])
+@pytest.mark.parametrize("helper", ["tracer", "nvml"])
 def test_a_dead_helper_is_replaced(rig, helper):
     rig.worker()
     pid = rig.start()["helpers"][helper]

@@ -15,7 +15,7 @@ from watchdogd.gate.budgets import Budgets
 from watchdogd.gate.gauge import PoolGauge
 from watchdogd.gate.kernel_limits import KernelLimits
 from watchdogd.gate.second_look import SecondLook
-from watchdogd.kernel.layout import HOLD, Hold
+from watchdogd.kernel.layout import Hold
 from watchdogd.loop import Future, Loop
 from watchdogd.mode import Mode
 from watchdogd.outputs.alerts import Alerts
@@ -56,6 +56,7 @@ def parts(rig, monkeypatch):
         mode, alerts, orphan = Mode(config), Alerts(loop, False), Orphan(loop)
         view = HostView(loop, config, Host(gpu.proc_root), ledger, Scope(os.getpid()), alerts, lambda: None)
         monkeypatch.setattr(view, "ask_driver", lambda busy: None)
+        monkeypatch.setattr(ledger, "is_held", lambda hold: True)  # no thread makes these calls
         giver = reclaimer.Reclaimer(loop, mode, view, alerts, orphan)
         look = SecondLook(
             loop, mode, view, ledger, KernelLimits(loop, mode, view, ledger, Budgets(view, ledger, Scope(None))), giver
@@ -63,7 +64,6 @@ def parts(rig, monkeypatch):
 
         def judge(size, within_s=20):
             hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)
-            ledger.maps["holds"].put(hold.key, HOLD.pack(*hold))
             return loop.run(look.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s))[0].outcome
 
         yield SimpleNamespace(loop=loop, gpu=gpu, mode=mode, view=view, orphan=orphan, reclaimer=giver, judge=judge)

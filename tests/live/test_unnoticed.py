@@ -136,15 +136,6 @@ def test_a_signal_during_a_hold_has_its_usual_effect(rig, number):
     assert worker.result() == [2, [1] * (number == signal.SIGINT)]
 
 
-@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_a_traced_job_is_not_killed_for_passing_a_limit(rig):
-    rig.start("--process-limit=1G")
-    worker = rig.worker(prefix=["strace", "-f", "-o", "/dev/null"])
-    code = worker.run("code_of(cuda.alloc, 2 * GIB)")
-    assert rig.incident("refused" if code else "warning", worker.pid, "refused" if code else "the host has room")
-    assert worker.run("os.getpid()") == worker.pid
-
-
 @pytest.mark.parametrize(
     "config",
     [

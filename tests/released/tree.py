@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "3178e8b"
+RELEASE = "40685f4"
 
 
 def built_release():

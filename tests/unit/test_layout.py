@@ -19,7 +19,9 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         "sizeof(struct budget)": layout.BUDGET.size,
         "sizeof(struct entry)": layout.ENTRY_BYTES,
         "offsetof(struct call, started_ns)": 24,
-        **{f"offsetof(struct call, {name})": 232 + 8 * i for i, name in enumerate(layout.Call._fields[4:])},
+        **{f"offsetof(struct call, {name})": 240 + 8 * i for i, name in enumerate(layout.Call._fields[5:])},
+        "offsetof(struct call, turn)": 32,
+        **{turn.name: turn.value for turn in layout.Turn},
         "IN_SCOPE": layout.IN_SCOPE,
         "ROOTS_CHILD": layout.ROOTS_CHILD,
         "SCOPE_ROOT": layout.SCOPE_ROOT,
@@ -27,7 +29,7 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
     for name, struct in (("shared", layout.Shared), ("rules", layout.Rules), ("meter", layout.Meter)):
         expected |= {f"offsetof(struct {name}, {field})": getattr(struct, field).offset for field, _ in struct._fields_}
     for index, field in enumerate(layout.Account._fields):
-        member = f"bytes[K_{field.upper()}]" if field in layout.KINDS else field
+        member = f"bytes[K_{field.upper()}]" if field in layout.KINDS else field.replace("place_", "place.")
         expected[f"offsetof(struct process, {member})"] = 8 * index
     for prefix, numbers in (("OP", layout.Op), ("F", layout.Flag), ("EV", layout.Event), ("CMD", layout.Command)):
         expected |= {f"{prefix}_{number.name}": number.value for number in numbers}

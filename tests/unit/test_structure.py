@@ -27,7 +27,7 @@ def test_a_feature_imports_only_those_before_it():
 
 
 def test_the_shared_parts_import_no_feature():
-    shared = ("policy", "sensors", "actions", "evidence", "outputs", "ebpf", "kernel", "config")
+    shared = ("policy", "sensors", "actions", "evidence", "outputs", "ebpf", "kernel", "config", "tracer")
     assert {package: features_used_by(package) for package in shared} == {package: set() for package in shared}
 
 

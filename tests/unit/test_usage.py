@@ -14,7 +14,7 @@ from watchdogd.cli.manual import man_page
 from watchdogd.config.settings import SETTINGS
 
 CASES = [
-    ("re", {"report", "reap", "resume", "release"}),
+    ("re", {"report", "reap", "resume"}),
     ("report --re", {"--redact"}),
     ("top --sort g", {"gpu", "growth"}),
     ("run --memory-model u", {"unified"}),
@@ -78,7 +78,7 @@ def test_zsh(folder, setup):
     drive = 'zmodload zsh/zpty; zpty z zsh -fi; for line; zpty -w z "$line"; zpty -r z >/dev/null; cat seen'
     seen = output("zsh", "-fc", drive, "zsh", *lines, cwd=folder, env=os.environ | {"TERM": "xterm"})
     assert seen.splitlines() == [
-        *("release", "report --redact", "top --sort=growth", "completion fish"),
+        *("report --redact", "top --sort=growth", "completion fish"),
         *("status --state-dir copies", "exec -- cat config.toml"),
     ]
 

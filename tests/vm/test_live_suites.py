@@ -25,6 +25,7 @@ sys.stdout.buffer.write(answer.read_bytes())
 
 def run_live_tests(guest, *selection, loader="auto"):
     variables = f"GPU_WATCHDOGD_NO_SKIPS=1 GPU_WATCHDOGD_TEST_DEADLINE=120 GPU_WATCHDOGD_TEST_LOADER={loader}"
+    variables += " GPU_WATCHDOGD_IN_GUEST=1"
     options = "--timeout=900 --durations=5 --tb=short -v -rs -p no:cacheprovider"
     command = f"cd /opt/project && {variables} python -m pytest {options} {shlex.join(selection)}"
     run = guest.run(f"set -o pipefail; {command} 2>&1 | tee /mnt/share/pytest.log", SUITE_TIMEOUT_S, check=False)

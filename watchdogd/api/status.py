@@ -12,7 +12,6 @@ from watchdogd.ebpf.ledger import Ledger
 from watchdogd.ebpf.libraries import Libraries
 from watchdogd.gate.gate import Gate
 from watchdogd.gate.newcomers import Terms
-from watchdogd.helper import Helper
 from watchdogd.incidents.open_incidents import Incidents
 from watchdogd.mode import Mode
 from watchdogd.outputs.alerts import Alerts
@@ -20,6 +19,7 @@ from watchdogd.outputs.control import Client, Request
 from watchdogd.outputs.sockets import CONTAINED_ROOT
 from watchdogd.outputs.status import GateStatus, JobStatus, ProcessStatus, Status
 from watchdogd.stop.reaper import Reaper
+from watchdogd.tracer.link import TracerLink
 from watchdogd.tracking.reports import Reports
 from watchdogd.tracking.view import HostView
 
@@ -39,8 +39,7 @@ class StatusSource:
     incidents: Incidents
     reaper: Reaper
     recorder: FlightRecorder
-    tracer: Helper
-    guardian: Helper | None
+    tracer: TracerLink
     ledger: Ledger | None
     gate: Gate | None
     libraries: Libraries | None
@@ -84,7 +83,6 @@ class StatusSource:
             },
             "gate": gate.report() if gate else _NO_GATE,
             "helpers": {
-                "guardian": self.guardian.pid if self.guardian else None,
                 "tracer": self.tracer.pid,
                 "nvml": view.devices.nvml.helper_pid,
             },

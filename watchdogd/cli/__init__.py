@@ -37,7 +37,6 @@ COMMANDS = {
     "doctor": "check what works on this host",
     "completion": "print a shell completion script",
     "config": "check the config file, and print its settings",
-    "release": "resume whatever a dead daemon left stopped",
     "demo": "watch the daemon at work on a simulated GPU",
 }
 

@@ -32,7 +32,7 @@ _CLIENTS = (
 )
 # The first four must work whatever has gone wrong. For doctor a bad config is a finding, completion may run at every
 # login, and demo brings its own.
-_SURVIVE_BAD_CONFIG = ("pause", "resume", "release", "uninstall", "doctor", "completion", "demo")
+_SURVIVE_BAD_CONFIG = ("pause", "resume", "uninstall", "doctor", "completion", "demo")
 
 
 def typed(reader: values.Reader) -> Callable[[str], Any]:

@@ -65,11 +65,7 @@ def only_user(status: Status, uid: int | None) -> Status:
 
 def headline(status: Status) -> str:
     host = status["host"]
-    state = (
-        "gate armed" + " in the probe" * (status["gate"].get("method") == "registers")
-        if status["gate"]["armed"]
-        else "no gate"
-    )
+    state = "gate armed" if status["gate"]["armed"] else "no gate"
     if status["dry_run"] or status["paused"]:
         state = "dry run" if status["dry_run"] else "paused"
     return (

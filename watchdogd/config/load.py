@@ -11,7 +11,7 @@ from typing import Any
 import tomli
 
 from watchdogd import NAME
-from watchdogd.config.settings import FORMAT_VERSION, SETTINGS, Config
+from watchdogd.config.settings import FORMAT_VERSION, RETIRED_KEYS, SETTINGS, Config
 from watchdogd.errors import WatchdogError
 from watchdogd.units import MIB
 
@@ -61,6 +61,8 @@ def parse(data: bytes, source: str) -> dict[str, Any]:
         raise WatchdogError(problem, f"Upgrade {NAME}, or correct the version.")
     values = {}
     for key, value in _flatten(table):
+        if key in RETIRED_KEYS:
+            continue
         if key not in _FIELDS:
             raise WatchdogError(f"{source}: unknown key {key!r}", _suggestion(key))
         try:

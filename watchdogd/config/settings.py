@@ -13,6 +13,7 @@ from watchdogd.outputs.kinds import KINDS, SEVERITIES
 from watchdogd.units import Size
 
 FORMAT_VERSION = 1
+RETIRED_KEYS = ("gate.escort",)  # a stored config may have them, and they change nothing
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Config:
     dump_max_size: Size = _setting("dump.max_size", v.disk_size, "512MiB", "The largest torch snapshot accepted.")
     gate: bool = _setting("gate.enabled", v.switch, True, "Refuse allocations that cannot fit.")
     registers: bool = _setting(
-        "gate.registers", v.switch, True, "Refuse inside the probe, with no signal, where the kernel allows it."
+        "gate.registers", v.switch, True, "Let the probe itself refuse repeats and debugged calls, where it may."
     )
     process_limit: Size | None = _setting(
         "gate.process_limit",
@@ -87,12 +88,6 @@ class Config:
     )
     stack_deadline_s: float = _setting(
         "gate.stack_deadline", v.duration(60), "2s", "How long a job may wait while its stack is read."
-    )
-    escort: str = _setting(
-        "gate.escort",
-        v.choice("near", "always", "never"),
-        "near",
-        "When to trace a terminal's job, so that its shell does not notice a hold: near, always or never.",
     )
     stop: bool | None = _setting(
         "stop.enabled",

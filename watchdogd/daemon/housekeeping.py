@@ -64,14 +64,22 @@ class Housekeeping:
             self._tally = tally
             gc.collect()  # Python rarely would, and ended processes leave cycles. Cheap: start-up's are frozen.
             self._loop.spawn(self._prune())
-            if self._ledger:
-                self._chores.submit(self._ledger.sweep_members)
+            self.sweep_members()
         if self._driver.is_due(time.monotonic(), 0):
             self._loop.spawn(self._ask_for_pools())
         self._view.host.look_for_zfs()
         self._directory.submit(self._view.subuids.refresh)
         if self._libraries:
             self._chores.submit(self._libraries.retire_unused)
+
+    def sweep_members(self) -> None:
+        """Make room in the map from which children inherit a budget, and say so if a child has found none."""
+        if not self._ledger:
+            return
+        self._chores.submit(self._ledger.sweep_members)
+        if lost := self._ledger.shared.members_lost:
+            problem = f"{lost} processes were started while the probes' table of 32,768 was full."
+            self._alerts.degraded("members", f"{problem} They are outside their `exec --limit`. Restart those jobs.")
 
     async def _prune(self) -> None:
         table = self._view.tracker.table

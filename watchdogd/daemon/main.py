@@ -5,12 +5,10 @@ import logging
 import math
 import select
 import signal
-import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
 
-from watchdogd.actions import release
 from watchdogd.actions.scope import Scope
 from watchdogd.actions.signals import Signaller
 from watchdogd.api import commands
@@ -20,7 +18,6 @@ from watchdogd.api.pauses import Pauses
 from watchdogd.api.snapshots import Snapshots
 from watchdogd.api.status import StatusSource
 from watchdogd.blackbox.flight_recorder import FlightRecorder
-from watchdogd.children import module_command, spawn
 from watchdogd.config import Config
 from watchdogd.config.doubts import doubts
 from watchdogd.daemon import housekeeping, startup
@@ -32,7 +29,6 @@ from watchdogd.ebpf.libraries import Libraries
 from watchdogd.ebpf.library import Library
 from watchdogd.evidence import parentage
 from watchdogd.gate.gate import Gate
-from watchdogd.helper import Helper
 from watchdogd.incidents.announcer import Announcer
 from watchdogd.incidents.gatherer import Gatherer
 from watchdogd.incidents.open_incidents import Incidents
@@ -56,7 +52,7 @@ from watchdogd.stop.ender import Ender
 from watchdogd.stop.freezer import Freezer
 from watchdogd.stop.reaper import Reaper
 from watchdogd.stop.stopper import Stopper
-from watchdogd.tracer_link import TracerLink
+from watchdogd.tracer.link import TracerLink
 from watchdogd.tracking.non_gpu_scan import NonGpuScan
 from watchdogd.tracking.reports import Reports
 from watchdogd.tracking.view import HostView
@@ -104,8 +100,6 @@ class Daemon:
         self._pauses = Pauses(loop, mode, chores, lambda: self._reconfigure(mode.config))
         tracer = self._tracer = TracerLink(loop, ledger)
         self._freezer = Freezer(tracer)
-        signals = ledger and not ledger.steers  # only a signal's stop outlasts those who made it
-        guardian = self._guardian = Helper(loop, ledger, "guardian", self._spawn_guardian) if signals else None
 
         ender = Ender(loop, mode, view, ledger, signaller, incidents)
         reaper = self._reaper = Reaper(loop, mode, view, alerts, incidents, ender, chores)
@@ -115,16 +109,14 @@ class Daemon:
         if ledger:
             view.tracker.on_death = Deaths(loop, view, ledger, incidents).died
         self._scan, self._device_warnings = NonGpuScan(loop, view), DeviceWarnings(mode, view, incidents, watches)
-        gate = self._gate = (
-            Gate(loop, mode, view, ledger, incidents, reclaimer, ender, tracer, guardian) if ledger else None
-        )
+        gate = self._gate = Gate(loop, mode, view, ledger, incidents, reclaimer, ender, tracer) if ledger else None
         recorder = self._recorder = FlightRecorder(loop, mode, view, ledger, alerts, incidents)
         libraries = self._libraries = Libraries(loop, ledger, config, scope, quota_owner) if ledger else None
 
         self._snapshots = Snapshots(loop, mode, view, scope, incidents)
         self._leaks = LeakRequests(view, scope, incidents, watches)
         self._status = StatusSource(
-            mode, view, reports, alerts, incidents, reaper, recorder, tracer, guardian, ledger, gate, libraries
+            mode, view, reports, alerts, incidents, reaper, recorder, tracer, ledger, gate, libraries
         )
         self._exporter = Exporter(loop, self._clients, mode, alerts, quota_owner, self._status.recent)
         self._handlers: commands.Handlers = {}  # none until the daemon is ready
@@ -158,7 +150,7 @@ class Daemon:
         def all_filed() -> bool:
             self._watches.give_up_all()
             settled = not gate or gate.refusals.give_up_all()
-            return settled and not self._tracer.asking and not self._incidents.unwritten
+            return settled and not self._tracer.unanswered and not self._incidents.unwritten
 
         await loop.until(all_filed, time.monotonic() + _FILE_WITHIN_S, 0.02)
 
@@ -166,8 +158,6 @@ class Daemon:
         loop, host, ledger = self._loop, self._view.host, self._ledger
         if ledger and self._gate:
             loop.watch(ledger.events.fd, partial(self._read_events, ledger, self._gate))
-            if self._notifier.supervised:
-                startup.pin_holds(ledger, self._mode.config, self._alerts)
         if not host.has_pressure:
             self._alerts.degraded("psi", "This kernel has no PSI, so stalls go unseen. Boot with psi=1.")
         elif (trigger := host.pressure_trigger()) is not None:
@@ -184,9 +174,7 @@ class Daemon:
     async def _become_ready(self) -> None:
         loop, gate, nvml, now = self._loop, self._gate, self._view.devices.nvml, time.monotonic()
         await loop.until(lambda: nvml.answered_at > -math.inf, now + _NVML_WAIT_S, 0.01)
-        await loop.until(
-            lambda: self._tracer.ready and (not self._guardian or self._guardian.ready), now + _START_WAIT_S, 0.01
-        )
+        await loop.until(lambda: self._tracer.ready, now + _START_WAIT_S, 0.01)
         self._reconfigure(self._mode.config)
         if self._handover.maps:  # only the probes that saw a call begin see it return
             await loop.until(lambda: not self._view.in_flight_bytes, time.monotonic() + _LONGEST_CALL_S, 0.01)
@@ -225,14 +213,8 @@ class Daemon:
         self._notifier.send("STOPPING=1")
         if self._ledger:
             self._ledger.shared.lease_until_ns = 0
-        if self._guardian:
-            self._guardian.send(b"q")
-        for part in filter(
-            None,
-            (*self._listeners, self._shims.listener, self._tracer, self._guardian),
-        ):
+        for part in filter(None, (*self._listeners, self._shims.listener, self._tracer)):
             part.close()
-        release.release_after_exit(self._mode.config.runtime_dir)
         self._view.devices.nvml.close()
         self._recorder.close()
         if self._libraries:
@@ -267,13 +249,10 @@ class Daemon:
 
     def _heartbeat(self, now: float) -> None:
         self._freezer.renew()
-        if self._guardian:
-            self._guardian.send(b".")
         if self._notifier.watchdog_s:
             self._notifier.send("WATCHDOG=1")
         if self._ledger and self._gate:
             self._read_events(self._ledger, self._gate)
-            self._tracer.check(now)
         self._housekeeping.on_heartbeat(now)
         self._hand_over_links()
 
@@ -284,8 +263,8 @@ class Daemon:
 
     def _read_events(self, ledger: Ledger, gate: Gate) -> None:
         for event in ledger.drain_events():
-            if event.type == Event.WOULD_HOLD:
-                self._loop.spawn(gate.dry_run.would_hold(event))
+            if event.type == Event.MEMBERS:
+                self._housekeeping.sweep_members()
             elif event.type == Event.PLACE:
                 self._loop.spawn(gate.limits.learn_place(event))
             elif event.type == Event.GRANTED:
@@ -302,12 +281,6 @@ class Daemon:
         poll.register(trigger, select.POLLPRI)
         while not poll.poll()[0][1] & select.POLLERR:
             self._loop.post(self._bell.ring)
-
-    def _spawn_guardian(self, channel: int) -> "subprocess.Popen[bytes]":
-        assert self._ledger
-        fds = [self._ledger.maps["holds"].fd]
-        command = module_command("watchdogd.actions.guardian", self._mode.config.runtime_dir, *fds)
-        return spawn(command, stdin=channel, stdout=channel, pass_fds=fds)
 
     def _on_main(self, method: Callable[..., object]) -> Callable[..., None]:
         """Wraps a method for the clients' thread, so that it runs on the decision loop."""

@@ -12,13 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from watchdogd import NAME
-from watchdogd.actions.release import pin_path, release_after_exit
 from watchdogd.config import Config
 from watchdogd.ebpf.canary import return_probes_are_safe
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.errors import WatchdogError
 from watchdogd.evidence.stacks import GET_PY_SPY, py_spy_problem
-from watchdogd.kernel import bpf, libc
+from watchdogd.kernel import libc
 from watchdogd.kernel.layout import Flag
 from watchdogd.loop import Callback, Loop, log_errors
 from watchdogd.outputs.alerts import Alerts
@@ -29,7 +28,7 @@ from watchdogd.units import format_size
 
 
 def settle_in(loop: Loop, config: Config) -> tuple[Host, Alerts]:
-    """Claims the folders, starts the log, releases what an earlier daemon left stopped, and hardens the process."""
+    """Claims the folders, starts the log, and hardens the process."""
     try:
         host = Host(config.proc_root)
         claim(config.runtime_dir, "--runtime-dir")
@@ -45,7 +44,6 @@ def settle_in(loop: Loop, config: Config) -> tuple[Host, Alerts]:
     except OSError as error:
         problem = f"Cannot write to {config.state_dir} ({error.strerror}), so no evidence is kept."
         alerts.degraded("evidence", f"{problem} Check the disk, or give another --state-dir.")
-    release_after_exit(config.runtime_dir)
     harden(alerts)
     if lack := py_spy_problem():
         alerts.degraded("stacks", f"Only jobs with the shim give Python stacks, since {lack}. {GET_PY_SPY}")
@@ -117,16 +115,6 @@ def load_probes(config: Config, alerts: Alerts, kept: Mapping[str, int]) -> Ledg
             "Upgrade to Linux 6.12.14, 6.13.3 or later.",
         )
     return ledger
-
-
-def pin_holds(ledger: Ledger, config: Config, alerts: Alerts) -> None:
-    if config.only_under is not None:
-        return  # a confined daemon leaves nothing on the host
-    try:
-        bpf.pin(ledger.maps["holds"].fd, pin_path(config.runtime_dir))
-    except OSError as error:
-        problem = f"Cannot write to /sys/fs/bpf ({error.strerror}), so only the guardian can release held calls."
-        alerts.degraded("pin", f"{problem} Mount bpffs there, writable.")
 
 
 def handle_signals(loop: Loop, actions: Mapping[signal.Signals, Callback]) -> None:

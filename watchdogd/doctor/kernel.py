@@ -8,13 +8,13 @@ from watchdogd.doctor.findings import Finding, fail, ok, skip, warn
 from watchdogd.ebpf.canary import return_probes_are_safe
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.errors import WatchdogError
-from watchdogd.kernel.loaders import may_write_registers
 from watchdogd.sensors import proc
 from watchdogd.sensors.host import Host
 
 AS_ROOT = "Run this with sudo."
 PROBES_OFF = skip("The config switches the probes off, and with them the ledger and the gate.", "Unset probes.loader.")
 _CAP_SYS_PTRACE = 19
+_SMALLEST_LEDGER = 16
 _NO_PROBES = "The probes do not load, so there is no ledger and no gate."
 _NO_RETURNS = "The probes load, but return probes crash processes under seccomp here, so there is no ledger."
 
@@ -33,7 +33,7 @@ def probes(facts: Facts) -> Finding:
     if os.geteuid():
         return skip("Only root can try to load them.", AS_ROOT)
     try:
-        ledger = Ledger(facts.config.loader, max_entries=16)
+        ledger = _load(facts)
     except WatchdogError as error:
         return fail(_NO_PROBES, f"On Linux {os.uname().release}, {error}")
     if not return_probes_are_safe(ledger.programs):
@@ -41,31 +41,36 @@ def probes(facts: Facts) -> Finding:
     return ok(f"They load with {ledger.loader} on Linux {os.uname().release}.")
 
 
-def gate(facts: Facts) -> Finding:
-    if not steers(facts):
-        if facts.config.loader == "none" or not (facts.daemon or os.geteuid() == 0):
-            return skip("There are no probes to ask.", "Run this with sudo, and with the probes on.")
-        needs = (
-            "libbpf 1" if may_write_registers() else "a kernel that lets a probe write registers, as most do from 6.18"
-        )
-        needs = needs if facts.config.registers else "gate.registers"
-        return ok(
-            "It holds a call with SIGSTOP and ptrace, which a shell or a sibling thread can notice, and it cannot "
-            f"refuse one under a debugger. With {needs}, it would refuse inside the probe, unnoticed."
-        )
-    return ok("It refuses inside the probe, with no signal. Older kernels need SIGSTOP, which a job can notice.")
+def _load(facts: Facts) -> Ledger:
+    """Load the programs that the daemon would, on a small ledger. They go when the check's process ends."""
+    return Ledger(facts.config.loader, _SMALLEST_LEDGER, facts.config.registers)
 
 
-def steers(facts: Facts) -> bool:
+def _method(facts: Facts) -> str | None:
+    """Return how the gate refuses, as `status` names it, or None if there are no probes to ask."""
     if facts.daemon:
-        return facts.daemon["gate"].get("method") == "registers"
-    return facts.config.registers and facts.config.loader in ("auto", "libbpf") and may_write_registers()
+        return facts.daemon["gate"].get("method")
+    if facts.config.loader == "none":
+        return None
+    try:
+        return _load(facts).method
+    except WatchdogError:
+        return None
+
+
+def gate(facts: Facts) -> Finding:
+    method = _method(facts)
+    if not method:
+        return skip("There are no probes to ask.", "Run this with sudo, and with the probes on.")
+    hold = "It holds only the calling thread, with no signal, and refuses the call by ptrace."
+    if method == "registers":
+        return ok(f"{hold} The probe itself refuses repeats, and calls under a debugger.")
+    return ok(hold)
 
 
 def ptrace(facts: Facts) -> Finding:
     scope = proc.read(f"{facts.config.proc_root}/sys/kernel/yama/ptrace_scope").strip()
-    lost = "a held call spins" if steers(facts) else "the gate cannot refuse a call"
-    lost = f"so {lost}, a job cannot be frozen, and stacks cannot be read from outside"
+    lost = "so a job cannot be frozen, stacks cannot be read from outside, and before Linux 6.18 no call can be refused"
     if scope == b"3":
         return fail(f"Yama forbids ptrace, {lost}.", "Set kernel.yama.ptrace_scope to 2 or less, and reboot.")
     if facts.daemon or not os.geteuid():

@@ -1,39 +1,58 @@
-"""Finds the instructions of libcuda's own through which a probe sends a thread out of a function."""
+"""Finds the `ret` of libcuda's own through which a refused call leaves, and packs each probe's cookie."""
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping
+import struct
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from watchdogd.kernel.layout import Op
 from watchdogd.kernel.libc import MACHINE
 from watchdogd.sensors.elf import Elf
 
-Exit = tuple[int, ...]
-_REACH, _NEARBY, _PAGE = 1 << 26, 1 << 19, 1 << 12
-# `ret`, and `jmp *%rax` or `br x17`. On x86-64 they may lie inside another instruction, since no probe is put on them.
-_EXITS, _ALIGNMENT = {"x86_64": (("c3", "ffe0"), 1), "aarch64": (("c0035fd6", "20021fd6"), 4)}[MACHINE]
+# On x86-64 it may lie inside another instruction, since no probe is put on it.
+_RETURN, _ALIGNMENT = {"x86_64": (b"\xc3", 1), "aarch64": (struct.pack("<I", 0xD65F03C0), 4)}[MACHINE]
 _PATCH_BYTES = 32  # the most that UCX or a breakpoint covers, from a function's start
+_PAGE_BYTES = 1 << 12
+_ATTACHMENTS = 1 << 14
+_REACH_BYTES = 1 << 31
+# GNU_PROPERTY_AARCH64_FEATURE_1_AND, its size and its bits. Linkers put that note in the file's first page.
+_ARM_FEATURES = re.compile(rb"\0\0\0\xc0\x04\0\0\0(.)", re.DOTALL)
+_BTI = 1
 
 
-def find_exit(library: Elf, patched: list[int]) -> tuple[int, ...]:
-    (start, code), in_page = library.code_around(patched[0]), {at % _PAGE for at in patched}
-
-    def usable(instruction: str, first: int, last: int) -> Iterator[int]:
-        for found in re.compile(re.escape(bytes.fromhex(instruction))).finditer(code, first - start, last - start):
-            at = start + found.start()
-            if not (at % _ALIGNMENT or at % _PAGE in in_page or any(-4 < at - p < _PATCH_BYTES for p in patched)):
-                yield at
-
-    for jump in itertools.islice(usable(_EXITS[1], start, start + len(code)), 8):
-        for back in usable(_EXITS[0], jump - _NEARBY, jump + _NEARBY):
-            return back, jump
-    return ()
+class Exit(NamedTuple):
+    offset: int  # in the file
+    guarded: bool = False  # by BTI
 
 
-def steering_cookies(ops: Mapping[int, Op], exits: Exit) -> list[tuple[int, int]]:
-    """Each probe's offset, with its op, its place in its page and the way to the exits."""
-    if len(exits) < 2 or any(abs(exits[1] - at) >= _REACH for at in ops):
-        raise ValueError("it lacks two instructions that the gate needs. Switch off gate.registers")
-    back, jump = exits
-    way_back = (back - jump) % (2 * _NEARBY) << 44
-    return [(at, op | at % _PAGE << 5 | (jump - at) % (2 * _REACH) << 17 | way_back) for at, op in ops.items()]
+def find_exit(library: Elf, patched: list[int]) -> Exit | None:
+    """Find a `ret` that no probe and no patch at these offsets covers."""
+    start, code = library.code_around(patched[0])
+    in_page = {offset % _PAGE_BYTES for offset in patched}
+    for found in re.finditer(re.escape(_RETURN), code):
+        offset = start + found.start()
+        # A second probe tells by the place in the page that the first has sent the thread here.
+        if offset % _ALIGNMENT or offset % _PAGE_BYTES in in_page:
+            continue
+        if not any(-len(_RETURN) < offset - patch < _PATCH_BYTES for patch in patched):
+            return Exit(offset, _is_guarded(library))
+    return None
+
+
+def _is_guarded(library: Elf) -> bool:
+    features = _ARM_FEATURES.search(library.read(0, _PAGE_BYTES // 2))
+    return MACHINE == "aarch64" and features is not None and bool(features[1][0] & _BTI)
+
+
+def with_cookies(ops: Mapping[int, Op], exit: Exit | None, attachment: int) -> dict[int, int]:
+    """Give each probe's offset its cookie, as probes/cookie.h reads it. Raises ValueError with no exit in reach."""
+    cookies = {}
+    for offset, op in ops.items():
+        if exit is None or abs(exit.offset - offset) >= _REACH_BYTES:
+            raise ValueError("it has no return instruction that the gate can use")
+        cookie = op | exit.guarded << 5
+        cookie |= offset % _PAGE_BYTES << 6
+        cookie |= attachment % _ATTACHMENTS << 18
+        cookie |= (exit.offset - offset) % (2 * _REACH_BYTES) << 32
+        cookies[offset] = cookie
+    return cookies

@@ -4,15 +4,16 @@ import contextlib
 import os
 import re
 import struct
+import threading
 from collections.abc import Mapping
 
-from watchdogd.ebpf.exits import steering_cookies
+from watchdogd.ebpf.exits import with_cookies
 from watchdogd.ebpf.points import Points, find_points
 from watchdogd.ebpf.symbols import ENTRY_ONLY
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel import bpf, layout, perf
-from watchdogd.kernel.layout import ACCOUNT, HOLD, ID, KEY, MARK_UNIT, MEMBER, Account, Command, Flag, Hold
-from watchdogd.kernel.loaders import Programs, may_write_registers
+from watchdogd.kernel.layout import ACCOUNT, HOLD, ID, KEY, MARK_UNIT, MEMBER, Account, Command, Flag, Hold, Turn
+from watchdogd.kernel.loaders import STEERING_LEDGER, Programs, ledger_builds
 from watchdogd.sensors import proc
 from watchdogd.units import MIB
 
@@ -39,10 +40,10 @@ class Ledger:
         except PermissionError:
             raise WatchdogError("this user may not load eBPF programs", "Run as root.") from None
         except OSError as error:
-            raise WatchdogError(f"eBPF is unavailable: {error}", "The probes need Linux 5.18.") from None
-        self.programs = Programs("ledger", self.maps, loader, steer and may_write_registers())
+            raise WatchdogError(f"eBPF is unavailable: {error}", "The probes need Linux 6.0.") from None
+        self.programs = Programs(ledger_builds(steer), self.maps, loader)
         self.loader, self._programs = self.programs.loader, self.programs.fds
-        self.steers = "on_call" in self._programs
+        self.method = "registers" if self.programs.build is STEERING_LEDGER else "ptrace"
         for program in self._programs.values():
             self._open.callback(os.close, program)
         try:
@@ -53,14 +54,14 @@ class Ledger:
         except OSError as error:
             remedy = "The probes need tracepoints, which lockdown=confidentiality forbids."
             raise WatchdogError(f"cannot follow fork and exit: {error}", remedy) from None
-        with contextlib.suppress(OSError):  # without it, only the killers of GPU processes go unnamed
+        with contextlib.suppress(OSError):  # without it, killers go unnamed, and only the daemon credits the dead
             signals = perf.open_tracepoint("signal/signal_generate", {"sig": 8, "code": 16, "pid": 36})
             self._keep(bpf.attach_perf_event(self._programs["on_signal"], signals))
         self.shared = layout.map_shared(self.maps["shared"].fd)
         self._export_targets: dict[bytes, str] = {}
         self.shared.large_bytes = 64 * MIB
         self.shared.lease_until_ns = self.shared.refused = 0
-        self.set_flag(Flag.WAITS, self.steers)
+        self._numbering = threading.Lock()
         for key, _ in self.maps["terms"].items():  # a kept one names the last daemon's meters
             self.maps["terms"].remove(key)
         self.events = bpf.Ring(self.maps["events"].fd, layout.RING_BYTES)
@@ -78,21 +79,20 @@ class Ledger:
     def attach(self, fd: int, found: Points | None = None, pid: int = 0) -> tuple[list[int], int]:
         """Probe an open libcuda, in one process or all. Returns the links, whose closing detaches, and a count."""
         found = found or find_points(fd)
-        points, path = list(found.ops.items()), b"/proc/self/fd/%d" % fd
-        if self.steers:
-            program, kind = self._programs["on_call"], bpf.ATTACH_UPROBE_SESSION
-            cookies = steering_cookies(found.ops, found.exit or ())
-            return [bpf.attach_uprobes(program, path, cookies, False, pid, kind)], len(points)
+        path = b"/proc/self/fd/%d" % fd
+        with self._numbering:  # in the map, since the last daemon's probes may still be attached
+            self.shared.attachments += 1
+            cookies = with_cookies(found.ops, found.exit, self.shared.attachments)
         with contextlib.ExitStack() as undo:
             links = []
             # Returns first, so that no entry is left waiting for a return that nothing will report.
             for returns in (False,) if self.shared.flags & Flag.NO_RETURNS else (True, False):
-                wanted = [point for point in points if not (returns and point[1] in ENTRY_ONLY)]
+                wanted = [(at, cookies[at]) for at, op in found.ops.items() if not (returns and op in ENTRY_ONLY)]
                 for link in self.programs.attach_points(path, wanted, returns, pid):
                     undo.callback(os.close, link)
                     links.append(link)
             undo.pop_all()
-        return links, len(points)
+        return links, len(cookies)
 
     def drain_events(self) -> list[Hold]:
         return [Hold(*HOLD.unpack(record)) for record in self.events.drain()]
@@ -108,10 +108,10 @@ class Ledger:
         return layout.read_call(self.maps["calls"], tid)
 
     def is_in_flight(self, call: Hold) -> bool:
-        return layout.is_in_flight(self.maps["calls"], call)
+        return layout.turn_of(self.maps["calls"], call) is not None
 
     def is_held(self, call: Hold) -> bool:
-        return self.maps["holds"].get(call.key) is not None
+        return layout.turn_of(self.maps["calls"], call) not in (None, Turn.RUNNING)
 
     def forget(self, pid: int, account_id: int) -> None:
         account = self.account(pid)
@@ -120,7 +120,10 @@ class Ledger:
             self.maps["rules"].remove(ID.pack(pid))
 
     def command(self, command: Command, pid: int, tid: int = 0, first: int = 0, second: int = 0) -> None:
-        bpf.run_program(self._programs["on_command"], command, pid << 32 | tid, first, second)
+        layout.run_command(self._programs["on_command"], command, pid, tid, first, second)
+
+    def command_call(self, command: Command, call: Hold, until_ns: int = 0) -> None:
+        self.command(command, call.pid, call.tid, call.time_ns, until_ns)
 
     def member(self, pid: int) -> tuple[int, int]:
         """The scope and the budget that the process inherited."""
@@ -129,9 +132,6 @@ class Ledger:
 
     def set_member(self, pid: int, scope: int, budget: int) -> None:
         self.maps["members"].put(ID.pack(pid), MEMBER.pack(scope, budget))
-
-    def held_pids(self) -> set[int]:
-        return {hold.pid for hold in layout.read_holds(self.maps["holds"])}
 
     def mark(self, pid: int, mark: int) -> None:
         """Gives the process a number that all its later descendants inherit, however they are reparented."""

@@ -90,7 +90,7 @@ class _Relay:
                 self._asked_to_stop_at = time.monotonic()
 
     def _follow_stop(self) -> None:
-        """A shell takes the terminal back from a child that stops, so the gate's SIGSTOP must not show."""
+        """A shell takes the terminal back from a child that stops, so only a stop from the terminal is shown."""
         asked = time.monotonic() - self._asked_to_stop_at < _STOP_FOLLOWS_WITHIN_S
         if self._job_stopped_by in _TERMINAL_STOPS or (self._job_stopped_by and asked):
             _raise(self._job_stopped_by if self._job_stopped_by in _TERMINAL_STOPS else signal.SIGTSTP)

@@ -3,13 +3,25 @@
 import collections
 import contextlib
 import ctypes
+import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.gate.budgets import Budgets
 from watchdogd.gate.places import Places
-from watchdogd.kernel.layout import ID, METERS, METERS_PER_PROCESS, PLACE, TERMS, Flag, Hold, Meter, Rules
+from watchdogd.kernel.layout import (
+    ID,
+    METERS,
+    METERS_PER_PROCESS,
+    METERS_PER_TERMS,
+    PLACE,
+    TERMS,
+    Flag,
+    Hold,
+    Meter,
+    Rules,
+)
 from watchdogd.loop import Future, Loop
 from watchdogd.mode import Mode
 from watchdogd.model import Process
@@ -27,7 +39,6 @@ from watchdogd.workers import Busy
 
 _NO_RETURNS = Flag.NO_RETURNS.value
 _LONGEST_CALL_S = 3.0  # all of a DGX Spark, at 45 GiB/s
-_EXEMPT_S = 2.0
 _LEARN_EVERY_S = 0.002
 
 
@@ -55,14 +66,13 @@ class KernelLimits:
     def __init__(self, loop: Loop, mode: Mode, view: HostView, ledger: Ledger, budgets: Budgets) -> None:
         self._loop, self._mode, self._view, self._ledger, self._budgets = loop, mode, view, ledger, budgets
         self._shared, self._host = ledger.shared, ledger.shared.meters[0]
-        self._places = Places(view, ledger)
+        self._places = Places(loop, view, ledger)
         self._terms: dict[bytes, bytes] = {}
         self._slots: dict[str, int] = {}
         self._rules: dict[Process, bytes] = {}
         self._groups: dict[str, Group] = {}
         self._memory_maxes: dict[str, cgroups.MemoryMax | None] = {}
         self._reading_cgroups: Future[None] | None = None
-        self._exempt: dict[Process, float] = {}  # until when
         self._debits: collections.deque[tuple[float, int]] = collections.deque()
         self.headroom = Headroom(0, 0)  # at the last sample
         self.configure()
@@ -74,7 +84,6 @@ class KernelLimits:
         ledger.set_flag(Flag.NEEDS_RULES, self._needs_placement)
         self._shared.process_limit = thresholds.process_limit_bytes
         self._shared.default_margin = margin_bytes("normal", True, thresholds)
-        self._exempt.clear()
 
     @contextlib.contextmanager
     def following_sample(self) -> Iterator[None]:
@@ -99,23 +108,25 @@ class KernelLimits:
         return _signed(self._host.ceiling - self._host.debited + self._host.credited)
 
     async def learn(self, process: Process, deadline: float) -> None:
-        """Waits until the process has its rules. Which limits apply to a new one is read off the loop."""
-        while process not in self._rules or not (process.gpu and process.gpu.account.id):
+        """Wait until the process has rules for where it is now. Its user and cgroup are read off the loop."""
+        while not self._has_rules(process):
             self._view.refresh()
             self.update(time.monotonic())
-            if process in self._rules or not process.alive or time.monotonic() >= deadline:
+            if self._has_rules(process) or not process.gpu or time.monotonic() >= deadline:
                 return
             await self._loop.sleep(_LEARN_EVERY_S)
+
+    def _has_rules(self, process: Process) -> bool:
+        account = self._ledger.account(process.pid)
+        if not account or process not in self._rules:
+            return False
+        rules = Rules.from_buffer_copy(self._rules[process])
+        return bool(rules.id == account.id and tuple(rules.place) == account.place)
 
     async def learn_place(self, event: Hold) -> None:
         await self._places.learn(event)
         if self._mode.config.cgroup_memory_max:
             await self._read_cgroups()
-        self.update(time.monotonic())
-
-    def exempt(self, process: Process) -> None:
-        """Lets its calls pass for a moment."""
-        self._exempt[process] = time.monotonic() + _EXEMPT_S
         self.update(time.monotonic())
 
     def margin(self, process: Process, now: float) -> int:
@@ -130,7 +141,7 @@ class KernelLimits:
 
     def allowances(self, process: Process) -> list[Allowance]:
         groups = (group for group in self._groups.values() if process in group.processes)
-        found = [Allowance(group.name, group.limit_bytes, self._used(group)) for group in groups]
+        found = [Allowance(g.name, g.limit_bytes, self._used(g) + self._used_by_strangers(g)) for g in groups]
         if limit := self._view.thresholds.process_limit_bytes:
             found.append(Allowance("the process", limit, self._used(Group("", limit, processes=[process]))))
         return found
@@ -166,15 +177,14 @@ class KernelLimits:
             slots = [self._slots[name] for name in sorted(rooms.keys() & among, key=rooms.__getitem__)[:most]]
             return sorted(slots) + [0] * (most - len(slots))
 
-        waiting = {key: names[example] for key, example in examples.items()}
+        waiting = {key: names[example] for key, example in examples.items() if self._knows_memory_max(example)}
         waiting |= {PLACE.pack(0, number): chain for number, chain in self._budgets.names().items()}
-        self._set_terms({key: TERMS.pack(*tightest(among, METERS_PER_PROCESS // 2)) for key, among in waiting.items()})
+        self._set_terms({key: TERMS.pack(True, *tightest(among, METERS_PER_TERMS)) for key, among in waiting.items()})
         earlier, self._rules = self._rules, {}
-        self._exempt = {process: until for process, until in self._exempt.items() if now < until}
         for process in processes:
             if process.gpu and self._knows_limits(process):
                 rules = Rules(process.gpu.account.id, uncharged_by_probes(process), self.margin(process, now))
-                rules.exempt = process in self._exempt
+                rules.place[:] = process.gpu.account.place
                 rules.older = self._view.tracker.is_older(process)
                 rules.meters[:] = tightest(names[process], METERS_PER_PROCESS)
                 self._rules[process] = bytes(rules)
@@ -208,9 +218,12 @@ class KernelLimits:
     def _knows_limits(self, process: Process) -> bool:
         if not self._needs_placement:
             return True
-        if not process.placement or not process.usage:
-            return False
-        return not self._mode.config.cgroup_memory_max or process.placement.memory_cgroup in self._memory_maxes
+        return self._places.is_current(process) and self._knows_memory_max(process)
+
+    def _knows_memory_max(self, process: Process) -> bool:
+        if not self._mode.config.cgroup_memory_max:
+            return True
+        return process.placement is not None and process.placement.memory_cgroup in self._memory_maxes
 
     def _find_groups(
         self, processes: Iterable[Process], fresh: Mapping[str, cgroups.MemoryMax | None] = {}
@@ -232,20 +245,27 @@ class KernelLimits:
         meter.ceiling = min(_signed(meter.ceiling), _signed(meter.debited - meter.credited) + group.limit_bytes)
         reading, left = _Reading(meter), group.limit_bytes - self._used(group)
         if _signed(meter.debited - meter.credited) + left > _signed(meter.ceiling):
-            left -= self._used_by_strangers(slot, group)  # or raising the ceiling would give their bytes back
+            left -= self._used_by_strangers(group)  # or raising the ceiling would give their bytes back
         return reading.settle(left, left).bytes
 
-    def _used_by_strangers(self, slot: int, group: Group) -> int:
-        """By new processes that the probes charge to this meter, and that are not yet known to be in its group."""
-        known = {process.pid for process in (*self._rules, *group.processes) if process.gpu}  # an example has none
-        rules = ((ID.unpack(key)[0], value) for key, value in self._ledger.maps["rules"].items())
-        pids = (pid for pid, value in rules if pid not in known and slot in Rules.from_buffer_copy(value).meters)
-        return sum(account.counted for account in map(self._ledger.account, pids) if account)
+    def _used_by_strangers(self, group: Group) -> int:
+        """Sum what the probes charge to the group's meter for processes that are not yet known to be in it."""
+        slot = self._slots.get(group.name)
+        known = {process.pid for process in group.processes if process.gpu}  # an example has none
+        used = 0
+        for key, value in self._ledger.maps["rules"].items():
+            (pid,) = ID.unpack(key)
+            if pid in known or slot not in itertools.takewhile(bool, Rules.from_buffer_copy(value).meters):
+                continue
+            if account := self._ledger.account(pid):
+                used += account.counted
+        return used
 
     def _used(self, group: Group) -> int:
         for process in group.processes:
-            if process.gpu and (account := self._ledger.account(process.pid)):
-                process.gpu.account = process.gpu.account._replace(counted=account.counted)
+            if process.gpu:
+                account = self._ledger.account(process.pid)  # none after an exec
+                process.gpu.account = process.gpu.account._replace(counted=account.counted if account else 0)
         return group.charged_bytes + sum(map(group_limits.used_bytes, group.processes))
 
     async def _read_cgroups(self) -> None:

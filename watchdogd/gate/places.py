@@ -1,9 +1,10 @@
-"""The cgroups and users under which programs have lately started, so that their limits are ready for a first call."""
+"""Turns the probes' places, each a cgroup's id and a uid, into the users, units and containers that limits name."""
 
 import time
 
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.kernel.layout import PLACE, Hold
+from watchdogd.loop import Loop
 from watchdogd.model import Process
 from watchdogd.sensors import cgroups, proc
 from watchdogd.tracking.view import HostView
@@ -15,7 +16,10 @@ _READ_WITHIN_S = 5.0
 
 
 class Places:
-    def __init__(self, view: HostView, ledger: Ledger) -> None:
+    def __init__(self, loop: Loop, view: HostView, ledger: Ledger) -> None:
+        self._loop = loop
+        self._read_for: dict[Process, tuple[int, int]] = {}  # the place that each was in before it was last read
+        self._reading: set[Process] = set()
         self._view, self._terms = view, ledger.maps["terms"]
         self._known: dict[bytes, tuple[Process, float]] = {}
 
@@ -34,7 +38,30 @@ class Places:
         else:
             self._terms.remove(key)  # it ended too soon, so let the next one ask
 
+    def is_current(self, process: Process) -> bool:
+        """Tell whether the process's user and cgroup have been read since it last moved. If not, have them read."""
+        if not process.gpu:
+            return False
+        place = process.gpu.account.place
+        if self._read_for.get(process) == place:
+            return True
+        if process not in self._reading:
+            self._reading.add(process)
+            self._loop.spawn(self._read_again(process, place))
+        return False
+
+    async def _read_again(self, process: Process, place: tuple[int, int]) -> None:
+        tracker = self._view.tracker
+        placement = await tracker.inspector.placer.attempt(_READ_WITHIN_S, lambda: cgroups.placement(process.pid))
+        self._reading.remove(process)
+        if placement and process.alive:
+            process.placement = placement
+            self._view.refresh()  # which reads its uid
+            self._read_for[process] = place
+            tracker.wake()
+
     def forget_old(self, now: float) -> None:
+        self._read_for = {process: place for process, place in self._read_for.items() if process.gpu}
         for key, (_, since) in list(self._known.items()):
             if now - since > _KEEP_S or len(self._known) > _MOST:
                 del self._known[key]

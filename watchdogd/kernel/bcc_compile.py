@@ -7,7 +7,5 @@ if __name__ == "__main__":
     from bcc import BPF
 
     request = json.load(sys.stdin)
-    module = BPF(
-        text='#include "bcc.h"\n#include "' + request.get("source", "ledger") + '.c"\n', cflags=request["flags"]
-    )
-    json.dump({name: module.dump_func(name).hex() for name in request["programs"]}, sys.stdout)
+    module = BPF(text=f'#include "bcc.h"\n#include "{request["source"]}.c"\n', cflags=request["flags"])
+    json.dump({name: module.dump_func(name).hex() for name in request["functions"]}, sys.stdout)

@@ -1,5 +1,6 @@
 """The bpf() system call: maps, ring buffers, programs and links. Both loaders share it."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -13,11 +14,14 @@ from watchdogd.kernel.libc import map_forever, syscall
 HASH, ARRAY, LRU_HASH, RING = 1, 2, 9, 27
 MMAPABLE = 1 << 10
 KPROBE, TRACEPOINT, RAW_TRACEPOINT = 2, 5, 17
-ATTACH_PERF_EVENT, ATTACH_UPROBE_MULTI, ATTACH_UPROBE_SESSION = 41, 48, 57
+ATTACH_PERF_EVENT, ATTACH_UPROBE_MULTI = 41, 48
+SLEEPABLE = 1 << 4
 
-_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD, _OBJ_PIN, _OBJ_GET = range(8)
-_PROG_RUN, _RAW_TRACEPOINT_OPEN, _LOOKUP_BATCH, _LINK_CREATE = 10, 17, 24, 28
+_MAP_CREATE, _LOOKUP, _UPDATE, _DELETE, _NEXT_KEY, _PROG_LOAD = range(6)
+_PROG_RUN, _RAW_TRACEPOINT_OPEN, _BTF_LOAD, _LOOKUP_BATCH, _LINK_CREATE = 10, 17, 18, 24, 28
 _LOG_STATISTICS = 4
+_FUNCTION_INFO = struct.Struct("2I")
+_FUNCTION_TYPE_ID = 2
 
 
 def _bpf(command: int, attributes: bytes) -> int:
@@ -109,32 +113,44 @@ class Ring:
         return records
 
 
-def pin(fd: int, path: str) -> None:
-    name = os.fsencode(path)
-    _bpf(_OBJ_PIN, struct.pack("QII", address(name), fd, 0))
+def _load_function_type() -> int:
+    """Load BTF that has only `static void step(void)`. The kernel wants a type for each of a program's functions."""
+    function_prototype = struct.pack("3I", 0, 13 << 24, 0)
+    function = struct.pack("3I", 1, 12 << 24, 1)
+    types = function_prototype + function
+    names = b"\0step\0"
+    header = struct.pack("HBB5I", 0xEB9F, 1, 0, 24, 0, len(types), len(types), len(names))
+    data = header + types + names
+    return _bpf(_BTF_LOAD, struct.pack("Q8xI", address(data), len(data)))
 
 
-def open_pinned(path: str) -> int:
-    name = os.fsencode(path)
-    return _bpf(_OBJ_GET, struct.pack("QII", address(name), 0, 0))
-
-
-def load_program(name: str, kind: int, code: bytes, attach_type: int = 0) -> int:
+def load_program(
+    name: str, kind: int, code: bytes, attach_type: int = 0, flags: int = 0, callbacks: Sequence[int] = ()
+) -> int:
+    """Load a program, and return its descriptor. `callbacks` are the instructions at which its callbacks begin."""
     licence = b"Dual MIT/GPL"
     log = ctypes.create_string_buffer(1 << 16)  # at this level, the verifier's complaint and little else
-    program = (kind, len(code) // 8, address(code), address(licence))
-    fields = (*program, _LOG_STATISTICS, len(log), ctypes.addressof(log), name.encode(), attach_type)
-    try:
-        return _bpf(_PROG_LOAD, struct.pack("IIQQIIQ8x16s4xI", *fields))
-    except OSError as error:
-        complaint = log.value.decode(errors="replace").partition("verification time")[0].split("\n")[-3:]
-        raise OSError(error.errno, " ".join([f"{name}: {error.strerror}", *complaint]).strip()) from None
+    attributes = struct.pack("IIQQ", kind, len(code) // 8, address(code), address(licence))
+    attributes += struct.pack("IIQ", _LOG_STATISTICS, len(log), ctypes.addressof(log))
+    attributes += struct.pack("4xI16s4xI", flags, name.encode(), attach_type)
+    with contextlib.ExitStack() as stack:
+        if callbacks:
+            types = _load_function_type()
+            stack.callback(os.close, types)
+            functions = b"".join(_FUNCTION_INFO.pack(start, _FUNCTION_TYPE_ID) for start in (0, *callbacks))
+            attributes += struct.pack("IIQI", types, _FUNCTION_INFO.size, address(functions), 1 + len(callbacks))
+        try:
+            return _bpf(_PROG_LOAD, attributes)
+        except OSError as error:
+            complaint = log.value.decode(errors="replace").partition("verification time")[0].split("\n")[-3:]
+            raise OSError(error.errno, " ".join([f"{name}: {error.strerror}", *complaint]).strip()) from None
 
 
-def run_program(program: int, *words: int) -> None:
+def run_program(program: int, *words: int) -> int:
     context = struct.pack(f"{len(words)}Q", *words)
     attributes = ctypes.create_string_buffer(struct.pack("I36xI4xQ24x", program, len(context), address(context)))
     syscall("bpf", _PROG_RUN, attributes, len(attributes) - 1)
+    return int(struct.unpack_from("4xI", attributes)[0])
 
 
 def attach_raw_tracepoint(program: int, name: bytes) -> int:
@@ -149,15 +165,8 @@ def attach_perf_event(program: int, event: int, cookie: int = 0) -> int:
         os.close(event)
 
 
-def attach_uprobes(
-    program: int,
-    path: bytes,
-    points: Sequence[tuple[int, int]],
-    returns: bool,
-    pid: int,
-    kind: int = ATTACH_UPROBE_MULTI,
-) -> int:
+def attach_uprobes(program: int, path: bytes, points: Sequence[tuple[int, int]], returns: bool, pid: int) -> int:
     """One link for many (offset, cookie) points. Needs kernel 6.6."""
     offsets, cookies = (struct.pack(f"{len(points)}Q", *column) for column in zip(*points, strict=True))
     fields = (address(path), address(offsets), 0, address(cookies), len(points), returns, pid)
-    return _bpf(_LINK_CREATE, struct.pack("4I4Q3I4x", program, 0, kind, 0, *fields))
+    return _bpf(_LINK_CREATE, struct.pack("4I4Q3I4x", program, 0, ATTACH_UPROBE_MULTI, 0, *fields))

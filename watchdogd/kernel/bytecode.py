@@ -1,9 +1,12 @@
-"""Repairs to what BCC's compiler emits."""
+"""Repairs and links what BCC's compiler emits."""
 
 import struct
+from collections.abc import Sequence
 
 _INSTRUCTION = struct.Struct("<BBhi")
 _JUMP_CLASSES, _GOTO, _CALL, _EXIT = (5, 6), 0x05, 0x85, 0x95
+_LOAD_64_BITS = 0x18
+_FUNCTION_ADDRESS = 4  # as that instruction's source register
 
 
 def _jumps(opcode: int) -> bool:
@@ -30,3 +33,18 @@ def with_explicit_jumps(code: bytes) -> bytes:
         moved = places[index + 1 + offset] - places[index] - 1 if _jumps(opcode) else offset
         new += _INSTRUCTION.pack(opcode, registers, moved, constant)
     return bytes(new)
+
+
+def with_callbacks(code: bytes, callbacks: Sequence[bytes]) -> tuple[bytes, list[int]]:
+    """Append the callbacks that the code names by their index. Return the whole, and where each of them begins."""
+    linked = list(_INSTRUCTION.iter_unpack(code))
+    starts: dict[int, int] = {}
+    # The list grows as it is walked, since a callback may name another.
+    for place, (opcode, registers, offset, number) in enumerate(linked):
+        if opcode != _LOAD_64_BITS or registers >> 4 != _FUNCTION_ADDRESS:
+            continue
+        if number not in starts:
+            starts[number] = len(linked)
+            linked += _INSTRUCTION.iter_unpack(callbacks[number])
+        linked[place] = (opcode, registers, offset, starts[number] - place - 1)
+    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in linked), list(starts.values())

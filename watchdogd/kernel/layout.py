@@ -14,8 +14,10 @@ from watchdogd.kernel import bpf
 
 KINDS = ("device", "managed", "pinned", "pool", "vmm")
 METERS = 1024
-METERS_PER_PROCESS = 6
+METERS_PER_TERMS = 3
+METERS_PER_PROCESS = 2 * METERS_PER_TERMS
 RING_BYTES = 1 << 16
+HOLD_RING_BYTES = 1 << 17  # 1,260 calls that the tracer has yet to hear of
 MAX_PROCESSES = 4096
 MAX_PLACES = 2048
 IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD = 1, 2, 3
@@ -60,17 +62,16 @@ class Flag(enum.IntFlag):
     NO_RETURNS = 4
     UNIFIED = 8
     NEEDS_RULES = 16
-    WAITS = 32  # the probes steer a held thread by its registers, and send no signal
 
 
 class Event(enum.IntEnum):
     PROCESS = 0
     WAKE = 1
     LARGE = 2
-    WOULD_HOLD = 3
+    HELD = 3
     PLACE = 4  # a program has started in the cgroup `size` as the user `host_size`, and they have no terms yet
     GRANTED = 5  # the first request to succeed after the call of `time_ns` failed. `host_size` is a run's total
-    WAITING = 6
+    MEMBERS = 6  # many have been added, or one could not be
     FAILED = 7  # the driver had no memory for a call that the gate let through. `host_size` is the run before it
 
 
@@ -78,8 +79,18 @@ class Command(enum.IntEnum):
     ADMIT = 0
     CLOSE_EXPORT = 1
     CAP_POOL = 2
-    REFUSE = 3
-    SEEN = 4
+    PARK = 3  # a tracer has asked the thread to stop, so it may leave the probe
+    REFUSE = 4
+    LET_GO = 5
+    REFUSE_REPEATS = 6
+    LEAVE_ALONE = 7
+
+
+class Turn(enum.IntEnum):
+    RUNNING = 0
+    WAITING = 1
+    PARKED = 2
+    REFUSED = 3
 
 
 class Meter(ctypes.Structure):
@@ -99,6 +110,10 @@ class Shared(ctypes.Structure):
         ("lost", c_uint64),
         ("meters", Meter * METERS),
         ("refused", c_uint64),
+        ("attachments", c_uint64),
+        ("members_added", c_uint64),
+        ("members_lost", c_uint64),
+        ("blank", c_uint64 * 64),
     ]
 
 
@@ -107,8 +122,8 @@ class Rules(ctypes.Structure):
         ("id", c_uint64),
         ("unseen", c_uint64),
         ("margin", c_uint64),
-        ("exempt", c_uint64),
         ("older", c_uint64),
+        ("place", c_uint64 * 2),
         ("meters", c_uint32 * METERS_PER_PROCESS),
     ]
 
@@ -136,12 +151,15 @@ class Account(NamedTuple):
     graph_nodes: int = 0
     held: int = 0
     lost: int = 0
-    reported_ns: int = 0
+    left_alone_until_ns: int = 0
     refused: int = 0
     hopeless_kind: int = 0
     hopeless_size: int = 0
     hopeless_until_ns: int = 0
     failures_paid_ns: int = 0
+    place_cgroup: int = 0
+    place_owner: int = 0
+    leader_exited: int = 0
     killed_signal: int = 0
     killed_ns: int = 0
     killer_pid: int = 0
@@ -151,6 +169,11 @@ class Account(NamedTuple):
     def live_bytes(self) -> int:
         return self.device + self.managed + self.pinned + self.pool + self.vmm
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """The cgroup's id and the uid of its last allocating call, where a limit depends on them."""
+        return self.place_cgroup, self.place_owner
+
 
 class Call(NamedTuple):
     """The ends of struct call: a thread's latest call, and the request that it is part of."""
@@ -159,6 +182,7 @@ class Call(NamedTuple):
     op: int = 0
     sp: int = 0
     started_ns: int = 0
+    turn: int = 0
     run: int = 0
     piece: int = 0
     refused_ns: int = 0
@@ -176,23 +200,21 @@ class Hold(NamedTuple):
     ip: int
     sp: int
     caller: int
-    kept: int
-
-    @property
-    def key(self) -> bytes:
-        return HOLD_KEY.pack(self.tid, self.time_ns)
+    counted: int = 0
+    result_pointer: int = 0
+    exit: int = 0
+    steerable: int = 0
 
 
 ID = struct.Struct("I")
-ACCOUNT = struct.Struct("29q16s")
-HOLD = struct.Struct("4I7Q")
-HOLD_KEY = struct.Struct("2Q")
+ACCOUNT = struct.Struct("32q16s")
+HOLD = struct.Struct("4I10Q")
 MEMBER = struct.Struct("2I")
 PLACE = struct.Struct("2Q")
-TERMS = struct.Struct(f"{METERS_PER_PROCESS // 2}I")
+TERMS = struct.Struct(f"I{METERS_PER_TERMS}I")
 BUDGET = struct.Struct("4q")
 KEY = struct.Struct("3Q")
-CALL = struct.Struct("4Q200x4Q")
+CALL = struct.Struct("5Q200x4Q")
 ENTRY_BYTES = 32
 
 
@@ -209,9 +231,8 @@ def create_maps(max_entries: int, undo: contextlib.ExitStack, kept: Mapping[str,
         "released": (bpf.LRU_HASH, KEY.size, 8, 16384),
         "exports": (bpf.HASH, KEY.size, 8, 4096),
         "calls": (bpf.HASH, ID.size, CALL.size, 16384),
-        "holds": (bpf.HASH, HOLD_KEY.size, HOLD.size, 1024),
         "events": (bpf.RING, 0, 0, RING_BYTES),
-        "hold_events": (bpf.RING, 0, 0, RING_BYTES),
+        "hold_events": (bpf.RING, 0, 0, HOLD_RING_BYTES),
     }
     maps = {}
     for name, specification in specifications.items():
@@ -221,22 +242,22 @@ def create_maps(max_entries: int, undo: contextlib.ExitStack, kept: Mapping[str,
     return maps
 
 
-def read_holds(holds: bpf.Map) -> list[Hold]:
-    return [Hold(*HOLD.unpack(value)) for _, value in holds.items()] if holds.fd >= 0 else []
-
-
 def read_call(calls: bpf.Map, tid: int) -> Call | None:
     value = calls.get(ID.pack(tid))
     return Call(*CALL.unpack(value)) if value else None
 
 
-def is_in_flight(calls: bpf.Map, call: Hold) -> bool:
-    latest = read_call(calls, call.tid)
-    return latest is not None and latest.started_ns == call.time_ns
+def turn_of(calls: bpf.Map, hold: Hold) -> Turn | None:
+    """Return where the call stands with the gate, or None once it has returned."""
+    latest = read_call(calls, hold.tid)
+    if latest is None or latest.started_ns != hold.time_ns:
+        return None
+    return Turn(latest.turn)
 
 
-def holds_map(fd: int) -> bpf.Map:
-    return bpf.Map(fd, HOLD_KEY.size, HOLD.size)
+def run_command(program: int, command: Command, pid: int, tid: int = 0, first: int = 0, second: int = 0) -> bool:
+    """Run the probes' `on_command`, and return whether it could carry the command out."""
+    return bool(bpf.run_program(program, command, pid << 32 | tid, first, second))
 
 
 def map_shared(fd: int) -> Shared:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import os
 import signal
@@ -38,6 +39,20 @@ def _checked(result: int) -> int:
 
 def syscall(name: str, a: object = 0, b: object = 0, c: object = 0, d: object = 0, e: object = 0) -> int:
     return _checked(_libc.syscall(_NUMBERS[name], a, b, c, d, e))
+
+
+def number_of(name: str) -> int:
+    return _NUMBERS[name]
+
+
+def copy_memory(tid: int, address: int, data: "ctypes.Array[ctypes.c_uint64]", write: bool) -> None:
+    """Copy `data` to another process's memory, or fill it from there."""
+    ours = (ctypes.c_size_t * 2)(ctypes.addressof(data), ctypes.sizeof(data))
+    theirs = (ctypes.c_size_t * 2)(address, ctypes.sizeof(data))
+    copy = _libc.process_vm_writev if write else _libc.process_vm_readv
+    one = ctypes.c_ulong(1)
+    if _checked(copy(tid, ours, one, theirs, one, ctypes.c_ulong(0))) != ctypes.sizeof(data):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
 def map_forever(fd: int, offset: int, size: int, protection: int) -> int:

@@ -12,7 +12,7 @@ from watchdogd.errors import WatchdogError
 from watchdogd.kernel import bpf
 from watchdogd.kernel.layout import Op
 from watchdogd.kernel.libc import MACHINE
-from watchdogd.kernel.loaders import Programs, may_write_registers
+from watchdogd.kernel.loaders import WATCH, Programs
 from watchdogd.leaks.python import NEXT_THREAD, Interpreter
 from watchdogd.sensors import elf, proc
 from watchdogd.sensors.image import Code, Image
@@ -36,7 +36,6 @@ class Probes:
         self._maps = {
             "target": bpf.Map.create("target", bpf.ARRAY, len(_KEY), _TARGET.size, 1),
             "pending": bpf.Map.create("pending", bpf.LRU_HASH, 4, EVENT.size, 2048),
-            "entered": bpf.Map.create("entered", bpf.LRU_HASH, 4, 8, 2048),
             "seen": bpf.Map.create("seen", bpf.HASH, 8, 8, 16384),
             "events": bpf.Map.create("events", bpf.RING, 0, 0, _EVENT_BYTES),
             "stacks": bpf.Map.create("stacks", bpf.RING, 0, 0, _STACK_BYTES),
@@ -48,7 +47,7 @@ class Probes:
             fields = [interpreter.thread_list, main, main, NEXT_THREAD, layout.thread_id, frame, inner + 1]
             fields += [offset // 8 for offset in layout.in_frame]
         self._maps["target"].put(_KEY, _TARGET.pack(pid, 0, *(field % 2**64 for field in fields)))
-        self._programs = Programs("watch", self._maps, loader, may_write_registers())
+        self._programs = Programs([WATCH], self._maps, loader)
         self.events = bpf.Ring(self._maps["events"].fd, _EVENT_BYTES)
         self.stacks = bpf.Ring(self._maps["stacks"].fd, _STACK_BYTES)
         self.notes: list[str] = []
@@ -86,10 +85,7 @@ class Probes:
             if not points:
                 raise ValueError("it lacks the functions to probe")
             path, returning = b"/proc/self/fd/%d" % fd, [p for p in points if p[1] in (_ALLOC, _ALLOC_PITCH)]
-            if returning and (session := self._programs.fds.get("on_call")):
-                yield bpf.attach_uprobes(session, path, returning, False, self._pid, bpf.ATTACH_UPROBE_SESSION)
-            else:
-                yield from self._programs.attach_points(path, returning, True, self._pid)
+            yield from self._programs.attach_points(path, returning, True, self._pid)
             yield from self._programs.attach_points(path, points, False, self._pid)
 
 

@@ -148,7 +148,7 @@ class RoomStatus(TypedDict):
 
 
 class _Recovered(TypedDict, total=False):
-    method: str | None  # registers or signal
+    method: str | None  # registers or ptrace
     recovered: int
 
 

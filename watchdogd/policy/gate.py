@@ -1,4 +1,4 @@
-"""What to do with a call that the probe held, and whom to escort."""
+"""What to do with a call that the probe held."""
 
 import enum
 import re
@@ -6,9 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from watchdogd.model import Process
-from watchdogd.policy.roles import is_shell
 from watchdogd.policy.thresholds import Thresholds
-from watchdogd.sensors.proc import WRAPPERS
 
 _REHEARSAL = re.compile(r"watchdogd (doctor|demo)\b")
 
@@ -97,16 +95,3 @@ def verdict(
 def has_a_gate_of_its_own(process: Process) -> bool:
     """`doctor` and `demo` run a second daemon, whose refusals look to this one like the driver's failures."""
     return any(_REHEARSAL.search(above.details.command) for above in process.ancestors() if above.details)
-
-
-def parent_notices_a_stop(process: Process) -> bool:
-    """True under an interactive shell, and under a wrapper that stops along with its child."""
-    if not (parent := process.parent):
-        return False
-    job_control = process.stat.terminal_group > 0 and parent.stat.group != process.stat.group and is_shell(parent)
-    return job_control or parent.stat.comm in WRAPPERS
-
-
-def hold_is_likely(process: Process, limited: bool, headroom: int, thresholds: Thresholds) -> bool:
-    near = thresholds.unified and headroom < max(thresholds.total_bytes // 4, process.gpu_bytes)
-    return limited or near or bool(process.gpu and process.gpu.account.held)

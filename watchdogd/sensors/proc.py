@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from watchdogd.text import decode
 
-# Programs that stop themselves when their child stops.
-WRAPPERS = frozenset(["su", "runuser", "sudo", "nsenter", "unshare", "script", "newgrp", "sg"])
 Identity = tuple[int, int]  # a PID and its start, which together are never reused
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _FORKED_WITHOUT_EXEC = 0x40

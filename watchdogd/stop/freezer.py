@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 
-from watchdogd.actions.tracer_messages import Freeze
-from watchdogd.helper import Helper
 from watchdogd.model import Process
 from watchdogd.sensors import proc
+from watchdogd.tracer.link import TracerLink
+from watchdogd.tracer.messages import Freeze
 
 FREEZE_TAKES_S = 0.1
 
 
 class Freezer:
-    def __init__(self, tracer: Helper) -> None:
+    def __init__(self, tracer: TracerLink) -> None:
         self._tracer = tracer
         self._frozen: dict[int, list[Process]] = {}
 
@@ -37,4 +37,4 @@ class Freezer:
         return all(not thread or thread.state in "tTZX" for thread in threads)
 
     def apply(self) -> None:
-        self._tracer.send(Freeze([p.stat.identity for each in self._frozen.values() for p in each]).encode())
+        self._tracer.send(Freeze([p.stat.identity for each in self._frozen.values() for p in each]))

@@ -1,0 +1,45 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * What a probe's attach cookie says of its function. watchdogd/ebpf/exits.py packs it.
+ *
+ * A refused call leaves through a `ret` of libcuda's own, so shadow stacks stay whole and the return probe runs.
+ * The tracer sends the thread there. With STEERING, for kernels that let a probe write registers, so can the probe.
+ */
+
+#define OP_OF(cookie) ((cookie) & 0x1f)
+#define IS_GUARDED(cookie) ((cookie) >> 5 & 1)
+#define PAGE_OFFSET_OF(cookie) ((cookie) >> 6 & 0xfff)
+#define ATTACHMENT_OF(cookie) ((cookie) >> 18 & 0x3fff)
+#define EXIT_DISTANCE_OF(cookie) ((s64)(cookie) >> 32)
+
+INLINE u64 exit_address(u64 *regs, u64 cookie)
+{
+	return regs[R_IP] + EXIT_DISTANCE_OF(cookie);
+}
+
+/* Where two links meet on one function, the second is called with what the first has written. */
+INLINE int is_steered(u64 *regs, u64 cookie)
+{
+	return (regs[R_IP] & 0xfff) != PAGE_OFFSET_OF(cookie);
+}
+
+/* Under BTI the `ret` would fault unless pstate were changed too, which from Linux 7.3.8 a probe may not do. */
+INLINE int may_steer(u64 cookie)
+{
+#ifdef STEERING
+	return !IS_GUARDED(cookie);
+#else
+	return 0;
+#endif
+}
+
+INLINE void steer_out(u64 *regs, u64 cookie)
+{
+#ifdef STEERING
+	/* The verifier takes a write only at a fixed offset, which `volatile` keeps clang from computing. */
+	volatile u64 *own = regs;
+
+	own[R_IP] = exit_address(regs, cookie);
+	own[R_RESULT] = OUT_OF_MEMORY;
+#endif
+}

@@ -1,0 +1,143 @@
+"""A job under a debugger or a profiler is refused like any other, and both run on. strace, gdb and py-spy are real."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.live.rig import DEADLINE_S, wait_for
+from tests.live.test_unnoticed import await_hold, end_hold, start_slow
+from watchdogd.evidence.stacks import py_spy_path
+from watchdogd.kernel.loaders import may_write_registers
+from watchdogd.outputs.control import Request, ask
+from watchdogd.tracer.threads import tracer_of
+
+BY_PTRACE = "gate.registers = false\n"
+STRACE = ["strace", "-f", "-o", "/dev/null"]
+TOOLS = {
+    "strace": STRACE,
+    "strace in a container": ["unshare", "--fork", "--pid", "--mount-proc", *STRACE],
+    "gdb": ["gdb", "-q", "-batch", "-return-child-result", "-ex", "run", "--args"],
+    "py-spy": [py_spy_path(), "record", "--rate=200", "-o", "/dev/null", "--"],
+}
+# Two threads search for a batch size under a limit of 10 GiB.
+SEARCH = """
+    import ctypes, sys, threading
+    cuda, found = ctypes.CDLL("libcuda.so.1"), []
+    def search():
+        for _ in range(15):
+            size, address = 24 << 30, ctypes.c_uint64(7)
+            while code := cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_uint64(size)):
+                assert (code, address.value) == (2, 0)
+                size //= 8
+            cuda.cuMemFree_v2(address)
+            found.append(size >> 30)
+    (other := threading.Thread(target=search)).start()
+    search(), other.join()
+    open(sys.argv[1], "w").write(f"{len(found)} of {set(found)}")
+"""
+# It traces with no system call between its stops but wait() and ptrace(), as strace does.
+DEBUGGER = """
+    from watchdogd.kernel import ptrace
+    ptrace.request(ptrace.SEIZE, {pid})
+    while os.WIFSTOPPED(status := os.waitpid({pid}, ptrace.ALL_CHILDREN)[1]):
+        ptrace.request(ptrace.CONT, {pid}, ptrace.signal_in(status))
+"""
+
+
+def needs(tool):
+    if not shutil.which(tool):
+        pytest.skip(f"{tool} is not installed")
+
+
+@pytest.mark.parametrize("config", [BY_PTRACE, *[""] * may_write_registers()], ids=lambda c: "ptrace" if c else "probe")
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
+    needs(tool.split()[0].replace("py-spy", py_spy_path()))
+    rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
+    result = rig.folder / "result"
+    run = rig.spawn([*TOOLS[tool], sys.executable, rig.write("job.py", SEARCH), result], stdout=subprocess.PIPE)
+    output = run.communicate()[0]
+    assert result.read_text() == "30 of {3}"
+    # py-spy races its own child's exit, with no daemon too, and then ends with "No child process".
+    assert b"Samples: " in output if tool == "py-spy" else run.returncode == 0
+    assert rig.incident("refused", action="was refused").line.file.endswith("job.py")
+    assert {incident.kind for incident in rig.incidents()} == {"refused"}
+    assert rig.status()["gate"]["refused"] == 30
+
+
+def test_a_healthy_job_under_a_limit_is_never_traced(rig):
+    rig.start(config='[[limit]]\nuser = "*"\nsize = "60GiB"')
+    worker = rig.worker()
+    worker.run("cuda.alloc(GIB)")
+    assert not tracer_of(worker.pid) and not rig.status()["gate"]["held"]
+    assert b"serve" in subprocess.check_output([py_spy_path(), "dump", "--pid", str(worker.pid)])
+
+
+def debug(rig, pid):
+    debugger = rig.worker(gpu=False)
+    debugger.start(DEBUGGER.format(pid=pid))
+    wait_for(lambda: tracer_of(pid) == debugger.pid, "the debugger")
+    return debugger
+
+
+def test_a_debugger_that_leaves_during_the_hold_is_waited_out(rig):
+    start_slow(rig, BY_PTRACE)
+    worker = rig.worker()
+    debugger = debug(rig, worker.pid)
+    worker.start("code_of(cuda.alloc, 400 * GIB)")
+    await_hold(rig)
+    debugger.process.kill()
+    debugger.process.wait()
+    end_hold(rig)
+    assert worker.result() == 2
+
+
+def test_a_job_that_waits_in_the_probe_can_be_killed(rig):
+    start_slow(rig)
+    worker = rig.worker()
+    debug(rig, worker.pid)
+    worker.start("code_of(cuda.alloc, 400 * GIB)")
+    await_hold(rig)
+    worker.process.kill()
+    assert worker.process.wait(DEADLINE_S) == -signal.SIGKILL
+    end_hold(rig)
+
+
+def beyond_refusal(rig):
+    """Return a worker whose debugger is being debugged, and that outer debugger."""
+    worker = rig.worker()
+    return worker, debug(rig, debug(rig, worker.pid).pid)
+
+
+def test_a_call_that_can_be_neither_refused_nor_survived_ends_its_job_first(rig):
+    rig.start(config=f"{BY_PTRACE}gate.stack_deadline = '20s'")
+    worker, _ = beyond_refusal(rig)
+    assert worker.run("code_of(cuda.alloc, 90 * GIB)") == 0
+    worker.start(f"code_of(cuda.alloc, 400 * GIB), open({str(rig.folder / 'ran')!r}, 'w')")
+    assert "is being traced itself" in rig.incident("stopped", worker.pid, "SIGKILL").summary
+    assert worker.process.wait() == -signal.SIGKILL and not (rig.folder / "ran").exists()
+
+
+def test_with_stopping_off_such_a_call_goes_ahead_and_the_next_that_can_be_refused_is(rig):
+    rig.start(config=f"{BY_PTRACE}stop.enabled = false")
+    worker, outer = beyond_refusal(rig)
+    assert worker.run("code_of(lambda: cuda.free(cuda.alloc(400 * GIB)))") == 0
+    rig.incident("warning", worker.pid, "It goes ahead, because stopping is switched off")
+    outer.process.kill()
+    outer.process.wait()
+    assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
+
+
+@pytest.mark.parametrize("paused", [True, False])
+def test_a_pause_while_the_evidence_is_taken_saves_a_job_whose_call_cannot_be_refused(rig, paused):
+    start_slow(rig, BY_PTRACE)
+    worker, _ = beyond_refusal(rig)
+    worker.start("code_of(cuda.alloc, 99 * GIB + 1)")
+    await_hold(rig)
+    ask(rig.runtime, Request("pause" if paused else "resume"))
+    end_hold(rig)
+    rig.incident("stopped", worker.pid, "not killed, because actions are paused" if paused else "ended on SIGKILL")
+    assert not paused or worker.result() == 0

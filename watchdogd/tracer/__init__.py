@@ -1,0 +1,1 @@
+"""The helper process that does all ptrace, and the daemon's link to it."""

@@ -1,0 +1,126 @@
+"""Keeps a held thread until its verdict, and carries the verdict out. docs/gate.md describes the protocol."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable
+
+from watchdogd.kernel import bpf, layout, libc, ptrace
+from watchdogd.kernel.layout import Command, Flag, Hold, Turn
+from watchdogd.tracer.debugger import Debuggers
+from watchdogd.tracer.messages import HeldCall, Verdict, encode
+from watchdogd.tracer.threads import Threads, tracer_of, until
+
+# The daemon answers within its own deadlines, which the config caps well below this.
+_LONGEST_HOLD_S = 150.0
+
+
+class Holds:
+    """`send` gives the daemon a message, and returns False if the channel is full."""
+
+    def __init__(
+        self, threads: Threads, send: Callable[[bytes], bool], shared: int, ring: int, calls: int, commands: int
+    ) -> None:
+        self._threads = threads
+        self._debuggers = Debuggers(threads)
+        self._send = send
+        self._shared = layout.map_shared(shared)
+        self._calls = bpf.Map(calls, layout.ID.size, layout.CALL.size)
+        self._commands = commands
+        self._verdicts: dict[tuple[int, int], bool | None] = {}  # by thread and time. None until it has come.
+        self.ring = bpf.Ring(ring, layout.HOLD_RING_BYTES)
+
+    def new_holds(self) -> list[Hold]:
+        return [Hold(*layout.HOLD.unpack(record)) for record in self.ring.drain()]
+
+    def take_verdict(self, verdict: Verdict) -> None:
+        key = (verdict.tid, verdict.time_ns)
+        if key in self._verdicts:
+            self._verdicts[key] = verdict.refused
+
+    async def see_through(self, hold: Hold) -> None:
+        """Keep the thread until the daemon has judged its call. Unless that is a refusal, the call runs."""
+        refused = False
+        with contextlib.ExitStack() as kept:
+            try:
+                if await self._park(hold, kept):
+                    refused = await self._is_refused(HeldCall(hold, ptrace.thread_pointer(hold.tid)))
+                    if refused:
+                        self._refuse_parked(hold)
+                elif self._is_waiting(hold):
+                    refused = await self._see_through_unparked(hold, kept)
+            finally:
+                if not refused:
+                    self._command(Command.LET_GO, hold)
+
+    async def _park(self, hold: Hold, kept: contextlib.ExitStack) -> bool:
+        """Move the thread from the probe, where it uses a CPU, to a ptrace stop. False if it cannot be seized."""
+        if not self._is_waiting(hold) or not self._threads.seize(hold.tid):
+            return False
+        kept.callback(self._threads.release, hold.tid)
+        if not self._command(Command.PARK, hold):
+            return False
+        return await self._threads.await_stop(hold.tid, _LONGEST_HOLD_S)
+
+    def _refuse_parked(self, hold: Hold) -> None:
+        _zero_result(hold)
+        with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
+            registers = ptrace.Registers.of(hold.tid)
+            registers.fail_call(hold, ptrace.signature_mask(hold.tid))
+            registers.write_to(hold.tid)
+
+    async def _see_through_unparked(self, hold: Hold, kept: contextlib.ExitStack) -> bool:
+        """Get a verdict for a thread that we cannot seize, which waits in the probe. Returns whether it was refused."""
+        if self._shared.flags & Flag.REPORT_ONLY:
+            self._command(Command.LET_GO, hold)  # a report is not worth a busy CPU
+        call = _describe_unparked(hold)
+        if not await self._is_refused(call):
+            return False
+        if await self._park(hold, kept):  # its debugger has gone
+            self._refuse_parked(hold)
+            return True
+        if not self._is_waiting(hold):
+            return False
+        _zero_result(hold)
+        if hold.steerable:
+            return self._command(Command.REFUSE, hold)
+        try:
+            await self._debuggers.refuse(call.debugger, hold, lambda: self._command(Command.PARK, hold))
+        except OSError as error:
+            obstacle = f"PID {call.debugger} is already tracing it, and could not be used: {error.strerror}"
+            await self._is_refused(call._replace(obstacle=obstacle))  # the daemon may have to end the job instead
+            return False
+        return True
+
+    async def _is_refused(self, call: HeldCall) -> bool:
+        """Ask the daemon. A call that it does not judge in time is not refused."""
+        key = (call.hold.tid, call.hold.time_ns)
+        message = encode(call)
+        self._verdicts[key] = None
+        await until(lambda: not self._is_leased() or self._send(message), _LONGEST_HOLD_S)
+        await until(lambda: not self._is_leased() or self._verdicts[key] is not None, _LONGEST_HOLD_S)
+        return bool(self._verdicts.pop(key))
+
+    def _is_leased(self) -> bool:
+        return bool(time.monotonic_ns() < self._shared.lease_until_ns)
+
+    def _is_waiting(self, hold: Hold) -> bool:
+        return layout.turn_of(self._calls, hold) == Turn.WAITING
+
+    def _command(self, command: Command, hold: Hold) -> bool:
+        return layout.run_command(self._commands, command, hold.pid, hold.tid, hold.time_ns)
+
+
+def _describe_unparked(hold: Hold) -> HeldCall:
+    if hold.steerable:
+        return HeldCall(hold)
+    debugger = tracer_of(hold.tid)
+    if not debugger:
+        return HeldCall(hold, obstacle="ptrace is not permitted")
+    return HeldCall(hold, debugger=debugger)
+
+
+def _zero_result(hold: Hold) -> None:
+    """Clear the caller's pointer, as the driver does when it fails. A bad address is the caller's own affair."""
+    with contextlib.suppress(OSError):
+        libc.copy_memory(hold.tid, hold.result_pointer, (ctypes.c_uint64 * 1)(), write=True)

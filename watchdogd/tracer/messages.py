@@ -1,0 +1,48 @@
+"""What the daemon and the tracer say to each other."""
+
+import marshal
+from typing import NamedTuple
+
+from watchdogd.kernel.layout import Hold
+
+MAX_BYTES = 1 << 17
+READY = marshal.dumps(None)
+LEASE_S = 2.5  # how long a hold or a freeze outlasts the daemon's last pass
+
+
+class HeldCall(NamedTuple):
+    """From the tracer: this call waits for a verdict."""
+
+    hold: Hold
+    thread_pointer: int = 0
+    debugger: int = 0  # the thread that already traces the caller, if a refusal would have to go through it
+    obstacle: str = ""  # why the call cannot be refused, if it cannot
+
+
+class Verdict(NamedTuple):
+    """From the daemon."""
+
+    tid: int
+    time_ns: int
+    refused: bool
+
+
+class Freeze(NamedTuple):
+    """From the daemon: keep these processes still, and no others. It lapses unless it is sent again."""
+
+    processes: list[tuple[int, int]]
+
+
+def encode(message: HeldCall | Verdict | Freeze) -> bytes:
+    fields = [tuple(field) if isinstance(field, Hold) else field for field in message]
+    return marshal.dumps((type(message).__name__, fields))
+
+
+def from_tracer(data: bytes) -> HeldCall:
+    _, (hold, *fields) = marshal.loads(data)
+    return HeldCall(Hold(*hold), *fields)
+
+
+def from_daemon(data: bytes) -> Verdict | Freeze:
+    kind, fields = marshal.loads(data)
+    return Verdict(*fields) if kind == Verdict.__name__ else Freeze(*fields)
