@@ -213,8 +213,9 @@ class Daemon:
         self._notifier.send("STOPPING=1")
         if self._ledger:
             self._ledger.shared.lease_until_ns = 0
-        for part in filter(None, (*self._listeners, self._shims.listener, self._tracer)):
-            part.close()
+        for listener in filter(None, (*self._listeners, self._shims.listener)):
+            listener.close()
+        self._tracer.close()
         self._view.devices.nvml.close()
         self._recorder.close()
         if self._libraries:
