@@ -73,7 +73,7 @@ STUBBED(SIGNED, cuMemAllocAsync, uint64_t *address, size_t size, void *stream)
     return take_default(address, size);
 }
 
-EXPORT CUresult cuMemAllocAsync_ptsz(uint64_t *address, size_t size, void *stream)
+STUBBED(UNSIGNED, cuMemAllocAsync_ptsz, uint64_t *address, size_t size, void *stream)
 {
     BEGIN_CALL;
     return take_default(address, size);
@@ -97,7 +97,7 @@ STUBBED(UNSIGNED, cuMemFreeAsync, uint64_t address, void *stream)
     BEGIN_CALL;
     return free_device_memory(address);
 }
-EXPORT CUresult cuMemFreeAsync_ptsz(uint64_t address, void *stream)
+STUBBED(UNSIGNED, cuMemFreeAsync_ptsz, uint64_t address, void *stream)
 {
     BEGIN_CALL;
     return free_device_memory(address);

@@ -34,8 +34,9 @@ typedef enum {
 #define UNSIGNED
 #define SIGNED_EXPORT EXPORT SIGNED
 
-/* An export as NVIDIA builds them: a stub that calls on through a table. Those that UCX patches must be so, or they
- * go unprobed. The others stay plain, so that both kinds of probe point are in use. */
+/* An export as NVIDIA builds them: a stub that calls on through a table. Those that UCX or comfy-aimdo
+ * patch must be so, or they are probed only process by process. The others stay plain, so that both kinds of probe
+ * point are in use. */
 #define SHUT_DOWN 0x321cba00
 extern unsigned driver_state;
 #define STUBBED(attributes, name, ...)                                                  \
