@@ -45,7 +45,7 @@ def test_every_function_is_probed_behind_its_export_at_an_address_of_its_own():
         points = find_points(library.fileno())
     assert SYMBOLS.keys() - exports.keys() in (set(), NEW_IN_CUDA_13)
     assert sorted(points.ops.values()) == sorted(op for name, op in SYMBOLS.items() if name in exports)
-    assert not set(exports.values()) & points.ops.keys() and not points.unprobed
+    assert not set(exports.values()) & points.ops.keys() and not points.exposed
 
 
 def test_entry_and_return_probes_fire(rig, worker):

@@ -6,7 +6,7 @@ import time
 
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.ebpf.libraries import Libraries
-from watchdogd.ebpf.points import describe_unprobed
+from watchdogd.ebpf.patchers import describe_ungated
 from watchdogd.loop import Loop
 from watchdogd.outputs.alerts import Alerts
 from watchdogd.sensors import proc
@@ -42,9 +42,8 @@ class Housekeeping:
         if not ledger or now - self._swept_at < _SWEEP_EVERY_S:
             return
         self._swept_at = now
-        libraries = self._libraries.attached if self._libraries else []
-        gaps = (describe_unprobed(each.path, each.points.unprobed) for each in libraries if each.points.unprobed)
-        self._alerts.degraded("functions", " ".join(next(gaps, ())) or None)
+        if self._libraries:
+            self._report_ungated(self._libraries)
         if ledger.has_exports():
             self._chores.submit(ledger.sweep_exports)
         if tracker.left_entries:
@@ -80,6 +79,16 @@ class Housekeeping:
         if lost := self._ledger.shared.members_lost:
             problem = f"{lost} processes were started while the probes' table of 32,768 was full."
             self._alerts.degraded("members", f"{problem} They are outside their `exec --limit`. Restart those jobs.")
+
+    def _report_ungated(self, libraries: Libraries) -> None:
+        gaps = []
+        for library in libraries.exposed:
+            if pids := library.exposed.ungated():
+                gaps.append(describe_ungated(library.path, library.points.exposed, pids))
+        if gaps and "functions" in self._alerts.missing:
+            self._alerts.missing["functions"] = " ".join(gaps)  # `status` stays true, with no alert for each job
+        else:
+            self._alerts.degraded("functions", " ".join(gaps) or None)
 
     async def _prune(self) -> None:
         table = self._view.tracker.table

@@ -6,7 +6,8 @@ from watchdogd.doctor.facts import Facts
 from watchdogd.doctor.findings import Finding, fail, ok, skip, warn
 from watchdogd.doctor.kernel import AS_ROOT
 from watchdogd.ebpf.libraries import host_libraries
-from watchdogd.ebpf.points import describe_unprobed, find_points
+from watchdogd.ebpf.patchers import REMEDY, describe_exposed
+from watchdogd.ebpf.points import find_points
 from watchdogd.sensors import nvmap
 from watchdogd.sensors.host import Host
 from watchdogd.units import format_size
@@ -58,7 +59,10 @@ def _nvmap(facts: Facts) -> Finding:
 
 def libraries(facts: Facts) -> Finding:
     named = [str(path) for path in facts.config.libcuda]
-    found, gaps = [], []
+    found = []
+    problems = []
+    remedies = []
+    ungated = facts.missing.get("functions", "")
     for path in {os.path.realpath(path): path for path in host_libraries() + named}.values():
         try:
             with open(path, "rb") as file:
@@ -67,13 +71,18 @@ def libraries(facts: Facts) -> Finding:
             problem = f"Cannot probe {path}: {getattr(error, 'strerror', error)}."
             if path in named:
                 return fail(f"{problem} The daemon would not start.", "Correct probes.libcuda in the config.")
-            return warn(problem, "Reinstall the driver's libraries, or remove the stray file.")
-        found.append(f"{path} ({len(points.ops)} functions)")
-        gaps += [warn(*describe_unprobed(path, points.unprobed))] * bool(points.unprobed)
-    if gaps:
-        return gaps[0]
-    if unprobed := facts.missing.get("functions"):
-        return warn("The daemon leaves some functions unprobed.", unprobed)
+            problems.append(problem)
+            remedies.append("Reinstall the driver's libraries, or remove the stray file.")
+            continue
+        found.append(f"{path} ({points.size} functions)")
+        if points.exposed and not ungated:
+            problems.append(describe_exposed(path, points.exposed))
+            remedies.append(REMEDY)
+    if ungated:
+        problems.append("The daemon leaves some processes partly ungated.")
+        remedies.append(ungated)
+    if problems:
+        return warn(" ".join(problems), " ".join(dict.fromkeys(remedies)))
     probed = facts.daemon["probes"]["libraries"] if facts.daemon else []
     if not found and not probed:
         remedy = "Install the driver. A libcuda elsewhere, as in a container, is probed once a process loads it."

@@ -18,11 +18,13 @@ from watchdogd.actions.scope import Scope
 from watchdogd.config import Config
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.ebpf.library import Library
-from watchdogd.ebpf.points import find_points
+from watchdogd.ebpf.patchers import PATCHER_NAMES, is_patched
+from watchdogd.ebpf.points import MAX_TABLE_BYTES, find_points
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel.perf import MappingFeed
 from watchdogd.loop import Loop, log_errors
 from watchdogd.sensors import proc
+from watchdogd.sensors.elf import Elf, OtherMachine
 from watchdogd.sensors.subuids import QuotaOwner
 from watchdogd.text import decode, printable
 from watchdogd.workers import Workers, start_thread
@@ -30,7 +32,12 @@ from watchdogd.workers import Workers, start_thread
 MAX_LIBRARIES_PER_USER = 32
 _UNUSED_FOR_S = 600
 _NAME = b"libcuda.so"
-_MAPPING = re.compile(rb"^0*(\w+)-0*(\w+) ..x. \S+ \S+ \d+ +(.*/libcuda\.so[.\d]*)(?: \(deleted\))?$", re.MULTILINE)
+_MAPPING = re.compile(
+    rb"0*(?P<start>\w+)-0*(?P<end>\w+) ..x. (?P<offset>\w+) \S+ \d+ +(?P<path>.*/libcuda\.so[.\d]*)(?: \(deleted\))?$"
+)
+_WATCHED = re.compile(b"|".join(map(re.escape, (_NAME, *PATCHER_NAMES))))
+# A parallel build maps thousands of files a second, so they are read in batches, unless a patcher must be outrun.
+_BATCH_S = 0.01
 _HOST_FOLDERS = (
     *(f"/usr/lib/*-linux-gnu{below}" for below in ("", "/tegra", "/nvidia", "/nvidia/current")),
     *("/usr/lib", "/usr/lib64", "/usr/local/cuda/compat"),
@@ -49,8 +56,19 @@ def _identities(paths: Iterable[str | Path]) -> set[Identity]:
     return {_identity(os.stat(path)) for path in paths if os.path.exists(path)}
 
 
+def _is_for_another_machine(path: str) -> bool:
+    """Drivers come with a 32-bit libcuda too. A file that is wrong in any other way is reported when it is probed."""
+    try:
+        with open(path, "rb") as file:
+            Elf(file.fileno(), MAX_TABLE_BYTES)
+    except (OSError, ValueError) as error:
+        return isinstance(error, OtherMachine)
+    return False
+
+
 def _libraries_in(folders: Iterable[str]) -> list[str]:
-    return [path for folder in folders if folder and os.path.exists(path := f"{folder}/libcuda.so.1")]
+    paths = [f"{folder}/libcuda.so.1" for folder in folders if folder]
+    return [path for path in paths if os.path.isfile(path) and not _is_for_another_machine(path)]
 
 
 def _system_libraries() -> list[str]:
@@ -106,6 +124,11 @@ class Libraries:
     def attached(self) -> list[Library]:
         return [library for library in list(self._known.values()) if library.links]
 
+    @property
+    def exposed(self) -> list[Library]:
+        """List the libraries that have functions which are probed process by process."""
+        return [library for library in list(self._known.values()) if library.points.exposed]
+
     def retire_unused(self) -> None:
         """A probe pins its file, and with it a removed container's layer. Slow, so not for the loop."""
         now = time.monotonic()
@@ -121,6 +144,8 @@ class Libraries:
         """In parallel: before Linux 6.6 each link waits out a grace period."""
         for link in [link for library in self.attached for link in library.links]:
             start_thread("detach", partial(os.close, link))
+        for library in self.exposed:
+            library.exposed.close()
 
     def _follow(self) -> None:
         poll = select.poll()
@@ -129,14 +154,27 @@ class Libraries:
         while self._feeds:
             poll.poll()
             log_errors(self._read_feeds)
-            time.sleep(0.01)  # a parallel build maps thousands of files a second
+            if not any(library.exposed.in_use for library in self.exposed):
+                time.sleep(_BATCH_S)
 
     def _read_feeds(self) -> None:
-        forks = self._scope.root is not None  # a probe for one process does not pass to its children
-        mappers = {pid for feed in self._feeds for pid in feed.mappers(_NAME, forks)}
-        if None in mappers:
-            self._scan_all()
-        for pid in filter(None, mappers):
+        exposed = self.exposed
+        # A probe for one process does not pass to its children.
+        follows_forks = self._scope.root is not None or any(library.exposed.in_use for library in exposed)
+        pids = set()
+        for feed in self._feeds:
+            news = feed.read(_WATCHED)
+            if news.lost:
+                self._scan_all()
+            if follows_forks:
+                pids.update(news.forked)
+            for pid, name in news.mapped:
+                if name == _NAME or exposed:
+                    pids.add(pid)
+                if name in PATCHER_NAMES:
+                    for library in exposed:
+                        library.exposed.withdraw(pid)  # now, since the scan may come after the patch
+        for pid in pids:
             self._queue(pid)
 
     def _scan_all(self) -> None:
@@ -153,13 +191,20 @@ class Libraries:
         self._queued.discard(pid)
         task = proc.live_thread(pid)
         with contextlib.suppress(OSError), open(f"/proc/{task}/maps", "rb") as maps:
-            for found in filter(None, (_MAPPING.match(line) for line in maps if _NAME in line)):
-                source, path = f"/proc/{task}/map_files/{decode(found[1])}-{decode(found[2])}", decode(found[3])
-                with _reporting(printable(path)):
+            lines = [line for line in maps if _WATCHED.search(line)]
+            has_patcher = any(name in line for line in lines for name in PATCHER_NAMES)
+            for found in filter(None, map(_MAPPING.match, lines)):
+                source = f"/proc/{task}/map_files/{decode(found['start'])}-{decode(found['end'])}"
+                path = printable(decode(found["path"]))
+                with _reporting(path):
                     if not self._scope.contains(pid):
                         self._spare(pid, source)
                     elif not others_only and (user := proc.stat(pid)) and (usage := proc.usage(pid)):
-                        self._add(source, printable(path), self._quota_owner(usage.uid)).attach(user)
+                        library = self._add(source, path, self._quota_owner(usage.uid))
+                        library.attach(user)
+                        if exposed := library.points.exposed:
+                            base = int(found["start"], 16) - int(found["offset"], 16)
+                            library.update_exposed(user, has_patcher or is_patched(task, base, exposed))
 
     def _spare(self, pid: int, source: str) -> None:
         own = (os.getpid(), self._scope.root and self._scope.root.pid)
@@ -191,7 +236,9 @@ class Libraries:
             except OSError:
                 del self._known[identity]  # it may pass, so the next process to map it tries again
                 raise
-        log.info(f"Probing {len(library.points.ops)} functions in {path}.")
+        log.info(f"Probing {library.points.size} functions in {path}.")
+        if library.points.exposed and uid is not None:
+            self._scan_all()  # other scans may have come upon the library before it had been read
         return library
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 
 from watchdogd.ebpf.ledger import Ledger
+from watchdogd.ebpf.patchers import ExposedProbes
 from watchdogd.ebpf.points import Points
 from watchdogd.sensors import proc
 
@@ -19,6 +20,7 @@ class Library:
         self.path = path
         self.uid = uid  # whose process showed it to us. None for the host's own, which stay attached.
         self.points = Points({}, [])
+        self.exposed = ExposedProbes(ledger)
         self.used_at = time.monotonic()
         self._ledger, self._lock = ledger, threading.Lock()
         self._fd: int | None = None
@@ -40,6 +42,12 @@ class Library:
                 self._users.add((user.pid, user.start))
             self._attach()
 
+    def update_exposed(self, user: proc.Stat, patches: bool) -> None:
+        """Probe the exposed functions in one process, unless it patches libcuda."""
+        with self._lock:
+            if self._fd is not None:
+                self.exposed.update(self._fd, self.points, user, patches)
+
     def narrow(self) -> None:
         """From here on only its known users are probed, and no other process's code is touched."""
         with self._lock:
@@ -51,6 +59,7 @@ class Library:
 
     def has_users(self) -> bool:
         """Forgets those that have ended."""
+        self.exposed.forget_ended()
         with self._lock:
             for user in [user for user in self._users if not proc.is_running(*user)]:
                 self._users.remove(user)
@@ -59,6 +68,7 @@ class Library:
 
     def close(self) -> None:
         with self._lock:
+            self.exposed.close()
             for user in list(self._links):
                 self._detach(user)
             if self._fd is not None:
@@ -66,6 +76,8 @@ class Library:
                 self._fd = None
 
     def _attach(self) -> None:
+        if not self.points.ops:
+            return
         for user in (self._users if self.per_process else {_EVERYONE}) - self._links.keys():
             if self._fd is not None and (user == _EVERYONE or proc.is_running(*user)):
                 with contextlib.suppress(ProcessLookupError):

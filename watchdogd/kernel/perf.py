@@ -1,13 +1,16 @@
 """perf events: single uprobes, tracepoints, and news of executable mappings."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from watchdogd import ARCH_DIR
 from watchdogd.kernel.bpf import address
 from watchdogd.kernel.libc import syscall
 
@@ -43,29 +46,57 @@ def open_tracepoint(name: str, offsets: Mapping[str, int]) -> int:
     return _open(_TRACEPOINT, int(found[1]), -1, 0)
 
 
+class Mappings(NamedTuple):
+    mapped: list[tuple[int, bytes]]  # a PID, and the part of the path that matched
+    forked: list[int]  # new PIDs
+    lost: bool
+
+
 class MappingFeed:
     """Reports each executable mapping that any process makes on one CPU."""
 
     _SIZE = 65536
+    # Of data_head and data_tail in perf_event_mmap_page.
+    _HEAD_OFFSET = 1024
+    _TAIL_OFFSET = 1032
+    _PATH_OFFSET = 40  # in a record of a mapping
 
     def __init__(self, cpu: int) -> None:
         self.fd = _open(_SOFTWARE, _DUMMY, -1, cpu, _MMAP | _WATERMARK)
         self._memory = mmap.mmap(self.fd, mmap.PAGESIZE + self._SIZE)
-        self._head_and_tail = memoryview(self._memory)[1024:1040].cast("Q")
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        ordering = ctypes.PyDLL(f"{ARCH_DIR}/ordering.so")
+        self._acquire = ordering.load_acquire
+        self._acquire.argtypes = [ctypes.c_void_p]
+        self._acquire.restype = ctypes.c_uint64
+        self._release = ordering.store_release
+        self._release.argtypes = [ctypes.c_void_p, ctypes.c_uint64]
 
-    def mappers(self, name: bytes, forks: bool = False) -> Iterator[int | None]:
-        """PIDs that have mapped a path containing `name`, and new ones if asked. None means that records were lost."""
-        head, tail = self._head_and_tail
-        start, length = mmap.PAGESIZE + tail % self._SIZE, head - tail
+    def read(self, paths: re.Pattern[bytes]) -> Mappings:
+        """Take what has happened since the last call, keeping the mappings whose paths match."""
+        data = self._drain()
+        mapped = []
+        forked = []
+        lost = False
+        position = 0
+        while position < len(data):
+            kind, _, size, pid, parent = struct.unpack_from("IHHII", data, position)
+            if kind == _RECORD_LOST:
+                lost = True
+            elif kind == _RECORD_FORK and pid != parent:
+                forked.append(pid)
+            elif kind == _RECORD_MMAP and (found := paths.search(data, position + self._PATH_OFFSET, position + size)):
+                mapped.append((pid, found[0]))
+            position += size
+        return Mappings(mapped, forked, lost)
+
+    def _drain(self) -> bytes:
+        """Copy the records only after reading the head, and give their room back only after that."""
+        head = self._acquire(self._address + self._HEAD_OFFSET)
+        tail = self._acquire(self._address + self._TAIL_OFFSET)
+        start = mmap.PAGESIZE + tail % self._SIZE
+        length = head - tail
         data = self._memory[start : start + length]
         data += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + length - len(data)]
-        self._head_and_tail[1] = head
-        position = 0
-        while position < length:
-            kind, _, size, pid, parent = struct.unpack_from("IHHII", data, position)
-            mapped = kind == _RECORD_MMAP and data.find(name, position, position + size) >= 0
-            if kind == _RECORD_LOST:
-                yield None
-            elif mapped or (kind == _RECORD_FORK and forks and pid != parent):
-                yield pid
-            position += size
+        self._release(self._address + self._TAIL_OFFSET, head)
+        return data

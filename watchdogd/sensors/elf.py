@@ -9,7 +9,13 @@ from typing import NamedTuple
 from watchdogd.kernel.libc import MACHINE
 from watchdogd.text import decode
 
-_MACHINE, _RELATIVE = {"x86_64": (62, 8), "aarch64": (183, 1027)}[MACHINE]
+_MACHINES = {"x86_64": 62, "aarch64": 183}
+# The relocations that store a pointer: relative to the load address, and two kinds that are relative to a symbol.
+_POINTER_RELOCATIONS = {"x86_64": (8, 1, 6), "aarch64": (1027, 257, 1025)}
+_MAGIC = b"\x7fELF"
+_64_BIT_LITTLE_ENDIAN = _MAGIC + b"\x02\x01"
+_RELOCATION = struct.Struct("<8xIIq")  # its type, symbol and addend
+_SYMBOL = struct.Struct("<IBxHQQ")
 _SYMTAB, _RELA, _DYNSYM, _LOAD, _FUNCTION, _EXECUTABLE = 2, 4, 11, 1, 2, 1
 _CODE_BYTES = 4 << 20
 
@@ -27,16 +33,24 @@ class _Segment(NamedTuple):
     size: int
 
 
-class Elf:
-    """Raises ValueError for anything but a whole ELF file of this machine's kind."""
+class OtherMachine(ValueError):
+    """The file is for another architecture or word size, as the 32-bit libcuda that comes with a driver is."""
 
-    def __init__(self, fd: int, max_table_bytes: int) -> None:
-        self._fd, self._max_bytes = fd, max_table_bytes
-        magic, machine, segments_at, sections_at, segment_count, section_count = struct.unpack(
+
+class Elf:
+    """Raises ValueError for anything but a whole ELF file for that machine."""
+
+    def __init__(self, fd: int, max_table_bytes: int, machine: str = MACHINE) -> None:
+        self._fd = fd
+        self._max_bytes = max_table_bytes
+        self.machine = machine
+        magic, machine_id, segments_at, sections_at, segment_count, section_count = struct.unpack(
             "<6s12xH12xQQ8xH2xH2x", self.read(0, 64)
         )
-        if magic != b"\x7fELF\x02\x01" or machine != _MACHINE:
-            raise ValueError(f"it is not an ELF library for {MACHINE}")
+        if not magic.startswith(_MAGIC):
+            raise ValueError(f"it is not an ELF library for {machine}")
+        if magic != _64_BIT_LITTLE_ENDIAN or machine_id != _MACHINES[machine]:
+            raise OtherMachine(f"it is not an ELF library for {machine}")
         headers = struct.iter_unpack("<IIQQ8xQ16x", self.read(segments_at, segment_count * 56))
         self._segments = [_Segment(*header[1:]) for header in headers if header[0] == _LOAD][:16]
         self._sections = list(struct.iter_unpack("<4xI16xQQI20x", self.read(sections_at, section_count * 64)))
@@ -58,7 +72,7 @@ class Elf:
             if not table or table[3] >= len(self._sections):
                 continue
             names = self.read(*self._sections[table[3]][1:3])
-            rows = struct.iter_unpack("<IBxHQQ", self.read(table[1], table[2] // 24 * 24))
+            rows = _SYMBOL.iter_unpack(self.read(table[1], table[2] // _SYMBOL.size * _SYMBOL.size))
             for name, info, section, address, size in rows:
                 if section:
                     yield decode(names[name : name + 256].partition(b"\0")[0]), info & 15, address, size
@@ -73,19 +87,52 @@ class Elf:
         segment = next(s for s in self._segments if 0 <= offset - s.offset < s.size)
         return segment.offset, self.read(segment.offset, min(segment.size, _CODE_BYTES))
 
-    def code_pointed_to(self, address: int) -> int | None:
-        """The offset of the file's own code that the pointer at `address` is given when the file is loaded."""
-        if self._offset_of(address) is None:
-            return None
-        at = self._relocations.find(struct.pack("<QQ", address, _RELATIVE))
-        if at % 24 or at + 24 > len(self._relocations):
-            return None
-        return self._offset_of(struct.unpack_from("<16xQ", self._relocations, at)[0], _EXECUTABLE)
+    def code_offset(self, address: int) -> int | None:
+        return self._offset_of(address, _EXECUTABLE)
+
+    def code_at(self, address: int, size: int) -> bytes:
+        """Read up to `size` bytes of code. There are none outside the executable segments."""
+        offset = self.code_offset(address)
+        if offset is None or offset >> 62:
+            return b""
+        return os.pread(self._fd, size, offset)
+
+    def pointer_at(self, address: int) -> int:
+        """Return where the pointer at `address` points once the file is loaded. Raises ValueError if not into it."""
+        offset = self._offset_of(address)
+        if offset is None or address >> 62:
+            raise ValueError("a pointer is set only at run time")
+        row, misalignment = divmod(self._relocated_addresses.find(struct.pack("<Q", address)), 8)
+        if not misalignment:
+            kind, symbol, addend = _RELOCATION.unpack_from(self._relocations, row * _RELOCATION.size)
+            if kind not in _POINTER_RELOCATIONS[self.machine]:
+                raise ValueError("a pointer is set only at run time")
+            return self._symbol_address(symbol) + int(addend)
+        # A packed relocation (RELR) keeps its addend in the pointer itself.
+        if pointer := int.from_bytes(self.read(offset, 8), "little"):
+            return pointer
+        raise ValueError("a pointer is set only at run time")
+
+    def _symbol_address(self, index: int) -> int:
+        if not index:
+            return 0
+        if table := self._section(_DYNSYM):
+            _, _, section, address, _ = _SYMBOL.unpack(self.read(table[1] + index * _SYMBOL.size, _SYMBOL.size))
+            if section:
+                return int(address)
+        raise ValueError("a pointer leads to another library")
 
     @functools.cached_property
     def _relocations(self) -> bytes:
         table = self._section(_RELA)
-        return self.read(*table[1:3]) if table else b""
+        if not table:
+            return b""
+        return self.read(table[1], table[2] // _RELOCATION.size * _RELOCATION.size)
+
+    @functools.cached_property
+    def _relocated_addresses(self) -> bytes:
+        """The table's first column, which is quick to search."""
+        return memoryview(self._relocations).cast("Q")[::3].tobytes()
 
     def _section(self, kind: int) -> tuple[int, ...] | None:
         return next((section for section in self._sections if section[0] == kind), None)

@@ -1,0 +1,60 @@
+"""Starts real UCX and real comfy-aimdo inside a worker, on a libcuda that has no device."""
+
+import ctypes
+from pathlib import Path
+
+from watchdogd.ebpf.stubs import ARCHITECTURES
+from watchdogd.ebpf.symbols import SYMBOLS
+from watchdogd.kernel.libc import MACHINE
+from watchdogd.sensors.elf import Elf
+from watchdogd.units import MIB
+
+FETCHED = Path(__file__).parents[2] / ".cache/ucx"
+UCX = FETCHED / "libucx/lib"
+AIMDO = FETCHED / "comfy_aimdo/aimdo.so"
+
+
+class Patchers:
+    """Each start returns its status, 0 for success, and the names of the exports that now begin with a jump."""
+
+    def __init__(self, libcuda):
+        self._driver = ctypes.CDLL(libcuda, ctypes.RTLD_GLOBAL)
+
+    def load_ucx(self):
+        return ctypes.CDLL("libucp.so.0")
+
+    def start_ucx(self):
+        before = self._first_bytes()
+        wants_tags = (ctypes.c_uint64 * 32)(1, 1)
+        context = ctypes.c_void_p()
+        status = self.load_ucx().ucp_init_version(1, 22, wants_tags, None, ctypes.byref(context))
+        return ctypes.c_int8(status).value, self._changed_since(before)
+
+    def load_aimdo(self):
+        return ctypes.CDLL(AIMDO, ctypes.RTLD_GLOBAL)
+
+    def start_aimdo(self):
+        """It looks up the driver's functions, and wipes them when cuInit finds no device. They are put back."""
+        before = self._first_bytes()
+        aimdo = self.load_aimdo()
+        with open(AIMDO, "rb") as file:
+            size = next(size for name, _, _, size in Elf(file.fileno(), MIB).symbols(True) if name == "g_cuda")
+        functions = (ctypes.c_char * size).in_dll(aimdo, "g_cuda")
+        copies = []
+        self._on_log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p)(lambda *_: copies.append(functions.raw))
+        aimdo.set_log_callback(self._on_log)
+        aimdo.plat_init.restype = ctypes.c_bool
+        started = aimdo.plat_init()
+        if not started:
+            functions.raw = copies[-1]
+            started = aimdo.plat_init()
+        return int(not started), self._changed_since(before)
+
+    def _first_bytes(self):
+        """A breakpoint may come or go meanwhile, so its bytes are left out."""
+        skipped = ARCHITECTURES[MACHINE].breakpoint_bytes
+        names = [name for name in SYMBOLS if hasattr(self._driver, name)]
+        return {name: ctypes.string_at(getattr(self._driver, name), 8)[skipped:] for name in names}
+
+    def _changed_since(self, before):
+        return sorted(name for name, code in self._first_bytes().items() if code != before[name])
