@@ -101,7 +101,7 @@ def test_a_libcuda_is_found_in_maps_under_any_folder_if_it_is_executable(folder,
     path = f"/{folder}/libcuda.so.580.95".encode()
     line = b"007f00-7fa0 r-%sp 0000 fd:00 12    %s%s\n" % (b"x" if executable else b"-", path, b" (deleted)" * deleted)
     found = libraries._MAPPING.match(line)
-    assert (found and found.groups()) == ((b"7f00", b"7fa0", path) if executable else None)
+    assert (found and found.group("start", "end", "path")) == ((b"7f00", b"7fa0", path) if executable else None)
     assert not libraries._MAPPING.match(line.replace(b".580.95", b".bak"))
 
 

@@ -154,7 +154,10 @@ class Config:
         "Copies of libcuda never to probe, for jobs that CRIU must checkpoint. Their calls pass the gate.",
     )
     spare_ucx: bool = _setting(
-        "probes.spare_ucx", v.switch, True, "Leave a function unprobed where a probe could break a job that uses UCX."
+        "probes.spare_ucx",
+        v.switch,
+        True,
+        "Probe a function that UCX or comfy-aimdo would overwrite only in processes that have loaded neither.",
     )
     max_allocations: int = _setting(
         "probes.max_allocations",

@@ -1,18 +1,16 @@
 """Prints what becomes of a UCX job when probes are put on the very exports that it has patched."""
 
-import shutil
-
 from tests.live.rig import Rig
-from tests.live.test_ucx import LIBRARY, NO_STUBS, start_job
+from tests.live.test_ucx import make_libcuda, start_job
 
 FIRST_BYTES = "ctypes.string_at(cuda.lib.cuMemAlloc_v2, 16).hex()"
 
 with Rig() as rig:
-    libcuda = str(shutil.copyfile(LIBRARY, rig.folder / "libcuda.so.1"))
+    libcuda = make_libcuda(rig.folder, "EARLY_FRAME")
     job = start_job(rig, libcuda)
-    job.run("start_ucx()")
+    job.run("patchers.start_ucx()")
     patch = job.run(FIRST_BYTES)
-    rig.start(f"--libcuda={libcuda}", config="probes.spare_ucx = false", prefix=rig.patched(NO_STUBS))
+    rig.start(f"--libcuda={libcuda}", config="probes.spare_ucx = false")
     try:
         step = "attach"
         code = job.run("code_of(cuda.alloc, 400 * GIB)")

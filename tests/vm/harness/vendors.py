@@ -12,7 +12,8 @@ FETCH_X86 = host.ROOT / "scripts/fetch_libcuda.py"
 
 
 def _fetch(arch: str, folder: Path) -> None:
-    target = ("--target", folder / "ucx", f"--platform=manylinux_2_28_{arch}", "--only-binary=:all:")
+    platforms = (f"--platform=manylinux_2_28_{arch}", f"--platform=manylinux2014_{arch}")
+    target = ("--target", folder / "ucx", *platforms, "--only-binary=:all:")
     host.run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", *target, "--requirement", UCX)
     if arch == "x86_64":
         host.run(sys.executable, FETCH_X86, folder / "cuda")
