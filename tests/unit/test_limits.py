@@ -1,5 +1,7 @@
 """Limits and protection, against the policy alone."""
 
+import pytest
+
 from watchdogd.config import Config
 from watchdogd.config.load import parse
 from watchdogd.kernel.layout import Account
@@ -9,7 +11,8 @@ from watchdogd.policy.gate import Allowance, Headroom, Outcome, verdict
 from watchdogd.policy.selectors import is_protected
 from watchdogd.sensors import proc
 from watchdogd.sensors.cgroups import MemoryMax, Placement
-from watchdogd.sensors.details import Details
+from watchdogd.sensors.details import Details, Executable
+from watchdogd.sensors.subuids import Owner
 from watchdogd.units import GIB
 
 PLENTY = Headroom(100 * GIB, 100 * GIB)
@@ -76,7 +79,6 @@ def test_protection_by_name_user_unit_and_cgroup():
         process(uid=33),
         process("/system.slice/vllm.service/sub"),
         process("/prod/a/b"),
-        process(comm="Xorg"),
     ]
     assert all(is_protected(each, protected) for each in spared)
     others = [process("/production"), process("/system.slice/vllm2.service"), process(argv=("python", "x", "serve.py"))]
@@ -101,3 +103,91 @@ def test_a_container_is_picked_by_its_name_or_its_id_and_has_one_limit():
         "container 300000000000": 4,
         "container 400000000000": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("comm", "executable", "protected"),
+    [
+        ("Xorg", Executable("Xorg", 0), True),
+        ("renamed", Executable("nvidia-cuda-mps-server", 0), True),
+        ("kwin_wayland", None, True),
+        ("nvidia-persiste", None, True),
+        ("gdm_train.py", None, False),
+        ("gdm_train.py", Executable("python3.12", 0), False),
+        ("Xorg", Executable("python3.12", 0), False),
+        ("Xorg", Executable("Xorg", 1000), False),
+    ],
+)
+def test_built_in_protection_goes_by_the_executable_and_its_owner(comm, executable, protected):
+    subject = process(comm=comm)
+    subject.details = Details(executable=executable)
+    assert is_protected(subject, ()) == protected
+
+
+def descendant(*names):
+    """Make a line of processes in one process group, and return the last. A name that ends in ! leads a new group."""
+    parent = None
+    group = 1
+    for pid, name in enumerate(names, 100):
+        if name.endswith("!"):
+            group = pid
+        child = process(comm=name.rstrip("!"))
+        child.stat = child.stat._replace(pid=pid, group=group, session=1)
+        child.parent = parent
+        parent = child
+    return parent
+
+
+@pytest.mark.parametrize(
+    ("line", "protected"),
+    [
+        ("vllm! VLLM::EngineCor VLLM::Worker", True),
+        ("vllm! sh worker", True),
+        ("bash! other! VLLM::EngineCor", False),
+        ("vllm! bash! train", False),
+        ("sshd train", False),
+        ("bash train", False),
+        ("jupyter-lab kernel", False),
+        ("raylet ray::Trainer", False),
+    ],
+)
+def test_a_protected_server_protects_its_workers_but_a_starter_of_jobs_protects_none(line, protected):
+    names = settings('protect.names = ["vllm", "sshd", "bash", "jupyter-lab", "raylet"]').protected
+    assert is_protected(descendant(*line.split()), names) == protected
+
+
+def test_a_server_protects_its_workers_only_while_it_lives():
+    engine = descendant("vllm", "VLLM::EngineCor")
+    engine.parent.alive = False
+    assert not is_protected(engine, settings('protect.names = ["vllm"]').protected)
+
+
+def test_a_protected_user_does_not_protect_what_it_starts_as_another():
+    job = descendant("sudo", "train")
+    job.parent.usage = proc.Usage(uid=0)
+    assert not is_protected(job, settings('protect.users = ["root"]').protected)
+
+
+def test_a_users_rules_cover_their_rootless_containers():
+    contained = process(held=2 * GIB, uid=200033)
+    contained.subuid_owner = Owner(1000, "ana")
+    other = process(held=GIB, uid=1001)
+    config = settings('protect.users = [1000]\nlimit = [{user = "*", size = "8G"}]')
+    groups = limits.groups([contained, process(held=GIB), other], config.limits, 0)
+    assert left(groups.values()) == {"user 1000": 5, "user 1001": 7}
+    assert limits.limit_title("user 1000", contained) == "user ana"
+    assert is_protected(contained, config.protected)
+    assert not is_protected(other, config.protected)
+
+
+def test_an_exempt_user_escapes_the_wildcard_and_no_other_limit():
+    rules = settings("""
+        limit = [{user = 7, size = "none"}, {user = "*", size = "8G"}, {unit = "batch", size = "4G"}]
+    """).limits
+    processes = [process("/batch.service", GIB, uid=7), process(held=GIB)]
+    assert left(limits.groups(processes, rules, 0).values()) == {"unit batch.service": 3, "user 1000": 7}
+
+
+def test_an_unknown_users_name_is_no_pattern():
+    rules = settings('limit = [{user = "1*", size = "1G"}]').limits
+    assert limits.groups([process()], rules, 0) == {}

@@ -121,3 +121,14 @@ def test_problems_are_told_in_words_and_take_two_lines_at_most():
 @pytest.mark.parametrize(("withheld", "shown"), [("", "None."), ("Run as root.", "Run as root.")])
 def test_no_incidents_are_none_unless_some_are_withheld(withheld, shown):
     assert screen(status(), withheld=withheld)[-3:-1] == ["RECENT INCIDENTS", shown]
+
+
+def test_a_protected_job_is_marked():
+    state = status(job(7, "serve", 2), job(8, "train", 1))
+    assert not any("protected" in line for line in screen(state))
+    for pid, protected in ((7, True), (8, False)):
+        state["processes"].append({"pid": pid, "job": pid, "protected": protected, "user": "", "growth_bytes_per_s": 0})
+    text = "\n".join(screen(state))
+    assert "NAME *protected" in text
+    assert "+*serve" in text
+    assert "+ train" in text

@@ -9,7 +9,7 @@ from watchdogd.cli.render import print_json, print_table
 from watchdogd.config import Config, Selector
 from watchdogd.config.reference import commented_config
 from watchdogd.config.settings import SETTINGS
-from watchdogd.config.values import Url
+from watchdogd.config.values import Limit, Url
 from watchdogd.daemon.startup import check_fits
 from watchdogd.sensors.host import Host
 from watchdogd.units import Size, format_size
@@ -30,6 +30,8 @@ def _plain(value: object, units: bool) -> object:
         return f"{value:g} s"
     if isinstance(value, Selector):
         return f"{value.by} {value.pattern}"
+    if isinstance(value, Limit) and value.size is None:
+        return {"selector": _plain(value.selector, units), "size": "none"}
     if isinstance(value, Url):
         return str(value)
     if isinstance(value, tuple):

@@ -101,9 +101,12 @@ def gpu_outlook(gpu: DeviceStatus) -> str:
 
 def _row(process: ProcessStatus, on: bool) -> tuple[object, ...]:
     size = format_size(process["gpu_bytes"]) + "+" * (not process["exact"])
+    name = title_of(process).removesuffix(f" in {place_title(process)}")  # which has a column
+    if process["protected"]:
+        name += " (protected)"
     return (
         process["pid"],
-        title_of(process).removesuffix(f" in {place_title(process)}"),  # which has a column
+        name,
         process["user"],
         process["job"],
         size,

@@ -1,14 +1,15 @@
 """The kinds of value that a setting can have. Each reader raises ValueError with the cause."""
 
+import contextlib
 import ipaddress
 import os
-import pwd
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from watchdogd.sensors.users import user_id
 from watchdogd.units import Size, parse_duration, parse_size
 
 Reader = Callable[[Any], Any]
@@ -22,11 +23,16 @@ class Selector:
     by: str  # name, user, unit, container or cgroup
     pattern: str  # a glob, or for a user the numeric id or *
 
+    @property
+    def is_unknown_user(self) -> bool:
+        """Tell whether it still holds a user's name in place of the id, and so matches nothing."""
+        return self.by == "user" and self.pattern != "*" and not self.pattern.isdecimal()
+
 
 @dataclass(frozen=True)
 class Limit:
     selector: Selector
-    size: Size
+    size: Size | None  # None exempts what it matches from later rules
 
 
 @dataclass(frozen=True)
@@ -172,11 +178,10 @@ def expression(value: object) -> re.Pattern[str]:
 def selector(by: str) -> Reader:
     def read(value: object) -> Selector:
         pattern = text(value)
-        if by == "user" and pattern != "*" and not pattern.isdecimal():
-            try:
-                pattern = str(pwd.getpwnam(pattern).pw_uid)
-            except KeyError:
-                raise ValueError(f"there is no user {pattern!r}") from None
+        if by == "user" and pattern != "*":
+            # The account may be gone, or its directory service down. Neither may keep the daemon from starting.
+            with contextlib.suppress(ValueError):
+                pattern = str(user_id(pattern))
         elif by == "cgroup":
             pattern = "/" + pattern.removeprefix("/sys/fs/cgroup").strip("/")
         elif by == "unit" and not pattern.endswith(_UNIT_ENDINGS):
@@ -200,7 +205,7 @@ def _rule(value: object, selectors: tuple[str, ...], other: str) -> tuple[Select
 
 def limit(value: object) -> Limit:
     chosen, amount = _rule(value, ("unit", "container", "cgroup", "user"), "size")
-    return Limit(chosen, positive_size(amount))
+    return Limit(chosen, unless("none", positive_size)(amount))
 
 
 def priority(value: object) -> Priority:

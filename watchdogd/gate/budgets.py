@@ -8,6 +8,7 @@ from watchdogd.ebpf.ledger import Ledger
 from watchdogd.kernel.layout import BUDGET, ID
 from watchdogd.model import Process
 from watchdogd.outputs.control import Client, Request
+from watchdogd.outputs.sockets import CONTAINED_ROOT
 from watchdogd.policy.limits import Group
 from watchdogd.sensors import proc
 from watchdogd.tracking.view import HostView
@@ -33,7 +34,9 @@ class Budgets:
         """Limits the client itself, or says why not. Its tree may be running already, if the ledger was lost."""
         self.forget_ended()
         owner = self._view.tracker.table.find(client.pid)
-        if not owner or not request.size or (client.uid and proc.owner(client.pid) != client.uid):
+        # Root in a container has uid 0 in /proc, but a quota as any other user has.
+        uid = 0 if client.uid == CONTAINED_ROOT else client.uid
+        if not owner or not request.size or (uid and proc.owner(client.pid) != uid):
             return "a limit needs a size above 0, from a process that is still running."
         if not self._scope.contains(client.pid):
             return "this process is outside the daemon's --only-under scope."

@@ -41,8 +41,13 @@ def _subject(selector: Selector, process: Process) -> tuple[str, str] | None:
 
 
 def limit_title(name: str, member: Process) -> str:
-    """A user's limit is known by the uid, which is there before the user's name has been looked up."""
-    return f"user {member.user}" if name == f"user {member.uid}" else printable(name)
+    """Name a limit for people. A user's is keyed by the uid, which is known before the name has been looked up."""
+    owner = member.subuid_owner
+    if owner and name == f"user {owner.uid}":
+        return f"user {owner.name}"
+    if name == f"user {member.uid}":
+        return f"user {member.user}"
+    return printable(name)
 
 
 def groups(
@@ -53,7 +58,7 @@ def groups(
 ) -> dict[str, Group]:
     """A rule gives each unit, Slurm job, container, cgroup or user that it matches a limit of its own."""
     found: dict[str, Group] = {}
-    names: dict[tuple[str, str], str] = {}
+    first_rules: dict[tuple[str, str], Limit] = {}
 
     def join(process: Process, name: str, limit_bytes: int, charged_bytes: int = 0) -> None:
         group = found.setdefault(name, Group(name, limit_bytes, charged_bytes))
@@ -63,9 +68,11 @@ def groups(
     for process in processes:
         # Where two rules name the same thing the first wins, so an exception can go above a wildcard.
         for limit in limits:
-            if subject := _subject(limit.selector, process):
-                name = names.setdefault(subject, _name(limit.selector, *subject, process))
-                join(process, name, limit.size.of(total_bytes))
+            if not (subject := _subject(limit.selector, process)):
+                continue
+            rule = first_rules.setdefault(subject, limit)
+            if rule.size is not None:
+                join(process, _name(rule.selector, *subject, process), rule.size.of(total_bytes))
         for cgroup in lineage(process.placement.memory_cgroup) if memory_maxes and process.placement else ():
             if memory := memory_maxes.get(cgroup):
                 join(process, f"memory.max of {cgroup}", memory.limit, memory.charged)

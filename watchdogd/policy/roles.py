@@ -9,10 +9,10 @@ from watchdogd.model import Process
 _SHELLS = frozenset(["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "nu", "xonsh"])
 # Programs that start unrelated jobs, matched on the kernel's 15 characters.
 _HOSTS = re.compile(
-    r"systemd|init|\(sd-pam\)|tmux.*|screen|SCREEN|zellij|sshd.*|mosh-server|login|crond?|atd|supervisord|runsv"
-    r"|s6-(supervise|svscan)|containerd-shim.*|conmon|runc|crun|tini|docker-init|dumb-init|catatonit|slurmstepd"
-    r"|jupyter-.*|jupyterhub.*|gnome-(shell|terminal.*|session.*)|gdm.*|plasmashell|konsole|xterm|kitty|alacritty"
-    r"|Runner\.Worker|gitlab-runner"
+    r"systemd|init|\(sd-pam\)|tmux(:.*)?|screen|SCREEN|zellij|sshd(-.*)?|mosh-server|login|crond?|atd|supervisord"
+    r"|runsv|s6-(supervise|svscan)|containerd-shim.*|conmon|runc|crun|tini|docker-init|dumb-init|catatonit|slurmstepd"
+    r"|jupyter-.*|jupyterhub.*|gnome-(shell|terminal.*|session.*)|gdm3?|gdm-.*|plasmashell|konsole|xterm|kitty"
+    r"|alacritty|Runner\.Worker|gitlab-runner"
 )
 # They start one command, and adopt the rest.
 _INITS = frozenset(["tini", "docker-init", "dumb-init", "catatonit"])
@@ -21,11 +21,13 @@ _IDLERS = frozenset(["sleep", "tail", "cat", "pause"])
 _NOTEBOOK_SERVER = re.compile(
     r"(^|[ /])(jupyter[- ](lab|notebook|server)|-m (jupyterlab|notebook|jupyter_server))( |$)"
 )
-# They hold the device under PID 1 by design.
-SYSTEM_NAMES = re.compile(
-    r"Xorg|X|Xwayland|gnome-shell|kwin_\w+|mutter.*|gdm.*|nvidia-persiste.*|nvidia-cuda-mps.*|nvidia-powerd"
-    r"|nv-hostengine|nv-fabricmanage.*|systemd|sshd"
+# They hold the device under PID 1 by design. Each pattern also fits the first 15 characters of its name.
+_SYSTEM_PROGRAMS = re.compile(
+    r"X|Xorg(\.bin)?|Xwayland|gnome-shell|kwin_(x11|wayland\w*)|mutter(-[\w-]+)?|gdm3?|gdm-[\w-]+|systemd"
+    r"|sshd(-session)?|nvidia-persiste(nced)?|nvidia-cuda-mps(-control|-server)?|nvidia-powerd|nv-hostengine"
+    r"|nv-fabricmanager?"
 )
+_SHARED_RUNTIME = re.compile(r"(^|[ /])(raylet|dask([- ]cuda)?[- ]worker|-m distributed\.cli\.dask_worker)( |$)")
 _LAUNCHER = re.compile(
     r"(^|[ /])(vllm(-omni)? serve|sglang serve|ollama serve|raylet|torchrun|deepspeed|accelerate launch)( |$)"
     r"|-m ?(vllm(_omni)?\.entrypoints|sglang(_omni)?\.|torch\.distributed\.(run|launch)|ipykernel)"
@@ -98,6 +100,20 @@ def invocation(process: Process) -> str:
 def is_shell(process: Process) -> bool:
     # A script takes its file's name as its own, so look at the interpreter too.
     return process.stat.comm in _SHELLS or _program(process).lstrip("-") in _SHELLS
+
+
+def is_system_program(process: Process) -> bool:
+    """Tell whether the process runs a display server, sshd or an NVIDIA daemon from a file that root owns."""
+    executable = process.details.executable if process.details else None
+    if executable is None:
+        # It has not been read yet, or cannot be: a compositor with capabilities is closed even to its own user.
+        return bool(_SYSTEM_PROGRAMS.fullmatch(process.stat.comm))
+    return executable.owner == 0 and bool(_SYSTEM_PROGRAMS.fullmatch(executable.name))
+
+
+def is_shared_runtime(process: Process) -> bool:
+    """Tell whether each of the process's workers may serve another user or driver."""
+    return bool(_SHARED_RUNTIME.search(invocation(process)))
 
 
 def is_engine(process: Process) -> bool:

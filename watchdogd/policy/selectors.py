@@ -2,12 +2,12 @@
 
 import os.path
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from watchdogd.config import Priority, Selector
 from watchdogd.model import Process
-from watchdogd.policy.roles import SYSTEM_NAMES
+from watchdogd.policy.roles import Roles, is_shared_runtime, is_shell, is_system_program
 from watchdogd.sensors.cgroups import lineage
 
 # Any other pattern is a name.
@@ -22,6 +22,16 @@ def _names(process: Process) -> list[str]:
     return names
 
 
+def _match_user(pattern: str, process: Process) -> str | None:
+    """Return the uid that the pattern picks. A rootless container's uids count as the user who was given them."""
+    user = str(process.subuid_owner.uid if process.subuid_owner else process.uid)
+    if pattern in ("*", user):
+        return user
+    if pattern == str(process.uid):
+        return pattern
+    return None
+
+
 def match(selector: Selector, process: Process) -> str | None:
     """The name, user, unit, container or cgroup of the process that the selector picks out."""
     place, pattern = process.placement, selector.pattern
@@ -31,7 +41,7 @@ def match(selector: Selector, process: Process) -> str | None:
             return pattern
         values = _names(process)
     elif selector.by == "user":
-        values = [str(process.uid)]
+        return _match_user(pattern, process)
     elif not place:
         values = []
     elif selector.by == "unit":
@@ -45,13 +55,31 @@ def match(selector: Selector, process: Process) -> str | None:
 
 
 def is_protected(process: Process, protected: Sequence[Selector]) -> bool:
-    """Not inherited by children. A process that we cannot place yet gets the benefit of the doubt."""
-    if process.pid == 1 or SYSTEM_NAMES.fullmatch(process.stat.comm):
+    """Tell whether the process must never be ended. A program that is protected by name protects its workers too."""
+    if process.pid == 1 or is_system_program(process):
         return True
-    return any(
-        match(selector, process) or (selector.by in ("unit", "cgroup") and not process.placement)
-        for selector in protected
-    )
+    for selector in protected:
+        if match(selector, process):
+            return True
+        if selector.by in ("unit", "cgroup") and not process.placement:
+            return True  # its cgroup has not been read yet
+    names = [selector for selector in protected if selector.by == "name"]
+    if not names:
+        return False
+    return any(match(name, server) for server in _servers_above(process) for name in names)
+
+
+def _servers_above(process: Process) -> Iterator[Process]:
+    """Yield the living ancestors that the process works for, up to whatever starts unrelated jobs."""
+    roles = Roles()
+    for ancestor in process.ancestors():
+        if not ancestor.alive or roles.hosts_jobs(ancestor) or is_shared_runtime(ancestor):
+            return
+        if not is_shell(ancestor):
+            yield ancestor
+        elif ancestor.stat.group == ancestor.pid:
+            # A login or a batch script leads its process group. The shell of a server's system() call does not.
+            return
 
 
 def priority(process: Process, priorities: Sequence[Priority]) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -19,6 +20,11 @@ MAX_COMMAND_CHARS = 2048
 _RANKS = ("LOCAL_RANK", "PMIX_RANK", "PMI_RANK", "TORCHELASTIC_RUN_ID")
 _DEVICE = re.compile(r"/dev/(nvidia(?:\d+|ctl|-uvm)|nvgpu/\S+|nvhost-(?:ctrl-)?gpu)$")
 _HIDEPID = re.compile(rb"^\S+ /proc proc \S*hidepid=(?!0|off)", re.MULTILINE)
+
+
+class Executable(NamedTuple):
+    name: str
+    owner: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Details:
     program: Program = field(default_factory=Program)
     notebook: str = ""  # a kernel's. It comes from the environment, so only its owner may be told.
     public: bool = True  # whether `ps` shows its command line to every user
+    executable: Executable | None = None  # None if the reader may not look into the process
 
     @property
     def opened_a_gpu(self) -> bool:
@@ -54,6 +61,16 @@ def open_devices(task: int) -> frozenset[str]:
                 if device := _DEVICE.search(os.readlink(entry.path)):
                     found.add(device[1])
     return frozenset(found)
+
+
+def _executable(task: int) -> Executable | None:
+    link = f"/proc/{task}/exe"
+    try:
+        # An upgrade unlinks the file of a program that goes on running.
+        path = os.readlink(link).removesuffix(" (deleted)")
+        return Executable(os.path.basename(path), os.stat(link).st_uid)
+    except OSError:
+        return None
 
 
 def pid_namespace(pid: int) -> str | None:
@@ -106,4 +123,5 @@ def inspect(pid: int) -> Details | None:
         program=program,
         notebook=printable(environment.get("JPY_SESSION_NAME", "")[:512]) * (program.name == KERNEL),
         public=proc_is_public(),
+        executable=_executable(task),
     )

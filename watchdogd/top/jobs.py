@@ -24,6 +24,7 @@ class Row:
     gpus: str = ""
     age_s: int | None = None
     idle_s: int | None = None
+    protected: bool = False
 
     @property
     def identity(self) -> tuple[int, int, bool]:
@@ -98,7 +99,9 @@ def _job_row(job: JobStatus, status: Status) -> Row:
     ends = (job["seconds_to_exhaustion"], *(gpu["seconds_to_exhaustion"] for gpu in filling))
     left_s = min((seconds for seconds in ends if seconds is not None), default=None)
     who, times = (job["pid"], title_of(job), job["user"]), (job.get("age_s"), job.get("idle_s"))
-    return Row(job["pid"], False, *who, *sizes, left_s, len(job["members"]), gpus_of(job), *times)
+    on_gpu = [process for process in status["processes"] if process["job"] == job["pid"]]
+    protected = bool(on_gpu) and all(process["protected"] for process in on_gpu)
+    return Row(job["pid"], False, *who, *sizes, left_s, len(job["members"]), gpus_of(job), *times, protected)
 
 
 def _member_rows(job: JobStatus, processes: dict[int, ProcessStatus]) -> list[Row]:
@@ -107,5 +110,7 @@ def _member_rows(job: JobStatus, processes: dict[int, ProcessStatus]) -> list[Ro
         known = processes.get(member["pid"])  # only GPU processes have more than sizes
         sizes = member["gpu_bytes"], member["host_bytes"], known["growth_bytes_per_s"] if known else None
         user, gpus = (known["user"], gpus_of(known)) if known else ("", "")
-        rows.append(Row(job["pid"], True, member["pid"], title_of(known or member), user, *sizes, gpus=gpus))
+        title = title_of(known or member)
+        protected = bool(known and known["protected"])
+        rows.append(Row(job["pid"], True, member["pid"], title, user, *sizes, gpus=gpus, protected=protected))
     return rows

@@ -85,7 +85,7 @@ def frame(
     body += [[]] * (room - len(body))
     place = f"  {visible.start + 1}-{visible.stop}/{len(jobs.rows)}" if len(visible) < len(jobs.rows) else ""
     foot = [Span(notice, "bold")] if notice else [Span(KEYS + place)]
-    lines = [*head, _header(jobs.order, columns), *body, *tail, foot]
+    lines = [*head, _header(jobs, columns), *body, *tail, foot]
     return [_clip(line, width) for line in lines[-height:]]
 
 
@@ -190,16 +190,20 @@ def _cells(mark: str, cells: Sequence[str], columns: dict[str, int]) -> str:
     return mark + " ".join(cell.rjust(size) if size > 0 else _fit(cell, -size) for cell, size in shown)
 
 
-def _header(order: str, columns: dict[str, int]) -> Line:
-    titles = [f"[{name.upper()}]" if name == order else name.upper() for name in _COLUMNS]
-    return [Span(_cells(" ", titles, columns), "bold")]
+def _header(jobs: JobList, columns: dict[str, int]) -> Line:
+    titles = {name: f"[{name.upper()}]" if name == jobs.order else name.upper() for name in _COLUMNS}
+    if any(row.protected for row in jobs.rows):
+        titles["name"] += " *protected"
+    return [Span(_cells(" ", list(titles.values()), columns), "bold")]
 
 
 def _name(row: Row, opened: bool, width: int) -> str:
+    # The mark comes first, so that a narrow screen cannot cut it off and a job cannot forge it in its name.
+    mark = "*" if row.protected else " "
     if row.member:
-        return f"| {row.name}"
+        return f"|{mark}{row.name}"
     count = f" ({row.processes})" if row.processes > 1 else ""
-    return f"{'-' if opened else '+'} {_fit(row.name, max(1, width - 2 - len(count))).rstrip()}{count}"
+    return f"{'-' if opened else '+'}{mark}{_fit(row.name, max(1, width - 2 - len(count))).rstrip()}{count}"
 
 
 def _growth(row: Row) -> str:
