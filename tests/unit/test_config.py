@@ -80,7 +80,6 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ("[memroy]", "unknown key 'memroy'"),
         ('[warn]\nenabled = "no"', "warn.enabled: expected true or false"),
         ('[protect]\nnames = "redis"', "expected a list"),
-        ('[protect]\nusers = ["no-such-user"]', "there is no user 'no-such-user'"),
         ('[[limit]]\nsize = "1G"', "exactly one of"),
         ('[[limit]]\ncontainer = "vllm/vllm-openai:latest"\nsize = "1G"', "name or id"),
         ('[reap]\nworkers = ["("]', "not a regular expression"),
@@ -248,3 +247,52 @@ def test_a_hook_that_the_service_cannot_see_gets_a_message(tmp_path, capsys, pro
     (tmp_path / "config.toml").write_text(f"hook.command = ['{program}']")
     assert main(["config", "--check", f"--config={tmp_path}/config.toml"]) == 0
     assert ("of its own" in capsys.readouterr().err) == hidden
+
+
+def checked(tmp_path, capsys, text):
+    """Return what `config --check` says of a file that loads."""
+    (tmp_path / "config.toml").write_text(text)
+    assert main(["config", "--check", f"--config={tmp_path}/config.toml"]) == 0
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "first", "second", "shadowed"),
+    [
+        ("limit", 'user = "*"', 'user = "root"', True),
+        ("limit", 'user = "0"', 'user = "root"', True),
+        ("limit", 'unit = "batch-*"', 'unit = "batch-big"', True),
+        ("limit", 'unit = "batch-*"', 'unit = "batch-big-*"', True),
+        ("limit", 'unit = "user-*.slice"', 'unit = "user-1000.slice"', True),
+        ("limit", 'container = "*"', 'container = "lab-[ab]"', True),
+        ("limit", 'user = "root"', 'user = "*"', False),
+        ("limit", 'user = "*"', 'unit = "batch-*"', False),
+        ("limit", 'unit = "*"', 'unit = "ml.slice"', False),
+        ("limit", 'cgroup = "/*"', 'cgroup = "/ml.slice"', False),
+        ("limit", 'cgroup = "/ml.slice"', 'cgroup = "/ml.slice/a.service"', False),
+        ("limit", 'container = "lab-?"', 'container = "lab-*"', False),
+        ("priority", 'user = "*"', 'unit = "vllm"', True),
+        ("priority", 'cgroup = "/ml.slice"', 'cgroup = "/ml.slice/a.service"', True),
+        ("priority", 'unit = "vllm"', 'user = "*"', False),
+    ],
+)
+def test_a_rule_that_an_earlier_one_shadows_is_reported(tmp_path, capsys, key, first, second, shadowed):
+    value = {"limit": 'size = "8G"', "priority": 'level = "low"'}[key]
+    message = checked(tmp_path, capsys, f"[[{key}]]\n{first}\n{value}\n[[{key}]]\n{second}\n{value}")
+    assert bool(re.match(rf"{key}: rule 2 \(.*\) is shadowed by rule 1", message)) == shadowed
+    assert bool(message) == shadowed
+
+
+@pytest.mark.parametrize(
+    "rule",
+    ['protect.users = ["%s"]', 'limit = [{user = "%s", size = "1G"}]', 'priority = [{user = "%s", level = "low"}]'],
+)
+def test_a_rule_for_an_unknown_user_is_reported_and_the_file_still_loads(tmp_path, capsys, rule):
+    assert "there is no user 'no-such-user'" in checked(tmp_path, capsys, rule % "no-such-user")
+    assert checked(tmp_path, capsys, rule % "root") == ""
+
+
+def test_an_exemption_is_printed_as_it_was_written(tmp_path, capsys):
+    (path := tmp_path / "c.toml").write_text('limit = [{user = "root", size = "None"}]')
+    assert main(["config", "--json", f"--config={path}"]) == 0
+    assert json.loads(capsys.readouterr().out)["limit"] == [{"selector": "user 0", "size": "none"}]

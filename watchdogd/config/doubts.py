@@ -1,10 +1,12 @@
-"""Settings that load but are probably a slip: patterns that match nothing, open secrets, a hook that is missing."""
+"""Settings that load but are probably a slip: rules that match nothing, open secrets, a hook that is missing."""
 
 import os
 import re
 import shutil
 
 from watchdogd.config.settings import SETTINGS, Config
+from watchdogd.config.shadowing import shadowed_rules
+from watchdogd.config.unknown_users import unknown_users
 
 # What belongs to a list, a command line or a regular expression. A space after a colon is a process's title.
 _FOREIGN = re.compile(r"""[,;|^$(){}"']|(?<!:)\s|\.\*""")
@@ -20,6 +22,12 @@ def doubts(config: Config, for_service: bool = True) -> list[str]:
     # Another user may not see root's program. Nothing is quoted, since a hook's words may hold a token.
     if config.hook_command and not os.geteuid() and not shutil.which(config.hook_command[0]):
         found.append("hook.command: its program is missing or not executable. Give its full path, and `chmod +x` it.")
+    for key, user in unknown_users(config):
+        found.append(
+            f"{key}: there is no user {user!r}, so that rule is not in force. The daemon applies it once the account "
+            "is there. Correct the name, or remove the rule."
+        )
+    found += shadowed_rules(config)
     for name, setting in SETTINGS.items():
         entries = getattr(config, name)
         for entry in entries if setting.key.startswith(("protect.", "limit", "priority")) else ():
