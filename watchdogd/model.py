@@ -17,6 +17,7 @@ from watchdogd.programs import PYTHON
 from watchdogd.sensors.cgroups import Placement
 from watchdogd.sensors.details import Details
 from watchdogd.sensors.proc import Stat, Usage
+from watchdogd.sensors.subuids import Owner
 from watchdogd.sensors.ties import Ties
 from watchdogd.text import printable
 
@@ -93,6 +94,7 @@ class Process:
     ties: Ties | None = None  # read only for what may be an orphan
     placement: Placement | None = None
     usage: Usage | None = None
+    subuid_owner: Owner | None = None  # whose rootless container its uid belongs to
     gpu: GpuUse | None = None
     used_gpu: bool = False  # ever, or said by arming the shim that it would
     ending: bool = False  # the daemon has begun to end it

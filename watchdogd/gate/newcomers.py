@@ -38,6 +38,7 @@ class Newcomers:
             place = await reader.attempt(_READ_WITHIN_S, lambda: _place_of(client.pid, config.cgroup_memory_max))
         placement, maxes = place or (cgroups.Placement(), {})
         example = Process(_UNBORN, usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
+        example.subuid_owner = self._view.subuids.owner(example.uid)
         margin = limits.margin_if(example, growing=True)  # as any job is while it loads
         allowances = limits.awaiting(example, client.pid, maxes)
         return Terms(margin, allowances, self._view.thresholds.process_limit_bytes)

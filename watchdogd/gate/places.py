@@ -34,6 +34,7 @@ class Places:
         placement = await reader.attempt(_READ_WITHIN_S, lambda: cgroups.placement(event.pid))
         if stat and placement and proc.is_running(*stat.identity):
             example = Process(stat, usage=proc.Usage(uid=event.host_size), placement=placement)
+            example.subuid_owner = self._view.subuids.owner(example.uid)
             self._known[key] = (example, time.monotonic())
         else:
             self._terms.remove(key)  # it ended too soon, so let the next one ask

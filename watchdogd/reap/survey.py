@@ -16,6 +16,7 @@ from watchdogd.outputs.control import ask_status
 from watchdogd.policy.orphans import Orphan, Verdict, find_orphans, lineage
 from watchdogd.policy.roles import FORK, Roles
 from watchdogd.sensors import cgroups, details, jetson, nvml, platform, proc, ties
+from watchdogd.sensors.subuids import Subuids
 from watchdogd.sensors.table import ProcessTable
 
 _NVML_DEADLINE_S = 10.0
@@ -90,7 +91,11 @@ def take(config: Config) -> Survey:
                 survey.ghosts.setdefault(pid, {})[device.uuid] = size or 0
     _add_nvmap(config, survey)
     _add_ledger(config, survey)
+    subuids = Subuids(config.proc_root)
+    if config.protect_users:
+        subuids.refresh()
     for process in survey.processes.values():
+        process.subuid_owner = subuids.owner(process.uid)
         process.used_gpu = bool(process.gpu or (process.details and process.details.opened_a_gpu))
     parentage.restore(config.runtime_dir, survey.processes)
     return survey

@@ -13,7 +13,7 @@ from watchdogd.model import Footprint, GpuUse, Job, Process
 from watchdogd.policy.jobs import MAX_MEMBERS, guarded_command, job_root, subtree
 from watchdogd.policy.roles import Roles
 from watchdogd.sensors import proc
-from watchdogd.sensors.subuids import QuotaOwner
+from watchdogd.sensors.subuids import Subuids
 from watchdogd.sensors.table import ProcessTable
 from watchdogd.tracking.inspector import Inspector
 from watchdogd.tracking.members import Member, due
@@ -26,10 +26,11 @@ class Tracker:
     """Owns the processes and jobs. Only HostView calls `update`."""
 
     def __init__(
-        self, loop: Loop, ledger: Ledger | None, scope: Scope, quota_owner: QuotaOwner, wake: Callable[[], object]
+        self, loop: Loop, ledger: Ledger | None, scope: Scope, subuids: Subuids, wake: Callable[[], object]
     ) -> None:
         self._loop, self._ledger, self._scope, self.wake = loop, ledger, scope, wake
-        self.roles, self._quota_owner = Roles(), quota_owner
+        self.roles, self._quota_owner = Roles(), subuids.quota_owner
+        self._subuids = subuids
         self.table = ProcessTable()
         self.inspector = Inspector(loop, self._inspected)
         self.gpu_processes: dict[Process, int] = {}  # with a pidfd each
@@ -146,6 +147,7 @@ class Tracker:
         if not (usage := member.read()):
             return self._bury(process)
         process.usage = usage
+        process.subuid_owner = self._subuids.owner(usage.uid)
         changed = not before or usage[:3] != before[:3]
         if changed or (member.forked and before and usage.anonymous < before.anonymous):
             former = process.parent

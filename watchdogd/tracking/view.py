@@ -45,7 +45,7 @@ class HostView:
         self._loop, self._ledger = loop, ledger
         self.host, self.subuids = host, Subuids(config.proc_root)
         self.environment = Environment.of(config.proc_root, scope)
-        self.tracker = Tracker(loop, ledger, scope, self.subuids.quota_owner, wake)
+        self.tracker = Tracker(loop, ledger, scope, self.subuids, wake)
         self.devices = Devices(loop, ledger, self.tracker, alerts, config.memory_model, config.proc_root)
         self.breakdown = Breakdown(self.host, self.tracker)
         self.residency = Residency(loop, self.host, self.tracker)
