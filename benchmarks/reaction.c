@@ -85,7 +85,7 @@ int main(int count, char **words)
 {
     int status;
 
-    prctl(PR_SET_NAME, "timer"); /* the config protects this name, so that only the child is frozen */
+    prctl(PR_SET_NAME, "dash"); /* the config protects this name, and a shell's protection leaves out its child */
     marks = mmap(0, sizeof *marks, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pid_t child = fork();
 

@@ -12,7 +12,7 @@ from tests.vm.installed import installed_image
 from tests.vm.scene import AS_WORKER, GPU, GPU_ENV, OURS, Stage, wait_for
 
 # Both guards act at earlyoom's default, 10 % of RAM, where the guest is not yet slowed by reclaim.
-CONFIG = "memory.reserve = '20%'\nprotect.names = ['timer']"
+CONFIG = "memory.reserve = '20%'\nprotect.names = ['dash']"
 TARGET = 1 / 5
 
 

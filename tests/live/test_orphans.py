@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.live.rig import Rig, wait_for, why_no_probes
-from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, gone, lone_engine, node, vllm
+from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, gone, lone_engine, node, system_program, vllm
 from watchdogd.actions.scope import Scope
 from watchdogd.actions.signals import Signaller
 from watchdogd.units import GIB
@@ -159,7 +159,8 @@ class TestOneDaemon:
     def test_the_systems_own_holders_are_never_touched(self, rig):
         names = ("Xorg", "gnome-shell", "nvidia-persistenced", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server")
         # Even where everything else about them says "worker".
-        tree = orphan(rig, node("top", *(node(n, how="fork", comm=n, mib=8) for n in names), words="vllm serve"))
+        holders = [node(name, python=system_program(rig, name), title="VLLM::Worker", mib=8) for name in names]
+        tree = orphan(rig, node("top", *holders, words="vllm serve"))
         assert_untouched(rig, *tree.members[1:])
 
     def test_odd_processes_are_reaped_like_any_other(self, rig):
@@ -185,7 +186,7 @@ class TestOneDaemon:
         wait_for(lambda: "below it was detached on purpose" in rig.log)
         assert f"(PID {tree['child'].pid}) holds 64.0 MiB of GPU memory and may be an orphan" in rig.log
 
-    def test_protection_holds_and_is_not_inherited(self, rig):
+    def test_protection_holds_and_does_not_outlive_the_parent(self, rig):
         spared = orphan(rig, node("top", node("child", how="spawn", comm="precious", mib=64), mib=1))
         inherits = orphan(rig, node("top", node("child", how="spawn", mib=64), comm="precious", mib=1))
         gone(inherits.members)

@@ -14,7 +14,7 @@ from tests.boards import make_tegra, nvmap_table, put
 from tests.live.jobs import Guarded, exec_words
 from tests.live.mps_control import StandIn
 from tests.live.rig import DEADLINE_S, Rig, wait_for
-from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, lone_engine, node, vllm
+from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, lone_engine, node, system_program, vllm
 from watchdogd.actions import mps
 from watchdogd.config import Config
 from watchdogd.reap import causes, survey
@@ -115,7 +115,8 @@ def test_bare_it_ends_the_orphans_that_it_lists_and_nothing_else(rig):
     lost = [*(Tree(rig, STACKS[name]) for name in sorted(names)), TorchTree(rig, "torchrun")]
     stubborn, loader = Tree(rig, vllm(stubborn=True)), Tree(rig, node("top", node("worker", **LOADER), mib=32))
     unsure = Tree(rig, node("top", node("child", how="fork", mib=8)))
-    healthy = [Tree(rig, vllm(), shell='nohup "$@" >/dev/null &'), Tree(rig, node("x", comm="Xorg", mib=8))]
+    desktop = node("x", python=system_program(rig, "Xorg"), mib=8)
+    healthy = [Tree(rig, vllm(), shell='nohup "$@" >/dev/null &'), Tree(rig, desktop)]
     for tree in (*lost, stubborn, loader, unsure):
         tree.ready()["top"].kill()
     assert all(tree.whole for tree in healthy)

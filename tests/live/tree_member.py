@@ -20,7 +20,7 @@ libc = ctypes.CDLL(None)
 def command(spec, folder):
     path = Path(folder, f"{spec['name']}.json")
     path.write_text(json.dumps(spec))
-    return [sys.executable, __file__, str(path), *spec.get("words", "").split()]
+    return [spec.get("python", sys.executable), __file__, str(path), *spec.get("words", "").split()]
 
 
 def channel(kind):

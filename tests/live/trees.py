@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 
@@ -24,6 +25,16 @@ for name in "LAUNCHER TORCHRUN WORKER_TITLE STACK_TITLE MULTIPROCESSING KERNEL R
 
 def node(name, *children, **traits):
     return {"name": name, "children": list(children), **traits}
+
+
+def system_program(rig, name):
+    """Copy the interpreter to a file of that name, for a node's `python`. It finds this environment's packages."""
+    home = rig.folder / "programs"
+    if not home.exists():
+        (home / "bin").mkdir(parents=True)
+        (home / "lib").symlink_to(os.path.join(sys.prefix, "lib"))
+        (home / "pyvenv.cfg").write_text(f"home = {os.path.dirname(os.path.realpath(sys.executable))}\n")
+    return str(shutil.copy(sys.executable, home / "bin" / name))
 
 
 def vllm(how="exec", **worker):

@@ -8,7 +8,7 @@ from watchdogd.cli.options import add_json, pid
 from watchdogd.cli.render import place_of, print_json, print_table
 from watchdogd.config import Config
 from watchdogd.policy.orphans import Orphan, Verdict
-from watchdogd.policy.roles import SYSTEM_NAMES
+from watchdogd.policy.roles import is_system_program
 from watchdogd.policy.selectors import is_protected
 from watchdogd.reap import survey
 from watchdogd.sensors import proc
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
         print(f"{NAME}: NVML is unavailable ({problem}), so sizes may be missing.", file=sys.stderr)
     listed: dict[str, list[dict[str, Any]]] = {verdict.value: [] for verdict in Verdict}
     for orphan in found.orphans:
-        if scope.contains(orphan.root.pid) and not SYSTEM_NAMES.fullmatch(orphan.root.stat.comm):
+        if scope.contains(orphan.root.pid) and not is_system_program(orphan.root):
             listed[orphan.verdict.value].append(_entry(orphan, found, config))
     for entries in listed.values():
         entries.sort(key=lambda entry: (-entry["gpu_bytes"], entry["pid"]))

@@ -121,7 +121,7 @@ class Config:
         "protect.names",
         v.several(v.selector("name")),
         [],
-        "Never stop or reap programs with these names (globs).",
+        "Never stop or reap programs with these names (globs), or their workers.",
     )
     protect_users: tuple[Selector, ...] = _setting(
         "protect.users", v.several(v.selector("user")), [], "Never stop or reap these users' processes."
@@ -209,7 +209,7 @@ class Config:
         "limit",
         v.several(v.limit),
         [],
-        "A GPU memory limit for each unit, container, cgroup or user that matches.",
+        "A GPU memory limit for each unit, container, cgroup or user that matches. A size of none exempts it.",
     )
     priorities: tuple[Priority, ...] = _setting(
         "priority", v.several(v.priority), [], "A job's priority at the gate: low, normal or high."

@@ -1,15 +1,12 @@
 """Grouping processes into jobs."""
 
 import itertools
-import re
 
 from watchdogd.model import Process
-from watchdogd.policy.roles import KEEPER, Roles, invocation, is_shell
+from watchdogd.policy.roles import KEEPER, Roles, is_shared_runtime, is_shell
 
 MAX_MEMBERS = 2048
 _MOST_NESTED = 8
-# Each of their workers may serve another user or driver.
-_SHARED_RUNTIME = re.compile(r"(^|[ /])(raylet|dask([- ]cuda)?[- ]worker|-m distributed\.cli\.dask_worker)( |$)")
 
 
 def job_root(process: Process, roles: Roles) -> Process:
@@ -18,11 +15,11 @@ def job_root(process: Process, roles: Roles) -> Process:
     For a process that is known only for growing, so is any shell in its process group: a build has one per compiler.
     Such a job never reaches past its session, to the runner that started it.
     """
-    if roles.hosts_jobs(process) or _SHARED_RUNTIME.search(invocation(process)):
+    if roles.hosts_jobs(process) or is_shared_runtime(process):
         return process
     chain = [process]
     for ancestor in process.ancestors():
-        if not ancestor.alive or roles.hosts_jobs(ancestor) or _SHARED_RUNTIME.search(invocation(ancestor)):
+        if not ancestor.alive or roles.hosts_jobs(ancestor) or is_shared_runtime(ancestor):
             break
         chain.append(ancestor)
     top = max(index for index, member in enumerate(chain) if not index or member.gpu or roles.is_launcher(member))
