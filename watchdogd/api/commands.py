@@ -14,11 +14,11 @@ Handlers = Mapping[str, Callable[[Request, Client], object]]
 
 
 def dispatch(handlers: Handlers, request: Request, client: Client) -> None:
-    if client.uid == CONTAINED_ROOT and request.command in ("limit", "ending"):
-        client = dataclasses.replace(client, uid=0)  # these concern only the job of the process that asks
+    if client.uid == CONTAINED_ROOT and request.command == "ending":
+        client = dataclasses.replace(client, uid=0)  # this concerns only the job of the process that asks
     if not handlers:
         client.refuse("the daemon is still starting. Try again in a moment.")
-    elif client.uid == CONTAINED_ROOT and request.command != "status":
+    elif client.uid == CONTAINED_ROOT and request.command not in ("status", "limit"):
         client.refuse("root in a container may only read the status and limit its own job. Run this on the host.")
     elif handler := handlers.get(request.command):
         handler(request, client)
