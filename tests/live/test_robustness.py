@@ -110,7 +110,7 @@ def test_a_user_sees_anothers_sizes_and_nothing_more(rig):
 def test_a_bad_config_is_not_quoted_to_users_and_a_hook_to_nobody(rig):
     rig.start()
     bob = user(rig, BOB)
-    reload(rig, 'protect.users = ["hunter2"]')
+    reload(rig, 'protect.users = "hunter2"')
     assert "hunter2" in wait_for(lambda: rig.status()["missing"].get("config"))
     assert "hunter2" not in wait_for(lambda: bob.run("request('status')")["missing"].get("config"))
     reload(rig, 'hook.command = "curl https://example.org/hunter3"')

@@ -23,7 +23,7 @@ from watchdogd.config.doubts import doubts
 from watchdogd.daemon import housekeeping, startup
 from watchdogd.daemon.handover import Handover
 from watchdogd.daemon.passes import Bell, Passes
-from watchdogd.daemon.reload import Reloader
+from watchdogd.daemon.reload import LOOK_UP_USERS_EVERY_S, Reloader
 from watchdogd.ebpf.ledger import Ledger
 from watchdogd.ebpf.libraries import Libraries
 from watchdogd.ebpf.library import Library
@@ -203,6 +203,7 @@ class Daemon:
         }
         log.info(f"Ready. {startup.describe(self._mode.config, self._view.thresholds, self._ledger)}")
         self._exporter.configure()
+        loop.every(LOOK_UP_USERS_EVERY_S, lambda: loop.spawn(self._reloader.look_up_users()))
         if gate:
             loop.every(housekeeping.EVERY_S, gate.second_look.pools.calibrate)
         gc.freeze()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from watchdogd.config import Config
 from watchdogd.config.settings import SETTINGS
+from watchdogd.config.unknown_users import look_up_again, unknown_users
 from watchdogd.errors import WatchdogError
 from watchdogd.loop import Loop
 from watchdogd.mode import Mode
@@ -25,6 +26,7 @@ READ_AT_START = (
     "recorder",
     "recorder_max_size",
 )
+LOOK_UP_USERS_EVERY_S = 10.0
 log = logging.getLogger(__name__)
 
 
@@ -34,6 +36,23 @@ class Reloader:
     ) -> None:
         self._mode, self._alerts, self._load, self._apply = mode, alerts, load, apply
         self._reader = Workers(loop, "config", backlog=1)
+        self._looking_up = False
+
+    async def look_up_users(self) -> None:
+        """Put in force the rules whose users could not be found before, and can be now."""
+        old = self._mode.config
+        if self._looking_up or not unknown_users(old):
+            return
+        self._looking_up = True
+        try:
+            new = await self._reader.run(lambda: look_up_again(old))
+        except Busy:
+            return  # a reload is waiting, and looks them up too
+        finally:
+            self._looking_up = False
+        if new != old and self._mode.config is old:
+            log.info("A user that the config names has been found.")
+            self._apply(new)
 
     async def reload(self) -> None:
         alerts = self._alerts
