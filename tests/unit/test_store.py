@@ -66,3 +66,57 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys, command):
     assert main([command, f"--state-dir={tmp_path}"]) == 0
     out = capsys.readouterr().out
     assert "\\x1b[2J[bold]\\u202e\\rx" in out and out.replace("\n", "").isprintable()
+
+
+def refusal_of(store, program, uid=0):
+    return add(store, uid=uid, process={"title": program})
+
+
+@pytest.mark.parametrize(("max_count", "size"), [(6, 0), (1000, 10000)])
+@pytest.mark.parametrize("alike", [True, False])
+def test_a_post_mortem_and_a_stop_outlive_any_number_of_refusals(tmp_path, max_count, size, alike):
+    store = Store(tmp_path, max_count, 90000)
+    grave = {add(store, kind=kind, size=size).id for kind in ("postmortem", "postmortem", "stopped")}
+    for number in range(20):
+        latest = add(store, size=size, process={"title": "serve.py" if alike else f"{number}.py"})
+    kept = set(incidents.stored_ids(tmp_path))
+    assert grave | {latest.id} <= kept
+    assert len(kept) <= 8
+
+
+def test_repeats_give_way_before_anything_that_happened_once(tmp_path):
+    store = Store(tmp_path, 5, 1 << 20)
+    once = [refusal_of(store, f"{number}.py", uid=1).id for number in range(4)]
+    for _ in range(10):
+        latest = refusal_of(store, "loop.py")
+    assert incidents.stored_ids(tmp_path) == [latest.id, *reversed(once)]
+
+
+def test_with_no_repeats_the_oldest_goes_and_below_the_cap_nothing_does(tmp_path):
+    store = Store(tmp_path, 4, 1 << 20)
+    for _ in range(4):
+        refusal_of(store, "loop.py")
+    assert incidents.stored_ids(tmp_path) == list("4321")
+    for number in range(5):
+        refusal_of(store, f"{number}.py")
+    assert incidents.stored_ids(tmp_path) == list("9876")
+
+
+def test_a_loop_of_stops_leaves_the_post_mortem_and_room_for_refusals(tmp_path):
+    store = Store(tmp_path, 6, 1 << 20)
+    add(store, kind="postmortem")
+    for number in range(10):
+        add(store, kind="stopped", process={"title": f"{number}.py"})
+    for number in range(10):
+        refusal_of(store, f"{number}.py")
+    kinds = [incident.kind for incident in incidents.readable(tmp_path)]
+    assert kinds == ["refused"] * 3 + ["stopped"] * 2 + ["postmortem"]
+
+
+@pytest.mark.parametrize(("count", "hint"), [(2, "No unclean end"), (3, "there may have been one")])
+def test_postmortem_says_that_there_was_none_only_if_nothing_is_lost(tmp_path, capsys, count, hint):
+    store = Store(tmp_path, 2, 1 << 20)
+    for _ in range(count):
+        add(store)
+    assert main(["postmortem", f"--state-dir={tmp_path}"]) == 1
+    assert hint in capsys.readouterr().err

@@ -17,12 +17,22 @@ from watchdogd.evidence.incidents import RECORD, Incident
 from watchdogd.sensors.subuids import QuotaOwner
 
 _STAGING = ".new-"
+_GRAVE_KINDS = ("postmortem", "stopped")
 
 
 class _Stored(NamedTuple):
     uid: int
     size: int
-    routine: bool
+    kind: str
+    likeness: int  # the same for incidents that repeat each other
+
+
+def _likeness(incident: Incident) -> int:
+    """Hash what happened, to whose program and at which line. Each post-mortem is of another boot."""
+    if incident.kind == "postmortem":
+        return hash(incident.id)
+    program = incident.process.get("title") or incident.process.get("name")
+    return hash((incident.kind, incident.dry_run, incident.uid, program, str(incident.line)))
 
 
 def _let_read(target: int | Path, uid: int, owner_mode: int) -> None:
@@ -120,19 +130,43 @@ class Store:
 
     def _index(self, incident: Incident) -> None:
         size = sum(entry.stat().st_size for entry in (self.folder / incident.id).iterdir())
-        self._stored[incident.id] = _Stored(incident.uid, size, incident.kind == "snapshot")
+        self._stored[incident.id] = _Stored(incident.uid, size, incident.kind, _likeness(incident))
 
     def _prune(self, keep: str) -> None:
-        """From the user who has most, so that nobody can push out another's. Plain snapshots go first."""
         while len(self._stored) > 1:
-            too_large = sum(entry.size for entry in self._stored.values()) > self.max_bytes
-            if not too_large and len(self._stored) <= self.max_count:
+            if sum(entry.size for entry in self._stored.values()) > self.max_bytes:
+                costs = {name: entry.size for name, entry in self._stored.items()}
+            elif len(self._stored) > self.max_count:
+                costs = dict.fromkeys(self._stored, 1)
+            else:
                 return
-            users = {name: self._quota_owner(entry.uid) for name, entry in self._stored.items()}
-            shares: Counter[int] = Counter()
-            for name, entry in self._stored.items():
-                shares[users[name]] += entry.size if too_large else 1
-            others = users.keys() - {keep}
-            name = min(others, key=lambda name: (-shares[users[name]], not self._stored[name].routine, int(name)))
+            name = self._least_missed(self._contenders(costs, keep), costs, keep)
             del self._stored[name]
             shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def _contenders(self, costs: Mapping[str, int], keep: str) -> set[str]:
+        """Return the stops and post-mortems, or all the other incidents: whichever take more of the store.
+
+        So half of it is safe from any flood of refusals, and the other half from years of stops.
+        """
+        grave = {name for name, entry in self._stored.items() if entry.kind in _GRAVE_KINDS}
+        others = self._stored.keys() - grave
+        groups = [group for group in (others, grave) if group - {keep}]
+        return max(groups, key=lambda group: sum(costs[name] for name in group))
+
+    def _least_missed(self, names: set[str], costs: Mapping[str, int], keep: str) -> str:
+        """Choose a repeat if there is one, and from the user who has most, so that nobody can push out another's."""
+        shares: Counter[int] = Counter()
+        latest: dict[int, str] = {}
+        for name in sorted(names, key=int):
+            entry = self._stored[name]
+            shares[self._quota_owner(entry.uid)] += costs[name]
+            latest[entry.likeness] = name
+
+        def worth(name: str) -> tuple[bool, bool, int, bool, int]:
+            entry = self._stored[name]
+            is_latest_of_its_like = latest[entry.likeness] == name
+            share = shares[self._quota_owner(entry.uid)]
+            return is_latest_of_its_like, entry.kind == "postmortem", -share, entry.kind != "snapshot", int(name)
+
+        return min(names - {keep}, key=worth)
