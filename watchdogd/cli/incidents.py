@@ -14,11 +14,17 @@ from watchdogd.cli.render import clock, print_json, print_table, title_of
 from watchdogd.config import Config
 from watchdogd.evidence import incidents
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.stored import LATEST_TIME
 from watchdogd.sensors.users import user_name
 from watchdogd.units import parse_duration
 
 
 def moment(text: str) -> float:
+    """Read an age or a date as a Unix time. One beyond any record, such as 999999d, is taken as the furthest."""
+    return min(max(0.0, _unbounded_moment(text)), LATEST_TIME)
+
+
+def _unbounded_moment(text: str) -> float:
     if not text.strip().isdecimal():  # a year or a Unix time would pass for an age in seconds
         with contextlib.suppress(ValueError):
             return time.time() - parse_duration(text.strip().removeprefix("-").removesuffix("ago"))

@@ -16,6 +16,7 @@ from watchdogd.evidence.postmortem import KERNEL_LOG, last_minutes
 from watchdogd.evidence.samples import Call, Sample
 from watchdogd.evidence.shim_dump import STACKS
 from watchdogd.sensors.users import user_name
+from watchdogd.summary import period
 from watchdogd.text import printable
 from watchdogd.units import format_duration, format_size
 
@@ -33,19 +34,20 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     series, details = last_minutes(folder), incident.details
     if arguments.json:
         return print_json(as_json(config.state_dir, incident) | {"samples": list(map(history.as_json, series))})
-    print(f"Post-mortem {incident.id}, verdict: {details['verdict']}\n\n{printable(incident.story())}\n")
+    verdict = printable(details.get("verdict", "unknown"))
+    print(f"Post-mortem {incident.id}, verdict: {verdict}\n\n{printable(incident.story())}\n")
     if series:
         history.print_series(_highlights(series))
         print()
         _print_calls(series)
-    if growers := details["growers"]:
+    if growers := details.get("growers"):
         sizes = ("grown_bytes", "host_bytes", "gpu_bytes")
         rows = (
             (j["pid"], title_of(j), user_name(j["uid"]), *(format_size(j[size]) for size in sizes)) for j in growers
         )
         print_table((">JOB", "NAME", "USER", ">GREW BY", ">TO", ">GPU"), rows)
         print()
-    print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(incident.host["breakdown"]))
+    print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(incident.host.get("breakdown", {})))
     _print_texts(folder, incident)
     print(f"\nEvidence: {folder}")
     return None
@@ -58,8 +60,14 @@ def _find(state_dir: Path, wanted: str | None) -> Incident:
         return incident
     if latest := next((incident for incident in readable(state_dir) if incident.kind == "postmortem"), None):
         return latest
-    hint = incidents.withheld(state_dir) or "No unclean end has been recorded there."
-    raise WatchdogError(f"no post-mortem in {state_dir}", hint)
+    raise WatchdogError(f"no post-mortem in {state_dir}", incidents.withheld(state_dir) or _why_none(state_dir))
+
+
+def _why_none(state_dir: Path) -> str:
+    stored = period.read(state_dir, since=0)
+    if stored.unreadable or stored.pruned_at_most:
+        return "Some incidents are damaged or no longer kept, so there may have been one."
+    return "No unclean end has been recorded there."
 
 
 def _highlights(series: Sequence[Sample]) -> list[Sample]:
@@ -89,7 +97,8 @@ def _print_texts(folder: Path, incident: Incident) -> None:
     texts, details = text_artefacts(folder, incident), incident.details
     reasons = {artefact.name: printable(artefact.reason) for artefact in incident.artefacts}
     if STACKS in texts:
-        origin = f"PID {details['stack_pid']} at {clock(details['stack_time'])}, incident {details['stack_incident']}"
+        when = clock(details["stack_time"]) if "stack_time" in details else "an unknown time"
+        origin = printable(f"PID {details.get('stack_pid')} at {when}, incident {details.get('stack_incident')}")
         print(f"\nThe last stack ({origin}):\n{texts[STACKS].rstrip()}")
     else:
         print(f"\nNo stack: {reasons.get(STACKS) or 'its file is gone'}.")
@@ -97,5 +106,5 @@ def _print_texts(folder: Path, incident: Incident) -> None:
         print(f"\nThe kernel's log:\n{texts[KERNEL_LOG].rstrip()}")
     else:
         print(f"\nNo kernel log: {reasons.get(KERNEL_LOG) or 'its file is gone'}.")
-    if count := details["kernel_lines"].get("no_memory"):
+    if count := details.get("kernel_lines", {}).get("no_memory"):
         print(f"NV_ERR_NO_MEMORY lines: {count}. Healthy start-ups log them too, so they have no part in the verdict.")

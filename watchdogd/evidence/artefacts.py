@@ -1,5 +1,6 @@
 """Reading an incident's artefacts back. Their content is the worker's, and so untrusted."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -47,10 +48,21 @@ def with_cells(summary: bytes, sites: Sequence[Line]) -> bytes:
 
 
 def call_sites(folder: Path) -> list[Line]:
-    path = folder / "summary.json"
-    return parse_sites(path.read_bytes()) if path.exists() else []
+    return parse_sites(read_artefact(folder / "summary.json") or b"")
 
 
 def text_artefacts(folder: Path, incident: Incident) -> dict[str, str]:
-    paths = (folder / Path(artefact.name).name for artefact in incident.artefacts if artefact.name.endswith(".txt"))
-    return {path.name: printable(decode(path.read_bytes()), keep="\n\t") for path in paths if path.exists()}
+    texts = {}
+    for artefact in incident.artefacts:
+        name = Path(artefact.name).name
+        if name.endswith(".txt") and (content := read_artefact(folder / name)) is not None:
+            texts[name] = printable(decode(content), keep="\n\t")
+    return texts
+
+
+def read_artefact(path: Path) -> bytes | None:
+    """Read a plain file. One that is missing or unreadable must not hide the rest of its incident."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            return path.read_bytes()
+    return None

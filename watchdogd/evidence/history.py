@@ -86,7 +86,11 @@ def read_end(state_dir: Path, boot: Boot, span_s: float) -> Iterator[Sample]:
 
 def with_notebooks(series: Iterable[Sample], processes: Iterable[Mapping[str, Any]]) -> Iterator[Sample]:
     """The history is public, and notebooks are not. So they come from what the reader may see: `status`'s entries."""
-    titles = {(p[key], p["public_title"]): p["title"] for p in processes if p.get("notebook") for key in ("pid", "job")}
+    titles = {}
+    for process in processes:
+        if process.get("notebook") and "title" in process:
+            for key in ("pid", "job"):
+                titles[process.get(key), process.get("public_title")] = process["title"]
     for sample in series:
         rows: list[JobSample | ProcessSample] = [*sample.jobs, *sample.processes]
         for row in rows:
@@ -103,12 +107,15 @@ def _merged(rings: Iterable[Iterator[Sample]]) -> Iterator[Sample]:
 
 
 def _content(state_dir: Path, segment: Segment, tail_bytes: int | None = None) -> bytes:
-    if segment.version != FORMAT_VERSION:
+    path = history_dir(state_dir) / segment.name
+    if segment.version != FORMAT_VERSION or not os.path.isfile(path):
         return b""
     try:
-        with open(history_dir(state_dir) / segment.name, "rb") as file:
+        with open(path, "rb") as file:
             if tail_bytes:
                 file.seek(max(0, os.fstat(file.fileno()).st_size - tail_bytes))
             return file.read()
-    except FileNotFoundError:  # dropped just now, as the oldest
+    except PermissionError:
+        raise
+    except OSError:  # dropped just now as the oldest, or damaged
         return b""

@@ -1,16 +1,19 @@
 """What a leak watch found. docs/leaks.md gives the format."""
 
+import logging
 from pathlib import Path
 
 import msgspec
 
-from watchdogd.errors import WatchdogError
 from watchdogd.evidence.incidents import Line
+from watchdogd.evidence.stored import read_json
 from watchdogd.units import format_duration, format_size
 
 LEAKS = "leaks.json"
 FORMAT_VERSION = 1
 SHORTEST_S, LONGEST_S = 1, 120
+_MOST_FRAMES = 256  # twice what the probes record of a stack
+log = logging.getLogger(__name__)
 
 
 class Stack(msgspec.Struct):
@@ -54,13 +57,28 @@ class Watch(msgspec.Struct, kw_only=True):
 
 
 def read(folder: Path) -> Watch | None:
-    """The watch that is stored with an incident, if any."""
+    """Read the watch that is stored with an incident, if any. A damaged one is reported and left out."""
     if not (path := folder / LEAKS).exists():
         return None
     try:
-        watch = msgspec.json.decode(path.read_bytes(), type=Watch)
-    except ValueError as error:
-        raise WatchdogError(f"{path} is damaged: {error}") from None
-    if watch.version != FORMAT_VERSION:
-        raise WatchdogError(f"{path} has version {watch.version}", "Read it with a newer release.")
+        record = read_json(path)
+        if record.get("version") != FORMAT_VERSION:
+            log.warning(f"Skipped: {path} has version {record.get('version')!r}. Read it with a newer release.")
+            return None
+        watch = msgspec.convert(record, Watch)
+        _check_stacks(watch)
+    except (OSError, ValueError) as error:
+        log.warning(f"Skipped: {path} is damaged: {error}")
+        return None
     return watch
+
+
+def _check_stacks(watch: Watch) -> None:
+    for site in watch.sites:
+        if not site.stacks:
+            raise ValueError("a site has no stack")
+        for stack in site.stacks:
+            if stack.bytes <= 0 or not 0 <= stack.own < len(stack.frames) <= _MOST_FRAMES:
+                raise ValueError("a stack's size or length is out of range")
+            if not all(0 <= number < len(watch.frames) for number in stack.frames):
+                raise ValueError("a stack names a frame that is not there")

@@ -1,6 +1,5 @@
 """Writing up a boot that ended uncleanly. It blocks, so it runs on a worker thread."""
 
-import contextlib
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from watchdogd.evidence import history, incidents, samples
+from watchdogd.evidence.artefacts import read_artefact
 from watchdogd.evidence.history import Boot
 from watchdogd.evidence.incidents import Artefact, Incident
 from watchdogd.evidence.samples import Sample
@@ -31,8 +31,7 @@ class Draft(NamedTuple):
 
 def last_minutes(folder: Path) -> list[Sample]:
     """A post-mortem's own copy, which outlasts the recorder's."""
-    path = folder / LAST_MINUTES
-    return list(samples.decode(path.read_bytes())) if path.exists() else []
+    return list(samples.decode(read_artefact(folder / LAST_MINUTES) or b""))
 
 
 def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | None:
@@ -138,6 +137,7 @@ def _last_stack(state_dir: Path, last: Sample, verdict: Diagnosis) -> tuple[Inci
     for incident in incidents.readable(state_dir):
         ours = not job or incident.process.get("job") == job.pid
         if ours and incident.kind != "postmortem" and since <= incident.time <= last.time + 60:
-            with contextlib.suppress(OSError):
-                return incident, (incidents.incidents_dir(state_dir) / incident.id / STACKS).read_bytes()
+            stacks = read_artefact(incidents.incidents_dir(state_dir) / incident.id / STACKS)
+            if stacks is not None:
+                return incident, stacks
     return None

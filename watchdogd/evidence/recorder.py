@@ -76,6 +76,8 @@ class _Ring:
     def _prune(self, older: Sequence[Segment]) -> None:
         used = self._segment_bytes
         for path in (self._folder / segment.name for segment in reversed(older)):
+            if not os.path.isfile(path):
+                continue  # it is no file of ours, and must not keep the recorder from writing
             used += -(-max(1, path.stat().st_size) // _BLOCK) * _BLOCK
             if used > self.max_bytes:
                 path.unlink()

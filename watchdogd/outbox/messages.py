@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from watchdogd import NAME
+from watchdogd.evidence.stored import Time
 from watchdogd.outputs.kinds import KINDS, SEVERITIES
 from watchdogd.text import printable
 
@@ -36,7 +37,7 @@ _ADVICE = {
 class Alert(msgspec.Struct, frozen=True):
     kind: str
     priority: int  # syslog's, so the lowest is the most severe
-    time: float
+    time: Time
     headline: str
     story: str
     advice: str = ""

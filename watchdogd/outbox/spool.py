@@ -10,6 +10,7 @@ import msgspec
 
 from watchdogd.config.values import Url
 from watchdogd.evidence.store import sync_folder
+from watchdogd.evidence.stored import read_json
 from watchdogd.outbox.messages import Alert
 
 MAX_WAITING = 100
@@ -57,7 +58,7 @@ def path_of(state_dir: Path) -> Path:
 
 def read(state_dir: Path) -> Spool:
     try:
-        return msgspec.json.decode(path_of(state_dir).read_bytes(), type=Spool)
+        return msgspec.convert(read_json(path_of(state_dir)), Spool)
     except FileNotFoundError:
         return Spool()
 

@@ -23,6 +23,8 @@ def advise(alike: Sequence[Incident]) -> Advice | None:
     latest = alike[0]
     # A stop may be for a call that could not be refused, for touched memory, or for growth.
     alike = [each for each in alike if bool(_asked_bytes(each)) == bool(_asked_bytes(latest))]
+    if latest.kind in ("refused", "stopped") and not all(map(_has_figures, alike)):
+        return None
     if latest.kind in ("refused", "stopped") and latest.details.get("limit"):
         return _for_limit(alike)
     if latest.kind in ("refused", "stopped") and _asked_bytes(latest):
@@ -34,6 +36,13 @@ def advise(alike: Sequence[Incident]) -> Advice | None:
         setting, how = _protection(latest)
         return Advice(setting, f"If it is meant to outlive its launcher, {how}.")
     return None
+
+
+def _has_figures(incident: Incident) -> bool:
+    """Tell whether it has what advice is worked out from. A damaged record may not."""
+    if incident.details.get("limit") and incident.details.get("limit_bytes") is None:
+        return False
+    return "total_bytes" in incident.host and "reserve_bytes" in incident.host
 
 
 def _asked_bytes(incident: Incident) -> int:
@@ -56,7 +65,7 @@ def _for_limit(alike: Sequence[Incident]) -> Advice:
     else:
         setting, what = "limit", limit_of(name)
     if "touched_bytes" in latest.details:
-        touched = format_size(max(each.details["touched_bytes"] for each in alike))
+        touched = format_size(max(each.details.get("touched_bytes", 0) for each in alike))
         return Advice(setting, f"Raise {what} from {format_size(limit)}: it touched {touched} of managed memory.")
     wanted = max(each.details["limit_bytes"] + _short_bytes(each) for each in alike)
     if latest.host.get("memory_model") == "unified" and wanted > _most_bytes(latest):

@@ -22,7 +22,7 @@ def read(state_dir: Path, since: float) -> Period:
         try:
             incident = incidents.read(state_dir, name)
         except (OSError, WatchdogError):
-            with contextlib.suppress(FileNotFoundError):  # pruned just now
+            with contextlib.suppress(OSError):  # pruned just now
                 began[int(name)] = (incidents.incidents_dir(state_dir) / name).stat().st_mtime
                 unreadable += began[int(name)] >= since
         else:
