@@ -8,6 +8,8 @@ from typing import Any, Literal
 import msgspec
 
 from watchdogd.errors import WatchdogError
+from watchdogd.evidence.incident_fields import check_fields
+from watchdogd.evidence.stored import read_json
 from watchdogd.place_title import place_title
 from watchdogd.units import format_size
 
@@ -107,9 +109,11 @@ def stored_ids(state_dir: Path) -> list[str]:
 def read(state_dir: Path, incident_id: str) -> Incident:
     path = incidents_dir(state_dir) / incident_id / RECORD
     try:
-        record = msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        record = read_json(path)
         if record.get("version") != FORMAT_VERSION:
             raise WatchdogError(f"{path} has version {record.get('version')!r}", "Read it with a newer release.")
+        check_fields(record)
+        record["id"] = incident_id  # paths are built from it, so only the folder's name is trusted
         return msgspec.convert(record, Incident)
     except ValueError as error:
         raise WatchdogError(f"{path} is damaged: {error}") from None
@@ -131,7 +135,7 @@ def withheld(state_dir: Path) -> str:
     count = 0
     for name in stored_ids(state_dir):
         try:
-            (incidents_dir(state_dir) / name / RECORD).open("rb").close()
+            os.close(os.open(incidents_dir(state_dir) / name / RECORD, os.O_RDONLY | os.O_NONBLOCK))
         except OSError as error:
             count += isinstance(error, PermissionError)
     return f"Run as root to see {count} incident{'s' * (count > 1)} that this user may not read." * bool(count)

@@ -61,7 +61,7 @@ def restore(runtime_dir: Path, processes: Mapping[int, Process]) -> None:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 return
             record = msgspec.json.decode(file.read(), type=_Record)
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return
     for loss in record.losses if record.namespace == pid_namespace(os.getpid()) else ():
         if (process := processes.get(loss.pid)) and process.stat.start == loss.start:

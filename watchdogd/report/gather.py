@@ -50,7 +50,8 @@ def moment_of(incident: Incident) -> float:
 def pids_of(incident: Incident) -> set[int]:
     """Its process and that one's job. With neither, as in a shortage, the jobs that it suspects."""
     own = filter(None, (incident.pid, incident.process.get("job")))
-    return set(own) or {candidate["job"] for candidate in incident.details.get("candidates", [])[:3]}
+    suspects = incident.details.get("candidates", [])[:3]
+    return set(own) or {suspect["job"] for suspect in suspects if "job" in suspect}
 
 
 def gather(
