@@ -22,6 +22,8 @@ class _Served:
 class _Post(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body, status = self.rfile.read(int(self.headers["Content-Length"])), self.server.status
+        if self.server.barred and self.server.barred in body:
+            status = 400
         if status == 200:
             self.server.got.append(json.loads(body))
         self.send_response(status)
@@ -34,6 +36,7 @@ class _Post(http.server.BaseHTTPRequestHandler):
 
 class Webhook(_Served, http.server.ThreadingHTTPServer):
     status, answer = 200, b"ok"
+    barred = b""  # a request that holds this is rejected
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Post)

@@ -5,6 +5,7 @@ import json
 import re
 import stat
 
+import apprise
 import msgspec
 import pytest
 import requests
@@ -161,3 +162,37 @@ def test_a_stop_that_waits_behind_a_post_mortem_does_not_undo_the_back_off():
     assert [failed.is_due(now, queue, 60) for now in (1, 5)] == [False, True]
     queue.remove([reset], 0)
     assert failed.after(5, Outcome(), reset.priority, stop.priority).is_due(5, queue, 60)
+
+
+@pytest.fixture
+def inbox(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Webhook() as inbox:
+        yield inbox
+
+
+@pytest.mark.parametrize(("most", "whole"), [(160, False), (5000, True)])
+def test_a_message_is_cut_to_what_its_service_takes(inbox, monkeypatch, most, whole):
+    monkeypatch.setattr(type(apprise.Apprise.instantiate(inbox.url)), "body_maxlen", most)
+    message = fold([alert("refused", story="It grew. " * 50)])
+    assert sender.send(inbox.url, message) == Outcome()
+    (payload,) = inbox.got
+    assert payload["message"].startswith("It grew.")
+    assert len(payload["message"]) <= most
+    assert (payload["message"] == message.body) == whole
+
+
+@pytest.mark.parametrize(("barred", "has_title"), [(b"It grew", True), (b"train.py", False)])
+def test_a_text_that_is_rejected_for_good_leaves_the_queue_as_a_plainer_one(inbox, barred, has_title):
+    inbox.barred = barred
+    assert sender.send(inbox.url, fold([alert("postmortem")])) == Outcome()
+    (payload,) = inbox.got
+    assert "rejected an alert's text" in payload["message"]
+    assert ("train.py" in payload["title"]) == has_title
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 429, 503])
+def test_an_alert_is_kept_while_its_url_takes_nothing_at_all(inbox, status):
+    inbox.status = status
+    outcome = sender.send(inbox.url, fold([alert("postmortem")]))
+    assert outcome == Outcome(f"the server answered with HTTP status {status}", again=True)
