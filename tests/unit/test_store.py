@@ -120,3 +120,11 @@ def test_postmortem_says_that_there_was_none_only_if_nothing_is_lost(tmp_path, c
         add(store)
     assert main(["postmortem", f"--state-dir={tmp_path}"]) == 1
     assert hint in capsys.readouterr().err
+
+
+def test_a_flood_with_no_repeats_leaves_another_users_repeats(tmp_path):
+    store = Store(tmp_path, 5, 1 << 20)
+    own = {refusal_of(store, "train.py", uid=1).id for _ in range(2)}
+    for number in range(10):
+        refusal_of(store, f"{number}.py", uid=2)
+    assert own < set(incidents.stored_ids(tmp_path))

@@ -28,11 +28,11 @@ class _Stored(NamedTuple):
 
 
 def _likeness(incident: Incident) -> int:
-    """Hash what happened, to whose program and at which line. Each post-mortem is of another boot."""
+    """Hash what happened, to which program and at which line. Each post-mortem is of another boot."""
     if incident.kind == "postmortem":
         return hash(incident.id)
     program = incident.process.get("title") or incident.process.get("name")
-    return hash((incident.kind, incident.dry_run, incident.uid, program, str(incident.line)))
+    return hash((incident.kind, incident.dry_run, program, str(incident.line)))
 
 
 def _let_read(target: int | Path, uid: int, owner_mode: int) -> None:
@@ -155,18 +155,24 @@ class Store:
         return max(groups, key=lambda group: sum(costs[name] for name in group))
 
     def _least_missed(self, names: set[str], costs: Mapping[str, int], keep: str) -> str:
-        """Choose a repeat if there is one, and from the user who has most, so that nobody can push out another's."""
+        """Choose the incident to remove, such that nobody can push out the incidents of a user who has fewer."""
+        users = {name: self._quota_owner(self._stored[name].uid) for name in names | {keep}}
         shares: Counter[int] = Counter()
-        latest: dict[int, str] = {}
+        latest: dict[tuple[int, int], str] = {}
         for name in sorted(names, key=int):
-            entry = self._stored[name]
-            shares[self._quota_owner(entry.uid)] += costs[name]
-            latest[entry.likeness] = name
+            shares[users[name]] += costs[name]
+            latest[users[name], self._stored[name].likeness] = name
 
-        def worth(name: str) -> tuple[bool, bool, int, bool, int]:
+        def rank(name: str) -> tuple[int, ...]:
             entry = self._stored[name]
-            is_latest_of_its_like = latest[entry.likeness] == name
-            share = shares[self._quota_owner(entry.uid)]
-            return is_latest_of_its_like, entry.kind == "postmortem", -share, entry.kind != "snapshot", int(name)
+            is_repeat = latest[users[name], entry.likeness] != name
+            return (
+                is_repeat and users[name] == users[keep],
+                entry.kind != "postmortem",
+                shares[users[name]],
+                entry.kind == "snapshot",
+                is_repeat,
+                -int(name),
+            )
 
-        return min(names - {keep}, key=worth)
+        return max(names - {keep}, key=rank)
