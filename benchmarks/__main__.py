@@ -6,7 +6,7 @@ import sys
 
 from tests.live.rig import why_no_probes
 
-QUICK = ("hold", "terminal", "unnoticed", "probes", "idle", "scale", "floods", "training", "release")
+QUICK = ("hold", "unnoticed", "observe", "probes", "idle", "scale", "floods", "training")
 
 
 def main() -> int:

@@ -16,7 +16,7 @@ _WORKER = r"""
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-int cuInit(int), cuMemAlloc_v2(long *, long), cuMemFree_v2(long);
+int cuInit(int), cuMemAlloc_v2(long *, long), cuMemFree_v2(long), cuCtxSetCurrent(long);
 
 int main(int count, char **words)
 {
@@ -33,8 +33,10 @@ int main(int count, char **words)
             cuMemAlloc_v2(&address, 4096);
             cuMemFree_v2(address);
         }
+        for (long i = 0; i < -pairs; i++)
+            cuCtxSetCurrent(0);
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &b);
-        printf("%f\n", ((b.tv_sec - a.tv_sec) * 1e9 + b.tv_nsec - a.tv_nsec) / pairs);
+        printf("%f\n", ((b.tv_sec - a.tv_sec) * 1e9 + b.tv_nsec - a.tv_nsec) / labs(pairs));
     }
 }
 """
@@ -60,7 +62,10 @@ def bench_rig(**simulation: object) -> Iterator[Rig]:
 
 
 def native_worker(rig: Rig, allocations: int = 0, env: dict[str, str] | None = None) -> "subprocess.Popen[str]":
-    """Makes that many allocations, then times as many allocate-and-free pairs as each line of input asks for."""
+    """Makes that many allocations, then times as many allocate-and-free pairs as each line of input asks for.
+
+    A negative number asks for as many calls that set a context.
+    """
     program = rig.folder / "worker"
     if not program.exists():
         subprocess.run(["cc", "-O2", rig.write("worker.c", _WORKER), rig.gpu.libcuda, "-o", program], check=True)

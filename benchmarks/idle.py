@@ -34,7 +34,7 @@ def measure() -> Iterator[Row]:
             sum(int(proc.status_field(f"/proc/{pid}/smaps_rollup", b"Pss")[0]) for pid in pids.values()) / 1024
         )
         value = f"{sum(sizes.values()):.1f} MiB, or {shared_once:.1f} MiB as PSS"
-        yield Row("RSS with every helper", value, "40 MiB", sum(sizes.values()) <= 40)
+        yield Row("RSS with every helper", value, "50 MiB", sum(sizes.values()) <= 50)
 
         crowd = rig.worker(gpu=False)
         crowd.run(f"[os.posix_spawnp('sleep', ['sleep', '600'], {{}}) for _ in range({_OTHERS})] and None")

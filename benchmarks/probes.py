@@ -1,4 +1,4 @@
-"""The time added to an allocate and free pair, beside empty probes on the same functions."""
+"""The time added to an allocate and free pair, and to setting a context, beside empty probes on the same functions."""
 
 import contextlib
 import os
@@ -15,22 +15,25 @@ from watchdogd.kernel import bpf, perf
 from watchdogd.kernel.layout import Op
 from watchdogd.kernel.loaders import uprobe_attach_type
 
-_PAIRS, _ROUNDS = 20000, 15
+_PAIRS = 5000
+_ROUNDS = 60
+_MOST_DEARER = 1.2
 _NVIDIAS = Path(__file__).parents[1] / ".cache/cuda/libcuda.so.1"
 
 
-def _pair_ns(worker: "subprocess.Popen[str]") -> float:
-    print(_PAIRS, file=worker.stdin)
+def _pair_ns(worker: "subprocess.Popen[str]", count: int = _PAIRS) -> float:
+    print(count, file=worker.stdin)
     return float(worker.stdout.readline())
 
 
 @contextlib.contextmanager
 def _empty_probes(library: str) -> Iterator[None]:
     with open(library, "rb") as file:
-        points = [(at, 0) for at, op in find_points(file.fileno()).ops.items() if op in (Op.ALLOC, Op.FREE)]
+        ops = find_points(file.fileno()).ops
     multi, path = uprobe_attach_type(), os.fsencode(library)
     fds = [program := bpf.load_program("empty", bpf.KPROBE, struct.pack("QQ", 0xB7, 0x95), multi)]
-    for returns in (False, True):
+    for returns, wanted in ((False, (Op.ALLOC, Op.FREE, Op.CTX_SET)), (True, (Op.ALLOC, Op.FREE))):
+        points = [(at, 0) for at, op in ops.items() if op in wanted]
         if multi:
             fds.append(bpf.attach_uprobes(program, path, points, returns, 0))
         else:
@@ -75,14 +78,13 @@ def measure() -> Iterator[Row]:
             _pair_ns(scope)
         before = counted()
         rounds = [[_pair_ns(worker) for worker in workers] for _ in range(_ROUNDS)]
+        context_rounds = [[_pair_ns(worker, -_PAIRS) for worker in workers] for _ in range(_ROUNDS)]
         assert counted() - before == 2 * _PAIRS * _ROUNDS
         assert len(probed.status()["probes"]["libraries"]) == 1
-    none, baseline, ours = (statistics.median(column) / 1000 for column in zip(*rounds, strict=True))
-    ratio = (ours - none) / (baseline - none)
-    yield Row("no probes", f"{none:.2f} us")
-    yield Row("empty probes add", f"{baseline - none:.2f} us")
-    yield Row("ours add", f"{ours - none:.2f} us, {ratio:.2f} times", "at most 1.25 times", ratio <= 1.25)
+    for name, times in (("allocating and freeing", rounds), ("setting a context", context_rounds)):
+        none, baseline, ours = (statistics.median(column) / 1000 for column in zip(*times, strict=True))
+        ratio = (ours - none) / (baseline - none)
+        value = f"ours add {ours - none:.2f} us, empty ones {baseline - none:.2f} us: {ratio:.2f} times"
+        yield Row(name, value, f"at most {_MOST_DEARER} times", ratio <= _MOST_DEARER)
     if _NVIDIAS.exists():
-        real = _empty_probes_on_nvidias_us()
-        value = f"{real:.2f} us, so the same work of ours would make {(real + ours - baseline) / real:.2f} times"
-        yield Row("on NVIDIA's libcuda, empty probes add", value)
+        yield Row("on NVIDIA's libcuda, empty probes add to a pair", f"{_empty_probes_on_nvidias_us():.2f} us")

@@ -10,10 +10,10 @@ from tests.live.rig import DEADLINE_S
 
 
 class Terminal:
-    def __init__(self, rig):
+    def __init__(self, rig, env=None):
         self._master, other = os.openpty()
         command = ["setsid", "--ctty", "bash", "--norc", "--noprofile", "--noediting", "-i"]
-        env = {"PS1": "prompt> ", "HISTFILE": ""}
+        env = (env or {}) | {"PS1": "prompt> ", "HISTFILE": ""}
         self.shell = rig.spawn(command, env=env, stdin=other, stdout=other, stderr=other)
         os.close(other)
         self.unread = ""
@@ -22,9 +22,9 @@ class Terminal:
     def type(self, text):
         os.write(self._master, text.encode())
 
-    def expect(self, pattern):
+    def expect(self, pattern, deadline_s=DEADLINE_S):
         """Wait for the pattern, and return its match. Output up to its end is used up."""
-        deadline = time.monotonic() + DEADLINE_S
+        deadline = time.monotonic() + deadline_s
         while not (found := re.search(pattern, self.unread)):
             assert select.select([self._master], [], [], max(0, deadline - time.monotonic()))[0], self.unread
             self.unread += os.read(self._master, 65536).decode(errors="replace")

@@ -71,8 +71,12 @@ class Bench(Machine):
         # The usual margin is more than most scenes have.
         return Rig.start(self, *flags, config="warn.margin = '1GiB'")
 
-    def job(self, *arguments, environment="torch", allocator="native", shim=False, **variables):
+    def job(self, *arguments, **options):
         """Runs Python with `arguments`, of which scripts are taken from jobs/. `shim` runs it under `exec`."""
+        return Job(self, *self.command(*arguments, **options))
+
+    def command(self, *arguments, environment="torch", allocator="native", shim=False, **variables):
+        """Returns such a job's words and environment."""
         words = [JOBS / word if str(word).endswith(".py") else word for word in arguments]
         command = [python_of(self._cache, environment), *words]
         if self._standins:
@@ -89,7 +93,7 @@ class Bench(Machine):
         }
         env["TRITON_CACHE_DIR"] = self._cache / "triton"
         env |= {"TMPDIR": self.folder, "PYTORCH_CUDA_ALLOC_CONF": BACKENDS[allocator], "OMP_NUM_THREADS": 1}
-        return Job(self, command, {name: str(value) for name, value in (env | variables).items()})
+        return command, {name: str(value) for name, value in (env | variables).items()}
 
     def ledger_bytes(self, pid, *kinds):
         return sum(self.process(pid)["kinds"][kind] for kind in kinds or ("device", "pool", "vmm"))

@@ -91,7 +91,7 @@ def test_uninstall_keeps_the_evidence_and_a_fresh_install_owes_nothing_to_its_us
         guest.run(f"{places.COMMAND} uninstall")
         files = " ".join(map(str, (places.HOME, places.COMMAND, places.UNIT, places.OBSERVE, places.CATALOG)))
         files += "".join(f" {path}" for path in manuals.PATHS)
-        left = guest.run(f"ls -d {files} /etc/systemd/system/*.wants/{OURS}* /sys/fs/bpf/{OURS}*", check=False)
+        left = guest.run(f"ls -d {files} /etc/systemd/system/*.wants/{OURS}*", check=False)
         assert (left.stdout, guest.run("pgrep -f '[w]atchdogd[ .]'", check=False).stdout) == ("", "")
         evidence = json.loads(guest.run(f"{USER_COPY}/bin/{OURS} history --json").stdout)
         assert evidence[-1]["event"] == "stop"

@@ -10,6 +10,7 @@ import pytest
 from tests.vm.harness.kernels import RELEASES
 from tests.vm.harness.vendors import load_vendors
 from tests.vm.test_live_suites import run_live_tests
+from watchdogd.kernel import loaders
 
 # As Secure Boot sets it, on the kernel that Sparks get now.
 LOCKDOWN = {"7.0": "integrity"}
@@ -33,15 +34,31 @@ def test_the_ledger_and_the_gate_hold(guest):
     run_live_tests(guest, *(f"tests/live/test_{suite}.py" for suite in ("ledger", "gate", "retries", "confinement")))
 
 
-def test_on_7_0_the_probe_refuses_unnoticed(boot, arch):
-    guest = boot(arch, "7.0", lockdown=LOCKDOWN["7.0"])
-    guest.load_project()
-    if arch == os.uname().machine:
+def test_a_hold_goes_unnoticed(guest):
+    if guest.arch == os.uname().machine:
         lend(guest, "strace", "gdb")
-    suites = ("tests/live/test_steering.py", "tests/live/test_unnoticed.py")
-    run_live_tests(guest, *suites, "-k", "not five_hundred and not exceptions and not passing_a_limit")
+    suites = (
+        f"tests/live/test_{suite}.py" for suite in ("hold", "terminal", "unwinding", "limit_changes", "debuggers")
+    )
+    can_debug = "" if guest.arch == os.uname().machine else " and not strace and not gdb"
+    run_live_tests(guest, *suites, "-s", "-k", f"not more_forks{can_debug}")
+
+
+@pytest.mark.parametrize(("arch", "kernel"), [("x86_64", "7.0"), ("aarch64", "7.0"), ("aarch64", "7.3")])
+def test_where_it_may_write_registers_the_probe_refuses_by_itself(boot, arch, kernel):
+    guest = boot(arch, kernel, lockdown="integrity")
+    guest.load_project()
+    run_live_tests(guest, "tests/live/test_steering.py")
     assert "kernel does not allow" not in (guest.share / "pytest.log").read_text()
-    assert "uretprobe" not in guest.run("dmesg").stdout  # as nested return probes would log
+
+
+@pytest.mark.parametrize(("preemption", "build"), [("none", "LEDGER"), ("full", "PREEMPTIBLE_LEDGER")])
+def test_on_one_cpu_a_waiting_thread_lets_the_tracer_run(boot, preemption, build):
+    guest = boot("x86_64", "6.17", cpus=1, kernel_arguments=(f"preempt={preemption}",))
+    guest.load_project()
+    built = "/opt/project/watchdogd/_built/x86_64"
+    guest.run(f"cp {built}/{getattr(loaders, build).name}.bpf.o /tmp/chosen && cp /tmp/chosen {built}/ledger.bpf.o")
+    run_live_tests(guest, "tests/live/test_hold.py", "-k", "many_signalled")
 
 
 def test_a_leak_watch_names_the_line_on_7_0(boot, arch):

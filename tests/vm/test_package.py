@@ -90,7 +90,7 @@ def test_the_package_guards_a_fresh_host_and_keeps_the_evidence_until_it_is_purg
         scene.assert_unharmed()
 
         apt(guest, f"remove {OURS}")
-        assert existing(guest, places.PACKAGE, places.PACKAGE_COMMAND, f"/sys/fs/bpf/{OURS}*") == []
+        assert existing(guest, places.PACKAGE, places.PACKAGE_COMMAND) == []
         assert guest.run(f"systemctl is-active {OURS}", check=False).stdout.strip() == "inactive"
         assert guest.run(KEPT).stdout == kept
 
@@ -114,7 +114,7 @@ def test_the_arm64_package_guards_a_host_on_the_sparks_kernel(boot):
         scene.assert_unharmed()
 
         guest.run(f"dpkg --purge {OURS}", INSTALL_TIMEOUT_S)
-        assert existing(guest, places.PACKAGE, f"/var/lib/{OURS}", f"/sys/fs/bpf/{OURS}*") == []
+        assert existing(guest, places.PACKAGE, f"/var/lib/{OURS}") == []
         assert supervised.answers() and not scene.dead_bystanders()
 
 

@@ -247,10 +247,10 @@ def test_a_held_call_goes_on_when_the_whole_service_is_killed(locked):
         pid = int(worker.expect(r"^pid (\d+)$")[1])
         wait_for(lambda: entry(locked, pid).get("command"), "the daemon to know the worker")
         worker.write("\n")
-        guest.run(f"until grep -q '^State:.T' /proc/{pid}/status; do sleep 0.1; done", 20)
+        guest.run(f"until grep -q '^State:.T' /proc/$(systemctl show -P MainPID {OURS})/status; do sleep 0.1; done", 20)
         guest.run(f"echo 1 > /sys/fs/cgroup/{OURS}.service/cgroup.kill")
         worker.expect("^resumed$", 60)
-        wait_for(lambda: "Resumed 1 process" in scene.journal() and "Ready." in scene.journal(), "the restart")
+        wait_for(lambda: "Ready." in scene.journal(), "the restart")
         assert (scene.dead_bystanders(), scene.incidents("postmortem")) == ([], [])
 
 

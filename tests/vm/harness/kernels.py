@@ -11,6 +11,8 @@ from tests.vm.harness.qemu import Image
 from tests.vm.harness.rootfs import BOOT_MODULES, rootfs, stage_initramfs
 
 RELEASES = {"6.17": "6.17.13+deb13", "7.0": "7.0.13+deb13"}
+# For aarch64 alone: the first on which a probe may not write pstate.
+ARM_RELEASES = {"7.3": "7.3.8+deb13"}
 # The suite that built them. The guests' own compiler and libc are too old to build a module for them.
 BUILD_SUITE = "trixie"
 MODULE_SOURCES = (host.FILES / "gpusim.c", host.ROOT / "watchdogd/demo/native/module.h")
@@ -21,7 +23,7 @@ MODULES = (*(name for name in BOOT_MODULES if name != "crc32c"), "overlay")
 def on_kernel(image: Image, series: str) -> Image:
     arch, name = image.arch, f"linux-{series}-{image.arch.name}"
     recipe = [Path(__file__), debian.PINNED, *MODULE_SOURCES, *MODULES]
-    folder = host.cached(name, recipe, lambda folder: _build(arch, RELEASES[series], folder))
+    folder = host.cached(name, recipe, lambda folder: _build(arch, (RELEASES | ARM_RELEASES)[series], folder))
     kernel, initramfs = boot_files(name, folder, rootfs(arch))
     return dataclasses.replace(image, kernel=kernel, initramfs=initramfs)
 
