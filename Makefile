@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PYTEST = $(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest
-NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/* watchdogd/kernel/*.c) scripts/build_native.py
+NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/* watchdogd/kernel/*.c) scripts/build_native.py scripts/fetch_libbpf.py
 REAL_CUDA := .cache/cuda
 REAL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-watchdogd
 
@@ -58,7 +58,7 @@ clean:
 	rm -rf $(VENV) .cache dist watchdogd/_built
 
 $(VENV)/.product: pyproject.toml $(NATIVE)
-	@scripts/system-packages python3-venv libbpf1
+	@scripts/system-packages python3-venv
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
 	@touch $@

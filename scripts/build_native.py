@@ -43,6 +43,7 @@ def commands(arch: str) -> list[list[str]]:
 
 
 def build() -> None:
+    subprocess.run([sys.executable, ROOT / "scripts/fetch_libbpf.py", BUILT], check=True)
     for arch in ARCHITECTURES:
         (BUILT / arch).mkdir(parents=True, exist_ok=True)
     for folder in ("probes", "systemd"):

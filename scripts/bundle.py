@@ -17,8 +17,8 @@ from watchdogd.install import places
 
 ROOT = Path(__file__).resolve().parent.parent
 MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
-PYTHON_MINORS = (11, 12, 13)  # Debian 12, Ubuntu 24.04 and Debian 13
-GLIBC_MINOR = 28
+PYTHON_MINORS = (10, 11, 12, 13, 14)  # from Ubuntu 22.04 to 26.04
+GLIBC_MINOR = 34  # what the carried libbpf needs
 DEPENDS = f"libc6 (>= 2.{GLIBC_MINOR}), python3 (>= 3.{PYTHON_MINORS[0]}), python3 (<< 3.{PYTHON_MINORS[-1] + 1})"
 _SOURCE_ONLY = "argparse-manpage"  # but pure Python
 _LICENCE_FILE = re.compile(r"licen[cs]e|copying|notice", re.IGNORECASE)

@@ -65,8 +65,11 @@ def installs(tmp_path_factory):
 def test_the_wheel_has_both_architectures_objects_the_shim_and_the_unit(installs):
     with zipfile.ZipFile(*installs.glob("dist/*-py3-none-any.whl")) as wheel:
         for arch, machine in ELF_MACHINES.items():
-            for name, wanted in (("ledger.bpf.o", ELF_BPF), ("libcuda.so.1", machine), ("libnvidia-ml.so.1", machine)):
+            libraries = dict.fromkeys(("libcuda.so.1", "libnvidia-ml.so.1", "libbpf.so.1", "libelf.so.1"), machine)
+            for name, wanted in {"ledger.bpf.o": ELF_BPF, **libraries}.items():
                 assert int.from_bytes(wheel.read(f"watchdogd/_built/{arch}/{name}")[18:20], "little") == wanted
+            for package in ("libbpf1", "libelf1"):
+                assert b"License:" in wheel.read(f"watchdogd/_built/{arch}/{package}.copyright")
         assert len({wheel.read(f"watchdogd/_built/{arch}/ledger.bpf.o") for arch in ELF_MACHINES}) == 2
         names = set(wheel.namelist())
     assert {"worker_shim/__main__.py", "watchdogd/_built/probes/ledger.c"} <= names

@@ -19,8 +19,9 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: gpu-watchdogd\nRoot-Is-Purelib: true\nT
 
 def distribution() -> importlib.metadata.Distribution:
     remedy = "Install the project with pip, and run that copy."
-    if not (shipped(f"{NAME}.service").exists() and Path(watchdogd.ARCH_DIR, "ledger.bpf.o").exists()):
-        raise WatchdogError(f"this copy has no unit, or no probes for {os.uname().machine}", remedy)
+    built = [shipped(f"{NAME}.service"), *(Path(watchdogd.ARCH_DIR, name) for name in ("ledger.bpf.o", "libbpf.so.1"))]
+    if not all(path.exists() for path in built):
+        raise WatchdogError(f"this copy has no unit, or no probes or libbpf for {os.uname().machine}", remedy)
     try:
         return importlib.metadata.distribution(NAME)
     except importlib.metadata.PackageNotFoundError:

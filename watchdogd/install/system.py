@@ -22,7 +22,6 @@ _PACKAGES: dict[str, tuple[str | Path, ...]] = {
     "pkg-config": ("pkg-config", "--version"),
     "libsystemd-dev": ("test", "-e", "/usr/include/systemd/sd-journal.h"),
 }
-_LOADERS = ("import ctypes; ctypes.CDLL('libbpf.so.1')", "import bcc")
 
 
 def say(message: str) -> None:
@@ -68,22 +67,12 @@ def provide_packages() -> None:
     if not attempt(PYTHON, "-Ic", "import sys; sys.exit(sys.version_info < (3, 10))")[0]:
         raise WatchdogError(f"the service needs Python 3.10 or later as {PYTHON}", "Install the system's python3.")
     missing = [name for name, check in _PACKAGES.items() if not attempt(*check)[0]]
-    has_loader = any(attempt(PYTHON, "-Ic", check)[0] for check in _LOADERS)
-    if not missing and has_loader:
+    if not missing:
         return
+    names = " ".join(missing)
     if not shutil.which("apt-get", path=_PATH):
-        if missing:
-            names = " ".join(missing + ["libbpf1"] * (not has_loader))
-            raise WatchdogError("system packages are missing", f"Install this system's equivalent of: {names}")
-        return
+        raise WatchdogError("system packages are missing", f"Install this system's equivalent of: {names}")
     attempt("apt-get", "update")  # one broken source fails this, and the others may still serve
     install = ("apt-get", "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=120")
-    if missing:
-        say(f"Installing {', '.join(missing)}.")
-        run("install packages", *install, *missing, remedy=f"Install {' '.join(missing)}, and try again.")
-    if not has_loader:
-        # Ubuntu 22.04 has no libbpf 1. With neither loader the daemon still runs, and says what it lacks.
-        for packages in (["libbpf1"], ["python3-bpfcc", f"linux-headers-{os.uname().release}"]):
-            say(f"Installing {', '.join(packages)}.")
-            if attempt(*install, *packages)[0]:
-                break
+    say(f"Installing {', '.join(missing)}.")
+    run("install packages", *install, *missing, remedy=f"Install {names}, and try again.")
