@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.vm.harness import debian, host
 
-NEEDS = ("python3", "python3-systemd", "libbpf1", "ca-certificates")
+NEEDS = ("python3", "python3-systemd", "zlib1g", "ca-certificates")
 
 
 @functools.cache

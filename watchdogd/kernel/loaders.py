@@ -14,6 +14,7 @@ from watchdogd import ARCH_DIR, BUILT_DIR
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel import bpf, perf
 from watchdogd.kernel.bytecode import with_callbacks, with_explicit_jumps
+from watchdogd.kernel.libbpf import open_libbpf
 from watchdogd.kernel.libc import MACHINE
 
 
@@ -92,7 +93,7 @@ def ledger_builds(registers: bool) -> list[Build]:
 
 
 def load_with_libbpf(build: Build, maps: Mapping[str, bpf.Map], attach_type: int) -> dict[str, int]:
-    libbpf = ctypes.CDLL("libbpf.so.1", use_errno=True)
+    libbpf = open_libbpf()
 
     def call(name: str, *arguments: object) -> ctypes.c_void_p:
         function = getattr(libbpf, name)
@@ -169,7 +170,7 @@ class Programs:
                     return
                 except OSError as error:
                     failures[self.loader] = f"{self.loader}: {error}"
-        remedy = "They need Linux 6.0 with BTF. BCC also needs python3-bpfcc and the kernel's headers."
+        remedy = "They need Linux 6.0 with BTF, and either glibc 2.34, or python3-bpfcc with the kernel's headers."
         raise WatchdogError(f"cannot load the probes ({'; '.join(failures.values())})", remedy)
 
     def attach_points(
