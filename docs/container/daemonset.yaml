@@ -33,12 +33,10 @@ spec:
             - {name: users, mountPath: /etc/passwd, readOnly: true}
             - {name: state, mountPath: /var/lib/gpu-watchdogd}
             - {name: sockets, mountPath: /run/gpu-watchdogd}
-            - {name: bpf, mountPath: /sys/fs/bpf}
             - {name: pods, mountPath: /var/log/pods, readOnly: true}  # for their names
       volumes:
         - {name: config, hostPath: {path: /etc/gpu-watchdogd, type: DirectoryOrCreate}}
         - {name: users, hostPath: {path: /etc/passwd, type: File}}
         - {name: state, hostPath: {path: /var/lib/gpu-watchdogd, type: DirectoryOrCreate}}
         - {name: sockets, hostPath: {path: /run/gpu-watchdogd, type: DirectoryOrCreate}}
-        - {name: bpf, hostPath: {path: /sys/fs/bpf, type: Directory}}
         - {name: pods, hostPath: {path: /var/log/pods, type: DirectoryOrCreate}}
