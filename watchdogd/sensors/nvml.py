@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 
 import msgspec
@@ -13,6 +14,8 @@ from watchdogd.sensors.poller import Poller
 from worker_shim import visible
 
 _HELPER = "watchdogd.sensors.nvml_helper"
+# `site` and `-m` would add 1 MiB to a process that stays.
+_STANDING_HELPER = [sys.executable, "-ES", "-c", f"from {_HELPER} import main; main()"]
 _LONGEST_RETRY_S = 120.0
 
 
@@ -36,6 +39,7 @@ class Device(msgspec.Struct, frozen=True):
     used_bytes: int | None = None
     processes: dict[int, int | None] = {}
     instances: list[Instance] = []
+    graphics_pids: list[int] = []
 
 
 class Reading(msgspec.Struct, frozen=True):
@@ -78,6 +82,7 @@ class Nvml(Poller[Reading]):
         self._helper: subprocess.Popen[bytes] | None = None
         self._retry_s = 1.0
         self.reading = Reading(error="it has not answered yet")
+        self.failures = 0  # in a row
 
     @property
     def helper_pid(self) -> int | None:
@@ -89,7 +94,13 @@ class Nvml(Poller[Reading]):
     async def ask(self) -> Reading:
         self.reading = await super().ask()
         self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S) if self.reading.error else 1.0
+        self.failures = self.failures + 1 if self.reading.error else 0
         return self.reading
+
+    def dismiss_helper(self) -> None:
+        """End the helper once it has answered what it was asked. The next question starts another."""
+        if self._helper:
+            self._worker.submit(self._end_helper)
 
     def close(self) -> None:
         if helper := self._helper:
@@ -97,17 +108,20 @@ class Nvml(Poller[Reading]):
 
     def _converse(self) -> Reading:
         try:
-            helper = self._helper = self._helper or spawn(
-                module_command(_HELPER), stdin=subprocess.PIPE, stdout=subprocess.PIPE
-            )
+            helper = self._helper or spawn(_STANDING_HELPER, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         except OSError as error:
             return Reading(error=f"its helper cannot start: {error}")
+        self._helper = helper
         assert helper.stdin and helper.stdout
         with contextlib.suppress(BrokenPipeError):
             os.write(helper.stdin.fileno(), b"\n")
         reading = _decode(helper.stdout.readline())
         if reading.error:
+            self._end_helper()
+        return reading
+
+    def _end_helper(self) -> None:
+        if helper := self._helper:
             helper.kill()
             helper.communicate()
             self._helper = None
-        return reading

@@ -1,11 +1,14 @@
 """Folds the driver's own figures, from NVML or a Jetson's nvmap, into the processes'."""
 
 import math
+import time
 from collections.abc import Coroutine, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from watchdogd.actions.scope import Scope
+from watchdogd.config import Config
 from watchdogd.ebpf.ledger import Ledger
+from watchdogd.environment import Environment
 from watchdogd.kernel.layout import Account, Command
 from watchdogd.loop import Loop
 from watchdogd.model import GpuUse, Process
@@ -14,8 +17,10 @@ from watchdogd.policy.memory import other_bytes, pins_shared
 from watchdogd.policy.series import Series
 from watchdogd.policy.thresholds import noise_bytes
 from watchdogd.sensors import nvmap, platform
+from watchdogd.sensors.gpu_search import GpuSearch
 from watchdogd.sensors.nvml import Device, Instance, Nvml
 from watchdogd.sensors.poller import Poller
+from watchdogd.tracking.blindness import Blindness
 from watchdogd.tracking.tracker import Tracker
 
 _BUSY_S, _CALM_S = 0.5, 5.0
@@ -23,8 +28,10 @@ _BUSY_S, _CALM_S = 0.5, 5.0
 FILLING_S, _FILLS_FOR_S = 0.1, 2.0
 # One small file, and on a kernel too old for the probes the only way to tell who grows.
 _NVMAP_BUSY_S = 0.1
-# Starting NVML wakes a sleeping GPU. With probes, a new process announces itself.
+# With probes, a new CUDA process announces itself, and the search is only for other users of a GPU.
 _IDLE_S = 60.0
+# The driver may still be loading when the daemon starts.
+_TRIES_WHILE_IDLE = 5
 # A helper that dies once says nothing about the processes, so their last figures stand for a while.
 _FAILURES_TO_FORGET = 3
 Figures = Mapping[int, Mapping[str, int | None]]  # each listed process's bytes, by the device's UUID
@@ -38,22 +45,29 @@ def _nearly_full(devices: Sequence[Device]) -> set[tuple[str, int]]:
 
 
 class Devices:
-    """Asks the driver, and knows from its answers what kind of GPU the host has."""
+    """Asks the driver, and knows from its answers what kind of GPU the host has.
+
+    Starting NVML initialises every GPU that nobody has open, and shutting it tears them down. So it is asked once at
+    start, and after that only while some process has a GPU open. Its last answer stands meanwhile.
+    """
 
     def __init__(
-        self, loop: Loop, ledger: Ledger | None, tracker: Tracker, alerts: Alerts, model: str, proc_root: Path
+        self, loop: Loop, ledger: Ledger | None, tracker: Tracker, alerts: Alerts, config: Config, scope: Scope
     ) -> None:
         self._ledger, self._tracker, self._alerts = ledger, tracker, alerts
-        self.model = model
-        sys = platform.sys_root(proc_root)
+        self._loop = loop
+        self._environment = Environment.of(config.proc_root, scope)
+        self.model = config.memory_model
+        sys = platform.sys_root(config.proc_root)
         self._board = platform.read_board(sys)
         self._devices: Sequence[Device] = ()
         self._asked_with: dict[int, Account] = {}
         self._listed: dict[int, Process | None] = {}
-        self._failures = 0
         self._filled_at = -math.inf
         self._pins_shared = True  # as the driver's source has it, until a process shows otherwise
         self.nvml = Nvml(loop)
+        self._search = GpuSearch(loop, self._is_another_user_of_the_gpu)
+        self._blindness = Blindness(ledger, tracker, scope, alerts, config.skip_libcuda) if ledger else None
         self._nvmap = Poller(loop, "nvmap", lambda: nvmap.read(sys)) if self._board.tegra else None
         self.by_nvmap = self._board.tegra
 
@@ -81,13 +95,24 @@ class Devices:
 
     def questions(self, now: float, busy: bool) -> list[Coroutine[Any, None, Figures | None]]:
         """Those that are due."""
-        processes, due = self._tracker.gpu_processes, []
-        # The helper lets go of the driver only once it has seen that no process is left.
-        in_use = processes or any(device.processes for device in self.nvml.reading.devices)
+        due = []
+        in_use = self._is_in_use()
         calm_s = _CALM_S if in_use or not self._ledger else _IDLE_S
-        nvml_s = FILLING_S if self.is_filling(now) else _BUSY_S if busy else calm_s
-        if self.nvml.is_due(now, _IDLE_S if self.by_nvmap else nvml_s):
-            due.append(self._ask_nvml())
+        if self.by_nvmap:
+            nvml_s = _IDLE_S
+        elif self.is_filling(now):
+            nvml_s = FILLING_S
+        else:
+            nvml_s = _BUSY_S if busy else calm_s
+        if self.nvml.is_due(now, nvml_s):
+            if in_use or (self.nvml.reading.error and self.nvml.failures < _TRIES_WHILE_IDLE):
+                due.append(self._ask_nvml())
+            elif self._search.is_due(now, max(nvml_s, self._search.rest_s(busy))):
+                due.append(self._ask_nvml_if_a_gpu_is_open())
+        if not in_use and self.nvml.is_due(now, 0):
+            self.nvml.dismiss_helper()
+        if self._blindness:
+            self._blindness.expire(now)
         if self._nvmap and self.by_nvmap and self._nvmap.is_due(now, _NVMAP_BUSY_S if busy else calm_s):
             due.append(self._ask_nvmap(self._nvmap))
         for name, source in (("NVML", self.nvml), ("nvmap", self._nvmap)):
@@ -116,12 +141,28 @@ class Devices:
                     self._reconcile(process, gpu, sum(sizes))
                 else:
                     gpu.nvml_bytes, gpu.other_bytes = None, 0
+        if self._blindness and not self.by_nvmap:  # nvmap does not tell graphics from CUDA
+            self._loop.spawn(self._blindness.check(self.nvml.reading.devices))
+
+    def _is_in_use(self) -> bool:
+        """Count NVML's last list too: it takes one more answer to learn what a process that ended has freed."""
+        return bool(self._tracker.gpu_processes) or any(device.processes for device in self.nvml.reading.devices)
+
+    def _is_another_user_of_the_gpu(self, pid: int) -> bool:
+        return pid != self.nvml.helper_pid and self._environment.lives_here(pid)
 
     def _accounts(self) -> dict[int, Account]:
         return {process.pid: process.gpu.account for process in self._tracker.gpu_processes if process.gpu}
 
+    async def _ask_nvml_if_a_gpu_is_open(self) -> Figures | None:
+        if await self._search.ask() and self.nvml.is_due(time.monotonic(), 0):
+            return await self._ask_nvml()
+        return None
+
     async def _ask_nvml(self) -> Figures | None:
         before, reading = self._accounts(), await self.nvml.ask()
+        if not self._is_in_use():
+            self.nvml.dismiss_helper()
         if reading.devices:
             if not self.unified and _nearly_full(reading.devices) - _nearly_full(self._devices):
                 self._filled_at = self.nvml.answered_at
@@ -135,12 +176,12 @@ class Devices:
             "Check that nvidia-smi works, and set memory.model if the one in use is wrong."
         )
         self._alerts.degraded("nvml", problem if reading.error else None)
-        self._asked_with, self._failures = before, self._failures + 1 if reading.error else 0
+        self._asked_with = before
         figures: dict[int, dict[str, int | None]] = {}
         for device in reading.devices:
             for pid, size in device.processes.items():
                 figures.setdefault(pid, {})[device.uuid] = size
-        return None if 0 < self._failures < _FAILURES_TO_FORGET else figures
+        return None if 0 < self.nvml.failures < _FAILURES_TO_FORGET else figures
 
     async def _ask_nvmap(self, source: Poller[nvmap.Table]) -> Figures | None:
         before, table = self._accounts(), await source.ask()

@@ -2,9 +2,12 @@
  *
  * A folder named mig in the simulation's folder splits each GPU into two MIG devices. A process is on
  * the second if that folder holds a file named by its PID, and otherwise on the first.
+ * A process that is named so in a folder named graphics is also listed as a graphics process.
+ * If there is a file named inits, each initialisation adds a byte to it.
  */
 #include "common.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -86,11 +89,22 @@ static void leave(nvmlReturn_t *entered) { pthread_mutex_unlock(&mutex); }
 
 static bool has_mig(void) { return faccessat(sim.folder_fd, "mig", F_OK, 0) == 0; }
 
-static unsigned part_of(pid_t pid)
+static bool is_named_in(const char *folder, pid_t pid)
 {
     char path[32];
-    snprintf(path, sizeof path, "mig/%d", pid);
-    return faccessat(sim.folder_fd, path, F_OK, 0) == 0 ? 2 : 1;
+    snprintf(path, sizeof path, "%s/%d", folder, pid);
+    return faccessat(sim.folder_fd, path, F_OK, 0) == 0;
+}
+
+static unsigned part_of(pid_t pid) { return is_named_in("mig", pid) ? 2 : 1; }
+
+static void count_initialisation(void)
+{
+    int fd = openat(sim.folder_fd, "inits", O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (fd < 0)
+        return;
+    dprintf(fd, ".");
+    close(fd);
 }
 
 /* The state file stays open after a shutdown: closing it would drop the lock by which a libcuda in
@@ -111,6 +125,7 @@ static nvmlReturn_t initialize(void)
     if (entered && !connect_driver())
         return NVML_ERROR_DRIVER_NOT_LOADED;
     hang_while_asked();
+    count_initialisation();
     users++;
     return NVML_SUCCESS;
 }
@@ -292,8 +307,8 @@ EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v
     return device_memory(handle, &memory->total, &memory->free, &memory->used);
 }
 
-EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
-                                                            nvmlProcessInfo_t *processes)
+static nvmlReturn_t list_processes(nvmlDevice_t handle, unsigned *count, nvmlProcessInfo_t *processes,
+                                   bool only_graphics)
 {
     BEGIN_DEVICE_CALL(handle);
     REQUIRE(count);
@@ -304,30 +319,33 @@ EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle,
         struct slot *slot = &sim.state->slots[index];
         uint64_t bytes = slot->listed_bytes[device];
         pid_t pid = slot->used && (bytes || slot->contexts[device]) ? sim_slot_pid(&sim, index) : 0;
+        if (only_graphics && !is_named_in("graphics", pid))
+            continue;
         if (pid > 0 && (!part || part_of(pid) == part) && ++*count <= room)
             processes[*count - 1] = (nvmlProcessInfo_t){pid, bytes, part ? part : NO_INSTANCE, part ? 0 : NO_INSTANCE};
     }
     return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
-static nvmlReturn_t no_processes(nvmlDevice_t handle, unsigned *count)
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
+                                                            nvmlProcessInfo_t *processes)
 {
-    BEGIN_DEVICE_CALL(handle);
-    REQUIRE(count);
-    *count = 0;
-    return NVML_SUCCESS;
+    return list_processes(handle, count, processes, false);
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
-                                                             void *processes)
+                                                             nvmlProcessInfo_t *processes)
 {
-    return no_processes(handle, count);
+    return list_processes(handle, count, processes, true);
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
                                                                void *processes)
 {
-    return no_processes(handle, count);
+    BEGIN_DEVICE_CALL(handle);
+    REQUIRE(count);
+    *count = 0;
+    return NVML_SUCCESS;
 }
 
 /* The simulated GPU never faults, so every wait for an event times out. */
