@@ -7,7 +7,6 @@ import random
 import signal
 import socket
 
-import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
@@ -399,18 +398,6 @@ def test_a_second_daemon_is_turned_away(rig):
     second = rig.cli("run", f"--only-under={os.getpid()}")
     assert second.returncode == 1 and "another gpu-watchdogd is using" in second.stderr
     assert is_guarding(rig)
-
-
-def test_nvml_lets_go_of_the_driver_when_no_process_is_left(rig):
-    worker = rig.worker()
-    helper = psutil.Process(rig.start()["helpers"]["nvml"])
-
-    def holds_the_driver():
-        return any(file.path.startswith(str(rig.gpu.dev_root)) for file in helper.open_files())
-
-    assert holds_the_driver()
-    worker.process.kill()
-    wait_for(lambda: not holds_the_driver())
 
 
 def test_a_driver_that_blocks_its_readers_does_not_keep_a_pause_from_being_saved(rig):

@@ -82,8 +82,7 @@ def test_the_driver_can_be_reloaded_and_upgraded_under_the_daemon(stage):
     guest, pid = stage.guest, stage.status()["pid"]
     for bystander in stage.bystanders.values():
         bystander.end()
-    helper = stage.status()["helpers"]["nvml"]
-    wait_for(lambda: f"{GPU}/dev" not in guest.run(f"ls -l /proc/{helper}/fd", check=False).stdout, "NVML to let go")
+    wait_for(lambda: stage.status()["helpers"]["nvml"] is None, "NVML to let go")
     guest.run(f"rmmod gpusim && cd {GPU}/lib && cp libcuda.so.1 new && mv new libcuda.so.1 && insmod /opt/gpusim.ko")
     with stage.scene() as scene:
         assert_protected(scene)

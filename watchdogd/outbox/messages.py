@@ -28,6 +28,7 @@ _ADVICE = {
     "postmortem": "Check that the host's jobs have started again.",
     "unkillable": "If it stays, only a GPU reset or a reboot frees its memory.",
     "shortage": f"Look at `{NAME} top` now, and end what you can spare.",
+    "blind": "Until it is mended, start no job that could fill the host.",
     "idle": "Ask its owner to end it, if nobody needs it.",
     "suspect": f"See `{NAME} orphans`, and end it if nobody needs it.",
     "degraded": f"Run `sudo {NAME} doctor`.",

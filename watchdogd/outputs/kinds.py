@@ -29,6 +29,7 @@ KINDS = {
     "postmortem": Kind("73b1d8c40e2f49a5861fc5e9a03b4706", syslog.LOG_ERR),
     "unkillable": Kind("e05f9a2b6c8d41e7930b4d17f6c2a807", syslog.LOG_CRIT),
     "shortage": Kind("49c6e3d1b57a40f2a8d90e64c1b35908", syslog.LOG_ERR),
+    "blind": Kind("9a4e72c0b1d84f36a5c7e08d3b6f2c14", syslog.LOG_ERR),
     "idle": Kind("f41c7b92d05e4a68b3a9e6270c8d5f13", syslog.LOG_WARNING),
     "suspect": Kind("b7d20a5e83f14c69952e7ab0d48c1a09", syslog.LOG_NOTICE),
     "degraded": Kind("2c8f61b94d0e47a3bf7358e1a92d0b10", syslog.LOG_NOTICE),

@@ -46,7 +46,7 @@ class HostView:
         self.host, self.subuids = host, Subuids(config.proc_root)
         self.environment = Environment.of(config.proc_root, scope)
         self.tracker = Tracker(loop, ledger, scope, self.subuids, wake)
-        self.devices = Devices(loop, ledger, self.tracker, alerts, config.memory_model, config.proc_root)
+        self.devices = Devices(loop, ledger, self.tracker, alerts, config, scope)
         self.breakdown = Breakdown(self.host, self.tracker)
         self.residency = Residency(loop, self.host, self.tracker)
         self.unheld = Unheld(self.host, self.tracker, self.breakdown, config.proc_root)
