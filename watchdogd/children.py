@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import watchdogd
+from watchdogd.kernel import libc
 from watchdogd.text import decode
 
 # `python -m` imports from its working folder, so that must not be one that others can write to.
@@ -41,7 +42,7 @@ def output_of(command: Sequence[str], deadline_s: float, feed: bytes = b"", expe
     """
     end = time.monotonic() + deadline_s
     name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
-    with open(os.memfd_create("input"), "w+b") as source:
+    with open(libc.memfd_create("input"), "w+b") as source:
         source.write(feed)
         source.seek(0)
         try:

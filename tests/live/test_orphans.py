@@ -12,6 +12,7 @@ from tests.live.rig import Rig, wait_for, why_no_probes
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, gone, lone_engine, node, system_program, vllm
 from watchdogd.actions.scope import Scope
 from watchdogd.actions.signals import Signaller
+from watchdogd.kernel import libc
 from watchdogd.units import GIB
 
 QUICK = '[stop]\ngrace = "300ms"\n'
@@ -194,9 +195,9 @@ class TestOneDaemon:
 
 
 def test_a_process_that_is_collected_between_two_signals_was_still_ended_by_the_first(rig, monkeypatch):
-    victim, send = rig.spawn(["sleep", "1000"]), signal.pidfd_send_signal
+    victim, send = rig.spawn(["sleep", "1000"]), libc.pidfd_send_signal
     stat, signaller = Member(victim.pid).stat, Signaller(Scope(os.getpid()))
-    monkeypatch.setattr(signal, "pidfd_send_signal", lambda *arguments: send(*arguments) or victim.wait())
+    monkeypatch.setattr(libc, "pidfd_send_signal", lambda *arguments: send(*arguments) or victim.wait())
     assert signaller.send(stat, signal.SIGTERM, signal.SIGCONT)
     assert not signaller.send(stat, signal.SIGTERM, signal.SIGCONT)
 

@@ -11,7 +11,7 @@ from watchdogd.sensors import proc
 def open_pidfd(stat: proc.Stat) -> int | None:
     """None if the process has ended, even where its PID has a new owner."""
     try:
-        pidfd = os.pidfd_open(stat.pid)
+        pidfd = libc.pidfd_open(stat.pid)
     except OSError:
         return None
     if proc.is_running(stat.pid, stat.start):
@@ -36,7 +36,7 @@ class Signaller:
             if not self.may_signal(stat.pid):
                 return False
             for number in numbers:
-                signal.pidfd_send_signal(pidfd, number)
+                libc.pidfd_send_signal(pidfd, number)
                 reached = True
         except (ProcessLookupError, PermissionError):
             pass

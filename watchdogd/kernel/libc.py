@@ -1,4 +1,4 @@
-"""The system calls that Python lacks."""
+"""The system calls that Python lacks. conda's Python, which is built for old hosts, also lacks pidfds and memfds."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,7 @@ _NUMBERS = {
     "x86_64": {"bpf": 321, "perf_event_open": 298, "ptrace": 101, "tgkill": 234, "timer_create": 222},
     "aarch64": {"bpf": 280, "perf_event_open": 241, "ptrace": 117, "tgkill": 131, "timer_create": 107},
 }[MACHINE] | {"fsopen": 430, "fsconfig": 431, "fsmount": 432, "pidfd_getfd": 438}
+_NUMBERS |= {"pidfd_send_signal": 424, "pidfd_open": 434}
 _TIMER_SETTIME = _NUMBERS["timer_create"] + {"x86_64": 1, "aarch64": 3}[MACHINE]
 _TO_PROCESS, _TO_THREAD = 0, 4
 _INTERRUPT_EVERY_S = 0.005
@@ -24,6 +25,10 @@ _PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 _MCL_CURRENT_FUTURE_ONFAULT = 1 | 2 | 4
+_MFD_CLOEXEC_ALLOW_SEALING = 1 | 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SEAL_SHRINK_GROW = 1 | 2 | 4
+_RWF_APPEND = 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -53,6 +58,28 @@ def copy_memory(tid: int, address: int, data: "ctypes.Array[ctypes.c_uint64]", w
     one = ctypes.c_ulong(1)
     if _checked(copy(tid, ours, one, theirs, one, ctypes.c_ulong(0))) != ctypes.sizeof(data):
         raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+
+
+def pidfd_open(pid: int) -> int:
+    return syscall("pidfd_open", pid)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    syscall("pidfd_send_signal", pidfd, int(number))
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC_ALLOW_SEALING))
+
+
+def seal_size(memfd: int) -> None:
+    _checked(_libc.fcntl(memfd, _F_ADD_SEALS, _F_SEAL_SEAL_SHRINK_GROW))
+
+
+def append(fd: int, data: bytes) -> None:
+    """Write at the file's end, whatever the descriptor's flags, and move its offset there."""
+    vector = (ctypes.c_void_p * 2)(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p), len(data))
+    _checked(_libc.pwritev2(fd, vector, 1, ctypes.c_long(-1), _RWF_APPEND))
 
 
 def map_forever(fd: int, offset: int, size: int, protection: int) -> int:

@@ -98,7 +98,7 @@ class Stderr:
         elif not self._is_file:
             os.write(self._fd, data)
         elif self._writes_at_the_end():
-            os.pwritev(self._fd, [data], -1, os.RWF_APPEND)
+            libc.append(self._fd, data)
 
     def _writes_at_the_end(self) -> bool:
         """Otherwise the notice would move the job's place in the file."""
@@ -112,7 +112,7 @@ def _say(word: bytes) -> None:
 
 
 def main(pid: int, start: int, uid: int) -> None:
-    stderr = Stderr(pidfd := os.pidfd_open(pid), pid, start, uid)
+    stderr = Stderr(pidfd := libc.pidfd_open(pid), pid, start, uid)
     _say(TAKEN)
     select.select([0, pidfd], [], [])
     if not select.select([0], [], [], _OUTSTAY_S)[0] or not (notice := os.read(0, select.PIPE_BUF)):

@@ -1,7 +1,6 @@
 """Where workers' shims register. docs/formats.md gives the protocol."""
 
 import contextlib
-import fcntl
 import os
 import socket
 import time
@@ -13,6 +12,7 @@ from typing import Annotated
 
 import msgspec
 
+from watchdogd.kernel import libc
 from watchdogd.loop import Loop, Timer
 from watchdogd.outputs.sockets import CONTAINED_ROOT, Listener, Throttle
 from watchdogd.sensors import proc
@@ -90,9 +90,9 @@ class Shims:
         stat = proc.stat(pid)
         if not stat or (uid not in (0, CONTAINED_ROOT) and proc.owner(pid) != uid):
             return self.listener.drop(connection)
-        rescue = os.memfd_create("stacks", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        rescue = libc.memfd_create("stacks")
         os.ftruncate(rescue, RESCUE_BYTES)
-        fcntl.fcntl(rescue, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+        libc.seal_size(rescue)
         link = Link(connection, stat, uid, rescue)
         weakref.finalize(link, os.close, rescue)
         self._loop.watch(connection.fileno(), lambda: self._read(link))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from watchdogd.kernel import libc
 from watchdogd.sensors import proc
 
 # Work is judged over this long at least.
@@ -209,7 +210,7 @@ def _makers(pipes: dict[str, float], holders: _Holders) -> Iterator[int]:
 def _other_end(pid: int, fd: int) -> tuple[int, str, bool]:
     """A local socket's peer, its path, and whether it is still there. It takes the right to trace the process."""
     with contextlib.ExitStack() as undo:
-        undo.callback(os.close, pidfd := os.pidfd_open(pid))
+        undo.callback(os.close, pidfd := libc.pidfd_open(pid))
         if (copy := ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, fd, 0)) < 0:
             raise PermissionError
         undo.callback(os.close, copy)

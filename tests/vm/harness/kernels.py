@@ -45,7 +45,10 @@ def _build(arch: Architecture, release: str, folder: Path) -> None:
     tree, version = folder / "tree", f"{release}-{arch.debian}"
     debian.unpack(tree, *(f"linux-{part}-{version}_*" for part in ("image", "base", "binary", "modules")))
     (tree / "lib").symlink_to("usr/lib")
-    shutil.copy(tree / f"boot/vmlinuz-{version}", folder / "kernel")
+    kernel = next(
+        path for path in tree.rglob("vmlinuz*") if path.is_file()
+    )  # in /boot, and from 7.3 beside the modules
+    shutil.copy(kernel, folder / "kernel")
     host.run("depmod", "--basedir", tree, version)
     stage_initramfs(tree, version, folder / "initramfs", MODULES)
     shutil.copy(_compile_module(arch, release), folder / "initramfs")
