@@ -20,7 +20,7 @@ from watchdogd.model import Process
 from watchdogd.outputs.control import Client, Request
 from watchdogd.outputs.sockets import Throttle
 from watchdogd.outputs.status import GateStatus
-from watchdogd.policy.gate import Outcome, has_a_gate_of_its_own
+from watchdogd.policy.gate import Outcome
 from watchdogd.policy.victims import Reach, victims
 from watchdogd.reclaim.reclaimer import Reclaimer
 from watchdogd.stop.ender import Ender
@@ -152,7 +152,7 @@ class Gate:
 
     def driver_failed(self, event: Hold) -> None:
         """The probe's word that the driver had no memory for a call that the gate let through."""
-        if (process := self._view.tracker.enrol(event.pid)) and not has_a_gate_of_its_own(process):
+        if process := self._view.tracker.enrol(event.pid):
             self.refusals.report_failure(process, Refusal(event, 0, None, by_driver=True).after_run(event.host_size))
 
     def limit(self, request: Request, client: Client) -> None:

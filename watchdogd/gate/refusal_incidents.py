@@ -15,10 +15,11 @@ from watchdogd.mode import Mode
 from watchdogd.model import Process
 from watchdogd.notices.notices import WAIT_S
 from watchdogd.policy.blame import cut_short
-from watchdogd.policy.gate import Allowance
+from watchdogd.policy.gate import Allowance, stage_above
 from watchdogd.policy.limits import limit_title
 from watchdogd.policy.memory import swap_room
 from watchdogd.policy.requests import Ask
+from watchdogd.sensors import proc
 from watchdogd.text import printable
 from watchdogd.tracking.view import HostView
 from watchdogd.units import format_size
@@ -61,6 +62,7 @@ class Report:
     draft: Incident | None  # none if it will only be a repeat
     stacks: Collection | None = None
     source: Future[Line | None] | None = None  # its line with the text, which a notice needs before any dump is over
+    is_rehearsal: bool = False  # and so never filed
 
     @property
     def topic(self) -> tuple[Process, str]:
@@ -94,6 +96,9 @@ class RefusalIncidents:
     def note(self, process: Process, refusal: Refusal) -> Report:
         self.count += not refusal.by_driver
         report, now = Report(process, refusal, None), time.monotonic()
+        if self._is_rehearsal(process):
+            report.is_rehearsal = True
+            return report
         if process.job and not (refusal.allowance or refusal.by_driver or self.dry):
             process.job.cut_short = cut_short(now, process.job, self._view.trend)
         fold = self._fold_of(report)
@@ -102,6 +107,14 @@ class RefusalIncidents:
             if fold:
                 fold.looks, fold.looked_at = fold.looks + 1, now
         return report
+
+    def _is_rehearsal(self, process: Process) -> bool:
+        """Say whether root's `doctor` or `demo` runs the process under a private daemon, other than this one."""
+        stage = stage_above(process)
+        if not stage or stage.pid == self._mode.config.only_under:
+            return False
+        usage = proc.usage(stage.pid)
+        return usage is not None and usage.uid == 0
 
     async def take_stacks(self, report: Report, held: Refusal) -> None:
         """`held` is the call that the thread is held in now."""
@@ -137,6 +150,8 @@ class RefusalIncidents:
     def file(self, report: Report, held: bool = False) -> OpenIncident | None:
         """Opens the incident and has it announced. None for a repeat, which is counted in the first."""
         mode, incidents, process, now = self._mode, self._incidents, report.process, time.monotonic()
+        if report.is_rehearsal:
+            return None
         if fold := self._fold_of(report):
             self._loop.spawn(self._repeat(fold, 1, report.refusal.ask.total_bytes))
             self.drop(report)

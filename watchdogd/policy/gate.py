@@ -1,14 +1,14 @@
 """What to do with a call that the probe held."""
 
 import enum
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from watchdogd.model import Process
 from watchdogd.policy.thresholds import Thresholds
 
-_REHEARSAL = re.compile(r"watchdogd (doctor|demo)\b")
+# The kernel's name for a process that runs a private daemon. An exec can never give a name that has a slash.
+STAGE_NAME = "watchdogd/stage"
 
 
 class Outcome(enum.Enum):
@@ -92,6 +92,6 @@ def verdict(
     return Verdict(Outcome.EVICT if need <= headroom.bytes + headroom.pooled + headroom.evictable else Outcome.REFUSE)
 
 
-def has_a_gate_of_its_own(process: Process) -> bool:
-    """`doctor` and `demo` run a second daemon, whose refusals look to this one like the driver's failures."""
-    return any(_REHEARSAL.search(above.details.command) for above in process.ancestors() if above.details)
+def stage_above(process: Process) -> Process | None:
+    """Find the ancestor that has the name of a stage. Any user's program could give itself that name."""
+    return next((above for above in process.ancestors() if above.stat.comm == STAGE_NAME), None)
