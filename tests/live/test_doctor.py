@@ -33,7 +33,7 @@ def not_ok(checks):
 
 
 def test_a_sound_host_with_no_daemon_passes_and_nothing_is_left(rig, tmp_path, monkeypatch):
-    gpu = rig.simulate()
+    gpu = rig.simulate(managed_mapped=True)
     put(gpu.proc_root, "pressure/memory", "full avg10=0.00 total=0\n")
     put(gpu.folder, "sys/kernel/security/lockdown", "none [integrity] confidentiality\n")
     for name, text in {"state": "active", "identity": "SBSA Generic Watchdog", "timeout": "10"}.items():
@@ -42,7 +42,7 @@ def test_a_sound_host_with_no_daemon_passes_and_nothing_is_left(rig, tmp_path, m
     before = set(psutil.Process().children(recursive=True))
     checks = doctor(rig)
     assert not_ok(checks) == {"daemon": "warn", "shims": "skip"}, checks
-    assert list(checks)[-1] == "self-test" and "unified" in checks["memory"]["detail"]
+    assert list(checks)[-2:] == ["self-test", "driver"] and "unified" in checks["memory"]["detail"]
     assert str(gpu.libcuda) in checks["libraries"]["detail"] and "10 s" in checks["watchdog"]["detail"]
     left = set(psutil.Process().children(recursive=True)) - before
     assert not psutil.wait_procs(left, timeout=30)[1] and not list(tmp_path.iterdir())
@@ -65,6 +65,8 @@ def test_the_self_test_says_so_when_the_host_has_no_room_for_it(rig):
     rig.start(config="[dump]\nenabled = false")
     check = doctor(rig)["self-test"]
     assert check["status"] == "skip" and "Another daemon" in check["detail"]
+    rig.stop()
+    assert not rig.incidents() and " refused: " not in rig.log
 
 
 def test_each_fault_is_named_with_its_remedy(rig):

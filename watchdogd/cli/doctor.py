@@ -4,7 +4,6 @@ import shutil
 import sys
 import textwrap
 
-import msgspec
 from rich.console import Console
 from rich.text import Text
 
@@ -33,16 +32,19 @@ def _timeout(text: str) -> float:
 def run(arguments: argparse.Namespace, config: Config) -> int:
     from watchdogd.doctor.checks import examine
     from watchdogd.doctor.facts import gather
+    from watchdogd.doctor.hardware import hardware_report
 
+    facts = gather(config, arguments.config, arguments.timeout)
     findings = {}
-    for name, finding in examine(gather(config, arguments.config, arguments.timeout)):
+    for name, finding in examine(facts):
         findings[name] = finding
         if not arguments.json:
             _show(name, finding)
     counts = collections.Counter(finding.status for finding in findings.values())
     if arguments.json:
-        checks = [{"name": name} | msgspec.structs.asdict(finding) for name, finding in findings.items()]
-        print_json({"ok": not counts["fail"], "checks": checks})
+        checks = [{"name": name} | finding.published() for name, finding in findings.items()]
+        hardware = hardware_report(facts, findings["driver"].figures)
+        print_json({"ok": not counts["fail"], "hardware": hardware, "checks": checks})
     else:
         print(f"\n{counts['ok']} ok, {counts['warn']} to look at, {counts['fail']} failed, {counts['skip']} skipped.")
     return 1 if counts["fail"] else 0

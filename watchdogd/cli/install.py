@@ -2,7 +2,7 @@ import argparse
 
 from watchdogd import NAME
 from watchdogd.cli.status import headline
-from watchdogd.config import DEFAULT_PATH, Config
+from watchdogd.config import DEFAULT_PATH, Config, load
 from watchdogd.install import places, service
 from watchdogd.install.system import say
 from watchdogd.outputs.status import Status
@@ -14,13 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    describe(service.install(arguments.config, config, arguments.observe))
+    status = service.install(arguments.config, config, arguments.observe)
+    describe(status, load(None))  # the service's config, which an upgrade keeps
 
 
-def describe(status: Status) -> None:
+def describe(status: Status, config: Config) -> None:
+    from watchdogd.doctor.after_install import proof_after_install
+
     say(f"{NAME} {status['version']} is running: {headline(status)}.")
     for problem in status["missing"].values():
         say(problem)
     if places.OBSERVE.exists():
         say(f"It only reports. `sudo {NAME} install --no-observe` lets it act.")
+    say(proof_after_install(config))
     say(f"The config is {DEFAULT_PATH}. Try `{NAME} status`.")

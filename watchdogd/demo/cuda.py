@@ -1,10 +1,11 @@
-"""The few CUDA driver calls that the demo and the self-test make."""
+"""The few CUDA driver calls that the demo and `doctor` make."""
 
 import ctypes
 import os
 from ctypes import c_uint64
 
 OUT_OF_MEMORY = 2
+_ATTACH_GLOBAL = 1
 
 
 class CudaError(Exception):
@@ -48,3 +49,17 @@ class Cuda:
 
     def free(self, address: int) -> None:
         self.call("cuMemFree_v2", address)
+
+    def managed(self, size: int) -> int:
+        return self.get("cuMemAllocManaged", c_uint64(size), _ATTACH_GLOBAL)
+
+    def pinned(self, size: int) -> int:
+        return self.get("cuMemHostAlloc", c_uint64(size), 0)
+
+    def free_pinned(self, address: int) -> None:
+        self.call("cuMemFreeHost", c_uint64(address))
+
+    def fill(self, address: int, size: int) -> None:
+        """Have the GPU write to memory of any kind, and wait until it has."""
+        self.call("cuMemsetD8_v2", c_uint64(address), 1, c_uint64(size))
+        self.call("cuCtxSynchronize")

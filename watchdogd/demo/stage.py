@@ -1,8 +1,9 @@
-"""A private daemon over a simulated GPU, confined to this process's descendants. The demo and `doctor` play on it."""
+"""A private daemon, confined to this process's descendants. The demo and `doctor` play on it."""
 
 import contextlib
 import os
 import signal
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ from watchdogd.demo.gpu import Backing, SimulatedGpu
 from watchdogd.errors import WatchdogError
 from watchdogd.kernel import libc
 from watchdogd.outputs.control import Request, ask
+from watchdogd.policy.gate import STAGE_NAME
 from watchdogd.text import decode
 
 T = TypeVar("T")
@@ -27,11 +29,17 @@ class Unexpected(Exception):
 
 
 class Stage:
-    def __init__(self, folder: Path, gpu: SimulatedGpu, patience_s: float) -> None:
-        self.folder, self.gpu, self.state = folder, gpu, folder / "state"
-        self._runtime, self._log, self._patience_s = folder / "run", folder / "daemon.log", patience_s
+    def __init__(self, folder: Path, proc_root: Path, patience_s: float) -> None:
+        self.folder = folder
+        self.state = folder / "state"
+        self.proc_root = proc_root
+        self.patience_s = patience_s
+        self._runtime = folder / "run"
+        self._config = folder / "config.toml"
+        self._log = folder / "daemon.log"
         self._log.touch()
-        self.env = os.environ | gpu.env | {"GPU_WATCHDOGD_RUNTIME_DIR": str(self._runtime), "TMPDIR": str(folder)}
+        self._daemon: subprocess.Popen[bytes] | None = None
+        self.env = os.environ | {"GPU_WATCHDOGD_RUNTIME_DIR": str(self._runtime), "TMPDIR": str(folder)}
         self.env["PYTHONPATH"] = str(Path(watchdogd.__file__).parent.parent)
         self.env.pop("NOTIFY_SOCKET", None)  # it must not speak for a unit that runs us
 
@@ -41,19 +49,27 @@ class Stage:
 
     def start_daemon(self, flags: Mapping[str, object], settings: str) -> dict[str, Any]:
         """Returns its status once it is ready."""
-        config = self.folder / "config.toml"
-        config.write_text(f"{settings}[alerts]\njournal = false\n")
-        flags = {**flags, "config": config, "runtime-dir": self._runtime, "state-dir": self.state}
-        flags |= {"only-under": os.getpid(), "proc-root": self.gpu.proc_root}
+        self.configure(settings)
+        flags = {**flags, "config": self._config, "runtime-dir": self._runtime, "state-dir": self.state}
+        flags |= {"only-under": os.getpid(), "proc-root": self.proc_root}
         command = module_command("watchdogd", "run", *(f"--{name}={value}" for name, value in flags.items()))
         with self._log.open("wb") as log:
             daemon = spawn(command, env=self.env, stderr=log)
+        self._daemon = daemon
 
         def ready() -> dict[str, Any]:
             self.expect(daemon.poll() is None, "the daemon to start")
             return self.status()
 
         return self.wait("the daemon to start", ready)
+
+    def configure(self, settings: str) -> None:
+        """Write the daemon's config. If it is running, it reloads a moment later."""
+        unfinished = self._config.with_suffix(".new")
+        unfinished.write_text(f"{settings}[alerts]\njournal = false\n")
+        unfinished.replace(self._config)
+        if self._daemon:
+            self._daemon.send_signal(signal.SIGHUP)
 
     def status(self) -> dict[str, Any]:
         with contextlib.suppress(WatchdogError):
@@ -64,7 +80,7 @@ class Stage:
         return next((process for process in self.status().get("processes", ()) if process["pid"] == pid), {})
 
     def wait(self, what: str, probe: Callable[[], T | None]) -> T:
-        deadline = time.monotonic() + self._patience_s
+        deadline = time.monotonic() + self.patience_s
         while not (result := probe()):
             self.expect(time.monotonic() < deadline, what)
             time.sleep(0.05)
@@ -88,15 +104,26 @@ def _end_descendants() -> None:
 
 
 @contextlib.contextmanager
-def staged(prefix: str, patience_s: float, backing: Backing, host_total: int | None = None) -> Iterator[Stage]:
-    """On the way out, SIGTERM included, it ends every descendant. For the last thing that a process does."""
+def staged_on_host(prefix: str, patience_s: float, proc_root: Path) -> Iterator[Stage]:
+    """Set a stage on the host's own driver. This must be the last thing that a process does.
+
+    On the way out, SIGTERM included, it ends every descendant.
+    """
     libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+    libc.prctl(libc.PR_SET_NAME, STAGE_NAME.encode())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        tempfile.TemporaryDirectory(prefix=prefix) as folder,
-        SimulatedGpu(Path(folder, "gpu"), backing=backing, host_total=host_total) as gpu,
-    ):
+    with tempfile.TemporaryDirectory(prefix=prefix) as folder:
         try:
-            yield Stage(Path(folder), gpu, patience_s)
+            yield Stage(Path(folder), proc_root, patience_s)
         finally:
             _end_descendants()
+
+
+@contextlib.contextmanager
+def staged(prefix: str, patience_s: float, backing: Backing, host_total: int | None = None) -> Iterator[Stage]:
+    """Set a stage as `staged_on_host` does, but on a simulated GPU."""
+    with contextlib.ExitStack() as afterwards, staged_on_host(prefix, patience_s, Path("/proc")) as stage:
+        gpu = afterwards.enter_context(SimulatedGpu(stage.folder / "gpu", backing=backing, host_total=host_total))
+        stage.env |= gpu.env
+        stage.proc_root = gpu.proc_root
+        yield stage

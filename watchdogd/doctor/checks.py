@@ -7,6 +7,7 @@ from watchdogd.doctor import gpu, host, kernel, service
 from watchdogd.doctor.facts import Facts
 from watchdogd.doctor.findings import Finding, fail
 from watchdogd.doctor.isolation import Isolated
+from watchdogd.doctor.proof import prove
 from watchdogd.doctor.self_test import self_test
 
 CHECKS: dict[str, Callable[[Facts], Finding]] = {
@@ -28,8 +29,9 @@ CHECKS: dict[str, Callable[[Facts], Finding]] = {
     "shims": service.shims,
     "rivals": host.rivals,
 }
-# Longer than its own waits, which can say what was late.
+# Longer than their own waits, which can say what was late.
 _SELF_TEST_DEADLINES = 3
+_PROOF_DEADLINES = 4
 
 
 def examine(facts: Facts) -> Iterator[tuple[str, Finding]]:
@@ -37,3 +39,9 @@ def examine(facts: Facts) -> Iterator[tuple[str, Finding]]:
     for name, check in running.items():
         yield name, check.finding()
     yield "self-test", Isolated(partial(self_test, facts), _SELF_TEST_DEADLINES * facts.deadline_s).finding(late=fail)
+    yield "driver", examine_driver(facts, prove)
+
+
+def examine_driver(facts: Facts, proof: Callable[[Facts], Finding]) -> Finding:
+    """Run the proof on the host's own driver, in a child that has a deadline."""
+    return Isolated(partial(proof, facts), _PROOF_DEADLINES * facts.deadline_s).finding()

@@ -43,6 +43,13 @@ class Facts:
     def by_nvmap(self) -> bool:
         return self.board.tegra and nvmap.replaces_nvml(self.nvml.devices)
 
+    def daemon_would_refuse(self, size: int) -> bool:
+        """Say whether the running daemon has less than this left for a new process."""
+        room = self.daemon.get("room") if self.daemon else None
+        if not room:
+            return False
+        return room["bytes"] < size or (room["process_limit_bytes"] or size) < size
+
 
 def gather(config: Config, config_file: Path | None, deadline_s: float) -> Facts:
     daemon = silence = None

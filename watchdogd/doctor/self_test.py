@@ -2,43 +2,26 @@
 
 import contextlib
 import os
-import select
-import subprocess
 import time
 
 from watchdogd import NAME
-from watchdogd.children import module_command, spawn
+from watchdogd.demo.cuda import OUT_OF_MEMORY
 from watchdogd.demo.stage import Stage, Unexpected, staged
 from watchdogd.doctor.facts import Facts
 from watchdogd.doctor.findings import Finding, fail, ok, skip
 from watchdogd.doctor.kernel import AS_ROOT, PROBES_OFF
+from watchdogd.doctor.rehearsal import SUCCESS, Worker, last_words, private_settings, refusals
 from watchdogd.errors import WatchdogError
 from watchdogd.outputs.control import ask_status
 from watchdogd.units import GIB, MIB, format_size
 
-_BLOCK_BYTES, _LIMIT_BYTES = 2 * MIB, 3 * MIB
-_SUCCESS, _OUT_OF_MEMORY = 0, 2
-_SETTINGS = "".join(f"[{part}]\nenabled = false\n" for part in ("dump", "stop", "reap", "recorder"))
+_BLOCK_BYTES = 2 * MIB
+_LIMIT_BYTES = 3 * MIB
 _DISCOVERY_S = 3.0
-
-
-class _Worker:
-    def __init__(self, stage: Stage, deadline_s: float) -> None:
-        self._deadline_s = deadline_s
-        command = module_command("watchdogd.doctor.subject")
-        self._child = spawn(command, env=stage.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        self.pid = self._child.pid
-        stage.expect(self._result() == _SUCCESS, "a worker to load the stand-in libcuda")
-
-    def call(self, order: object) -> int | None:
-        assert self._child.stdin
-        self._child.stdin.write(f"{order}\n".encode())
-        return self._result()
-
-    def _result(self) -> int | None:
-        assert self._child.stdout
-        answered = select.select([self._child.stdout], [], [], self._deadline_s)[0]
-        return int(line) if answered and (line := self._child.stdout.readline()) else None
+_NO_ROOM = skip(
+    f"Another daemon's gate has no room for the test's {format_size(2 * _BLOCK_BYTES)}.",
+    f"The host or this user has no GPU memory left: see `{NAME} status`. Run this again when there is some.",
+)
 
 
 def _await_discovery(facts: Facts, stage: Stage) -> None:
@@ -53,12 +36,15 @@ def _await_discovery(facts: Facts, stage: Stage) -> None:
 
 
 def _play(facts: Facts, stage: Stage) -> Finding:
-    status = stage.start_daemon({"process-limit": _LIMIT_BYTES, "loader": facts.config.loader}, _SETTINGS)
+    status = stage.start_daemon({}, private_settings(facts.config, _LIMIT_BYTES))
     if problem := status["missing"].get("probes"):
         return fail("A private daemon could not load the probes.", problem)
     if "returns" in status["missing"]:
         return skip("This kernel gives no ledger to test.", status["missing"]["returns"])
-    worker = _Worker(stage, facts.deadline_s)
+    worker = Worker(stage, stage.env)
+    stage.expect(
+        worker.loaded == SUCCESS and worker.call("context") == SUCCESS, "a worker to load the stand-in libcuda"
+    )
     _await_discovery(facts, stage)
 
     def counted(size: int) -> None:
@@ -66,21 +52,14 @@ def _play(facts: Facts, stage: Stage) -> Finding:
             f"the ledger to show {format_size(size)}", lambda: stage.process(worker.pid).get("gpu_bytes") == size
         )
 
-    def refusals() -> int | None:
-        count: int | None = stage.status().get("gate", {}).get("refused")
-        return count
-
-    first = worker.call(_BLOCK_BYTES)
-    if first == _OUT_OF_MEMORY and refusals() == 0:
-        remedy = (
-            f"The host or this user has no GPU memory left: see `{NAME} status`. Run this again when there is some."
-        )
-        return skip(f"Another daemon's gate refused the test's first {format_size(_BLOCK_BYTES)}.", remedy)
-    stage.expect(first == _SUCCESS, "a call within the limit to succeed")
+    first = worker.call("device", _BLOCK_BYTES)
+    if first == OUT_OF_MEMORY and not refusals(stage):
+        return _NO_ROOM
+    stage.expect(first == SUCCESS, "a call within the limit to succeed")
     counted(_BLOCK_BYTES)
-    stage.expect(worker.call(_BLOCK_BYTES) == _OUT_OF_MEMORY, "a call past the limit to be refused")
-    stage.expect(refusals() == 1, "the refusal to be the private daemon's")
-    stage.expect(worker.call("free") == _SUCCESS, "the worker to carry on after the refusal")
+    stage.expect(worker.call("device", _BLOCK_BYTES) == OUT_OF_MEMORY, "a call past the limit to be refused")
+    stage.expect(refusals(stage) == 1, "the refusal to be the private daemon's")
+    stage.expect(worker.call("free") == SUCCESS, "the worker to carry on after the refusal")
     counted(0)
     return ok(
         f"On a simulated GPU, the ledger followed {format_size(_BLOCK_BYTES)} in and out, and the gate refused a call "
@@ -94,14 +73,15 @@ def self_test(facts: Facts) -> Finding:
         return PROBES_OFF
     if os.geteuid():
         return skip("Only root can run it.", AS_ROOT)
+    if facts.daemon_would_refuse(2 * _BLOCK_BYTES):
+        return _NO_ROOM  # to admit the calls it might drop caches, or end an orphan early
     # The host is simulated too, so that a real shortage neither fails the test nor sets this daemon off.
     with staged("gpu-doctor-", facts.deadline_s, backing="none", host_total=64 * GIB) as stage:
         try:
             return _play(facts, stage)
         except Unexpected as expected:
-            last = "".join(stage.log.splitlines()[-1:])
             return fail(
-                f"It expected {expected}. The private daemon last said: {last or 'nothing.'}",
+                f"It expected {expected}. {last_words(stage)}",
                 "See to any failure above. On a slow host, raise --timeout. "
                 f"If {stage.folder.parent} is mounted noexec, set TMPDIR to another folder.",
             )

@@ -21,18 +21,26 @@ from watchdogd.sensors.host import Host
 _CHECKED_ELSEWHERE = {"probes", "returns", "psi", "nvml", "nvmap", "model", "functions", "config_patterns", "stacks"}
 _PYTHON_NAME = re.compile(r"python|::")
 _MOST_NAMED = 5
+_IN_FULL = "Run this without --json to see why."
 
 
 def settings(facts: Facts) -> Finding:
     path = facts.config_file or config.DEFAULT_PATH
     if path.exists() and not os.access(path, os.R_OK, effective_ids=True):
         return skip(f"This user may not read {path}. The checks below use the defaults.", "Run this with sudo.")
+    correct = "Correct the file, and run this again."
     try:
-        loaded = check_fits(config.load(facts.config_file), Host(facts.config.proc_root).total)
+        loaded = config.load(facts.config_file)
     except WatchdogError as error:
-        return fail(f"The daemon would not start: {error}", "Correct the file, and run this again.")
+        public = f"The daemon would not start, since {path} is not valid. {_IN_FULL}"
+        return Finding("fail", f"The daemon would not start: {error}", correct, public_detail=public)
+    try:
+        check_fits(loaded, Host(facts.config.proc_root).total)
+    except WatchdogError as error:
+        return fail(f"The daemon would not start: {error}", correct)
     if found := doubts(loaded):
-        return warn(f"{path} is valid, but may not do what it says.", " ".join(found))
+        detail = f"{path} is valid, but may not do what it says."
+        return Finding("warn", detail, " ".join(found), public_remedy=_IN_FULL)
     return ok(f"{path} is valid." if path.exists() else f"There is no {path}, so the defaults apply.")
 
 
@@ -55,8 +63,9 @@ def daemon(facts: Facts) -> Finding:
         return warn(f"{running}, but its gate is not armed.", f"Switch on gate.enabled, or see `journalctl -u {NAME}`.")
     if status["version"] != __version__:
         return warn(f"{running}, but this command is version {__version__}.", f"Run `sudo {NAME} install`.")
-    if missing := [text for feature, text in status["missing"].items() if feature not in _CHECKED_ELSEWHERE]:
-        return warn(f"{running}, but not in full.", " ".join(missing))
+    if missing := {feature: text for feature, text in status["missing"].items() if feature not in _CHECKED_ELSEWHERE}:
+        public = f"It has trouble with: {', '.join(missing)}. {_IN_FULL}"
+        return Finding("warn", f"{running}, but not in full.", " ".join(missing.values()), public_remedy=public)
     return ok(f"{running}.")
 
 
@@ -92,11 +101,19 @@ def shims(facts: Facts) -> Finding:
     if not facts.daemon:
         return skip("Only a running daemon knows which workers have the shim.", "Start it, and run this again.")
     processes = facts.daemon["processes"]
-    bare = [f"{p.get('title', p['name'])} (PID {p['pid']})" for p in processes if not p["shim"] and _runs_python(p)]
+    bare = [process for process in processes if not process["shim"] and _runs_python(process)]
     if not bare:
         return ok("Every Python GPU worker has the shim." if processes else "No process is using a GPU.")
-    more = f" and {len(bare) - _MOST_NAMED} more" * (len(bare) > _MOST_NAMED)
-    return warn(
-        f"No shim in {', '.join(bare[:_MOST_NAMED])}{more}. Their incidents will have stacks, but no torch snapshot.",
+    return Finding(
+        "warn",
+        _no_shim_in([f"{process.get('title', process['name'])} (PID {process['pid']})" for process in bare]),
         f"Start them with `{NAME} exec -- COMMAND`, or call worker_shim.arm() in them.",
+        public_detail=_no_shim_in([f"a worker (PID {process['pid']})" for process in bare]),
     )
+
+
+def _no_shim_in(workers: list[str]) -> str:
+    named = ", ".join(workers[:_MOST_NAMED])
+    if len(workers) > _MOST_NAMED:
+        named += f" and {len(workers) - _MOST_NAMED} more"
+    return f"No shim in {named}. Their incidents will have stacks, but no torch snapshot."

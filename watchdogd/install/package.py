@@ -49,7 +49,8 @@ def configure() -> None:
 def report() -> None:
     """debhelper says nothing of a service that did not start. That is no failure: policy-rc.d may forbid it."""
     try:
-        describe(ask_status(load(None).runtime_dir))
+        config = load(None)
+        describe(ask_status(config.runtime_dir), config)
     except (WatchdogError, OSError):
         system.say(f"{NAME} is not running, so nothing guards this host. See `systemctl status {NAME}`.")
 

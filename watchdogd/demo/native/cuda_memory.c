@@ -76,11 +76,9 @@ STUBBED(UNSIGNED, cuMemAllocManaged, uint64_t *address, size_t size, unsigned fl
     return allocate(MANAGED, address, size);
 }
 
-/* Stands for writing to part of a managed range: takes the pages there that are not yet taken. With a rate, which
- * only the guest's module can play, it stands for a queued GPU kernel, and returns at once. */
-EXPORT CUresult simTouch(uint64_t address, size_t size, uint64_t bytes_per_s)
+/* Takes the pages of this part of a managed range that are not yet taken. */
+static CUresult touch(uint64_t address, size_t size, uint64_t bytes_per_s)
 {
-    BEGIN_CALL;
     struct block *block = block_overlapping(MANAGED, address, 1);
     REQUIRE(block && size && size <= block->address + block->size - address);
     if (self.sim.state->config.backing == BACKING_MODULE && self.sim.state->config.managed_mapped)
@@ -95,6 +93,24 @@ EXPORT CUresult simTouch(uint64_t address, size_t size, uint64_t bytes_per_s)
     TRY(hold(block, block->held + fresh * MANAGED_PAGE_BYTES));
     for (uint64_t page = first; page <= last; page++)
         block->range.touched[page] = 1;
+    return CUDA_SUCCESS;
+}
+
+/* Stands for writing to a managed range. With a rate, which only the guest's module can play, it stands for a queued
+ * GPU kernel, and returns at once. */
+EXPORT CUresult simTouch(uint64_t address, size_t size, uint64_t bytes_per_s)
+{
+    BEGIN_CALL;
+    return touch(address, size, bytes_per_s);
+}
+
+/* Nothing is stored. Only managed memory changes by being written to. */
+EXPORT CUresult cuMemsetD8_v2(uint64_t address, unsigned char value, size_t size)
+{
+    BEGIN_CALL;
+    if (size && block_overlapping(MANAGED, address, 1))
+        return touch(address, size, 0);
+    REQUIRE(address || !size);
     return CUDA_SUCCESS;
 }
 
