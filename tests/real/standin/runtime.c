@@ -225,9 +225,25 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *rank) { return ANSWE
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, ANSWER(greatest, -5); }
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t call, void *data) { return call(data), cudaSuccess; }
 
+/* One stream at a time can be captured, into a graph that holds nothing. */
+static cudaStream_t captured;
+static unsigned long long captures;
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode)
+{
+    captures++;
+    return ANSWER(&captured, stream);
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph)
+{
+    captured = NULL;
+    return new_name(graph);
+}
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status)
 {
-    *status = cudaStreamCaptureStatusNone;
+    *status = captured && stream == captured ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
     return IN_CONTEXT(0);
 }
 
@@ -235,6 +251,8 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes,
                                      const cudaGraphEdgeData **edges, size_t *count)
 {
+    if (id)
+        *id = captures;
     return cudaStreamIsCapturing(stream, status);
 }
 
