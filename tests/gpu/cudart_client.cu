@@ -9,5 +9,5 @@ int main()
 
 	setvbuf(stdout, nullptr, _IOLBF, 0);
 	while (scanf("%zu", &size) == 1)
-		puts(cudaGetErrorName(size ? cudaMalloc(&block, size) : cudaFree(block)));
+		printf("%d\n", size ? cudaMalloc(&block, size) : cudaFree(block));
 }

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.gpu.machine import ASK_NVML
 from tests.live.rig import wait_for
 from watchdogd.sensors import proc, smaps
 from watchdogd.units import MIB
@@ -18,18 +17,19 @@ def about(size):
 def worker(machine):
     machine.start_with_probes()
     worker = machine.worker()
+    machine.await_probes(worker, "cuda.alloc(4 * KIB)")
     worker.run("cuda.free(cuda.alloc(MIB)), cuda.free(cuda.managed(MIB))")  # the first of each loads more
-    wait_for(lambda: machine.process(worker.pid).get("nvml_bytes") == (worker.run(ASK_NVML) or None))
+    wait_for(lambda: machine.process(worker.pid).get("nvml_bytes") == (machine.listed_bytes(worker.pid) or None))
     return worker
 
 
 def grows_by(machine, worker, source, size, field="host_bytes"):
-    before, usage, listed = machine.process(worker.pid), proc.usage(worker.pid), worker.run(ASK_NVML)
+    before, usage, listed = machine.process(worker.pid), proc.usage(worker.pid), machine.listed_bytes(worker.pid)
     worker.run(source)
     after = proc.usage(worker.pid)
     changes = {name: getattr(after, name) - getattr(usage, name) for name in ("anonymous", "shared", "file")}
-    print(source, changes | {"nvml": worker.run(ASK_NVML) - listed})
-    wait_for(lambda: machine.process(worker.pid)["nvml_bytes"] == (worker.run(ASK_NVML) or None), "NVML")
+    print(source, changes | {"nvml": machine.listed_bytes(worker.pid) - listed})
+    wait_for(lambda: machine.process(worker.pid)["nvml_bytes"] == (machine.listed_bytes(worker.pid) or None), "NVML")
     wait_for(lambda: machine.process(worker.pid)[field] - before[field] == about(size), f"{field} to follow")
     assert machine.process(worker.pid)["kinds"]["other"] == about(before["kinds"]["other"])
 
@@ -50,7 +50,8 @@ def test_touched_managed_pages_are_measured_and_untouched_ones_are_nothing(machi
     grows_by(machine, worker, f"address = cuda.managed({2 * SIZE})", 0)
     touch = {
         "cpu": f"ctypes.memset(address, 1, {SIZE})",
-        "gpu": f"cuda.call('cuMemsetD8_v2', ctypes.c_uint64(address), 1, ctypes.c_size_t({SIZE})); cuda.synchronize()",
+        "gpu": f"cuda.fill(address, {SIZE})",
     }
-    grows_by(machine, worker, f"cuda.touch(address, {SIZE})" if machine.simulated else touch[by], SIZE)
+    # The stand-in's addresses are only names, so the CPU cannot write to them.
+    grows_by(machine, worker, touch["gpu" if machine.simulated else by], SIZE)
     assert smaps.read(worker.pid).resident.managed == about(SIZE), "smaps lacks them, so the daemon had to guess"

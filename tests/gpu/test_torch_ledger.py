@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.machine import ASK_NVML, BACKENDS
+from tests.gpu.machine import BACKENDS
 from tests.live.rig import wait_for
 from watchdogd.units import GIB, MIB
 
@@ -41,13 +41,13 @@ def test_the_ledger_follows_torchs_reserved_bytes(machine, backend):
 
 def test_the_ledger_agrees_with_nvml(machine, backend):
     def read(worker):
-        if not (nvml := worker.run(ASK_NVML)):
+        if not (nvml := machine.listed_bytes(worker.pid)):
             pytest.skip("NVML gives no figure under this PID, as in a container or on Jetson")
         return machine.process(worker.pid)["kinds"][KIND[backend]], nvml
 
     for worker, _, (ledger, nvml) in changes(machine, backend, read):
         assert ledger == pytest.approx(nvml, abs=SLACK_BYTES)
-        total = pytest.approx(worker.run(ASK_NVML), abs=SLACK_BYTES)
+        total = pytest.approx(machine.listed_bytes(worker.pid), abs=SLACK_BYTES)
         wait_for(lambda pid=worker.pid, total=total: machine.process(pid)["gpu_bytes"] == total, "status to match NVML")
 
 
@@ -56,7 +56,7 @@ def test_torch_raises_out_of_memory_at_a_limit_and_carries_on(machine, backend):
     worker = machine.torch_worker(backend)
     worker.run("kept = tensor(128 * MIB)")
     assert worker.run("[fits(size) for size in (2 * GIB, 128 * MIB, 2 * GIB, 256 * MIB)]") == [False, True] * 2
-    assert worker.run("kept[-1].item()") == 1
+    assert worker.run("kept[-1].item() == ONE")
     incident = machine.incident("refused", worker.pid)
     assert (incident.details["limit_bytes"], incident.details["allocation"]) == (2 * GIB, KIND[backend])
     assert "in tensor" in machine.artefact(incident, "stacks.txt").read_text()

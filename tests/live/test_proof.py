@@ -232,6 +232,19 @@ def test_install_proves_the_gate_only_on_an_idle_gpu_and_a_proof_lasts_until_the
     assert_unnoticed(rig)
 
 
+def test_install_succeeds_with_no_driver_and_says_that_nothing_is_proven(rig):
+    gpu = rig.simulate()
+    rig.start("--loader=none")
+    gpu.libcuda.write_bytes(b"")
+    assert "has not been proven on this host. There is no libcuda.so.1" in after_install(rig)
+
+
+def test_a_driver_that_hangs_is_not_tried(rig):
+    install_driver(rig).hang()
+    check, _ = examine(rig, "--timeout=2s")
+    assert check["status"] == "skip" and "NVML gives no answer" in check["detail"], check
+
+
 def test_no_command_line_hides_the_drivers_failures(rig):
     rig.start()
     mention = ["sh", "-c", '"$@"; : watchdogd doctor', "sh"]
