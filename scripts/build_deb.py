@@ -61,6 +61,7 @@ def stage(arch: str, wheels: list[Path], source: Path) -> None:
         f"tree/etc/needrestart/conf.d/{NAME}.conf": (ROOT / "debian/needrestart.conf").read_text(),
         f"tree{places.CATALOG}": (ROOT / "systemd" / places.CATALOG.name).read_text(),
         f"tree/usr/share/doc/{NAME}/README.md": (ROOT / "README.md").read_text(),
+        f"tree/usr/share/doc/{NAME}/CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text(),
         f"tree/usr/share/man/man8/{NAME}.8": manual.man_page(),
         **{f"tree/usr/share/{path}": completion.script(shell) for shell, path in COMPLETIONS.items()},
     }

@@ -20,7 +20,6 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0  # tests/released builds the last release from the history
           persist-credentials: false
       - run: make demo
       - run: .ci/run  # make lint, and make test

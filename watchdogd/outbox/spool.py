@@ -1,6 +1,5 @@
 """The alerts that each URL still waits for, and the file that keeps them. docs/formats.md gives the format."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +16,8 @@ MAX_WAITING = 100
 
 
 def key_of(url: Url) -> str:
+    import hashlib  # it brings 3.5 MiB of OpenSSL, which a daemon with no URLs need not lock in memory
+
     return hashlib.sha256(url.secret.encode()).hexdigest()
 
 
