@@ -30,7 +30,8 @@ class Executable(NamedTuple):
 @dataclass(frozen=True)
 class Details:
     argv: tuple[str, ...] = ()
-    user: str = ""
+    uid: int = 0
+    user: str = ""  # the name of `uid`
     devices: frozenset[str] = frozenset()  # the /dev/nvidia* files that it has open
     rank: str = ""  # the variables that gave it its place in a distributed run, as NAME=VALUE words
     ignored: int = 0  # bit N is signal N
@@ -97,7 +98,10 @@ def inspect(pid: int) -> Details | None:
     stat, task = proc.stat(pid), proc.live_thread(pid)
     try:
         process = psutil.Process(task)
-        words, user = process.cmdline(), process.username()
+        words = process.cmdline()
+        with process.oneshot():  # one reading for both, since the process may change its user
+            uid = process.uids().real
+            user = process.username()
     except (psutil.Error, OSError):
         return None
     environment: dict[str, str] = {}
@@ -112,6 +116,7 @@ def inspect(pid: int) -> Details | None:
     program = program_of(shown_argv)
     return Details(
         argv=argv,
+        uid=uid,
         user=printable(user),
         devices=open_devices(task),
         rank=" ".join(f"{name}={printable(environment[name][:64])}" for name in _RANKS if name in environment),
