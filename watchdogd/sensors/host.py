@@ -11,6 +11,7 @@ from typing import NamedTuple
 from watchdogd.errors import WatchdogError
 from watchdogd.sensors import cma, numa
 from watchdogd.sensors.platform import sys_root
+from watchdogd.sensors.proc import read_whole
 from watchdogd.sensors.zones import per_cpu_surplus
 
 _FIELD = re.compile(rb"^([\w()]+):\s+(\d+) kB", re.MULTILINE)
@@ -120,7 +121,7 @@ class Host:
         if self._arcstats is None:
             return 0, 0
         try:
-            sizes = dict(_ARC.findall(os.pread(self._arcstats, 16384, 0)))
+            sizes = dict(_ARC.findall(read_whole(self._arcstats)))
         except OSError:  # the module has been unloaded
             os.close(self._arcstats)
             self._arcstats, sizes = None, {}
@@ -135,7 +136,7 @@ class Host:
             fields = self._nodes.narrow(fields) | {"MemAvailable": self._nodes.available(data, fields["MemAvailable"])}
         fields["Arc"], fields["ArcReclaimable"] = self._arc()
         if fields.get("SwapTotal") and self._vmstat is not None:
-            compressed = _sum(_COMPRESSED_PAGES, os.pread(self._vmstat, 16384, 0)) * mmap.PAGESIZE
+            compressed = _sum(_COMPRESSED_PAGES, read_whole(self._vmstat)) * mmap.PAGESIZE
             fields["Zram"] = max(0, compressed - fields.get("Zswap", 0))
         return fields
 
@@ -146,7 +147,7 @@ class Host:
         if self._nodes:
             available = self._nodes.available(data, available)
         if swap != self._last_swap[0]:
-            on_disk = swap if self._swaps is None else parse_disk_swap_free(os.pread(self._swaps, 8192, 0))
+            on_disk = swap if self._swaps is None else parse_disk_swap_free(read_whole(self._swaps))
             self._last_swap = (swap, min(swap, on_disk))
         area = self.cma_area if self.unified else 0
         cache = area and min(max(0, area - cma_free), _sum(_FILE_PAGES, data) * 1024)
@@ -161,12 +162,12 @@ class Host:
     def pressure(self) -> Pressure:
         found = self._pressure is not None and _FULL_TOTAL.search(os.pread(self._pressure, 512, 0))
         if found and (stalled_s := int(found[1]) / 1e6) != self._last_pressure.stalled_s:
-            counters = b"" if self._vmstat is None else os.pread(self._vmstat, 16384, 0)
+            counters = b"" if self._vmstat is None else read_whole(self._vmstat)
             self._last_pressure = Pressure(stalled_s, _sum(_HOST_RECLAIM, counters))
         return self._last_pressure
 
     def oom_kills(self) -> int:
-        return 0 if self._vmstat is None else _sum(_OOM_KILLS, os.pread(self._vmstat, 16384, 0))
+        return 0 if self._vmstat is None else _sum(_OOM_KILLS, read_whole(self._vmstat))
 
     def pressure_trigger(self) -> int | None:
         """A descriptor that polls as urgent when the host starts to stall."""

@@ -9,6 +9,7 @@ from watchdogd.text import decode
 
 Identity = tuple[int, int]  # a PID and its start, which together are never reused
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_CHUNK_BYTES = 16384
 _FORKED_WITHOUT_EXEC = 0x40
 _KERNEL_THREAD = 0x200000
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
@@ -57,12 +58,24 @@ class Usage(NamedTuple):
     locked: int = 0
 
 
+def read_whole(fd: int) -> bytes:
+    """Read an open file from its start to its end.
+
+    No size is enough: `status` lists up to 65,536 groups before the memory figures. A short read is no sign of the
+    end either, since a table such as `vmstat` comes a page at a time.
+    """
+    data = bytearray()
+    while chunk := os.pread(fd, _CHUNK_BYTES, len(data)):
+        data += chunk
+    return bytes(data)
+
+
 def read(path: str) -> bytes:
-    """The file's start, or nothing if the process has gone."""
+    """Read the whole file. Return nothing if it cannot be read, as when its process has gone."""
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
-            return os.read(fd, 16384)
+            return read_whole(fd)
         finally:
             os.close(fd)
     except OSError:

@@ -44,7 +44,7 @@ class Member:
 
     def read(self) -> proc.Usage | None:
         try:
-            return proc.parse_usage(os.pread(self._status, 8192, 0), self.process.pid)
+            return proc.parse_usage(proc.read_whole(self._status), self.process.pid)
         except ProcessLookupError:
             return None
 
