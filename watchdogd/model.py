@@ -122,7 +122,12 @@ class Process:
 
     @property
     def user(self) -> str:
-        return self.details.user if self.details else str(self.uid)
+        """Name its present user, or give the number until that user's name has been read."""
+        if not self.details:
+            return str(self.uid)
+        if self.usage and self.usage.uid != self.details.uid:
+            return str(self.uid)
+        return self.details.user
 
     @property
     def command(self) -> str | None:

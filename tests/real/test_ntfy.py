@@ -20,8 +20,7 @@ def test_a_refusal_reaches_an_ntfy_topic(request, monkeypatch):
         wait_for(lambda: fetch(port, "/v1/health"), "ntfy to start")
         rig.start(config=f'notify.urls = ["ntfy://127.0.0.1:{port}/lab"]')
         assert rig.cli("notify", "--test").returncode == 0
-        rig.known((worker := rig.worker()).pid)  # an alert does not wait for the user's name
-        worker.run("code_of(cuda.alloc, 400 * GIB)")
+        rig.worker().run("code_of(cuda.alloc, 400 * GIB)")
         lines = wait_for(lambda: len(got := fetch(port, "/lab/json?poll=1").splitlines()) == 2 and got)
         trial, refusal = map(json.loads, lines)
         assert trial["title"].endswith(": test") and ": refused, root's" in refusal["title"]

@@ -21,12 +21,16 @@ from watchdogd.notices.endings import Endings
 from watchdogd.notices.holders import Holders
 from watchdogd.notices.notices import Notices
 from watchdogd.sensors import proc
+from watchdogd.sensors.users import user_name
 from watchdogd.tracking.reports import Reports, identity_of
 from watchdogd.workers import Busy, Workers
 
 _TOO_MANY = "too many incidents at once"
 _DISK_GRACE_S = 1.5
 _IDENTIFY_FOR_S = 600
+# How long a directory service gets to name the owner. A thread may be held for the notice, so that waits less.
+_NAME_FOR_ALERT_S = 1.0
+_NAME_FOR_NOTICE_S = 0.1
 _WANT_OF_MEMORY = ("warning", "refused", "failed", "stopped", "shortage")
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,7 @@ class OpenIncident:
         self.record, self.process = record, process
         self.told: Future[None] | None = None  # its owner's notice is written, or has had its time
         self.asked: Future[None] = Future()  # the shim has been sent the request for a dump
+        self.named: Future[None] = Future()  # the owner's name is in the record, or has had its time
         self.gathered: Future[None] = Future()  # the process is no longer needed
         self.filed: Future[None] = Future()  # the disk has had its time
         self.failure = "the disk did not answer in time"  # empty once it is stored
@@ -66,6 +71,7 @@ class Incidents:
         self._loop, self._mode, self._reports, self._announcer = loop, mode, reports, announcer
         self.gatherer, self._store = gatherer, gatherer.store
         self._writer = Workers(loop, "records")
+        self._namer = Workers(loop, "names")
         self.counts: Counter[str] = Counter()
         self.dry_run_counts: Counter[str] = Counter()
         self.unwritten = 0
@@ -107,6 +113,7 @@ class Incidents:
         gatherer, incident = self.gatherer, OpenIncident(record, process)
         record.id, depth, collection = self._store.new_id(), gatherer.depth(record, depth), gatherer.collection(record)
         self.on_open(record)
+        self._loop.spawn(self._name_owner(incident))
         collection.asked = partial(self._loop.post, incident.asked.set)
         if stacks:
             collection.keep_stacks(stacks)
@@ -141,6 +148,7 @@ class Incidents:
                 finally:
                     incident.gathered.set()
                     incident.filed.set()
+                await incident.named
                 await self._rewrite(incident)
 
         self._loop.spawn(write())
@@ -156,6 +164,7 @@ class Incidents:
         async def tell() -> None:
             with errors_logged():  # a stop goes ahead, with or without it
                 if incident.process:
+                    await self._loop.within(_NAME_FOR_NOTICE_S, incident.named)
                     await self.notices.tell(incident.process, incident.record)
 
         incident.told = incident.told or self._loop.spawn(tell())
@@ -172,6 +181,7 @@ class Incidents:
 
         async def announce() -> None:
             await incident.filed
+            await incident.named
             self._announcer.alert(incident.record, incident.failure, alert, key)
             if first:
                 self.tell_owner(incident)
@@ -221,13 +231,28 @@ class Incidents:
                     f"Cannot update an incident in {self._store.folder}: {getattr(error, 'strerror', _TOO_MANY)}."
                 )
 
+    async def _name_owner(self, incident: OpenIncident) -> None:
+        """Replace the owner's number by a name. A process that is new, or has just changed its user, has none yet."""
+        record = incident.record
+        uid = record.process.get("uid")
+        if uid is not None and record.process["user"] == str(uid):
+            name = await self._namer.attempt(_NAME_FOR_ALERT_S, partial(user_name, uid))
+            if name and name != str(uid):
+                for entry in (record.process, *record.details.get("holders", ())):
+                    if entry["user"] == str(uid):
+                        entry["user"] = name
+                self.save(incident)
+        incident.named.set()
+
     async def _identify(self, incident: OpenIncident, process: Process) -> None:
         """Fills in who the process is, which at its very first call has not been read yet."""
         if process.details and process.placement:
             return
         await incident.filed
         for _ in range(_IDENTIFY_FOR_S):
-            if (known := {**incident.record.process, **identity_of(process)}) != incident.record.process:
+            known = {**incident.record.process, **identity_of(process)}
+            known["user"] = incident.record.process["user"]  # it may have changed its user since
+            if known != incident.record.process:
                 incident.record.process = known
                 self.save(incident)
             if process.details or not process.alive:

@@ -165,7 +165,7 @@ class Reports:
         totals = (
             UserStatus(
                 uid=uid,
-                user=next((p.user for p in own if p.details), str(uid)),
+                user=next((p.user for p in own if p.user != str(uid)), str(uid)),
                 jobs=len({p.job for p in own}),
                 gpu_bytes=sum(p.gpu_bytes for p in own),
                 host_bytes=sum(p.footprint.total for p in own if p.footprint),
