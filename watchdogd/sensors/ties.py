@@ -1,25 +1,31 @@
 """Who is at the other end of a process's pipes and sockets, and whether it works. These reads can block."""
 
 import contextlib
-import ctypes
 import functools
+import marshal
 import os
 import re
 import select
 import socket
-import struct
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from watchdogd.children import spawn
 from watchdogd.kernel import libc
-from watchdogd.sensors import proc
+from watchdogd.sensors import peers, proc
 
 # Work is judged over this long at least.
 WINDOW_S = 1.0
 _IDLE_CPU_SHARE = 0.005
-_PIDFD_GETFD = 438
+_ANSWER_WITHIN_S = 3.0
+_EXIT_WITHIN_S = 0.1
+# Past this many children that cannot exit, local sockets go unexamined.
+_MOST_STUCK_ASKERS = 16
+_askers: list["subprocess.Popen[bytes]"] = []
 _ESTABLISHED, _UNCONNECTED, _LISTENING = "01", "07", "0A"
 _ACCEPTS = "00010000"
 _MAPPED_IPV4 = "0000000000000000FFFF0000"
@@ -70,10 +76,12 @@ def read(earlier: Mapping[proc.Stat, Ties | None]) -> dict[int, Ties]:
             network = networks[namespace] = networks.get(namespace) or _network(folder)
             opened[stat] = folder, files, network
             owners |= {entry[:2]: stat.pid for name in files.values() if (entry := network.inet.get(_inode(name)))}
+    local = [(stat.pid, fd) for stat, (_, files, net) in opened.items() for fd in _local_connections(files, net)]
+    ends = other_ends(local)
     found = {stat.pid: Ties(has_worked=bool(ties and ties.has_worked)) for stat, ties in earlier.items()}
     for stat, (folder, files, network) in opened.items():
         with contextlib.suppress(OSError):
-            ties = _connections(stat, folder, files, network, owners, holders)
+            ties = _connections(stat, folder, files, network, owners, holders, ends)
             ties = _with_work(ties, stat.pid, earlier[stat] or Ties())
             if proc.is_running(*stat.identity):
                 found[stat.pid] = ties
@@ -118,6 +126,7 @@ def _connections(
     network: _Network,
     owners: dict[tuple[str, str], int],
     holders: Callable[[int], _Holders],
+    ends: Mapping[peers.Descriptor, peers.Peer],
 ) -> Ties:
     links, ports, blind = set(), set(), False
     given: dict[int, bool] = {}  # whether the other end is open
@@ -141,11 +150,10 @@ def _connections(
             if local[0]:
                 ports.add(local[1])
                 continue
-            try:
-                peer, path, is_open = _other_end(stat.pid, fd)
-            except OSError:
+            if (stat.pid, fd) not in ends:
                 blind |= fd not in (1, 2)
                 continue
+            peer, path, is_open = ends[stat.pid, fd]
             if not path and not local[1]:  # a pair names its maker as the peer
                 if peer != stat.pid:
                     given[fd] = is_open
@@ -157,12 +165,6 @@ def _connections(
         links |= {Link(pid, False) for pid in _makers(inputs, holders(stat.session))}
     cut = frozenset(fd for fd, is_open in given.items() if not is_open)
     return Ties(frozenset(links), frozenset(ports), cut, given.get(0, False), blind)
-
-
-def _is_open(fd: int) -> bool:
-    poll = select.poll()
-    poll.register(fd, 0)  # hang-ups and errors are reported unasked
-    return not poll.poll(0)
 
 
 def _pipe(path: str, name: str) -> tuple[float, bool, bool]:
@@ -179,7 +181,7 @@ def _pipe(path: str, name: str) -> tuple[float, bool, bool]:
         made_at = proc.ticks_now() - (time.time() - min(times.st_atime, times.st_ctime)) * proc.TICKS_PER_S
         # One more of the end that the process has changes nothing for it.
         undo.callback(os.close, end := os.open(held, (os.O_RDONLY if reads else os.O_WRONLY) | os.O_NONBLOCK))
-        return made_at, reads, _is_open(end)
+        return made_at, reads, peers.is_open(end)
 
 
 def _everyone() -> list[proc.Stat]:
@@ -207,18 +209,40 @@ def _makers(pipes: dict[str, float], holders: _Holders) -> Iterator[int]:
             yield stat.pid
 
 
-def _other_end(pid: int, fd: int) -> tuple[int, str, bool]:
-    """A local socket's peer, its path, and whether it is still there. It takes the right to trace the process."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(os.close, pidfd := libc.pidfd_open(pid))
-        if (copy := ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, fd, 0)) < 0:
-            raise PermissionError
-        undo.callback(os.close, copy)
-        undo.callback((end := socket.socket(fileno=copy)).detach)
-        if end.family != socket.AF_UNIX:
-            raise FileNotFoundError
-        (peer,) = struct.unpack("i8x", end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return peer, os.fsdecode(end.getpeername()).replace("\0", "@"), _is_open(copy)
+def _local_connections(files: dict[int, str], network: _Network) -> Iterator[int]:
+    """Yield the descriptors of local sockets that have, or had, another end."""
+    for fd, name in files.items():
+        if local := network.unix.get(_inode(name)):
+            listens, path = local
+            if not listens and not _PLUMBING.search(path):
+                yield fd
+
+
+def other_ends(descriptors: list[peers.Descriptor]) -> dict[peers.Descriptor, peers.Peer]:
+    """Ask a child process for the peers of these sockets. One that it cannot examine is left out."""
+    _askers[:] = [child for child in _askers if child.poll() is None]
+    if not descriptors or len(_askers) >= _MOST_STUCK_ASKERS:
+        return {}
+    with open(libc.memfd_create("descriptors"), "w+b") as question:
+        marshal.dump(descriptors, question)
+        question.seek(0)
+        try:
+            child = spawn([sys.executable, "-I", "-S", peers.__file__], stdin=question, stdout=subprocess.PIPE)
+        except OSError:
+            return {}
+    assert child.stdout
+    # It is waited for only briefly, because its exit is what may hang.
+    _askers.append(child)
+    found: dict[peers.Descriptor, peers.Peer] = {}
+    with child.stdout, contextlib.suppress(EOFError):
+        answer = select.poll()
+        answer.register(child.stdout, select.POLLIN)
+        if answer.poll(_ANSWER_WITHIN_S * 1000):
+            found = marshal.load(child.stdout)
+    child.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(_EXIT_WITHIN_S)
+    return found
 
 
 def _with_work(ties: Ties, pid: int, earlier: Ties) -> Ties:
