@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -357,3 +358,33 @@ def test_the_new_owner_of_a_listed_pid_is_never_signalled(rig):
     report = json.loads(init.run(f"subprocess.check_output({words(rig, '--all', '--json', under=1)}, text=True)"))
     assert (report["gpus"][0]["before_bytes"], report["gpus"][0]["after_bytes"]) == (GIB, 0)
     assert init.run("innocent.poll()") is None and reused not in [fate["pid"] for fate in report["processes"]]
+
+
+def test_a_dry_run_says_clean_only_if_it_would_end_nothing(rig):
+    assert run(rig, "--all", "--dry-run").stdout.endswith("\nClean.\n")
+    holder = Tree(rig, node("x", mib=8))["x"]
+    said = run(rig, "--all", "--dry-run").stdout
+    assert said.endswith("\n1 process would be ended.\n")
+    assert "Clean" not in said
+    assert holder.alive
+
+
+def test_what_it_ends_is_in_the_system_log_and_what_it_leaves_is_not(rig):
+    (dev := rig.folder / "dev").mkdir()
+    (dev / "null").touch()
+    own_dev = f'mount --bind /dev/null {dev}/null && mount --rbind {dev} /dev && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", own_dev, "sh"]
+    holder = Tree(rig, node("x", mib=8))["x"]
+    protected = Tree(rig, node("x", comm="precious", mib=8))["x"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as log:
+        log.bind(str(dev / "log"))
+        reap(rig, "--all", "--dry-run", prefix=prefix)
+        reap(rig, "--all", prefix=prefix)
+        line = log.recv(4096).decode()
+        with pytest.raises(BlockingIOError):
+            log.recv(4096)
+    assert "gpu-watchdogd[" in line
+    assert "reap, run by user root, is ending" in line
+    assert line.endswith(f"(PID {holder.pid}, user root). Role: holder. GPU memory: 8.0 MiB.")
+    assert protected.alive
+    assert not holder.alive

@@ -80,12 +80,22 @@ def _print(report: Report, everything: bool) -> None:
         print(printable(f"Doubtful, and so left alone: {doubt.title} (PID {doubt.pid}): {doubt.reason}."))
     if report.dry_run:
         print("Dry run: nothing was touched.")
-    if everything:
+    if doomed := sum(fate.outcome == WOULD_END for fate in report.processes):
+        print("1 process would be ended." if doomed == 1 else f"{doomed} processes would be ended.")
+    elif everything:
         print("Clean." if report.clean else "Dirty.")
     elif not report.processes:
         print("There are no orphans.")
     elif not report.dry_run:
-        print("Clean: the orphans are gone." if report.clean else "Dirty: orphans remain.")
+        print(_verdict_on_orphans(report))
+
+
+def _verdict_on_orphans(report: Report) -> str:
+    if not report.clean:
+        return "Dirty: orphans remain."
+    if any(fate.outcome == SURVIVED for fate in report.processes):
+        return "Clean: only protected orphans remain."
+    return "Clean: the orphans are gone."
 
 
 def _amount(size: int | None, gpu: GpuResult) -> str:

@@ -12,6 +12,7 @@ from watchdogd.model import Process
 from watchdogd.reap import causes, levels
 from watchdogd.reap import survey as surveys
 from watchdogd.reap.plan import ORCHESTRATOR, Plan, Planner
+from watchdogd.reap.record import record_ending, record_survival
 from watchdogd.reap.report import ENDED, SURVIVED, WOULD_END, Doubt, Fate, GpuResult, Report
 from watchdogd.reap.survey import Survey
 from watchdogd.sensors import proc
@@ -104,6 +105,9 @@ class Sweep:
             time.sleep(min(_PAUSE_S, self._left_s))
 
     def _signal(self, fates: dict[Process, Fate], grace_s: float) -> None:
+        for fate in fates.values():
+            if not fate.signal:
+                record_ending(fate)
         sent, _ = end_now(self._signaller, lambda: (process.stat for process in fates), grace_s, _EXIT_WAIT_S)
         for identity, number in sent.items():
             self._fates[identity].signal = number.name
@@ -126,6 +130,7 @@ class Sweep:
             if not self._config.dry_run and (stat := proc.stat(pid)) and proc.is_running(pid, start):
                 unsignalled = self._unsafe.get((pid, start), causes.RESTARTED)
                 fate.survive(causes.after_kill(stat) if fate.signal else unsignalled)
+                record_survival(fate)
         for process, (part, cause) in plan.spared.items():
             # One that has ended since the survey looks as if it were out of scope.
             if proc.is_running(*process.stat.identity):
