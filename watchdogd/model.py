@@ -42,6 +42,13 @@ class Footprint(NamedTuple):
         return Footprint(*(own - others for own, others in zip(self, other, strict=True)))
 
 
+class Duplicates(NamedTuple):
+    """The part of a process's own memory that is counted for other processes, which map the same pages."""
+
+    anonymous: int = 0  # with swap
+    shared: int = 0
+
+
 class Accounting(enum.Enum):
     """Which of a process's own counters the driver adds its device memory to."""
 
@@ -100,7 +107,8 @@ class Process:
     ending: bool = False  # the daemon has begun to end it
     grower: bool = False  # it is watched for its growth alone
     root_forked: bool = False  # the probes saw the root of --only-under start it, so that did not adopt it
-    footprint: Footprint | None = None
+    footprint: Footprint | None = None  # without its duplicates
+    duplicates: Duplicates = field(default_factory=Duplicates)
     last_whole: tuple[Usage, Footprint] | None = None  # from before its death began to unmap its memory
     growth: Series | None = None
     job: Job | None = None

@@ -43,3 +43,26 @@ def test_a_shortage_that_no_job_explains_names_it(rig, shm):
 def test_the_names_in_a_private_mount_stay_private(rig, shm):
     shm.chmod(0o700)
     assert tmpfs.largest(rig.gpu.proc_root, 3) == [("/dev/shm", pytest.approx(71 * MIB, abs=MIB))]
+
+
+@pytest.mark.parametrize("kind", ["driver", "anonymous"])
+def test_a_drivers_ram_is_named_only_if_there_is_more_than_a_healthy_host_has(rig, shm, kind):
+    rig.gpu.take(5 * GIB, kind)
+    rig.start()
+    worker = rig.worker()
+    assert worker.run("code_of(cuda.alloc, 2 * GIB)") == 2
+    incident = rig.incident("refused", worker.pid)
+    if kind == "driver":
+        assert "of RAM that is counted for no process" in incident.summary
+        assert incident.details["unheld"] == {"unexplained": pytest.approx(5 * GIB, rel=0.1)}
+    else:
+        assert "unheld" not in incident.details
+
+
+@pytest.mark.parametrize("kind", ["tmpfs", "anonymous"])
+def test_a_warning_names_it_too(rig, shm, kind):
+    rig.gpu.take(5 * GIB, kind)
+    rig.start()
+    worker = rig.worker()
+    worker.run("while not code_of(cuda.alloc, 32 * MIB): time.sleep(0.04)")
+    assert ("5.0 GiB in tmpfs" in rig.incident("warning", worker.pid).summary) == (kind == "tmpfs")

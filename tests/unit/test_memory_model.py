@@ -185,6 +185,8 @@ def test_the_parts_sum_to_memtotal_and_only_the_firmware_is_unexplained(hosts):
             "tmpfs": truth.tmpfs,
             "huge_pages": truth.huge,
             "driver_pool": 0,
+            "kernel": parts["kernel"] - truth.huge,
+            "unexplained": truth.firmware,
         }
 
 

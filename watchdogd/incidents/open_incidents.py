@@ -95,7 +95,7 @@ class Incidents:
             details=dict(details),
         )
         if kind in _WANT_OF_MEMORY:
-            record.details["holders"] = self._holders.seen_by(record.uid)
+            record.details["holders"] = self._holders.seen_by(record.uid, details.get("gpu_uuid"))
         if process:
             self._endings.remember(process, record)
         return record

@@ -1,11 +1,15 @@
 """Explaining all of RAM: a breakdown that sums to MemTotal, and the parts of it that no job holds."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from watchdogd.model import Process
-from watchdogd.policy.memory import device_bytes, own_memory, pinned_shared, unnamed_part
+from watchdogd.policy.memory import device_bytes, duplicate_shared, pinned_shared, unnamed_part, unpinned_shared
+from watchdogd.sensors.nvml import Device
 
 POOL_FIELDS = ("GPUReclaim", "NvMapMemFree")  # freed pages that a driver keeps
+# A healthy host has some of these, and a healthy GPU some memory with no process. Up to this share is not to blame.
+_ON_EVERY_HOST = ("kernel", "unexplained")
+_USUAL_SHARE = 0.1
 _KERNEL_FIELDS = (
     "SUnreclaim",
     "KernelStack",
@@ -84,16 +88,34 @@ def breakdown(
 
 def unheld(meminfo: Mapping[str, int], parts: Mapping[str, int], processes: Iterable[Process]) -> dict[str, int]:
     """RAM that would stay taken if all these processes ended."""
-    mapped = sum(own_memory(process)[1] - pinned_shared(process) for process in processes)
+    mapped = sum(unpinned_shared(process) - duplicate_shared(process) for process in processes)
     return {
         "tmpfs": max(0, parts["shared"] - mapped),
         "huge_pages": meminfo.get("Hugetlb", 0),
         "driver_pool": parts["driver_pool"],
+        "kernel": max(0, parts["kernel"] - meminfo.get("Hugetlb", 0)),
+        "unexplained": parts["unexplained"],
     }
 
 
 def to_blame(unheld: Mapping[str, int], short: int, held: int, total: int, reserve: int) -> dict[str, int]:
     """The parts that are why the host is `short` for a job that has `held` bytes, largest first."""
-    large = {name: size for name, size in sorted(unheld.items(), key=lambda item: -item[1]) if size >= reserve}
+    large = {}
+    for name, size in sorted(unheld.items(), key=lambda item: -item[1]):
+        usual = total * _USUAL_SHARE if name in _ON_EVERY_HOST else 0
+        if size >= max(reserve, usual):
+            large[name] = size
     # Any part is more than a leak's last small call lacks, so it must also be large beside the job or the host.
     return large if sum(large.values()) >= max(short, min(held, total // 20)) else {}
+
+
+def unheld_on_gpu(device: Device, gone: Collection[int], short: int) -> int:
+    """Return a discrete GPU's memory that no living process holds, if that is why the GPU is `short`, or else 0.
+
+    `gone` are the PIDs that the driver lists although there is no such process.
+    """
+    sizes = [size for pid, size in device.processes.items() if pid not in gone]
+    if not device.total_bytes or device.used_bytes is None or None in sizes:
+        return 0
+    rest = device.used_bytes - sum(filter(None, sizes))
+    return rest if rest >= max(short, device.total_bytes * _USUAL_SHARE) else 0

@@ -4,9 +4,9 @@ docs/memory.md has the reasons, and says which of them have been seen on hardwar
 """
 
 from watchdogd.kernel.layout import Account
-from watchdogd.model import Accounting, Footprint, GpuUse, Process
+from watchdogd.model import Accounting, Duplicates, Footprint, GpuUse, Process
 from watchdogd.sensors.host import Level
-from watchdogd.sensors.smaps import Reading
+from watchdogd.sensors.smaps import Reading, Share
 
 
 def room_for_call(level: Level) -> int:
@@ -75,7 +75,7 @@ def other_bytes(process: Process, account: Account, unified: bool, listed_manage
 
 
 def footprint(process: Process, unified: bool) -> Footprint:
-    """The host RAM that the process holds, each byte once."""
+    """The host RAM that the process holds, each byte once. Pages that others map too count in full."""
     gated = driver = guessed = 0
     if gpu := process.gpu:
         # NVML shows what an async free left in its pool only later, when it would look like new growth.
@@ -85,6 +85,63 @@ def footprint(process: Process, unified: bool) -> Footprint:
         guessed = gpu.touched.guessed
     swapped = process.usage.swapped if process.usage else 0
     return Footprint(gated, driver, sum(own_memory(process)) - pinned_shared(process) + swapped, guessed)
+
+
+def unpinned_shared(process: Process) -> int:
+    """Return the shared memory that it has mapped, apart from what the driver has pinned."""
+    return own_memory(process)[1] - pinned_shared(process)
+
+
+def duplicate_shared(process: Process) -> int:
+    """Return how much of that is counted for other processes."""
+    return min(process.duplicates.shared, unpinned_shared(process))
+
+
+def without_duplicates(held: Footprint, process: Process) -> Footprint:
+    """Take off the pages that are counted for other processes, so that footprints can be added up."""
+    duplicates = process.duplicates.anonymous + duplicate_shared(process)
+    return held._replace(anonymous=max(0, held.anonymous - duplicates))
+
+
+def inherited_by(fork: Process, parent: Process) -> Duplicates:
+    """Estimate the duplicates of a fork that has not been measured: all that it can have from its parent.
+
+    fork() copies no page table of a shared mapping, so those pages join its counters only as it touches them.
+    """
+    if not fork.usage or not parent.usage:
+        return Duplicates()
+    anonymous = min(own_memory(fork)[0] + fork.usage.swapped, own_memory(parent)[0] + parent.usage.swapped)
+    return Duplicates(anonymous, unpinned_shared(parent))
+
+
+def duplicates_of(process: Process, share: Share) -> Duplicates:
+    """Return what its counters have beyond its proportional share, apart from the driver's pages."""
+    anonymous = share.usage.anonymous + share.usage.swapped - share.anonymous
+    shared = share.usage.shared - share.shared
+    if process.gpu and process.gpu.accounting is Accounting.ANONYMOUS:
+        anonymous -= driver_held(process.gpu)
+    if process.gpu and process.gpu.accounting is Accounting.SHARED:
+        shared -= driver_held(process.gpu)
+    return Duplicates(max(0, anonymous), max(0, shared))
+
+
+def charge_to_eldest(duplicates: list[int]) -> list[int]:
+    """Move shared pages from the workers' accounts to their parent's, which is listed before them. The sum stays.
+
+    A worker then counts for what its end would free, so the job's size stays right as workers come and go.
+    """
+    if not any(duplicates):
+        return duplicates
+    largest = max(duplicates)
+    eldest = next(index for index, size in enumerate(duplicates) if 2 * size >= largest)
+    others = sum(duplicates) - duplicates[eldest]
+    # A process's share of a page is at most half, and so no more than its duplicates.
+    moved = min(duplicates[eldest], others)
+    if not moved:
+        return duplicates
+    charged = [size + moved * size // others for size in duplicates]
+    charged[eldest] = duplicates[eldest] - moved
+    return charged
 
 
 def unnamed_part(process: Process, unified: bool) -> int:
@@ -97,7 +154,7 @@ def unswappable(process: Process) -> int:
     """Its pages that are on the kernel's lists for swapping, and yet cannot go."""
     barred = process.placement and not process.placement.may_swap
     own = sum(own_memory(process)) - process.usage.locked if barred and process.usage else 0
-    return max(own, pinned_shared(process))
+    return max(own - process.duplicates.anonymous - duplicate_shared(process), pinned_shared(process))
 
 
 def uncharged_by_probes(process: Process) -> int:

@@ -1,10 +1,13 @@
 """Which of a process's resident pages are its own, and which the driver's. Reading takes its mmap lock."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from watchdogd.sensors import proc
+
+_PROPORTIONAL = re.compile(rb"\n(Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)")
 
 
 class Resident(NamedTuple):
@@ -19,6 +22,14 @@ class Reading(NamedTuple):
     before: proc.Usage
     resident: Resident
     after: proc.Usage
+
+
+class Share(NamedTuple):
+    """A process's proportional share of its pages: one that N processes map counts 1/N for each."""
+
+    anonymous: int  # with swap
+    shared: int
+    usage: proc.Usage  # its counters, which have all those pages in full
 
 
 def parse(lines: Iterable[bytes]) -> Resident:
@@ -41,3 +52,23 @@ def read(pid: int) -> Reading | None:
     except OSError:
         return None
     return Reading(before, resident, after) if before and (after := proc.usage(pid)) else None
+
+
+def read_share(pid: int) -> Share | None:
+    """Read `smaps_rollup`. Return None if the process has ended or may not be read, and before Linux 5.3."""
+    # The counters first, so that what it takes during the reading is not mistaken for another process's pages.
+    usage = proc.usage(pid)
+    rollup = proc.read(f"/proc/{pid}/task/{proc.live_thread(pid)}/smaps_rollup")
+    sizes = {name: int(kib) * 1024 for name, kib in _PROPORTIONAL.findall(rollup)}
+    if not usage or b"Pss_Anon" not in sizes:
+        return None
+    return Share(sizes[b"Pss_Anon"] + sizes[b"SwapPss"], sizes[b"Pss_Shmem"], usage)
+
+
+def maps_library(pid: int, name: bytes) -> bool:
+    """Return whether the process has loaded a library whose file name starts so."""
+    try:
+        with open(f"/proc/{pid}/task/{proc.live_thread(pid)}/maps", "rb") as file:
+            return any(b"/" + name in line for line in file)
+    except OSError:
+        return False

@@ -32,5 +32,7 @@ class DeviceWarnings:
             p: p.gpu.on_gpus[device.uuid].since(since) for p in job.members if p.gpu and device.uuid in p.gpu.on_gpus
         }
         grower = max(grown, key=grown.__getitem__)
-        record = self._incidents.draft("warning", grower, *summaries.of_filling(job, grower, device, outlook))
+        summary, details = summaries.of_filling(job, grower, device, outlook)
+        unheld, items = self._view.unheld.explain_gpu(device, 0)
+        record = self._incidents.draft("warning", grower, summary + unheld, details | items)
         self._watches.conclude_warning(self._incidents.open(record, grower), grower, outlook.seconds_left)

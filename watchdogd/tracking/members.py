@@ -6,8 +6,8 @@ import signal
 from collections import defaultdict
 from collections.abc import Collection
 
-from watchdogd.model import Accounting, Footprint, Process
-from watchdogd.policy.memory import footprint
+from watchdogd.model import Accounting, Duplicates, Footprint, Process
+from watchdogd.policy.memory import footprint, inherited_by, unpinned_shared, without_duplicates
 from watchdogd.policy.series import Series
 from watchdogd.sensors import proc
 from watchdogd.sensors.subuids import QuotaOwner
@@ -29,12 +29,14 @@ class Member:
         young = self.is_new and proc.ticks_now() - process.stat.start < _YOUNG_S * proc.TICKS_PER_S
         # A fork's pages are its parent's, counted a second time.
         self._own_before: int | None = 0 if young and not process.stat.forked else None
+        self._inherited_shared = 0  # its parent's shared memory, which a fork can touch without taking a page
         self.driver_before = self.touched_before = 0
         self._accounting = Accounting.NONE
         self._gated_before: dict[bool, int] = {}  # by whether memory is unified, which may be learnt later
         self.forked = process.stat.forked  # its own copy: any look at a relative may refresh the process's
         self.counted = Footprint()
-        self._counted_from: proc.Usage | None = None  # unless it also had GPU memory
+        self._counted_from: tuple[proc.Usage | None, Duplicates] | None = None  # unless it also had GPU memory
+        self._last: Footprint | None = None  # what its growth was last counted from
         self.read_at = self.changed_at = 0.0
         process.growth = Series()
 
@@ -51,17 +53,30 @@ class Member:
     def execed(self) -> None:
         self._own_before, self.driver_before, self.touched_before, self._gated_before = 0, 0, 0, {}
         self._counted_from, self.forked = None, False
+        self._inherited_shared = 0
+        self.process.duplicates = Duplicates()
 
     def count(self, now: float, unified: bool) -> Footprint:
-        """Returns the change since the last count."""
+        """Update its footprint, and return its growth since the last count.
+
+        Growth follows its own counters. Its share of the pages would move whenever a relative came or went.
+        """
         process = self.process
-        if not process.gpu and process.usage and process.usage == self._counted_from:
+        if not process.gpu and process.usage and (process.usage, process.duplicates) == self._counted_from:
             return _NO_CHANGE
-        self._counted_from = None if process.gpu else process.usage
-        earlier, current = process.footprint, footprint(process, unified)
-        process.footprint, accounting = current, process.gpu.accounting if process.gpu else Accounting.NONE
+        earlier = self._last
+        if not earlier and self.forked and process.parent and process.parent.job is process.job:
+            process.duplicates = inherited_by(process, process.parent)
+            self._inherited_shared = process.duplicates.shared
+        self._counted_from = None if process.gpu else (process.usage, process.duplicates)
+        current = footprint(process, unified)
+        process.footprint = without_duplicates(current, process)
+        accounting = process.gpu.accounting if process.gpu else Accounting.NONE
         if process.gpu and process.usage and current.anonymous and process.gpu.account.killed_signal != signal.SIGKILL:
-            process.last_whole = process.usage, current
+            process.last_whole = process.usage, process.footprint
+        if self._inherited_shared:
+            current = current.minus(Footprint(anonymous=min(self._inherited_shared, unpinned_shared(process))))
+        self._last = current
         if self._own_before is None:
             self._own_before = current.anonymous
             if not self.is_new:  # the ledger may be older than the daemon too

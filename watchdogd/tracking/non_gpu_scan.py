@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+from functools import partial
 
 from watchdogd.loop import Loop
 from watchdogd.policy import scan
@@ -13,9 +14,16 @@ _WATCH_FOR_S = 600.0
 _SUSPECTS = 4
 
 
-def _sizes() -> dict[int, int]:
-    found = ((pid, proc.usage(pid)) for pid in proc.pids())
-    return {pid: usage.anonymous + usage.shared + usage.swapped for pid, usage in found if usage}
+def _sizes(least_bytes: float) -> dict[int, int]:
+    """Read the size of each process that is large enough. A fork's is what it has beyond its parent."""
+    usages = {pid: usage for pid in proc.pids() if (usage := proc.usage(pid))}
+    totals = {pid: usage.anonymous + usage.shared + usage.swapped for pid, usage in usages.items()}
+    sizes = {}
+    for pid, size in totals.items():
+        if size >= least_bytes and (stat := proc.stat(pid)):
+            inherited = totals.get(stat.ppid, 0) if stat.forked else 0
+            sizes[pid] = max(0, size - inherited)
+    return sizes
 
 
 class NonGpuScan:
@@ -44,7 +52,7 @@ class NonGpuScan:
         view = self._view
         with contextlib.suppress(Busy):
             least = view.thresholds.noise_bytes / 8
-            sizes = {pid: size for pid, size in (await self._worker.run(_sizes)).items() if size >= least}
+            sizes = await self._worker.run(partial(_sizes, least))
             # The first scan has nothing to compare with, and takes the largest only if there is no time for another.
             before = sizes if self._sizes is None and scan.has_room(view.trend) else self._sizes or {}
             grown, self._sizes = {pid: size - before.get(pid, 0) for pid, size in sizes.items()}, sizes

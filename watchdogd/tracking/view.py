@@ -21,12 +21,14 @@ from watchdogd.sensors.subuids import Subuids
 from watchdogd.tracking.breakdown import Breakdown
 from watchdogd.tracking.devices import Devices, Figures
 from watchdogd.tracking.residency import Residency
+from watchdogd.tracking.sharing import Sharing
 from watchdogd.tracking.tracker import Tracker
 from watchdogd.tracking.unheld import Unheld
 from watchdogd.workers import Workers
 
 _BUSY_FOR_S = 2.0
 _ZONES_WITHIN_S = 0.25
+_DRIVER_POLL_S = 0.05
 
 
 class HostView:
@@ -49,6 +51,7 @@ class HostView:
         self.devices = Devices(loop, ledger, self.tracker, alerts, config, scope)
         self.breakdown = Breakdown(self.host, self.tracker)
         self.residency = Residency(loop, self.host, self.tracker)
+        self._sharing = Sharing(loop, self.tracker)
         self.unheld = Unheld(self.host, self.tracker, self.breakdown, config.proc_root)
         self.host.unified = self.devices.unified
         self.thresholds = Thresholds.of(config, self.host.total, self.host.unified)
@@ -100,6 +103,7 @@ class HostView:
         self.tracker.update(now)
         self.residency.update(now, self.trend, self.devices.by_nvmap)
         self.tracker.count(now, self.thresholds.unified)
+        self._sharing.update(now)
         self._unswappable = self.trend.level.disk_swap_free and sum(map(unswappable, self.tracker.members))
 
     async def listed_bytes(self, within_s: float = 0) -> int:
@@ -111,6 +115,18 @@ class HostView:
         listed, level = await self.listed_bytes(), self.host.level()
         return level.available + level.cma_free + listed
 
+    async def await_driver(self, within_s: float) -> bool:
+        """Wait for NVML's next answer. Return False if none comes in time."""
+        nvml = self.devices.nvml
+        asked_at = time.monotonic()
+
+        def has_answered() -> bool:
+            self.ask_driver(busy=True)
+            return nvml.answered_at > asked_at and not nvml.reading.error
+
+        await self._loop.until(has_answered, asked_at + within_s, _DRIVER_POLL_S)
+        return has_answered()
+
     def ask_driver(self, busy: bool) -> None:
         for question in self.devices.questions(time.monotonic(), busy):
             self._loop.spawn(self._take(question))
@@ -120,6 +136,7 @@ class HostView:
             self.devices.enrol(figures)
             self._count(now := time.monotonic())
             self.devices.fold(now, figures)
+            self.unheld.note_listed(figures)
             if self.devices.is_filling(now):
                 self.moved_at = now
                 self.tracker.wake()
