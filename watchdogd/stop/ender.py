@@ -22,8 +22,9 @@ from watchdogd.policy.jobs import subtree
 from watchdogd.policy.roles import KEEPER, is_kernel
 from watchdogd.policy.selectors import is_protected
 from watchdogd.sensors import proc
+from watchdogd.stop.returns import Returned, Returns
 from watchdogd.tracking.view import HostView
-from watchdogd.units import format_duration, format_size
+from watchdogd.units import format_duration
 
 # The driver may hand the closing of its device to a kernel thread.
 _SETTLE_S = 0.3
@@ -34,6 +35,7 @@ _CELL_S = 1.0  # ipykernel sends what it reads from its stderr every 0.2 s
 class Ending(NamedTuple):
     ladder: Ladder
     over: Future[None]
+    stuck: Future[None]  # some have outlived SIGKILL, so their memory cannot be counted on
 
 
 class Ender:
@@ -66,7 +68,11 @@ class Ender:
         await self._loop.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
         grace_s = 0 if urgent.done else grace_s
         held = sum(victim.footprint.total for victim in victims if victim.footprint)
-        before, family, mark = await self._unused_bytes(), dict.fromkeys(victims), next(self._marks)
+        family = dict.fromkeys(victims)
+        returns = Returns(self._loop, self._view, family)
+        await returns.start()
+        mark = next(self._marks)
+        unkillable: Future[None] = Future()
         for victim in victims:
             has_heirs = self.may_end(victim) and not self._view.tracker.roles.hosts_jobs(victim)
             if self._ledger and has_heirs and proc.is_running(*victim.stat.identity):
@@ -84,6 +90,7 @@ class Ender:
             if grace_s and self._interrupt_cell(incident, ladder):
                 await self._loop.within(min(grace_s, _CELL_S), ladder.grace_over)
             if survivors := await ladder.run(grace_s):
+                unkillable.set()
                 stuck = [process for process in family if process.stat.identity in {s.identity for s in survivors}]
                 await self._report_unkillable(incident, stuck)
                 await ladder.run(0, math.inf)
@@ -96,13 +103,15 @@ class Ender:
 
         async def report(took_s: float, turn: int | None) -> None:
             await self._loop.sleep(_SETTLE_S)
-            returned = max(0, await self._unused_bytes() - before)
+            returned = await returns.measure()
             self._under_way -= 1
             # What comes back while others are ending too is this one's only as far as it held it.
-            self._report(incident, ladder, took_s, returned if turn == self._begun else min(returned, held))
+            if turn != self._begun:
+                returned = returned._replace(ram_bytes=min(returned.ram_bytes, held))
+            self._report(incident, ladder, took_s, returned)
 
         self._incidents.save(incident)
-        return Ending(ladder, self._loop.spawn(see_out()))
+        return Ending(ladder, self._loop.spawn(see_out()), unkillable)
 
     def _interrupt_cell(self, incident: OpenIncident, ladder: Ladder) -> bool:
         """Only a running kernel can put the notice in its cell. Jupyter's own interrupt keeps it from growing on."""
@@ -133,15 +142,14 @@ class Ender:
             process.ending = True
         return [process.stat for process in living]
 
-    async def _unused_bytes(self) -> int:
-        return await self._view.unused_bytes() + self._view.host.level().swap_free
-
-    def _report(self, incident: OpenIncident, ladder: Ladder, took_s: float, returned: int) -> None:
+    def _report(self, incident: OpenIncident, ladder: Ladder, took_s: float, returned: Returned) -> None:
         count = len(ladder.sent)
-        incident.record.details |= {"returned_bytes": returned, "ended": [pid for pid, _ in ladder.sent]}
+        incident.record.details |= {"returned_bytes": returned.ram_bytes, "ended": [pid for pid, _ in ladder.sent]}
+        if returned.gpu_held_bytes:
+            incident.record.details["returned_gpu_bytes"] = returned.gpu_bytes
         last = next((s.name for s in (signal.SIGKILL, signal.SIGTERM) if s in ladder.sent.values()), "SIGINT")
         how = f"{count} process{'es' * (count != 1)} ended on {last} in {format_duration(took_s)}"
-        outcome = f"{how}, and {format_size(returned)} came back." if count else "It had already ended."
+        outcome = f"{how}, and {returned.describe()}." if count else "It had already ended."
         self._incidents.conclude(incident, outcome)
 
     async def _report_unkillable(self, incident: OpenIncident, stuck: list[Process]) -> None:

@@ -41,6 +41,7 @@ class _Watch:
     suspected: bool = False
     handled: bool = False
     going: bool = False  # its incident is open
+    stuck: bool = False  # it has outlived SIGKILL
     retry_at: float = 0.0
     hurried: Future[None] = field(default_factory=Future)  # the host needs the memory
     freed: Future[None] = field(default_factory=Future)  # its memory is back, or has had time to be
@@ -92,16 +93,16 @@ class Reaper:
 
     def reclaimable_bytes(self) -> int:
         self._survey(time.monotonic())
-        members = {member for watch in (*self._reapable(), *self._ending) for member in watch.orphan.members}
+        members = {member for watch in (*self._reapable(), *self._dying()) for member in watch.orphan.members}
         return sum(member.footprint.total for member in members if member.footprint and self._ender.may_end(member))
 
     def hurry(self) -> list[Future[None]]:
         """Cuts every grace period short, since the host needs the memory."""
-        for watch in (*self._ending, *self._reapable()):
+        for watch in (*self._dying(), *self._reapable()):
             watch.hurried.set()
             if watch not in self._ending:
                 self._loop.spawn(self._reap(watch))
-        return [watch.freed for watch in self._ending]
+        return [watch.freed for watch in self._dying()]
 
     async def _reap(self, watch: _Watch) -> None:
         """Judges the orphan afresh, takes its snapshot, detaches it from MPS, ends it, and waits for its memory."""
@@ -132,13 +133,18 @@ class Reaper:
             ending = await self._ender.begin(incident, orphan.members, grace_s)
             await self._loop.within(grace_s, ending.over, watch.hurried)
             self._loop.later(_HURRIED_GRACE_S, ending.ladder.grace_over.set)
-            await ending.over
+            await self._loop.within(math.inf, ending.over, ending.stuck)
+            if not ending.over.done:
+                watch.stuck = True
+                watch.freed.set()
+                await ending.over
             # The driver may free a process's memory after its PID has gone, and a held call must not be refused first.
             deadline = time.monotonic() + _RETURN_S
             while await self._view.unused_bytes() < returned and time.monotonic() < deadline:
                 await self._loop.sleep(_RETURN_POLL_S)
         finally:
             self._ending.remove(watch)
+            watch.stuck = False
             self._generation = -1
             watch.freed.set()
             watch.going, watch.hurried, watch.freed = False, Future(), Future()
@@ -180,6 +186,10 @@ class Reaper:
     @property
     def _reaping(self) -> bool:
         return self._mode.config.reap and self._mode.acting
+
+    def _dying(self) -> list[_Watch]:
+        """Return those that are being ended, and whose memory can be expected back."""
+        return [watch for watch in self._ending if not watch.stuck]
 
     def _reapable(self) -> list[_Watch]:
         """Those whose grace period may be cut short. Of the others, it is the proof that they are idle."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from watchdogd.evidence.collect import Depth
-from watchdogd.evidence.incidents import IncidentKind
+from watchdogd.evidence.incidents import Incident, IncidentKind
 from watchdogd.incidents.open_incidents import Incidents, OpenIncident
 from watchdogd.incidents.watches import Watches
 from watchdogd.loop import Future, Loop
@@ -145,7 +145,7 @@ class Stopper:
         try:
             with self._freezer.frozen(stop.paused):
                 with self._freezer.frozen(chosen):
-                    dying = [other.ending.over for other in earlier if other.ending]
+                    dying = [other.ending.over for other in earlier if other.ending and not other.ending.stuck.done]
                     room = self._loop.spawn(self._make_room(enough, dying, stop))
                     # A long load may need swap many times, and one incident tells of it.
                     if job in self._rescued_at and not decision.stalled:
@@ -233,19 +233,23 @@ class Stopper:
             self._incidents.gatherer,
             (p for p in job.growers(decision.growers_since) if p in among),
         )
-        record = self._incidents.draft(kind, first, *summaries.of_blame(job, first, decision, self._available, now))
+        record = self._draft(kind, job, first, summaries.of_blame(job, first, decision, self._available, now))
         read = dict.fromkeys([first, *[member for member in job.members if member.gpu][:2], *others[:1]])
         deadline_s = min(self._mode.config.stack_deadline_s, gatherer.dump_deadline_s)
         return self._incidents.open(record, first, list(map(gatherer.target, read)), Depth.OUTSIDE, deadline_s)
+
+    def _draft(self, kind: IncidentKind, job: Job, process: Process, about_job: summaries.Summary) -> Incident:
+        """Draft the job's incident, and name any memory of nobody's that has left it so little room."""
+        summary, details = about_job
+        unheld, items = self._view.unheld.explain(0, job.host_bytes, self._view.thresholds)
+        return self._incidents.draft(kind, process, summary + unheld, details | items)
 
     def _warn(self, decision: Decision, job: Job, outlook: Forecast) -> None:
         if not self._mode.config.warn or any(job is stop.job for stop in self._stops):
             return
         grower = job.growers(decision.growers_since)[0]
         if decision.action == Action.WARN:
-            record = self._incidents.draft(
-                "warning", grower, *summaries.of_growth(job, grower, outlook, self._available)
-            )
+            record = self._draft("warning", job, grower, summaries.of_growth(job, grower, outlook, self._available))
             # The shim may be in the server whose compilers are growing.
             others = [member for member in job.members if member.gpu and member is not grower][:1]
             targets = [self._incidents.gatherer.target(process) for process in (grower, *others) if job.holds_gpu]
