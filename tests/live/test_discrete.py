@@ -61,3 +61,29 @@ def test_status_history_and_metrics_say_which_gpu_a_process_is_on(rig, server):
     last = json.loads(rig.cli("history", "--json").stdout)[-1]
     assert (last["processes"][0]["gpus"], last["gpus"][5]["used_bytes"]) == ([5], 10 * GIB)
     assert "10.0 GiB on GPU 5" in rig.cli("history").stdout and ",5,puppet.py," in rig.cli("history", "--csv").stdout
+
+
+def test_a_failure_lists_the_holders_of_its_own_gpu(rig, server):
+    elsewhere, neighbour = server(0), server(3)
+    elsewhere.run("cuda.alloc(70 * GIB)")
+    neighbour.run("cuda.alloc(60 * GIB)")
+    wait_for(lambda: rig.process(neighbour.pid).get("gpus") == [{"index": 3, "bytes": 60 * GIB}])
+    newcomer = server(3)
+    assert newcomer.run("[code_of(cuda.alloc, 30 * GIB) for _ in range(2)]") == [2, 2]
+    failure = rig.incident("failed", newcomer.pid)
+    assert (failure.details["gpu"], failure.count) == (3, 1)
+    assert [(each["pid"], each["gpu_bytes"]) for each in failure.details["holders"]] == [(neighbour.pid, 60 * GIB)]
+    assert "unheld" not in failure.details
+
+
+def test_a_failure_names_the_memory_that_a_dead_process_left(rig, server):
+    leaver, job = server(3), server(3)
+    leaver.start("cuda.alloc(60 * GIB); os._exit(0) if os.fork() else signal.pause()")
+    leaver.process.wait()
+    job.run("cuda.alloc(GIB)")
+    wait_for(lambda: rig.status()["nvml"]["devices"][3]["used_bytes"] == 61 * GIB)
+    assert job.run("code_of(cuda.alloc, 30 * GIB)") == 2
+    failure = rig.incident("failed", job.pid)
+    assert "60.0 GiB of GPU 3 is in use by no process" in failure.summary
+    assert f"lists PID {leaver.pid}, dead" in failure.summary
+    assert failure.details["unheld"] == {"gpu": 60 * GIB}

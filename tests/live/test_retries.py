@@ -89,3 +89,21 @@ def test_a_refusal_still_in_doubt_is_filed_when_the_daemon_stops(rig, worker):
     rig.stop()
     assert [(incident.kind, bool(incident.action)) for incident in rig.incidents()] == [("refused", True)]
     assert "refused: " in rig.log
+
+
+@pytest.mark.parametrize(("library", "errors"), [("libc10_cuda.so", 1), ("libother.so", 2)])
+def test_two_calls_with_no_free_between_are_one_error_only_in_torch(rig, worker, library, errors):
+    worker.run(f"""
+        import mmap
+        with open({str(rig.write(library, "a stand-in"))!r}) as file:
+            library = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
+        def ask_twice(size):
+            return [code_of(cuda.alloc, size) for _ in range(2)]
+    """)
+    worker.run("ask_twice(4 * GIB)")
+    worker.run("for _ in range(100): ask_twice(5 * GIB)")
+    expected = {4 * GIB: errors, 5 * GIB: 100 * errors}
+    wait_for(lambda: {each.details["size_bytes"]: each.count for each in rig.incidents()} == expected, "the counts")
+    rig.stop()
+    assert {each.details["size_bytes"]: each.count for each in rig.incidents()} == expected

@@ -61,3 +61,11 @@ def test_a_tensor_in_pieces_that_fits_is_left_alone(bench):
     assert bench.ledger_bytes(facts["pid"], "vmm") == facts["reserved"] == 2000 * MIB
     assert job.finish() == 0
     bench.assert_no_incident()
+
+
+def test_an_error_with_no_cache_to_free_is_one_refusal(bench):
+    bench.start_with_room(3 * GIB)
+    job = bench.job("tensors.py", "survive", 50 * 1024)
+    assert job.said()["error"]
+    assert only_refusal(bench).details["size_bytes"] == 50 * GIB
+    assert "It has happened" not in bench.log

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from watchdogd.evidence.collect import Collection, Depth, Target
@@ -18,14 +19,16 @@ from watchdogd.policy.blame import cut_short
 from watchdogd.policy.gate import Allowance, stage_above
 from watchdogd.policy.limits import limit_title
 from watchdogd.policy.memory import swap_room
-from watchdogd.policy.requests import Ask
-from watchdogd.sensors import proc
+from watchdogd.policy.requests import RETRIED_KINDS, TORCH_ALLOCATOR, Ask, errors_of_torch
+from watchdogd.sensors import proc, smaps
 from watchdogd.text import printable
 from watchdogd.tracking.view import HostView
 from watchdogd.units import format_size
 
 FOLD_WITHIN_S = 60.0
 _ASK_SHIM_WITHIN_S = 0.25
+_MAPS_WITHIN_S = 2.0
+_NVML_WITHIN_S = 1.0
 _MOST_AT_ONCE = 8  # incidents for one process, past which a search over sizes folds into the last
 # Only a stack shows a repeat's line. A retry loop pays for the first few, and then for one now and then.
 _FREE_LOOKS, _LOOK_EVERY_S = 3, 2.0
@@ -63,6 +66,8 @@ class Report:
     stacks: Collection | None = None
     source: Future[Line | None] | None = None  # its line with the text, which a notice needs before any dump is over
     is_rehearsal: bool = False  # and so never filed
+    calls: int = 1  # 2 once its retry has been refused too
+    located: Future[None] | None = None  # NVML has had its time to say which GPU failed
 
     @property
     def topic(self) -> tuple[Process, str]:
@@ -77,6 +82,8 @@ class _Fold:
     call_bytes: int
     line: Line | None
     looked_at: float
+    calls: int
+    uses_torch: Future[bool | None] | None  # none if torch would not retry this call
     looks: int = 0
     saving: bool = False
 
@@ -87,6 +94,7 @@ class RefusalIncidents:
         self._incidents, self._gatherer, self._notices = incidents, incidents.gatherer, incidents.notices
         self._folds: dict[tuple[Process, str, bool], list[_Fold]] = {}
         self._repeating: dict[Process, tuple[_Fold, int]] = {}  # with the probe's count so far
+        self._uses_torch: dict[Process, Future[bool | None]] = {}
         self.count = 0
 
     @property
@@ -101,11 +109,14 @@ class RefusalIncidents:
             return report
         if process.job and not (refusal.allowance or refusal.by_driver or self.dry):
             process.job.cut_short = cut_short(now, process.job, self._view.trend)
+        self._look_for_torch(process)
         fold = self._fold_of(report)
         if not fold or self._is_due_a_look(report, fold):
             report.draft = self._draft(refusal.kind, process, refusal)
             if fold:
                 fold.looks, fold.looked_at = fold.looks + 1, now
+            elif self._lacks_its_gpu(process, refusal):
+                report.located = self._loop.spawn(self._locate(report))
         return report
 
     def _is_rehearsal(self, process: Process) -> bool:
@@ -115,6 +126,25 @@ class RefusalIncidents:
             return False
         usage = proc.usage(stage.pid)
         return usage is not None and usage.uid == 0
+
+    def _look_for_torch(self, process: Process) -> None:
+        """Start at its first refusal, since it may exit on the second."""
+        if process not in self._uses_torch:
+            self._uses_torch = {known: answer for known, answer in self._uses_torch.items() if known.alive}
+            look = partial(smaps.maps_library, process.pid, TORCH_ALLOCATOR)
+            readers = self._view.tracker.inspector.readers
+            self._uses_torch[process] = self._loop.spawn(readers.attempt(_MAPS_WITHIN_S, look))
+
+    def _lacks_its_gpu(self, process: Process, refusal: Refusal) -> bool:
+        devices = self._view.devices
+        on_a_device = refusal.by_driver and KINDS[refusal.hold.kind] != "pinned"
+        return on_a_device and bool(devices.discrete) and not devices.fullest_of(process)
+
+    async def _locate(self, report: Report) -> None:
+        """Draft a failure again once NVML lists its process, which a job that fails at its start has not yet been."""
+        await self._view.await_driver(_NVML_WITHIN_S)
+        if self._view.devices.fullest_of(report.process):
+            report.draft = self._draft(report.refusal.kind, report.process, report.refusal)
 
     async def take_stacks(self, report: Report, held: Refusal) -> None:
         """`held` is the call that the thread is held in now."""
@@ -153,7 +183,7 @@ class RefusalIncidents:
         if report.is_rehearsal:
             return None
         if fold := self._fold_of(report):
-            self._loop.spawn(self._repeat(fold, 1, report.refusal.ask.total_bytes))
+            self._loop.spawn(self._repeat(fold, 1, report.calls, report.refusal.ask.total_bytes))
             self.drop(report)
             return None
         refusal, target = report.refusal, self._gatherer.target(process)
@@ -168,7 +198,10 @@ class RefusalIncidents:
         self._loop.spawn(self._learn_size(incident, refusal, target))
         action = f"The call {'failed' if refusal.by_driver else 'was refused'} with CUDA_ERROR_OUT_OF_MEMORY."
         action = f"It would have been refused, but {mode.why_not_acting}." if draft.dry_run else action
-        folds = [*self._folds_of(report), _Fold(incident, now, refusal.hold.size, stacks.line(), now)]
+        is_retried = KINDS[refusal.hold.kind] in RETRIED_KINDS and not draft.dry_run
+        uses_torch = self._uses_torch.get(process) if is_retried else None
+        fold = _Fold(incident, now, refusal.hold.size, stacks.line(), now, calls=report.calls, uses_torch=uses_torch)
+        folds = [*self._folds_of(report), fold]
         self._folds = {key: kept for key, kept in self._folds.items() if key[0].alive}
         self._folds[(*report.topic, mode.acting)] = folds
         incidents.conclude(incident, action, key=draft.id)
@@ -191,7 +224,8 @@ class RefusalIncidents:
                 del self._repeating[process]
             elif (refused := process.gpu.account.refused) != counted:
                 self._repeating[process] = (fold, refused)
-                self._loop.spawn(self._repeat(fold, max(0, refused - counted), process.gpu.account.hopeless_size))
+                calls = max(0, refused - counted)
+                self._loop.spawn(self._repeat(fold, calls, calls, process.gpu.account.hopeless_size))
 
     def open(self, kind: IncidentKind, process: Process, refusal: Refusal, obstacle: str) -> OpenIncident:
         """Opens the incident of a call that could not be refused."""
@@ -224,10 +258,13 @@ class RefusalIncidents:
         extra: tuple[str, dict[str, Any]] = ("", {})
         if refusal.by_driver:
             cause = "the driver had no memory for it"
-            if KINDS[hold.kind] != "pinned" and (gpu := view.devices.fullest_of(process)):
+            if KINDS[hold.kind] == "pinned" or view.thresholds.unified:
+                extra = self._explain_ram(process, hold.size - view.trend.level.available)
+            elif gpu := view.devices.fullest_of(process):
                 several = len(view.devices.bytes_by_index(process)) > 1
                 cause += f"{', probably' * several} on GPU {gpu.index}"
-                extra = ("", {"gpu": gpu.index, "gpu_uuid": gpu.uuid})
+                unheld, items = view.unheld.explain_gpu(gpu, hold.size)
+                extra = (unheld, items | {"gpu": gpu.index, "gpu_uuid": gpu.uuid})
         elif allowance:
             limit = format_size(allowance.limit_bytes)
             cause = f"{limit_title(allowance.name, process)} has {format_size(left)} left of its {limit} limit"
@@ -239,8 +276,7 @@ class RefusalIncidents:
                 cause += f" ({format_size(cma)} of MemAvailable is CMA, which the GPU cannot use)"
             if 0 < hold.host_size - refusal.headroom_bytes <= (more := level.arc + swap_room(level)):
                 cause += f" (another {format_size(more)} in ZFS's ARC or for swap could not, or may not, be had)"
-            held = process.job.host_bytes if process.job else 0
-            extra = view.unheld.explain(hold.host_size - refusal.headroom_bytes, held, view.thresholds)
+            extra = self._explain_ram(process, hold.host_size - refusal.headroom_bytes)
         details = {
             "size_bytes": refusal.ask.total_bytes,
             "size_is_exact": not run,
@@ -255,6 +291,10 @@ class RefusalIncidents:
         summary = f"{process.label}, holding {holding}, {_asked_for(refusal.ask, exact=not run)}, and {cause}."
         return self._incidents.draft(kind, process, summary + extra[0], details | extra[1])
 
+    def _explain_ram(self, process: Process, short_bytes: int) -> tuple[str, dict[str, Any]]:
+        held_bytes = process.job.host_bytes if process.job else 0
+        return self._view.unheld.explain(short_bytes, held_bytes, self._view.thresholds)
+
     async def _learn_size(self, incident: OpenIncident, refusal: Refusal, target: Target) -> None:
         """Gives a refused run its true size. Only torch knows it, and its shim has said so once it has dumped."""
         await incident.filed
@@ -265,10 +305,17 @@ class RefusalIncidents:
             record.details |= {"size_bytes": size, "size_is_exact": True}
             self._incidents.save(incident)
 
-    async def _repeat(self, fold: _Fold, count: int, size_bytes: int) -> None:
+    async def _repeat(self, fold: _Fold, requests: int, calls: int, size_bytes: int) -> None:
+        """Count further refusals in the incident: one for each error that the program has seen."""
         record = fold.incident.record
-        fold.last_at, record.last_time = time.monotonic(), time.time()
-        record.count += count
+        fold.last_at = time.monotonic()
+        fold.calls += calls
+        if fold.uses_torch and await fold.uses_torch:
+            requests = errors_of_torch(fold.calls) - record.count
+        if requests <= 0:
+            return
+        record.last_time = time.time()
+        record.count += requests
         record.details["last_size_bytes"] = size_bytes
         if not fold.saving:
             fold.saving = True

@@ -41,6 +41,7 @@ class Refusals:
         own = self._doubts.pop((refusal.hold.tid, thread.refused_ns), None)
         if own and is_retry(own.report.refusal.ask, report.refusal.ask, bool(thread.freed)):
             report.stacks, report.source = own.report.stacks, own.report.source
+            report.calls += own.report.calls
             return await records.confirm(report, refusal)
         if self._ledger.shared.flags & Flag.NO_RETURNS:  # no outcome will ever be heard of
             return await records.confirm(report, refusal)
@@ -58,10 +59,19 @@ class Refusals:
         # If the thread's last failure is still in doubt, this one settles it.
         for key, (earlier, granted) in list(self._doubts.items()):
             if key[0] == failure.hold.tid and earlier.refusal.by_driver and not granted.done:
-                self._records.file(self._doubts.pop(key).report)
-                if is_retry(earlier.refusal.ask, failure.ask, True):
+                del self._doubts[key]
+                retried = is_retry(earlier.refusal.ask, failure.ask, True)
+                if retried:
+                    earlier.calls += report.calls
+                self._loop.spawn(self._file_once_located(earlier))
+                if retried:
                     return
         self._loop.spawn(self._see_what_follows(report))
+
+    async def _file_once_located(self, report: Report) -> None:
+        if report.located:
+            await report.located
+        self._records.file(report)
 
     async def _see_what_follows(self, report: Report) -> None:
         """Files the refusal, unless the thread's next request gets the memory."""
@@ -76,6 +86,8 @@ class Refusals:
             waiting = bool(thread) and now - active_at < _QUIET_S and now - since < _LONGEST_S
         if report.source and not doubt.granted.done:
             await self._loop.within(_LONGEST_S, report.source, doubt.granted)
+        if report.located and not doubt.granted.done:
+            await self._loop.within(_LONGEST_S, report.located, doubt.granted)
         if not self._doubts.pop(key, None):
             return  # a later refusal has settled it
         grant = doubt.granted.result()
