@@ -3,6 +3,8 @@
 import pytest
 
 from tests.live.rig import wait_for
+from watchdogd.sensors import proc
+from watchdogd.tracking.non_gpu_scan import inherited_sizes
 from watchdogd.units import MIB
 
 DATA_BYTES = 100 * MIB
@@ -100,3 +102,14 @@ def test_only_new_pages_are_growth(rig, parent, work, grows):
         parent.run(f"fork({work})")
         rates.append(job_of(rig, parent)["growth_bytes_per_s"])
     assert (max(rates) > 10 * MIB) == grows
+
+
+def test_the_search_for_a_culprit_discounts_only_what_a_new_fork_inherited(rig):
+    parent = rig.worker(gpu=False)
+    old_fork = parent.run("os.fork() or signal.pause()")
+    since_ticks = proc.stat(old_fork).start + 1
+    wait_for(lambda: proc.ticks_now() > since_ticks)
+    new_fork = parent.run("os.fork() or signal.pause()")
+    program = parent.run("subprocess.Popen(['sleep', '600']).pid")
+    sizes = dict.fromkeys((parent.pid, old_fork, new_fork, program), DATA_BYTES)
+    assert inherited_sizes(sizes, since_ticks) == {new_fork: DATA_BYTES}

@@ -2,6 +2,8 @@
 
 import contextlib
 import heapq
+import math
+from collections.abc import Mapping
 from functools import partial
 
 from watchdogd.loop import Loop
@@ -14,16 +16,15 @@ _WATCH_FOR_S = 600.0
 _SUSPECTS = 4
 
 
-def _sizes(least_bytes: float) -> dict[int, int]:
-    """Read the size of each process that is large enough. A fork's is what it has beyond its parent."""
-    usages = {pid: usage for pid in proc.pids() if (usage := proc.usage(pid))}
-    totals = {pid: usage.anonymous + usage.shared + usage.swapped for pid, usage in usages.items()}
-    sizes = {}
-    for pid, size in totals.items():
-        if size >= least_bytes and (stat := proc.stat(pid)):
-            inherited = totals.get(stat.ppid, 0) if stat.forked else 0
-            sizes[pid] = max(0, size - inherited)
-    return sizes
+def _sizes() -> dict[int, int]:
+    found = ((pid, proc.usage(pid)) for pid in proc.pids())
+    return {pid: usage.anonymous + usage.shared + usage.swapped for pid, usage in found if usage}
+
+
+def inherited_sizes(sizes: Mapping[int, int], since_ticks: float) -> dict[int, int]:
+    """Return the size that each process forked since then began with, which is taken to be its parent's."""
+    stats = filter(None, map(proc.stat, sizes))
+    return {stat.pid: sizes.get(stat.ppid, 0) for stat in stats if stat.forked and stat.start >= since_ticks}
 
 
 class NonGpuScan:
@@ -31,6 +32,7 @@ class NonGpuScan:
         self._loop, self._view = loop, view
         self._worker = Workers(loop, "scan", backlog=1)
         self._sizes: dict[int, int] | None = None
+        self._scanned_ticks = math.inf
         self._renewed_at = 0.0
         self._low = scan.Low()
 
@@ -52,10 +54,14 @@ class NonGpuScan:
         view = self._view
         with contextlib.suppress(Busy):
             least = view.thresholds.noise_bytes / 8
-            sizes = await self._worker.run(partial(_sizes, least))
+            started_ticks = proc.ticks_now()
+            sizes = {pid: size for pid, size in (await self._worker.run(_sizes)).items() if size >= least}
+            inherited = await self._worker.run(partial(inherited_sizes, sizes, self._scanned_ticks))
+            self._scanned_ticks = started_ticks
             # The first scan has nothing to compare with, and takes the largest only if there is no time for another.
             before = sizes if self._sizes is None and scan.has_room(view.trend) else self._sizes or {}
-            grown, self._sizes = {pid: size - before.get(pid, 0) for pid, size in sizes.items()}, sizes
+            grown = {pid: size - before.get(pid, inherited.get(pid, 0)) for pid, size in sizes.items()}
+            self._sizes = sizes
             suspects = (pid for pid in grown if grown[pid] >= least and view.environment.lives_here(pid))
             for pid in heapq.nlargest(_SUSPECTS, suspects, key=grown.__getitem__):
                 self._watch(pid)
