@@ -72,7 +72,7 @@ class Returns:
         await self._loop.until(lambda: view.in_flight_bytes < noise_bytes, deadline, _CALLS_POLL_S)
         freed = await self._unused_ram() - self._ram_before
         view.refresh()
-        others = (process for process in view.tracker.members if process not in self._victims)
+        others = (process for job in view.jobs for process in job.members if process not in self._victims)
         changes = (process.growth.since(self._started_at) for process in others if process.growth)
         taken = sum(change for change in changes if abs(change) >= noise_bytes)
         return max(0, freed + int(taken))
