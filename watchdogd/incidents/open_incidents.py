@@ -251,7 +251,8 @@ class Incidents:
         await incident.filed
         for _ in range(_IDENTIFY_FOR_S):
             known = {**incident.record.process, **identity_of(process)}
-            known["user"] = incident.record.process["user"]  # it may have changed its user since
+            if process.uid != known["uid"] or process.user == str(process.uid):
+                known["user"] = incident.record.process["user"]  # neither a later user nor a number replaces it
             if known != incident.record.process:
                 incident.record.process = known
                 self.save(incident)
