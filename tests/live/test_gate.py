@@ -308,8 +308,9 @@ details.inspect = inspect
     assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
     wait_for(lambda: "refused:" in rig.log, "the alert")
     (rig.folder / "go").touch()
-    wait_for(lambda: rig.incident("refused", worker.pid).process["user"] == "root", "the user's name")
-    assert "--marker" in rig.incident("refused", worker.pid).process["command"]
+    assert "It is root's" in rig.log
+    assert "--marker" in wait_for(lambda: rig.incident("refused", worker.pid).process["command"], "its command")
+    assert rig.incident("refused", worker.pid).process["user"] == "root"
 
 
 def test_repeats_fold_into_one_incident(rig):
