@@ -14,6 +14,7 @@ import socket
 import struct
 import sys
 
+_PIDFD_OPEN = 434  # some builds of Python lack os.pidfd_open()
 _PIDFD_GETFD = 438
 
 Descriptor = tuple[int, int]  # a PID, and a descriptor of that process
@@ -28,8 +29,11 @@ def is_open(fd: int) -> bool:
 
 
 def _copy(pid: int, fd: int) -> int:
-    pidfd = os.pidfd_open(pid)
-    copy: int = ctypes.CDLL(None).syscall(_PIDFD_GETFD, pidfd, fd, 0)
+    syscall = ctypes.CDLL(None).syscall
+    pidfd = syscall(_PIDFD_OPEN, pid, 0)
+    if pidfd < 0:
+        raise ProcessLookupError
+    copy: int = syscall(_PIDFD_GETFD, pidfd, fd, 0)
     os.close(pidfd)
     if copy < 0:
         raise PermissionError
