@@ -10,8 +10,15 @@ INLINE struct hold describe(struct actor *who, struct call *call, u64 *regs, u32
 		.type = type, .pid = who->pid, .tid = who->tid, .kind = call->kind,
 		.time_ns = call->started_ns, .size = call->size, .host_size = call->host_size,
 		.ip = regs[R_IP], .sp = call->sp, .caller = CALLER(regs),
-		.counted = who->process->counted, .result_pointer = call->args[0],
+		.counted = who->process->counted,
 	};
+}
+
+INLINE int result_is_zero(struct call *call)
+{
+	u64 result;
+
+	return !read_user(&result, sizeof(result), call->args[0]) && !result;
 }
 
 struct wait {
@@ -52,6 +59,7 @@ INLINE u64 hold_thread(struct actor *who, struct call *call, u64 *regs, u64 cook
 	struct hold hold = describe(who, call, regs, EV_HELD);
 	struct wait wait = { who->shared, who->process, call };
 
+	hold.result_pointer = result_is_zero(call) ? 0 : call->args[0];
 	hold.exit = exit_address(regs, cookie);
 	hold.steerable = may_steer(cookie);
 	call->turn = WAITING; /* first, since the tracer may answer at once */
@@ -68,7 +76,7 @@ INLINE int is_repeat(struct process *process, struct call *call)
 	if (call->started_ns >= process->hopeless_until_ns || call->freed)
 		return 0;
 	/* A refusal leaves the caller's pointer zero, and under lockdown a probe may not write it. */
-	return call->kind == process->hopeless_kind && call->size == process->hopeless_size && !user_word(call->args[0]);
+	return call->kind == process->hopeless_kind && call->size == process->hopeless_size && result_is_zero(call);
 }
 
 /* Decide what becomes of a call that does not fit by the daemon's last figures. */

@@ -23,6 +23,7 @@
 #define CHILD_EXITED 1 /* killed and dumped are 2 and 3 */
 #define CHILD_DUMPED 3
 #define FROM_KERNEL 0x80
+#define SIGNAL_IGNORED 1
 #define SWEEP_MEMBERS_EVERY 4096 /* an eighth of the map */
 #define HANDLE_IS_FD 1
 #define RELEASE_THRESHOLD 4
@@ -472,12 +473,13 @@ INLINE void note_exit(void)
 		credit_everything(&who);
 }
 
-/* The record's signal is at byte 8, its code at 16 and its target at 36, as the loader checks. */
+/* The record's signal is at byte 8, its code at 16, its target at 36 and its result at 44, as the loader checks. */
 PROGRAM("tracepoint", on_signal)
 {
 	u32 *record = (u32 *)ctx, signal = record[2], code = record[4], target = record[9];
+	int is_ignored = record[11] == SIGNAL_IGNORED; /* as even SIGKILL is, by a container's first process */
 
-	if (signal == KILL_SIGNAL || signal == TERM_SIGNAL)
+	if ((signal == KILL_SIGNAL || signal == TERM_SIGNAL) && !is_ignored)
 		note_killer(target, signal, code);
 	else if (signal == CHILD_SIGNAL && code >= CHILD_EXITED && code <= CHILD_DUMPED)
 		note_exit();

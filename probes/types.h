@@ -194,7 +194,7 @@ struct hold {
 	u64 sp;
 	u64 caller;
 	u64 counted; /* the process's bytes before the call */
-	u64 result_pointer;
+	u64 result_pointer; /* the caller's pointer, unless that is known to be zero */
 	u64 exit; /* the address of a `ret` in libcuda */
 	u64 steerable; /* whether the probe can make it fail */
 };

@@ -95,6 +95,18 @@ def test_a_debugger_that_leaves_during_the_hold_is_waited_out(rig):
     assert worker.result() == 2
 
 
+def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
+    tracer = rig.start(config=BY_PTRACE)["helpers"]["tracer"]
+    worker, debugger = rig.worker(), rig.worker(gpu=False)
+    debugger.start(f"from watchdogd.kernel import ptrace; ptrace.request(ptrace.SEIZE, {worker.pid})\nwhile True: pass")
+    wait_for(lambda: tracer_of(worker.pid) == debugger.pid, "the debugger")
+    worker.start("code_of(cuda.alloc, 400 * GIB)")
+    wait_for(lambda: tracer_of(debugger.pid) == tracer, "the tracer to wait for the debugger's next system call")
+    debugger.process.kill()
+    assert worker.result() == 2
+    assert rig.incident("refused", worker.pid) and len(rig.incidents()) == 1
+
+
 def test_a_job_that_waits_in_the_probe_can_be_killed(rig):
     start_slow(rig)
     worker = rig.worker()

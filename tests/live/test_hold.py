@@ -15,6 +15,8 @@ from watchdogd.kernel.libc import MACHINE
 from watchdogd.units import GIB
 
 HUGE = "code_of(cuda.alloc, 400 * GIB)"
+USERFAULTFD = {"x86_64": 323, "aarch64": 282}[MACHINE]
+UFFDIO_API, UFFDIO_REGISTER = 0xC018AA3F, 0xC020AA00
 SIBLING = """
     import select
     seen, poll, (reader, writer) = [], select.epoll(), os.pipe()
@@ -142,3 +144,43 @@ def test_the_exit_is_a_return_clear_of_every_probe(rig):
             points = find_points(file.fileno())
             assert os.pread(file.fileno(), len(wanted), points.exit.offset) == wanted
         assert not any(0 <= points.exit.offset - probe < 16 for probe in points.ops)
+
+
+def test_a_containers_first_process_is_still_gated_after_a_sigkill_that_it_survives(rig):
+    rig.start("--process-limit=1G")
+    worker = rig.worker(prefix=["unshare", "--fork", "--pid"])
+    assert worker.run("os.kill(1, signal.SIGKILL); [code_of(cuda.alloc, 2 * GIB) for _ in range(3)]") == [2] * 3
+
+
+def test_a_job_whose_pointer_cannot_be_written_for_a_while_keeps_nobody_else_from_a_verdict(rig):
+    tracer = rig.start("--process-limit=1G", config="dump.enabled = false")["helpers"]["tracer"]
+    stuck, neighbour = rig.worker(), rig.worker()
+    # Touching this page waits until the job itself answers the fault, or closes the descriptor.
+    stuck.run(f"""
+        import fcntl, mmap, struct
+        faults = ctypes.CDLL(None).syscall({USERFAULTFD}, 0)
+        page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        fcntl.ioctl(faults, {UFFDIO_API}, struct.pack("3Q", 0xAA, 0, 0))
+        fcntl.ioctl(faults, {UFFDIO_REGISTER}, struct.pack("4Q", address, mmap.PAGESIZE, 1, 0))
+        codes = []
+        (held := threading.Thread(target=lambda: codes.append(cuda.lib.cuMemAlloc_v2(address, 2 * GIB)))).start()
+    """)
+    wait_for(lambda: rig.status()["gate"]["refused"] == 1, "the verdict")
+    assert neighbour.run("[code_of(cuda.alloc, 2 * GIB) for _ in range(3)]") == [2] * 3
+    assert stuck.run("os.close(faults), held.join(), codes")[-1] == [2]
+    assert rig.status()["helpers"]["tracer"] == tracer
+
+
+def test_every_thread_gets_its_verdict_when_more_come_at_once_than_the_channel_holds(rig):
+    start_slow(rig)
+    worker = rig.worker()
+    worker.start(f"""
+        codes = []
+        threads = [threading.Thread(target=lambda: codes.append({HUGE})) for _ in range(600)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        codes
+    """)
+    wait_for(lambda: [state_of(thread.id) for thread in psutil.Process(worker.pid).threads()].count("t") == 600)
+    end_hold(rig)
+    assert worker.result() == [2] * 600

@@ -55,7 +55,7 @@ class Ledger:
             remedy = "The probes need tracepoints, which lockdown=confidentiality forbids."
             raise WatchdogError(f"cannot follow fork and exit: {error}", remedy) from None
         with contextlib.suppress(OSError):  # without it, killers go unnamed, and only the daemon credits the dead
-            signals = perf.open_tracepoint("signal/signal_generate", {"sig": 8, "code": 16, "pid": 36})
+            signals = perf.open_tracepoint("signal/signal_generate", {"sig": 8, "code": 16, "pid": 36, "result": 44})
             self._keep(bpf.attach_perf_event(self._programs["on_signal"], signals))
         self.shared = layout.map_shared(self.maps["shared"].fd)
         self._export_targets: dict[bytes, str] = {}

@@ -125,6 +125,8 @@ class Gate:
         """Say why the call cannot be refused, if it cannot."""
         if call.obstacle or not call.debugger:
             return call.obstacle
+        if tracer_of(call.hold.tid) != call.debugger:
+            return ""  # it has left, and the tracer will ask again about any other
         if not self._ender.signaller.may_signal(call.debugger):
             return f"PID {call.debugger} is already tracing it, and is not ours to touch"
         if tracer_of(call.debugger) not in (0, self._tracer.pid):

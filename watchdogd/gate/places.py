@@ -31,13 +31,13 @@ class Places:
     async def learn(self, event: Hold) -> None:
         key, reader = PLACE.pack(event.size, event.host_size), self._view.tracker.inspector.placer
         stat = proc.stat(event.pid)
-        placement = await reader.attempt(_READ_WITHIN_S, lambda: cgroups.placement(event.pid))
+        placement = await reader.attempt(_READ_WITHIN_S, lambda: _placement_in(event.size, event.pid))
         if stat and placement and proc.is_running(*stat.identity):
             example = Process(stat, usage=proc.Usage(uid=event.host_size), placement=placement)
             example.subuid_owner = self._view.subuids.owner(example.uid)
             self._known[key] = (example, time.monotonic())
         else:
-            self._terms.remove(key)  # it ended too soon, so let the next one ask
+            self._terms.remove(key)  # it ended or moved too soon, so let the next one ask
 
     def is_current(self, process: Process) -> bool:
         """Tell whether the process's user and cgroup have been read since it last moved. If not, have them read."""
@@ -67,3 +67,9 @@ class Places:
             if now - since > _KEEP_S or len(self._known) > _MOST:
                 del self._known[key]
                 self._terms.remove(key)
+
+
+def _placement_in(cgroup_id: int, pid: int) -> cgroups.Placement | None:
+    """Read the process's placement, unless it has left that cgroup, as one under `systemd-run --scope` does."""
+    placement = cgroups.placement(pid)
+    return placement if cgroups.id_of(pid) in (cgroup_id, None) else None

@@ -1,5 +1,6 @@
 """A process's cgroup, and the unit, container, pod, Slurm job and memory limits that it implies."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -76,6 +77,18 @@ def placement(pid: int) -> Placement:
     name = docker.container_name(place.container) if place.container else None
     may_swap = all(proc.read(f"{_ROOT}{cgroup}/memory.swap.max") != b"0\n" for cgroup in lineage(place.cgroup))
     return replace(place, container_name=name, may_swap=may_swap, pod=kubelet.pod_name(place.cgroup))
+
+
+def id_of(pid: int) -> int | None:
+    """Return the id by which eBPF knows the process's cgroup, or None if that cgroup is not to be seen from here."""
+    path = decode(b"\n" + proc.read(f"/proc/{pid}/cgroup")).partition("\n0::")[2].partition("\n")[0]
+    root = _ROOT / "unified" if (_ROOT / "unified").exists() else _ROOT
+    if not path or "/.." in path or not (root / "cgroup.procs").exists():
+        return None
+    try:
+        return os.stat(f"{root}{path}").st_ino
+    except OSError:
+        return None
 
 
 def memory_max(cgroup: str, root: Path = _ROOT) -> MemoryMax | None:

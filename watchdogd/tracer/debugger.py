@@ -17,6 +17,7 @@ from collections.abc import AsyncIterator, Callable
 from watchdogd.kernel import libc, ptrace
 from watchdogd.kernel.layout import Hold
 from watchdogd.sensors import proc
+from watchdogd.tracer.memory import Memory
 from watchdogd.tracer.threads import Threads, tracer_of, until
 
 # Each step takes microseconds, unless the debugger is starved of CPU or makes no system call.
@@ -33,8 +34,9 @@ class Debuggers:
     So the debugger stays stopped for as long as any of them needs it, and they take turns for each request.
     """
 
-    def __init__(self, threads: Threads) -> None:
+    def __init__(self, threads: Threads, memory: Memory) -> None:
         self._threads = threads
+        self._memory = memory
         self._in_use: set[int] = set()
 
     async def refuse(self, debugger: int, hold: Hold, park: Callable[[], bool]) -> None:
@@ -84,10 +86,10 @@ class Debuggers:
         words_at = ptrace.Registers.of(debugger).stack_pointer - _RED_ZONE_BYTES - size
         vector = (ctypes.c_uint64 * 2)(words_at, size)
         vector_at = words_at - ctypes.sizeof(vector)
-        libc.copy_memory(debugger, vector_at, vector, write=True)
-        libc.copy_memory(debugger, words_at, registers.words, write=True)
+        await self._memory.copy(debugger, vector_at, vector, write=True)
+        await self._memory.copy(debugger, words_at, registers.words, write=True)
         await self._request(debugger, what, tracee_id, ptrace.GENERAL, vector_at)
-        libc.copy_memory(debugger, words_at, registers.words, write=False)
+        await self._memory.copy(debugger, words_at, registers.words, write=False)
 
     async def _enter_syscall(self, debugger: int) -> None:
         """Let the debugger run as far as the entry of its next system call."""

@@ -15,6 +15,7 @@ from watchdogd.tracer.messages import MAX_BYTES, Freeze, HeldCall, Verdict, enco
 from watchdogd.workers import Workers
 
 _RESTART_AFTER_S = 0.4
+_SEND_AGAIN_S = 0.005
 log = logging.getLogger(__name__)
 
 
@@ -26,6 +27,7 @@ class TracerLink:
         self._child: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._calls: collections.deque[HeldCall] = collections.deque()
+        self._unsent: collections.deque[bytes] = collections.deque()
         self._arrived: Future[None] = Future()
         self.unanswered: set[Hold] = set()
         self.ready = False
@@ -46,9 +48,22 @@ class TracerLink:
         self.send(Verdict(hold.tid, hold.time_ns, refused))
 
     def send(self, message: Verdict | Freeze) -> None:
-        if self._channel:
-            with contextlib.suppress(OSError):
-                self._channel.send(encode(message))
+        self._unsent.append(encode(message))
+        if len(self._unsent) == 1:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Send what waits. A verdict must not be lost to a full channel, or its thread would be kept for minutes."""
+        while self._unsent:
+            try:
+                if self._channel:
+                    self._channel.send(self._unsent[0])
+            except BlockingIOError:
+                self._loop.later(_SEND_AGAIN_S, self._flush)
+                return
+            except OSError:
+                pass  # the tracer has ended, which lets its threads go
+            self._unsent.popleft()
 
     def close(self) -> None:
         """End the tracer, once the loop has stopped."""

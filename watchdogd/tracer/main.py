@@ -15,11 +15,13 @@ from collections.abc import Coroutine
 from watchdogd.kernel import libc
 from watchdogd.sensors import proc
 from watchdogd.tracer.holds import Holds
-from watchdogd.tracer.messages import LEASE_S, MAX_BYTES, READY, Verdict, from_daemon
+from watchdogd.tracer.memory import Memory
+from watchdogd.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, Verdict, from_daemon
 from watchdogd.tracer.threads import Threads, until
 
 _STUCK_AFTER_S = 1.5
 _IDLE_TURN_S = 1.0  # only to set the timer again
+_FINISH_WITHIN_S = 0.5
 _NICENESS_STEP = -5  # ahead of the daemon, since a held thread uses a CPU until it is seized
 Task = Coroutine[float, None, None]  # it yields how long it may be left waiting
 
@@ -29,7 +31,12 @@ class Tracer:
         """A daemon with no probes gives no descriptors, and asks only for freezes."""
         self._channel = channel
         self._threads = Threads()
-        self._holds = Holds(self._threads, self._send, *ledger_fds) if ledger_fds else None
+        self._memory = Memory()
+        self._stops = libc.signal_fd(signal.SIGCHLD)  # a handler would interrupt us for each thread that we seize
+        self._timer = libc.SignalTimer(signal.SIGKILL)
+        self._poll = select.poll()
+        self._wait_s = _IDLE_TURN_S
+        self._holds = Holds(self._threads, self._memory, self._send, ledger_fds) if ledger_fds else None
         self._tasks: list[Task] = []
         self._to_freeze: set[proc.Identity] = set()
         self._frozen: set[proc.Identity] = set()
@@ -37,37 +44,50 @@ class Tracer:
 
     def run(self) -> None:
         """Serve until the daemon's end of the channel closes. Our exit then lets every thread go."""
-        stops = libc.signal_fd(signal.SIGCHLD)  # a handler would interrupt us once for each thread that we seize
-        timer = libc.SignalTimer(signal.SIGKILL)
-        poll = select.poll()
-        poll.register(stops, select.POLLIN)
-        poll.register(self._channel, select.POLLIN)
+        for fd in (self._stops, self._memory.wake_fd, self._channel):
+            self._poll.register(fd, select.POLLIN)
         if self._holds:
-            poll.register(self._holds.ring.fd, select.POLLIN)
+            self._poll.register(self._holds.ring.fd, select.POLLIN)
         self._send(READY)
-        wait_s = _IDLE_TURN_S
         while True:
-            timer.set(wait_s + _STUCK_AFTER_S)
-            ready = dict(poll.poll(wait_s * 1000))
-            if stops in ready:
-                os.read(stops, 4096)
-                self._threads.collect_stops()
-            if self._channel in ready and not self._read_mail():
-                return
-            if self._holds and self._holds.ring.fd in ready:
-                self._tasks += map(self._holds.see_through, self._holds.new_holds())
-            wait_s = self._step_tasks()
+            self._await_news()
+            if not self._read_mail():
+                break
+            self._step_tasks()
+        self._finish()
 
-    def _step_tasks(self) -> float:
-        """Run each task as far as its next wait. Returns how soon the next turn is due."""
-        wait_s = _IDLE_TURN_S
+    def _finish(self) -> None:
+        """Let the tasks end by themselves, so that no debugger is left in the middle of our request."""
+        self._poll.unregister(self._channel)
+        self._to_freeze.clear()
+        if self._holds:
+            self._holds.end_lease()
+        deadline = time.monotonic() + _FINISH_WITHIN_S
+        self._step_tasks()
+        while self._tasks and time.monotonic() < deadline:
+            self._await_news()
+            self._step_tasks()
+
+    def _await_news(self) -> None:
+        self._timer.set(self._wait_s + _STUCK_AFTER_S)
+        ready = dict(self._poll.poll(self._wait_s * 1000))
+        if self._memory.wake_fd in ready:
+            os.eventfd_read(self._memory.wake_fd)
+        if self._stops in ready:
+            os.read(self._stops, 4096)
+            self._threads.collect_stops()
+        if self._holds and self._holds.ring.fd in ready:
+            self._tasks += map(self._holds.see_through, self._holds.new_holds())
+
+    def _step_tasks(self) -> None:
+        """Run each task as far as its next wait, and note how soon the next turn is due."""
+        self._wait_s = _IDLE_TURN_S
         waiting = []
         for task in self._tasks:
             with contextlib.suppress(StopIteration):
-                wait_s = min(wait_s, task.send(None))
+                self._wait_s = min(self._wait_s, task.send(None))
                 waiting.append(task)
         self._tasks = waiting
-        return wait_s
 
     def _send(self, message: bytes) -> bool:
         try:
@@ -77,21 +97,24 @@ class Tracer:
         return True
 
     def _read_mail(self) -> bool:
-        """Take one message. Returns False once the daemon has gone."""
+        """Take every message that has come. Returns False once the daemon has gone."""
         try:
-            data = os.read(self._channel, MAX_BYTES)
+            while data := os.read(self._channel, MAX_BYTES):
+                self._take(from_daemon(data))
+        except BlockingIOError:
+            return True
         except ConnectionError:
-            return False
-        if not data:
-            return False
-        message = from_daemon(data)
+            pass
+        return False
+
+    def _take(self, message: Verdict | Freeze) -> None:
         if not isinstance(message, Verdict):
             self._to_freeze = set(message.processes)
             self._thaw_at = time.monotonic() + LEASE_S
             self._tasks += map(self._freeze, self._to_freeze - self._frozen)
+            self._frozen |= self._to_freeze
         elif self._holds:
             self._holds.take_verdict(message)
-        return True
 
     async def _freeze(self, process: proc.Identity) -> None:
         """Keep every thread of the process stopped, new ones too, for as long as the daemon asks."""
@@ -104,7 +127,6 @@ class Tracer:
             seized.update([tid for tid in proc.threads(pid) if tid not in seized and self._threads.seize(tid)])
             return False
 
-        self._frozen.add(process)
         await until(is_over, float("inf"))
         self._frozen.remove(process)
         for tid in seized:
