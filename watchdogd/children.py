@@ -17,6 +17,7 @@ from watchdogd.text import decode
 
 # `python -m` imports from its working folder, so that must not be one that others can write to.
 _IMPORT_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(watchdogd.__file__)))
+_SANDBOX = os.path.join(_IMPORT_ROOT, "watchdogd", "sandbox.py")
 _MAX_OUTPUT_BYTES = 1 << 22
 
 
@@ -28,6 +29,11 @@ def module_command(module: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
+def reader_command(pid: int, deadline_s: float, command: Sequence[str]) -> list[str]:
+    """Wrap a program so that it can read that process, and do nothing else."""
+    return [sys.executable, "-IS", _SANDBOX, str(deadline_s), str(pid), *command]
+
+
 def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
     """In a session of its own, so that Ctrl-C or Ctrl-Z on the daemon does not reach it."""
     options.setdefault("stdin", subprocess.DEVNULL)
@@ -35,13 +41,16 @@ def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, cwd=_IMPORT_ROOT, start_new_session=True, **options)
 
 
-def output_of(command: Sequence[str], deadline_s: float, feed: bytes = b"", expendable: bool = False) -> bytes:
+def output_of(
+    command: Sequence[str], deadline_s: float, feed: bytes = b"", expendable: bool = False, name: str = ""
+) -> bytes:
     """Unlike subprocess.run(), this caps the output, ends the child's group, and does not wait for the killed.
 
-    An `expendable` child gives up the daemon's priority and its safety from the OOM killer.
+    An `expendable` child gives up the daemon's priority and its safety from the OOM killer. Errors call it `name`.
     """
     end = time.monotonic() + deadline_s
-    name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
+    if not name:
+        name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
     with open(libc.memfd_create("input"), "w+b") as source:
         source.write(feed)
         source.seek(0)

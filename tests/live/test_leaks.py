@@ -16,7 +16,7 @@ from tests.live.jobs import as_user
 from tests.live.rig import wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.errors import WatchdogError
-from watchdogd.leaks.watch import watch as watch_here
+from watchdogd.leaks.launch import watch as watch_here
 from watchdogd.sensors import proc
 from watchdogd.units import GIB, MIB
 

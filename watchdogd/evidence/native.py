@@ -1,16 +1,18 @@
 """Prints a native stack, as far as one can be had with no debugger and no unwind tables.
 
 It scans the stack for words that follow a call instruction, so a stale frame can appear. It runs as its
-own process, since the target's maps and files may block.
+own process, since the target's maps and files may block, and gives up its rights before it parses them.
 """
 
 import bisect
 import contextlib
 import functools
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 
+from watchdogd import sandbox
 from watchdogd.kernel.libc import MACHINE
 from watchdogd.sensors import elf, proc
 from watchdogd.sensors.image import Code, Image
@@ -19,11 +21,30 @@ from watchdogd.text import printable
 _SCAN_BYTES = 32768
 _MAX_FRAMES = 32
 _MAX_THREADS = 16
+_MAX_FILES = 900  # under the usual limit of 1024 descriptors
+_LONGEST_S = 60  # the most that gate.stack_deadline allows
 _MAX_SYMBOL_BYTES = 8 << 20
 ADDRESS_BITS = (1 << 48) - 1  # above them aarch64 keeps a signature
 _X86_CALL = re.compile(
     rb"(\xe8....|\xff[\x10-\x17\xd0-\xd7]|\xff[\x14\x50-\x57].|\xff\x54..|\xff[\x15\x90-\x97]....)\Z", re.S
 )
+
+
+class OpenImage(Image):
+    """An image whose files are opened at once, so that it can be read after the right to open them has gone."""
+
+    def __init__(self, pid: int) -> None:
+        super().__init__(pid)
+        self._files: dict[str, int] = {}
+        for code in self.files("")[:_MAX_FILES]:
+            with contextlib.suppress(OSError, ValueError), super().opened(code) as fd:
+                self._files[code.path] = os.dup(fd)
+
+    @contextlib.contextmanager
+    def opened(self, code: Code) -> Iterator[int]:
+        if code.path not in self._files:
+            raise ValueError("it could not be opened")
+        yield self._files[code.path]
 
 
 class Scanned:
@@ -75,7 +96,8 @@ class Scanned:
 
 
 def main(pid: int, *held: int) -> None:
-    target = Scanned(Image(pid))
+    sandbox.cap(_LONGEST_S)
+    target = Scanned(OpenImage(pid))
     if held:
         starts = [("Allocating thread", held[0], held[1], list(held[2:]))]
     else:
@@ -84,6 +106,7 @@ def main(pid: int, *held: int) -> None:
         starts = [("Thread", tid, int(r[-2], 16), [int(r[-1], 16)]) for tid, r in rows if len(r) > 2][:_MAX_THREADS]
     if not starts:
         sys.exit("every thread is running")
+    sandbox.drop_rights()
     for title, tid, sp, known in starts:
         print(f"{title} {tid} (native frames found by scanning, most recent call first):")
         print(*target.frames(sp, known), "", sep="\n")

@@ -8,10 +8,8 @@ import msgspec
 
 from watchdogd.children import ChildFailed, module_command, output_of
 from watchdogd.evidence.incidents import Line
+from watchdogd.sandbox import CAP_DAC_OVERRIDE, NOBODY
 from watchdogd.sensors import proc
-
-NOBODY = 65534
-_CAP_DAC_OVERRIDE = 1 << 1
 
 
 class Standpoint(msgspec.Struct):
@@ -54,7 +52,7 @@ def standpoint_of(pid: int, owner: int = 0, notebook: str = "") -> Standpoint | 
     except OSError:
         return None
     # A reader with uid 0 keeps the daemon's capabilities, which a confined root has given up.
-    uid = int(uids[0]) or (0 if as_ours and int(powers[0], 16) & _CAP_DAC_OVERRIDE else NOBODY)
+    uid = int(uids[0]) or (0 if as_ours and int(powers[0], 16) & CAP_DAC_OVERRIDE else NOBODY)
     cwd, history = (path.removeprefix(root[1].rstrip("/")) for path in (cwd, history))
     return Standpoint(pid, stat.ppid, stat.start, uid, int(gids[0]), [*map(int, groups)], root, cwd, history, notebook)
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from watchdogd.children import ChildFailed, module_command, output_of
+from watchdogd.children import ChildFailed, module_command, output_of, reader_command
 from watchdogd.evidence.incidents import Line
 from watchdogd.kernel.layout import Hold
 from watchdogd.programs import PYTHON
@@ -49,7 +49,7 @@ class _Thread(msgspec.Struct):
 
 
 def py_spy_path() -> str:
-    """Beside the interpreter, never on PATH: the daemon runs it as root."""
+    """Beside the interpreter, never on PATH: it may read any job's memory."""
     beside = os.path.join(os.path.dirname(sys.executable), "py-spy")
     return beside if os.path.exists(beside) else os.path.join(sysconfig.get_path("scripts"), "py-spy")
 
@@ -69,10 +69,11 @@ def python_stacks(pid: int, deadline_s: float, held: Hold | None = None, thread_
     """In faulthandler's layout, the held thread or else the main one first. Raises ChildFailed."""
     if problem := py_spy_problem():
         raise ChildFailed(problem)
+    task = proc.live_thread(pid)
     # Blocking mode has left its targets stopped.
-    command = [py_spy_path(), "dump", "--nonblocking", "--json", "--pid", str(proc.live_thread(pid))]
+    command = reader_command(task, deadline_s, [py_spy_path(), "dump", "--nonblocking", "--json", "--pid", str(task)])
     try:
-        threads = msgspec.json.decode(output_of(command, deadline_s), type=list[_Thread])
+        threads = msgspec.json.decode(output_of(command, deadline_s, name="py-spy"), type=list[_Thread])
     except ValueError as error:
         raise ChildFailed(f"py-spy: {error}") from None
     tid = held.tid if held else pid

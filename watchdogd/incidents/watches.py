@@ -5,10 +5,12 @@ from functools import partial
 import msgspec
 
 from watchdogd.actions.scope import Scope
-from watchdogd.children import ChildFailed, module_command, output_of
+from watchdogd.children import ChildFailed
+from watchdogd.errors import WatchdogError
 from watchdogd.evidence.incidents import Artefact, Incident
 from watchdogd.evidence.leaks import LEAKS, SHORTEST_S, Watch
 from watchdogd.incidents.open_incidents import Incidents, OpenIncident
+from watchdogd.leaks import launch
 from watchdogd.loop import Future, Loop
 from watchdogd.mode import Mode
 from watchdogd.model import Process
@@ -16,7 +18,6 @@ from watchdogd.tracking.view import HostView
 from watchdogd.units import MIB
 from watchdogd.workers import in_thread
 
-START_WITHIN_S = 20.0  # BCC compiles the probes first
 _WATCH_BYTES = {"libbpf": 48 * MIB, "bcc": 256 * MIB}
 _WARNINGS_AT_ONCE = 2
 _UNHARMED = "Nothing has been stopped."
@@ -35,12 +36,11 @@ class Watches:
         if not self._view.can_spare(_WATCH_BYTES[self._loader]):
             raise ChildFailed("the host has too little memory for a watch")
         notebook = record.process.get("notebook") or ""
-        question = msgspec.json.encode((record.pid, seconds, self._loader, record.uid, notebook))
-        child = partial(output_of, module_command("watchdogd.leaks.watch"), seconds + START_WITHIN_S, question, True)
-        answer: Watch | str = msgspec.json.decode(await in_thread(self._loop, "watch", child), type=Watch | str)
-        if isinstance(answer, str):
-            raise ChildFailed(answer)
-        return answer
+        watch = partial(launch.watch, record.pid or 0, seconds, self._loader, record.uid, notebook)
+        try:
+            return await in_thread(self._loop, "watch", watch)
+        except WatchdogError as error:
+            raise ChildFailed(str(error)) from None
 
     def add(self, incident: OpenIncident, watch: Watch) -> None:
         if leak := watch.leak:

@@ -1,5 +1,7 @@
-"""One watch, from attaching to the result. Reading a process may block, so the daemon runs it as a child."""
+"""One watch, from attaching to the result. Reading a process may block, so launch.py runs it as a child."""
 
+import os
+import select
 import sys
 import time
 from collections import defaultdict
@@ -7,22 +9,24 @@ from collections import defaultdict
 import msgspec
 from msgspec.structs import astuple, replace
 
+from watchdogd import sandbox
 from watchdogd.errors import WatchdogError
-from watchdogd.evidence import sources
 from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.leaks import Site, Stack, Watch
+from watchdogd.evidence.native import OpenImage
 from watchdogd.evidence.stacks import own_frame
 from watchdogd.leaks.frames import Frame, Frames
+from watchdogd.leaks.launch import START_WITHIN_S, check_owner
 from watchdogd.leaks.probes import EVENT, Probes
 from watchdogd.leaks.python import Unsupported, find_interpreter
 from watchdogd.policy.leaks import TICKS, Holder, Tally, growth_per_tick, kept
 from watchdogd.sensors import proc
-from watchdogd.sensors.image import Image
 from watchdogd.text import printable
+from watchdogd.units import GIB
 
 _DRAIN_EVERY_S = 0.02
 _MOST_STACKS, _MOST_SITES, _MOST_STACKS_OF_A_SITE = 8192, 20, 24
-_SOURCES_WITHIN_S = 3.0
+_MEMORY_BYTES = GIB  # BCC's compiler inherits the cap
 _UNKNOWN = Line("?", 0, "a stack that was not read")
 
 
@@ -61,33 +65,35 @@ class _Follower:
                 self.tally.tick()
 
 
-def watch(pid: int, seconds: float, loader: str = "auto", owner: int = 0, notebook: str = "") -> Watch:
-    """`owner` is the user who will see the result. Raises WatchdogError and OSError."""
+def watch(pid: int, seconds: float, loader: str, owner: int) -> Watch:
+    """Attach the probes, give up the rights that this takes, and follow them. Raises WatchdogError and OSError."""
+    sandbox.cap(seconds + START_WITHIN_S, _MEMORY_BYTES)
     if not (stat := proc.stat(pid)) or stat.ended:
         raise WatchdogError(f"there is no process {pid}", "`status` lists the GPU processes.")
     if not proc.in_host_pid_namespace():
         raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
-    image, standpoint, notes = Image(pid), sources.standpoint_of(pid, owner, notebook), []
-    _check_owner(pid, owner)  # only now, since the image stays that of the program that was running
+    pidfd = os.pidfd_open(pid)
+    image = OpenImage(pid)
+    check_owner(pid, owner)  # only now, since the image stays that of the program that was running
+    notes = []
     try:
         interpreter = find_interpreter(image)
     except Unsupported as reason:
         interpreter, notes = None, [str(reason)]
     probes, frames = Probes(pid, image, interpreter, loader), Frames(image, interpreter)
     with probes.attached():
+        sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
         follower = _Follower(probes, frames, seconds)
         tally, ticks = follower.tally, 0
-        while ticks < TICKS and proc.is_running(*stat.identity):
+        while ticks < TICKS and not _has_ended(pidfd):
             time.sleep(_DRAIN_EVERY_S)
             follower.catch_up()
             if probes.lost_events:
                 notes.append("The watch was cut short, since the job allocates faster than it could be followed.")
                 break
             ticks = tally.ticks
-    if not proc.is_running(*stat.identity):
+    if _has_ended(pidfd):
         ticks, notes = tally.ticks_to_peak(), [*notes, "The process ended meanwhile."]
-    else:
-        _check_owner(pid, owner)
     result = Watch(
         pid=pid,
         seconds=round(seconds * ticks / TICKS, 3),
@@ -96,16 +102,11 @@ def watch(pid: int, seconds: float, loader: str = "auto", owner: int = 0, notebo
         notes=notes + probes.notes,
     )
     _add_sites(result, [([*map(frames.line, stack)], holder) for stack, holder in follower.holders.items()], ticks)
-    lines = sources.read_from(standpoint, [*(site.line for site in result.sites), *result.frames], _SOURCES_WITHIN_S)
-    for site, line in zip(result.sites, lines, strict=False):
-        site.line = line
-    result.frames = lines[len(result.sites) :]
     return result
 
 
-def _check_owner(pid: int, owner: int) -> None:
-    if owner and proc.owner(pid) != owner:
-        raise WatchdogError(f"process {pid} has ended, or become another user's")
+def _has_ended(pidfd: int) -> bool:
+    return bool(select.select([pidfd], [], [], 0)[0])
 
 
 def _add_sites(result: Watch, stacks: list[tuple[list[Line], Holder]], ticks: int) -> None:

@@ -1,0 +1,131 @@
+"""The helpers that parse what a user controls have few rights, and caps."""
+
+import fcntl
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.live.jobs import as_user
+from tests.live.rig import DEADLINE_S, wait_for
+from tests.live.test_leaks import begin_long_watch, looping
+from watchdogd import sandbox
+from watchdogd.children import ChildFailed, module_command, output_of, reader_command
+from watchdogd.evidence.stacks import native_stacks, python_stacks
+from watchdogd.sensors import proc
+from watchdogd.units import GIB
+
+USER = 12345
+# Stands in for a py-spy that has gone wrong, and tries each thing on a process or file of the test's own.
+TRIALS = """
+import ctypes, os, socket, sys
+target, neighbour, address, path = *map(int, sys.argv[1:4]), sys.argv[4]
+libc = ctypes.CDLL(None, use_errno=True)
+
+def copy(call, pid):
+    buffer = ctypes.create_string_buffer(8)
+    local, remote = ((ctypes.c_size_t * 2)(at, 8) for at in (ctypes.addressof(buffer), address))
+    if call(pid, local, 1, remote, 1, 0) < 0 and ctypes.get_errno() == 1:
+        raise PermissionError
+
+for name, trial in {
+    "read its target": lambda: copy(libc.process_vm_readv, target),
+    "read a file": lambda: open(path).read(),
+    "read its neighbour": lambda: copy(libc.process_vm_readv, neighbour),
+    "write to its target": lambda: copy(libc.process_vm_writev, target),
+    "write a file": lambda: open(path, "a"),
+    "delete a file": lambda: os.unlink(path),
+    "signal": lambda: os.kill(target, 0),
+    "make a socket": lambda: socket.socket(socket.AF_UNIX),
+    "take a gigabyte": lambda: bytearray(1 << 30),
+}.items():
+    try:
+        trial()
+        print(name)
+    except (PermissionError, MemoryError):
+        pass
+"""
+UNDER_THE_UNIT = ["setpriv", "--bounding-set=-all,+sys_admin,+sys_ptrace,+dac_override,+setuid,+setgid,+kill"]
+
+
+def rights(pid):
+    status = f"/proc/{pid}/status"
+    uids = set(map(int, proc.status_field(status, b"Uid")))
+    return uids, int(proc.status_field(status, b"CapPrm")[0], 16)
+
+
+@pytest.mark.parametrize("prefix", [as_user(USER), []], ids=["a user's job", "root's"])
+def test_a_reader_of_stacks_can_read_its_target_and_do_nothing_else(rig, prefix):
+    target, neighbour = (rig.worker(prefix=prefix, gpu=False) for _ in range(2))
+    address = target.run("ctypes.addressof(kept := ctypes.create_string_buffer(8))")
+    (path := rig.write("file", "text")).chmod(0o666)
+    trials = [
+        os.path.realpath(sys.executable),
+        "-IS",
+        "-c",
+        TRIALS,
+        *map(str, (target.pid, neighbour.pid, address, path)),
+    ]
+    allowed = output_of(reader_command(target.pid, DEADLINE_S, trials), DEADLINE_S).decode().splitlines()
+    assert allowed == ["read its target", "read a file"]
+    assert len(output_of(trials, DEADLINE_S).splitlines()) == 9  # with no sandbox
+
+
+def test_a_reader_has_the_jobs_user_and_one_capability(rig):
+    job = rig.spawn(["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups", "sleep", "600"])
+    wait_for(lambda: psutil.Process(job.pid).name() == "sleep")
+    reader = rig.spawn(reader_command(job.pid, 600, ["/bin/cat"]), stdin=subprocess.PIPE)
+    wait_for(lambda: psutil.Process(reader.pid).cmdline() == ["/bin/cat"])
+    assert rights(reader.pid) == ({USER}, sandbox.CAP_SYS_PTRACE)
+
+
+def test_a_reader_that_hangs_ends_by_itself(rig):
+    reader = rig.spawn(reader_command(os.getpid(), 0.1, ["/bin/sleep", "600"]))
+    assert reader.wait(DEADLINE_S) == -signal.SIGALRM
+
+
+def test_a_reader_is_not_started_for_a_process_that_has_gone(rig):
+    (job := rig.spawn(["true"])).wait()
+    with pytest.raises(ChildFailed, match="py-spy: cannot be started as a reader of the process"):
+        python_stacks(job.pid, DEADLINE_S)
+
+
+def test_stacks_and_source_are_read_with_only_the_units_capabilities(rig):
+    worker = rig.worker(prefix=as_user(USER), gpu=False)
+    code = f"""
+from watchdogd.evidence import sources, stacks
+line = stacks.guilty_line(stacks.python_stacks({worker.pid}, 30))
+print(sources.read_from(sources.standpoint_of({worker.pid}), [line], 30)[0].source)
+print(stacks.native_stacks({worker.pid}, 30))
+"""
+    text = rig.spawn([*UNDER_THE_UNIT, sys.executable, "-c", code], stdout=subprocess.PIPE, text=True).communicate()[0]
+    assert "for line in sys.stdin:" in text and " Py_RunMain+" in text
+
+
+def test_the_native_scanner_parses_as_nobody(rig):
+    worker = rig.worker(gpu=False)
+    wait_for(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_SLEEPING)
+    reader, writer = os.pipe()
+    with open(reader, "rb"), open(writer, "wb", buffering=0) as full:
+        full.write(bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))  # which keeps it at its first line
+        scanner = rig.spawn(module_command("watchdogd.evidence.native", worker.pid), stdout=full)
+        wait_for(lambda: rights(scanner.pid) == ({sandbox.NOBODY}, 0), "its rights to go")
+        assert data_cap(scanner.pid) == sandbox.MEMORY_BYTES
+        scanner.kill()
+    assert " Py_RunMain+" in native_stacks(worker.pid, DEADLINE_S)
+
+
+def test_a_leak_watch_follows_its_probes_as_nobody(rig):
+    rig.start()
+    _, watcher = begin_long_watch(rig, looping(rig)[0])
+    wait_for(lambda: rights(watcher.pid) == ({sandbox.NOBODY}, sandbox.CAP_BPF), "its rights to go")
+    assert data_cap(watcher.pid) == GIB
+
+
+def data_cap(pid):
+    return int(re.search(r"Max data size +(\d+)", Path(f"/proc/{pid}/limits").read_text())[1])

@@ -1,0 +1,223 @@
+"""Caps and rights for the helpers that parse what a user controls.
+
+Run as a script, it confines itself and then becomes py-spy: `python -IS sandbox.py SECONDS PID PROGRAM ARGUMENT...`.
+A thread is held meanwhile, so it imports as little as it can, and nothing of this package.
+"""
+
+import ctypes
+import os
+import resource
+import struct
+import sys
+
+NOBODY = 65534
+CAP_DAC_OVERRIDE = 1 << 1
+CAP_DAC_READ_SEARCH = 1 << 2
+CAP_SYS_PTRACE = 1 << 19
+CAP_BPF = 1 << 39
+MEMORY_BYTES = 512 << 20
+
+_PR_SET_DUMPABLE = 4
+_PR_SET_KEEPCAPS = 8
+_PR_SET_SECCOMP = 22
+_PR_SET_NO_NEW_PRIVS = 38
+_PR_CAP_AMBIENT = 47
+_PR_CAP_AMBIENT_RAISE = 2
+_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+
+_SECCOMP_MODE_FILTER = 2
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_JUMP_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+_ALLOW = 0x7FFF0000
+_DENY = 0x00050001  # with EPERM
+# Offsets in struct seccomp_data.
+_NUMBER_AT = 0
+_ARCHITECTURE_AT = 4
+_ARGUMENTS_AT = 16
+
+_MACHINE = ("x86_64", "aarch64").index(os.uname().machine)
+_AUDIT_ARCHITECTURE = (0xC000003E, 0xC00000B7)[_MACHINE]
+# The system calls that a reader may make freely, with their numbers on each machine.
+_HARMLESS_CALLS = {
+    "read": (0, 63),
+    "write": (1, 64),
+    "close": (3, 57),
+    "stat": (4, None),
+    "fstat": (5, 80),
+    "lstat": (6, None),
+    "poll": (7, None),
+    "lseek": (8, 62),
+    "mmap": (9, 222),
+    "mprotect": (10, 226),
+    "munmap": (11, 215),
+    "brk": (12, 214),
+    "rt_sigaction": (13, 134),
+    "rt_sigprocmask": (14, 135),
+    "rt_sigreturn": (15, 139),
+    "pread64": (17, 67),
+    "readv": (19, 65),
+    "writev": (20, 66),
+    "mremap": (25, 216),
+    "madvise": (28, 233),
+    "dup2": (33, None),
+    "nanosleep": (35, 101),
+    "getpid": (39, 172),
+    "execve": (59, 221),
+    "exit": (60, 93),
+    "uname": (63, 160),
+    "fcntl": (72, 25),
+    "getcwd": (79, 17),
+    "readlink": (89, None),
+    "sigaltstack": (131, 132),
+    "arch_prctl": (158, None),
+    "gettid": (186, 178),
+    "futex": (202, 98),
+    "sched_getaffinity": (204, 123),
+    "getdents64": (217, 61),
+    "set_tid_address": (218, 96),
+    "clock_gettime": (228, 113),
+    "clock_nanosleep": (230, 115),
+    "exit_group": (231, 94),
+    "newfstatat": (262, 79),
+    "readlinkat": (267, 78),
+    "ppoll": (271, 73),
+    "set_robust_list": (273, 99),
+    "dup3": (292, 24),
+    "getrandom": (318, 278),
+    "execveat": (322, 281),
+    "statx": (332, 291),
+}
+_OPEN = (2, None)
+_OPENAT = (257, 56)
+_PRLIMIT = (302, 261)
+_PROCESS_VM_READV = (310, 270)
+_WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def cap(seconds: float, memory_bytes: int = MEMORY_BYTES) -> None:
+    """Cap this process's memory and time, and give up the daemon's immunity to the OOM killer.
+
+    The daemon also kills a helper that is late. These caps hold when the daemon has died.
+    """
+    whole_seconds = max(0, int(seconds)) + 1
+    _lower_limit(resource.RLIMIT_DATA, memory_bytes)
+    _lower_limit(resource.RLIMIT_CPU, whole_seconds)
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    _libc.alarm(whole_seconds)
+    with open("/proc/self/oom_score_adj", "r+b", buffering=0) as score:
+        if int(score.read()) < 0:
+            score.seek(0)
+            score.write(b"0")
+
+
+def drop_rights(uid: int = NOBODY, gid: int = NOBODY, groups: tuple[int, ...] = (), keep: int = 0) -> None:
+    """Take these ids for good, and give up every capability but those in `keep`. A user who is not root stays so."""
+    is_root = 0 in os.getresuid()
+    if is_root:
+        os.seteuid(0)
+    # Python imports a codec at its first use, and may be installed where the new user cannot read.
+    for codec in ("unicode_escape", "utf-16-le", "utf-32-le"):
+        "".encode(codec)
+    keep &= _capabilities(_status("self"), "CapPrm")
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    if is_root:
+        _prctl(_PR_SET_KEEPCAPS, 1)
+        os.setgroups(groups)
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+    high, low = divmod(keep, 1 << 32)
+    _check(_libc.capset(_CAPABILITY_HEADER, struct.pack("6I", low, low, low, high, high, high)))
+    for number in range(keep.bit_length()):
+        if keep >> number & 1:
+            _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number)  # so that it outlasts an exec
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def become_reader_of(pid: int) -> None:
+    """Keep only the right to read that process's memory, and the files that it may read.
+
+    Yama asks even a process's own user for CAP_SYS_PTRACE. That would give away every other process too, so a seccomp
+    filter leaves no call that writes, signals, traces or connects.
+    """
+    target = _status(pid)
+    uid = int(target["Uid"][1])
+    gid = int(target["Gid"][1])
+    groups = tuple(map(int, target["Groups"]))
+    reads_any_file = CAP_DAC_OVERRIDE | CAP_DAC_READ_SEARCH
+    keep = CAP_SYS_PTRACE
+    in_our_namespace = os.readlink(f"/proc/{pid}/ns/user") == os.readlink("/proc/self/ns/user")
+    # For a job of root's, nobody stands in, and must still find root's Python.
+    if uid == 0 or (in_our_namespace and _capabilities(target, "CapEff") & reads_any_file):
+        keep |= reads_any_file
+    drop_rights(uid or NOBODY, gid or NOBODY, groups, keep)
+    steps = _filter_for_reader_of(pid)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(program))
+
+
+def _filter_for_reader_of(pid: int) -> list[tuple[int, int, int, int]]:
+    """Build a seccomp filter. A step is an operation, the steps to skip if it holds and if not, and an operand."""
+    allow = (_RETURN, 0, 0, _ALLOW)
+    deny = (_RETURN, 0, 0, _DENY)
+    steps = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_JUMP_IF_EQUAL, 1, 0, _AUDIT_ARCHITECTURE), deny]
+    steps.append((_LOAD, 0, 0, _NUMBER_AT))
+    for numbers in _HARMLESS_CALLS.values():
+        if (number := numbers[_MACHINE]) is not None:
+            steps += [(_JUMP_IF_EQUAL, 0, 1, number), allow]
+    only_to_read = (_JUMP_IF_ANY_BIT, 1, 0, _WRITING)
+    for numbers, argument, test in (
+        (_OPEN, 1, only_to_read),
+        (_OPENAT, 2, only_to_read),
+        (_PRLIMIT, 0, (_JUMP_IF_EQUAL, 0, 1, 0)),
+        (_PROCESS_VM_READV, 0, (_JUMP_IF_EQUAL, 0, 1, pid)),
+    ):
+        if (number := numbers[_MACHINE]) is not None:
+            steps += [(_JUMP_IF_EQUAL, 0, 4, number), (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument), test, allow, deny]
+    return [*steps, deny]
+
+
+def _lower_limit(kind: int, value: int) -> None:
+    hard = resource.getrlimit(kind)[1]
+    if hard != resource.RLIM_INFINITY:
+        value = min(value, hard)
+    resource.setrlimit(kind, (value, value))
+
+
+def _status(pid: int | str) -> dict[str, list[bytes]]:
+    with open(f"/proc/{pid}/status", "rb") as file:
+        rows = [row.partition(b":") for row in file]
+    return {name.decode(): values.split() for name, _, values in rows}
+
+
+def _capabilities(status: dict[str, list[bytes]], name: str) -> int:
+    return int(status[name][0], 16)
+
+
+def _prctl(option: int, first: int, second: int = 0) -> None:
+    _check(_libc.prctl(option, *map(ctypes.c_ulong, (first, second, 0, 0))))
+
+
+def _check(result: int) -> None:
+    if result:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+
+
+def _run_as_reader(seconds: float, pid: int, command: list[str]) -> None:
+    program = os.open(command[0], os.O_RDONLY)  # now, since the job's user may not be able to reach it
+    os.set_inheritable(program, True)
+    cap(seconds)
+    become_reader_of(pid)
+    os.execve(program, command, {})
+
+
+if __name__ == "__main__":
+    try:
+        _run_as_reader(float(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    except OSError as error:
+        sys.exit(f"cannot be started as a reader of the process: {error.strerror}")
