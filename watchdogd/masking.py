@@ -1,4 +1,7 @@
-"""Hides the secrets that people put in command lines and source text. It knows their usual names and shapes."""
+"""Hides secrets of the usual names and shapes in what a job's owner and root are shown.
+
+Patterns are never complete, so source text for anyone else goes through blanking.py.
+"""
 
 import re
 from collections.abc import Sequence

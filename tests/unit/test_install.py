@@ -10,7 +10,7 @@ import pytest
 from watchdogd.config import Config
 from watchdogd.errors import WatchdogError
 from watchdogd.install import release, settings, system
-from watchdogd.install.changes import Changes
+from watchdogd.install.changes import Changes, Secret
 
 
 def test_the_running_code_repacks_as_a_wheel_that_pip_installs(tmp_path):
@@ -28,7 +28,7 @@ def test_the_running_code_repacks_as_a_wheel_that_pip_installs(tmp_path):
 def test_flags_shape_a_first_config_and_never_replace_one(tmp_path):
     wanted = Config(state_dir=Path("/srv/gpu évidence"))
     text, config = settings.choose(None, wanted, None)
-    assert config == wanted
+    assert config == wanted and isinstance(text, Secret)
     assert 'ReadWritePaths="-/srv/gpu évidence"' in settings.folders_drop_in(config).decode()
     assert settings.choose(None, wanted, text) == (text, wanted)
     with pytest.raises(WatchdogError, match="takes state_dir from its config"):

@@ -10,6 +10,7 @@ from typing import Any
 from watchdogd import config
 from watchdogd.config import Config, values
 from watchdogd.config.doubts import doubts
+from watchdogd.config.load import protect
 from watchdogd.config.settings import SETTINGS
 from watchdogd.errors import WatchdogError
 from watchdogd.sensors.users import user_id
@@ -98,12 +99,15 @@ def config_from(arguments: argparse.Namespace) -> Config:
     }
     if folder := os.environ.get(RUNTIME_DIR_VARIABLE, "").strip():
         given.setdefault("runtime_dir", values.path(folder))
+    # A file that was only named, perhaps to check it, is left as it is.
+    if arguments.command == "run" or not arguments.config:
+        protect(arguments.config)
     try:
-        loaded = config.load(arguments.config, given)
+        loaded = config.load(arguments.config, given, needs_secrets=arguments.command in ("run", "notify"))
     except WatchdogError as error:
         # A slip in the service's file, or its mode, must not lock users out of a daemon that runs on without it.
         only_finds_folders = arguments.command in _CLIENTS and not arguments.config
-        # That file is rightly root's alone once it has URLs, and then only `orphans` gives a lesser answer.
+        # That file is root's alone, and has no public copy until root has loaded it. `orphans` then says less.
         is_private = isinstance(error.__cause__, PermissionError) and not arguments.config
         is_lesser = is_private and arguments.command == "orphans"
         if not (only_finds_folders or is_lesser or arguments.command in _SURVIVE_BAD_CONFIG):
@@ -111,6 +115,9 @@ def config_from(arguments: argparse.Namespace) -> Config:
         if is_lesser or not is_private:
             print(f"Going on without the config file: {printable(str(error))}", file=sys.stderr)
         return Config(**given)
+    source = arguments.config or config.DEFAULT_PATH
+    if getattr(arguments, "check", False) and source.exists() and not os.access(source, os.R_OK, effective_ids=True):
+        raise WatchdogError(f"cannot check {source}: this user may read only its public copy", "Run as root.")
     for doubt in doubts(loaded) if arguments.command in ("config", "install", "notify", "orphans", "reap") else ():
         print(printable(doubt), file=sys.stderr)
     return loaded

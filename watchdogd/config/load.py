@@ -1,9 +1,9 @@
 """Reading config.toml."""
 
+import contextlib
 import difflib
 import os
 import re
-import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import tomli
 
 from watchdogd import NAME
+from watchdogd.config import privacy
 from watchdogd.config.settings import FORMAT_VERSION, RETIRED_KEYS, SETTINGS, Config
 from watchdogd.errors import WatchdogError
 from watchdogd.units import MIB
@@ -23,30 +24,58 @@ _FIELDS = {setting.key: name for name, setting in SETTINGS.items()}
 _SECTIONS = {key.partition(".")[0] for key in _FIELDS if "." in key}
 
 
-def load(path: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
-    """The defaults, then the file, then `overrides`. Only the default file may be missing."""
+def load(path: Path | None = None, overrides: Mapping[str, Any] | None = None, needs_secrets: bool = False) -> Config:
+    """The defaults, then the file, then `overrides`. Only the default file may be missing.
+
+    A user who may not read the file gets its public copy, unless that lacks secrets which the caller needs.
+    """
     source = path or DEFAULT_PATH
     try:
         with source.open("rb") as file:
-            data, info = file.read(MAX_BYTES + 1), os.fstat(file.fileno())
+            values = parse(file.read(MAX_BYTES + 1), str(source))
+            if values.get("notify_urls") and privacy.is_open(os.fstat(file.fileno())):
+                values["open_file"] = source
+    except PermissionError as error:
+        table = privacy.read_public_copy(source)
+        values = _values_of(table or {}, str(privacy.public_path(source)))
+        has_secrets = values.get("notify_urls") or values.get("hook_command")
+        if table is None or (needs_secrets and has_secrets):
+            raise WatchdogError(f"cannot read {source}: {error.strerror}", "Run as root.") from error
     except OSError as error:
         if path or not isinstance(error, FileNotFoundError):
-            remedy = "Run as root." if isinstance(error, PermissionError) else "Check the path."
-            raise WatchdogError(f"cannot read {source}: {error.strerror}", remedy) from error
-        return Config(**(overrides or {}))
-    values = parse(data, str(source))
-    if values.get("notify_urls") and info.st_mode & (stat.S_IROTH | stat.S_IRGRP * bool(info.st_gid)):
-        values["open_file"] = source
+            raise WatchdogError(f"cannot read {source}: {error.strerror}", "Check the path.") from error
+        values = {}
     for name, value in (overrides or {}).items():
         values[name] = values.get(name, ()) + value if isinstance(value, tuple) else value
     return Config(**values)
 
 
+def protect(path: Path | None = None) -> None:
+    """Close the file to other users if it holds a URL, and leave them a copy of its settings without the secrets.
+
+    It does what this user and this mount allow. `load` reports a file that is bad, or still open.
+    """
+    source = path or DEFAULT_PATH
+    with contextlib.suppress(OSError, WatchdogError):
+        if not source.is_file():  # a pipe can be read only once
+            return
+        with source.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+            if b"://" in data:  # in a comment or under the wrong heading, it is still a secret
+                privacy.close(file.fileno())
+        parse(data, str(source))
+        privacy.write_public_copy(source, dict(_flatten(_table_of(data, str(source)))))
+
+
 def parse(data: bytes, source: str) -> dict[str, Any]:
+    return _values_of(_table_of(data, source), source)
+
+
+def _table_of(data: bytes, source: str) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise WatchdogError(f"{source} is larger than 1 MiB", "Check that it is the config file.")
     try:
-        table = tomli.loads(data.decode("utf-8-sig"))
+        return tomli.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise WatchdogError(f"{source} is not UTF-8 (byte {error.start})", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
@@ -55,6 +84,9 @@ def parse(data: bytes, source: str) -> dict[str, Any]:
         if "Cannot " in str(error):  # declare twice, overwrite or redefine
             remedy = "A section or key may stand only once, so move these lines into the one that is already there."
         raise WatchdogError(f"{source} is not valid TOML: {error}", remedy) from None
+
+
+def _values_of(table: dict[str, Any], source: str) -> dict[str, Any]:
     version = table.pop("version", FORMAT_VERSION)
     if str(version) != str(FORMAT_VERSION):
         problem = f"{source} has version {version!r}, and this release reads version {FORMAT_VERSION}"

@@ -39,6 +39,7 @@ class Line(msgspec.Struct):
     notebook: str = ""
     cell: int | None = None  # its place in the saved notebook, from 1
     execution_count: int | None = None
+    blanked_source: str = ""  # with no string literal or comment, for all but its owner and root
 
     def __str__(self) -> str:
         cell = (f"cell {self.cell}" * bool(self.cell), f"In[{self.execution_count}]" * bool(self.execution_count))
@@ -72,6 +73,12 @@ class Incident(msgspec.Struct, kw_only=True):
     def concerns(self, uid: int | None) -> bool:
         """Whether it is about that user's process. None is anyone."""
         return uid in (None, self.process.get("uid"))
+
+    def for_others(self) -> "Incident":
+        """Return a copy that may go to a log, an alert or a hook, since its source text is blanked."""
+        if not self.line:
+            return self
+        return msgspec.structs.replace(self, line=msgspec.structs.replace(self.line, source=self.line.blanked_source))
 
     def story(self) -> str:
         parts, place = [self.summary], place_title(self.process)

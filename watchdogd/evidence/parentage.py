@@ -1,4 +1,7 @@
-"""The dead parents that the daemon saw. /proc forgets them, so it leaves them in a file for `orphans` and `reap`."""
+"""The dead parents that the daemon saw. /proc forgets them, so it leaves them in a file for `orphans` and `reap`.
+
+Command lines can hold keys, so the file is in the state folder. Containers mount the runtime folder.
+"""
 
 import contextlib
 import os
@@ -7,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from watchdogd.config import Config
 from watchdogd.masking import masked_words
 from watchdogd.model import Process
 from watchdogd.policy.orphans import Orphan
@@ -31,6 +35,7 @@ class Loss(msgspec.Struct, frozen=True):
 
 
 class _Record(msgspec.Struct):
+    boot_id: str  # PIDs and start times repeat after a reboot
     namespace: str | None
     losses: list[Loss]
 
@@ -45,25 +50,32 @@ def losses(orphans: Iterable[Orphan]) -> list[Loss]:
     return found
 
 
-def publish(runtime_dir: Path, found: list[Loss]) -> None:
-    """For its owner only: containers mount this folder, and command lines can hold keys."""
-    draft = runtime_dir / f".{_FILE}"
+def _boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def publish(config: Config, found: list[Loss]) -> None:
+    """Write the file, for the daemon's user only. It blocks on the disk."""
+    draft = config.state_dir / f".{_FILE}"
     with contextlib.suppress(OSError):
+        (config.runtime_dir / _FILE).unlink(missing_ok=True)  # release 0.1.0 kept it there
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
-            file.write(msgspec.json.encode(_Record(pid_namespace(os.getpid()), found)))
-        draft.replace(runtime_dir / _FILE)
+            file.write(msgspec.json.encode(_Record(_boot_id(), pid_namespace(os.getpid()), found)))
+        draft.replace(config.state_dir / _FILE)
 
 
-def restore(runtime_dir: Path, processes: Mapping[int, Process]) -> None:
+def restore(config: Config, processes: Mapping[int, Process]) -> None:
     """Give processes back their first parents, if a daemon in this PID namespace saw them."""
     try:
-        with open(runtime_dir / _FILE, "rb") as file:
+        with open(config.state_dir / _FILE, "rb") as file:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
                 return
             record = msgspec.json.decode(file.read(), type=_Record)
     except (OSError, ValueError, RecursionError):
         return
-    for loss in record.losses if record.namespace == pid_namespace(os.getpid()) else ():
+    if record.boot_id != _boot_id() or record.namespace != pid_namespace(os.getpid()):
+        return
+    for loss in record.losses:
         if (process := processes.get(loss.pid)) and process.stat.start == loss.start:
             shown = masked_words(loss.argv)
             was = Details(loss.argv, rank=loss.rank, ignored=loss.ignored, shown_argv=shown, program=program_of(shown))

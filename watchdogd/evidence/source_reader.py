@@ -1,4 +1,7 @@
-"""Reads a job's files for sources.py. The job chose their names, so this is a process apart, with the job's ids."""
+"""Reads a job's files for sources.py. The job chose their names, so this is a process apart.
+
+It opens them with the job's ids, and parses them as nobody.
+"""
 
 import contextlib
 import mmap
@@ -9,9 +12,11 @@ from collections.abc import Iterator
 
 import msgspec
 
+from watchdogd import sandbox
+from watchdogd.blanking import blanked
 from watchdogd.evidence import cells
 from watchdogd.evidence.incidents import Line
-from watchdogd.evidence.sources import NOBODY, Standpoint, root_of
+from watchdogd.evidence.sources import Standpoint, root_of
 from watchdogd.masking import masked_source
 from watchdogd.sensors import proc
 from watchdogd.text import decode, printable
@@ -19,6 +24,7 @@ from watchdogd.units import MIB
 
 _MAX_SOURCE_BYTES, _MAX_BYTES = 4 * MIB, 128 * MIB
 _MAX_SOURCE_CHARS = 200
+_LONGEST_S = 10
 _MAX_STEPS = 256
 _MAX_NOTEBOOKS = 32
 
@@ -53,7 +59,7 @@ class Files:
             folder, name = self._find(path)
             if stat.S_ISREG((found := os.lstat(name, dir_fd=folder)).st_mode) and found.st_size <= _MAX_BYTES:
                 with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
-                    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                    data = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
                 return data if name.endswith(suffix) or data[:2] == b"#!" else None
         except (OSError, ValueError):
             pass
@@ -80,42 +86,56 @@ def _roots(job: Standpoint) -> Iterator[int]:
                     yield root
 
 
-def _become(uid: int, gid: int, groups: list[int], saved_uid: int) -> None:
-    if os.getresuid()[2] == 0:
-        os.seteuid(0)
-        os.setgroups(groups)
-        os.setresgid(gid, gid, gid)
-        os.setresuid(uid, uid, saved_uid)
+def _open_files_as(job: Standpoint) -> None:
+    if os.geteuid() == 0:
+        os.setgroups(job.groups)
+        os.setresgid(job.gid, job.gid, job.gid)
+        os.setresuid(job.uid, job.uid, 0)
 
 
-def _shown(rows: list[bytes], line: Line) -> str:
-    text = decode(rows[line.line - 1]).strip() if 0 < line.line <= len(rows) else ""
-    return line.source or printable(masked_source(text[: 8 * _MAX_SOURCE_CHARS])[:_MAX_SOURCE_CHARS])
+def _add_text(rows: list[bytes], lines: list[Line]) -> None:
+    """Give each line its text from a file's rows, once for its owner and once for others."""
+    lines = [line for line in lines if 0 < line.line <= len(rows)]
+    last = max((line.line for line in lines), default=0)
+    blank_rows = blanked(decode(b"\n".join(rows[:last]))).split("\n")
+    for line in lines:
+        text = decode(rows[line.line - 1]).strip()
+        line.source = line.source or printable(masked_source(text[: 8 * _MAX_SOURCE_CHARS])[:_MAX_SOURCE_CHARS])
+        line.blanked_source = printable(blank_rows[line.line - 1].strip()[:_MAX_SOURCE_CHARS])
 
 
 def fill(job: Standpoint, lines: list[Line]) -> None:
-    files, in_cells = Files(job), [line for line in lines if cells.number_of(line.file) is not None]
-    named = cells.notebook_of(job.pid) if in_cells else ""
-    named = job.notebook or named * proc.is_running(job.pid, job.start)  # the PID may be another user's by now
-    _become(job.uid, job.gid, job.groups, saved_uid=0)
-    for path in {line.file for line in lines if line.line}:
-        if data := files.content(path, ".py"):
-            rows = data[:_MAX_SOURCE_BYTES].splitlines()
-            for line in (line for line in lines if line.file == path):
-                line.source = _shown(rows, line)
-    if not in_cells:
-        return
-    notebooks = {path: data for path in files.notebooks(named) if (data := files.content(path, ".ipynb"))}
-    history = files.content(job.history, ".sqlite")
-    _become(NOBODY, NOBODY, [], saved_uid=NOBODY)  # a container's root must gain nothing by a bug in a parser
+    files = Files(job)
+    in_cells = [line for line in lines if cells.number_of(line.file) is not None]
+    named = job.notebook
+    if in_cells and not named:
+        named = cells.notebook_of(job.pid)
+        if not proc.is_running(job.pid, job.start):  # the PID may be another user's by now
+            named = ""
+
+    _open_files_as(job)
+    scripts = {path: files.content(path, ".py") for path in {line.file for line in lines if line.line}}
+    notebooks = {}
+    history = None
+    if in_cells:
+        notebooks = {path: data for path in files.notebooks(named) if (data := files.content(path, ".ipynb"))}
+        history = files.content(job.history, ".sqlite")
+
+    sandbox.drop_rights()
+    for path, script in scripts.items():
+        if script:
+            _add_text(script[:_MAX_SOURCE_BYTES].splitlines(), [line for line in lines if line.file == path])
     found = cells.find({line.file for line in in_cells}, notebooks, history)
     for line in in_cells:
         cell = found.get(line.file, cells.Cell(""))
         line.notebook = printable(cell.notebook or named)
-        line.cell, line.execution_count, line.source = cell.position, cell.execution_count, _shown(cell.rows, line)
+        line.cell = cell.position
+        line.execution_count = cell.execution_count
+        _add_text(cell.rows, [line])
 
 
 if __name__ == "__main__":
+    sandbox.cap(_LONGEST_S)
     standpoint, asked = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Standpoint, list[Line]])
     fill(standpoint, asked)
     sys.stdout.buffer.write(msgspec.json.encode(asked))

@@ -56,6 +56,7 @@ class Announcer:
         self._routine, self._urgent = _Turns(loop), _Turns(loop)
 
     def alert(self, record: Incident, failure: str, kind: str = "", key: object = None) -> None:
+        record = record.for_others()
         path = self._path(record, failure)
         repeats = f" It has happened {record.count} times." if record.count > 1 else ""
         where = f" Evidence: {path}" if path else f" No evidence was stored: {failure}." * bool(failure)
@@ -63,7 +64,7 @@ class Announcer:
         fields = {name: record.process.get(name) for name in identity}
         fields |= {name: value for name, value in record.details.items() if isinstance(value, int | float)}
         fields |= {
-            "incident": record.id or None,
+            "incident": record.id if path else None,
             "pid": record.pid,
             "bytes": record.process.get("gpu_bytes"),
             "available_bytes": record.host.get("available_bytes"),
@@ -77,6 +78,7 @@ class Announcer:
     def run_hook(self, record: Incident, failure: str) -> None:
         if not (config := self._mode.config).hook_command:
             return
+        record = record.for_others()
         extras = {"path": self._path(record, failure), "message": record.story(), "hostname": os.uname().nodename}
         line = msgspec.json.encode(msgspec.to_builtins(record) | extras) + b"\n"
 

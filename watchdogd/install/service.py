@@ -10,7 +10,8 @@ from pathlib import Path
 
 import watchdogd
 from watchdogd import NAME, __version__
-from watchdogd.config import DEFAULT_PATH, Config
+from watchdogd.config import DEFAULT_PATH, Config, privacy
+from watchdogd.config.load import protect
 from watchdogd.errors import WatchdogError
 from watchdogd.install import manuals, places, release, settings, system
 from watchdogd.install.changes import Changes, Content
@@ -45,7 +46,10 @@ def _runs_from(folder: Path) -> bool:
 def configured(
     config_file: Path | None, wanted: Config, observe: bool | None, command: Path
 ) -> tuple[dict[Path, Content], Config]:
-    """The files that follow from the operator's choices, however the code came here. A config is never rewritten."""
+    """The files that follow from the operator's choices, however the code came here. A config is never rewritten.
+
+    One that an earlier release left open to other users is closed, before anyone types a URL into it.
+    """
     installed = DEFAULT_PATH.read_bytes() if DEFAULT_PATH.exists() else None
     text, config = settings.choose(config_file, wanted, installed)
     for path in (DEFAULT_PATH, config.state_dir, config.runtime_dir):
@@ -57,6 +61,10 @@ def configured(
     }
     if installed is None:
         files[DEFAULT_PATH] = text
+    else:
+        with DEFAULT_PATH.open("rb") as file, contextlib.suppress(OSError):  # it may be on a read-only mount
+            privacy.close(file.fileno())
+        protect(DEFAULT_PATH)
     return files, config
 
 

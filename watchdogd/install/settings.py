@@ -13,7 +13,10 @@ FOLDER_SETTINGS = ("state_dir", "runtime_dir")
 
 
 def choose(given: Path | None, wanted: Config, installed: bytes | None) -> tuple[bytes, Config]:
-    """The file that the service will read. Flags shape a first one, and never overwrite an operator's."""
+    """The file that the service will read. Flags shape a first one, and never overwrite an operator's.
+
+    It is root's alone from the start, so that a URL which is typed in later is never open.
+    """
     offered = given.read_bytes() if given else None
     if installed is not None and offered not in (None, installed):
         raise WatchdogError(f"{DEFAULT_PATH} exists and is kept", f"Copy {given} over it first, or drop --config.")
@@ -29,7 +32,7 @@ def choose(given: Path | None, wanted: Config, installed: bytes | None) -> tuple
         if getattr(config, name) != getattr(wanted, name):
             problem = f"the service takes {name} from its config, where it is {getattr(config, name)}"
             raise WatchdogError(problem, f"Change it in {given or DEFAULT_PATH}.")
-    return Secret(data) if config.notify_urls else data, config
+    return Secret(data), config
 
 
 def observe_drop_in(command: Path) -> bytes:
