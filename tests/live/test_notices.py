@@ -16,6 +16,8 @@ import pytest
 from tests.live.jobs import Guarded, as_user, run_exec
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, start
+from tests.live.trees import caught_up
+from watchdogd.notices.owner import listen_for_failure
 from watchdogd.outputs.control import Request, ask
 from watchdogd.units import GIB, MIB
 
@@ -38,6 +40,11 @@ def refuse(rig, worker, gibibytes=400):
     """Twice, as torch asks, which makes it final at once."""
     assert worker.run(f"[code_of(cuda.alloc, {gibibytes} * GIB) for _ in range(2)]") == [2, 2]
     return rig.incident("refused", worker.pid)
+
+
+def end(worker, status):
+    worker.start(f"os._exit({status})")
+    assert worker.process.wait(DEADLINE_S) == status
 
 
 def couriers(rig):
@@ -72,20 +79,38 @@ def log(rig):
         yield file
 
 
+def journal_ends(rig):
+    (folder := rig.folder / "systemd/journal").mkdir(parents=True)
+    with socket.create_server(str(folder / "stdout"), family=socket.AF_UNIX) as server:
+        theirs = socket.socket(socket.AF_UNIX)
+        theirs.connect(server.getsockname())
+        return server.accept()[0].detach(), theirs.detach()
+
+
 @pytest.fixture
-def pair(request):
+def pair(request, rig):
     """Our end, and the job's."""
-    ends = {"pipe": os.pipe, "terminal": os.openpty, "socket": lambda: [end.detach() for end in socket.socketpair()]}
+    ends = {
+        "pipe": os.pipe,
+        "terminal": os.openpty,
+        "socket": lambda: [end.detach() for end in socket.socketpair()],
+        "journal": lambda: journal_ends(rig),
+    }
     yield (made := ends[request.param]())
     for fd in made:
         os.close(fd)
 
 
-@pytest.mark.parametrize("pair", ["pipe", "terminal", "socket"], indirect=True)
-def test_a_refusal_gives_its_limit_its_line_and_a_command_that_works(rig, pair):
+@pytest.mark.parametrize(
+    "pair, at_once", [("pipe", False), ("socket", False), ("terminal", True), ("journal", True)], indirect=["pair"]
+)
+def test_a_refusal_gives_its_limit_its_line_and_a_command_that_works(rig, pair, at_once):
     rig.start("--process-limit=1GiB", prefix=rig.patched(PATIENT))
     worker = rig.worker(prefix=as_user(USER), stderr=pair[1])
-    incident, notice = refuse(rig, worker, 2), read_notice(pair[0])
+    incident = refuse(rig, worker, 2)
+    if not at_once:
+        end(worker, 3)
+    notice = read_notice(pair[0])
     assert "asked for 2.0 GiB" in notice and "1.0 GiB limit" in notice and str(incident.line) in notice
     assert "`call(*arguments)`" in notice
     assert all(line.startswith("gpu-watchdogd: ") for line in notice.strip().splitlines())
@@ -119,15 +144,126 @@ def test_a_dry_run_and_the_setting_leave_the_job_alone(rig, log, setting):
     assert log.text() == ""
 
 
-def test_a_log_that_its_user_cannot_open_gets_the_notice_between_the_jobs_own_lines(rig, log):
+def test_a_failed_jobs_log_ends_with_the_notice_although_its_user_cannot_open_it(rig, log):
     rig.start()
     os.fchmod(log.fileno(), 0o600)
     worker = rig.worker(prefix=as_user(USER), stderr=log)
     worker.run("os.write(2, b'50% done')")
-    refuse(rig, worker), settled(rig)
-    worker.run("os.write(2, b'the next line')")
-    first, *notice, last = log.text().splitlines()
-    assert (first, last) == ("50% done", "the next line") and notice[0].startswith("gpu-watchdogd: refused: ")
+    refuse(rig, worker)
+    worker.run("os.write(2, b', 60% done')")
+    end(worker, 3), settled(rig)
+    first, notice, *_ = log.text().splitlines()
+    assert first == "50% done, 60% done" and notice.startswith("gpu-watchdogd: refused: ")
+
+
+def test_the_output_of_jobs_that_succeed_is_their_own(rig, log):
+    rig.start()
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            workers = [rig.worker(stderr=place) for place in (log, PIPE, theirs)]
+        workers.append(rig.worker())
+        # As fopen() does in a program that has closed its stderr.
+        workers[-1].run(f"os.dup2(os.open({str(rig.folder / 'data')!r}, os.O_WRONLY | os.O_CREAT), 2)")
+        for worker in workers:
+            worker.run("os.write(2, b'[1, ')")
+            refuse(rig, worker)
+        wait_for(lambda: rig.log.count("Evidence: ") == len(workers), "the alerts")
+        for worker in workers:
+            worker.run("os.write(2, b'2]')")
+            end(worker, 0)
+        assert workers[1].process.stderr.read() == ours.makefile("rb").read() == b"[1, 2]"
+    settled(rig)
+    assert log.text() == (rig.folder / "data").read_text() == "[1, 2]"
+
+
+@pytest.mark.parametrize("status", [0, 4])
+@pytest.mark.parametrize("stream", ["stderr", "stdout"])
+def test_a_worker_that_fails_is_told_of_only_if_its_job_fails_too(rig, log, stream, status):
+    rig.start()
+    parent = rig.worker(stderr=log)
+    command = [sys.executable, str(rig.write("job.py", DIE_OF_A_REFUSAL))]
+    parent.run("output = os.dup(2)")
+    if stream == "stdout":
+        parent.run("os.dup2(os.open(os.devnull, os.O_WRONLY), 2)")
+    assert parent.run(f"subprocess.call({command}, stderr=output)") == 3
+    wait_for(lambda: "Evidence: " in rig.log, "the alert")
+    end(parent, status), settled(rig)
+    assert ("refused: " in log.text()) if status else log.text() == ""
+
+
+def test_a_parent_that_captures_a_failed_workers_stderr_gets_the_notice_and_its_end(rig):
+    rig.start()
+    command = [sys.executable, str(rig.write("job.py", DIE_OF_A_REFUSAL))]
+    assert "refused: " in rig.worker().run(f"subprocess.run({command}, capture_output=True, text=True).stderr")
+
+
+def test_a_job_that_closes_its_pipe_and_runs_on_gives_its_reader_the_end(rig):
+    rig.start()
+    worker = rig.worker(stderr=PIPE)
+    refuse(rig, worker)
+    worker.run("os.close(2)")
+    assert worker.process.stderr.read() == b"" and worker.alive
+
+
+@pytest.mark.parametrize("reads_it", [True, False], ids=["a cell", "the server's log"])
+def test_a_kernel_is_told_at_once_only_on_the_pipe_that_leads_to_its_cell(rig, reads_it):
+    rig.start()
+    kernel = rig.worker("-m", "ipykernel_launcher", stderr=PIPE)
+    rig.known(kernel.pid)
+    if reads_it:
+        kernel.run("cell, captured = os.pipe(); os.dup2(captured, 2)")
+    refuse(rig, kernel)
+    if reads_it:
+        assert "refused: " in kernel.run("os.read(cell, 4096).decode()")
+    end(kernel, 0)
+    assert kernel.process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("launcher_status", [0, 1])
+def test_an_orphan_that_is_reaped_is_told_unless_its_launcher_succeeded(rig, log, launcher_status):
+    rig.start("--orphan-grace=100ms")
+    launcher = rig.worker(stderr=log)
+    loader = launcher.run("""
+        if not (loader := os.fork()):
+            ctypes.CDLL(None).prctl(15, b"pt_data_worker")
+            time.sleep(600)
+        loader
+    """)
+    rig.known(launcher.pid), caught_up(rig)
+    launcher.start(f"os._exit({launcher_status})")  # it stays a zombie, whose status any kernel shows
+    rig.incident("orphan", loader, "ended"), settled(rig)
+    assert ("gpu-watchdogd: orphan: " in log.text()) if launcher_status else log.text() == ""
+
+
+@pytest.mark.parametrize("guarded", [False, True], ids=["plain", "under exec"])
+def test_a_job_that_outlives_the_stop_of_its_worker_and_succeeds_is_told_nothing(rig, log, guarded):
+    start(rig, config="warn.enabled = false")
+    job = Guarded(rig, gpu=True).started() if guarded else rig.worker(stderr=log)
+    code = f"from tests.cuda import Cuda; Cuda().init(); import time; {GROW}; print(flush=True); time.sleep(600)"
+    job.run(f"child = subprocess.Popen([sys.executable, '-c', {code!r}], stdout=-1); child.stdout.readline()")
+    grow_to_the_floor(rig, child := job.run("child.pid"))
+    assert rig.incident("stopped", child, "came back").details["ended"] == [child]
+    end(job, 0), settled(rig)
+    assert (job.messages if guarded else log.text()) == ""
+
+
+@pytest.mark.parametrize("ending, failed", [("exit 0", False), ("exit 3", True), ("kill -KILL $$", True)])
+def test_a_failure_is_heard_of_after_its_parent_has_collected_it(rig, ending, failed):
+    job, neighbour = (rig.spawn(["sh", "-c", f"read _; {last}"], stdin=PIPE) for last in (ending, "exit 1"))
+    with listen_for_failure(job.pid) as failure:
+        neighbour.communicate(), job.communicate()
+        assert bool(select.select([failure], [], [], DEADLINE_S if failed else 0.2)[0]) == failed
+
+
+@pytest.mark.parametrize("pair", ["terminal"], indirect=True)
+def test_an_incident_that_could_not_be_stored_is_not_named(rig, pair):
+    rig.start()
+    (rig.state / "incidents").write_text("in the way, as a full disk is")
+    rig.worker(stderr=pair[1]).run("[code_of(cuda.alloc, 400 * GIB) for _ in range(2)]")
+    messages = run_exec(rig, sys.executable, rig.write("job.py", DIE_OF_A_REFUSAL))[2]
+    for text in (read_notice(pair[0]), messages):
+        assert "asked for 400.0 GiB" in text and "not stored" in text and "gpu-watchdogd show" not in text
 
 
 @pytest.mark.parametrize(
@@ -146,7 +282,7 @@ def test_a_file_that_is_no_open_log_is_left_as_it_is(rig, log, source):
     rig.start()
     worker = rig.worker(stderr=log)
     worker.run(f"os.write(2, b'data'); {source}")
-    refuse(rig, worker), settled(rig)
+    refuse(rig, worker), end(worker, 3), settled(rig)
     assert log.text() == "data"
 
 
@@ -168,7 +304,8 @@ def test_the_write_has_no_privilege_that_would_keep_a_setuid_bit(rig, log, prefi
     if prefix and rig.spawn([*prefix, sys.executable, "-c", "import watchdogd"]).wait():
         pytest.skip("that user cannot run this Python")
     os.fchmod(log.fileno(), 0o4755)
-    refuse(rig, rig.worker(prefix=prefix, stderr=log)), settled(rig)
+    worker = rig.worker(prefix=prefix, stderr=log)
+    refuse(rig, worker), end(worker, 3), settled(rig)
     assert "refused" in log.text() and os.fstat(log.fileno()).st_mode & 0o7777 == 0o755
 
 
@@ -176,13 +313,14 @@ def test_the_write_has_no_privilege_that_would_keep_a_setuid_bit(rig, log, prefi
 def test_a_full_pipe_holds_up_nobody_and_is_written_as_the_user_once_it_has_room(rig, pair):
     rig.start()
     worker = rig.worker(prefix=as_user(USER), stderr=pair[1])
-    worker.run("import fcntl; size = os.write(2, b'x' * fcntl.fcntl(2, fcntl.F_GETPIPE_SZ))")
+    size = worker.run("import fcntl; os.write(2, b'x' * fcntl.fcntl(2, fcntl.F_GETPIPE_SZ))")
     refuse(rig, worker)
     (courier,) = couriers(rig)
+    end(worker, 3)
     wait_for(lambda: set(courier.uids()) == set(courier.gids()) == {USER})
-    assert worker.run(REFUSE) == 2
+    assert rig.worker().run(REFUSE) == 2
     written, _, notice = read_notice(pair[0]).partition("\n")
-    assert written == "x" * worker.run("size") and "x" * 8 not in notice
+    assert written == "x" * size and "x" * 8 not in notice
 
 
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
@@ -213,7 +351,7 @@ def test_a_background_job_is_told_unless_its_terminal_forbids_background_output(
     assert (not is_empty(pair[0]) and b"refused" in os.read(pair[0], 65536)) != tostop
 
 
-@pytest.mark.parametrize("pair", ["socket"], indirect=True)
+@pytest.mark.parametrize("pair", ["journal"], indirect=True)
 def test_a_journal_takes_the_job_for_the_sender(rig, pair):
     rig.start()
     with socket.socket(fileno=os.dup(pair[0])) as journal:
@@ -231,42 +369,46 @@ def test_a_socket_that_is_also_the_jobs_input_is_left_to_its_protocol(rig, pair)
     assert is_empty(pair[0])
 
 
-def test_a_pipe_with_no_reader_costs_the_job_no_sigpipe(rig):
-    rig.start()
-    worker = rig.worker(stderr=PIPE)
-    worker.run("signal.signal(signal.SIGPIPE, signal.SIG_DFL)")
-    worker.process.stderr.close()
-    refuse(rig, worker), settled(rig)
-    assert worker.run(REFUSE) == 2
-
-
 def test_a_name_cannot_put_control_characters_on_the_terminal(rig, log):
     rig.start()
     worker = rig.worker(stderr=log)
     worker.run("ctypes.CDLL(None).prctl(15, b'\\x1b[2J\\nx')")
     worker.run("exec(compile('cuda.create = cuda.alloc', '\\x1b]0;t\\x07', 'exec'))")
-    refuse(rig, worker), settled(rig)
+    refuse(rig, worker), end(worker, 3), settled(rig)
     assert "refused" in log.text() and log.text().replace("\n", "").isprintable()
     assert all(line.startswith("gpu-watchdogd: ") for line in log.text().strip().split("\n"))
 
 
-def test_a_job_that_is_refused_again_and_again_is_told_three_times(rig, log):
+@pytest.mark.parametrize("pair", ["terminal"], indirect=True)
+def test_a_job_that_is_refused_again_and_again_is_told_three_times(rig, pair):
     rig.start()
-    worker = rig.worker(stderr=log)
+    worker = rig.worker(stderr=pair[1])
     for gibibytes in (400, 400, 401, 402, 403, 404):
         refuse(rig, worker, gibibytes)
     wait_for(lambda: len(rig.incidents()) == 5), settled(rig, 5)
-    assert log.text().count("refused: ") == 3
+    assert os.read(pair[0], 65536).count(b"refused: ") == 3
 
 
-def test_a_leak_is_warned_of_and_its_flat_neighbour_hears_nothing(rig, log):
+def test_a_job_that_fails_after_many_refusals_is_told_of_the_last(rig, log):
+    rig.start()
+    worker = rig.worker(stderr=log)
+    for gibibytes in range(400, 405):
+        refuse(rig, worker, gibibytes)
+    wait_for(lambda: rig.log.count("Evidence: ") == 5 and len(couriers(rig)) == 1, "the earlier couriers to go")
+    end(worker, 3), settled(rig)
+    assert log.text().count("refused: ") == 1 and "asked for 404.0 GiB" in log.text()
+
+
+@pytest.mark.parametrize("pair", ["terminal"], indirect=True)
+def test_a_leak_is_warned_of_and_its_flat_neighbour_hears_nothing(rig, pair):
     rig.simulate(available=8 * GIB)
     rig.start()
-    neighbour, leaker = rig.worker(stderr=PIPE), rig.worker(stderr=log)
+    neighbour, leaker = rig.worker(stderr=PIPE), rig.worker(stderr=pair[1])
     script = leaker.start("[(cuda.alloc(64 * MIB), time.sleep(0.02)) for _ in range(40)], time.sleep(600)")
-    wait_for(lambda: "who held" in log.text())
-    assert "warning: " in log.text() and "at its reserve" in log.text() and f"{script}:1" in log.text()
-    assert is_empty(neighbour.process.stderr)
+    notice = read_notice(pair[0])
+    assert "warning: " in notice and "at its reserve" in notice and f"{script}:1" in notice
+    end(neighbour, 3)
+    assert neighbour.process.stderr.read() == b""
 
 
 def test_a_stop_with_no_grace_period_is_told_too(rig, log):

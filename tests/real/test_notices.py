@@ -43,6 +43,14 @@ def test_a_refused_script_leaves_the_limit_and_its_line_in_its_log(bench, alloca
         assert "gpu-watchdogd: refused: " in error and place in error and command in ending
 
 
+@pytest.mark.parametrize("shim", [False, True])
+def test_a_script_that_catches_its_refusal_and_succeeds_is_told_nothing(bench, shim):
+    bench.start_with_room(32 * GIB, "--process-limit=1G")
+    job = bench.job("tensors.py", "survive", 2048, shim=shim)
+    assert job.finish() == 0 and bench.refusal(None)
+    assert "gpu-watchdogd" not in job.errors
+
+
 def test_a_script_whose_retry_succeeds_is_told_nothing(bench):
     bench.start_with_room(32 * GIB, "--process-limit=3G")
     job = bench.job("tensors.py", "refill", 2048, shim=True)
@@ -57,8 +65,8 @@ def test_a_refusal_shows_in_its_cell_and_in_no_other(bench, notebook, shim):
     cell = kernel.run(LEAK)
     command = f"gpu-watchdogd show {bench.refusal(kernel.pid).id} "
     assert cell["error"] == "OutOfMemoryError" and "of its 2.0 GiB limit" in cell["shown"] and command in cell["shown"]
-    assert (command in cell["message"]) == shim
-    assert "In[3], line 2" in cell["shown"] and "`kept.append(torch.ones(1 << 26, device='cuda'))`" in cell["shown"]
+    assert ("of its 2.0 GiB limit" in cell["message"]) == shim
+    assert "In[3], line 2" in cell["shown"] and '`kept.append(torch.ones(1 << 26, device="***"))`' in cell["shown"]
     assert kernel.run("kept.clear(); time.sleep(0.5)") == {"error": None, "message": None, "shown": ""}
 
 

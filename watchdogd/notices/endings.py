@@ -1,15 +1,16 @@
 """Answers an `exec` that asks what befell its job."""
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.store import Store
 from watchdogd.loop import Loop
 from watchdogd.mode import Mode
 from watchdogd.model import Process
-from watchdogd.notices.wording import show_command
+from watchdogd.notices.wording import where_to_look
 from watchdogd.outputs.control import Client
 from watchdogd.policy.roles import KEEPER
 from watchdogd.sensors import proc
@@ -23,30 +24,58 @@ _RELEVANT_S = 600.0
 _SETTLE_S, _LOOK_EVERY_S = 2.5, 0.02
 
 
+class _Event(NamedTuple):
+    record: Incident
+    process: Process
+    command: Process  # what `exec` ran: that process, or an ancestor
+
+    @property
+    def ended_the_job(self) -> bool:
+        """A job that outlives a worker of its own has not been ended."""
+        return self.record.kind in _ENDS and (self.command is self.process or self.command.ending)
+
+
 class Endings:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView) -> None:
-        self._loop, self._mode, self._view = loop, mode, view
-        self._records: dict[proc.Identity, deque[Incident]] = {}  # by supervisor
+    def __init__(self, loop: Loop, mode: Mode, view: HostView, store: Store) -> None:
+        self._loop = loop
+        self._mode = mode
+        self._view = view
+        self._store = store
+        self._events: dict[proc.Identity, deque[_Event]] = {}  # by supervisor
 
     def remember(self, process: Process, record: Incident) -> None:
         """While the process's ancestry is known, which is before the record is filed."""
-        for keeper, above in itertools.pairwise(process.ancestors()):
+        lineage = [process, *process.ancestors()]
+        for command, keeper, supervisor in zip(lineage, lineage[1:], lineage[2:], strict=False):
             if keeper.stat.comm == KEEPER and record.kind in _KINDS:
-                if above.stat.identity not in self._records:
-                    self._records = {who: kept for who, kept in self._records.items() if proc.is_running(*who)}
-                self._records.setdefault(above.stat.identity, deque(maxlen=_KEPT)).append(record)
+                if supervisor.stat.identity not in self._events:
+                    self._events = {who: kept for who, kept in self._events.items() if proc.is_running(*who)}
+                events = self._events.setdefault(supervisor.stat.identity, deque(maxlen=_KEPT))
+                events.append(_Event(record, process, command))
 
     async def answer(self, client: Client, in_doubt: Callable[[], bool]) -> None:
         """`in_doubt` says whether a process has ended on a refusal that is not filed yet."""
         self._view.refresh()  # which notices a death
         stat = proc.stat(client.pid)
-        records = self._records.get(stat.identity, ()) if stat else ()
-        await self._loop.until(lambda: not (records and in_doubt()), time.monotonic() + _SETTLE_S, _LOOK_EVERY_S)
-        for record in reversed(records):
-            age_s = max(0, time.time() - (record.last_time or record.time))
-            happened = record.id and record.kind in _KINDS and not record.dry_run
-            if happened and age_s < _RELEVANT_S and client.uid in (0, record.uid):
-                show = show_command(record, self._mode.config.state_dir)
-                cause = f"{format_duration(age_s)} before, {record.kind}: {record.summary} See `{show}`."
-                return client.reply({"cause": cause, "ended": record.kind in _ENDS})
-        return client.reply({})
+        events = self._events.get(stat.identity, ()) if stat else ()
+        deadline = time.monotonic() + _SETTLE_S
+        await self._loop.until(lambda: not (events and in_doubt()), deadline, _LOOK_EVERY_S)
+        if not (event := next((event for event in reversed(events) if _is_news(event.record, client)), None)):
+            client.reply({})
+            return
+        record = event.record
+        age_s = _age_s(record)
+        if age_s < _SETTLE_S:
+            await self._loop.until(lambda: self._store.has(record.id), deadline, _LOOK_EVERY_S)
+        pointer = where_to_look(record, self._mode.config.state_dir, self._store.has(record.id))
+        cause = f"{format_duration(age_s)} before, {record.kind}: {record.summary} {pointer}"
+        client.reply({"cause": cause, "ended": event.ended_the_job})
+
+
+def _age_s(record: Incident) -> float:
+    return max(0, time.time() - (record.last_time or record.time))
+
+
+def _is_news(record: Incident, client: Client) -> bool:
+    happened = bool(record.id) and record.kind in _KINDS and not record.dry_run
+    return happened and _age_s(record) < _RELEVANT_S and client.uid in (0, record.uid)

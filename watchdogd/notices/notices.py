@@ -1,61 +1,96 @@
-"""Decides who is told of an incident: on their job's stderr, and through its shim in torch's error."""
+"""Decides who is told of an incident, and when: on their job's stderr, and through its shim in torch's error."""
+
+import time
 
 from watchdogd.actions.scope import Scope
 from watchdogd.evidence.incidents import Incident
-from watchdogd.loop import Loop
+from watchdogd.evidence.store import Store
+from watchdogd.loop import Future, Loop
 from watchdogd.mode import Mode
 from watchdogd.model import Process
 from watchdogd.notices import wording
 from watchdogd.notices.errand import Errand
 from watchdogd.outputs.shims import Shims
 from watchdogd.outputs.sockets import Throttle
+from watchdogd.policy.jobs import job_root
 from watchdogd.sensors.subuids import QuotaOwner
 from watchdogd.tracking.view import HostView
 from watchdogd.units import MIB
 from watchdogd.workers import Workers
 
-_KINDS = ("warning", "refused", "stopped")
+_ENDS = ("stopped", "orphan")
+_KINDS = ("warning", "refused", *_ENDS)
 _COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps it
 _COURIER_BYTES = 8 * MIB  # what one does not share with the daemon, on Python 3.11
 WAIT_S = 0.5  # the longest that a job is kept for its courier
+_STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
+_ENDING_WITHIN_S = 2.0
+_LOOK_EVERY_S = 0.02
 
 
 class Notices:
     def __init__(
-        self, loop: Loop, mode: Mode, view: HostView, scope: Scope, shims: Shims, quota_owner: QuotaOwner
+        self, loop: Loop, mode: Mode, view: HostView, scope: Scope, shims: Shims, store: Store, quota_owner: QuotaOwner
     ) -> None:
-        self._loop, self._mode, self._scope, self._shims, self._quota_owner = loop, mode, scope, shims, quota_owner
-        self._view, self._starter = view, Workers(loop, "couriers")
+        self._loop = loop
+        self._mode = mode
+        self._view = view
+        self._scope = scope
+        self._shims = shims
+        self._store = store
+        self._quota_owner = quota_owner
+        self._starter = Workers(loop, "couriers")
         self._per_job = Throttle(per_s=1 / 60, burst=3)
         self._errands: list[Errand] = []
-        self._waiting: dict[Process, Errand] = {}
+        self._waiting: dict[Process, Errand] = {}  # those that have no notice yet
 
     def concern(self, process: Process, record: Incident) -> bool:
-        """Whether the process is one to be told of this."""
-        wanted = self._mode.config.notices and self._mode.acting and not record.dry_run and record.kind in _KINDS
-        overtaken = record.kind == "warning" and process.ending  # it says that nothing has been stopped
-        return wanted and not overtaken and (process in self._waiting or self._scope.contains(process.pid))
+        """Tell whether the process is to hear of this while it still runs. Nobody watches an orphan's output."""
+        return record.kind != "orphan" and self._is_wanted(process, record)
+
+    def _is_wanted(self, process: Process, record: Incident) -> bool:
+        config = self._mode.config
+        if not config.notices or not self._mode.acting or record.dry_run or record.kind not in _KINDS:
+            return False
+        if record.kind == "warning" and process.ending:  # it says that nothing has been stopped
+            return False
+        if record.kind == "orphan" and not config.reap:
+            return False
+        return process in self._waiting or self._scope.contains(process.pid)
 
     def expect(self, process: Process, record: Incident) -> None:
-        """Has its stderr taken now, since it may have ended by the time that there is something to say."""
+        """Have its stderr taken now, since it may have ended by the time that there is something to say."""
         self._errands = [errand for errand in self._errands if not errand.gone.done]
         self._waiting = {p: errand for p, errand in self._waiting.items() if not errand.over.done}
-        if (
-            process not in self._waiting
-            and process.alive
-            and self.concern(process, record)
-            and self._can_afford(record)
-        ):
-            errand = Errand(self._loop, self._starter, process.stat, record.uid, is_stop=record.kind == "stopped")
+        if process in self._waiting or not process.alive or not self._is_wanted(process, record):
+            return
+        is_stop = record.kind in _ENDS
+        if self._make_room(record.uid, is_stop):
+            errand = Errand(self._loop, self._starter, self._lineage(process), record.uid, is_stop)
             self._waiting[process] = errand
             self._errands.append(errand)
 
-    def _can_afford(self, record: Incident) -> bool:
-        """Stops are counted apart, since the refusals that lead up to one must not crowd it out."""
-        is_stop, user = record.kind == "stopped", self._quota_owner(record.uid)
+    def _lineage(self, process: Process) -> list[Process]:
+        lineage = [process, *process.ancestors()]
+        return lineage[: lineage.index(job_root(process, self._view.tracker.roles)) + 1]
+
+    def _make_room(self, uid: int, is_stop: bool) -> bool:
+        """Tell whether another courier may start. The user's oldest that only awaits a failure gives way to it.
+
+        Stops are counted apart, since the refusals that lead up to one must not crowd it out.
+        """
         alike = [errand for errand in self._errands if errand.is_stop == is_stop]
+        own = [errand for errand in alike if self._quota_owner(errand.uid) == self._quota_owner(uid)]
         fits = is_stop or self._view.can_spare((len(alike) + 1) * _COURIER_BYTES)
-        return fits and sum(self._quota_owner(errand.uid) == user for errand in alike) < _COURIERS_PER_USER
+        if fits and len(own) < _COURIERS_PER_USER:
+            return True
+        if len(own) >= 2 * _COURIERS_PER_USER:
+            return False  # those that gave way have not gone, as on a hung file system
+        for errand in own:
+            if errand.awaits_failure and not errand.over.done:
+                errand.call_off()
+                return True
+        return False
 
     def is_expected(self, process: Process) -> bool:
         return process in self._waiting
@@ -66,22 +101,65 @@ class Notices:
 
     def call_off(self, process: Process) -> None:
         if errand := self._waiting.pop(process, None):
-            errand.finish()
+            errand.call_off()
 
-    async def tell(self, process: Process, record: Incident) -> None:
-        """Returns once it is written, or soon anyway."""
-        if not self.concern(process, record):
+    async def tell(self, process: Process, record: Incident, filed: Future[None]) -> None:
+        """Return once the job may go on or be ended, or soon anyway. `filed` is set when the disk has had its time."""
+        if not self._is_wanted(process, record):
             return
-        if record.kind != "stopped" and not self._per_job.allows((process.job.root if process.job else process).pid):
+        # A notice that replaces an unwritten one adds nothing to the job's output.
+        is_free = record.kind in _ENDS or self._unwritten_for(process)
+        if not is_free and not self._per_job.allows((process.job.root if process.job else process).pid):
             self.call_off(process)
             return
         self.expect(process, record)
-        if errand := self._waiting.pop(process, None):
-            # On a line of its own, since a progress bar leaves its line open.
-            errand.finish(f"\n{wording.notice(record, self._mode.config.state_dir)}\n")
-            await self._loop.within(WAIT_S, errand.tried)
+        if not (errand := self._waiting.pop(process, None)):
+            return
+        delivered = self._loop.spawn(self._deliver(errand, record, filed))
+        await self._loop.within(WAIT_S, errand.taken)
+        if self._is_for_now(errand, record):
+            await self._loop.within(WAIT_S, delivered)
+            if delivered.done or errand.kernel:
+                await self._loop.within(WAIT_S, errand.tried)
+
+    def _is_for_now(self, errand: Errand, record: Incident) -> bool:
+        """Tell whether the notice is to be written while the job waits."""
+        if record.kind == "orphan":
+            return False
+        if record.kind == "stopped" and errand.owner is errand.process:
+            return True
+        return errand.owner is None
+
+    async def _deliver(self, errand: Errand, record: Incident, filed: Future[None]) -> None:
+        launcher = errand.process.first_parent  # which the table forgets at the process's death
+        job_succeeded = record.kind == "orphan" and launcher is not None and launcher.wait_status == 0
+        await errand.taken
+        at_once = self._is_for_now(errand, record)
+        if record.kind in _ENDS and not at_once:
+            # A stop may take only a part of the job, and an orphan may yet be spared.
+            deadline = time.monotonic() + _ENDING_WITHIN_S
+            await self._loop.until(lambda: errand.process.ending, deadline, _LOOK_EVERY_S)
+            if not errand.process.ending or (job_succeeded and errand.owner):
+                errand.call_off()
+                return
+            at_once = errand.owner is None or errand.owner.ending
+        if record.kind == "stopped":
+            await self._loop.within(WAIT_S / 2, filed)
+        else:
+            await self._loop.within(WAIT_S if errand.kernel else _STORED_WITHIN_S, filed)
+        for earlier in self._unwritten_for(errand.process):
+            earlier.call_off()
+        # On a line of its own, since a progress bar leaves its line open.
+        errand.deliver(f"\n{self._text(record)}\n", at_once)
+
+    def _unwritten_for(self, process: Process) -> list[Errand]:
+        lingering = (errand for errand in self._errands if errand.awaits_failure and not errand.over.done)
+        return [errand for errand in lingering if errand.process is process]
 
     def tell_shim(self, process: Process, record: Incident) -> None:
         """Of a refusal, before the thread has its error."""
         if (link := self._shims.link(process.stat)) and link.uid == record.uid and self.concern(process, record):
-            link.send_note(wording.notice(record, self._mode.config.state_dir))
+            link.send_note(self._text(record))
+
+    def _text(self, record: Incident) -> str:
+        return wording.notice(record, self._mode.config.state_dir, self._store.has(record.id))

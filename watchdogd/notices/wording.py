@@ -11,17 +11,22 @@ from watchdogd.text import printable
 _LINE_BYTES = 900  # so that its lines are one atomic write to a pipe
 
 
-def show_command(record: Incident, state_dir: Path) -> str:
-    """A refusal that is still in doubt has no id, and will be the latest."""
-    elsewhere = [f"--state-dir={state_dir}"] * (state_dir != Config.state_dir)
-    return shlex.join(filter(None, [NAME, "show", record.id, *elsewhere]))
+def where_to_look(record: Incident, state_dir: Path, is_stored: bool) -> str:
+    """Name the incident only if it is stored. A full disk may never take it, and its id may then go to another."""
+    flags = []
+    if state_dir != Config.state_dir:
+        flags.append(f"--state-dir={state_dir}")
+    if is_stored:
+        return f"For the stacks and who held the memory, run `{shlex.join([NAME, 'show', record.id, *flags])}`."
+    return f"The stacks and who held the memory are not stored so far. See `{shlex.join([NAME, 'incidents', *flags])}`."
 
 
-def notice(record: Incident, state_dir: Path) -> str:
+def notice(record: Incident, state_dir: Path, is_stored: bool) -> str:
+    """Its source text is blanked, since logs are shared and a server may send torch's error to its clients."""
     lines = (
         f"{record.kind}: {record.summary}",
-        record.story().removeprefix(record.summary).strip(),
-        f"For the stacks and who held the memory, run `{show_command(record, state_dir)}`.",
+        record.for_others().story().removeprefix(record.summary).strip(),
+        where_to_look(record, state_dir, is_stored),
     )
     clipped = (printable(line).encode()[:_LINE_BYTES].decode(errors="ignore") for line in lines if line)
     return "\n".join(f"{NAME}: {line}" for line in clipped)
