@@ -29,7 +29,7 @@ spec:
           resources:
             requests: {cpu: 50m, memory: 128Mi}
           volumeMounts:
-            - {name: config, mountPath: /etc/gpu-watchdogd, readOnly: true}
+            - {name: config, mountPath: /etc/gpu-watchdogd}  # writable, to close a config that has URLs
             - {name: users, mountPath: /etc/passwd, readOnly: true}
             - {name: state, mountPath: /var/lib/gpu-watchdogd}
             - {name: sockets, mountPath: /run/gpu-watchdogd}

@@ -258,7 +258,7 @@ def test_a_job_below_an_orphan_is_judged_as_it_is_now(rig, number):
     changed, twin = (start(rig, spec).seen_by(rig) for _ in range(2))
     for tree in (changed, twin):
         tree["top"].kill()
-    wait_for(lambda: str(changed["child"].pid) in (rig.runtime / "parentage.json").read_text(), "the loss to be seen")
+    wait_for(lambda: str(changed["child"].pid) in (rig.state / "parentage.json").read_text(), "the loss to be seen")
     caught_up(rig)
     changed["job"].signal(number)
     assert outlives_its_twin(rig, changed, twin)

@@ -149,7 +149,7 @@ def test_what_a_daemon_saw_settles_the_doubtful(rig):
     for tree in (kernel, script):
         tree.seen_by(rig)["top"].kill()
     caught_up(rig)
-    left, seen = {kernel["kernel"].pid, script["engine"].pid}, rig.runtime / "parentage.json"
+    left, seen = {kernel["kernel"].pid, script["engine"].pid}, rig.state / "parentage.json"
     wait_for(lambda: left <= {loss["pid"] for loss in json.loads(seen.read_text())["losses"]}, "both losses")
     certain, doubtful = orphans(rig)
     assert certain[kernel["kernel"].pid]["launcher"]["pid"] == kernel["top"].pid

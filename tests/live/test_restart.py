@@ -107,7 +107,7 @@ def test_a_launcher_that_the_last_daemon_saw_die_still_makes_an_orphan(rig):
     rig.start("--orphan-grace=1h")
     tree, healthy = (Tree(rig, STACKS["jupyter"]).seen_by(rig) for _ in range(2))
     tree["top"].kill()
-    wait_for(lambda: str(tree["kernel"].pid) in (rig.runtime / "parentage.json").read_text(), "the loss")
+    wait_for(lambda: str(tree["kernel"].pid) in (rig.state / "parentage.json").read_text(), "the loss")
     rig.stop()
     rig.start("--orphan-grace=0s")
     rig.incident("orphan", tree["kernel"].pid, "ended")
@@ -122,7 +122,7 @@ def test_damaged_state_files_cost_only_what_was_in_them(rig, damage):
     rig.incident("refused", worker.pid)
     rig.stop()
     stored = [path for folder in (rig.state, rig.runtime) for path in folder.rglob("*") if path.is_file()]
-    for path in {*stored, *(rig.runtime / name for name in ("paused", "frozen", "parentage.json"))}:
+    for path in {*stored, *(rig.runtime / name for name in ("paused", "frozen"))}:
         path.write_bytes(damage)
     if rig.start()["paused"]:  # an operator wanted some pause, so it lasts until `resume`
         assert rig.cli("resume").returncode == 0

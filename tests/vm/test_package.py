@@ -70,7 +70,9 @@ def test_the_package_guards_a_fresh_host_and_keeps_the_evidence_until_it_is_purg
     stage = prepare(guest)
     assert "is running" in apt(guest, INSTALL)
     assert stage.status()["missing"] == {} and not stage.status()["dry_run"]
-    assert "# Refuse allocations" in guest.run(f"{AS_WORKER} cat {CONFIG_FILE}").stdout
+    assert "# Refuse allocations" in guest.run(f"cat {CONFIG_FILE}").stdout
+    assert guest.run(f"{AS_WORKER} cat {CONFIG_FILE}", check=False).status
+    assert "memory.reserve" in guest.run(f"{AS_WORKER} {OURS} config").stdout
     assert f"apt remove {OURS}" in guest.run(f"{OURS} uninstall", check=False).stderr
     assert "has the package" in guest.run("python -m watchdogd install", check=False).stderr
 

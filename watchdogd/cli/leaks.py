@@ -10,6 +10,7 @@ from watchdogd.cli.render import print_json
 from watchdogd.config import Config, values
 from watchdogd.evidence.leaks import LONGEST_S, SHORTEST_S, Watch
 from watchdogd.evidence.stacks import is_users
+from watchdogd.leaks import launch
 from watchdogd.outputs.control import NoDaemon, Request, ask
 from watchdogd.text import printable
 from watchdogd.units import format_size
@@ -39,9 +40,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     except NoDaemon:
         if os.geteuid():
             raise
-        from watchdogd.leaks import watch as here  # the loaders would slow every `show`
-
-        watch, incident = here.watch(arguments.pid, arguments.span, config.loader), None
+        watch, incident = launch.watch(arguments.pid, arguments.span, config.loader), None
     if arguments.json:
         return print_json({**msgspec.to_builtins(watch), "incident": incident})
     print_watch(watch)

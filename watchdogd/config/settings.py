@@ -176,7 +176,7 @@ class Config:
         "Send alerts to journald, not to stderr. auto means when run by systemd.",
     )
     notify_urls: tuple[Url, ...] = _setting(
-        "notify.urls", v.urls, [], "Apprise URLs that alerts are sent to. They are secrets, so chmod 600 this file."
+        "notify.urls", v.urls, [], "Apprise URLs that alerts are sent to. Other users cannot read them."
     )
     notify_severity: str = _setting(
         "notify.severity",

@@ -90,9 +90,9 @@ class Daemon:
         reports, gatherer = Reports(mode, view, self._shims), Gatherer(loop, mode, view, self._shims, signaller)
         announcer, notices = (
             Announcer(loop, mode, alerts, quota_owner),
-            Notices(loop, mode, view, scope, self._shims, quota_owner),
+            Notices(loop, mode, view, scope, self._shims, gatherer.store, quota_owner),
         )
-        self._endings = Endings(loop, mode, view)
+        self._endings = Endings(loop, mode, view, gatherer.store)
         incidents = self._incidents = Incidents(
             loop, mode, reports, gatherer, announcer, notices, Holders(view), self._endings
         )
@@ -102,7 +102,7 @@ class Daemon:
         self._freezer = Freezer(tracer)
 
         ender = Ender(loop, mode, view, ledger, signaller, incidents)
-        reaper = self._reaper = Reaper(loop, mode, view, alerts, incidents, ender, chores)
+        reaper = self._reaper = Reaper(loop, mode, view, alerts, incidents, ender, Workers(loop, "parentage"))
         reclaimer = self._reclaimer = Reclaimer(loop, mode, view, alerts, reaper)
         watches = self._watches = Watches(loop, mode, view, scope, incidents, ledger.loader if ledger else "libbpf")
         self._stopper = Stopper(loop, mode, view, incidents, reclaimer, self._freezer, ender, watches)
@@ -164,7 +164,7 @@ class Daemon:
             # Watched from a thread: polling a trigger consumes its event, and epoll polls twice.
             start_thread("pressure", partial(self._follow_pressure, trigger))
         start_thread("clients", self._clients.run)
-        parentage.restore(self._mode.config.runtime_dir, self._view.tracker.table.processes)
+        parentage.restore(self._mode.config, self._view.tracker.table.processes)
         loop.spawn(self._view.tracker.watch_holders())
         loop.every(housekeeping.EVERY_S, self._housekeeping.every_30_s)
         loop.spawn(self._passes.run())

@@ -27,7 +27,7 @@ _IN_FULL = "Run this without --json to see why."
 def settings(facts: Facts) -> Finding:
     path = facts.config_file or config.DEFAULT_PATH
     if path.exists() and not os.access(path, os.R_OK, effective_ids=True):
-        return skip(f"This user may not read {path}. The checks below use the defaults.", "Run this with sudo.")
+        return skip(f"This user may not read {path}, so it is not checked.", "Run this with sudo.")
     correct = "Correct the file, and run this again."
     try:
         loaded = config.load(facts.config_file)

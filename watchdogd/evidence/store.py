@@ -60,7 +60,7 @@ def sync_folder(folder: Path) -> None:
 
 
 class Store:
-    """Everything here but new_id() blocks on the disk."""
+    """Everything here but new_id() and has() blocks on the disk."""
 
     def __init__(
         self, state_dir: Path, max_count: int, max_bytes: int, quota_owner: QuotaOwner = lambda uid: uid
@@ -82,6 +82,9 @@ class Store:
     def new_id(self) -> str:
         self._last_id += 1
         return str(self._last_id)
+
+    def has(self, incident_id: str) -> bool:
+        return incident_id in self._stored
 
     def create(self, incident: Incident, name: str) -> BinaryIO:
         """A new file of the incident, which stays out of sight until the first commit()."""

@@ -165,7 +165,7 @@ class Incidents:
             with errors_logged():  # a stop goes ahead, with or without it
                 if incident.process:
                     await self._loop.within(_NAME_FOR_NOTICE_S, incident.named)
-                    await self.notices.tell(incident.process, incident.record)
+                    await self.notices.tell(incident.process, incident.record, incident.filed)
 
         incident.told = incident.told or self._loop.spawn(tell())
         return incident.told

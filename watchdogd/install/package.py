@@ -9,6 +9,7 @@ from pathlib import Path
 from watchdogd import NAME
 from watchdogd.cli.install import describe
 from watchdogd.config import load
+from watchdogd.config.load import protect
 from watchdogd.errors import WatchdogError
 from watchdogd.install import manuals, places, service, system
 from watchdogd.install.changes import Content, put
@@ -43,6 +44,7 @@ def configure() -> None:
     else:
         for path, content in files.items():
             put(path, content)
+        protect()  # users need the public copy even if the service may not start
     put(places.CURRENT, None)  # last, so that a takeover that was cut off is done again
 
 

@@ -21,7 +21,6 @@ _TO_PROCESS, _TO_THREAD = 0, 4
 _INTERRUPT_EVERY_S = 0.005
 
 PR_SET_PDEATHSIG = 1
-_PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 _MCL_CURRENT_FUTURE_ONFAULT = 1 | 2 | 4
@@ -91,12 +90,6 @@ def map_forever(fd: int, offset: int, size: int, protection: int) -> int:
 def prctl(option: int, *values: int | bytes) -> None:
     words = [ctypes.c_ulong(value) if isinstance(value, int) else value for value in (*values, 0, 0, 0)]
     _checked(_libc.prctl(option, *words[:4]))
-
-
-def drop_capabilities() -> None:
-    """For good. The user whose ids we now have still may not trace us."""
-    _checked(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
-    prctl(_PR_SET_DUMPABLE, 0)
 
 
 def lock_memory() -> None:

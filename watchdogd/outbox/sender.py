@@ -11,10 +11,11 @@ import syslog
 import apprise
 import msgspec
 
-from watchdogd import NAME
+from watchdogd import NAME, sandbox
 from watchdogd.outbox.delivery import Outcome
 from watchdogd.outbox.messages import Message
 
+_LONGEST_S = 60
 _ANSWER_WITHIN_S = 20.0  # Apprise's 4 s would have a slow server, which did take the message, sent it again
 _NOT_NOW = (408, 429)
 _BAD_LOGIN = 401
@@ -80,6 +81,7 @@ def send(url: str, message: Message) -> Outcome:
 
 
 if __name__ == "__main__":
+    sandbox.cap(_LONGEST_S)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     outcome = send(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Message]))
     sys.stdout.buffer.write(msgspec.json.encode(outcome))

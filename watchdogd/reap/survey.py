@@ -97,7 +97,7 @@ def take(config: Config) -> Survey:
     for process in survey.processes.values():
         process.subuid_owner = subuids.owner(process.uid)
         process.used_gpu = bool(process.gpu or (process.details and process.details.opened_a_gpu))
-    parentage.restore(config.runtime_dir, survey.processes)
+    parentage.restore(config, survey.processes)
     return survey
 
 

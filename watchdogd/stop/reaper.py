@@ -258,7 +258,7 @@ class Reaper:
             watch.orphan = orphan
             self.watches[orphan.root] = watch
         losses = parentage.losses(orphans)
-        write = partial(parentage.publish, self._mode.config.runtime_dir, losses)
+        write = partial(parentage.publish, self._mode.config, losses)
         if losses != self._published and self._chores.submit(write):
             self._published = losses
 
