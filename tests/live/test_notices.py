@@ -220,6 +220,15 @@ def test_a_kernel_is_told_at_once_only_on_the_pipe_that_leads_to_its_cell(rig, r
     assert kernel.process.stderr.read() == b""
 
 
+@pytest.mark.parametrize("pair", ["terminal"], indirect=True)
+def test_a_terminals_notice_waits_for_the_shims_dump_and_names_its_incident(rig, pair):
+    rig.start()
+    worker = rig.worker(stderr=pair[1])
+    worker.run("import worker_shim; worker_shim.arm()")
+    wait_for(lambda: rig.process(worker.pid).get("shim"), "the shim")
+    assert f"show {refuse(rig, worker).id} " in read_notice(pair[0])
+
+
 @pytest.mark.parametrize("launcher_status", [0, 1])
 def test_an_orphan_that_is_reaped_is_told_unless_its_launcher_succeeded(rig, log, launcher_status):
     rig.start("--orphan-grace=100ms")

@@ -64,7 +64,10 @@ def test_a_refusal_shows_in_its_cell_and_in_no_other(bench, notebook, shim):
     assert kernel.run("kept.append(torch.ones(1 << 26, device='cuda'))")["shown"] == ""
     cell = kernel.run(LEAK)
     command = f"gpu-watchdogd show {bench.refusal(kernel.pid).id} "
-    assert cell["error"] == "OutOfMemoryError" and "of its 2.0 GiB limit" in cell["shown"] and command in cell["shown"]
+    assert cell["error"] == "OutOfMemoryError" and "of its 2.0 GiB limit" in cell["shown"]
+    assert "who held the memory" in cell["shown"]
+    if not shim:  # whose dump is stored only after the error
+        assert command in cell["shown"]
     assert ("of its 2.0 GiB limit" in cell["message"]) == shim
     assert "In[3], line 2" in cell["shown"] and '`kept.append(torch.ones(1 << 26, device="***"))`' in cell["shown"]
     assert kernel.run("kept.clear(); time.sleep(0.5)") == {"error": None, "message": None, "shown": ""}

@@ -117,10 +117,16 @@ class Notices:
             return
         delivered = self._loop.spawn(self._deliver(errand, record, filed))
         await self._loop.within(WAIT_S, errand.taken)
-        if self._is_for_now(errand, record):
+        if not self._is_for_now(errand, record):
+            return
+        if errand.kernel or not self._is_stored_after_release(process, record):
             await self._loop.within(WAIT_S, delivered)
-            if delivered.done or errand.kernel:
-                await self._loop.within(WAIT_S, errand.tried)
+        if errand.kernel or delivered.done:
+            await self._loop.within(WAIT_S, errand.tried)
+
+    def _is_stored_after_release(self, process: Process, record: Incident) -> bool:
+        """A shim's dump needs the allocator's lock, which the refused thread has while it is held."""
+        return record.kind == "refused" and self._shims.link(process.stat) is not None
 
     def _is_for_now(self, errand: Errand, record: Incident) -> bool:
         """Tell whether the notice is to be written while the job waits."""
@@ -145,8 +151,10 @@ class Notices:
             at_once = errand.owner is None or errand.owner.ending
         if record.kind == "stopped":
             await self._loop.within(WAIT_S / 2, filed)
-        else:
-            await self._loop.within(WAIT_S if errand.kernel else _STORED_WITHIN_S, filed)
+        elif not (errand.kernel and at_once):
+            await self._loop.within(_STORED_WITHIN_S, filed)
+        elif not self._is_stored_after_release(errand.process, record):
+            await self._loop.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
         for earlier in self._unwritten_for(errand.process):
             earlier.call_off()
         # On a line of its own, since a progress bar leaves its line open.
