@@ -209,7 +209,7 @@ def test_a_warning_names_the_leak_and_not_the_sleep(rig, setting):
     rig.start(config=f"warn.watch = '{setting}'")
     worker, file = looping(rig, size=6 * MIB)
     warning = rig.incident("warning", worker.pid, "Nothing has been stopped")
-    wait_for(lambda: warning.story() in rig.log, "the alert")
+    wait_for(lambda: warning.for_others().story() in rig.log, "the alert")
     assert (f"/s at {file}:3 in remember" in warning.story()) == (setting != "0")
     assert not rig.incidents("refused")
 
