@@ -1,6 +1,5 @@
 """One watch, from attaching to the result. Reading a process may block, so launch.py runs it as a child."""
 
-import os
 import select
 import sys
 import time
@@ -15,6 +14,7 @@ from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.leaks import Site, Stack, Watch
 from watchdogd.evidence.native import OpenImage
 from watchdogd.evidence.stacks import own_frame
+from watchdogd.kernel import libc
 from watchdogd.leaks.frames import Frame, Frames
 from watchdogd.leaks.launch import START_WITHIN_S, check_owner
 from watchdogd.leaks.probes import EVENT, Probes
@@ -72,7 +72,7 @@ def watch(pid: int, seconds: float, loader: str, owner: int) -> Watch:
         raise WatchdogError(f"there is no process {pid}", "`status` lists the GPU processes.")
     if not proc.in_host_pid_namespace():
         raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
-    pidfd = os.pidfd_open(pid)
+    pidfd = libc.pidfd_open(pid)
     image = OpenImage(pid)
     check_owner(pid, owner)  # only now, since the image stays that of the program that was running
     notes = []

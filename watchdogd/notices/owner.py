@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import os
 import select
 import socket
@@ -11,16 +10,14 @@ import time
 from collections.abc import Sequence
 from stat import S_IWUSR
 
+from watchdogd.kernel import libc
 from watchdogd.notices.protocol import FAILURE_WITHIN_S
 from watchdogd.sensors import proc
+from watchdogd.sensors.wait_status import wait_status
 
 _LOOK_EVERY_S = 0.25
 _EVENT_WITHIN_S = 0.1  # the kernel wakes a pidfd just before it sends the event
 _PF_EXITING = 0x4
-
-_PIDFD_INFO = struct.Struct("Q52xi")  # the mask and the exit code
-_PIDFD_GET_INFO = 0xC040FF0B
-_PIDFD_INFO_EXIT = 1 << 3
 
 _NETLINK_CONNECTOR = 11
 _CN_IDX_PROC = 1
@@ -62,7 +59,7 @@ class Owner:
             if has_open(pid, stream, writing=True):
                 self.pid = pid
                 self._start = start
-        self.pidfd = os.pidfd_open(self.pid)
+        self.pidfd = libc.pidfd_open(self.pid)
         self._failures: list[socket.socket] = []
         # Linux 6.15 keeps the status in the pidfd. On older kernels only this socket learns it in time.
         with contextlib.suppress(OSError):
@@ -79,7 +76,7 @@ class Owner:
                 break
             if ready or time.monotonic() > deadline or self._has_closed_the_stream():
                 return False
-        status = self._wait_status()
+        status = wait_status(self.pid, self._start, self.pidfd)
         if status is None:
             return bool(select.select(self._failures, [], [], _EVENT_WITHIN_S)[0])
         return status != 0
@@ -90,18 +87,6 @@ class Owner:
             return False
         stat = proc.stat(proc.live_thread(self.pid))
         return stat is not None and not stat.flags & _PF_EXITING
-
-    def _wait_status(self) -> int | None:
-        data = proc.read(f"/proc/{self.pid}/stat")
-        zombie = proc.parse_stat(data)
-        if zombie and zombie.start == self._start:
-            return int(data.split()[-1])
-        with contextlib.suppress(OSError):
-            answer = fcntl.ioctl(self.pidfd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
-            mask, status = _PIDFD_INFO.unpack(answer)
-            if mask & _PIDFD_INFO_EXIT:
-                return int(status)
-        return None
 
 
 def listen_for_failure(pid: int) -> socket.socket:

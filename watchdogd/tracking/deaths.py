@@ -1,21 +1,16 @@
 """Learns how the parents of GPU processes end. One that exits cleanly may have meant to leave its children."""
 
-import contextlib
-import fcntl
 import os
-import struct
 from collections.abc import Callable
 from functools import partial
 
 from watchdogd.actions.signals import open_pidfd
 from watchdogd.loop import Loop
 from watchdogd.model import Process
-from watchdogd.sensors import proc
+from watchdogd.sensors.wait_status import wait_status
 from watchdogd.tracking.tracker import Tracker
 
 _MOST = 512  # each costs a descriptor, and an end that goes unseen only makes a verdict more careful
-_INFO = struct.Struct("Q52xi")  # of struct pidfd_info, the mask and the exit code
-_PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 1 << 3
 
 
 class Deaths:
@@ -42,17 +37,6 @@ class Deaths:
 
     def _drop(self, process: Process) -> None:
         pidfd = self._pidfds.pop(process)
-        process.wait_status = _wait_status(process.stat, pidfd)
+        process.wait_status = wait_status(*process.stat.identity, pidfd)
         self._loop.unwatch(pidfd)
         os.close(pidfd)
-
-
-def _wait_status(stat: proc.Stat, pidfd: int) -> int | None:
-    """A zombie shows it in /proc. Once that has been collected, only Linux 6.15 and later still know."""
-    data = proc.read(f"/proc/{stat.pid}/stat")
-    if (now := proc.parse_stat(data)) and now.start == stat.start:
-        return int(data.split()[-1]) if now.ended else None
-    with contextlib.suppress(OSError):
-        mask, status = _INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _INFO.pack(_PIDFD_INFO_EXIT, 0)))
-        return int(status) if mask & _PIDFD_INFO_EXIT else None
-    return None
