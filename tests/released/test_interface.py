@@ -1,4 +1,4 @@
-"""What the release offered, and what it stored. v1/ was recorded from it, over the simulated GPU."""
+"""What the releases offered and stored, over the simulated GPU. v1/ is from 3178e8b, and v1/watched/ from 40685f4."""
 
 import json
 import shutil
@@ -6,10 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from tests.live.inboxes import Webhook
+from tests.live.rig import wait_for
 from tests.released.interface import live_facts, static_facts
 from watchdogd.evidence import postmortem
+from watchdogd.evidence.leaks import Watch
 
 V1 = Path(__file__).with_name("v1")
 
@@ -65,3 +69,21 @@ def test_a_daemon_carries_on_from_its_state(rig):
     rig.start()
     assert json.loads(rig.cli("snapshot", rig.worker().pid, "--json").stdout)["id"] == "7"
     assert len(rig.incidents()) == 7
+
+
+def test_its_leak_watch_opens_whole(tmp_path):
+    state = shutil.copytree(V1 / "watched", tmp_path / "state")
+    stored = (state / "incidents/1/leaks.json").read_bytes()
+    assert holds(msgspec.to_builtins(msgspec.json.decode(stored, type=Watch)), json.loads(stored))
+    assert b"snippet0.py:3 in remember" in output("show", "1", f"--state-dir={state}")
+    assert b"remember" in output("report", "1", f"--state-dir={state}", "--output=-")
+
+
+def test_the_alert_that_it_could_not_send_arrives(rig, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    shutil.copytree(V1 / "watched", rig.state)
+    (queue,) = json.loads((rig.state / "outbox.json").read_text())["queues"].values()
+    with Webhook() as inbox:
+        rig.start(config=f"notify.urls = ['{inbox.url}']")
+        wait_for(lambda: inbox.got, "the alert")
+    assert queue["alerts"][0]["story"] in inbox.got[0]["message"]
