@@ -45,6 +45,7 @@ INLINE int enrol(struct actor *who, u64 op)
 	/* Of threads that make their first calls together, one does this. */
 	if (replace(who->process->id, 0, new_id(who->shared))) {
 		who->process->seen_whole = op == OP_INIT;
+		who->process->place = own_place();
 		give_rules(who);
 		announce(EV_PROCESS, pid);
 	}

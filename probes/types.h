@@ -105,7 +105,7 @@ struct process {
 	/* The daemon has just refused such a call for good, so until then the probe need not ask about its like. */
 	u64 hopeless_kind, hopeless_size, hopeless_until_ns;
 	u64 failures_paid_ns;
-	struct place place; /* as of its last allocating call, if a limit depends on it */
+	struct place place; /* as of its first call, or if a limit depends on it its last allocating one */
 	u64 leader_exited;
 	/* The last SIGTERM, or the first SIGKILL, that was sent to it. The PID is 0 for the kernel. */
 	u64 killed_signal, killed_ns, killer_pid;

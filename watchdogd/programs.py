@@ -4,6 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# They hold the device under PID 1 by design. Each pattern also fits the first 15 characters of its name.
+SYSTEM_PROGRAMS = re.compile(
+    r"X|Xorg(\.bin)?|Xwayland|gnome-shell|kwin_(x11|wayland\w*)|mutter(-[\w-]+)?|gdm3?|gdm-[\w-]+|systemd"
+    r"|sshd(-session)?|nvidia-persiste(nced)?|nvidia-cuda-mps(-control|-server)?|nvidia-powerd|nv-hostengine"
+    r"|nv-fabricmanager?"
+)
 PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 KERNEL = "ipykernel"
 _MAX_CHARS = 64

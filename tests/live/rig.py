@@ -142,7 +142,8 @@ class Rig:
     @property
     def folders(self):
         config = self.folder / "config.toml"
-        config.touch()
+        if not config.exists():
+            config.touch()
         return [f"--config={config}", f"--runtime-dir={self.runtime}", f"--state-dir={self.state}"]
 
     def write(self, name, text):

@@ -15,6 +15,7 @@ from watchdogd.outputs.control import Request, ask
 from watchdogd.tracer.threads import tracer_of
 
 BY_PTRACE = "gate.registers = false\n"
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
 STRACE = ["strace", "-f", "-o", "/dev/null"]
 TOOLS = {
     "strace": STRACE,
@@ -34,6 +35,7 @@ SEARCH = """
                 size //= 8
             cuda.cuMemFree_v2(address)
             found.append(size >> 30)
+    input()
     (other := threading.Thread(target=search)).start()
     search(), other.join()
     open(sys.argv[1], "w").write(f"{len(found)} of {set(found)}")
@@ -58,8 +60,10 @@ def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
     needs(tool.split()[0].replace("py-spy", py_spy_path()))
     rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
     result = rig.folder / "result"
-    run = rig.spawn([*TOOLS[tool], sys.executable, rig.write("job.py", SEARCH), result], stdout=subprocess.PIPE)
-    output = run.communicate()[0]
+    run = rig.spawn([*TOOLS[tool], sys.executable, rig.write("job.py", SEARCH), result], **PIPES)
+    if tool == "py-spy":  # it starts the job first
+        assert b"Sampling process" in run.stdout.readline()
+    output = run.communicate(b"\n")[0]
     assert result.read_text() == "30 of {3}"
     # py-spy races its own child's exit, with no daemon too, and then ends with "No child process".
     assert b"Samples: " in output if tool == "py-spy" else run.returncode == 0

@@ -220,6 +220,47 @@ def test_a_kernel_is_told_at_once_only_on_the_pipe_that_leads_to_its_cell(rig, r
     assert kernel.process.stderr.read() == b""
 
 
+def test_output_that_a_kernel_captures_from_a_child_that_succeeds_is_the_childs_own(rig):
+    rig.start()
+    kernel = rig.worker("-m", "ipykernel_launcher", gpu=False)
+    job = rig.write("job.py", DIE_OF_A_REFUSAL.replace("os._exit(3)", "__import__('time').sleep(3), os._exit(0)"))
+    run = f"subprocess.run([sys.executable, '{job}'], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)"
+    assert kernel.run(f"{run}.stdout.decode()") == ""
+    assert rig.incident("refused")
+
+
+@pytest.mark.parametrize("fallback", ["true", "false"])
+def test_a_scripts_output_is_told_of_a_failed_command_only_if_the_script_fails(rig, fallback):
+    rig.start()
+    script = f"{sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)} || {{ sleep 1; {fallback}; }}"
+    output = rig.spawn(["sh", "-c", script], stderr=PIPE, text=True).communicate()[1]
+    assert ("refused: " in output) if fallback == "false" else output == ""
+
+
+@pytest.mark.parametrize("said", ["", "failing"])
+def test_a_file_that_the_next_command_has_opened_anew_holds_only_that_commands_bytes(rig, said):
+    rig.start()
+    out = rig.folder / "out.json"
+    failing = f"{{ printf '{said}'; exec {sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)}; }}"
+    assert rig.spawn(["sh", "-c", f"({failing}) >{out} 2>&1 || (sleep 3; echo 1) >{out} 2>&1"]).wait() == 0
+    settled(rig)
+    assert out.read_text() == "1\n"
+
+
+def test_a_failed_trials_own_log_is_told_while_its_sweep_goes_on(rig):
+    rig.start()
+    sweep, job, trial_log = rig.worker(gpu=False), rig.write("job.py", DIE_OF_A_REFUSAL), rig.folder / "trial.log"
+    assert (
+        sweep.run(f"""
+        with open('{trial_log}', 'w') as log:
+            status = subprocess.call([sys.executable, '{job}'], stderr=log)
+        status
+    """)
+        == 3
+    )
+    wait_for(lambda: "refused: " in trial_log.read_text(), "the notice")
+
+
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
 def test_a_terminals_notice_waits_for_the_shims_dump_and_names_its_incident(rig, pair):
     rig.start()

@@ -102,3 +102,15 @@ def test_a_users_reap_spares_what_a_closed_config_protects(rig):
     words = [*rig.folders, f"--only-under={os.getpid()}", f"--proc-root={rig.gpu.proc_root}", "--all", "--timeout=3s"]
     as_plain_user(rig, "reap", *words)
     assert (spared.alive, other.alive) == (True, False)
+
+
+def test_a_users_reap_ends_nothing_while_the_public_copy_is_behind_the_config(rig):
+    rig.start(config="notify.urls = ['json://127.0.0.1:9/hunter2']")
+    rig.stop()
+    worker = rig.worker()
+    worker.run(f"cuda.alloc(MIB); os.setgid({USER}); os.setuid({USER}); ctypes.CDLL(None).prctl(4, 1)")
+    words = [*rig.folders, f"--only-under={os.getpid()}", f"--proc-root={rig.gpu.proc_root}", "--all", "--timeout=3s"]
+    with open(rig.folder / "config.toml", "a") as config:
+        config.write("protect.names = ['puppet.py']\n")
+    assert "has changed since" in as_plain_user(rig, "reap", *words)[1]
+    assert worker.alive

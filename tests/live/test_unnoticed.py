@@ -240,8 +240,8 @@ def test_exceptions_and_backtraces_work_around_refused_and_admitted_calls(rig):
         }
         int main() {
             int thrown = 0;
-            itimerval often = {{0, 500}, {0, 500}};
-            depth(), signal(SIGPROF, [](int) { depth(); }), setitimer(ITIMER_PROF, &often, 0);  // as a profiler does
+            itimerval often = {{0, 200}, {0, 200}};
+            depth(), signal(SIGALRM, [](int) { depth(); }), setitimer(ITIMER_REAL, &often, 0);  // as a profiler does
             for (int i = 0; i < 20000; i++)
                 try { cuMemFree_v2(take(i % 200 ? 4096 : 400L << 30)); } catch (std::bad_alloc &) { thrown++; }
             return thrown;

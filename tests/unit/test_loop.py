@@ -4,15 +4,14 @@ import errno
 import math
 import os
 import socket
-import subprocess
 import threading
 import time
 
 import pytest
 
-from watchdogd.helper import Helper
 from watchdogd.loop import Future
 from watchdogd.sensors.poller import Poller
+from watchdogd.tracer.link import TracerLink
 from watchdogd.workers import Busy, Workers
 
 
@@ -94,7 +93,7 @@ def test_a_reading_that_raises_is_asked_for_again(loop):
     assert poller.is_due(time.monotonic(), 0) and not poller.stale(math.inf)
 
 
-def test_a_helper_that_could_not_get_its_channel_is_started_again(loop, monkeypatch):
+def test_a_tracer_that_could_not_get_its_channel_is_started_again(loop, monkeypatch):
     failures, socketpair = [MemoryError(), OSError(errno.EMFILE, "Too many open files")], socket.socketpair
 
     def failing_once(**options):
@@ -103,8 +102,7 @@ def test_a_helper_that_could_not_get_its_channel_is_started_again(loop, monkeypa
         return socketpair(**options)
 
     monkeypatch.setattr(socket, "socketpair", failing_once)
-    command = ["sh", "-c", "echo ready; exec cat"]
-    helper = Helper(loop, None, "test", lambda channel: subprocess.Popen(command, stdin=channel, stdout=channel))
+    helper = TracerLink(loop, None)
     loop.run(loop.until(lambda: helper.ready, time.monotonic() + 30, 0.01))
     assert helper.ready and not failures
     helper.close()

@@ -102,15 +102,16 @@ def test_with_no_repeats_the_oldest_goes_and_below_the_cap_nothing_does(tmp_path
     assert incidents.stored_ids(tmp_path) == list("9876")
 
 
-def test_a_loop_of_stops_leaves_the_post_mortem_and_room_for_refusals(tmp_path):
+@pytest.mark.parametrize(("alike", "stops_left"), [(True, 2), (False, 5)])
+def test_after_many_stops_refusals_push_out_only_the_repeats(tmp_path, alike, stops_left):
     store = Store(tmp_path, 6, 1 << 20)
     add(store, kind="postmortem")
     for number in range(10):
-        add(store, kind="stopped", process={"title": f"{number}.py"})
+        add(store, kind="stopped", process={"title": "loop.py" if alike else f"{number}.py"})
     for number in range(10):
         refusal_of(store, f"{number}.py")
     kinds = [incident.kind for incident in incidents.readable(tmp_path)]
-    assert kinds == ["refused"] * 3 + ["stopped"] * 2 + ["postmortem"]
+    assert kinds == ["refused"] * (3 if alike else 1) + ["stopped"] * stops_left + ["postmortem"]
 
 
 @pytest.mark.parametrize(("count", "hint"), [(2, "No unclean end"), (3, "there may have been one")])

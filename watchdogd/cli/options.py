@@ -103,7 +103,8 @@ def config_from(arguments: argparse.Namespace) -> Config:
     if arguments.command == "run" or not arguments.config:
         protect(arguments.config)
     try:
-        loaded = config.load(arguments.config, given, needs_secrets=arguments.command in ("run", "notify"))
+        needs_secrets = arguments.command in ("run", "notify")
+        loaded = config.load(arguments.config, given, needs_secrets, needs_latest=arguments.command == "reap")
     except WatchdogError as error:
         # A slip in the service's file, or its mode, must not lock users out of a daemon that runs on without it.
         only_finds_folders = arguments.command in _CLIENTS and not arguments.config

@@ -24,10 +24,15 @@ _FIELDS = {setting.key: name for name, setting in SETTINGS.items()}
 _SECTIONS = {key.partition(".")[0] for key in _FIELDS if "." in key}
 
 
-def load(path: Path | None = None, overrides: Mapping[str, Any] | None = None, needs_secrets: bool = False) -> Config:
+def load(
+    path: Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    needs_secrets: bool = False,
+    needs_latest: bool = False,
+) -> Config:
     """The defaults, then the file, then `overrides`. Only the default file may be missing.
 
-    A user who may not read the file gets its public copy, unless that lacks secrets which the caller needs.
+    A user who may not read the file gets its public copy, unless that lacks secrets or changes that the caller needs.
     """
     source = path or DEFAULT_PATH
     try:
@@ -37,6 +42,9 @@ def load(path: Path | None = None, overrides: Mapping[str, Any] | None = None, n
                 values["open_file"] = source
     except PermissionError as error:
         table = privacy.read_public_copy(source)
+        if table and table.pop(privacy.SOURCE_KEY, None) != privacy.stamp(source.stat()) and needs_latest:
+            problem = f"{source} has changed since its public copy was made, so what is protected is not known"
+            raise WatchdogError(problem, f"Run as root, or have root run `{NAME} config --check` first.") from error
         values = _values_of(table or {}, str(privacy.public_path(source)))
         has_secrets = values.get("notify_urls") or values.get("hook_command")
         if table is None or (needs_secrets and has_secrets):
@@ -60,11 +68,12 @@ def protect(path: Path | None = None) -> None:
         if not source.is_file():  # a pipe can be read only once
             return
         with source.open("rb") as file:
+            read_as = os.fstat(file.fileno())
             data = file.read(MAX_BYTES + 1)
             if b"://" in data:  # in a comment or under the wrong heading, it is still a secret
                 privacy.close(file.fileno())
         parse(data, str(source))
-        privacy.write_public_copy(source, dict(_flatten(_table_of(data, str(source)))))
+        privacy.write_public_copy(source, read_as, dict(_flatten(_table_of(data, str(source)))))
 
 
 def parse(data: bytes, source: str) -> dict[str, Any]:

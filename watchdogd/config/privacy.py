@@ -13,6 +13,12 @@ from typing import Any
 
 from watchdogd.config import values
 
+SOURCE_KEY = "copy of"  # says which state of the file a copy has
+
+
+def stamp(info: os.stat_result) -> str:
+    return f"{info.st_size} bytes, modified at {info.st_mtime_ns} ns"
+
 
 def public_path(source: Path) -> Path:
     return source.with_name(f"{source.name}.public")
@@ -31,16 +37,16 @@ def close(fd: int) -> None:
         os.fchmod(fd, info.st_mode & stat.S_IRWXU)
 
 
-def write_public_copy(source: Path, settings: Mapping[str, Any]) -> None:
+def write_public_copy(source: Path, read_as: os.stat_result, settings: Mapping[str, Any]) -> None:
     """Write a valid file's settings beside it, by their dotted keys. A file that all can read needs no copy."""
     path = public_path(source)
     info = source.stat()
     if info.st_mode & stat.S_IROTH:
         path.unlink(missing_ok=True)
         return
-    if info.st_uid != 0 or os.geteuid() != 0:
+    if os.geteuid() != 0:
         return
-    public = dict(settings)
+    public = {**settings, SOURCE_KEY: stamp(read_as)}
     if urls := public.get("notify.urls"):
         public["notify.urls"] = [f"{url}{place}" for place, url in enumerate(values.urls(urls), 1)]
     if public.get("hook.command"):

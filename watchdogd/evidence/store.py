@@ -143,19 +143,26 @@ class Store:
                 costs = dict.fromkeys(self._stored, 1)
             else:
                 return
-            name = self._least_missed(self._contenders(costs, keep), costs, keep)
+            contenders = self._contenders(costs, keep)
+            if not contenders:
+                return
+            name = self._least_missed(contenders, costs, keep)
             del self._stored[name]
             shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def _contenders(self, costs: Mapping[str, int], keep: str) -> set[str]:
-        """Return the stops and post-mortems, or all the other incidents: whichever take more of the store.
+        """Return the incidents that may give way to `keep`.
 
-        So half of it is safe from any flood of refusals, and the other half from years of stops.
+        Of the stops and post-mortems, and all the others, the group that takes more of the store loses one.
+        But a lesser incident pushes out a stop or a post-mortem only if a later one is just like it.
         """
         grave = {name for name, entry in self._stored.items() if entry.kind in _GRAVE_KINDS}
         others = self._stored.keys() - grave
-        groups = [group for group in (others, grave) if group - {keep}]
-        return max(groups, key=lambda group: sum(costs[name] for name in group))
+        groups = sorted((others, grave), key=lambda group: -sum(costs[name] for name in group))
+        if keep in others:
+            latest = {(self._stored[name].uid, self._stored[name].likeness): name for name in sorted(grave, key=int)}
+            grave -= set(latest.values())
+        return next((group for group in groups if group - {keep}), set())
 
     def _least_missed(self, names: set[str], costs: Mapping[str, int], keep: str) -> str:
         """Choose the incident to remove, such that nobody can push out the incidents of a user who has fewer."""

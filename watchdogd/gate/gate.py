@@ -11,7 +11,7 @@ from watchdogd.gate.newcomers import Newcomers
 from watchdogd.gate.overdrafts import Overdrafts
 from watchdogd.gate.refusal_incidents import Refusal, RefusalIncidents
 from watchdogd.gate.refusals import Refusals
-from watchdogd.gate.second_look import SecondLook
+from watchdogd.gate.second_look import LOOK_AGAIN_S, SecondLook
 from watchdogd.incidents.open_incidents import Incidents
 from watchdogd.kernel.layout import Command, Hold
 from watchdogd.loop import Loop, errors_logged
@@ -32,6 +32,7 @@ from watchdogd.tracking.view import HostView
 # Past this rate a user's answers are delayed, which slows that user's retry loops and nobody else.
 _CALLS_PER_S = 1000
 _DELAY_S = 0.02
+_DETAILS_WITHIN_S = 0.25
 # How long a refusal stands for larger calls. Short, since the probe does not see memory that comes back by other ways.
 _HOPELESS_S = 0.1
 
@@ -98,6 +99,7 @@ class Gate:
         process = self._view.tracker.enrol(hold.pid)
         if not process:
             return False
+        await self._await_details(process)
         if not self._mode.acting:
             await self.dry_run.observe(process, call)
             return False
@@ -120,6 +122,15 @@ class Gate:
         if hold.steerable and self._records.would_repeat(process, refusal):
             self._ledger.command_call(Command.REFUSE_REPEATS, hold, time.monotonic_ns() + int(_HOPELESS_S * 1e9))
         return True
+
+    async def _await_details(self, process: Process) -> None:
+        """Give a process that is held as it starts a moment to be read, so that it is known by its program."""
+        inspector = self._view.tracker.inspector
+
+        def is_read() -> bool:
+            return process.details is not None or not inspector.is_busy(process)
+
+        await self._loop.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, LOOK_AGAIN_S)
 
     def _obstacle(self, call: HeldCall) -> str:
         """Say why the call cannot be refused, if it cannot."""

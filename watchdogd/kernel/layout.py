@@ -171,7 +171,7 @@ class Account(NamedTuple):
 
     @property
     def place(self) -> tuple[int, int]:
-        """The cgroup's id and the uid of its last allocating call, where a limit depends on them."""
+        """The cgroup's id and the uid of its first call or, where a limit depends on them, its last allocating one."""
         return self.place_cgroup, self.place_owner
 
 

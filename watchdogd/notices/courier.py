@@ -1,6 +1,6 @@
 """A process that writes one notice to a job's stderr: `python -m watchdogd.notices.courier UID KERNEL PID START...`.
 
-KERNEL is the PID of the job's Jupyter kernel, or 0. The pairs lead from the process to be told up to its job's root.
+KERNEL is the PID of the job's Jupyter kernel, or 0. The pairs lead from the process to be told through its ancestors.
 
 The job chooses that descriptor, and even closing it can hang, so it never enters the daemon. It is the job's own open
 file, not one opened anew: that needs no right to its path, and moves the offset at which the job writes next.
@@ -22,7 +22,7 @@ from stat import S_ISFIFO, S_ISREG
 
 from watchdogd import NAME, sandbox
 from watchdogd.kernel import libc
-from watchdogd.notices.owner import Owner, has_open
+from watchdogd.notices.owner import Owner, has_open, is_output_of
 from watchdogd.notices.protocol import ERRAND_S, FAILURE_WITHIN_S, IF_IT_FAILS, TRIED
 from watchdogd.sensors import proc
 from watchdogd.units import format_duration
@@ -31,6 +31,7 @@ WRITE_WITHIN_S = 10
 _OUTSTAY_S = 3.0  # a pipe's reader sees no end of file while we hold it
 _LOOK_EVERY_S = 0.05
 _RECENT_S = 10.0
+_NEXT_COMMAND_WITHIN_S = 0.25
 _JOURNAL = re.compile(r".*/systemd/journal(\.[^/]+)?/stdout")
 _PTY_MASTER = os.makedev(5, 2)  # what is written there is typed
 _LINE_BREAKS = termios.OPOST | termios.ONLCR  # curses clears the second, and raw mode the first
@@ -54,6 +55,7 @@ class Stderr:
         self._gid, self._in_background = gids[0], stat.terminal_group not in (-1, stat.group)
         if limit:
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit[1]),) * 2)
+        self._is_file = False
         self._socket = self._as_socket()
         if not self._socket:
             with contextlib.suppress(PermissionError):  # a FUSE file system answers only its user
@@ -65,7 +67,7 @@ class Stderr:
             return bool(_JOURNAL.fullmatch(os.fsdecode(self._socket.getpeername())))
         is_pipe = os.readlink(f"/proc/self/fd/{self.fd}").startswith("pipe:")
         if is_pipe:
-            return bool(kernel) and has_open(kernel, self.fd, writing=False)
+            return bool(kernel) and is_output_of(kernel, self.fd) and has_open(kernel, self.fd, writing=False)
         return os.isatty(self.fd)
 
     def _as_socket(self) -> socket.socket | None:
@@ -114,10 +116,25 @@ class Stderr:
         elif self._writes_at_the_end():
             libc.append(self.fd, data)
 
+    def has_passed_to_another_job(self) -> bool:
+        """Tell whether the ended job's file has been opened anew, as by `big >out || small >out`."""
+        if not self._is_file or self._appends():
+            return False
+        time.sleep(_NEXT_COMMAND_WITHIN_S)
+        size = os.fstat(self.fd).st_size
+        if size:
+            return size != os.lseek(self.fd, 0, os.SEEK_CUR)
+        # An empty file shows no truncation.
+        others = set(proc.pids()) - {os.getpid()}
+        return os.lseek(self.fd, 0, os.SEEK_CUR) > 0 or any(is_output_of(pid, self.fd) for pid in others)
+
+    def _appends(self) -> bool:
+        return bool(fcntl.fcntl(self.fd, fcntl.F_GETFL) & os.O_APPEND)
+
     def _writes_at_the_end(self) -> bool:
         """Otherwise the notice would move the job's place in the file."""
         size = os.fstat(self.fd).st_size  # first, as the job may be writing
-        return bool(fcntl.fcntl(self.fd, fcntl.F_GETFL) & os.O_APPEND) or os.lseek(self.fd, 0, os.SEEK_CUR) >= size
+        return self._appends() or os.lseek(self.fd, 0, os.SEEK_CUR) >= size
 
 
 def _say(word: bytes) -> None:
@@ -149,6 +166,8 @@ def main(uid: int, kernel: int, lineage: list[proc.Identity]) -> None:
             notice += f"{NAME}: That was {format_duration(age_s)} before the job failed.\n".encode()
 
     signal.alarm(WRITE_WITHIN_S)
+    if owner and owner.has_ended() and stderr.has_passed_to_another_job():
+        return
     stderr.become_the_job()
     if not stderr.is_ready():
         _say(TRIED)

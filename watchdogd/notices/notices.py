@@ -1,5 +1,6 @@
 """Decides who is told of an incident, and when: on their job's stderr, and through its shim in torch's error."""
 
+import itertools
 import time
 
 from watchdogd.actions.scope import Scope
@@ -66,13 +67,22 @@ class Notices:
             return
         is_stop = record.kind in _ENDS
         if self._make_room(record.uid, is_stop):
-            errand = Errand(self._loop, self._starter, self._lineage(process), record.uid, is_stop)
+            errand = Errand(self._loop, self._starter, self._lineage(process, is_stop), record.uid, is_stop)
             self._waiting[process] = errand
             self._errands.append(errand)
 
-    def _lineage(self, process: Process) -> list[Process]:
+    def _lineage(self, process: Process, is_stop: bool) -> list[Process]:
+        """List those who may own the process's stderr, the innermost first.
+
+        A stop is told before the job ends. A failure is known only after, when a script's next command may be writing.
+        """
+        roles = self._view.tracker.roles
         lineage = [process, *process.ancestors()]
-        return lineage[: lineage.index(job_root(process, self._view.tracker.roles)) + 1]
+        in_job = lineage.index(job_root(process, roles)) + 1
+        if is_stop:
+            return lineage[:in_job]
+        scripts = itertools.takewhile(lambda above: not roles.hosts_jobs(above), lineage[in_job:])
+        return [*lineage[:in_job], *scripts]
 
     def _make_room(self, uid: int, is_stop: bool) -> bool:
         """Tell whether another courier may start. The user's oldest that only awaits a failure gives way to it.

@@ -45,20 +45,31 @@ def has_open(pid: int, stream: int, writing: bool) -> bool:
     return False
 
 
+def is_output_of(pid: int, stream: int) -> bool:
+    """Tell whether our descriptor's file is the process's stdout or stderr, and not one that it opened for a child."""
+    name = os.readlink(f"/proc/self/fd/{stream}")
+    for fd in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{proc.live_thread(pid)}/fd/{fd}") == name:
+                return True
+    return False
+
+
 class Owner:
-    """The outermost process of a job that writes to a stream. A worker's failure is not the job's while that goes on.
+    """The outermost process that writes to a stream. A worker's failure is not the job's while that goes on.
 
     It is never a process that only reads the stream, which would wait for its end while we waited for that process.
     """
 
     def __init__(self, stream: int, lineage: Sequence[proc.Identity]) -> None:
-        """`lineage` leads from the process that the notice is about up to its job's root."""
+        """`lineage` leads from the process that the notice is about up through its ancestors."""
         self._stream = stream
-        self.pid, self._start = lineage[0]
-        for pid, start in lineage[1:]:
-            if has_open(pid, stream, writing=True):
-                self.pid = pid
-                self._start = start
+        writers = [index for index, (pid, _) in enumerate(lineage) if index == 0 or has_open(pid, stream, writing=True)]
+        self.pid, self._start = lineage[writers[-1]]
+        # A sweep opens a log for each trial. Once it has closed that, the trial's own end decides.
+        self._inner: Owner | None = None
+        if writers[-1] and not is_output_of(self.pid, stream):
+            self._inner = Owner(stream, lineage[: writers[-1]])
         self.pidfd = libc.pidfd_open(self.pid)
         self._failures: list[socket.socket] = []
         # Linux 6.15 keeps the status in the pidfd. On older kernels only this socket learns it in time.
@@ -74,12 +85,19 @@ class Owner:
             ready = select.select([self.pidfd, called_off], [], [], _LOOK_EVERY_S)[0]
             if self.pidfd in ready:
                 break
-            if ready or time.monotonic() > deadline or self._has_closed_the_stream():
+            if ready or time.monotonic() > deadline:
                 return False
+            if self._has_closed_the_stream():
+                return self._inner is not None and self._inner.fails(called_off)
         status = wait_status(self.pid, self._start, self.pidfd)
         if status is None:
             return bool(select.select(self._failures, [], [], _EVENT_WITHIN_S)[0])
         return status != 0
+
+    def has_ended(self) -> bool:
+        if self._inner:
+            return self._inner.has_ended()
+        return bool(select.select([self.pidfd], [], [], 0)[0])
 
     def _has_closed_the_stream(self) -> bool:
         """Its reader would see no end of file while we kept our copy."""

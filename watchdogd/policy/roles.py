@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from watchdogd.model import Process
+from watchdogd.programs import SYSTEM_PROGRAMS
 
 _SHELLS = frozenset(["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "nu", "xonsh"])
 # Programs that start unrelated jobs, matched on the kernel's 15 characters.
@@ -20,12 +21,6 @@ _INITS = frozenset(["tini", "docker-init", "dumb-init", "catatonit"])
 _IDLERS = frozenset(["sleep", "tail", "cat", "pause"])
 _NOTEBOOK_SERVER = re.compile(
     r"(^|[ /])(jupyter[- ](lab|notebook|server)|-m (jupyterlab|notebook|jupyter_server))( |$)"
-)
-# They hold the device under PID 1 by design. Each pattern also fits the first 15 characters of its name.
-_SYSTEM_PROGRAMS = re.compile(
-    r"X|Xorg(\.bin)?|Xwayland|gnome-shell|kwin_(x11|wayland\w*)|mutter(-[\w-]+)?|gdm3?|gdm-[\w-]+|systemd"
-    r"|sshd(-session)?|nvidia-persiste(nced)?|nvidia-cuda-mps(-control|-server)?|nvidia-powerd|nv-hostengine"
-    r"|nv-fabricmanager?"
 )
 _SHARED_RUNTIME = re.compile(r"(^|[ /])(raylet|dask([- ]cuda)?[- ]worker|-m distributed\.cli\.dask_worker)( |$)")
 _LAUNCHER = re.compile(
@@ -107,8 +102,8 @@ def is_system_program(process: Process) -> bool:
     executable = process.details.executable if process.details else None
     if executable is None:
         # It has not been read yet, or cannot be: a compositor with capabilities is closed even to its own user.
-        return bool(_SYSTEM_PROGRAMS.fullmatch(process.stat.comm))
-    return executable.owner == 0 and bool(_SYSTEM_PROGRAMS.fullmatch(executable.name))
+        return bool(SYSTEM_PROGRAMS.fullmatch(process.stat.comm))
+    return executable.owner == 0 and bool(SYSTEM_PROGRAMS.fullmatch(executable.name))
 
 
 def is_shared_runtime(process: Process) -> bool:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from watchdogd.masking import masked_words
-from watchdogd.programs import KERNEL, Program, program_of
+from watchdogd.programs import KERNEL, SYSTEM_PROGRAMS, Program, program_of
 from watchdogd.sensors import proc
 from watchdogd.text import printable
 
@@ -24,7 +24,7 @@ _HIDEPID = re.compile(rb"^\S+ /proc proc \S*hidepid=(?!0|off)", re.MULTILINE)
 
 class Executable(NamedTuple):
     name: str
-    owner: int
+    owner: int | None  # read only for a system program's name
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ def _executable(task: int) -> Executable | None:
     try:
         # An upgrade unlinks the file of a program that goes on running.
         path = os.readlink(link).removesuffix(" (deleted)")
-        return Executable(os.path.basename(path), os.stat(link).st_uid)
+        name = os.path.basename(path)
+        # Only where it matters, since this asks the file system, and a user's Python may be on a mount that hangs.
+        return Executable(name, os.stat(link).st_uid if SYSTEM_PROGRAMS.fullmatch(name) else None)
     except OSError:
         return None
 

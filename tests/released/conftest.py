@@ -1,0 +1,1 @@
+from tests.live.conftest import rig  # noqa: F401
