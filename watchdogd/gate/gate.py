@@ -91,6 +91,7 @@ class Gate:
             with errors_logged():
                 refused = await self._judge(call, deadline)
             self._tracer.answer(call.hold, refused)
+            self.renew_lease()  # a long queue delays the next pass, and must not open the gate
         del self._waiting[pid]
 
     async def _judge(self, call: HeldCall, deadline: float) -> bool:

@@ -21,6 +21,7 @@ from watchdogd.tracer.threads import Threads, until
 
 _STUCK_AFTER_S = 1.5
 _IDLE_TURN_S = 1.0  # only to set the timer again
+_TASKS_PER_TIMER = 16
 _FINISH_WITHIN_S = 0.5
 _NICENESS_STEP = -5  # ahead of the daemon, since a held thread uses a CPU until it is seized
 Task = Coroutine[float, None, None]  # it yields how long it may be left waiting
@@ -83,7 +84,9 @@ class Tracer:
         """Run each task as far as its next wait, and note how soon the next turn is due."""
         self._wait_s = _IDLE_TURN_S
         waiting = []
-        for task in self._tasks:
+        for index, task in enumerate(self._tasks, 1):
+            if index % _TASKS_PER_TIMER == 0:  # a long turn on a slow host is not a stuck one
+                self._timer.set(_STUCK_AFTER_S)
             with contextlib.suppress(StopIteration):
                 self._wait_s = min(self._wait_s, task.send(None))
                 waiting.append(task)
