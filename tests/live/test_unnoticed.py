@@ -235,7 +235,10 @@ def test_exceptions_and_backtraces_work_around_refused_and_admitted_calls(rig):
         static int depth() { void *frames[64]; return backtrace(frames, 64); }
         __attribute__((noinline)) long take(long size) {
             long p, before = depth();
-            if (cuMemAlloc_v2(&p, size) == 2 && depth() == before) throw std::bad_alloc();
+            if (cuMemAlloc_v2(&p, size) == 2 && depth() == before) {
+                sighold(SIGALRM);  // libgcc crashes on a backtrace in the middle of a throw, with no daemon too
+                throw std::bad_alloc();
+            }
             return p;
         }
         int main() {
@@ -243,12 +246,15 @@ def test_exceptions_and_backtraces_work_around_refused_and_admitted_calls(rig):
             itimerval often = {{0, 200}, {0, 200}};
             depth(), signal(SIGALRM, [](int) { depth(); }), setitimer(ITIMER_REAL, &often, 0);  // as a profiler does
             for (int i = 0; i < 20000; i++)
-                try { cuMemFree_v2(take(i % 200 ? 4096 : 400L << 30)); } catch (std::bad_alloc &) { thrown++; }
+                try { cuMemFree_v2(take(i % 200 ? 4096 : 400L << 30)); }
+                catch (std::bad_alloc &) { thrown++, sigrelse(SIGALRM); }
             return thrown;
         }
     """
     rig.start()
-    subprocess.run(["g++", "-O2", rig.write("job.cc", source), rig.gpu.libcuda, "-o", rig.folder / "job"], check=True)
+    subprocess.run(
+        ["g++", "-O2", "-w", rig.write("job.cc", source), rig.gpu.libcuda, "-o", rig.folder / "job"], check=True
+    )
     assert rig.spawn([rig.folder / "job"]).wait() == 100
 
 
