@@ -1,6 +1,5 @@
 import argparse
 
-from watchdogd import NAME
 from watchdogd.cli.options import add_json, add_user
 from watchdogd.cli.render import (
     age,
@@ -148,6 +147,4 @@ def _other_notes(status: Status) -> list[str]:
         f"Limit on {title_of(limit)}: {format_size(limit['used_bytes'])} of {format_size(limit['limit_bytes'])} used."
         for limit in status["gate"]["limits"]
     ]
-    if status["gate"]["armed"] and status["gate"].get("method") == "signal":
-        notes.append(f"The gate holds calls with a signal, which a job can notice. `{NAME} doctor` says more.")
     return notes + list(status["missing"].values())
