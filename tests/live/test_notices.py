@@ -247,6 +247,40 @@ def test_a_file_that_the_next_command_has_opened_anew_holds_only_that_commands_b
     assert out.read_text() == "1\n"
 
 
+def test_a_file_that_the_next_command_has_filled_just_as_far_holds_only_that_commands_bytes(rig):
+    rig.start()
+    out = rig.folder / "out"
+    failing = f"(echo loading; exec {sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)})"
+    script = f"{failing} >{out} 2>&1 || (echo loading; sleep 3; echo done) >{out} 2>&1"
+    assert rig.spawn(["bash", "-c", script]).wait() == 0
+    settled(rig)
+    assert out.read_text() == "loading\ndone\n"
+
+
+@pytest.mark.parametrize("status", [0, 3])
+@pytest.mark.parametrize("parent", ["dash", "bash", "python"])
+def test_a_commands_own_log_goes_by_its_status_and_not_its_parents(rig, parent, status):
+    rig.start()
+    job = rig.write("job.py", DIE_OF_A_REFUSAL.replace("os._exit(3)", f"os._exit({status})"))
+    if parent == "python":
+        call = f"subprocess.call([sys.executable, '{job}'], stderr=open('out', 'w'))"
+        command = [sys.executable, "-c", f"import subprocess, sys; sys.exit(not {call})"]
+    else:
+        command = [parent, "-c", f"{sys.executable} {job} >out 2>&1 && exit 1; sleep 1"]
+    assert rig.spawn(command, cwd=rig.folder).wait() == (not status)
+    settled(rig)
+    assert ("refused: " in (rig.folder / "out").read_text()) == bool(status)
+
+
+def test_a_log_that_a_fallback_has_gone_on_writing_is_left_to_it(rig):
+    rig.start()
+    failing = f"{sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)}"
+    script = f"{{ {failing} || {{ sleep 1; echo 1; }}; }} >out 2>&1; sleep 1"
+    assert rig.spawn(["bash", "-c", script], cwd=rig.folder).wait() == 0
+    settled(rig)
+    assert (rig.folder / "out").read_text() == "1\n"
+
+
 def test_a_failed_trials_own_log_is_told_while_its_sweep_goes_on(rig):
     rig.start()
     sweep, job, trial_log = rig.worker(gpu=False), rig.write("job.py", DIE_OF_A_REFUSAL), rig.folder / "trial.log"

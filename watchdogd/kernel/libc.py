@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 MACHINE = os.uname().machine
 _NUMBERS = {
-    "x86_64": {"bpf": 321, "perf_event_open": 298, "ptrace": 101, "tgkill": 234, "timer_create": 222},
-    "aarch64": {"bpf": 280, "perf_event_open": 241, "ptrace": 117, "tgkill": 131, "timer_create": 107},
+    "x86_64": {"bpf": 321, "kcmp": 312, "perf_event_open": 298, "ptrace": 101, "tgkill": 234, "timer_create": 222},
+    "aarch64": {"bpf": 280, "kcmp": 272, "perf_event_open": 241, "ptrace": 117, "tgkill": 131, "timer_create": 107},
 }[MACHINE] | {"fsopen": 430, "fsconfig": 431, "fsmount": 432, "pidfd_getfd": 438}
 _NUMBERS |= {"pidfd_send_signal": 424, "pidfd_open": 434}
 _TIMER_SETTIME = _NUMBERS["timer_create"] + {"x86_64": 1, "aarch64": 3}[MACHINE]

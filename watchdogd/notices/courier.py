@@ -1,6 +1,7 @@
-"""A process that writes one notice to a job's stderr: `python -m watchdogd.notices.courier UID KERNEL PID START...`.
+"""A process that writes one notice to a job's stderr: `python -m watchdogd.notices.courier UID KERNEL N PID START...`.
 
-KERNEL is the PID of the job's Jupyter kernel, or 0. The pairs lead from the process to be told through its ancestors.
+KERNEL is the PID of the job's Jupyter kernel, or 0. The pairs lead from the process to be told through its ancestors,
+and the first N of them are its job's.
 
 The job chooses that descriptor, and even closing it can hang, so it never enters the daemon. It is the job's own open
 file, not one opened anew: that needs no right to its path, and moves the offset at which the job writes next.
@@ -22,7 +23,7 @@ from stat import S_ISFIFO, S_ISREG
 
 from watchdogd import NAME, sandbox
 from watchdogd.kernel import libc
-from watchdogd.notices.owner import Owner, has_open, is_output_of
+from watchdogd.notices.owner import Owner, has_open, has_opened_anew, is_output_of
 from watchdogd.notices.protocol import ERRAND_S, FAILURE_WITHIN_S, IF_IT_FAILS, TRIED
 from watchdogd.sensors import proc
 from watchdogd.units import format_duration
@@ -121,12 +122,10 @@ class Stderr:
         if not self._is_file or self._appends():
             return False
         time.sleep(_NEXT_COMMAND_WITHIN_S)
-        size = os.fstat(self.fd).st_size
-        if size:
-            return size != os.lseek(self.fd, 0, os.SEEK_CUR)
-        # An empty file shows no truncation.
-        others = set(proc.pids()) - {os.getpid()}
-        return os.lseek(self.fd, 0, os.SEEK_CUR) > 0 or any(is_output_of(pid, self.fd) for pid in others)
+        if os.fstat(self.fd).st_size != os.lseek(self.fd, 0, os.SEEK_CUR):
+            return True
+        # The next command may have written just as much so far, or nothing.
+        return any(has_opened_anew(pid, self.fd) for pid in proc.pids())
 
     def _appends(self) -> bool:
         return bool(fcntl.fcntl(self.fd, fcntl.F_GETFL) & os.O_APPEND)
@@ -142,7 +141,7 @@ def _say(word: bytes) -> None:
         os.write(0, word)
 
 
-def main(uid: int, kernel: int, lineage: list[proc.Identity]) -> None:
+def main(uid: int, kernel: int, in_job: int, lineage: list[proc.Identity]) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     sandbox.cap(ERRAND_S + FAILURE_WITHIN_S)
     pid, start = lineage[0]
@@ -150,7 +149,7 @@ def main(uid: int, kernel: int, lineage: list[proc.Identity]) -> None:
     stderr = Stderr(pidfd, pid, start, uid)
     owner = None
     if not stderr.is_for_people(kernel):
-        owner = Owner(stderr.fd, lineage)
+        owner = Owner(stderr.fd, lineage, in_job)
     _say(str(owner.pid if owner else 0).encode())
 
     select.select([0, owner.pidfd if owner else pidfd], [], [])
@@ -178,6 +177,6 @@ def main(uid: int, kernel: int, lineage: list[proc.Identity]) -> None:
 
 
 if __name__ == "__main__":
-    user, kernel_pid, *pairs = map(int, sys.argv[1:])
+    user, kernel_pid, job_count, *pairs = map(int, sys.argv[1:])
     with contextlib.suppress(Unfit, OSError, termios.error):
-        main(user, kernel_pid, list(zip(pairs[::2], pairs[1::2], strict=True)))
+        main(user, kernel_pid, job_count, list(zip(pairs[::2], pairs[1::2], strict=True)))

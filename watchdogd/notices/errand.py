@@ -23,8 +23,11 @@ log = logging.getLogger(__name__)
 class Errand:
     """Each step is reached if the courier gives up, too."""
 
-    def __init__(self, loop: Loop, starter: Workers, lineage: Sequence[Process], uid: int, is_stop: bool) -> None:
-        """`lineage` leads from the process to be told up to its job's root."""
+    def __init__(
+        self, loop: Loop, starter: Workers, job: Sequence[Process], scripts: Sequence[Process], uid: int, is_stop: bool
+    ) -> None:
+        """`job` leads from the process to be told up to its job's root, and `scripts` on from there."""
+        lineage = [*job, *scripts]
         self._loop = loop
         self._lineage = lineage
         self.process = lineage[0]
@@ -37,7 +40,7 @@ class Errand:
         self.tried: Future[None] = Future()  # it is written, or has to wait
         self.over: Future[None] = Future()
         identities = itertools.chain.from_iterable(process.stat.identity for process in lineage)
-        command = module_command(_COURIER, uid, self.kernel.pid if self.kernel else 0, *identities)
+        command = module_command(_COURIER, uid, self.kernel.pid if self.kernel else 0, len(job), *identities)
         self.gone = loop.spawn(self._run(starter, command))
 
     def deliver(self, notice: str, at_once: bool) -> None:

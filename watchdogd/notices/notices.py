@@ -67,22 +67,19 @@ class Notices:
             return
         is_stop = record.kind in _ENDS
         if self._make_room(record.uid, is_stop):
-            errand = Errand(self._loop, self._starter, self._lineage(process, is_stop), record.uid, is_stop)
+            job, scripts = self._lineage(process)
+            # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
+            errand = Errand(self._loop, self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
             self._waiting[process] = errand
             self._errands.append(errand)
 
-    def _lineage(self, process: Process, is_stop: bool) -> list[Process]:
-        """List those who may own the process's stderr, the innermost first.
-
-        A stop is told before the job ends. A failure is known only after, when a script's next command may be writing.
-        """
+    def _lineage(self, process: Process) -> tuple[list[Process], list[Process]]:
+        """List those who may own the process's stderr, the innermost first: in its job, and the scripts above that."""
         roles = self._view.tracker.roles
         lineage = [process, *process.ancestors()]
         in_job = lineage.index(job_root(process, roles)) + 1
-        if is_stop:
-            return lineage[:in_job]
         scripts = itertools.takewhile(lambda above: not roles.hosts_jobs(above), lineage[in_job:])
-        return [*lineage[:in_job], *scripts]
+        return lineage[:in_job], list(scripts)
 
     def _make_room(self, uid: int, is_stop: bool) -> bool:
         """Tell whether another courier may start. The user's oldest that only awaits a failure gives way to it.

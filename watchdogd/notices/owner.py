@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import select
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from stat import S_IWUSR
 
 from watchdogd.kernel import libc
@@ -18,6 +19,7 @@ from watchdogd.sensors.wait_status import wait_status
 _LOOK_EVERY_S = 0.25
 _EVENT_WITHIN_S = 0.1  # the kernel wakes a pidfd just before it sends the event
 _PF_EXITING = 0x4
+_KCMP_FILE = 0
 
 _NETLINK_CONNECTOR = 11
 _CN_IDX_PROC = 1
@@ -47,12 +49,28 @@ def has_open(pid: int, stream: int, writing: bool) -> bool:
 
 def is_output_of(pid: int, stream: int) -> bool:
     """Tell whether our descriptor's file is the process's stdout or stderr, and not one that it opened for a child."""
+    return any(_outputs_to(pid, stream))
+
+
+def has_opened_anew(pid: int, stream: int) -> bool:
+    """Tell whether the process's stdout or stderr is our descriptor's file, by another open() than ours."""
+    thread = proc.live_thread(pid)
+    for fd in _outputs_to(pid, stream):
+        try:
+            if libc.syscall("kcmp", os.getpid(), thread, _KCMP_FILE, stream, fd):
+                return True
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.EBADF):  # those mean that it is exiting
+                raise
+    return False
+
+
+def _outputs_to(pid: int, stream: int) -> Iterator[int]:
     name = os.readlink(f"/proc/self/fd/{stream}")
     for fd in (1, 2):
         with contextlib.suppress(OSError):
             if os.readlink(f"/proc/{proc.live_thread(pid)}/fd/{fd}") == name:
-                return True
-    return False
+                yield fd
 
 
 class Owner:
@@ -61,15 +79,20 @@ class Owner:
     It is never a process that only reads the stream, which would wait for its end while we waited for that process.
     """
 
-    def __init__(self, stream: int, lineage: Sequence[proc.Identity]) -> None:
-        """`lineage` leads from the process that the notice is about up through its ancestors."""
+    def __init__(self, stream: int, lineage: Sequence[proc.Identity], in_job: int) -> None:
+        """`lineage` leads from the process that the notice is about up through its ancestors.
+
+        The first `in_job` of them belong to its job. The rest are the scripts that run the job.
+        """
         self._stream = stream
         writers = [index for index, (pid, _) in enumerate(lineage) if index == 0 or has_open(pid, stream, writing=True)]
-        self.pid, self._start = lineage[writers[-1]]
-        # A sweep opens a log for each trial. Once it has closed that, the trial's own end decides.
+        outermost = writers[-1]
+        self.pid, self._start = lineage[outermost]
+        self._lends = outermost > 0 and not is_output_of(self.pid, stream)  # as a sweep opens a log for each trial
+        # A script may be lending it too: dash makes a command's redirections its own while that command runs.
         self._inner: Owner | None = None
-        if writers[-1] and not is_output_of(self.pid, stream):
-            self._inner = Owner(stream, lineage[: writers[-1]])
+        if self._lends or outermost >= in_job:
+            self._inner = Owner(stream, lineage[:outermost], in_job)
         self.pidfd = libc.pidfd_open(self.pid)
         self._failures: list[socket.socket] = []
         # Linux 6.15 keeps the status in the pidfd. On older kernels only this socket learns it in time.
@@ -79,20 +102,36 @@ class Owner:
             raise ProcessLookupError
 
     def fails(self, called_off: int) -> bool:
-        """Wait for its end, and tell whether it is known to have failed. Give up when `called_off` is readable."""
+        """Wait for its end, and tell whether it is known to have failed. Give up when `called_off` is readable.
+
+        A stream that it only lent goes by its child's failure, unless something has written there since.
+        """
+        if self._inner and not self._inner.fails(called_off):
+            return False
+        left_as = self._last_write()
         deadline = time.monotonic() + FAILURE_WITHIN_S
         while True:
             ready = select.select([self.pidfd, called_off], [], [], _LOOK_EVERY_S)[0]
-            if self.pidfd in ready:
-                break
+            has_ended = self.pidfd in ready
+            if has_ended and not self._lends:
+                return self._has_failed()
+            if has_ended or self._has_closed_the_stream():
+                return self._inner is not None and self._last_write() == left_as
             if ready or time.monotonic() > deadline:
                 return False
-            if self._has_closed_the_stream():
-                return self._inner is not None and self._inner.fails(called_off)
+
+    def _has_failed(self) -> bool:
         status = wait_status(self.pid, self._start, self.pidfd)
         if status is None:
             return bool(select.select(self._failures, [], [], _EVENT_WITHIN_S)[0])
         return status != 0
+
+    def _last_write(self) -> tuple[int, int] | None:
+        try:
+            info = os.fstat(self._stream)
+        except PermissionError:  # a FUSE file system answers only its user
+            return None
+        return info.st_size, info.st_mtime_ns
 
     def has_ended(self) -> bool:
         if self._inner:
