@@ -102,16 +102,16 @@ def test_with_no_repeats_the_oldest_goes_and_below_the_cap_nothing_does(tmp_path
     assert incidents.stored_ids(tmp_path) == list("9876")
 
 
-@pytest.mark.parametrize(("alike", "stops_left"), [(True, 2), (False, 5)])
-def test_after_many_stops_refusals_push_out_only_the_repeats(tmp_path, alike, stops_left):
-    store = Store(tmp_path, 6, 1 << 20)
+@pytest.mark.parametrize("alike", [True, False])
+def test_many_stops_leave_room_for_other_users_refusals_which_push_out_none(tmp_path, alike):
+    store = Store(tmp_path, 8, 1 << 20)
     add(store, kind="postmortem")
     for number in range(10):
         add(store, kind="stopped", process={"title": "loop.py" if alike else f"{number}.py"})
-    for number in range(10):
-        refusal_of(store, f"{number}.py")
-    kinds = [incident.kind for incident in incidents.readable(tmp_path)]
-    assert kinds == ["refused"] * (3 if alike else 1) + ["stopped"] * stops_left + ["postmortem"]
+    grave = incidents.stored_ids(tmp_path)
+    assert grave == ["11", "10", "9", "8", "7", "1"]
+    refusals = [refusal_of(store, f"{number}.py", uid=1).id for number in range(10)]
+    assert incidents.stored_ids(tmp_path) == [refusals[-1], refusals[-2], *grave]
 
 
 @pytest.mark.parametrize(("count", "hint"), [(2, "No unclean end"), (3, "there may have been one")])

@@ -18,6 +18,7 @@ from watchdogd.sensors.subuids import QuotaOwner
 
 _STAGING = ".new-"
 _GRAVE_KINDS = ("postmortem", "stopped")
+_GRAVE_SHARE = 0.75
 
 
 class _Stored(NamedTuple):
@@ -136,33 +137,28 @@ class Store:
         self._stored[incident.id] = _Stored(incident.uid, size, incident.kind, _likeness(incident))
 
     def _prune(self, keep: str) -> None:
-        while len(self._stored) > 1:
-            if sum(entry.size for entry in self._stored.values()) > self.max_bytes:
-                costs = {name: entry.size for name, entry in self._stored.items()}
-            elif len(self._stored) > self.max_count:
-                costs = dict.fromkeys(self._stored, 1)
+        """Stops and post-mortems give way only to each other, and leave a share of the store to the other kinds."""
+        if self._stored[keep].kind in _GRAVE_KINDS:
+            self._shrink(self._of_kinds(grave=True), set(), _GRAVE_SHARE, keep)
+        self._shrink(self._of_kinds(grave=False), self._of_kinds(grave=True), 1, keep)
+
+    def _of_kinds(self, grave: bool) -> set[str]:
+        return {name for name, entry in self._stored.items() if (entry.kind in _GRAVE_KINDS) == grave}
+
+    def _shrink(self, names: set[str], spared: set[str], share: float, keep: str) -> None:
+        """Remove some of `names`, until they fit that share of the caps together with the `spared`."""
+        while names - {keep}:
+            counted = names | spared
+            if sum(self._stored[name].size for name in counted) > share * self.max_bytes:
+                costs = {name: self._stored[name].size for name in names}
+            elif len(counted) > share * self.max_count:
+                costs = dict.fromkeys(names, 1)
             else:
                 return
-            contenders = self._contenders(costs, keep)
-            if not contenders:
-                return
-            name = self._least_missed(contenders, costs, keep)
+            name = self._least_missed(names, costs, keep)
+            names.remove(name)
             del self._stored[name]
             shutil.rmtree(self.folder / name, ignore_errors=True)
-
-    def _contenders(self, costs: Mapping[str, int], keep: str) -> set[str]:
-        """Return the incidents that may give way to `keep`.
-
-        Of the stops and post-mortems, and all the others, the group that takes more of the store loses one.
-        But a lesser incident pushes out a stop or a post-mortem only if a later one is just like it.
-        """
-        grave = {name for name, entry in self._stored.items() if entry.kind in _GRAVE_KINDS}
-        others = self._stored.keys() - grave
-        groups = sorted((others, grave), key=lambda group: -sum(costs[name] for name in group))
-        if keep in others:
-            latest = {(self._stored[name].uid, self._stored[name].likeness): name for name in sorted(grave, key=int)}
-            grave -= set(latest.values())
-        return next((group for group in groups if group - {keep}), set())
 
     def _least_missed(self, names: set[str], costs: Mapping[str, int], keep: str) -> str:
         """Choose the incident to remove, such that nobody can push out the incidents of a user who has fewer."""
