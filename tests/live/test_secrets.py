@@ -112,5 +112,5 @@ def test_a_users_reap_ends_nothing_while_the_public_copy_is_behind_the_config(ri
     words = [*rig.folders, f"--only-under={os.getpid()}", f"--proc-root={rig.gpu.proc_root}", "--all", "--timeout=3s"]
     with open(rig.folder / "config.toml", "a") as config:
         config.write("protect.names = ['puppet.py']\n")
-    assert "has changed since" in as_plain_user(rig, "reap", *words)[1]
+    assert "may have changed since" in as_plain_user(rig, "reap", *words)[1]
     assert worker.alive

@@ -75,6 +75,7 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         (SAMPLE.encode("utf-16"), "not UTF-8"),
         ("[memory]\nreserve = 2GiB", "line 2.*plain quotes"),
         ('[memory]\nreserv = "2G"', r"unknown key 'memory.reserv'. Did you mean reserve under \[memory\]"),
+        ('[[limits]]\nsize = "2G"', r"Did you mean \[\[limit\]\]"),
         ('reserve = "2G"', r"Did you mean reserve under \[memory\]"),
         ("[reap]\ndry_run = true", "above the first section"),
         ("[memroy]", "unknown key 'memroy'"),

@@ -42,9 +42,10 @@ def load(
                 values["open_file"] = source
     except PermissionError as error:
         table = privacy.read_public_copy(source)
-        if table and table.pop(privacy.SOURCE_KEY, None) != privacy.stamp(source.stat()) and needs_latest:
-            problem = f"{source} has changed since its public copy was made, so what is protected is not known"
-            raise WatchdogError(problem, f"Run as root, or have root run `{NAME} config --check` first.") from error
+        copied_as = table.pop(privacy.SOURCE_KEY, None) if table else None
+        if table and needs_latest and not privacy.is_unchanged(source, copied_as):
+            problem = f"{source} may have changed since its public copy was made, so what is protected is not known"
+            raise WatchdogError(problem, "Run as root, or have root reload the daemon first.") from error
         values = _values_of(table or {}, str(privacy.public_path(source)))
         has_secrets = values.get("notify_urls") or values.get("hook_command")
         if table is None or (needs_secrets and has_secrets):
@@ -130,5 +131,7 @@ def _suggestion(key: str) -> str:
     close = misplaced if len(misplaced) == 1 else difflib.get_close_matches(key.lower(), _FIELDS, 1)
     if not close:
         return f"`{NAME} config` lists the keys."
+    if close[0] == "limit":
+        return "Did you mean [[limit]]?"
     section, _, name = close[0].rpartition(".")
     return f"Did you mean {name} {f'under [{section}]' if section else 'above the first section'}?"

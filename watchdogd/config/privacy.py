@@ -20,6 +20,13 @@ def stamp(info: os.stat_result) -> str:
     return f"{info.st_size} bytes, modified at {info.st_mtime_ns} ns"
 
 
+def is_unchanged(source: Path, copied_as: object) -> bool:
+    try:
+        return stamp(source.stat()) == copied_as
+    except OSError:  # as for a link into a folder of root's
+        return False
+
+
 def public_path(source: Path) -> Path:
     return source.with_name(f"{source.name}.public")
 
