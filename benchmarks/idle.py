@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.common import Row, bench_rig, cpu_s, daemon_pids, native_worker, rss_mib
+from tests.live.rig import wait_for
 from watchdogd.sensors import proc
 
 _SECONDS = 60
@@ -22,6 +23,7 @@ def measure() -> Iterator[Row]:
         rig.start()
         for _ in range(8):
             native_worker(rig, 1000)
+        wait_for(lambda: all(rig.status()["helpers"].values()), "every helper")  # NVML's starts once a GPU is open
         pids = daemon_pids(rig)
         alone = _share(pids)
         yield Row("CPU", f"{alone:.3%} of a core", "at most 0.3 %", alone <= 0.003)

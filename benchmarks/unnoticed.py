@@ -17,6 +17,7 @@ _JOBS = 20
 _CALLS_EACH = 5000
 _REFUSED_JOBS_OF_A_KIND = 50
 _LIMITS = 'gate.cgroup_memory_max = true\n[[limit]]\nuser = "*"\nsize = "64GiB"'
+_QUIET = {**PIPES, "stderr": subprocess.DEVNULL}
 _SIBLING = """
     import select
     interrupted, poll = [], select.epoll()
@@ -73,14 +74,14 @@ def _refused_jobs(rig: Rig) -> Iterator[str]:
         yield "backgrounded" if "Stopped" in output else _noticed(output)
         terminal.close()
 
-        script = rig.spawn([*IN_OWN_GROUP, "/bin/sh", "-c", '"$@"; :', "sh", *job, "--sibling"], **PIPES)
+        script = rig.spawn([*IN_OWN_GROUP, "/bin/sh", "-c", '"$@"; :', "sh", *job, "--sibling"], **_QUIET)
         script.stdout.readline()
         time.sleep(attempt * 0.003)  # the script ends at some moment of the holds
         script.kill()
         yield _noticed(script.stdout.read())
 
         for tool in ("strace", "py-spy"):  # with no sibling, since py-spy's own stops interrupt it
-            yield _noticed(rig.spawn([*TOOLS[tool], *job], stderr=subprocess.DEVNULL, **PIPES).communicate()[0])
+            yield _noticed(rig.spawn([*TOOLS[tool], *job], **_QUIET).communicate()[0])
 
 
 def measure() -> Iterator[Row]:
