@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -109,6 +110,23 @@ def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
     debugger.process.kill()
     assert worker.result() == 2
     assert rig.incident("refused", worker.pid) and len(rig.incidents()) == 1
+
+
+def test_a_call_that_gets_through_as_its_debugger_is_killed_is_warned_of(rig):
+    needs("strace")
+    rig.start(config=f"{BY_PTRACE}gate.process_limit = '100MiB'")
+    for attempt in range(12):
+        worker = rig.worker()
+        strace = rig.spawn([*STRACE, "-qq", "-p", worker.pid])
+        wait_for(lambda: tracer_of(worker.pid), "strace")  # noqa: B023
+        assert worker.run("{code_of(cuda.alloc, 200 * MIB) for _ in range(6)}.pop()") == 2  # these take stacks
+        worker.start("min(code_of(cuda.alloc, 200 * MIB) for _ in range(100))")
+        time.sleep(0.02 + attempt / 1000)
+        strace.kill()
+        if worker.result() == 0:
+            rig.incident("warning", worker.pid, "ahead, because")
+        assert worker.run("code_of(cuda.alloc, 200 * MIB)") == 2
+        worker.process.kill()
 
 
 def test_a_job_that_waits_in_the_probe_can_be_killed(rig):

@@ -35,6 +35,7 @@ _DELAY_S = 0.02
 _DETAILS_WITHIN_S = 0.25
 # How long a refusal stands for larger calls. Short, since the probe does not see memory that comes back by other ways.
 _HOPELESS_S = 0.1
+_REFUSALS_UNDER_WAY = 256  # more than the tracer could have in hand through debuggers at once
 
 
 class Gate:
@@ -63,6 +64,7 @@ class Gate:
         self._waiting: dict[int, collections.deque[tuple[HeldCall, float]]] = {}  # by PID, each with its deadline
         self._throttle = Throttle(_CALLS_PER_S, burst=_CALLS_PER_S)
         self._excused: set[Process] = set()
+        self._through_debuggers: collections.deque[Refusal] = collections.deque(maxlen=_REFUSALS_UNDER_WAY)
         self._held = 0
         loop.spawn(self._serve())
 
@@ -110,12 +112,16 @@ class Gate:
         verdict, left_bytes = await self.second_look.judge(process, hold, deadline)
         if verdict.outcome == Outcome.ADMIT:
             self._ledger.command_call(Command.ADMIT, hold)
+        if verdict.outcome == Outcome.LET_GO and call.obstacle and process.alive:
+            await self._report_escape(process, call)
         if verdict.outcome != Outcome.REFUSE:
             return False
         refusal = Refusal(hold, left_bytes, verdict.allowance, call.thread_pointer)
         if obstacle := self._obstacle(call):
             await self._stop_instead(process, refusal, obstacle)
             return False
+        if call.debugger:
+            self._through_debuggers.append(refusal)
         with errors_logged():  # the verdict stands, with or without evidence
             if not refusal.allowance:
                 await self._view.unheld.list_items(self._view.thresholds)
@@ -163,6 +169,15 @@ class Gate:
         job, now = process.job, time.monotonic()
         chosen = victims(job, set(filter(may_end, job.members)), now, now, 0, Reach.JOB) if job else [process]
         await self._ender.begin(incident, chosen, grace_s=0)  # a handler for SIGTERM would return into the call
+
+    async def _report_escape(self, process: Process, call: HeldCall) -> None:
+        """Warn of a call that was to be refused through a debugger, and was set free by that debugger's death."""
+        for refusal in self._through_debuggers:
+            if refusal.hold == call.hold:
+                incident = self._records.open("warning", process, refusal, call.obstacle)
+                await incident.gathered
+                self._incidents.conclude(incident, "It may have gone ahead, because it had already left the probe.")
+                return
 
     def driver_failed(self, event: Hold) -> None:
         """The probe's word that the driver had no memory for a call that the gate let through."""

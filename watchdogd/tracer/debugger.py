@@ -89,7 +89,8 @@ class Debuggers:
         await self._memory.copy(debugger, vector_at, vector, write=True)
         await self._memory.copy(debugger, words_at, registers.words, write=True)
         await self._request(debugger, what, tracee_id, ptrace.GENERAL, vector_at)
-        await self._memory.copy(debugger, words_at, registers.words, write=False)
+        if what == ptrace.GETREGSET:
+            await self._memory.copy(debugger, words_at, registers.words, write=False)
 
     async def _enter_syscall(self, debugger: int) -> None:
         """Let the debugger run as far as the entry of its next system call."""
