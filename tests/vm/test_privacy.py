@@ -52,7 +52,7 @@ def test_a_users_pipe_gets_the_notice_only_if_the_job_fails(stage, status):
 
 def test_the_daemon_closes_a_config_that_has_urls_and_users_still_get_its_settings(stage):
     guest = stage.guest
-    stage.use(OURS, "protect.names = ['precious']")
+    stage.use(OURS, "protect.names = ['precious']\n")
     # The signal alone: `systemctl reload` would run a command that does the same.
     guest.run(f"""chmod 644 {CONFIG}; echo "notify.urls = ['json://127.0.0.1:9/S3CRET']" >> {CONFIG}""")
     guest.run(f"kill -HUP $(systemctl show -P MainPID {OURS})")
