@@ -94,6 +94,7 @@ def prctl(option: int, *values: int | bytes) -> None:
 
 def lock_memory() -> None:
     """Lock pages as they are touched. Locking all that is mapped would more than double the RSS."""
+    _libc.malloc_trim(0)  # what the imports have freed
     _checked(_libc.mlockall(_MCL_CURRENT_FUTURE_ONFAULT))
 
 
