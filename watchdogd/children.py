@@ -51,6 +51,8 @@ def output_of(
     end = time.monotonic() + deadline_s
     if not name:
         name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
+    if deadline_s <= 0:
+        raise ChildFailed(f"no time was left for {name}")
     with open(libc.memfd_create("input"), "w+b") as source:
         source.write(feed)
         source.seek(0)
