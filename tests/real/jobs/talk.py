@@ -1,10 +1,15 @@
 """How the jobs talk to the tests. Everything else in them is as a user would write it."""
 
+import atexit
 import json
 import os
 import sys
+import time
 
 import torch
+
+# With or without a daemon, torch aborts if Python exits while autograd's thread is still tidying up after backward().
+atexit.register(time.sleep, 0.5)
 
 
 def say(**facts):
