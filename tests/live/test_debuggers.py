@@ -112,7 +112,7 @@ def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
     assert rig.incident("refused", worker.pid) and len(rig.incidents()) == 1
 
 
-def test_a_call_that_gets_through_as_its_debugger_is_killed_is_warned_of(rig):
+def test_a_call_that_gets_through_as_strace_is_killed_is_warned_of(rig):
     needs("strace")
     rig.start(config=f"{BY_PTRACE}gate.process_limit = '100MiB'")
     for attempt in range(12):

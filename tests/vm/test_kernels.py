@@ -41,7 +41,8 @@ def test_a_hold_goes_unnoticed(guest):
         f"tests/live/test_{suite}.py" for suite in ("hold", "terminal", "unwinding", "limit_changes", "debuggers")
     )
     can_debug = "" if guest.arch == os.uname().machine else " and not strace and not gdb"
-    run_live_tests(guest, *suites, "-s", "-k", f"not more_forks{can_debug}")
+    in_time = "not more_forks and not more_come_at_once"  # an emulated CPU takes minutes over those crowds
+    run_live_tests(guest, *suites, "-s", "-k", in_time + can_debug)
 
 
 @pytest.mark.parametrize(("arch", "kernel"), [("x86_64", "7.0"), ("aarch64", "7.0"), ("aarch64", "7.3")])
