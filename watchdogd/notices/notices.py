@@ -1,6 +1,7 @@
 """Decides who is told of an incident, and when: on their job's stderr, and through its shim in torch's error."""
 
 import itertools
+import math
 import time
 
 from watchdogd.actions.scope import Scope
@@ -23,6 +24,8 @@ _ENDS = ("stopped", "orphan")
 _KINDS = ("warning", "refused", *_ENDS)
 _COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps it
 _COURIER_BYTES = 8 * MIB  # what one does not share with the daemon, on Python 3.11
+_ROOM_TO_LINGER_BYTES = 32 * MIB  # what the helpers of the next incident take together
+_LOOK_FOR_ROOM_EVERY_S = 0.25
 WAIT_S = 0.5  # the longest that a job is kept for its courier
 _STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
 _ENDING_WITHIN_S = 2.0
@@ -166,6 +169,18 @@ class Notices:
             earlier.call_off()
         # On a line of its own, since a progress bar leaves its line open.
         errand.deliver(f"\n{self._text(record)}\n", at_once)
+        if record.kind == "warning" and not at_once:
+            self._loop.spawn(self._give_way_near_the_reserve(errand))
+
+    async def _give_way_near_the_reserve(self, errand: Errand) -> None:
+        """Keep a warning's courier from being why a job that only just fits is refused."""
+
+        def is_over_or_in_the_way() -> bool:
+            room_bytes = self._view.trend.level.available - self._view.thresholds.reserve_bytes
+            return errand.over.done or room_bytes < _ROOM_TO_LINGER_BYTES
+
+        await self._loop.until(is_over_or_in_the_way, math.inf, _LOOK_FOR_ROOM_EVERY_S)
+        errand.call_off()
 
     def _unwritten_for(self, process: Process) -> list[Errand]:
         lingering = (errand for errand in self._errands if errand.awaits_failure and not errand.over.done)
