@@ -495,6 +495,22 @@ def test_a_leak_is_warned_of_and_its_flat_neighbour_hears_nothing(rig, pair):
     assert neighbour.process.stderr.read() == b""
 
 
+@pytest.mark.parametrize("room, waits", [(4 * MIB, False), (GIB, True)])
+def test_a_warnings_courier_leaves_a_job_that_only_just_fits_its_room(rig, log, room, waits):
+    rig.simulate(available=8 * GIB)
+    rig.start(config="warn.watch = '0s'")
+    server = rig.worker(stderr=log)
+    server.run("[(cuda.alloc(64 * MIB), time.sleep(0.02)) for _ in range(40)] and None")
+    rig.incident("warning", server.pid)
+    wait_for(lambda: couriers(rig), "the courier")
+    host = rig.status()["host"]
+    rig.gpu.take(host["available_bytes"] - host["reserve_bytes"] - room)
+    if waits:
+        end(server, 3)
+    settled(rig)
+    assert ("warning: " in log.text()) == waits
+
+
 def test_a_stop_with_no_grace_period_is_told_too(rig, log):
     start(rig, config="warn.enabled = false\nstop.grace = '0s'\ndump.enabled = false")
     culprit = grower(rig, stderr=log)

@@ -55,9 +55,10 @@ class Collection:
         incident: Incident,
         snapshot_cap: int,
         signal: Callable[[Link, int], bool],
-        reads_source: bool = True,
+        may_read_source: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._store, self._incident, self._signal, self._reads_source = store, incident, signal, reads_source
+        self._store, self._incident, self._signal = store, incident, signal
+        self._may_read_source = may_read_source
         self._caps = _CAPS | {SNAPSHOT: snapshot_cap}
         self.texts: dict[str, bytes] = {}
         self.problems: dict[str, str] = {}
@@ -78,7 +79,7 @@ class Collection:
         """Dumps the first target, takes the others' stacks, and returns the guilty line unless that was known."""
         own = self._incident.pid is not None  # a shortage has only suspects
         for target in targets[:own]:
-            if self._reads_source and not self._standpoint and proc.is_running(*target.stat.identity):
+            if not self._standpoint and proc.is_running(*target.stat.identity):
                 notebook = self._incident.process.get("notebook") or ""
                 self._standpoint = sources.standpoint_of(target.stat.pid, self._incident.uid, notebook)
             self._dump(target, depth, deadline)
@@ -146,6 +147,8 @@ class Collection:
 
     def with_source(self, line: Line, deadline: float) -> Line:
         """The process is not needed for this, so it is neither held nor spared meanwhile."""
+        if not self._may_read_source():  # asked only now, since the job may have grown while its stack was read
+            return line
         least_s, most_s = _SOURCE_WITHIN_S
         allowed_s = min(max(deadline - time.monotonic(), 0) + least_s, most_s)
         line, *sites = sources.read_from(

@@ -43,8 +43,11 @@ class Gatherer:
 
     def collection(self, record: Incident) -> Collection:
         cap = min(self._mode.config.dump_max_size.of(self._view.host.total), self.store.max_bytes // 2)
-        reads_source = record.kind == "stopped" or self._view.can_spare(_SOURCE_READER_BYTES)
-        return Collection(self.store, record, cap, self._signal, reads_source)
+
+        def may_read_source() -> bool:
+            return record.kind == "stopped" or self._view.can_spare(_SOURCE_READER_BYTES, record.kind)
+
+        return Collection(self.store, record, cap, self._signal, may_read_source)
 
     def depth(self, record: Incident, wanted: Depth) -> Depth:
         """As much of `wanted` as is safe now."""

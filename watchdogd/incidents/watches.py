@@ -33,7 +33,7 @@ class Watches:
 
     async def run(self, record: Incident, seconds: float) -> Watch:
         """Of the record's process. Raises ChildFailed."""
-        if not self._view.can_spare(_WATCH_BYTES[self._loader]):
+        if not self._view.can_spare(_WATCH_BYTES[self._loader], record.kind):
             raise ChildFailed("the host has too little memory for a watch")
         notebook = record.process.get("notebook") or ""
         watch = partial(launch.watch, record.pid or 0, seconds, self._loader, record.uid, notebook)

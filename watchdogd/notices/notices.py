@@ -24,7 +24,6 @@ _ENDS = ("stopped", "orphan")
 _KINDS = ("warning", "refused", *_ENDS)
 _COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps it
 _COURIER_BYTES = 8 * MIB  # what one does not share with the daemon, on Python 3.11
-_ROOM_TO_LINGER_BYTES = 32 * MIB  # what the helpers of the next incident take together
 _LOOK_FOR_ROOM_EVERY_S = 0.25
 WAIT_S = 0.5  # the longest that a job is kept for its courier
 _STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
@@ -69,7 +68,7 @@ class Notices:
         if process in self._waiting or not process.alive or not self._is_wanted(process, record):
             return
         is_stop = record.kind in _ENDS
-        if self._make_room(record.uid, is_stop):
+        if self._make_room(record, is_stop):
             job, scripts = self._lineage(process)
             # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
             errand = Errand(self._loop, self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
@@ -84,14 +83,14 @@ class Notices:
         scripts = itertools.takewhile(lambda above: not roles.hosts_jobs(above), lineage[in_job:])
         return lineage[:in_job], list(scripts)
 
-    def _make_room(self, uid: int, is_stop: bool) -> bool:
+    def _make_room(self, record: Incident, is_stop: bool) -> bool:
         """Tell whether another courier may start. The user's oldest that only awaits a failure gives way to it.
 
         Stops are counted apart, since the refusals that lead up to one must not crowd it out.
         """
         alike = [errand for errand in self._errands if errand.is_stop == is_stop]
-        own = [errand for errand in alike if self._quota_owner(errand.uid) == self._quota_owner(uid)]
-        fits = is_stop or self._view.can_spare((len(alike) + 1) * _COURIER_BYTES)
+        own = [errand for errand in alike if self._quota_owner(errand.uid) == self._quota_owner(record.uid)]
+        fits = is_stop or self._view.can_spare((len(alike) + 1) * _COURIER_BYTES, record.kind)
         if fits and len(own) < _COURIERS_PER_USER:
             return True
         if len(own) >= 2 * _COURIERS_PER_USER:
@@ -176,8 +175,7 @@ class Notices:
         """Keep a warning's courier from being why a job that only just fits is refused."""
 
         def is_over_or_in_the_way() -> bool:
-            room_bytes = self._view.trend.level.available - self._view.thresholds.reserve_bytes
-            return errand.over.done or room_bytes < _ROOM_TO_LINGER_BYTES
+            return errand.over.done or not self._view.can_spare(_COURIER_BYTES, "warning")
 
         await self._loop.until(is_over_or_in_the_way, math.inf, _LOOK_FOR_ROOM_EVERY_S)
         errand.call_off()

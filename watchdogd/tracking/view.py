@@ -78,9 +78,13 @@ class HostView:
     def in_flight_bytes(self) -> int:
         return self._ledger.shared.host_in_flight if self._ledger else 0
 
-    def can_spare(self, size: int) -> bool:
-        """For a helper that a job can do without. It must never be what takes the host to the floor."""
-        return 2 * size <= self.trend.level.available - self.thresholds.floor_bytes
+    def can_spare(self, size: int, kind: str) -> bool:
+        """Tell whether an incident of this kind may have a helper that a job can do without.
+
+        It must never be what takes the host to the floor. A warning's must not get a job that still fits refused.
+        """
+        kept_bytes = self.thresholds.reserve_bytes if kind == "warning" else self.thresholds.floor_bytes
+        return 2 * size <= self.trend.level.available - kept_bytes
 
     def sample(self, now: float) -> None:
         """Reads the host's memory and pressure."""
