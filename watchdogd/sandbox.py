@@ -7,6 +7,7 @@ A thread is held meanwhile, so it imports as little as it can, and nothing of th
 import ctypes
 import os
 import resource
+import stat
 import struct
 import sys
 
@@ -153,11 +154,26 @@ def become_reader_of(pid: int) -> None:
     # For a job of root's, nobody stands in, and must still find root's Python.
     if uid == 0 or (in_our_namespace and _capabilities(target, "CapEff") & reads_any_file):
         keep |= reads_any_file
+    elif in_our_namespace and _runs_from_a_folder_of_roots(pid):
+        keep |= CAP_DAC_READ_SEARCH
     drop_rights(uid or NOBODY, gid or NOBODY, groups, keep)
     steps = _filter_for_reader_of(pid)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
     _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(program))
+
+
+def _runs_from_a_folder_of_roots(pid: int) -> bool:
+    """Tell whether its program is where only root may go, as when root starts a Python in /root that changes user."""
+    folder = os.readlink(f"/proc/{pid}/exe")
+    while (folder := os.path.dirname(folder)) not in ("/", ""):
+        try:
+            info = os.lstat(f"/proc/{pid}/root{folder}")
+        except OSError:
+            continue
+        if info.st_uid == 0 and stat.S_ISDIR(info.st_mode) and not info.st_mode & (stat.S_IXGRP | stat.S_IXOTH):
+            return True
+    return False
 
 
 def _filter_for_reader_of(pid: int) -> list[tuple[int, int, int, int]]:
