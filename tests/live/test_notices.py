@@ -264,7 +264,7 @@ def test_a_commands_own_log_goes_by_its_status_and_not_its_parents(rig, parent, 
     job = rig.write("job.py", DIE_OF_A_REFUSAL.replace("os._exit(3)", f"os._exit({status})"))
     if parent == "python":
         call = f"subprocess.call([sys.executable, '{job}'], stderr=open('out', 'w'))"
-        command = [sys.executable, "-c", f"import subprocess, sys; sys.exit(not {call})"]
+        command = [sys.executable, "-c", f"import subprocess, sys, time; time.sleep(1) if {call} else sys.exit(1)"]
     else:
         command = [parent, "-c", f"{sys.executable} {job} >out 2>&1 && exit 1; sleep 1"]
     assert rig.spawn(command, cwd=rig.folder).wait() == (not status)

@@ -88,10 +88,10 @@ class Owner:
         writers = [index for index, (pid, _) in enumerate(lineage) if index == 0 or has_open(pid, stream, writing=True)]
         outermost = writers[-1]
         self.pid, self._start = lineage[outermost]
-        self._lends = outermost > 0 and not is_output_of(self.pid, stream)  # as a sweep opens a log for each trial
+        lends = outermost > 0 and not is_output_of(self.pid, stream)  # as a sweep opens a log for each trial
         # A script may be lending it too: dash makes a command's redirections its own while that command runs.
         self._inner: Owner | None = None
-        if self._lends or outermost >= in_job:
+        if lends or outermost >= in_job:
             self._inner = Owner(stream, lineage[:outermost], in_job)
         self.pidfd = libc.pidfd_open(self.pid)
         self._failures: list[socket.socket] = []
@@ -104,7 +104,7 @@ class Owner:
     def fails(self, called_off: int) -> bool:
         """Wait for its end, and tell whether it is known to have failed. Give up when `called_off` is readable.
 
-        A stream that it only lent goes by its child's failure, unless something has written there since.
+        If it lent the stream, its child must fail too. That is enough once it has closed it with no more written.
         """
         if self._inner and not self._inner.fails(called_off):
             return False
@@ -112,10 +112,9 @@ class Owner:
         deadline = time.monotonic() + FAILURE_WITHIN_S
         while True:
             ready = select.select([self.pidfd, called_off], [], [], _LOOK_EVERY_S)[0]
-            has_ended = self.pidfd in ready
-            if has_ended and not self._lends:
+            if self.pidfd in ready:
                 return self._has_failed()
-            if has_ended or self._has_closed_the_stream():
+            if self._has_closed_the_stream():
                 return self._inner is not None and self._last_write() == left_as
             if ready or time.monotonic() > deadline:
                 return False
