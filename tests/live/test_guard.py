@@ -1,5 +1,6 @@
 """Warning and stopping, by the real daemon with real workers and signals. The GPU and the host are simulated."""
 
+import contextlib
 import os
 import signal
 import time
@@ -16,7 +17,10 @@ from watchdogd.units import GIB, MIB
 
 # A host of 2 GiB: warnings start at 154 MiB, the reserve is 51 MiB and the floor 26 MiB.
 TOTAL, AVAILABLE, STEP = 2 * GIB, 120 * MIB, 4 * MIB
-GROW = f"import signal; kept = []; signal.signal(signal.SIGUSR2, lambda *_: kept.append(b'x' * {STEP}))"
+GROW = (
+    "import signal; kept = []; signal.signal(signal.SIGURG, lambda *_: None); "
+    f"signal.signal(signal.SIGUSR2, lambda *_: kept.append(b'x' * {STEP}))"
+)
 
 
 def start(rig, *flags, config="", **gpu):
@@ -37,10 +41,19 @@ def step(rig, pid):
     def size():
         return usage.anonymous if state_of(pid) in ("R", "S", "D") and (usage := proc.usage(pid)) else None
 
+    def has_grown_or_stopped():
+        now = size()
+        if now is None or now > before + STEP // 2:
+            return True
+        # Python runs no handler for a signal that comes just before a blocking call, until another one interrupts it.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGURG)
+        return False
+
     if (before := size()) is None:
         return False
     os.kill(pid, signal.SIGUSR2)
-    wait_for(lambda: (now := size()) is None or now > before + STEP // 2)
+    wait_for(has_grown_or_stopped, "the process to grow")
     rig.gpu.take(STEP)
     return True
 
