@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.live.rig import Rig
-from watchdogd.sensors import proc
+from watchdogd.base import proc
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
 # A native worker, so that Python's own time and memory stay out of the figures.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from benchmarks.common import Row, bench_rig, cpu_s, daemon_pids, native_worker, rss_mib
 from tests.live.rig import wait_for
-from watchdogd.sensors import proc
+from watchdogd.base import proc
 
 _SECONDS = 60
 _OTHERS = 5000

@@ -13,7 +13,7 @@ from benchmarks.common import Row
 from tests.gpu.machine import why_no_gpu
 from tests.real import standin
 from tests.real.bench import Bench
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 _TURNS = 15
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.common import PIPES, Row, bench_rig, native_worker
-from watchdogd.ebpf.points import find_points
 from watchdogd.kernel import bpf, perf
 from watchdogd.kernel.layout import Op
 from watchdogd.kernel.loaders import uprobe_attach_type
+from watchdogd.kernel.placement.points import find_points
 
 _PAIRS = 5000
 _ROUNDS = 60

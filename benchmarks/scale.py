@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import watchdogd
 from benchmarks.common import Row, bench_rig, cpu_s, native_worker, rss_mib
 from tests.unit.test_recorder import record_calm
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 _PASSES = 50
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.common import Row, bench_rig, daemon_pids, native_worker, rss_mib
-from watchdogd.outputs.control import Request, ask
+from watchdogd.protocol.control import Request, ask
 
 _MINUTES = 30
 

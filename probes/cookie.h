@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * What a probe's attach cookie says of its function. watchdogd/ebpf/exits.py packs it.
+ * What a probe's attach cookie says of its function. watchdogd/kernel/placement/exits.py packs it.
  *
  * A refused call leaves through a `ret` of libcuda's own, so shadow stacks stay whole and the return probe runs.
  * The tracer sends the thread there. With STEERING, for kernels that let a probe write registers, so can the probe.

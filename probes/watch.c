@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
  * The leak watch: tells of each allocation and free in one process, with the stack of that moment.
- * It only reads, and is attached only for the watch. watchdogd/leaks/probes.py mirrors the structs.
+ * It only reads, and is attached only for the watch. watchdogd/daemon/leaks/probes.py mirrors the structs.
  */
 
 #include "helpers.h"

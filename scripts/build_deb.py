@@ -13,13 +13,13 @@ import bundle
 from bundle import ROOT
 
 from watchdogd import NAME, __version__
-from watchdogd.cli import completion, manual
-from watchdogd.install import places
+from watchdogd.commands import completion, manual
+from watchdogd.commands.install import places
 
 COMMAND = f"""#!{places.PACKAGE}/bin/python -I
 import sys
 
-from watchdogd.cli import main
+from watchdogd.commands import main
 
 sys.exit(main())
 """

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tomli
 
-from watchdogd.install import places
+from watchdogd.commands.install import places
 
 ROOT = Path(__file__).resolve().parent.parent
 MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}

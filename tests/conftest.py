@@ -8,6 +8,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A script's `make test &` starts with Ctrl-C ignored, which every program under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Without cached bytecode, each of the thousands of processes that the tests start would compile the product again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.hookimpl(wrapper=True)

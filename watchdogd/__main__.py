@@ -1,5 +1,5 @@
 import sys
 
-from watchdogd.cli import main
+from watchdogd.commands import main
 
 sys.exit(main())

@@ -5,17 +5,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.days.scenes import DAY_S, IDLE, TOTAL, Plan, Ramp
+from watchdogd.base.proc import Stat
 from watchdogd.config import Config
-from watchdogd.model import Footprint, GpuUse, Job, Process
-from watchdogd.policy.blame import cut_short
-from watchdogd.policy.forecast import is_growing
-from watchdogd.policy.gate import margin_bytes
-from watchdogd.policy.inquiry import inquire, likeliest_first, trial_for
-from watchdogd.policy.judge import Action, Decision, Judge, Past
-from watchdogd.policy.thresholds import Thresholds
-from watchdogd.policy.trend import Trend, last_stretch
-from watchdogd.sensors.host import Level, Pressure
-from watchdogd.sensors.proc import Stat
+from watchdogd.daemon.gate.rules import margin_bytes
+from watchdogd.daemon.stop.blame import cut_short
+from watchdogd.daemon.stop.inquiry import inquire, likeliest_first, trial_for
+from watchdogd.daemon.stop.judge import Action, Decision, Judge, Past
+from watchdogd.daemon.view.forecast import is_growing
+from watchdogd.daemon.view.trend import Trend, last_stretch
+from watchdogd.host.model import Footprint, GpuUse, Job, Process
+from watchdogd.host.sensors.host import Level, Pressure
+from watchdogd.host.thresholds import Thresholds
 
 THRESHOLDS = Thresholds.of(Config(), TOTAL, True)
 _NO_PRESSURE = Pressure(0, 0)

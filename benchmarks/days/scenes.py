@@ -8,7 +8,7 @@ import random
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 DAY_S = 86400.0
 TOTAL = 127600524 * 1024

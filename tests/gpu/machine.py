@@ -14,7 +14,7 @@ import pytest
 
 from tests.live.rig import PUPPET, Rig, Worker, wait_for, why_no_probes
 from tests.real import standin
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 # No test takes more than 3 GiB, even where the gate fails.
 ROOM_BYTES = 5 * GIB

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.sensors import proc, smaps
-from watchdogd.units import MIB
+from watchdogd.base import proc
+from watchdogd.base.units import MIB
+from watchdogd.host.sensors import smaps
 
 SIZE = 512 * MIB
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpu.conftest import CUDA_HOME
 from tests.live.rig import wait_for
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 NVCC = shutil.which(CUDA_HOME / "bin/nvcc") or shutil.which("nvcc")
 SOURCE = Path(__file__).with_name("cudart_client.cu")

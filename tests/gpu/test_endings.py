@@ -7,8 +7,8 @@ from types import SimpleNamespace
 from tests.live.rig import wait_for
 from tests.live.test_guard import AVAILABLE, TOTAL, grow_to_the_floor, grower
 from tests.live.trees import Tree, lone_engine
+from watchdogd.base.units import MIB
 from watchdogd.demo.gpu import SimulatedGpu
-from watchdogd.units import MIB
 
 HOLD = "block = cuda.alloc(64 * MIB)"
 USE = "code_of(cuda.fill, block, 64 * MIB)"

@@ -8,7 +8,7 @@ import pytest
 from tests.live.jobs import Guarded, run_exec
 from tests.live.mps_control import StandIn
 from tests.live.rig import state_of, wait_for
-from watchdogd.actions.mps import PIPE_VARIABLE, PROGRAM, Control
+from watchdogd.host.actions.mps import PIPE_VARIABLE, PROGRAM, Control
 
 FIRST_GPU = {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID", PIPE_VARIABLE: ""}
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 DESCRIBE_DEVICE = """
     import uuid

@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 ERROR_OF = """
     def error_of(work):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.gpu.machine import BACKENDS
 from tests.live.rig import wait_for
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 LEAK = """
     small = torch.ones(32 * MIB, dtype=torch.uint8, device="cuda")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.gpu.machine import BACKENDS
 from tests.live.rig import wait_for
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 KIND = {"native": "device", "expandable": "vmm", "cudaMallocAsync": "pool"}
 # Page tables, and a pool's rounding. A tensor that was missed or counted twice is larger.

@@ -3,11 +3,11 @@
 import ctypes
 from pathlib import Path
 
-from watchdogd.ebpf.stubs import ARCHITECTURES
-from watchdogd.ebpf.symbols import SYMBOLS
-from watchdogd.kernel.libc import MACHINE
-from watchdogd.sensors.elf import Elf
-from watchdogd.units import MIB
+from watchdogd.base.libc import MACHINE
+from watchdogd.base.units import MIB
+from watchdogd.kernel.elf import Elf
+from watchdogd.kernel.placement.stubs import ARCHITECTURES
+from watchdogd.kernel.placement.symbols import SYMBOLS
 
 FETCHED = Path(__file__).parents[2] / ".cache/ucx"
 UCX = FETCHED / "libucx/lib"

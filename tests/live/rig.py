@@ -19,13 +19,14 @@ from pathlib import Path
 import psutil
 
 import watchdogd
+from tests.live.altered import set_figures
+from watchdogd.base import libc, proc
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.units import GIB
 from watchdogd.demo.gpu import SimulatedGpu
-from watchdogd.errors import WatchdogError
 from watchdogd.evidence import incidents
-from watchdogd.kernel import layout, libc
-from watchdogd.outputs.control import Request, ask
-from watchdogd.sensors import proc
-from watchdogd.units import GIB
+from watchdogd.kernel import layout
+from watchdogd.protocol.control import Request, ask
 
 SPARK_BYTES = 127600524 * 1024
 # Deadlines only end a test that has failed. An emulated guest needs longer ones.
@@ -173,9 +174,17 @@ class Rig:
 
         return wait_for(ready, "the daemon to start", 4 * DEADLINE_S)
 
+    def altered(self, change, *arguments):
+        """Make a prefix for start() that first calls `change(*arguments)` in the daemon. See altered.py."""
+        return [sys.executable, "-m", "tests.live.altered", change.__module__, change.__name__, json.dumps(arguments)]
+
+    def with_figures(self, module, **figures):
+        """Make a prefix for start() that gives some public constants of a module other values in the daemon."""
+        return self.altered(set_figures, module.__name__, figures)
+
     def patched(self, source):
         """A prefix for start() that first runs `source` in the daemon."""
-        script = f"{source}\nimport sys, watchdogd.cli\nsys.exit(watchdogd.cli.main(sys.argv[4:]))"
+        script = f"{source}\nimport sys, watchdogd.commands\nsys.exit(watchdogd.commands.main(sys.argv[4:]))"
         return [sys.executable, self.write("patched.py", script)]
 
     def stop(self):

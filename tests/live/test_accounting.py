@@ -3,8 +3,8 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
 
 OWN = pytest.approx(0, abs=48 * MIB)  # the interpreter
 

@@ -13,8 +13,8 @@ import uuid
 import pytest
 
 from tests.live.rig import wait_for
+from watchdogd.base.units import GIB
 from watchdogd.evidence import history
-from watchdogd.units import GIB
 
 NO_MEMORY = "NVRM: nvCheckOkFailedNoLog: Check failed: Out of memory [NV_ERR_NO_MEMORY] (0x00000051)"
 

@@ -6,7 +6,7 @@ The GPU is simulated. A copy of libcuda under another name stands for a driver w
 import shutil
 
 from tests.live.rig import wait_for
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 CONTEXT_BYTES = 1536 * MIB
 GRAPH = """

@@ -8,7 +8,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from watchdogd import ARCH_DIR, BUILT_DIR
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 UBUNTU_22_04_GLIBC = (2, 35)
 # A prefix for a command. It covers the host's libraries with an empty file, in a mount namespace of its own.

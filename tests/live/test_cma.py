@@ -1,7 +1,7 @@
 """A simulated Spark whose kernel has set 9.3 GiB aside as CMA, and does not say so in CmaTotal."""
 
 from tests.live.test_doctor import doctor
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 CMA_BYTES = int(9.3 * GIB) & ~0xFFF
 

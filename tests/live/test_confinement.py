@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 # Patched code is a private copy of the file's page, and a probe that was hit leaves a mapping for good.
 IS_TOUCHED = """
@@ -48,7 +48,7 @@ class Insider:
 
 def as_the_systems(rig):
     folder = str(rig.simulate().libcuda.parent)
-    return rig.patched(f"from watchdogd.ebpf import libraries; libraries._HOST_FOLDERS = [{folder!r}]")
+    return rig.patched(f"from watchdogd.daemon.libraries import libraries; libraries._HOST_FOLDERS = [{folder!r}]")
 
 
 @pytest.mark.parametrize("named", [False, True])

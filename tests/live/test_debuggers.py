@@ -10,10 +10,10 @@ import pytest
 
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
-from watchdogd.evidence.stacks import py_spy_path
+from watchdogd.daemon.incidents.collect.stacks import py_spy_path
+from watchdogd.daemon.tracer.threads import tracer_of
 from watchdogd.kernel.loaders import may_write_registers
-from watchdogd.outputs.control import Request, ask
-from watchdogd.tracer.threads import tracer_of
+from watchdogd.protocol.control import Request, ask
 
 BY_PTRACE = "gate.registers = false\n"
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.outputs.metrics import Exposition
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.daemon.api.metrics import Exposition
 
 LEAK = """
     def train():

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.boards import make_tegra, nvmap_table, put
-from watchdogd.sensors.nvmap import TABLE
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.host.sensors.nvmap import TABLE
 
 NO_PROBES = '[probes]\nloader = "none"'
 

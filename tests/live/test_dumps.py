@@ -13,9 +13,9 @@ import pytest
 from tests.live.rig import wait_for
 from tests.live.test_robustness import CLIENT
 from tests.shim_support.kernel_stall import stall_gate
-from watchdogd.outputs.control import Request, ask
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
+from watchdogd.protocol.control import Request, ask
 
 ARM = "import worker_shim; worker_shim.arm()"
 # The shim's thread takes the daemon's signal with sigtimedwait, where no handler would see it.

@@ -7,7 +7,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from tests.live.trees import Tree, lone_engine, node
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 PTRACE_SEIZE = 0x4206
 PTRACE_DETACH = 17

@@ -9,8 +9,8 @@ import pytest
 from tests.live.jobs import Guarded, run_exec
 from tests.live.mps_control import StandIn
 from tests.live.rig import state_of, wait_for
-from watchdogd.actions.mps import LOG_VARIABLE, PIPE_VARIABLE, Control
-from watchdogd.sensors import proc
+from watchdogd.base import proc
+from watchdogd.host.actions.mps import LOG_VARIABLE, PIPE_VARIABLE, Control
 
 CUDA_VARIABLES = "{name: value for name, value in os.environ.items() if name.startswith('CUDA_')}"
 

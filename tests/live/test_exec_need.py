@@ -6,8 +6,8 @@ import pytest
 from tests.boards import make_tegra, nvmap_table, put
 from tests.live.jobs import Guarded, as_user, run_exec
 from tests.live.rig import wait_for
-from watchdogd.sensors import nvmap
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.host.sensors import nvmap
 from worker_shim.gpu_lock import GpuLock
 
 ENTER = "from worker_shim import gpu; lock = gpu.startup_lock(timeout_s={}); lock.__enter__()"

@@ -13,7 +13,7 @@ import pytest
 from tests.live.lab import STATUS, Lab
 from tests.live.rig import DEADLINE_S, free_port, state_of, wait_for
 from tests.live.terminal import Terminal
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 RENAME = r"ctypes.CDLL(None).prctl(15, b'\x1b]0;[red]x\x07')"
 STATUS_ONLY = f"[ $1 = status ] && echo {shlex.quote(json.dumps(STATUS))} && exit"

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.sensors import proc
-from watchdogd.tracking.non_gpu_scan import inherited_sizes
-from watchdogd.units import MIB
+from watchdogd.base import proc
+from watchdogd.base.units import MIB
+from watchdogd.daemon.view.non_gpu_scan import inherited_sizes
 
 DATA_BYTES = 100 * MIB
 WORKERS = 4

@@ -8,7 +8,7 @@ from tests.live.rig import state_of, wait_for
 from tests.live.test_guard import AVAILABLE, TOTAL, assert_running, grow_to_the_floor, grower, start
 from tests.live.test_orphans import orphan
 from tests.live.trees import caught_up, gone, lone_engine
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 
 def zoneinfo(size):
@@ -51,7 +51,7 @@ def test_they_serve_a_held_call(rig, reclaim):
 
 def test_an_orphans_pages_serve_a_held_call_although_they_land_there(rig, monkeypatch):
     lists = Lists(rig.simulate(available=10 * GIB))
-    patient = rig.patched("import watchdogd.stop.reaper as reaper; reaper._RETURN_S = 30")
+    patient = rig.patched("import watchdogd.daemon.orphans.reaper as reaper; reaper._RETURN_S = 30")
     rig.start("--orphan-grace=10m", config="gate.reclaim_deadline = '30s'", prefix=patient)
     worker, tree = rig.worker(), orphan(rig, lone_engine(mib=6 << 10))
     gone([tree["top"]])

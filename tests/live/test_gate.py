@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.live.rig import state_of, wait_for
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 # Under emulation py-spy needs longer than the default allows.
 CONFIG = 'gate.stack_deadline = "20s"\n'
@@ -296,7 +296,7 @@ def test_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
 def test_a_refusal_says_who_it_was_although_that_is_read_only_after_it(rig):
     late = f"""
 import os, time
-from watchdogd.sensors import details
+from watchdogd.host.sensors import details
 def inspect(pid, inspect=details.inspect):
     while not os.path.exists("{rig.folder}/go"):
         time.sleep(0.01)
@@ -430,7 +430,7 @@ def test_a_sibling_stuck_in_the_kernel_is_not_waited_for(rig):
 
 
 def test_a_fault_in_reading_the_stack_does_not_let_the_call_through(rig):
-    faulty = "import watchdogd.evidence.collect as c; c.Collection.gather = lambda *_: 1 / 0"
+    faulty = "import watchdogd.daemon.incidents.collect.collection as c; c.Collection.gather = lambda *_: 1 / 0"
     rig.start(config="gate.process_limit = '1GiB'", prefix=rig.patched(faulty))
     worker = rig.worker()
     assert worker.run("code_of(cuda.alloc, 2 * GIB), code_of(cuda.alloc, MIB)") == [2, 0]

@@ -10,10 +10,10 @@ import pytest
 
 from tests.live.rig import state_of, wait_for
 from tests.shim_support.kernel_stall import stall_gate
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
 from watchdogd.evidence import history
-from watchdogd.outputs.control import Request, ask
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.protocol.control import Request, ask
 
 # A host of 2 GiB: warnings start at 154 MiB, the reserve is 51 MiB and the floor 26 MiB.
 TOTAL, AVAILABLE, STEP = 2 * GIB, 120 * MIB, 4 * MIB
@@ -205,9 +205,8 @@ def test_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
 def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_counted(rig):
     # The freeze lasts until the stacks are read, which here takes until the test says so.
     slow = f"while not os.path.exists('{rig.folder}/go'): time.sleep(0.01)"
-    source = (
-        f"import os, time, watchdogd.evidence.collect as c\ndef gather(*_):\n    {slow}\nc.Collection.gather = gather"
-    )
+    source = "import os, time, watchdogd.daemon.incidents.collect.collection as c\n"
+    source += f"def gather(*_):\n    {slow}\nc.Collection.gather = gather"
     rig.simulate(total=TOTAL, available=AVAILABLE)
     rig.start(config="gate.stack_deadline = '30s'\nwarn.enabled = false", prefix=rig.patched(source))
     culprit = grower(rig)
@@ -321,7 +320,7 @@ def test_a_fork_that_execs_and_forks_again_between_two_passes_is_neither_a_fall_
 
 def test_a_fault_while_a_job_is_frozen_thaws_it_and_the_next_stop_works(rig):
     faulty = """
-from watchdogd.reclaim.reclaimer import Reclaimer
+from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 reclaim, faults = Reclaimer.reclaim, [MemoryError()]
 async def fail_once(self, need_bytes, **options):
     if need_bytes > 1 and faults:

@@ -10,9 +10,9 @@ import pytest
 
 from tests.live.rig import state_of, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
-from watchdogd.ebpf.points import find_points
-from watchdogd.kernel.libc import MACHINE
-from watchdogd.units import GIB
+from watchdogd.base.libc import MACHINE
+from watchdogd.base.units import GIB
+from watchdogd.kernel.placement.points import find_points
 
 HUGE = "code_of(cuda.alloc, 400 * GIB)"
 USERFAULTFD = {"x86_64": 323, "aarch64": 282}[MACHINE]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 HIDEPID = ["unshare", "--mount", "sh", "-c", 'mount -t proc -o hidepid=invisible proc /proc && exec "$@"', "sh"]
 

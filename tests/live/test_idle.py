@@ -3,7 +3,7 @@
 import re
 
 from tests.live.rig import wait_for
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 CONFIG = '[idle]\nafter = "3s"\n[protect]\nnames = ["server"]'
 SPIN = "while True: pass"

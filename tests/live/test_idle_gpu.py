@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 
 def nvml_helpers(rig):

@@ -15,10 +15,10 @@ import pytest
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
-from watchdogd.errors import WatchdogError
-from watchdogd.leaks.launch import watch as watch_here
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.leaks.launch import watch as watch_here
 
 LOOP = """
     import collections
@@ -72,7 +72,7 @@ def leaking(found):
 
 def watchers(rig):
     children = psutil.Process(rig.daemon.pid).children()
-    return [child for child in children if b"watchdogd.leaks.watch" in proc.read(f"/proc/{child.pid}/cmdline")]
+    return [child for child in children if b"watchdogd.daemon.leaks.watch" in proc.read(f"/proc/{child.pid}/cmdline")]
 
 
 def probes_of(process):
@@ -237,7 +237,7 @@ def test_a_warning_that_its_jobs_refusal_overtakes_points_to_it(rig, watch, refu
     dumping, go_on = rig.folder / "dumping", rig.folder / "go-on"
     slow_dump = f"""
 import os, time
-from watchdogd.evidence.collect import Collection
+from watchdogd.daemon.incidents.collect.collection import Collection
 def gather(self, *rest, gather=Collection.gather):
     if not os.path.exists({str(dumping)!r}):
         open({str(dumping)!r}, "w").close()

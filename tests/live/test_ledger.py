@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.ebpf.canary import return_probes_are_safe
-from watchdogd.ebpf.ledger import Ledger
+from watchdogd.base.units import GIB, MIB
+from watchdogd.kernel.canary import return_probes_are_safe
 from watchdogd.kernel.layout import Flag
-from watchdogd.units import GIB, MIB
+from watchdogd.kernel.ledger import Ledger
 
 MODEL = f"sys.path.insert(0, {str(Path(__file__).parent)!r}); from ledger_model import Player, together"
 
@@ -202,8 +202,8 @@ def test_the_canary_tells_a_kernel_that_kills_from_one_that_does_not(rig):
 
 
 def test_without_return_probes_nvml_gives_the_sizes_and_the_gate_still_refuses(rig):
-    unsafe = "import sys, watchdogd.cli, watchdogd.daemon.startup as s; s.return_probes_are_safe = lambda _: False"
-    script = rig.write("unsafe.py", f"{unsafe}; sys.exit(watchdogd.cli.main(sys.argv[4:]))")
+    unsafe = "import sys, watchdogd.commands, watchdogd.daemon.startup as s; s.return_probes_are_safe = lambda _: False"
+    script = rig.write("unsafe.py", f"{unsafe}; sys.exit(watchdogd.commands.main(sys.argv[4:]))")
     status = rig.start(prefix=[sys.executable, script])
     assert "6.12.14" in status["missing"]["returns"]
     worker = rig.worker()

@@ -13,14 +13,14 @@ import pytest
 
 from tests.live.rig import DEADLINE_S, wait_for
 from watchdogd import BUILT_DIR
-from watchdogd.actions.scope import Scope
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.workers import Workers
 from watchdogd.config import Config
-from watchdogd.ebpf import libraries
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.errors import WatchdogError
+from watchdogd.daemon.libraries import libraries
+from watchdogd.host.actions.scope import Scope
 from watchdogd.kernel import loaders
 from watchdogd.kernel.layout import Turn
-from watchdogd.workers import Workers
+from watchdogd.kernel.ledger import Ledger
 
 
 def bpf_descriptors():

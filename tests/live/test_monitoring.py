@@ -11,7 +11,7 @@ import pytest
 
 from tests.live.rig import Rig, free_port, wait_for
 from tests.live.test_outputs import fetch, hostile_worker
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 pytestmark = pytest.mark.optional
 

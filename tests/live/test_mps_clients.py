@@ -8,8 +8,8 @@ import pytest
 from tests.live.mps_control import StandIn
 from tests.live.rig import wait_for
 from tests.live.trees import Member, Tree, lone_engine, node
-from watchdogd.actions import mps
-from watchdogd.actions.scope import Scope
+from watchdogd.host.actions import mps
+from watchdogd.host.actions.scope import Scope
 
 
 @pytest.fixture

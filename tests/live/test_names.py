@@ -13,13 +13,13 @@ from tests.live.rig import PUPPET, Worker, wait_for
 from tests.live.terminal import Terminal
 from tests.live.test_doctor import doctor
 from tests.live.test_outputs import fetch, free_port
-from watchdogd.api.status import for_user
+from watchdogd.daemon.api.status import for_user
+from watchdogd.daemon.sockets.server import CONTAINED_ROOT
 from watchdogd.evidence import history
-from watchdogd.outputs.sockets import CONTAINED_ROOT
 
 NOBODY = pwd.getpwnam("nobody").pw_uid
 SERVE = f"import runpy; runpy.run_path({str(PUPPET)!r}, run_name='__main__')"
-NO_PY_SPY = "import watchdogd.evidence.stacks as s; s.py_spy_path = lambda: '/none/py-spy'"
+NO_PY_SPY = "import watchdogd.daemon.incidents.collect.stacks as s; s.py_spy_path = lambda: '/none/py-spy'"
 
 
 def run_as(rig, script, *arguments, prefix=(), **options):
@@ -153,7 +153,7 @@ def test_only_its_owner_and_root_learn_a_notebook_s_name(rig):
 
 
 def test_a_host_that_hides_processes_keeps_scripts_from_other_users(rig):
-    rig.start(prefix=rig.patched("import watchdogd.sensors.details as d; d.proc_is_public = lambda: False"))
+    rig.start(prefix=rig.patched("import watchdogd.host.sensors.details as d; d.proc_is_public = lambda: False"))
     recorded(rig, run_as(rig, "train.py", prefix=as_user(NOBODY)))
     assert "train.py" in status_of(rig, NOBODY)
     assert "train.py" not in status_of(rig, 54321) + repr(list(history.read(rig.state)))

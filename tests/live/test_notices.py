@@ -17,13 +17,13 @@ from tests.live.jobs import Guarded, as_user, run_exec
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, start
 from tests.live.trees import caught_up
-from watchdogd.notices.owner import listen_for_failure
-from watchdogd.outputs.control import Request, ask
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.incidents.notices.owner import listen_for_failure
+from watchdogd.protocol.control import Request, ask
 
 USER = 12345
 REFUSE = "code_of(cuda.alloc, 400 * GIB)"
-PATIENT = "from watchdogd.notices import notices; notices.WAIT_S = 2.5"  # for a busy machine
+PATIENT = "from watchdogd.daemon.incidents.notices import notices; notices.WAIT_S = 2.5"  # for a busy machine
 DIE_OF_A_REFUSAL = """
     import os
     from tests.cuda import Cuda
@@ -51,7 +51,7 @@ def couriers(rig):
     found = []
     for child in psutil.Process(rig.daemon.pid).children():
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("watchdogd.notices.courier" in child.cmdline())
+            found += [child] * ("watchdogd.daemon.incidents.notices.courier" in child.cmdline())
     return found
 
 
@@ -532,7 +532,7 @@ def test_a_stop_is_told_before_the_signal(rig, log):
 
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
 def test_notices_that_are_waiting_do_not_crowd_out_a_stops(rig, pair, log):
-    few = "from watchdogd.notices import notices; notices._COURIERS_PER_USER = 1"
+    few = "from watchdogd.daemon.incidents.notices import notices; notices._COURIERS_PER_USER = 1"
     rig.simulate(total=TOTAL, available=AVAILABLE)
     rig.start(config="warn.enabled = false", prefix=rig.patched(few))
     culprit, neighbour = grower(rig, stderr=log), rig.worker(stderr=pair[1])
@@ -560,7 +560,7 @@ def test_couriers_leave_the_last_of_the_memory_alone(rig, pair, available, count
 
 def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):
     late = """
-from watchdogd.incidents.watches import Watches
+from watchdogd.daemon.leaks.watches import Watches
 async def conclude(self, incident, grower, _):
     await self._loop.until(lambda: grower.ending, float("inf"), 0.02)
     self._incidents.conclude(incident, "Nothing has been stopped.")
@@ -576,7 +576,7 @@ Watches.conclude_warning = lambda self, *rest: self._loop.spawn(conclude(self, *
 
 def test_a_job_that_is_being_stopped_gets_no_warning(rig):
     late = f"""
-from watchdogd.policy.judge import Judge
+from watchdogd.daemon.stop.judge import Judge
 def only_late(self, job, warning=Judge._warning):
     if job.root.ending and (decision := warning(self, job)):
         open({str(rig.folder / "due")!r}, "w").close()
@@ -595,7 +595,7 @@ Judge._warning = only_late
 @pytest.mark.parametrize("paused", [False, True])
 def test_the_interrupt_of_a_cell_is_on_record_as_part_of_its_stop(rig, log, paused):
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    slow = "from watchdogd.stop import ender; ender._CELL_S = 3"
+    slow = "from watchdogd.daemon.ending import ender; ender._CELL_S = 3"
     rig.start(config="warn.enabled = false\nstop.grace = '3s'", prefix=rig.patched(slow))
     kernel = rig.worker("-m", "ipykernel_launcher", stderr=log)
     kernel.run(f"{GROW}; signal.signal(signal.SIGINT, lambda *_: os.write(2, b'interrupted')) and None")
@@ -608,7 +608,7 @@ def test_the_interrupt_of_a_cell_is_on_record_as_part_of_its_stop(rig, log, paus
 
 @pytest.mark.parametrize("grace, number", [("5s", signal.SIGTERM), ("0s", signal.SIGKILL)])
 def test_exec_explains_a_stop_of_its_whole_tree_with_notices_off(rig, grace, number):
-    whole = "from watchdogd.stop import stopper; stopper.victims = lambda job, *_: job.members"
+    whole = "from watchdogd.daemon.stop import stopper; stopper.victims = lambda job, *_: job.members"
     rig.simulate(total=2 * GIB, available=120 << 20)
     rig.start(config=f"notices.enabled = false\nstop.grace = '{grace}'", prefix=rig.patched(whole))
     job = Guarded(rig, gpu=True, prefix=as_user(USER)).started()

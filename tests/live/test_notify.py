@@ -12,7 +12,7 @@ import pytest
 from tests.live.inboxes import MailServer, Webhook
 from tests.live.rig import free_port, wait_for
 from tests.live.test_black_box import crash, reboot, recorded
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 REFUSED = "code_of(cuda.alloc, 400 * GIB)"
 

@@ -13,11 +13,12 @@ import pytest
 from tests.live import tree_member
 from tests.live.rig import wait_for
 from tests.live.trees import Member, Tree, caught_up, gone, lone_engine, node
-from watchdogd.model import GpuUse, Process
-from watchdogd.policy.orphans import find_orphans
-from watchdogd.policy.roles import Roles
-from watchdogd.sensors import cgroups, proc, ties
-from watchdogd.sensors.details import Details
+from watchdogd.base import proc
+from watchdogd.host.model import GpuUse, Process
+from watchdogd.host.orphans import find_orphans
+from watchdogd.host.roles import Roles
+from watchdogd.host.sensors import cgroups, ties
+from watchdogd.host.sensors.details import Details
 
 CONFIG = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
 ENDED, DOUBTFUL, DETACHED = "orphans", "doubtful", "detached"

@@ -10,10 +10,10 @@ import pytest
 
 from tests.live.rig import Rig, wait_for, why_no_probes
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, gone, lone_engine, node, system_program, vllm
-from watchdogd.actions.scope import Scope
-from watchdogd.actions.signals import Signaller
-from watchdogd.kernel import libc
-from watchdogd.units import GIB
+from watchdogd.base import libc
+from watchdogd.base.units import GIB
+from watchdogd.host.actions.scope import Scope
+from watchdogd.host.actions.signals import Signaller
 
 QUICK = '[stop]\ngrace = "300ms"\n'
 SERVER = node("server", mib=64)

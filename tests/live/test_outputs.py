@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from tests.live.rig import free_port, state_of, wait_for
-from watchdogd.outputs.metrics import Exposition
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.daemon.api.metrics import Exposition
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = 'a"} 1\n\\\x1b$(x)'

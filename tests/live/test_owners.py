@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.sensors import proc
-from watchdogd.units import MIB
+from watchdogd.base import proc
+from watchdogd.base.units import MIB
 
 NOBODY = pwd.getpwnam("nobody").pw_uid
 NO_ACCOUNT = 61001

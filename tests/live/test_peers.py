@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.live.rig import DEADLINE_S, Rig
-from watchdogd.sensors import ties
+from watchdogd.host.sensors import ties
 
 # Serves a FUSE file system of one empty file, and never answers a flush. A child opens the file.
 # The server has nothing of its own to flush, so its end frees everyone who waits.

@@ -7,8 +7,8 @@ import pytest
 
 from tests.boards import make_nodes, make_tegra, meminfo, nvmap_table, put
 from tests.live.rig import wait_for
-from watchdogd.sensors.nvmap import TABLE
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.host.sensors.nvmap import TABLE
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import pytest
 from tests.live.rig import wait_for
 from tests.live.test_real_libcuda import FETCHED
 from watchdogd import __version__
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
 
 SAMPLE = 128 * MIB
 CONTEXT = 300 * MIB
@@ -23,8 +23,8 @@ CONTEXT = 300 * MIB
 AFTER_INSTALL = """
     import pathlib, sys
     from watchdogd import config
-    from watchdogd.cli.install import describe
-    from watchdogd.outputs.control import ask_status
+    from watchdogd.commands.install.command import describe
+    from watchdogd.protocol.control import ask_status
     settings = config.Config(**dict(zip(("runtime_dir", "state_dir", "proc_root"), map(pathlib.Path, sys.argv[1:]))))
     describe(ask_status(settings.runtime_dir), settings)
 """

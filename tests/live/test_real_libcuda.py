@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from watchdogd.ebpf.libraries import host_libraries
-from watchdogd.ebpf.points import find_points
-from watchdogd.ebpf.symbols import SYMBOLS
-from watchdogd.sensors import elf
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
+from watchdogd.daemon.libraries.libraries import host_libraries
+from watchdogd.kernel import elf
+from watchdogd.kernel.placement.points import find_points
+from watchdogd.kernel.placement.symbols import SYMBOLS
 
 FETCHED = Path(__file__).parents[2] / ".cache/cuda/libcuda.so.1"
 LIBRARY = next((path for path in (FETCHED, *map(Path, host_libraries())) if path.exists()), None)

@@ -16,11 +16,11 @@ from tests.live.jobs import Guarded, exec_words
 from tests.live.mps_control import StandIn
 from tests.live.rig import DEADLINE_S, Rig, wait_for
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, lone_engine, node, system_program, vllm
-from watchdogd.actions import mps
+from watchdogd.base.units import GIB, MIB
+from watchdogd.commands.reap import causes, survey
 from watchdogd.config import Config
-from watchdogd.reap import causes, survey
-from watchdogd.sensors import nvmap
-from watchdogd.units import GIB, MIB
+from watchdogd.host.actions import mps
+from watchdogd.host.sensors import nvmap
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc"]
 # The capability only lets it read this checkout and its Python.

@@ -9,7 +9,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from tests.live.trees import STACKS, Tree
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 # As systemd does: the descriptors from 3 up, and their names.
 PASS_ON = """

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 CONFIG = 'gate.stack_deadline = "20s"\ngate.process_limit = "3GiB"'
 ALLOCATOR = """

@@ -12,19 +12,20 @@ import pytest
 from tests.live.rig import state_of, wait_for
 from tests.live.test_outputs import reload
 from tests.live.trees import STACKS, Tree, caught_up
-from watchdogd.gate import budgets
-from watchdogd.incidents import announcer
-from watchdogd.outputs import control
-from watchdogd.outputs.sockets import short_path
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.gate import budgets
+from watchdogd.daemon.incidents import announcer
+from watchdogd.daemon.sockets.control import MAX_CLIENTS_PER_USER
+from watchdogd.protocol import control
+from watchdogd.protocol.control import short_path
 
 ALICE, BOB = 61001, 61002
 CLIENT = """
     import socket, struct
     from pathlib import Path
-    from watchdogd.errors import WatchdogError
-    from watchdogd.outputs.control import Request, ask
+    from watchdogd.base.errors import WatchdogError
+    from watchdogd.protocol.control import Request, ask
     RUN = Path(os.environ["GPU_WATCHDOGD_RUNTIME_DIR"])
 
     def request(*arguments, **options):
@@ -272,7 +273,7 @@ def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
 
 
 def test_with_no_timer_to_be_had_clients_are_still_served(rig):
-    rig.start(prefix=rig.patched("import watchdogd.kernel.libc as c; c._NUMBERS['timer_create'] = 99999"))
+    rig.start(prefix=rig.patched("import watchdogd.base.libc as c; c._NUMBERS['timer_create'] = 99999"))
     bob = user(rig, BOB)
     bob.run("answer_dump(link := register(), lambda channel: channel.sendall(b'signal 0\\ndone\\n'))")
     assert "id" in bob.run(f"request('snapshot', {bob.pid})")
@@ -298,7 +299,7 @@ def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):
 
 
 def test_a_users_crowd_of_processes_is_capped_and_read_in_turns(rig):
-    rig.start(prefix=rig.patched("import watchdogd.tracking.tracker as t; t.MAX_MEMBERS = 200"))
+    rig.start(prefix=rig.patched("import watchdogd.daemon.view.tracker as t; t.MAX_MEMBERS = 200"))
     alice, bobs = user(rig, ALICE), [user(rig, BOB), user(rig, BOB)]
     for bob in bobs:
         bob.run("children = [subprocess.Popen(['sleep', '600']) for _ in range(150)]")
@@ -319,7 +320,7 @@ def test_a_users_crowd_of_processes_is_capped_and_read_in_turns(rig):
 
 
 def test_shims_and_limited_jobs_are_capped_for_each_user(rig):
-    rig.start(prefix=rig.patched("from watchdogd.outputs import shims; shims.MAX_SHIMS_PER_USER = 3"))
+    rig.start(prefix=rig.patched("from watchdogd.daemon.sockets import shims; shims.MAX_SHIMS_PER_USER = 3"))
     alice, bob = user(rig, ALICE), user(rig, BOB)
     bob.run("links = [connect('shim.sock', socket.SOCK_SEQPACKET) for _ in range(4)]")
     assert bob.run("links[3].recv(1).hex()") == ""
@@ -351,7 +352,7 @@ def test_subordinate_uids_share_their_holders_limits(rig):
     assert own < {incident.id for incident in rig.incidents()} and len(rig.incidents()) == 4
 
     bob = user(rig, BOB)
-    crowd = f"silent = [connect('control.sock') for _ in range({control.MAX_CLIENTS_PER_USER})]"
+    crowd = f"silent = [connect('control.sock') for _ in range({MAX_CLIENTS_PER_USER})]"
     wait_for(lambda: other.run(crowd) or "too many requests" in bob.run("request('status')"))
     assert "processes" in alice.run("request('status')")
 
@@ -386,7 +387,9 @@ def test_with_nowhere_to_keep_evidence_it_still_protects(rig):
 
 
 def test_a_fault_in_one_part_leaves_the_gate_working(rig):
-    rig.start(prefix=rig.patched("import watchdogd.tracking.non_gpu_scan as c; c.NonGpuScan.update = lambda *_: 1 / 0"))
+    rig.start(
+        prefix=rig.patched("import watchdogd.daemon.view.non_gpu_scan as c; c.NonGpuScan.update = lambda *_: 1 / 0")
+    )
     assert is_guarding(rig)
     rig.stop()
     assert rig.log.count("ZeroDivisionError") == 1

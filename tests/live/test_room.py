@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.live.jobs import as_user, exec_words, run_exec
-from watchdogd.sensors import cgroups
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.host.sensors import cgroups
 
 NOBODY = 65534
 LIMIT = '[[limit]]\nuser = "nobody"\nsize = "8GiB"'
@@ -91,7 +91,7 @@ def test_discrete_gpus_share_one_limit(rig):
 def test_a_daemon_that_gives_no_room_leaves_need_the_hosts_figure(rig):
     rig.simulate(available=20 * GIB)
     older = "async def handle(self, _, client): client.reply(self.recent())\n"
-    older += "from watchdogd.api.status import StatusSource; StatusSource.handle = handle"
+    older += "from watchdogd.daemon.api.status import StatusSource; StatusSource.handle = handle"
     rig.start("--reserve=5G", prefix=rig.patched(older))
     assert "reserve 5.0 GiB" in (shown := status(rig)) and "You can" not in shown
     assert "the host has 15.0 GiB to give" in need(rig, "16G")[1]

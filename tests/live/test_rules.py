@@ -7,8 +7,8 @@ import shutil
 from tests.live.rig import wait_for
 from tests.live.test_robustness import ALICE, BOB, CLIENT, user
 from tests.live.trees import Tree, gone, node, system_program, vllm
-from watchdogd.gate.budgets import MAX_BUDGETS_PER_USER
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.daemon.gate.budgets import MAX_BUDGETS_PER_USER
 
 REFUSED = 2  # CUDA_ERROR_OUT_OF_MEMORY
 

@@ -14,11 +14,10 @@ import pytest
 from tests.live.jobs import as_user
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_leaks import begin_long_watch, looping
-from watchdogd import sandbox
-from watchdogd.children import ChildFailed, module_command, output_of, reader_command
-from watchdogd.evidence.stacks import native_stacks, python_stacks
-from watchdogd.sensors import proc
-from watchdogd.units import GIB
+from watchdogd.base import proc, sandbox
+from watchdogd.base.children import ChildFailed, module_command, output_of, reader_command
+from watchdogd.base.units import GIB
+from watchdogd.daemon.incidents.collect.stacks import native_stacks, python_stacks
 
 USER = 12345
 # Stands in for a py-spy that has gone wrong, and tries each thing on a process or file of the test's own.
@@ -113,7 +112,7 @@ def test_the_native_scanner_parses_as_nobody(rig):
     reader, writer = os.pipe()
     with open(reader, "rb"), open(writer, "wb", buffering=0) as full:
         full.write(bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))  # which keeps it at its first line
-        scanner = rig.spawn(module_command("watchdogd.evidence.native", worker.pid), stdout=full)
+        scanner = rig.spawn(module_command("watchdogd.daemon.incidents.collect.native", worker.pid), stdout=full)
         wait_for(lambda: rights(scanner.pid) == ({sandbox.NOBODY}, 0), "its rights to go")
         assert data_cap(scanner.pid) == sandbox.MEMORY_BYTES
         scanner.kill()

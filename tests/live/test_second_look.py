@@ -7,23 +7,23 @@ from types import SimpleNamespace
 
 import pytest
 
-from watchdogd.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS
-from watchdogd.actions.scope import Scope
+from watchdogd.base.loop import Future, Loop
+from watchdogd.base.units import GIB
 from watchdogd.config import Config
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.gate.budgets import Budgets
-from watchdogd.gate.gauge import PoolGauge
-from watchdogd.gate.kernel_limits import KernelLimits
-from watchdogd.gate.second_look import SecondLook
+from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.gate.budgets import Budgets
+from watchdogd.daemon.gate.gauge import PoolGauge
+from watchdogd.daemon.gate.kernel_limits import KernelLimits
+from watchdogd.daemon.gate.rules import Outcome
+from watchdogd.daemon.gate.second_look import SecondLook
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.reclaim import free_lists, reclaimer
+from watchdogd.daemon.view.view import HostView
+from watchdogd.host.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS
+from watchdogd.host.actions.scope import Scope
+from watchdogd.host.sensors.host import Host
 from watchdogd.kernel.layout import Hold
-from watchdogd.loop import Future, Loop
-from watchdogd.mode import Mode
-from watchdogd.outputs.alerts import Alerts
-from watchdogd.policy.gate import Outcome
-from watchdogd.reclaim import free_lists, reclaimer
-from watchdogd.sensors.host import Host
-from watchdogd.tracking.view import HostView
-from watchdogd.units import GIB
+from watchdogd.kernel.ledger import Ledger
 
 
 class Orphan:

@@ -25,10 +25,10 @@ SECRET_LINE = """
 """
 # Once the command is imported, since this Python may be in root's home.
 AS_PLAIN_USER = f"""
-import encodings.unicode_escape, encodings.utf_8_sig, os, sys, watchdogd.cli
-watchdogd.cli.build_parser(sys.argv[1])
+import encodings.unicode_escape, encodings.utf_8_sig, os, sys, watchdogd.commands
+watchdogd.commands.build_parser(sys.argv[1])
 os.setgroups([]), os.setgid({USER}), os.setuid({USER})
-sys.exit(watchdogd.cli.main())
+sys.exit(watchdogd.commands.main())
 """
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.live.rig import DEADLINE_S, wait_for
-from watchdogd.outputs.alerts import KINDS
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.alerts import KINDS
 
 SYSTEMD = Path(__file__).parents[2] / "systemd"
 CATALOG, UNIT = SYSTEMD / "gpu-watchdogd.catalog", SYSTEMD / "gpu-watchdogd.service"

@@ -1,9 +1,9 @@
 """Limits on Slurm's jobs, by the real daemon. Only the text of each worker's cgroup file is made up."""
 
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 IN_SLURM = """
-from watchdogd.sensors import proc
+from watchdogd.base import proc
 real = proc.read
 def read(path, *more):
     if path.endswith("/cgroup") and (job := real(path.replace("cgroup", "cmdline")).partition(b"--job=")[2][:1]):

@@ -8,8 +8,8 @@ import pytest
 
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
+from watchdogd.daemon.incidents.collect.sources import read_from, standpoint_of
 from watchdogd.evidence.incidents import Line
-from watchdogd.evidence.sources import read_from, standpoint_of
 
 USER = 54321
 CELL, CELL_FILE = "abc", "/tmp/ipykernel_7/3350977461.py"

@@ -5,14 +5,14 @@ import sys
 
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 NOBODY = 65534
 # It gives up root once its modules are loaded, and so cannot read past an ACL.
 AS_NOBODY = f"""
-import encodings.utf_8_sig, locale, os, shutil, sys, watchdogd.cli, watchdogd.cli.summary
+import encodings.utf_8_sig, locale, os, shutil, sys, watchdogd.commands, watchdogd.commands.summary.command
 os.setgroups([]); os.setgid({NOBODY}); os.setuid({NOBODY})
-sys.exit(watchdogd.cli.main(sys.argv[1:]))
+sys.exit(watchdogd.commands.main(sys.argv[1:]))
 """
 
 

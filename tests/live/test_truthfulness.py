@@ -3,7 +3,7 @@
 import pytest
 
 from tests.live.rig import Rig, wait_for
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 ASK = "with may_fail: cuda.alloc({})\n"
 PAUSE = "time.sleep(0.3)\n"

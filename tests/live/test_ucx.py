@@ -15,7 +15,7 @@ import pytest
 from tests.live.patchers import AIMDO, UCX
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_real_libcuda import LIBRARY, NOT_INITIALISED, OUT_OF_MEMORY
-from watchdogd.ebpf.symbols import PATCHED_BY_AIMDO, PATCHED_BY_UCX
+from watchdogd.kernel.placement.symbols import PATCHED_BY_AIMDO, PATCHED_BY_UCX
 
 JOB = """
     from tests.live.patchers import Patchers

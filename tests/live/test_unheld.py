@@ -3,8 +3,8 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.sensors import tmpfs
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.host.sensors import tmpfs
 
 
 @pytest.fixture

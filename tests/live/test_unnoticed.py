@@ -12,12 +12,12 @@ import pytest
 from tests.live.rig import PUPPET, state_of, wait_for
 from tests.live.terminal import Terminal
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, start, step
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 IN_OWN_GROUP = [sys.executable, "-c", "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"]
 # Reading a stack takes until the test says so, and the hold or the freeze with it.
 SLOW_STACKS = """
-import os, pathlib, time, watchdogd.evidence.collect as c
+import os, pathlib, time, watchdogd.daemon.incidents.collect.collection as c
 def gather(*arguments, gather=c.Collection.gather):
     pathlib.Path("{folder}/gathering").touch()
     while not os.path.exists("{folder}/go"):
@@ -167,7 +167,7 @@ def test_what_a_process_takes_before_the_daemon_knows_its_cgroup_counts_against_
     placed = rig.folder / "placed"
     slow = f"""
 import os
-from watchdogd.tracking.inspector import Inspector
+from watchdogd.daemon.view.inspector import Inspector
 async def place(self, process, place=Inspector._place):
     await self._loop.until(lambda: os.path.exists({str(placed)!r}), float("inf"), 0.02)
     await place(self, process)

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 
 def test_the_gate_stays_shut_and_the_ledger_right(rig):

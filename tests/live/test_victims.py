@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from tests.live.rig import state_of, wait_for
-from watchdogd.sensors import proc
-from watchdogd.units import GIB, MIB
+from watchdogd.base import proc
+from watchdogd.base.units import GIB, MIB
 
 # A host of 4 GiB: the reserve is 102 MiB, the floor 51 MiB, and 164 MiB is enough to have used up the room.
 TOTAL = 4 * GIB
@@ -236,7 +236,7 @@ def test_a_death_by_another_memory_killer_is_on_record_and_an_ordinary_kill_is_n
 def test_a_killed_job_is_on_record_with_what_it_held_before_its_exit_unmapped_it(rig):
     # A large process takes long to die, and meanwhile /proc shows it with no memory.
     slow_exit = """
-from watchdogd.tracking.tracker import Tracker
+from watchdogd.daemon.view.tracker import Tracker
 def bury(self, process, bury=Tracker._bury):
     if process in self.members:
         process.usage = process.usage._replace(anonymous=0, shared=0, file=0)

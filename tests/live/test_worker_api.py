@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.live.rig import Rig, state_of, wait_for
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 from worker_shim import gpu
 from worker_shim.gpu_lock import GpuLock
 

@@ -8,15 +8,15 @@ import sys
 
 from tests.live import tree_member
 from tests.live.rig import wait_for
-from watchdogd.actions.scope import Scope
-from watchdogd.actions.signals import Signaller
-from watchdogd.sensors import proc
+from watchdogd.base import proc
+from watchdogd.host.actions.scope import Scope
+from watchdogd.host.actions.signals import Signaller
 
 # The tests themselves may run under nohup, or in the background.
 ATTACHED = ("env", "--default-signal=HUP,QUIT")
 NAMELESS = """
 import re
-from watchdogd.policy import roles
+from watchdogd.host import roles
 for name in "LAUNCHER TORCHRUN WORKER_TITLE STACK_TITLE MULTIPROCESSING KERNEL RANK_STARTER OLLAMA_RUNNER".split():
     assert hasattr(roles, f"_{name}")
     setattr(roles, f"_{name}", re.compile("(?!)"))

@@ -11,7 +11,7 @@ from tests.gpu.machine import BACKENDS, Machine
 from tests.live.rig import SPARK_BYTES, Rig, wait_for
 from tests.real import standin
 from tests.real.environments import MODEL, python_of
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 JOBS = Path(__file__).with_name("jobs")
 CONTEXT_BYTES = 300 * MIB

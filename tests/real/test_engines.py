@@ -3,7 +3,7 @@
 import pytest
 
 from tests.live.rig import wait_for
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 # The title of the process that has the GPU, and the job's argument for a KV cache of 1 GiB.
 ENGINES = {"vllm": ("VLLM::EngineCore", 1024), "sglang": ("sglang::scheduler", GIB // (2 * 6 * 768 * 2))}

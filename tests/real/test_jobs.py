@@ -6,7 +6,7 @@ import psutil
 
 from tests.live.rig import wait_for
 from tests.real.bench import line_of
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 
 def test_pinned_batches_are_counted_and_the_loaders_workers_are_one_job_with_it(bench):

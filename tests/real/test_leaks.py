@@ -6,7 +6,7 @@ import pytest
 
 from tests.real.bench import line_of
 from tests.real.environments import PYTHONS, python_of
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 LOOPS = ("losses", "running_total", "cache", "hooks", "evaluation", "traceback", "hidden_state", "concatenation")
 LOOPS += ("view", "checkpoints", "gradients", "moving_average")

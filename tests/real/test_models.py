@@ -3,7 +3,7 @@
 import pytest
 
 from tests.real.bench import JOBS, line_of
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 ALLOCATORS = ("native", "expandable", "cudaMallocAsync")
 

@@ -7,7 +7,7 @@ import pytest
 from tests.live.rig import Rig, state_of, wait_for
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor
 from tests.real.bench import line_of
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
 
 # Paced, so that IPython has stored the cell in its history by the time of the refusal.
 LEAK = "while not time.sleep(0.1):\n    kept.append(torch.ones(1 << 26, device='cuda'))"

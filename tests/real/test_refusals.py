@@ -4,7 +4,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from tests.real.bench import line_of
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 
 def only_refusal(bench):

@@ -10,7 +10,7 @@ from tests.live.test_victims import TOTAL, follows, rss
 from tests.real.bench import JOBS, Job
 from tests.real.environments import python_of
 from tests.real.test_launchers import OFFLINE, QUIET
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 TAKE = "for _ in range({}): self.kept.append(b'x' * MIB); time.sleep(0.01)"
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from tests.real.bench import JOBS
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
 
 
 def fraction_for(bench, size_bytes):

@@ -10,8 +10,8 @@ import pytest
 
 from tests.live.terminal import Terminal
 from tests.real.bench import DEADLINE_S, JOBS
-from watchdogd.evidence.stacks import py_spy_path
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.daemon.incidents.collect.stacks import py_spy_path
 
 LEAKS = pytest.mark.parametrize("flags", [["--leak"], []], ids=["leaking", "healthy"])
 

@@ -20,10 +20,10 @@ from tests.live.rig import Rig, wait_for
 from tests.live.test_black_box import crash, reboot, recorded
 from tests.live.test_guard import AVAILABLE, TOTAL, grow_to_the_floor, grower
 from tests.live.trees import Tree, lone_engine
-from watchdogd.cli import build_parser
+from watchdogd.base.units import GIB
+from watchdogd.commands import build_parser
 from watchdogd.config.settings import SETTINGS
-from watchdogd.outputs.alerts import KINDS
-from watchdogd.units import GIB
+from watchdogd.daemon.alerts import KINDS
 
 # The docs name these, or what these return.
 IMPORTS = {
@@ -31,12 +31,10 @@ IMPORTS = {
     "worker_shim.gpu": "BadDevice BudgetSpent DeviceInfo LockTimeout NegativeLoad budget_left device_info load_bytes"
     " physical_device process_bytes startup_lock visible_devices",
     "worker_shim.plugin": "register",
-    "watchdogd.cli": "main",
     "watchdogd.evidence.history": "read boots segments history_dir",
     "watchdogd.evidence.postmortem": "last_minutes",
     "watchdogd.evidence.samples": "Sample JobSample ProcessSample Call",
     "watchdogd.evidence.incidents": "Incident Artefact Line read readable stored_ids incidents_dir",
-    "watchdogd.outputs.control": "ask Request NoDaemon",
 }
 CONFIG = """
     version = 1

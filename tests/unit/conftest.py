@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from watchdogd.loop import Loop
+from watchdogd.base.loop import Loop
 
 
 @pytest.fixture

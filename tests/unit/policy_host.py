@@ -3,17 +3,17 @@
 import dataclasses
 import itertools
 
+from watchdogd.base.proc import Stat, Usage
 from watchdogd.config import Config
-from watchdogd.model import Footprint, GpuUse, Job, Process
-from watchdogd.policy.forecast import is_growing
-from watchdogd.policy.gate import Headroom, Outcome, margin_bytes, verdict
-from watchdogd.policy.judge import Action, Judge, Past
-from watchdogd.policy.memory import footprint
-from watchdogd.policy.series import Series
-from watchdogd.policy.thresholds import Thresholds
-from watchdogd.policy.trend import Trend
-from watchdogd.sensors.host import Level, Pressure
-from watchdogd.sensors.proc import Stat, Usage
+from watchdogd.daemon.gate.rules import Headroom, Outcome, margin_bytes, verdict
+from watchdogd.daemon.stop.judge import Action, Judge, Past
+from watchdogd.daemon.view.forecast import is_growing
+from watchdogd.daemon.view.trend import Trend
+from watchdogd.host.memory import footprint
+from watchdogd.host.model import Footprint, GpuUse, Job, Process
+from watchdogd.host.sensors.host import Level, Pressure
+from watchdogd.host.series import Series
+from watchdogd.host.thresholds import Thresholds
 
 SPARK_BYTES = 127600524 * 1024
 _pids = itertools.count(100)

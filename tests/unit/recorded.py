@@ -1,7 +1,7 @@
 """Made-up recorder samples of a 121.7 GiB host."""
 
+from watchdogd.base.units import GIB
 from watchdogd.evidence.samples import PARTS, JobSample, ProcessSample, Sample
-from watchdogd.units import GIB
 
 TOTAL = 127600524 * 1024
 EPOCH = 1_790_000_000.0

@@ -5,7 +5,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from watchdogd.sensors import kernel_log, thermal, watchdog
+from watchdogd.host.sensors import kernel_log, thermal, watchdog
 
 
 def fill(folder, **files):

@@ -7,12 +7,12 @@ import pytest
 from benchmarks.days.host import RULES, Day
 from benchmarks.days.scenes import draw
 from tests.unit.policy_host import Host
-from watchdogd.policy.blame import cut_short
-from watchdogd.policy.forecast import forecast
-from watchdogd.policy.gate import Outcome
-from watchdogd.policy.inquiry import inquire
-from watchdogd.policy.judge import Action
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.gate.rules import Outcome
+from watchdogd.daemon.stop.blame import cut_short
+from watchdogd.daemon.stop.inquiry import inquire
+from watchdogd.daemon.stop.judge import Action
+from watchdogd.daemon.view.forecast import forecast
 
 
 def leak_until_refused(host, process, size, every):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from watchdogd.blanking import blanked
+from watchdogd.base.blanking import blanked
 from watchdogd.evidence.incidents import Incident, Line
 
 

@@ -5,10 +5,10 @@ import mmap
 import pytest
 
 from tests.boards import put
-from watchdogd.policy.memory import room_for_call
-from watchdogd.sensors.cma import parse_area
-from watchdogd.sensors.host import Host
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.host.memory import room_for_call
+from watchdogd.host.sensors.cma import parse_area
+from watchdogd.host.sensors.host import Host
 
 PAGETYPEINFO = """Page block order: 9
 Pages per block:  {pages}

@@ -10,13 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from watchdogd import config
-from watchdogd.cli import main
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.units import GIB, MIB, Size, parse_duration, parse_size
+from watchdogd.commands import main
 from watchdogd.config import Config, Selector
 from watchdogd.config.load import parse
 from watchdogd.config.reference import commented_config, markdown_table
 from watchdogd.config.settings import SETTINGS
-from watchdogd.errors import WatchdogError
-from watchdogd.units import GIB, MIB, Size, parse_duration, parse_size
 
 SAMPLE = """version = 1
 [memory]

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from watchdogd.cli import main
+from watchdogd.commands import main
+from watchdogd.daemon.incidents.store import Store
+from watchdogd.daemon.outbox import spool
+from watchdogd.daemon.outbox.messages import alert_of, fold
 from watchdogd.evidence import incidents, leaks
 from watchdogd.evidence.incidents import Line
-from watchdogd.evidence.store import Store
-from watchdogd.outbox import spool
-from watchdogd.outbox.messages import alert_of, fold
 
 RELEASED = Path(__file__).parents[1] / "released/v1/state"
 GONE = object()

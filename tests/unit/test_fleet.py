@@ -8,11 +8,11 @@ import msgspec
 import pytest
 
 from tests.live.lab import STATUS
-from watchdogd.cli import main
-from watchdogd.fleet import view
-from watchdogd.fleet.host import Question
-from watchdogd.fleet.reports import from_status, with_incidents
-from watchdogd.fleet.ssh import destination
+from watchdogd.commands import main
+from watchdogd.commands.fleet import view
+from watchdogd.commands.fleet.host import Question
+from watchdogd.commands.fleet.reports import from_status, with_incidents
+from watchdogd.commands.fleet.ssh import destination
 
 JOB = {"pid": 1, "name": "a", "user": "ada", "gpu_bytes": 1, "host_bytes": 1, "growth_bytes_per_s": 0}
 JOB |= {"seconds_to_exhaustion": None}

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from watchdogd.base.errors import WatchdogError
+from watchdogd.commands.install import release, settings, system
+from watchdogd.commands.install.changes import Changes, Secret
 from watchdogd.config import Config
-from watchdogd.errors import WatchdogError
-from watchdogd.install import release, settings, system
-from watchdogd.install.changes import Changes, Secret
 
 
 def test_the_running_code_repacks_as_a_wheel_that_pip_installs(tmp_path):
     info = tmp_path / "gpu_watchdogd-1.2.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: gpu-watchdogd\nVersion: 1.2\n")
-    (info / "entry_points.txt").write_text("[console_scripts]\ngpu-watchdogd = watchdogd.cli:main\n")
+    (info / "entry_points.txt").write_text("[console_scripts]\ngpu-watchdogd = watchdogd.commands:main\n")
     wheel, target = release.repack(importlib.metadata.PathDistribution(info), tmp_path), tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile", f"--target={target}"]
     subprocess.run([*pip, wheel], check=True)

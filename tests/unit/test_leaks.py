@@ -6,9 +6,9 @@ from collections import deque
 
 import pytest
 
+from watchdogd.daemon.incidents.open_incidents import OpenIncident
+from watchdogd.daemon.leaks.rules import TICKS, Tally, growth_per_tick
 from watchdogd.evidence.incidents import Incident, Line
-from watchdogd.incidents.open_incidents import OpenIncident
-from watchdogd.policy.leaks import TICKS, Tally, growth_per_tick
 
 MIB = 1 << 20
 

@@ -2,18 +2,19 @@
 
 import pytest
 
+from watchdogd.base import proc
+from watchdogd.base.units import GIB
 from watchdogd.config import Config
 from watchdogd.config.load import parse
+from watchdogd.daemon.gate import limits
+from watchdogd.daemon.gate.rules import Headroom, Outcome, verdict
+from watchdogd.host.model import GpuUse, Process
+from watchdogd.host.room import Allowance
+from watchdogd.host.selectors import is_protected
+from watchdogd.host.sensors.cgroups import MemoryMax, Placement
+from watchdogd.host.sensors.details import Details, Executable
+from watchdogd.host.sensors.subuids import Owner
 from watchdogd.kernel.layout import Account
-from watchdogd.model import GpuUse, Process
-from watchdogd.policy import limits
-from watchdogd.policy.gate import Allowance, Headroom, Outcome, verdict
-from watchdogd.policy.selectors import is_protected
-from watchdogd.sensors import proc
-from watchdogd.sensors.cgroups import MemoryMax, Placement
-from watchdogd.sensors.details import Details, Executable
-from watchdogd.sensors.subuids import Owner
-from watchdogd.units import GIB
 
 PLENTY = Headroom(100 * GIB, 100 * GIB)
 

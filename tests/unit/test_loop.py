@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from watchdogd.loop import Future
-from watchdogd.sensors.poller import Poller
-from watchdogd.tracer.link import TracerLink
-from watchdogd.workers import Busy, Workers
+from watchdogd.base.loop import Future
+from watchdogd.base.workers import Busy, Workers
+from watchdogd.daemon.tracer.link import TracerLink
+from watchdogd.host.sensors.poller import Poller
 
 
 def run(loop, future):

@@ -1,9 +1,9 @@
 from types import SimpleNamespace
 
 from tests.unit.policy_host import new_process
-from watchdogd.policy.jobs import guarded_command
-from watchdogd.policy.roles import KEEPER
-from watchdogd.tracking.members import READS_PER_USER, due
+from watchdogd.daemon.view.members import READS_PER_USER, due
+from watchdogd.host.jobs import guarded_command
+from watchdogd.host.roles import KEEPER
 
 
 def member(uid, changed_at=0.0, gpu=None):

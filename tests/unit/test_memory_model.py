@@ -9,15 +9,17 @@ from pathlib import Path
 import pytest
 
 from tests.unit.policy_host import new_process
+from watchdogd.base.proc import Usage
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.gate import limits
+from watchdogd.daemon.gate.rules import Headroom, Outcome, verdict
+from watchdogd.daemon.view import managed
+from watchdogd.host import attribution, memory
+from watchdogd.host.model import Accounting
+from watchdogd.host.sensors import smaps
+from watchdogd.host.sensors.cgroups import Placement, memory_max
+from watchdogd.host.sensors.host import Host
 from watchdogd.kernel.layout import Account
-from watchdogd.model import Accounting
-from watchdogd.policy import attribution, limits, managed, memory
-from watchdogd.policy.gate import Headroom, Outcome, verdict
-from watchdogd.sensors import smaps
-from watchdogd.sensors.cgroups import Placement, memory_max
-from watchdogd.sensors.host import Host
-from watchdogd.sensors.proc import Usage
-from watchdogd.units import GIB, MIB
 
 RESERVE = GIB
 LIBRARIES = 300 * MIB  # that each job has mapped

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.unit.test_report import store
-from watchdogd.cli import main
+from watchdogd.commands import main
 
 NOBODY = 65534
 COMMANDS = ["incidents", "show", "postmortem", "report --output=-"]

@@ -7,7 +7,7 @@ import pynvml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from watchdogd.sensors import nvml_helper
+from watchdogd.host.sensors import nvml_helper
 
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(),

@@ -11,17 +11,17 @@ import pytest
 import requests
 
 from tests.live.inboxes import Webhook
-from watchdogd.cli.options import config_from
+from watchdogd.base.errors import WatchdogError
+from watchdogd.commands.install import changes, settings
+from watchdogd.commands.options import config_from
 from watchdogd.config import DEFAULT_PATH, Config
+from watchdogd.config.alert_kinds import KINDS
 from watchdogd.config.load import parse
 from watchdogd.config.values import Url
-from watchdogd.errors import WatchdogError
-from watchdogd.install import changes, settings
-from watchdogd.outbox import sender, spool
-from watchdogd.outbox.delivery import Outcome
-from watchdogd.outbox.messages import alert_of, all_clear, fold
-from watchdogd.outbox.outbox import _Pace, is_wanted
-from watchdogd.outputs.kinds import KINDS
+from watchdogd.daemon.outbox import sender, spool
+from watchdogd.daemon.outbox.delivery import Outcome
+from watchdogd.daemon.outbox.messages import alert_of, all_clear, fold
+from watchdogd.daemon.outbox.outbox import _Pace, is_wanted
 
 SHOUTING = "@everyone <!channel> <@123> [here](https://example.org) <b>*bold*</b>"
 CHATS = {

@@ -14,15 +14,17 @@ from hypothesis import strategies as st
 
 from tests.boards import put
 from watchdogd import ARCH_DIR
-from watchdogd.ebpf import libraries
-from watchdogd.ebpf.symbols import SYMBOLS
-from watchdogd.evidence import shim_dump
+from watchdogd.base import proc
+from watchdogd.base.text import decode, printable
+from watchdogd.base.workers import start_thread
+from watchdogd.daemon.incidents.collect import shim_dump
+from watchdogd.daemon.incidents.collect.stacks import guilty_line
+from watchdogd.daemon.libraries import libraries
+from watchdogd.daemon.sockets import shims
 from watchdogd.evidence.artefacts import parse_sites
-from watchdogd.evidence.stacks import guilty_line
-from watchdogd.outputs import shims
-from watchdogd.sensors import cgroups, docker, elf, host, proc, subuids, zones
-from watchdogd.text import decode, printable
-from watchdogd.workers import start_thread
+from watchdogd.host.sensors import cgroups, docker, host, subuids, zones
+from watchdogd.kernel import elf
+from watchdogd.kernel.placement.symbols import SYMBOLS
 
 OWN_STAT = proc.read("/proc/self/stat")
 OWN_STATUS = proc.read("/proc/self/status")

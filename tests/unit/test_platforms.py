@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.boards import make_nodes, make_tegra, meminfo, nvmap_table, put
-from watchdogd.policy.attribution import breakdown
-from watchdogd.sensors import numa, nvmap, platform
-from watchdogd.sensors.host import Host
-from watchdogd.sensors.nvml import Device, Instance
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.host.attribution import breakdown
+from watchdogd.host.sensors import numa, nvmap, platform
+from watchdogd.host.sensors.host import Host
+from watchdogd.host.sensors.nvml import Device, Instance
 
 NAMES = st.binary(max_size=15) | st.sampled_from([b"\nu p 1 999999K\n", b"a 7 8K", b"\n", b"Web Content", b"\xe2\x82"])
 ROWS = st.lists(st.tuples(NAMES, st.integers(0, 9) | st.integers(0, 1 << 22), st.integers(0, 1 << 40)), max_size=8)

@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.policy_host import SPARK_BYTES, new_process
+from watchdogd.base.proc import Usage
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.view.managed import confirm, estimate
+from watchdogd.host.attribution import breakdown, to_blame
+from watchdogd.host.model import Job, Touched
+from watchdogd.host.sensors.smaps import Reading, Resident
+from watchdogd.host.series import Series
 from watchdogd.kernel.layout import Account
-from watchdogd.model import Job, Touched
-from watchdogd.policy.attribution import breakdown, to_blame
-from watchdogd.policy.managed import confirm, estimate
-from watchdogd.policy.series import Series
-from watchdogd.sensors.proc import Usage
-from watchdogd.sensors.smaps import Reading, Resident
-from watchdogd.units import GIB, MIB
 
 FIELDS = [
     *("MemFree", "AnonPages", "Active(anon)", "Inactive(anon)", "SwapCached", "Shmem", "Cached", "Buffers"),

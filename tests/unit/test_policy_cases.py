@@ -6,11 +6,11 @@ import random
 import pytest
 
 from tests.unit.policy_host import Host
-from watchdogd.policy.gate import Outcome
-from watchdogd.policy.judge import Action
-from watchdogd.policy.trend import CALM_PAUSE_S
-from watchdogd.policy.victims import steady_growers, victims
-from watchdogd.units import GIB, MIB
+from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.ending.victims import steady_growers, victims
+from watchdogd.daemon.gate.rules import Outcome
+from watchdogd.daemon.stop.judge import Action
+from watchdogd.daemon.view.trend import CALM_PAUSE_S
 
 
 def refused(host, process, size):

@@ -5,14 +5,14 @@ import math
 import pytest
 
 from tests.unit.recorded import TOTAL, sample
+from watchdogd.base.units import GIB, MIB
 from watchdogd.config import Config
+from watchdogd.daemon.blackbox.danger import Danger
+from watchdogd.daemon.blackbox.rules import diagnose
+from watchdogd.daemon.view.trend import Trend
 from watchdogd.evidence.samples import Call, ProcessSample
-from watchdogd.policy.danger import Danger
-from watchdogd.policy.postmortem import diagnose
-from watchdogd.policy.thresholds import Thresholds
-from watchdogd.policy.trend import Trend
-from watchdogd.sensors.host import Level, Pressure
-from watchdogd.units import GIB, MIB
+from watchdogd.host.sensors.host import Level, Pressure
+from watchdogd.host.thresholds import Thresholds
 
 SERVER = (10, "server", 77 * GIB, 77 * GIB)
 

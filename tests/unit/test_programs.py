@@ -5,10 +5,10 @@ import shlex
 import pytest
 
 from tests.unit.policy_host import new_process
-from watchdogd.masking import masked_source, masked_words
-from watchdogd.programs import Program, program_of
-from watchdogd.sensors.cgroups import Placement
-from watchdogd.sensors.details import Details
+from watchdogd.base.masking import masked_source, masked_words
+from watchdogd.host.programs import Program, program_of
+from watchdogd.host.sensors.cgroups import Placement
+from watchdogd.host.sensors.details import Details
 
 HUB = "/home/a/.cache/huggingface/hub"
 NAMES = {

@@ -15,13 +15,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.unit.recorded import BOOTS, EPOCH, sample
-from watchdogd.cli import main
-from watchdogd.cli.render import clock
+from watchdogd.base.units import GIB, KIB, MIB
+from watchdogd.base.users import user_name
+from watchdogd.commands import main
+from watchdogd.commands.render import clock
+from watchdogd.daemon.blackbox.recorder import WEEK_S, Recorder
 from watchdogd.evidence import history, samples
-from watchdogd.evidence.recorder import WEEK_S, Recorder
 from watchdogd.evidence.samples import Call
-from watchdogd.sensors.users import user_name
-from watchdogd.units import GIB, KIB, MIB
 
 SERIES = st.lists(
     st.builds(sample, st.integers(0, 10**6), st.integers(0, 60 * GIB), st.just([(7, "x", GIB, 0)])), max_size=6

@@ -9,14 +9,14 @@ import msgspec
 import pytest
 
 from tests.unit.recorded import BOOTS, EPOCH, sample
-from watchdogd.cli import main
+from watchdogd.base.units import GIB
+from watchdogd.base.users import user_name
+from watchdogd.commands import main
+from watchdogd.commands.report.public import Aliases
+from watchdogd.commands.report.timeline import MOST_COLUMNS, reduce
+from watchdogd.daemon.blackbox.recorder import Recorder
 from watchdogd.evidence import postmortem, samples
 from watchdogd.evidence.incidents import Artefact, Incident, Line
-from watchdogd.evidence.recorder import Recorder
-from watchdogd.report.public import Aliases
-from watchdogd.report.timeline import MOST_COLUMNS, reduce
-from watchdogd.sensors.users import user_name
-from watchdogd.units import GIB
 
 HOSTILE = "</pre></title></svg><script>alert(1)</script><img src=x onerror=alert(1)>\"'&amp;\x1b[2J\u202e"
 STACKS = """\

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.test_limits import left, process, settings
-from watchdogd.cli.render import place_facts, place_of
+from watchdogd.base.units import GIB
+from watchdogd.commands.render import place_facts, place_of
+from watchdogd.daemon.gate import limits
+from watchdogd.daemon.view.reports import identity_of
 from watchdogd.evidence.incidents import Incident
-from watchdogd.policy import limits
-from watchdogd.policy.selectors import is_protected
-from watchdogd.sensors.cgroups import Placement, parse_placement
-from watchdogd.sensors.kubelet import pod_name
-from watchdogd.tracking.reports import identity_of
-from watchdogd.units import GIB
+from watchdogd.host.selectors import is_protected
+from watchdogd.host.sensors.cgroups import Placement, parse_placement
+from watchdogd.host.sensors.kubelet import pod_name
 
 V2 = "0::/system.slice/slurmstepd.scope/job_{}/step_{}/user/task_0\n"
 NAMED_NODE = "0::/system.slice/spark1_slurmstepd.scope/job_{}/step_{}/user/task_0\n"

@@ -3,11 +3,11 @@ import stat
 
 import pytest
 
-from watchdogd.cli import main
-from watchdogd.errors import WatchdogError
+from watchdogd.base.errors import WatchdogError
+from watchdogd.commands import main
+from watchdogd.daemon.incidents.store import Store
 from watchdogd.evidence import incidents
 from watchdogd.evidence.incidents import Incident
-from watchdogd.evidence.store import Store
 
 
 def add(store, uid=0, kind="refused", size=0, **fields):

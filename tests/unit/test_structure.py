@@ -1,42 +1,49 @@
-"""What docs/architecture.md says of the imports."""
+"""Imports go only downward, as docs/architecture.md says."""
 
 import ast
 from pathlib import Path
 
+import pytest
+
 import watchdogd
 
 ROOT = Path(watchdogd.__file__).parent
-FEATURES = ("tracking", "outbox", "notices", "incidents", "reclaim", "stop", "gate", "blackbox", "api", "daemon")
+# The parts of each package, lowest first.
+ORDERS = {
+    "watchdogd": "base config kernel host evidence protocol daemon demo commands",
+    "watchdogd.daemon": "mode systemd sockets alerts libraries tracer view outbox incidents leaks idle ending orphans"
+    " reclaim stop gate blackbox api handover housekeeping passes reload startup main",
+}
 
 
-def imports(package):
-    """Each import in it, as a dotted name."""
-    for path in (ROOT / package).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                yield from (f"{getattr(node, 'module', '')}.{name.name}".lstrip(".") for name in node.names)
+def imports_of(path):
+    """List the dotted names that a module, or any module in a folder, imports."""
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    names = []
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
 
 
-def features_used_by(package):
-    return {name.split(".")[1] for name in imports(package) if name.startswith("watchdogd.")} & {*FEATURES} - {package}
+def parts_of(package):
+    folder = ROOT.parent.joinpath(*package.split("."))
+    return {path.stem: path for path in folder.iterdir() if not path.name.startswith("_")}
 
 
-def test_a_feature_imports_only_those_before_it():
-    for index, feature in enumerate(FEATURES):
-        assert features_used_by(feature) <= set(FEATURES[:index]), feature
+@pytest.mark.parametrize("package", ORDERS)
+def test_every_part_has_a_place_in_the_order(package):
+    assert sorted(parts_of(package)) == sorted(ORDERS[package].split())
 
 
-def test_the_shared_parts_import_no_feature():
-    shared = ("policy", "sensors", "actions", "evidence", "outputs", "ebpf", "kernel", "config", "tracer")
-    assert {package: features_used_by(package) for package in shared} == {package: set() for package in shared}
-
-
-def test_policy_imports_nothing_that_can_read_or_act():
-    computing = ["__future__", "array", "bisect", "collections", "dataclasses", "enum", "fnmatch", "itertools"]
-    computing += ["math", "os.path", "re", "typing"]
-    computing += [f"watchdogd.{name}" for name in ("policy", "model", "units", "text", "evidence.samples")]
-    others = {name for name in imports("policy") if not any(f"{name}.".startswith(f"{ok}.") for ok in computing)}
-    # Of the rest it may have types and constants, and one function that splits a path.
-    assert {name for name in others if not name.rpartition(".")[2][0].isupper()} == {
-        "watchdogd.sensors.cgroups.lineage"
-    }
+@pytest.mark.parametrize("package", ORDERS)
+def test_no_part_imports_one_above_it(package):
+    order = ORDERS[package].split()
+    upward = []
+    for part, path in parts_of(package).items():
+        higher = tuple(f"{package}.{name}." for name in order[order.index(part) + 1 :])
+        upward += [(part, name) for name in imports_of(path) if f"{name}.".startswith(higher)]
+    assert upward == []

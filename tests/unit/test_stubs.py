@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from watchdogd import BUILT_DIR
-from watchdogd.ebpf.points import MAX_TABLE_BYTES, find_exports, place_probes
-from watchdogd.ebpf.stubs import ARCHITECTURES, find_late_prologue, follow_stub
-from watchdogd.ebpf.symbols import ARGUMENT_WIDTHS, PATCHED, SYMBOLS
-from watchdogd.kernel.libc import MACHINE
-from watchdogd.sensors.elf import Elf
+from watchdogd.base.libc import MACHINE
+from watchdogd.kernel.elf import Elf
+from watchdogd.kernel.placement.points import MAX_TABLE_BYTES, find_exports, place_probes
+from watchdogd.kernel.placement.stubs import ARCHITECTURES, find_late_prologue, follow_stub
+from watchdogd.kernel.placement.symbols import ARGUMENT_WIDTHS, PATCHED, SYMBOLS
 
 SHAPES = Path(__file__).with_name("shapes.c")
 NO_STUBS = SHAPES.parents[1] / "live/no_stubs.S"

@@ -3,10 +3,10 @@
 import pytest
 
 from tests.unit.test_limits import process
-from watchdogd.model import Job
-from watchdogd.policy.forecast import Forecast
-from watchdogd.stop.summaries import of_growth
-from watchdogd.units import GIB
+from watchdogd.base.units import GIB
+from watchdogd.daemon.stop.summaries import of_growth
+from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.host.model import Job
 
 
 @pytest.mark.parametrize(

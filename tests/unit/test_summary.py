@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from watchdogd.cli import main
+from watchdogd.base.units import GIB
+from watchdogd.commands import main
+from watchdogd.commands.summary import period
+from watchdogd.commands.summary.advice import advise
+from watchdogd.commands.summary.cases import cases
+from watchdogd.daemon.incidents.store import Store
 from watchdogd.evidence.incidents import Incident
-from watchdogd.evidence.store import Store
-from watchdogd.summary import period
-from watchdogd.summary.advice import advise
-from watchdogd.summary.cases import cases
-from watchdogd.units import GIB
 
 HOST = {"memory_model": "unified", "total_bytes": 120 * GIB, "reserve_bytes": GIB}
 ADA = {"user": "ada", "name": "python3", "title": "train.py in lab", "public_title": "train.py in lab"}

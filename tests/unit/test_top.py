@@ -3,11 +3,11 @@
 import pytest
 from rich.cells import cell_len
 
+from watchdogd.base.units import GIB
+from watchdogd.commands.top.jobs import JobList
+from watchdogd.commands.top.view import frame
 from watchdogd.evidence.incidents import Incident
 from watchdogd.evidence.samples import PARTS
-from watchdogd.top.jobs import JobList
-from watchdogd.top.view import frame
-from watchdogd.units import GIB
 
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\u202e[red]\n漢字漢字漢字漢字漢字"
 

@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from watchdogd.cli import COMMANDS, build_parser
-from watchdogd.cli.completion import script
-from watchdogd.cli.manual import man_page
+from watchdogd.commands import COMMANDS, build_parser
+from watchdogd.commands.completion import script
+from watchdogd.commands.manual import man_page
 from watchdogd.config.settings import SETTINGS
 
 CASES = [

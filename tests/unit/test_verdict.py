@@ -3,10 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from watchdogd.doctor.figures import Change, Figures, Sample
-from watchdogd.doctor.findings import warn
-from watchdogd.doctor.verdict import verdict
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
+from watchdogd.commands.doctor.figures import Change, Figures, Sample
+from watchdogd.commands.doctor.findings import warn
+from watchdogd.commands.doctor.verdict import verdict
 
 SIZE = 128 * MIB
 NOTHING = Change(0, 0, 0, 0, 0, 0)

@@ -10,7 +10,7 @@ from tests.vm.harness import host
 from tests.vm.harness.guest import Guest
 from tests.vm.harness.images import derive, image
 from tests.vm.harness.qemu import Image
-from watchdogd.install import places
+from watchdogd.commands.install import places
 
 INSTALL_TIMEOUT_S = 1800
 SITE_PACKAGES = f"{places.CURRENT}/lib/python3*/site-packages"

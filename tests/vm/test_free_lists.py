@@ -5,8 +5,8 @@ import json
 PROGRAM = """
 import json, mmap, time
 from pathlib import Path
-from watchdogd.reclaim.free_lists import drain
-from watchdogd.sensors.host import Host
+from watchdogd.daemon.reclaim.free_lists import drain
+from watchdogd.host.sensors.host import Host
 
 proc = Path("/proc")
 host, figures = Host(proc), []

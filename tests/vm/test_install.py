@@ -7,7 +7,7 @@ import pytest
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import INSTALL_TIMEOUT_S, SITE_PACKAGES, USER_COPY, installed_image
 from tests.vm.scene import AS_WORKER, OURS, Stage
-from watchdogd.install import manuals, places
+from watchdogd.commands.install import manuals, places
 
 CONFIG = f"/etc/{OURS}/config.toml"
 USER_SITE = f"{USER_COPY}/lib/python3*/site-packages"

@@ -6,7 +6,7 @@ from tests.vm.harness.guest import Guest
 from tests.vm.harness.kernels import on_kernel
 from tests.vm.installed import installed_image
 from tests.vm.scene import AS_WORKER, OURS, Stage, wait_for
-from watchdogd.install import places
+from watchdogd.commands.install import places
 
 MIB = 1 << 20
 

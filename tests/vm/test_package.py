@@ -6,7 +6,7 @@ from tests.vm.harness import debian
 from tests.vm.installed import INSTALL_TIMEOUT_S, released_image
 from tests.vm.packaged import package
 from tests.vm.scene import AS_WORKER, CONFIG, INCIDENTS, OURS, PLUG_IN_GPU, Stage
-from watchdogd.install import places
+from watchdogd.commands.install import places
 
 CONFIG_FILE = f"/etc/{OURS}/config.toml"
 # The guest's own discard port, where nothing listens.

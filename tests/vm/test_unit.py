@@ -7,7 +7,7 @@ import pytest
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import installed_image
 from tests.vm.scene import AS_WORKER, GPU, GPU_ENV, OURS, WORKLOADS, Stage, wait_for
-from watchdogd.sensors.cgroups import lineage
+from watchdogd.base.proc import lineage
 
 MIB = 1 << 20
 COMMAND = f"/usr/local/bin/{OURS}"
@@ -117,7 +117,7 @@ def test_systemds_watchdog_is_found_and_never_opened(stage):
     guest.run(f"{setting} 90000000")
     wait_for(lambda: stage.status()["recorder"]["watchdog"]["armed"], "the armed watchdog")
     assert stage.status()["recorder"]["watchdog"]["timeout_s"] == 90
-    asked = guest.run("python -c 'from watchdogd.sensors.watchdog import *; print(from_systemd().timeout_s)'")
+    asked = guest.run("python -c 'from watchdogd.host.sensors.watchdog import *; print(from_systemd().timeout_s)'")
     assert asked.stdout == "90.0\n"
     holders = guest.run("find /proc/[0-9]*/fd -lname '/dev/watchdog*'", check=False).stdout.split()
     assert [path.split("/")[2] for path in holders] == ["1"]

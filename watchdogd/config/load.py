@@ -11,10 +11,10 @@ from typing import Any
 import tomli
 
 from watchdogd import NAME
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.units import MIB
 from watchdogd.config import privacy
 from watchdogd.config.settings import FORMAT_VERSION, RETIRED_KEYS, SETTINGS, Config
-from watchdogd.errors import WatchdogError
-from watchdogd.units import MIB
 
 DEFAULT_PATH = Path(f"/etc/{NAME}/config.toml")
 MAX_BYTES = MIB

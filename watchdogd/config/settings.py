@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from watchdogd import NAME
+from watchdogd.base.units import Size
 from watchdogd.config import values as v
+from watchdogd.config.alert_kinds import KINDS, SEVERITIES
 from watchdogd.config.values import Limit, Priority, Selector, Url
-from watchdogd.outputs.kinds import KINDS, SEVERITIES
-from watchdogd.units import Size
 
 FORMAT_VERSION = 1
 RETIRED_KEYS = ("gate.escort",)  # a stored config may have them, and they change nothing

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
+from watchdogd.base.proc import lineage
 from watchdogd.config.settings import Config
 from watchdogd.config.values import Selector
-from watchdogd.sensors.cgroups import lineage
 
 _Shadows = Callable[[Selector, Selector], bool]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from watchdogd.sensors.users import user_id
-from watchdogd.units import Size, parse_duration, parse_size
+from watchdogd.base.units import Size, parse_duration, parse_size
+from watchdogd.base.users import user_id
 
 Reader = Callable[[Any], Any]
 PRIORITIES = ("low", "normal", "high")

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from watchdogd import BUILT_DIR
+from watchdogd.base.workers import start_thread
 from watchdogd.config import Config
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.outputs.notify import Notifier
-from watchdogd.workers import start_thread
+from watchdogd.daemon.systemd import Notifier
+from watchdogd.kernel.ledger import Ledger
 
 _FIRST_FD, _FDS_PER_MESSAGE = 3, 253
 _LINK = "link"

@@ -4,15 +4,15 @@ import contextlib
 import gc
 import time
 
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.ebpf.libraries import Libraries
-from watchdogd.ebpf.patchers import describe_ungated
-from watchdogd.loop import Loop
-from watchdogd.outputs.alerts import Alerts
-from watchdogd.sensors import proc
-from watchdogd.sensors.poller import Poller
-from watchdogd.tracking.view import HostView
-from watchdogd.workers import Busy, Workers
+from watchdogd.base import proc
+from watchdogd.base.loop import Loop
+from watchdogd.base.workers import Busy, Workers
+from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.libraries.libraries import Libraries
+from watchdogd.daemon.libraries.patchers import describe_ungated
+from watchdogd.daemon.view.view import HostView
+from watchdogd.host.sensors.poller import Poller
+from watchdogd.kernel.ledger import Ledger
 
 EVERY_S = 30.0
 _SWEEP_EVERY_S = 2.0

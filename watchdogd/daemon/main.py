@@ -9,54 +9,54 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from watchdogd.actions.scope import Scope
-from watchdogd.actions.signals import Signaller
-from watchdogd.api import commands
-from watchdogd.api.exporter import Exporter
-from watchdogd.api.leaks import LeakRequests
-from watchdogd.api.pauses import Pauses
-from watchdogd.api.snapshots import Snapshots
-from watchdogd.api.status import StatusSource
-from watchdogd.blackbox.flight_recorder import FlightRecorder
+from watchdogd.base.libc import impatient
+from watchdogd.base.loop import Future, Loop
+from watchdogd.base.workers import Workers, start_thread
 from watchdogd.config import Config
 from watchdogd.config.doubts import doubts
 from watchdogd.daemon import housekeeping, startup
+from watchdogd.daemon.api import commands
+from watchdogd.daemon.api.exporter import Exporter
+from watchdogd.daemon.api.leaks import LeakRequests
+from watchdogd.daemon.api.pauses import Pauses
+from watchdogd.daemon.api.snapshots import Snapshots
+from watchdogd.daemon.api.status import StatusSource
+from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
+from watchdogd.daemon.ending.ender import Ender
+from watchdogd.daemon.gate.gate import Gate
 from watchdogd.daemon.handover import Handover
+from watchdogd.daemon.idle.reminders import Reminders
+from watchdogd.daemon.incidents.announcer import Announcer
+from watchdogd.daemon.incidents.collect.gatherer import Gatherer
+from watchdogd.daemon.incidents.notices.endings import Endings
+from watchdogd.daemon.incidents.notices.holders import Holders
+from watchdogd.daemon.incidents.notices.notices import Notices
+from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.leaks.watches import Watches
+from watchdogd.daemon.libraries.libraries import Libraries
+from watchdogd.daemon.libraries.library import Library
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.orphans.reaper import Reaper
+from watchdogd.daemon.outbox.outbox import Outbox
 from watchdogd.daemon.passes import Bell, Passes
+from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.reload import LOOK_UP_USERS_EVERY_S, Reloader
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.ebpf.libraries import Libraries
-from watchdogd.ebpf.library import Library
+from watchdogd.daemon.sockets import control
+from watchdogd.daemon.sockets.shims import Link, Shims
+from watchdogd.daemon.stop.deaths import Deaths
+from watchdogd.daemon.stop.device_warnings import DeviceWarnings
+from watchdogd.daemon.stop.freezer import Freezer
+from watchdogd.daemon.stop.stopper import Stopper
+from watchdogd.daemon.systemd import Notifier
+from watchdogd.daemon.tracer.link import TracerLink
+from watchdogd.daemon.view.non_gpu_scan import NonGpuScan
+from watchdogd.daemon.view.reports import Reports
+from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import parentage
-from watchdogd.gate.gate import Gate
-from watchdogd.incidents.announcer import Announcer
-from watchdogd.incidents.gatherer import Gatherer
-from watchdogd.incidents.open_incidents import Incidents
-from watchdogd.incidents.reminders import Reminders
-from watchdogd.incidents.watches import Watches
+from watchdogd.host.actions.scope import Scope
+from watchdogd.host.actions.signals import Signaller
 from watchdogd.kernel.layout import Event
-from watchdogd.kernel.libc import impatient
-from watchdogd.loop import Future, Loop
-from watchdogd.mode import Mode
-from watchdogd.notices.endings import Endings
-from watchdogd.notices.holders import Holders
-from watchdogd.notices.notices import Notices
-from watchdogd.outbox.outbox import Outbox
-from watchdogd.outputs import control
-from watchdogd.outputs.notify import Notifier
-from watchdogd.outputs.shims import Link, Shims
-from watchdogd.reclaim.reclaimer import Reclaimer
-from watchdogd.stop.deaths import Deaths
-from watchdogd.stop.device_warnings import DeviceWarnings
-from watchdogd.stop.ender import Ender
-from watchdogd.stop.freezer import Freezer
-from watchdogd.stop.reaper import Reaper
-from watchdogd.stop.stopper import Stopper
-from watchdogd.tracer.link import TracerLink
-from watchdogd.tracking.non_gpu_scan import NonGpuScan
-from watchdogd.tracking.reports import Reports
-from watchdogd.tracking.view import HostView
-from watchdogd.workers import Workers, start_thread
+from watchdogd.kernel.ledger import Ledger
 
 _NVML_WAIT_S = 3.0
 _START_WAIT_S = 60.0

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from watchdogd.blackbox.flight_recorder import FlightRecorder
-from watchdogd.gate.gate import Gate
-from watchdogd.loop import Future, Loop, log_errors
-from watchdogd.policy.trend import CALM_PAUSE_S
-from watchdogd.tracking.devices import FILLING_S
-from watchdogd.tracking.view import HostView
+from watchdogd.base.loop import Future, Loop, log_errors
+from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
+from watchdogd.daemon.gate.gate import Gate
+from watchdogd.daemon.view.devices import FILLING_S
+from watchdogd.daemon.view.trend import CALM_PAUSE_S
+from watchdogd.daemon.view.view import HostView
 
 # Resting twice as long as each pass took caps the CPU near a third of a core, until the floor is near.
 _REST_PER_WORK = 2.0

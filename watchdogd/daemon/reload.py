@@ -4,14 +4,14 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.loop import Loop
+from watchdogd.base.workers import Busy, Workers
 from watchdogd.config import Config
 from watchdogd.config.settings import SETTINGS
 from watchdogd.config.unknown_users import look_up_again, unknown_users
-from watchdogd.errors import WatchdogError
-from watchdogd.loop import Loop
-from watchdogd.mode import Mode
-from watchdogd.outputs.alerts import Alerts
-from watchdogd.workers import Busy, Workers
+from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.mode import Mode
 
 READ_AT_START = (
     "state_dir",

@@ -12,19 +12,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from watchdogd import NAME
+from watchdogd.base import libc, proc
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.loop import Callback, Loop, log_errors
+from watchdogd.base.units import format_size
 from watchdogd.config import Config
-from watchdogd.ebpf.canary import return_probes_are_safe
-from watchdogd.ebpf.ledger import Ledger
-from watchdogd.errors import WatchdogError
-from watchdogd.evidence.stacks import GET_PY_SPY, py_spy_problem
-from watchdogd.kernel import libc
+from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem
+from watchdogd.host.sensors.host import Host
+from watchdogd.host.thresholds import Thresholds
+from watchdogd.kernel.canary import return_probes_are_safe
 from watchdogd.kernel.layout import Flag
-from watchdogd.loop import Callback, Loop, log_errors
-from watchdogd.outputs.alerts import Alerts
-from watchdogd.policy.thresholds import Thresholds
-from watchdogd.sensors import proc
-from watchdogd.sensors.host import Host
-from watchdogd.units import format_size
+from watchdogd.kernel.ledger import Ledger
 
 
 def settle_in(loop: Loop, config: Config) -> tuple[Host, Alerts]:

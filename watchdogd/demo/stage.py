@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import psutil
 
 import watchdogd
-from watchdogd.children import module_command, spawn
+from watchdogd.base import libc
+from watchdogd.base.children import module_command, spawn
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.text import decode
+from watchdogd.daemon.gate.rules import STAGE_NAME
 from watchdogd.demo.gpu import Backing, SimulatedGpu
-from watchdogd.errors import WatchdogError
-from watchdogd.kernel import libc
-from watchdogd.outputs.control import Request, ask
-from watchdogd.policy.gate import STAGE_NAME
-from watchdogd.text import decode
+from watchdogd.protocol.control import Request, ask
 
 T = TypeVar("T")
 

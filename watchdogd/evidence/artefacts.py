@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
+from watchdogd.base.masking import masked_source
+from watchdogd.base.text import decode, printable
 from watchdogd.evidence.incidents import Incident, Line
-from watchdogd.masking import masked_source
-from watchdogd.text import decode, printable
 
 
 class _Summary(msgspec.Struct):

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import msgspec
 
-from watchdogd.errors import WatchdogError
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.units import format_size
 from watchdogd.evidence.incident_fields import check_fields
 from watchdogd.evidence.stored import read_json
-from watchdogd.place_title import place_title
-from watchdogd.units import format_size
+from watchdogd.host.place_title import place_title
 
 FORMAT_VERSION = 1
 RECORD = "incident.json"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
+from watchdogd.base.units import format_duration, format_size
 from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.stored import read_json
-from watchdogd.units import format_duration, format_size
 
 LEAKS = "leaks.json"
 FORMAT_VERSION = 1

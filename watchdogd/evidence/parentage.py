@@ -10,14 +10,14 @@ from pathlib import Path
 
 import msgspec
 
+from watchdogd.base.masking import masked_words
+from watchdogd.base.proc import Stat
 from watchdogd.config import Config
-from watchdogd.masking import masked_words
-from watchdogd.model import Process
-from watchdogd.policy.orphans import Orphan
-from watchdogd.programs import program_of
-from watchdogd.sensors.details import Details, pid_namespace
-from watchdogd.sensors.proc import Stat
-from watchdogd.sensors.ties import Ties
+from watchdogd.host.model import Process
+from watchdogd.host.orphans import Orphan
+from watchdogd.host.programs import program_of
+from watchdogd.host.sensors.details import Details, pid_namespace
+from watchdogd.host.sensors.ties import Ties
 
 _FILE = "parentage.json"
 

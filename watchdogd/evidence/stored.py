@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from watchdogd.units import MIB
+from watchdogd.base.units import MIB
 
 LATEST_TIME = 7030 * 365 * 86400  # in the year 8995, so that it is a date in every time zone
 Time = Annotated[float, msgspec.Meta(ge=0, le=LATEST_TIME)]

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from watchdogd import ARCH_DIR
-from watchdogd.kernel.libc import map_forever, syscall
+from watchdogd.base.libc import map_forever, syscall
 
 HASH, ARRAY, LRU_HASH, RING = 1, 2, 9, 27
 MMAPABLE = 1 << 10

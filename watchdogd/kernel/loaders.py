@@ -11,11 +11,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from watchdogd import ARCH_DIR, BUILT_DIR
-from watchdogd.errors import WatchdogError
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.libc import MACHINE
 from watchdogd.kernel import bpf, perf
 from watchdogd.kernel.bytecode import with_callbacks, with_explicit_jumps
 from watchdogd.kernel.libbpf import open_libbpf
-from watchdogd.kernel.libc import MACHINE
 
 
 class Build(NamedTuple):

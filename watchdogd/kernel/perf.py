@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from watchdogd import ARCH_DIR
+from watchdogd.base.libc import syscall
 from watchdogd.kernel.bpf import address
-from watchdogd.kernel.libc import syscall
 
 _SOFTWARE, _TRACEPOINT, _DUMMY, _CLOEXEC = 1, 2, 9, 8
 _MMAP, _WATERMARK = 1 << 8, 1 << 14

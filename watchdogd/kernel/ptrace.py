@@ -6,8 +6,8 @@ import os
 import signal
 from collections.abc import Sequence
 
+from watchdogd.base.libc import MACHINE, syscall
 from watchdogd.kernel.layout import Hold
-from watchdogd.kernel.libc import MACHINE, syscall
 
 CONT = 7
 DETACH = 17

@@ -1,1 +1,0 @@
-"""What the daemon does to processes and to the host."""

@@ -1,1 +1,0 @@
-"""What the daemon answers and publishes: commands, status and metrics."""

@@ -1,1 +1,0 @@
-"""What the daemon records so that the next boot can explain a host's death."""

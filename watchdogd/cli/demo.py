@@ -1,9 +1,0 @@
-import argparse
-
-from watchdogd.config import Config
-
-
-def run(arguments: argparse.Namespace, config: Config) -> None:
-    from watchdogd.demo.story import play
-
-    play()

@@ -1,0 +1,157 @@
+"""Asking one host. Its side is a few lines of sh around `status` and `incidents`, which every release has."""
+
+import asyncio
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from watchdogd import NAME
+from watchdogd.base.text import decode
+from watchdogd.base.units import format_duration, format_size
+from watchdogd.commands.fleet.reports import Report, State, from_status, with_incidents
+from watchdogd.commands.fleet.ssh import MOST_BYTES, Ended, Flooded, Ssh, command_line
+
+# On a line of its own, which no string in JSON can hold. What a login prints before the first one is skipped.
+_MARK = f"@{NAME}-fleet@"
+_SSH_FAILED, _NOT_FOUND = 255, 127
+_LONGEST_PROBLEM = 300
+_UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+# What ssh adds after a jump host's or a proxy's failure, which hides the cause.
+_AFTERMATH = re.compile(r"(kex_exchange_identification: Connection closed|Connection closed by UNKNOWN|stdio forw).*")
+_REMEDIES = {
+    "Host key verification failed": "Log in once with ssh, to check its key.",
+    "Permission denied (": "It needs a key that works with no prompt, such as one in ssh-agent.",
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    program: str  # as sh on the host reads it
+    flags: tuple[str, ...]
+    since_s: int
+    most: int
+    timeout_s: float
+    ssh_config: Path | None
+
+    @property
+    def remote_command(self) -> str:
+        """Answers at once, and again for each line of input, so a live view logs in only once.
+
+        It has no newline, backslash or `!`, which fish or csh as the login shell would not pass on.
+        """
+        script = (
+            f"mark() {{ echo; echo {_MARK}; }}; "
+            f'ask() {{ {{ said=$({self.program} "$@" --json {shlex.join(self.flags)} 2>&1 >&3 3>&- </dev/null); '
+            'code=$?; } 3>&1; mark; printf "%s %s" $code "$said"; mark; }; '
+            f"while mark; ask status; ask incidents --since={self.since_s}s; read -r line; do :; done"
+        )
+        return shlex.join(["sh", "-c", script])
+
+
+class _Problem(Exception):
+    def __init__(self, state: State, text: str) -> None:
+        self.state = state
+        self.text = text if len(text) <= _LONGEST_PROBLEM else text[: _LONGEST_PROBLEM - 3] + "..."
+
+
+class Host:
+    def __init__(self, name: str, question: Question) -> None:
+        self._name, self._question = name, question
+        self._ssh: Ssh | None = None
+        self._logged_in = False
+        self._deadline = 0.0
+
+    @property
+    def connected(self) -> bool:
+        return self._ssh is not None
+
+    async def ask(self) -> Report:
+        """Returns within the timeout, with whatever the host has said by then."""
+        self._deadline = asyncio.get_running_loop().time() + self._question.timeout_s
+        try:
+            await self._begin()
+            report = from_status(self._name, await self._output(), self._question.most)
+        except _Problem as problem:
+            report = Report(self._name, problem.state, problem.text)
+        except _UNREADABLE as error:
+            report = Report(self._name, "failed", _not_understood("status", error))
+        if not self._ssh:
+            return report
+        # Incidents are read from disk, so a host whose daemon has gone may still say why.
+        try:
+            return with_incidents(report, await self._output(), self._question.most)
+        except _Problem as problem:
+            return replace(report, incidents_problem=problem.text)
+        except _UNREADABLE as error:
+            return replace(report, incidents_problem=_not_understood("incidents", error))
+
+    async def close(self) -> None:
+        if self._ssh:
+            await self._ssh.close()
+        self._ssh, self._logged_in = None, False
+
+    async def _begin(self) -> None:
+        if self._ssh and self._ssh.exit_status is None:
+            self._ssh.send(b"\n")
+        else:
+            await self.close()
+            question = self._question
+            command = command_line(self._name, question.remote_command, question.ssh_config, question.timeout_s)
+            try:
+                self._ssh = await Ssh.start(command)
+            except OSError as error:
+                raise _Problem("failed", f"ssh could not be started: {error.strerror}.") from None
+        await self._section()
+        self._logged_in = True
+
+    async def _output(self) -> bytes:
+        """What the next command printed, if it succeeded."""
+        printed = await self._section()
+        code, _, said = decode(await self._section()).partition(" ")
+        if code == "0":
+            return printed
+        if code == str(_NOT_FOUND):
+            remedy = "Install it there, or give --remote-command."
+            raise _Problem("not_installed", f"`{self._question.program}` was not found. {remedy}")
+        text = _last_line(said).removeprefix(f"{NAME}: ") or f"`{self._question.program}` ended with status {code}."
+        raise _Problem("no_daemon" if text.startswith("no daemon is running") else "failed", text)
+
+    async def _section(self) -> bytes:
+        """Up to the next mark. If that does not come, the connection is of no more use."""
+        assert self._ssh
+        left_s = self._deadline - asyncio.get_running_loop().time()
+        try:
+            return await asyncio.wait_for(self._ssh.read_until(f"\n{_MARK}\n".encode()), left_s)
+        except asyncio.TimeoutError:
+            within = f"within {format_duration(self._question.timeout_s)}"
+            if self._logged_in:
+                problem = _Problem("slow", f"Logged in, but no answer came {within}.")
+            else:
+                problem = _Problem("unreachable", f"No login {within}. {_last_line(self._ssh.stderr)}".rstrip())
+        except Flooded:
+            problem = _Problem("failed", f"It printed more than {format_size(MOST_BYTES)}.")
+        except Ended:
+            problem = _why_ended(self._ssh)
+        await self.close()
+        raise problem
+
+
+def _why_ended(ssh: Ssh) -> _Problem:
+    if ssh.exit_status != _SSH_FAILED:  # such as a forced command, or nologin
+        said = _last_line(ssh.stderr) or _last_line(ssh.unread)
+        return _Problem("failed", f"The session ended with status {ssh.exit_status} and no answer. {said}".rstrip())
+    said = _last_line(_AFTERMATH.sub("", ssh.stderr))
+    remedy = next((remedy for sign, remedy in _REMEDIES.items() if sign in said), "")
+    return _Problem("unreachable", f"{said.removeprefix('ssh: ') or 'The connection was lost.'} {remedy}".rstrip())
+
+
+def _not_understood(command: str, error: Exception) -> str:
+    return f"Its `{command} --json` was not understood: {error}."
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2].strip()

@@ -1,0 +1,30 @@
+import argparse
+
+from watchdogd import NAME
+from watchdogd.commands.install import places, service
+from watchdogd.commands.install.system import say
+from watchdogd.commands.status import headline
+from watchdogd.config import DEFAULT_PATH, Config, load
+from watchdogd.protocol.status import Status
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    explanation = "Report only: hold, refuse and stop nothing. An upgrade keeps the earlier choice."
+    parser.add_argument("--observe", action=argparse.BooleanOptionalAction, help=explanation)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    status = service.install(arguments.config, config, arguments.observe)
+    describe(status, load(None))  # the service's config, which an upgrade keeps
+
+
+def describe(status: Status, config: Config) -> None:
+    from watchdogd.commands.doctor.after_install import proof_after_install
+
+    say(f"{NAME} {status['version']} is running: {headline(status)}.")
+    for problem in status["missing"].values():
+        say(problem)
+    if places.OBSERVE.exists():
+        say(f"It only reports. `sudo {NAME} install --no-observe` lets it act.")
+    say(proof_after_install(config))
+    say(f"The config is {DEFAULT_PATH}. Try `{NAME} status`.")

@@ -1,0 +1,110 @@
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from watchdogd.base.errors import WatchdogError
+from watchdogd.base.text import printable
+from watchdogd.base.units import format_duration, format_size
+from watchdogd.base.users import user_name
+from watchdogd.commands import history
+from watchdogd.commands.incidents import as_json, readable
+from watchdogd.commands.options import add_json
+from watchdogd.commands.render import breakdown_rows, clock, print_json, print_table, title_of
+from watchdogd.commands.show import find
+from watchdogd.commands.summary import period
+from watchdogd.config import Config
+from watchdogd.daemon.incidents.collect.shim_dump import STACKS
+from watchdogd.evidence import incidents
+from watchdogd.evidence.artefacts import text_artefacts
+from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.postmortem import KERNEL_LOG, last_minutes
+from watchdogd.evidence.samples import Call, Sample
+
+_SECONDS_BEFORE_THE_END = (600, 300, 120, 60, 30, 15, 10, 5, 3, 2, 1, 0)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", nargs="?", help="Default: the latest.")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    incident = _find(config.state_dir, arguments.id)
+    folder = incidents.incidents_dir(config.state_dir) / incident.id
+    series, details = last_minutes(folder), incident.details
+    if arguments.json:
+        return print_json(as_json(config.state_dir, incident) | {"samples": list(map(history.as_json, series))})
+    verdict = printable(details.get("verdict", "unknown"))
+    print(f"Post-mortem {incident.id}, verdict: {verdict}\n\n{printable(incident.story())}\n")
+    if series:
+        history.print_series(_highlights(series))
+        print()
+        _print_calls(series)
+    if growers := details.get("growers"):
+        sizes = ("grown_bytes", "host_bytes", "gpu_bytes")
+        rows = (
+            (j["pid"], title_of(j), user_name(j["uid"]), *(format_size(j[size]) for size in sizes)) for j in growers
+        )
+        print_table((">JOB", "NAME", "USER", ">GREW BY", ">TO", ">GPU"), rows)
+        print()
+    print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(incident.host.get("breakdown", {})))
+    _print_texts(folder, incident)
+    print(f"\nEvidence: {folder}")
+    return None
+
+
+def _find(state_dir: Path, wanted: str | None) -> Incident:
+    if wanted is not None:
+        if (incident := find(state_dir, wanted)).kind != "postmortem":
+            raise WatchdogError(f"incident {wanted} is not a post-mortem", f"`gpu-watchdogd show {wanted}` prints it.")
+        return incident
+    if latest := next((incident for incident in readable(state_dir) if incident.kind == "postmortem"), None):
+        return latest
+    raise WatchdogError(f"no post-mortem in {state_dir}", incidents.withheld(state_dir) or _why_none(state_dir))
+
+
+def _why_none(state_dir: Path) -> str:
+    stored = period.read(state_dir, since=0)
+    if stored.unreadable or stored.pruned_at_most:
+        return "Some incidents are damaged or no longer kept, so there may have been one."
+    return "No unclean end has been recorded there."
+
+
+def _highlights(series: Sequence[Sample]) -> list[Sample]:
+    end_s = series[-1].uptime_s
+    chosen = (min(series, key=lambda s: abs(end_s - s.uptime_s - age_s)) for age_s in _SECONDS_BEFORE_THE_END)
+    times = {sample.uptime_s for sample in (*chosen, min(reversed(series), key=lambda s: s.available_bytes))}
+    return [sample for sample in series if sample.uptime_s in times]
+
+
+def _print_calls(series: Sequence[Sample]) -> None:
+    calls = {(call.uptime_s, call.pid): call for sample in series for call in sample.calls}
+    end_s = series[-1].uptime_s
+    rows = [
+        (format_duration(max(0, end_s - c.uptime_s)), c.pid, format_size(c.size_bytes), _state(c, series[-1]))
+        for _, c in sorted(calls.items())[-5:]
+    ]
+    if rows:
+        print_table((">BEFORE THE END", ">PID", ">ALLOCATION", "STATE"), rows)
+        print()
+
+
+def _state(call: Call, last: Sample) -> str:
+    return "in flight" if call.in_flight and call in last.calls else "returned"
+
+
+def _print_texts(folder: Path, incident: Incident) -> None:
+    texts, details = text_artefacts(folder, incident), incident.details
+    reasons = {artefact.name: printable(artefact.reason) for artefact in incident.artefacts}
+    if STACKS in texts:
+        when = clock(details["stack_time"]) if "stack_time" in details else "an unknown time"
+        origin = printable(f"PID {details.get('stack_pid')} at {when}, incident {details.get('stack_incident')}")
+        print(f"\nThe last stack ({origin}):\n{texts[STACKS].rstrip()}")
+    else:
+        print(f"\nNo stack: {reasons.get(STACKS) or 'its file is gone'}.")
+    if KERNEL_LOG in texts:
+        print(f"\nThe kernel's log:\n{texts[KERNEL_LOG].rstrip()}")
+    else:
+        print(f"\nNo kernel log: {reasons.get(KERNEL_LOG) or 'its file is gone'}.")
+    if count := details.get("kernel_lines", {}).get("no_memory"):
+        print(f"NV_ERR_NO_MEMORY lines: {count}. Healthy start-ups log them too, so they have no part in the verdict.")

@@ -1,0 +1,89 @@
+import argparse
+import contextlib
+import os
+import stat
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from watchdogd import NAME
+from watchdogd.base.errors import WatchdogError
+from watchdogd.commands.incidents import add_since, moment, readable
+from watchdogd.commands.options import add_value
+from watchdogd.commands.report.gather import gather
+from watchdogd.commands.report.page import NO_HISTORY, render
+from watchdogd.commands.report.redact import redact
+from watchdogd.commands.show import find
+from watchdogd.config import Config
+from watchdogd.evidence.incidents import withheld
+
+_YEAR_9000 = 7030 * 365 * 86400
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    explanation = "An incident or a post-mortem. Default: the latest, unless a time range is given."
+    parser.add_argument("id", metavar="ID", nargs="?", help=explanation)
+    add_since(parser)
+    add_value(parser, "--until", "TIME", moment, "Up to this time.")
+    explanation = "Leave out names, paths, command lines and source lines, for a public bug report."
+    parser.add_argument("--redact", action="store_true", help=explanation)
+    explanation = f"The file to write, or - for standard output. Default: {NAME}-ID.html."
+    parser.add_argument("-o", "--output", metavar="FILE", help=explanation)
+
+
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    since, until = arguments.since, arguments.until
+    if until is not None and not 0 < until < _YEAR_9000:
+        raise WatchdogError("--until is outside the years 1970 to 9000")
+    if since is not None and since >= (time.time() if until is None else until):
+        raise WatchdogError(f"--since is not before {'now' if until is None else '--until'}")
+    stored = list(readable(config.state_dir))
+    focus = find(config.state_dir, arguments.id) if arguments.id is not None else None
+    if not focus and since is None and until is None:
+        if stored:
+            focus = stored[0]
+        else:
+            text = f"There is no incident, so the report is of the last day. {withheld(config.state_dir)}"
+            print(text.rstrip(), file=sys.stderr)
+            since = time.time() - 86400
+    report = gather(config.state_dir, stored, focus, since, until)
+    if report.since >= report.until:
+        raise WatchdogError("that time range leaves out the incident", "Give both --since and --until, or neither.")
+    if not report.timeline.runs:
+        print(NO_HISTORY, file=sys.stderr)
+    page = render(redact(report) if arguments.redact else report).encode()
+    if arguments.output == "-":
+        sys.stdout.buffer.write(page)
+        return
+    name = f"{NAME}-{focus.id if focus else 'range'}{'-redacted' * arguments.redact}.html"
+    path = Path(arguments.output or name)
+    _save(path, page, 0o644 if arguments.redact else 0o600)
+    print(path)
+
+
+def _id_from(variable: str) -> int:
+    """-1 leaves a file's as it is."""
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else -1
+
+
+def _save(path: Path, page: bytes, mode: int) -> None:
+    """A new file renamed into place: an old one might be readable by others, or be a link that someone planted."""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise WatchdogError(f"{path} exists and is not a plain file", "Give --output a file's name, or -.")
+    try:
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".report-", delete=False) as file:
+            try:
+                file.write(page)
+                file.flush()
+                os.fchmod(file.fileno(), mode)
+                # Under sudo the browser runs as the user, who could not open root's private file.
+                if not os.geteuid():
+                    os.fchown(file.fileno(), _id_from("SUDO_UID"), _id_from("SUDO_GID"))
+                os.replace(file.name, path)
+            finally:
+                Path(file.name).unlink(missing_ok=True)
+    except OSError as error:
+        raise WatchdogError(f"cannot write {path}: {error.strerror}", "Choose another --output.") from None

@@ -1,0 +1,1 @@
+"""Answer commands, and publish metrics."""

@@ -1,0 +1,1 @@
+"""Record the host's history, and explain a boot that ended badly."""

@@ -1,0 +1,1 @@
+"""End processes, for a stop, an orphan or a limit."""

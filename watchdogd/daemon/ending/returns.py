@@ -1,0 +1,91 @@
+"""Measures the memory that comes back when processes are ended, whoever takes it next."""
+
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from watchdogd.base.loop import Loop
+from watchdogd.base.units import format_size
+from watchdogd.daemon.view.view import HostView
+from watchdogd.host.memory import device_bytes
+from watchdogd.host.model import Process
+
+# A call that waited for the memory takes all of a 128 GB host's in about 3 s.
+_CALLS_WITHIN_S = 5.0
+_CALLS_POLL_S = 0.05
+_NVML_WITHIN_S = 2.0
+
+
+class Returned(NamedTuple):
+    ram_bytes: int
+    gpu_held_bytes: int = 0  # on discrete GPUs
+    gpu_bytes: int | None = None  # how much of that came back, if NVML says
+
+    def describe(self) -> str:
+        ram = format_size(self.ram_bytes)
+        if not self.gpu_held_bytes:
+            return f"{ram} came back"
+        if self.gpu_bytes is None:
+            held = format_size(self.gpu_held_bytes)
+            return f"{ram} of RAM came back. NVML does not say whether the {held} of GPU memory did"
+        return f"{format_size(self.gpu_bytes)} of GPU memory and {ram} of RAM came back"
+
+
+class Returns:
+    """Counts as returned the RAM that has become free, and what the processes that live on have taken meanwhile.
+
+    A discrete GPU's memory has returned once NVML no longer lists it under the process that allocated it.
+    """
+
+    def __init__(self, loop: Loop, view: HostView, victims: Collection[Process]) -> None:
+        """`victims` may gain members until `measure` is called."""
+        self._loop = loop
+        self._view = view
+        self._victims = victims
+        parents = (victim.first_parent for victim in victims if victim.stat.forked)
+        dead_parents = {parent.pid for parent in parents if parent and not parent.alive}
+        self._gpu_held_bytes = self._device_bytes(dead_parents)
+        self._pids = dead_parents | {victim.pid for victim in victims}
+        self._started_at = 0.0
+        self._ram_before = 0
+
+    async def start(self) -> None:
+        self._view.refresh()  # or growth from before would be dated later
+        self._ram_before = await self._unused_ram()
+        self._started_at = time.monotonic()
+
+    async def measure(self) -> Returned:
+        ram_bytes = await self._measure_ram()
+        if not self._gpu_held_bytes:
+            return Returned(ram_bytes)
+        answered = await self._view.await_driver(_NVML_WITHIN_S)
+        if not answered or not self._view.devices.discrete:
+            return Returned(ram_bytes, self._gpu_held_bytes)
+        still_listed = self._listed_bytes(self._pids)
+        return Returned(ram_bytes, self._gpu_held_bytes, max(0, self._gpu_held_bytes - still_listed))
+
+    async def _measure_ram(self) -> int:
+        view = self._view
+        noise_bytes = view.thresholds.noise_bytes
+        # A call in flight has taken pages that are in nobody's figures yet.
+        deadline = time.monotonic() + _CALLS_WITHIN_S
+        await self._loop.until(lambda: view.in_flight_bytes < noise_bytes, deadline, _CALLS_POLL_S)
+        freed = await self._unused_ram() - self._ram_before
+        view.refresh()
+        others = (process for job in view.jobs for process in job.members if process not in self._victims)
+        changes = (process.growth.since(self._started_at) for process in others if process.growth)
+        taken = sum(change for change in changes if abs(change) >= noise_bytes)
+        return max(0, freed + int(taken))
+
+    async def _unused_ram(self) -> int:
+        return await self._view.unused_bytes() + self._view.host.level().swap_free
+
+    def _device_bytes(self, dead_parents: set[int]) -> int:
+        """Return what the victims hold on discrete GPUs, with what they keep alive of their dead parents'."""
+        if self._view.thresholds.unified:
+            return 0
+        uses = (victim.gpu for victim in self._victims if victim.gpu)
+        return sum(device_bytes(gpu.account) + gpu.other_bytes for gpu in uses) + self._listed_bytes(dead_parents)
+
+    def _listed_bytes(self, pids: set[int]) -> int:
+        return sum(device.processes.get(pid) or 0 for device in self._view.devices.discrete for pid in pids)

@@ -1,0 +1,1 @@
+"""Refuse an allocation that cannot fit."""

@@ -1,0 +1,66 @@
+"""A limit that is passed by touching managed memory. No call is made, so there is none to refuse."""
+
+from watchdogd.base.loop import Loop
+from watchdogd.base.text import printable
+from watchdogd.base.units import format_size
+from watchdogd.daemon.ending.ender import Ender
+from watchdogd.daemon.ending.victims import obstacle
+from watchdogd.daemon.gate.kernel_limits import KernelLimits
+from watchdogd.daemon.gate.limits import limit_title
+from watchdogd.daemon.incidents.collect.collection import Depth
+from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.view.view import HostView
+from watchdogd.host.model import GpuUse, Job, Process
+from watchdogd.host.room import Allowance, tightest_of
+
+_REPORT_EVERY_S = 600.0
+
+
+class Overdrafts:
+    def __init__(
+        self, loop: Loop, mode: Mode, view: HostView, limits: KernelLimits, incidents: Incidents, ender: Ender
+    ) -> None:
+        self._loop, self._mode, self._view = loop, mode, view
+        self._limits, self._incidents, self._ender = limits, incidents, ender
+        self._marks: dict[Process, int] = {}  # what each had touched when it was last within its limits, or first seen
+        self._reported_at: dict[Job, float] = {}
+
+    def update(self, now: float) -> None:
+        """Of those under one limit, it acts on whichever has touched most since they went over, once smaps agrees."""
+        noise, marks, self._marks = self._view.thresholds.noise_bytes, self._marks, {}
+        self._reported_at = {job: at for job, at in self._reported_at.items() if now - at < _REPORT_EVERY_S}
+        over: dict[Allowance, list[tuple[int, Process, GpuUse]]] = {}
+        for process in self._view.tracker.gpu_processes if self._mode.config.gate else ():
+            if (gpu := process.gpu) and gpu.touched.other_files is not None:
+                measured = self._marks[process] = gpu.touched.measured
+                tightest = tightest_of(self._limits.allowances(process))
+                if tightest and tightest.left_bytes < 0:
+                    self._marks[process] = min(measured, marks.get(process, measured))
+                    over.setdefault(tightest, []).append((measured - self._marks[process], process, gpu))
+        for allowance, touchers in over.items():
+            grown, process, gpu = max(touchers, key=lambda toucher: toucher[0])
+            if process.job and process.job not in self._reported_at and grown >= noise:
+                self._view.residency.hurry(gpu)
+                unconfirmed = max(0, gpu.touched.measured - gpu.touched.confirmed)
+                if min(grown, -allowance.left_bytes) - unconfirmed >= noise:
+                    self._reported_at[process.job] = now
+                    self._loop.spawn(self._stop(process, process.job, allowance, gpu.touched.measured))
+
+    async def _stop(self, process: Process, job: Job, allowance: Allowance, touched: int) -> None:
+        config, ender, name = self._mode.config, self._ender, printable(allowance.name)
+        chosen = [process] if ender.may_end(process) else []
+        why = obstacle(job, chosen, self._view.thresholds.may_stop, True, ender.signaller.may_signal(process.pid))
+        summary = (
+            f"{process.label} has touched {format_size(touched)} of managed memory, which takes "
+            f"{limit_title(name, process)} to {format_size(allowance.used_bytes)}, "
+            f"past its {format_size(allowance.limit_bytes)} limit."
+        )
+        details = {"touched_bytes": touched, "limit": name, "limit_bytes": allowance.limit_bytes}
+        record = self._incidents.draft("warning" if why else "stopped", process, summary, details)
+        incident = self._incidents.open(record, process, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
+        await incident.gathered
+        if why or not self._mode.acting:
+            self._incidents.conclude(incident, f"It is not stopped, because {why or self._mode.why_not_acting}.")
+        else:
+            await ender.begin(incident, chosen, config.stop_grace_s)

@@ -1,0 +1,1 @@
+"""Remind of jobs that hold GPU memory and do no work."""

@@ -1,0 +1,1 @@
+"""Open an incident, store it, and announce it."""

@@ -1,0 +1,96 @@
+"""Tells of an incident: in an alert, and to the operator's hook."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Hashable
+from functools import partial
+
+import msgspec
+
+from watchdogd.base.children import ChildFailed, output_of
+from watchdogd.base.loop import Callback, Loop, log_errors
+from watchdogd.base.workers import Workers
+from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.mode import Mode
+from watchdogd.evidence.incidents import Incident, incidents_dir
+from watchdogd.host.sensors.subuids import QuotaOwner
+
+MAX_WAITING = 32
+log = logging.getLogger(__name__)
+
+
+class _Turns:
+    """One run at a time, from each queue in turn, so that a long queue delays only itself."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._worker = loop, Workers(loop, "hook")
+        self._queues: dict[Hashable, deque[Callback]] = {}
+        self._running = False
+
+    def add(self, key: Hashable, run: Callback) -> bool:
+        if len(queue := self._queues.setdefault(key, deque())) >= MAX_WAITING:
+            return False
+        queue.append(run)
+        if not self._running:
+            self._loop.spawn(self._serve())
+        return True
+
+    async def _serve(self) -> None:
+        self._running = True
+        while self._queues:
+            queue = self._queues.pop(key := next(iter(self._queues)))
+            run = queue.popleft()
+            if queue:
+                self._queues[key] = queue
+            await self._worker.run(partial(log_errors, run))
+        self._running = False
+
+
+class Announcer:
+    """`failure` says why an incident's evidence was not stored, if it was not."""
+
+    def __init__(self, loop: Loop, mode: Mode, alerts: Alerts, quota_owner: QuotaOwner) -> None:
+        self._mode, self._alerts, self._quota_owner = mode, alerts, quota_owner
+        # Apart, so that snapshots, which any user can ask for, cannot hold up the news of a refusal or a stop.
+        self._routine, self._urgent = _Turns(loop), _Turns(loop)
+
+    def alert(self, record: Incident, failure: str, kind: str = "", key: object = None) -> None:
+        record = record.for_others()
+        path = self._path(record, failure)
+        repeats = f" It has happened {record.count} times." if record.count > 1 else ""
+        where = f" Evidence: {path}" if path else f" No evidence was stored: {failure}." * bool(failure)
+        identity = ("name", "title", "user", "job", "unit", "container", "container_name", "slurm_job", "pod")
+        fields = {name: record.process.get(name) for name in identity}
+        fields |= {name: value for name, value in record.details.items() if isinstance(value, int | float)}
+        fields |= {
+            "incident": record.id if path else None,
+            "pid": record.pid,
+            "bytes": record.process.get("gpu_bytes"),
+            "available_bytes": record.host.get("available_bytes"),
+            "line": record.line,
+            "action": record.action or None,
+            "evidence": path,
+            "dry_run": record.dry_run or None,
+        }
+        self._alerts.send(kind or record.kind, f"{record.story()}{repeats}{where}", fields, key)
+
+    def run_hook(self, record: Incident, failure: str) -> None:
+        if not (config := self._mode.config).hook_command:
+            return
+        record = record.for_others()
+        extras = {"path": self._path(record, failure), "message": record.story(), "hostname": os.uname().nodename}
+        line = msgspec.json.encode(msgspec.to_builtins(record) | extras) + b"\n"
+
+        def run() -> None:
+            try:
+                output_of(config.hook_command, config.hook_deadline_s, feed=line, expendable=True)
+            except ChildFailed as error:
+                log.warning(f"The hook failed: {error}.")
+
+        user = self._quota_owner(record.uid)
+        if not (self._routine if record.kind == "snapshot" else self._urgent).add((user, record.kind), run):
+            log.warning(f"The hook was skipped: {MAX_WAITING} {record.kind} incidents of user {user} wait for it.")
+
+    def _path(self, record: Incident, failure: str) -> str | None:
+        return None if failure or not record.id else str(incidents_dir(self._mode.config.state_dir) / record.id)

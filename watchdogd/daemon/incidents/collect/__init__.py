@@ -1,0 +1,1 @@
+"""Collect an incident's stacks, source lines and snapshot."""

@@ -1,0 +1,84 @@
+"""Takes an incident's stacks and snapshot from its processes, on threads and within a deadline."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from watchdogd.base import proc
+from watchdogd.base.loop import Loop
+from watchdogd.base.units import MIB
+from watchdogd.base.workers import Workers
+from watchdogd.daemon.incidents.collect.collection import Collection, Depth, Target
+from watchdogd.daemon.incidents.collect.shim_dump import STACKS
+from watchdogd.daemon.incidents.store import Store
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.sockets.shims import Link, Shims
+from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence.incidents import Incident, Line
+from watchdogd.host.actions.signals import Signaller
+from watchdogd.host.model import Process
+
+DUMP_DEADLINE_S = 8.0
+_SOURCE_READER_BYTES = 12 * MIB
+
+
+class Gatherer:
+    def __init__(self, loop: Loop, mode: Mode, view: HostView, shims: Shims, signaller: Signaller) -> None:
+        self._mode, self._view, self._shims, self._signaller = mode, view, shims, signaller
+        self.store = Store(mode.config.state_dir, 0, 0, view.subuids.quota_owner)
+        self.configure()
+        # Apart, so that dumps that users ask for cannot delay a warning's, nor those the stack of a held job.
+        self.urgent = Workers(loop, "evidence", threads=3, backlog=32)
+        self.routine = Workers(loop, "dumps", threads=2)
+        self.requested = Workers(loop, "snapshots", threads=3)
+        self.dump_deadline_s = DUMP_DEADLINE_S
+
+    def configure(self) -> None:
+        config = self._mode.config
+        self.store.max_count = config.max_incidents
+        self.store.max_bytes = config.max_incident_size.of(self._view.host.total)
+
+    def target(self, process: Process) -> Target:
+        return Target(process.stat, self._shims.link(process.stat))
+
+    def collection(self, record: Incident) -> Collection:
+        cap = min(self._mode.config.dump_max_size.of(self._view.host.total), self.store.max_bytes // 2)
+
+        def may_read_source() -> bool:
+            return record.kind == "stopped" or self._view.can_spare(_SOURCE_READER_BYTES, record.kind)
+
+        return Collection(self.store, record, cap, self._signal, may_read_source)
+
+    def depth(self, record: Incident, wanted: Depth) -> Depth:
+        """As much of `wanted` as is safe now."""
+        short = self._view.trend.level.available < 4 * self._view.thresholds.margin_bytes  # a snapshot needs memory
+        hands_off = not self._mode.acting and record.kind != "snapshot"
+        return Depth.OUTSIDE if hands_off else Depth.STACKS if wanted == Depth.FULL and short else wanted
+
+    def readable(self, record: Incident, targets: Sequence[Target], collection: Collection) -> list[Target]:
+        """Those that may be read. If the first may not, the collection is told why."""
+        if targets and record.kind != "snapshot" and not self._mode.config.dump:
+            collection.problems[STACKS] = "dumping is switched off"
+        elif targets and not collection.has_its_stacks and not self._signaller.scope.contains(targets[0].stat.pid):
+            collection.problems[STACKS] = "the process is outside --only-under"
+        else:  # a job can span users, and the folder is readable by one
+            return [target for target in targets if not record.uid or proc.owner(target.stat.pid) == record.uid]
+        return []
+
+    async def stacks(self, record: Incident, held: Target) -> Collection:
+        """Takes a held thread's stack into memory, for an incident that may never be filed."""
+        collection, allowed_s = self.collection(record), self._mode.config.stack_deadline_s
+        gather = partial(collection.gather, self.readable(record, [held], collection), Depth.OUTSIDE)
+        await self.urgent.attempt(allowed_s, partial(gather, time.monotonic() + allowed_s))
+        if STACKS not in collection.texts:
+            collection.problems.setdefault(STACKS, "it could not be read in time")
+        return collection
+
+    async def with_source(self, stacks: Collection, line: Line, allowed_s: float) -> Line | None:
+        """The line with its text and its cell, unless that takes too long."""
+        return await self.urgent.attempt(allowed_s, partial(stacks.with_source, line, time.monotonic()))
+
+    def _signal(self, link: Link, number: int) -> bool:
+        # After an exec of a setuid program, a child may still hold the socket.
+        same_owner = not link.uid or proc.owner(link.stat.pid) == link.uid
+        return same_owner and self._signaller.send_to_handler(link.stat, link.tid, number)

@@ -1,0 +1,1 @@
+"""Tell a job's owner of an incident."""

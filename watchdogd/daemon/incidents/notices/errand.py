@@ -1,0 +1,90 @@
+"""The daemon's end of one courier."""
+
+import contextlib
+import itertools
+import logging
+import math
+import socket
+from collections.abc import Sequence
+from functools import partial
+
+from watchdogd.base.children import module_command, spawn
+from watchdogd.base.loop import Future, Loop
+from watchdogd.base.workers import Busy, Workers
+from watchdogd.daemon.incidents.notices import protocol
+from watchdogd.host.model import Process
+from watchdogd.host.roles import is_kernel
+
+_COURIER = "watchdogd.daemon.incidents.notices.courier"
+_REAP_EVERY_S = 0.25
+log = logging.getLogger(__name__)
+
+
+class Errand:
+    """Each step is reached if the courier gives up, too."""
+
+    def __init__(
+        self, loop: Loop, starter: Workers, job: Sequence[Process], scripts: Sequence[Process], uid: int, is_stop: bool
+    ) -> None:
+        """`job` leads from the process to be told up to its job's root, and `scripts` on from there."""
+        lineage = [*job, *scripts]
+        self._loop = loop
+        self._lineage = lineage
+        self.process = lineage[0]
+        self.uid = uid
+        self.is_stop = is_stop
+        self.kernel = next(filter(is_kernel, reversed(lineage)), None)
+        self.owner: Process | None = None  # whose failure a notice must wait for. None if it can be written at once.
+        self.awaits_failure = False
+        self.taken: Future[None] = Future()  # the job may end now
+        self.tried: Future[None] = Future()  # it is written, or has to wait
+        self.over: Future[None] = Future()
+        identities = itertools.chain.from_iterable(process.stat.identity for process in lineage)
+        command = module_command(_COURIER, uid, self.kernel.pid if self.kernel else 0, len(job), *identities)
+        self.gone = loop.spawn(self._run(starter, command))
+
+    def deliver(self, notice: str, at_once: bool) -> None:
+        """Hand over the notice, to be written at once or else if the owner fails."""
+        self.awaits_failure = not at_once
+        when = protocol.AT_ONCE if at_once else protocol.IF_IT_FAILS
+        with contextlib.suppress(OSError):
+            self._channel.send(when + notice.encode())
+
+    def call_off(self) -> None:
+        self.over.set()
+
+    async def _run(self, starter: Workers, command: list[str]) -> None:
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel.setblocking(False)
+        try:
+            with theirs:
+                child = await starter.run(partial(spawn, command, stdin=theirs))
+            self._loop.watch(self._channel.fileno(), self._read)
+            await self._loop.within(protocol.ERRAND_S, self.over)
+            if self.awaits_failure:
+                await self._loop.within(protocol.FAILURE_WITHIN_S, self.over)
+        except (OSError, Busy) as error:
+            return log.warning(f"Cannot start a courier to tell a job's owner: {error!r}.")
+        finally:
+            self._close()
+        child.kill()
+        return await self._loop.until(lambda: child.poll() is not None, math.inf, _REAP_EVERY_S)
+
+    def _read(self) -> None:
+        try:
+            word = self._channel.recv(16)
+        except OSError:
+            word = b""
+        if word == protocol.TRIED:
+            self.tried.set()
+        elif word:
+            self.owner = next((process for process in self._lineage if process.pid == int(word)), None)
+            self.taken.set()
+        else:
+            self._close()
+
+    def _close(self) -> None:
+        self._loop.unwatch(self._channel.fileno())
+        self._channel.close()
+        for step in (self.taken, self.tried, self.over):
+            step.set()

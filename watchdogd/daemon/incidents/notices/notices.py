@@ -1,0 +1,193 @@
+"""Decides who is told of an incident, and when: on their job's stderr, and through its shim in torch's error."""
+
+import itertools
+import math
+import time
+
+from watchdogd.base.loop import Future, Loop
+from watchdogd.base.units import MIB
+from watchdogd.base.workers import Workers
+from watchdogd.daemon.incidents.notices import wording
+from watchdogd.daemon.incidents.notices.errand import Errand
+from watchdogd.daemon.incidents.store import Store
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.sockets.server import Throttle
+from watchdogd.daemon.sockets.shims import Shims
+from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence.incidents import Incident
+from watchdogd.host.actions.scope import Scope
+from watchdogd.host.jobs import job_root
+from watchdogd.host.model import Process
+from watchdogd.host.sensors.subuids import QuotaOwner
+
+_ENDS = ("stopped", "orphan")
+_KINDS = ("warning", "refused", *_ENDS)
+_COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps it
+_COURIER_BYTES = 8 * MIB  # what one does not share with the daemon, on Python 3.11
+_LOOK_FOR_ROOM_EVERY_S = 0.25
+WAIT_S = 0.5  # the longest that a job is kept for its courier
+_STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
+_ENDING_WITHIN_S = 2.0
+_LOOK_EVERY_S = 0.02
+
+
+class Notices:
+    def __init__(
+        self, loop: Loop, mode: Mode, view: HostView, scope: Scope, shims: Shims, store: Store, quota_owner: QuotaOwner
+    ) -> None:
+        self._loop = loop
+        self._mode = mode
+        self._view = view
+        self._scope = scope
+        self._shims = shims
+        self._store = store
+        self._quota_owner = quota_owner
+        self._starter = Workers(loop, "couriers")
+        self._per_job = Throttle(per_s=1 / 60, burst=3)
+        self._errands: list[Errand] = []
+        self._waiting: dict[Process, Errand] = {}  # those that have no notice yet
+
+    def concern(self, process: Process, record: Incident) -> bool:
+        """Tell whether the process is to hear of this while it still runs. Nobody watches an orphan's output."""
+        return record.kind != "orphan" and self._is_wanted(process, record)
+
+    def _is_wanted(self, process: Process, record: Incident) -> bool:
+        config = self._mode.config
+        if not config.notices or not self._mode.acting or record.dry_run or record.kind not in _KINDS:
+            return False
+        if record.kind == "warning" and process.ending:  # it says that nothing has been stopped
+            return False
+        if record.kind == "orphan" and not config.reap:
+            return False
+        return process in self._waiting or self._scope.contains(process.pid)
+
+    def expect(self, process: Process, record: Incident) -> None:
+        """Have its stderr taken now, since it may have ended by the time that there is something to say."""
+        self._errands = [errand for errand in self._errands if not errand.gone.done]
+        self._waiting = {p: errand for p, errand in self._waiting.items() if not errand.over.done}
+        if process in self._waiting or not process.alive or not self._is_wanted(process, record):
+            return
+        is_stop = record.kind in _ENDS
+        if self._make_room(record, is_stop):
+            job, scripts = self._lineage(process)
+            # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
+            errand = Errand(self._loop, self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
+            self._waiting[process] = errand
+            self._errands.append(errand)
+
+    def _lineage(self, process: Process) -> tuple[list[Process], list[Process]]:
+        """List those who may own the process's stderr, the innermost first: in its job, and the scripts above that."""
+        roles = self._view.tracker.roles
+        lineage = [process, *process.ancestors()]
+        in_job = lineage.index(job_root(process, roles)) + 1
+        scripts = itertools.takewhile(lambda above: not roles.hosts_jobs(above), lineage[in_job:])
+        return lineage[:in_job], list(scripts)
+
+    def _make_room(self, record: Incident, is_stop: bool) -> bool:
+        """Tell whether another courier may start. The user's oldest that only awaits a failure gives way to it.
+
+        Stops are counted apart, since the refusals that lead up to one must not crowd it out.
+        """
+        alike = [errand for errand in self._errands if errand.is_stop == is_stop]
+        own = [errand for errand in alike if self._quota_owner(errand.uid) == self._quota_owner(record.uid)]
+        fits = is_stop or self._view.can_spare((len(alike) + 1) * _COURIER_BYTES, record.kind)
+        if fits and len(own) < _COURIERS_PER_USER:
+            return True
+        if len(own) >= 2 * _COURIERS_PER_USER:
+            return False  # those that gave way have not gone, as on a hung file system
+        for errand in own:
+            if errand.awaits_failure and not errand.over.done:
+                errand.call_off()
+                return True
+        return False
+
+    def is_expected(self, process: Process) -> bool:
+        return process in self._waiting
+
+    async def until_taken(self, process: Process) -> None:
+        if errand := self._waiting.get(process):
+            await self._loop.within(WAIT_S, errand.taken)
+
+    def call_off(self, process: Process) -> None:
+        if errand := self._waiting.pop(process, None):
+            errand.call_off()
+
+    async def tell(self, process: Process, record: Incident, filed: Future[None]) -> None:
+        """Return once the job may go on or be ended, or soon anyway. `filed` is set when the disk has had its time."""
+        if not self._is_wanted(process, record):
+            return
+        # A notice that replaces an unwritten one adds nothing to the job's output.
+        is_free = record.kind in _ENDS or self._unwritten_for(process)
+        if not is_free and not self._per_job.allows((process.job.root if process.job else process).pid):
+            self.call_off(process)
+            return
+        self.expect(process, record)
+        if not (errand := self._waiting.pop(process, None)):
+            return
+        delivered = self._loop.spawn(self._deliver(errand, record, filed))
+        await self._loop.within(WAIT_S, errand.taken)
+        if not self._is_for_now(errand, record):
+            return
+        if errand.kernel or not self._is_stored_after_release(process, record):
+            await self._loop.within(WAIT_S, delivered)
+        if errand.kernel or delivered.done:
+            await self._loop.within(WAIT_S, errand.tried)
+
+    def _is_stored_after_release(self, process: Process, record: Incident) -> bool:
+        """A shim's dump needs the allocator's lock, which the refused thread has while it is held."""
+        return record.kind == "refused" and self._shims.link(process.stat) is not None
+
+    def _is_for_now(self, errand: Errand, record: Incident) -> bool:
+        """Tell whether the notice is to be written while the job waits."""
+        if record.kind == "orphan":
+            return False
+        if record.kind == "stopped" and errand.owner is errand.process:
+            return True
+        return errand.owner is None
+
+    async def _deliver(self, errand: Errand, record: Incident, filed: Future[None]) -> None:
+        launcher = errand.process.first_parent  # which the table forgets at the process's death
+        job_succeeded = record.kind == "orphan" and launcher is not None and launcher.wait_status == 0
+        await errand.taken
+        at_once = self._is_for_now(errand, record)
+        if record.kind in _ENDS and not at_once:
+            # A stop may take only a part of the job, and an orphan may yet be spared.
+            deadline = time.monotonic() + _ENDING_WITHIN_S
+            await self._loop.until(lambda: errand.process.ending, deadline, _LOOK_EVERY_S)
+            if not errand.process.ending or (job_succeeded and errand.owner):
+                errand.call_off()
+                return
+            at_once = errand.owner is None or errand.owner.ending
+        if record.kind == "stopped":
+            await self._loop.within(WAIT_S / 2, filed)
+        elif not (errand.kernel and at_once):
+            await self._loop.within(_STORED_WITHIN_S, filed)
+        elif not self._is_stored_after_release(errand.process, record):
+            await self._loop.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
+        for earlier in self._unwritten_for(errand.process):
+            earlier.call_off()
+        # On a line of its own, since a progress bar leaves its line open.
+        errand.deliver(f"\n{self._text(record)}\n", at_once)
+        if record.kind == "warning" and not at_once:
+            self._loop.spawn(self._give_way_near_the_reserve(errand))
+
+    async def _give_way_near_the_reserve(self, errand: Errand) -> None:
+        """Keep a warning's courier from being why a job that only just fits is refused."""
+
+        def is_over_or_in_the_way() -> bool:
+            return errand.over.done or not self._view.can_spare(_COURIER_BYTES, "warning")
+
+        await self._loop.until(is_over_or_in_the_way, math.inf, _LOOK_FOR_ROOM_EVERY_S)
+        errand.call_off()
+
+    def _unwritten_for(self, process: Process) -> list[Errand]:
+        lingering = (errand for errand in self._errands if errand.awaits_failure and not errand.over.done)
+        return [errand for errand in lingering if errand.process is process]
+
+    def tell_shim(self, process: Process, record: Incident) -> None:
+        """Of a refusal, before the thread has its error."""
+        if (link := self._shims.link(process.stat)) and link.uid == record.uid and self.concern(process, record):
+            link.send_note(self._text(record))
+
+    def _text(self, record: Incident) -> str:
+        return wording.notice(record, self._mode.config.state_dir, self._store.has(record.id))

@@ -1,0 +1,167 @@
+"""Finds the process whose exit status decides whether a job's pipe, socket or file may be written, and waits for it."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from stat import S_IWUSR
+
+from watchdogd.base import libc, proc
+from watchdogd.daemon.incidents.notices.protocol import FAILURE_WITHIN_S
+from watchdogd.host.sensors.wait_status import wait_status
+
+_LOOK_EVERY_S = 0.25
+_EVENT_WITHIN_S = 0.1  # the kernel wakes a pidfd just before it sends the event
+_PF_EXITING = 0x4
+_KCMP_FILE = 0
+
+_NETLINK_CONNECTOR = 11
+_CN_IDX_PROC = 1
+_SO_ATTACH_FILTER = 26
+_LOAD = 0x20
+_JUMP_IF_EQUAL = 0x15
+_ACCEPT = 0x06
+_PROC_EVENT_EXIT = 0x80000000
+# Offsets in an exit event, behind its nlmsghdr and cn_msg.
+_KIND_AT = 36
+_TGID_AT = 56
+_EXIT_CODE_AT = 60
+# An nlmsghdr, a cn_msg for the process connector, and PROC_CN_MCAST_LISTEN.
+_LISTEN = struct.pack("IHHII", 40, 3, 0, 0, 0) + struct.pack("4IHH", _CN_IDX_PROC, 1, 0, 0, 4, 0) + struct.pack("I", 1)
+
+
+def has_open(pid: int, stream: int, writing: bool) -> bool:
+    """Tell whether the process has our descriptor's file open in that direction. It asks no file system."""
+    name = os.readlink(f"/proc/self/fd/{stream}")
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{proc.live_thread(pid)}/fd") as links:
+        for link in links:
+            with contextlib.suppress(OSError):
+                if os.readlink(link.path) == name and bool(os.lstat(link.path).st_mode & S_IWUSR) == writing:
+                    return True
+    return False
+
+
+def is_output_of(pid: int, stream: int) -> bool:
+    """Tell whether our descriptor's file is the process's stdout or stderr, and not one that it opened for a child."""
+    return any(_outputs_to(pid, stream))
+
+
+def has_opened_anew(pid: int, stream: int) -> bool:
+    """Tell whether the process's stdout or stderr is our descriptor's file, by another open() than ours."""
+    thread = proc.live_thread(pid)
+    for fd in _outputs_to(pid, stream):
+        try:
+            if libc.syscall("kcmp", os.getpid(), thread, _KCMP_FILE, stream, fd):
+                return True
+        except OSError as error:
+            if error.errno not in (errno.ESRCH, errno.EBADF):  # those mean that it is exiting
+                raise
+    return False
+
+
+def _outputs_to(pid: int, stream: int) -> Iterator[int]:
+    name = os.readlink(f"/proc/self/fd/{stream}")
+    for fd in (1, 2):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{proc.live_thread(pid)}/fd/{fd}") == name:
+                yield fd
+
+
+class Owner:
+    """The outermost process that writes to a stream. A worker's failure is not the job's while that goes on.
+
+    It is never a process that only reads the stream, which would wait for its end while we waited for that process.
+    """
+
+    def __init__(self, stream: int, lineage: Sequence[proc.Identity], in_job: int) -> None:
+        """`lineage` leads from the process that the notice is about up through its ancestors.
+
+        The first `in_job` of them belong to its job. The rest are the scripts that run the job.
+        """
+        self._stream = stream
+        writers = [index for index, (pid, _) in enumerate(lineage) if index == 0 or has_open(pid, stream, writing=True)]
+        outermost = writers[-1]
+        self.pid, self._start = lineage[outermost]
+        lends = outermost > 0 and not is_output_of(self.pid, stream)  # as a sweep opens a log for each trial
+        # A script may be lending it too: dash makes a command's redirections its own while that command runs.
+        self._inner: Owner | None = None
+        if lends or outermost >= in_job:
+            self._inner = Owner(stream, lineage[:outermost], in_job)
+        self.pidfd = libc.pidfd_open(self.pid)
+        self._failures: list[socket.socket] = []
+        # Linux 6.15 keeps the status in the pidfd. On older kernels only this socket learns it in time.
+        with contextlib.suppress(OSError):
+            self._failures.append(listen_for_failure(self.pid))
+        if not proc.is_running(self.pid, self._start):
+            raise ProcessLookupError
+
+    def fails(self, called_off: int) -> bool:
+        """Wait for its end, and tell whether it is known to have failed. Give up when `called_off` is readable.
+
+        If it lent the stream, its child must fail too. That is enough once it has closed it with no more written.
+        """
+        if self._inner and not self._inner.fails(called_off):
+            return False
+        left_as = self._last_write()
+        deadline = time.monotonic() + FAILURE_WITHIN_S
+        while True:
+            ready = select.select([self.pidfd, called_off], [], [], _LOOK_EVERY_S)[0]
+            if self.pidfd in ready:
+                return self._has_failed()
+            if self._has_closed_the_stream():
+                return self._inner is not None and self._last_write() == left_as
+            if ready or time.monotonic() > deadline:
+                return False
+
+    def _has_failed(self) -> bool:
+        status = wait_status(self.pid, self._start, self.pidfd)
+        if status is None:
+            return bool(select.select(self._failures, [], [], _EVENT_WITHIN_S)[0])
+        return status != 0
+
+    def _last_write(self) -> tuple[int, int] | None:
+        try:
+            info = os.fstat(self._stream)
+        except PermissionError:  # a FUSE file system answers only its user
+            return None
+        return info.st_size, info.st_mtime_ns
+
+    def has_ended(self) -> bool:
+        if self._inner:
+            return self._inner.has_ended()
+        return bool(select.select([self.pidfd], [], [], 0)[0])
+
+    def _has_closed_the_stream(self) -> bool:
+        """Its reader would see no end of file while we kept our copy."""
+        if has_open(self.pid, self._stream, writing=True):
+            return False
+        stat = proc.stat(proc.live_thread(self.pid))
+        return stat is not None and not stat.flags & _PF_EXITING
+
+
+def listen_for_failure(pid: int) -> socket.socket:
+    """Return a socket that becomes readable when the process ends by a signal, or with a status other than 0.
+
+    The kernel's process connector serves the host's network namespace only, and before Linux 6.6 needs CAP_NET_ADMIN.
+    """
+    steps = (
+        (_LOAD, 0, 0, _KIND_AT),
+        (_JUMP_IF_EQUAL, 0, 5, socket.htonl(_PROC_EVENT_EXIT)),
+        (_LOAD, 0, 0, _TGID_AT),
+        (_JUMP_IF_EQUAL, 0, 3, socket.htonl(pid)),
+        (_LOAD, 0, 0, _EXIT_CODE_AT),
+        (_JUMP_IF_EQUAL, 1, 0, 0),
+        (_ACCEPT, 0, 0, _EXIT_CODE_AT),  # that many bytes of it
+        (_ACCEPT, 0, 0, 0),
+    )
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    events = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_CONNECTOR)
+    events.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code)))
+    events.bind((0, _CN_IDX_PROC))
+    events.send(_LISTEN)
+    return events

@@ -1,0 +1,1 @@
+"""Watch a process for the lines that leak."""

@@ -1,0 +1,1 @@
+"""Find every libcuda on the host, and keep it probed."""

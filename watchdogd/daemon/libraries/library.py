@@ -1,0 +1,88 @@
+"""One libcuda file, and the probes in it: for every process, or for some."""
+
+import contextlib
+import os
+import threading
+import time
+
+from watchdogd.base import proc
+from watchdogd.daemon.libraries.patchers import ExposedProbes
+from watchdogd.kernel.ledger import Ledger
+from watchdogd.kernel.placement.points import Points
+
+_EVERYONE = (0, 0)
+
+
+class Library:
+    """Its methods block, and may be called from any worker thread."""
+
+    def __init__(self, ledger: Ledger, path: str, uid: int | None) -> None:
+        self.path = path
+        self.uid = uid  # whose process showed it to us. None for the host's own, which stay attached.
+        self.points = Points({}, [])
+        self.exposed = ExposedProbes(ledger)
+        self.used_at = time.monotonic()
+        self._ledger, self._lock = ledger, threading.Lock()
+        self._fd: int | None = None
+        self._users: set[tuple[int, int]] = set()  # PID and start
+        self._links: dict[tuple[int, int], list[int]] = {}
+        self.per_process = False
+
+    @property
+    def links(self) -> list[int]:
+        return [link for links in list(self._links.values()) for link in links]
+
+    def open(self, fd: int, points: Points) -> None:
+        with self._lock:
+            self._fd, self.points = os.dup(fd), points
+
+    def attach(self, user: proc.Stat | None = None) -> None:
+        with self._lock:
+            if user:
+                self._users.add((user.pid, user.start))
+            self._attach()
+
+    def update_exposed(self, user: proc.Stat, patches: bool) -> None:
+        """Probe the exposed functions in one process, unless it patches libcuda."""
+        with self._lock:
+            if self._fd is not None:
+                self.exposed.update(self._fd, self.points, user, patches)
+
+    def narrow(self) -> None:
+        """From here on only its known users are probed, and no other process's code is touched."""
+        with self._lock:
+            self.per_process = True
+            try:
+                self._attach()  # first, so that none of their calls is missed
+            finally:
+                self._detach(_EVERYONE)
+
+    def has_users(self) -> bool:
+        """Forgets those that have ended."""
+        self.exposed.forget_ended()
+        with self._lock:
+            for user in [user for user in self._users if not proc.is_running(*user)]:
+                self._users.remove(user)
+                self._detach(user)
+            return bool(self._users)
+
+    def close(self) -> None:
+        with self._lock:
+            self.exposed.close()
+            for user in list(self._links):
+                self._detach(user)
+            if self._fd is not None:
+                os.close(self._fd)
+                self._fd = None
+
+    def _attach(self) -> None:
+        if not self.points.ops:
+            return
+        for user in (self._users if self.per_process else {_EVERYONE}) - self._links.keys():
+            if self._fd is not None and (user == _EVERYONE or proc.is_running(*user)):
+                with contextlib.suppress(ProcessLookupError):
+                    self._links[user] = self._ledger.attach(self._fd, self.points, user[0])[0]
+
+    def _detach(self, user: tuple[int, int]) -> None:
+        for link in self._links.pop(user, ()):
+            os.close(link)

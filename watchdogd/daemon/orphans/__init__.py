@@ -1,0 +1,1 @@
+"""Find and end GPU workers whose parent has died."""

@@ -1,0 +1,1 @@
+"""Send alerts to URLs, and keep those that have not arrived."""

@@ -1,0 +1,25 @@
+"""Hands a message to a sender process. The URL goes on its input, where `ps` does not show it."""
+
+import msgspec
+
+from watchdogd.base.children import ChildFailed, module_command, output_of
+from watchdogd.config.values import Url
+from watchdogd.daemon.outbox.messages import Message
+
+MOST_AT_ONCE = 4  # each is a Python process, on a host that may be short of memory
+_WITHIN_S = 60.0
+
+
+class Outcome(msgspec.Struct):
+    error: str = ""
+    again: bool = False  # whether the message should be kept and tried again
+
+
+def deliver(url: Url, message: Message) -> Outcome:
+    """Blocks."""
+    feed = msgspec.json.encode((url.secret, message))
+    try:
+        answer = output_of(module_command("watchdogd.daemon.outbox.sender"), _WITHIN_S, feed, expendable=True)
+        return msgspec.json.decode(answer, type=Outcome)
+    except (ChildFailed, msgspec.DecodeError) as error:
+        return Outcome(str(error), again=True)

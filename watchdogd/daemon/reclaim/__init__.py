@@ -1,0 +1,1 @@
+"""Take memory back from caches and pools, which harms no job."""

@@ -1,0 +1,1 @@
+"""The Unix sockets to which commands and shims connect."""

@@ -1,0 +1,1 @@
+"""The helper process that does all ptrace, and the link to it."""

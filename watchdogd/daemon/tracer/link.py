@@ -1,0 +1,132 @@
+"""The daemon's end of the tracer. It keeps one running, and no call is held while there is none."""
+
+import collections
+import contextlib
+import logging
+import socket
+import subprocess
+import sys
+
+from watchdogd.base.children import spawn
+from watchdogd.base.loop import Future, Loop
+from watchdogd.base.workers import Workers
+from watchdogd.daemon.tracer.messages import MAX_BYTES, Freeze, HeldCall, Verdict, encode, from_tracer
+from watchdogd.kernel.layout import Command, Hold
+from watchdogd.kernel.ledger import Ledger
+
+_RESTART_AFTER_S = 0.4
+_SEND_AGAIN_S = 0.005
+log = logging.getLogger(__name__)
+
+
+class TracerLink:
+    def __init__(self, loop: Loop, ledger: Ledger | None) -> None:
+        self._loop = loop
+        self._ledger = ledger
+        self._worker = Workers(loop, "tracer")
+        self._child: subprocess.Popen[bytes] | None = None
+        self._channel: socket.socket | None = None
+        self._calls: collections.deque[HeldCall] = collections.deque()
+        self._unsent: collections.deque[bytes] = collections.deque()
+        self._arrived: Future[None] = Future()
+        self.unanswered: set[Hold] = set()
+        self.ready = False
+        loop.spawn(self._keep_running())
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
+
+    async def next_call(self) -> HeldCall:
+        if not self._calls:
+            self._arrived = Future()
+            await self._arrived
+        return self._calls.popleft()
+
+    def answer(self, hold: Hold, refused: bool) -> None:
+        self.unanswered.discard(hold)
+        self.send(Verdict(hold.tid, hold.time_ns, refused))
+
+    def send(self, message: Verdict | Freeze) -> None:
+        self._unsent.append(encode(message))
+        if len(self._unsent) == 1:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Send what waits. A verdict must not be lost to a full channel, or its thread would be kept for minutes."""
+        while self._unsent:
+            try:
+                if self._channel:
+                    self._channel.send(self._unsent[0])
+            except BlockingIOError:
+                self._loop.later(_SEND_AGAIN_S, self._flush)
+                return
+            except OSError:
+                pass  # the tracer has ended, which lets its threads go
+            self._unsent.popleft()
+
+    def close(self) -> None:
+        """End the tracer, once the loop has stopped."""
+        if self._channel:
+            self._channel.close()
+        if self._child:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(1)
+
+    async def _keep_running(self) -> None:
+        while True:
+            try:
+                await self._listen(await self._worker.run(self._start))
+                log.warning("The tracer has ended, and is being started again. The gate is open meanwhile.")
+            except Exception as error:
+                log.warning(f"Cannot start the tracer: {error!r}.")
+            self._open_the_gate()
+            await self._loop.sleep(_RESTART_AFTER_S)
+
+    def _open_the_gate(self) -> None:
+        """Let go the calls that wait in the probe, and record that the kernel has let go those that were parked."""
+        if self._ledger:
+            self._ledger.shared.lease_until_ns = 0
+            for hold in self.unanswered:
+                self._ledger.command_call(Command.LET_GO, hold)
+
+    def _start(self) -> socket.socket:
+        if self._child:
+            self._child.wait()
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, ours:
+            fds = [theirs.fileno()]
+            if self._ledger:
+                fds += [self._ledger.maps[name].fd for name in ("shared", "hold_events", "calls")]
+                fds.append(self._ledger.programs.fds["on_command"])
+            # It needs only the standard library, and whatever site-packages would run is locked in memory with it.
+            self._child = spawn(
+                [sys.executable, "-S", "-m", "watchdogd.daemon.tracer.main", *map(str, fds)], pass_fds=fds
+            )
+            ours.setblocking(False)
+            return ours.dup()
+
+    async def _listen(self, channel: socket.socket) -> None:
+        closed: Future[None] = Future()
+
+        def read() -> None:
+            message = b""
+            with contextlib.suppress(OSError):
+                message = channel.recv(MAX_BYTES)
+            if not message:
+                closed.set()
+            elif self.ready:  # its first message says only that
+                self._take(from_tracer(message))
+            self.ready = bool(message)
+
+        with channel:
+            self._loop.watch(channel.fileno(), read)
+            self._channel = channel
+            await closed
+            self._channel = None
+            self._loop.unwatch(channel.fileno())
+
+    def _take(self, call: HeldCall) -> None:
+        self.unanswered.add(call.hold)
+        self._calls.append(call)
+        self._arrived.set()

@@ -1,0 +1,1 @@
+"""Keep the daemon's view of the host current."""

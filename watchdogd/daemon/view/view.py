@@ -1,0 +1,146 @@
+"""The daemon's one view of the host. The features read it, and ask here when they need it fresher."""
+
+import math
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from watchdogd.base.loop import Loop
+from watchdogd.base.workers import Workers
+from watchdogd.config import Config
+from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.view.breakdown import Breakdown
+from watchdogd.daemon.view.devices import Devices, Figures
+from watchdogd.daemon.view.residency import Residency
+from watchdogd.daemon.view.sharing import Sharing
+from watchdogd.daemon.view.tracker import Tracker
+from watchdogd.daemon.view.trend import Trend
+from watchdogd.daemon.view.unheld import Unheld
+from watchdogd.host.actions.scope import Scope
+from watchdogd.host.environment import Environment
+from watchdogd.host.memory import unswappable, without_unswappable
+from watchdogd.host.model import Job
+from watchdogd.host.roles import Roles
+from watchdogd.host.sensors.host import Host
+from watchdogd.host.sensors.subuids import Subuids
+from watchdogd.host.thresholds import Thresholds
+from watchdogd.kernel.ledger import Ledger
+
+_BUSY_FOR_S = 2.0
+_ZONES_WITHIN_S = 0.25
+_DRIVER_POLL_S = 0.05
+
+
+class HostView:
+    """Senses, and decides nothing. `wake` asks for a pass of the decision loop."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        config: Config,
+        host: Host,
+        ledger: Ledger | None,
+        scope: Scope,
+        alerts: Alerts,
+        wake: Callable[[], object],
+    ) -> None:
+        self._loop, self._ledger = loop, ledger
+        self.host, self.subuids = host, Subuids(config.proc_root)
+        self.environment = Environment.of(config.proc_root, scope)
+        self.tracker = Tracker(loop, ledger, scope, self.subuids, wake)
+        self.devices = Devices(loop, ledger, self.tracker, alerts, config, scope)
+        self.breakdown = Breakdown(self.host, self.tracker)
+        self.residency = Residency(loop, self.host, self.tracker)
+        self._sharing = Sharing(loop, self.tracker)
+        self.unheld = Unheld(self.host, self.tracker, self.breakdown, config.proc_root)
+        self.host.unified = self.devices.unified
+        self.thresholds = Thresholds.of(config, self.host.total, self.host.unified)
+        self.trend = Trend(self.thresholds, self.host.level(), self.host.pressure())
+        self.configure(config)
+        self.moved_at = -math.inf  # when a call or the host's memory last did
+        self._calls = 0
+        self._zones = Workers(loop, "zones", backlog=64)
+        self._unswappable = 0
+
+    def configure(self, config: Config) -> None:
+        self.devices.model = config.memory_model
+        self.host.unified = self.devices.unified
+        self.thresholds = Thresholds.of(config, self.host.total, self.host.unified)
+        self.tracker.roles = Roles(config.launchers, config.workers, config.only_under)
+        self.trend.thresholds = self.thresholds
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that take their memory from this host."""
+        return [job for job in self.tracker.jobs if self.environment.lives_here(job.root.pid)]
+
+    @property
+    def in_flight_bytes(self) -> int:
+        return self._ledger.shared.host_in_flight if self._ledger else 0
+
+    def can_spare(self, size: int, kind: str) -> bool:
+        """Tell whether an incident of this kind may have a helper that a job can do without.
+
+        It must never be what takes the host to the floor. A warning's must not get a job that still fits refused.
+        """
+        kept_bytes = self.thresholds.reserve_bytes if kind == "warning" else self.thresholds.floor_bytes
+        return 2 * size <= self.trend.level.available - kept_bytes
+
+    def sample(self, now: float) -> None:
+        """Reads the host's memory and pressure."""
+        self.trend.observe(now, without_unswappable(self.host.level(), self._unswappable), self.host.pressure())
+
+    def read_ledger(self) -> None:
+        """Reads the GPU processes' bytes, and nothing else of them."""
+        self.tracker.read_ledger(time.monotonic())
+
+    def refresh(self) -> None:
+        """Reads the processes and jobs, and asks the driver if that is due."""
+        now, tracker = time.monotonic(), self.tracker
+        self._count(now)
+        calls = sum(process.gpu.account.calls + 1 for process in tracker.gpu_processes if process.gpu)
+        if calls != self._calls or abs(self.trend.fall_since(now - 1)) > self.thresholds.noise_bytes:
+            self._calls, self.moved_at = calls, now
+        self.ask_driver(busy=now - self.moved_at < _BUSY_FOR_S)
+
+    def _count(self, now: float) -> None:
+        self.tracker.update(now)
+        self.residency.update(now, self.trend, self.devices.by_nvmap)
+        self.tracker.count(now, self.thresholds.unified)
+        self._sharing.update(now)
+        self._unswappable = self.trend.level.disk_swap_free and sum(map(unswappable, self.tracker.members))
+
+    async def listed_bytes(self, within_s: float = 0) -> int:
+        """Reads what is freed but waits on per-CPU lists. On a thread, since that takes the zones' locks."""
+        return await self._zones.attempt(max(within_s, _ZONES_WITHIN_S), self.host.listed_bytes) or 0
+
+    async def unused_bytes(self) -> int:
+        """For telling how much was freed, which MemAvailable alone may not show for a minute."""
+        listed, level = await self.listed_bytes(), self.host.level()
+        return level.available + level.cma_free + listed
+
+    async def await_driver(self, within_s: float) -> bool:
+        """Wait for NVML's next answer. Return False if none comes in time."""
+        nvml = self.devices.nvml
+        asked_at = time.monotonic()
+
+        def has_answered() -> bool:
+            self.ask_driver(busy=True)
+            return nvml.answered_at > asked_at and not nvml.reading.error
+
+        await self._loop.until(has_answered, asked_at + within_s, _DRIVER_POLL_S)
+        return has_answered()
+
+    def ask_driver(self, busy: bool) -> None:
+        for question in self.devices.questions(time.monotonic(), busy):
+            self._loop.spawn(self._take(question))
+
+    async def _take(self, question: Coroutine[Any, None, Figures | None]) -> None:
+        if (figures := await question) is not None:
+            self.devices.enrol(figures)
+            self._count(now := time.monotonic())
+            self.devices.fold(now, figures)
+            self.unheld.note_listed(figures)
+            if self.devices.is_filling(now):
+                self.moved_at = now
+                self.tracker.wake()

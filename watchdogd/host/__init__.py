@@ -1,0 +1,1 @@
+"""The model of the host: its memory, its processes and their jobs."""

@@ -1,0 +1,1 @@
+"""Act on the host: signals, MPS and reclaim. Nothing here decides when."""

@@ -1,0 +1,274 @@
+"""Processes and jobs, as the sensors fill them in and the policy reads them."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from watchdogd.base.proc import Stat, Usage
+from watchdogd.base.text import printable
+from watchdogd.host.place_title import place_title
+from watchdogd.host.programs import PYTHON
+from watchdogd.host.runs import Run
+from watchdogd.host.sensors.cgroups import Placement
+from watchdogd.host.sensors.details import Details
+from watchdogd.host.sensors.subuids import Owner
+from watchdogd.host.sensors.ties import Ties
+from watchdogd.host.series import Series
+from watchdogd.kernel.layout import Account
+
+
+class Footprint(NamedTuple):
+    """Host RAM, split by what can limit its growth."""
+
+    gated: int = 0  # allocations that pass the probes
+    driver: int = 0  # the rest of the driver's: contexts, modules and measured managed pages
+    anonymous: int = 0  # the process's own, which can swap
+    guessed: int = 0  # unexplained RAM that is taken for its managed pages
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+    @property
+    def measured(self) -> int:
+        return self.total - self.guessed
+
+    def minus(self, other: Footprint) -> Footprint:
+        return Footprint(*(own - others for own, others in zip(self, other, strict=True)))
+
+
+class Duplicates(NamedTuple):
+    """The part of a process's own memory that is counted for other processes, which map the same pages."""
+
+    anonymous: int = 0  # with swap
+    shared: int = 0
+
+
+class Accounting(enum.Enum):
+    """Which of a process's own counters the driver adds its device memory to."""
+
+    NONE = "none"
+    SHARED = "shared"  # RssShmem
+    ANONYMOUS = "anonymous"  # RssAnon
+
+
+class Touched(NamedTuple):
+    """The pages that back a process's managed ranges."""
+
+    measured: int = 0
+    guessed: int = 0  # unexplained RAM that could be nobody else's
+    confirmed: int = 0  # `measured`, as smaps last gave it
+    other_files: int | None = None  # the rest of RssFile, at that time
+
+    @property
+    def total(self) -> int:
+        return self.measured + self.guessed
+
+
+@dataclass(slots=True, eq=False)
+class GpuUse:
+    account: Account = field(default_factory=Account)
+    nvml_bytes: int | None = None
+    other_bytes: int = 0  # what NVML counts and the probes did not see
+    touched: Touched = field(default_factory=Touched)
+    managed_at: float = 0.0  # when it last made a managed range
+    accounting: Accounting = Accounting.NONE
+    pins_shared: bool = True  # whether its pinned memory is shared memory, and not the driver's own
+    devices: tuple[str, ...] = ()  # UUIDs
+    on_gpus: dict[str, Series] = field(default_factory=dict)  # its bytes on each of them, as NVML gives them
+    listed: bool = False  # by NVML, at its last answer
+
+    @property
+    def bytes(self) -> int:
+        """An untouched managed range is no memory at all."""
+        return self.account.live_bytes - self.account.managed + self.touched.total + self.other_bytes
+
+
+@dataclass(slots=True, eq=False)
+class Process:
+    stat: Stat
+    parent: Process | None = None
+    first_parent: Process | None = None  # kept after its death, which is what makes an orphan
+    children: set[Process] | None = None
+    alive: bool = True
+    wait_status: int | None = None  # how it ended, where that was seen
+    details: Details | None = None
+    ties: Ties | None = None  # read only for what may be an orphan
+    placement: Placement | None = None
+    usage: Usage | None = None
+    subuid_owner: Owner | None = None  # whose rootless container its uid belongs to
+    gpu: GpuUse | None = None
+    used_gpu: bool = False  # ever, or said by arming the shim that it would
+    ending: bool = False  # the daemon has begun to end it
+    grower: bool = False  # it is watched for its growth alone
+    root_forked: bool = False  # the probes saw the root of --only-under start it, so that did not adopt it
+    footprint: Footprint | None = None  # without its duplicates
+    duplicates: Duplicates = field(default_factory=Duplicates)
+    last_whole: tuple[Usage, Footprint] | None = None  # from before its death began to unmap its memory
+    growth: Series | None = None
+    job: Job | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.stat.pid
+
+    @property
+    def uid(self) -> int:
+        return self.usage.uid if self.usage else 0
+
+    @property
+    def name(self) -> str:
+        """The kernel keeps 15 characters of a title, and the command line all of it."""
+        comm = printable(self.stat.comm)
+        program = next(iter(self.details.shown_argv or self.details.argv), "") if self.details else ""
+        return program[:64] if program.startswith(comm) and len(comm) == 15 else comm
+
+    @property
+    def user(self) -> str:
+        """Name its present user, or give the number until that user's name has been read."""
+        if not self.details:
+            return str(self.uid)
+        if self.usage and self.usage.uid != self.details.uid:
+            return str(self.uid)
+        return self.details.user
+
+    @property
+    def command(self) -> str | None:
+        """As it may be shown."""
+        return " ".join(self.details.shown_argv) if self.details else None
+
+    @property
+    def namesake(self) -> Process:
+        """Itself, or for a worker whose own command line says nothing, the program in its job that started it."""
+        details = self.details
+        if details and not any(details.program) and self.job and ("::" in self.name or self._is_just_python):
+            for below, above in itertools.pairwise((self, *self.ancestors())):
+                if above.job is not self.job or above.uid != self.uid or below is self.job.command:
+                    break
+                if above.details and any(above.details.program):
+                    return above
+        return self
+
+    @property
+    def _is_just_python(self) -> bool:
+        return bool(PYTHON.fullmatch(self.stat.comm)) or self.stat.comm in ("pt_main_thread", "pt_elastic")
+
+    def title(self, private: bool = False) -> str:
+        """What people know it by. Unless it is `private`, it tells nothing that `ps` would not tell any user."""
+        name, details = self.name, (source := self.namesake).details
+        if not details or not any(details.program) or not (private or details.public):
+            return name
+        program, model = details.program
+        if private and details.notebook:
+            program = details.notebook.rpartition("/")[2]
+        # A name that it gave itself says which of the program's workers it is.
+        if self._is_just_python or (source is self and (model or name.startswith(("ray::", program[:15])))):
+            return f"{program} {model}".rstrip()
+        return f"{name} {model or program}"
+
+    def placed_title(self, private: bool = False) -> str:
+        place = self.placement and place_title(vars(self.placement))
+        return self.title(private) + f" in {place}" * bool(place)
+
+    @property
+    def label(self) -> str:
+        """Public, since one user's incident may name another's job."""
+        return f"{self.title()} (PID {self.pid})"
+
+    @property
+    def gpu_bytes(self) -> int:
+        return self.gpu.bytes if self.gpu else 0
+
+    @property
+    def holds_gpu(self) -> bool:
+        return self.gpu is not None or bool(self.details and self.details.devices)
+
+    def ancestors(self) -> Iterator[Process]:
+        process = self.parent
+        # Bounded, since stale links could form a ring.
+        for _ in range(512):
+            if process is None:
+                return
+            yield process
+            process = process.parent
+
+
+class Growth:
+    """A job's footprint over time, counted from 0 when the daemon first saw it."""
+
+    def __init__(self) -> None:
+        self.parts = tuple(Series() for _ in Footprint._fields)
+        self.measured, self.guessed = Series(), self.parts[-1]
+        self.gated_at = -math.inf  # when it last grew through the gate
+
+    def add(self, now: float, change: Footprint) -> None:
+        if change.gated > 0:
+            self.gated_at = now
+        for series, amount in (*zip(self.parts, change, strict=True), (self.measured, change.measured)):
+            if amount:
+                series.record(now, series.latest + amount)
+
+    def since(self, then: float) -> Footprint:
+        return Footprint(*(int(series.since(then)) for series in self.parts))
+
+    @property
+    def total(self) -> int:
+        return int(sum(series.latest for series in self.parts))
+
+
+class CutShort(NamedTuple):
+    """Growth that the host's refusal ended."""
+
+    run: Run
+    total: int  # the job's, at that time
+    lapses_at: float
+
+
+@dataclass(eq=False)
+class Job:
+    root: Process
+    members: list[Process] = field(default_factory=list)
+    growth: Growth = field(default_factory=Growth)
+    command: Process | None = None  # what `exec` runs, where that is the root
+    cut_short: CutShort | None = None
+    paid_until: float = -math.inf  # a stop has answered for its growth up to then
+    idle_s: float | None = None  # 0 while it works. None until that is known, and with no GPU
+
+    @property
+    def name(self) -> str:
+        return (self.command or self.root).name
+
+    @property
+    def namesake(self) -> Process:
+        """The program that uses the GPU, since the root is often a wrapper or a launcher."""
+        return next((member for member in self.members if member.used_gpu), self.command or self.root).namesake
+
+    @property
+    def label(self) -> str:
+        return f"{self.namesake.title()} (PID {self.root.pid})"
+
+    @property
+    def holds_gpu(self) -> bool:
+        return any(member.holds_gpu for member in self.members)
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(member.gpu_bytes for member in self.members)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(member.footprint.total for member in self.members if member.footprint)
+
+    @property
+    def in_flight_bytes(self) -> int:
+        return sum(member.gpu.account.in_flight for member in self.members if member.gpu)
+
+    def growers(self, since: float) -> list[Process]:
+        """Its members, those that grew most first."""
+        ranked = self.members or [self.root]
+        return sorted(ranked, key=lambda p: (p.growth.since(since) if p.growth else 0, p.gpu_bytes), reverse=True)

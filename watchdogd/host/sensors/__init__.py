@@ -1,0 +1,1 @@
+"""Read the host. Nothing here changes it."""

@@ -1,1 +1,0 @@
-"""An incident from its opening to its alert. evidence/ has the files that it leaves."""

@@ -1,0 +1,1 @@
+"""The requests that commands make of the daemon, and its answers."""

@@ -1,1 +1,0 @@
-"""Getting memory back at no cost to a healthy job: free lists, pools, orphans, caches and swap."""

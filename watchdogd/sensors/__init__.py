@@ -1,1 +1,0 @@
-"""What the daemon reads. Nothing here acts."""

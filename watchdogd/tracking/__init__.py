@@ -1,1 +1,0 @@
-"""The daemon's view of the host: its memory, its GPU processes and their jobs."""
