@@ -97,7 +97,7 @@ def test_a_reader_is_not_started_for_a_process_that_has_gone(rig):
 def test_stacks_and_source_are_read_with_only_the_units_capabilities(rig):
     worker = rig.worker(prefix=as_user(USER), gpu=False)
     code = f"""
-from watchdogd.evidence import sources, stacks
+from watchdogd.daemon.incidents.collect import sources, stacks
 line = stacks.guilty_line(stacks.python_stacks({worker.pid}, 30))
 print(sources.read_from(sources.standpoint_of({worker.pid}), [line], 30)[0].source)
 print(stacks.native_stacks({worker.pid}, 30))
