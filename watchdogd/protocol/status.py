@@ -1,80 +1,80 @@
-"""The answer to `status`, which docs/formats.md explains. Fields that an older daemon lacks are optional."""
+"""The daemon's answer to `status`, which is also what `status --json` prints. docs/formats.md describes it."""
 
 from typing import TypedDict
 
 
-class _Titled(TypedDict, total=False):
-    title: str
+class Identity(TypedDict):
+    """Who a process is, and where it runs."""
+
+    name: str  # the kernel's name for it, as in `ps`
+    title: str  # a name for people, such as the script and its container
     public_title: str  # what other users get as `title`
-
-
-class _Placed(_Titled, total=False):
+    command: str | None  # with secrets masked, and None for other users
+    notebook: str | None
+    user: str
+    unit: str | None
+    container: str | None  # the id
     container_name: str | None
     slurm_job: str | None
     pod: str | None
-    notebook: str | None
-
-
-class Identity(_Placed):
-    name: str
-    command: str | None
-    user: str
-    unit: str | None
-    container: str | None
     cgroup: str | None
 
 
 class GpuShare(TypedDict):
+    """What a process or a job holds on one GPU."""
+
     index: int
     bytes: int
 
 
-class _OnGpus(TypedDict, total=False):
-    gpus: list[GpuShare]
+class ProcessStatus(Identity):
+    """A process that uses a GPU or has armed the shim."""
 
-
-class _Aged(TypedDict, total=False):
-    age_s: int
-    idle_s: int | None  # of the whole job
-
-
-class _Measured(_OnGpus, _Aged, total=False):
-    managed_measured_bytes: int
-
-
-class ProcessStatus(Identity, _Measured):
     pid: int
     uid: int
-    job: int
+    job: int  # the PID of its job's root
     gpu_bytes: int
-    kinds: dict[str, int]
-    in_flight_bytes: int
-    managed_resident_bytes: int
+    kinds: dict[str, int]  # GPU bytes by kind of allocation: device, pinned, managed and so on
+    in_flight_bytes: int  # asked for by calls that have not returned
+    managed_resident_bytes: int  # managed memory that has been touched
+    managed_measured_bytes: int  # the part of that which is measured rather than estimated
     nvml_bytes: int | None
     devices: tuple[str, ...]
+    gpus: list[GpuShare]
     anonymous_bytes: int
     shared_bytes: int
-    host_bytes: int
+    host_bytes: int  # all the RAM that it takes, including GPU memory that lies in RAM
     growth_bytes_per_s: int
-    calls: dict[str, int]
-    exact: bool
+    age_s: int
+    idle_s: int | None  # of its whole job
+    calls: dict[str, int]  # counts of its calls to the driver
+    exact: bool  # false if the ledger has lost one of its updates
     protected: bool
-    shim: bool
-    torch: dict[str, int] | None
+    shim: bool  # whether its shim is connected
+    torch: dict[str, int] | None  # `tensors_bytes`, `cache_bytes` and `outside_bytes`, from the shim
 
 
-class MemberStatus(_Titled):
+class MemberStatus(TypedDict):
+    """One process of a job, whether or not it uses a GPU."""
+
     pid: int
     name: str
+    title: str
     gpu_bytes: int
     host_bytes: int
 
 
-class JobStatus(MemberStatus, _OnGpus, _Aged):
+class JobStatus(MemberStatus):
+    """A job. `pid`, `uid` and `user` are those of its root, and the sizes are sums."""
+
+    public_title: str
     uid: int
     user: str
+    gpus: list[GpuShare]
     growth_bytes_per_s: int
-    seconds_to_exhaustion: float | None
+    seconds_to_exhaustion: float | None  # until its growth takes the host to the reserve
+    age_s: int
+    idle_s: int | None  # 0 while it works, and None until measured or with no GPU
     members: list[MemberStatus]
 
 
@@ -86,100 +86,97 @@ class UserStatus(TypedDict):
     host_bytes: int
 
 
-class _Room(TypedDict, total=False):
-    cma_free_bytes: int
-    swap_room_bytes: int
-    arc_bytes: int
-    driver_accounting: str | None
-
-
-class HostStatus(_Room):
-    memory_model: str
+class HostStatus(TypedDict):
+    memory_model: str  # unified or discrete
     total_bytes: int
     available_bytes: int
+    cma_free_bytes: int  # free in the CMA area, which the GPU cannot use, and so not counted as available
+    arc_bytes: int  # what ZFS's cache could give back, also not counted as available
     swap_free_bytes: int
-    warn_bytes: int
-    reserve_bytes: int
-    floor_bytes: int
-    stall_share: float | None
-    breakdown: dict[str, int]
+    swap_room_bytes: int  # what could really go to swap
+    driver_accounting: str | None  # where the driver's memory shows in a process's RSS: none, shared or anonymous
+    warn_bytes: int  # with less available, the daemon warns
+    reserve_bytes: int  # an allocation that would leave less is refused
+    floor_bytes: int  # with less available, a growing job is stopped
+    stall_share: float | None  # PSI's "full" share of the last 10 s
+    breakdown: dict[str, int]  # all of RAM, by what holds it
 
 
-class _Filling(TypedDict, total=False):
-    seconds_to_exhaustion: float | None
-    growing_job: int | None
-
-
-class DeviceStatus(_Filling):
+class DeviceStatus(TypedDict):
     index: int
     uuid: str
     name: str
     total_bytes: int | None
     used_bytes: int | None
+    seconds_to_exhaustion: float | None  # until `growing_job` fills this GPU
+    growing_job: int | None  # the PID of that job's root
 
 
 class NvmlStatus(TypedDict):
     available: bool
-    stale: bool
-    age_s: float | None
-    driver: str | None
+    stale: bool  # NVML has not answered lately
+    age_s: float | None  # of its latest answer
+    driver: str | None  # the version
     devices: list[DeviceStatus]
 
 
 class ProbesStatus(TypedDict):
     loader: str | None
-    libraries: list[str]
-    lost: int
+    libraries: list[str]  # the copies of libcuda that are probed
+    lost: int  # updates that a full map dropped
 
 
-class LimitStatus(_Titled):
+class LimitUse(TypedDict):
     name: str
     limit_bytes: int
     used_bytes: int
 
 
+class LimitStatus(LimitUse):
+    title: str  # like `name`, but with a user's name in place of the id
+
+
 class RoomStatus(TypedDict):
+    """How much the client that asked could allocate now."""
+
     uid: int
     bytes: int
     free_bytes: int  # before any limit
-    limit: str | None  # the name of the one that binds
-    limits: list[LimitStatus]
+    limit: str | None  # the name of the limit that sets `bytes`
+    limits: list[LimitUse]  # all that apply to the client
     process_limit_bytes: int | None
 
 
-class _Recovered(TypedDict, total=False):
-    method: str | None  # registers or ptrace
-    recovered: int
-
-
-class GateStatus(_Recovered):
+class GateStatus(TypedDict):
     armed: bool
-    headroom_bytes: int | None
-    held: int
+    method: str | None  # how a call is made to fail: registers or ptrace
+    headroom_bytes: int | None  # what may still be allocated before the reserve
+    held: int  # calls since the start, as are the next two
     refused: int
+    recovered: int  # refused calls whose retry got the memory
     limits: list[LimitStatus]
 
 
 class RecorderStatus(TypedDict):
     enabled: bool
-    danger: bool
-    synced_time: float | None
+    danger: bool  # whether it records at the fast rate
+    synced_time: float | None  # when the history last reached the disk
     temperature_c: float | None
-    watchdog: dict[str, object] | None
+    watchdog: dict[str, object] | None  # the hardware watchdog
     dump_deadline_s: float
 
 
-class _Totals(TypedDict, total=False):
-    room: RoomStatus | None
-    users: list[UserStatus]
-    dry_run_counts: dict[str, int]
+class _PerClient(TypedDict, total=False):
+    """What the daemon adds for each client as it replies. Every answer has it."""
+
+    room: RoomStatus | None  # None while a discrete GPU's memory is unknown
 
 
-class Status(_Totals):
+class Status(_PerClient):
     version: str
     pid: int
     time: float
-    started: int
+    started: int  # Unix time
     dry_run: bool
     paused: bool
     resumes_in_s: float | None
@@ -187,10 +184,12 @@ class Status(_Totals):
     host: HostStatus
     processes: list[ProcessStatus]
     jobs: list[JobStatus]
+    users: list[UserStatus]
     nvml: NvmlStatus
     probes: ProbesStatus
     gate: GateStatus
-    helpers: dict[str, int | None]
+    helpers: dict[str, int | None]  # the PID of each helper process
     orphans: int
-    incident_counts: dict[str, int]
-    missing: dict[str, str]
+    incident_counts: dict[str, int]  # by kind, since the start
+    dry_run_counts: dict[str, int]  # those that were only reported
+    missing: dict[str, str]  # for each feature that does not work, why not and the remedy
