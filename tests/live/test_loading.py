@@ -47,7 +47,7 @@ def test_a_process_whose_scan_ends_before_it_is_marked_as_queued_is_scanned_agai
     monkeypatch.setattr(libraries, "host_libraries", list)
     monkeypatch.setattr(libraries.proc, "pids", lambda: [os.getpid()])
     monkeypatch.setattr(libraries.Libraries, "_scan", lambda *given, **options: scanned.append(scan(*given, **options)))
-    found = libraries.Libraries(None, None, Config(), Scope(rig.worker(gpu=False).pid), int)
+    found = libraries.Libraries(None, Config(), Scope(rig.worker(gpu=False).pid), int)
     before = len(scanned)
     found._scan_all()
     assert len(scanned) == before + 1

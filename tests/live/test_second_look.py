@@ -1,5 +1,6 @@
 """The gate's judgement with no daemon: a real loop, view, reclaimer and kernel maps. The host is simulated."""
 
+import asyncio
 import contextlib
 import os
 import time
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import GIB
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
@@ -29,16 +30,17 @@ from watchdogd.kernel.ledger import Ledger
 class Orphan:
     """Holds memory until it is hurried. `on_end` says where the memory goes."""
 
-    def __init__(self, loop):
-        self.loop, self.size, self.on_end = loop, 0, None
+    def __init__(self):
+        self.size = 0
+        self.on_end = None
 
     def reclaimable_bytes(self):
         return self.size
 
     def hurry(self):
-        freed, self.size = Future(), 0
+        freed, self.size = tasks.Latch(), 0
         if self.on_end:
-            self.loop.later(0.01, lambda: (self.on_end(), freed.set()))
+            tasks.later(0.01, lambda: (self.on_end(), freed.set()))
         return [freed]
 
 
@@ -48,25 +50,35 @@ def parts(rig, monkeypatch):
     gpu = rig.simulate(available=100 * GIB)
     gpu.take(97 * GIB)
     monkeypatch.setattr(reclaimer, "drop_caches", lambda what: pytest.fail("this host's caches are not the test's"))
-    with contextlib.closing(Loop()) as loop, contextlib.closing(Ledger()) as ledger, gpu.libcuda.open("rb") as library:
+    with contextlib.closing(Ledger()) as ledger, gpu.libcuda.open("rb") as library:
         links, _ = ledger.attach(library.fileno())
         worker = rig.worker(prefix=["sh", "-c", '"$@"; :', "sh"])  # the tracker ignores its own children
         worker.run("cuda.free(cuda.alloc(MIB))")
         config = Config(proc_root=gpu.proc_root, memory_model="unified", reclaim=False, reclaim_deadline_s=20)
-        mode, alerts, orphan = Mode(config), Alerts(loop, False), Orphan(loop)
-        view = HostView(loop, config, Host(gpu.proc_root), ledger, Scope(os.getpid()), alerts, lambda: None)
-        monkeypatch.setattr(view, "ask_driver", lambda busy: None)
         monkeypatch.setattr(ledger, "is_held", lambda hold: True)  # no thread makes these calls
-        giver = reclaimer.Reclaimer(loop, mode, view, alerts, orphan)
-        look = SecondLook(
-            loop, mode, view, ledger, KernelLimits(loop, mode, view, ledger, Budgets(view, ledger, Scope(None))), giver
-        )
+        loop = asyncio.new_event_loop()
 
-        def judge(size, within_s=20):
-            hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)
-            return loop.run(look.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s))[0].outcome
+        async def build():
+            mode, alerts, orphan = Mode(config), Alerts(False), Orphan()
+            view = HostView(config, Host(gpu.proc_root), ledger, Scope(os.getpid()), alerts, lambda: None)
+            monkeypatch.setattr(view, "ask_driver", lambda busy: None)
+            giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
+            limits = KernelLimits(mode, view, ledger, Budgets(view, ledger, Scope(None)))
+            look = SecondLook(mode, view, ledger, limits, giver)
 
-        yield SimpleNamespace(loop=loop, gpu=gpu, mode=mode, view=view, orphan=orphan, reclaimer=giver, judge=judge)
+            async def judge(size, within_s):
+                hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)
+                verdict, _ = await look.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s)
+                return verdict.outcome
+
+            def judge_now(size, within_s=20):
+                return loop.run_until_complete(judge(size, within_s))
+
+            return SimpleNamespace(
+                loop=loop, gpu=gpu, mode=mode, view=view, orphan=orphan, reclaimer=giver, judge=judge_now
+            )
+
+        yield loop.run_until_complete(build())
         for link in links:
             os.close(link)
 
@@ -106,10 +118,14 @@ def test_a_drop_of_the_page_cache_is_not_lost_behind_a_drop_of_the_pools(parts, 
     parts.mode.config = Config(proc_root=parts.gpu.proc_root)
     parts.view.breakdown.set_pools(True)
     parts.gpu.take(GIB, "driver")
-    parts.loop.spawn(parts.reclaimer.reclaim(1))
-    parts.loop.spawn(parts.reclaimer.reclaim(1))  # this one may join
-    parts.orphan.on_end = lambda: None
-    parts.loop.run(parts.reclaimer.reclaim(GIB, stalled=True))
+
+    async def reclaim_three_times():
+        tasks.spawn(parts.reclaimer.reclaim(1))
+        tasks.spawn(parts.reclaimer.reclaim(1))  # this one may join
+        parts.orphan.on_end = lambda: None
+        await parts.reclaimer.reclaim(GIB, stalled=True)
+
+    parts.loop.run_until_complete(reclaim_three_times())
     assert drops == [SHRINKERS, PAGE_CACHE_TOO]
 
 

@@ -221,6 +221,8 @@ def test_the_drivers_pool_is_reclaimed(locked):
 
 
 def test_a_grower_is_stopped(locked):
+    # This small guest's own floor has no room for the stack reader, whose pages would count as a further fall.
+    locked.use(OURS, "memory.reserve = '128MiB'")
     with locked.scene() as scene:
         culprit = scene.start("managed")
         assert culprit.outcome() == "killed"
@@ -228,6 +230,7 @@ def test_a_grower_is_stopped(locked):
         assert " in managed\n" in scene.artefact(incident, "stacks.txt")
         assert scene.artefact(incident, "kernel-stack.txt").count("+0x") > 1
         scene.assert_unharmed()
+    locked.use(OURS, "")
 
 
 def test_an_orphan_is_reaped(locked):

@@ -1,5 +1,10 @@
-"""Threads for whatever might make the loop wait."""
+"""Threads for whatever might make the loop wait.
 
+asyncio's own executor will not do. It starts its threads on demand, which a starved host may not allow, its queue has
+no bound, and it waits at exit for a thread that may be stuck in the kernel.
+"""
+
+import asyncio
 import contextlib
 import queue
 import threading
@@ -7,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from watchdogd.base.loop import Callback, Future, Loop, errors_logged, log_errors
+from watchdogd.base.tasks import Callback, errors_logged, log_errors, within
 
 T = TypeVar("T")
 
@@ -20,51 +25,57 @@ def start_thread(name: str, target: Callback) -> None:
     threading.Thread(target=target, name=name, daemon=True).start()
 
 
-def in_thread(loop: Loop, name: str, work: Callable[[], T]) -> Future[T]:
-    """Runs rare work in a thread of its own."""
-    outcome: Future[T] = Future()
-    start_thread(name, partial(_deliver, loop, work, outcome))
+def in_thread(name: str, work: Callable[[], T]) -> asyncio.Future[T]:
+    """Run rare work in a thread of its own."""
+    outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    start_thread(name, partial(_deliver, work, outcome))
     return outcome
 
 
-def _deliver(loop: Loop, work: Callable[[], T], outcome: Future[T]) -> None:
+def _deliver(work: Callable[[], T], outcome: asyncio.Future[T]) -> None:
+    """Do the work on this thread, and hand its result or its error to the future's loop."""
+    loop = outcome.get_loop()
     try:
-        loop.post(partial(outcome.set, work()))
+        result = work()
     except Exception as error:
-        loop.post(partial(outcome.fail, error))
+        loop.call_soon_threadsafe(outcome.set_exception, error)
+    else:
+        loop.call_soon_threadsafe(outcome.set_result, result)
 
 
 class Workers:
-    """A pool of threads that may block. They start at once, since a starved host may not allow it later."""
+    """A pool of threads that may block, all started at once, with a bounded backlog."""
 
-    def __init__(self, loop: Loop, name: str, threads: int = 1, backlog: int = 256) -> None:
-        self._loop, self._backlog = loop, backlog
+    def __init__(self, name: str, threads: int = 1, backlog: int = 256) -> None:
+        self._backlog = backlog
         self._queue: queue.SimpleQueue[Callback] = queue.SimpleQueue()
         for _ in range(threads):
             start_thread(name, self._serve)
 
-    def run(self, work: Callable[[], T]) -> Future[T]:
-        """Gives its result or its error to the coroutine that awaits it. Raises Busy."""
-        outcome: Future[T] = Future()
-        if not self.submit(partial(_deliver, self._loop, work, outcome)):
+    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        """Queue work whose result or error a coroutine will await. Raise Busy if the backlog is full."""
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if not self.submit(partial(_deliver, work, outcome)):
             raise Busy
         return outcome
 
     async def attempt(self, seconds: float, work: Callable[[], T]) -> T | None:
-        """For a step that a story can do without. None if the pool is full, or the work fails or is late."""
+        """Run work that the caller can do without. Return None if the pool is full, or the work fails or is late."""
         with errors_logged(), contextlib.suppress(Busy):
-            if await self._loop.within(seconds, outcome := self.run(work)):
+            outcome = self.run(work)
+            if await within(seconds, outcome):
                 return outcome.result()
         return None
 
     def submit(self, work: Callback) -> bool:
-        """For work that nobody waits for, from any thread. False if the backlog is full."""
+        """Queue work that nobody waits for, from any thread. Return False if the backlog is full."""
         if self._queue.qsize() >= self._backlog:
             return False
         self._queue.put(work)
         return True
 
     def drain(self, deadline_s: float) -> None:
+        """Block until the work that is queued now has been taken up, or the time is over."""
         done = threading.Event()
         self._queue.put(done.set)
         done.wait(deadline_s)

@@ -1,5 +1,6 @@
 import argparse
 import os
+import sys
 
 from watchdogd.commands.options import add_proc_root, add_scope, add_setting, add_value, config_from
 from watchdogd.config import Config, values
@@ -19,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    from watchdogd.daemon.main import Daemon
+    # asyncio loads OpenSSL if it can. The daemon never uses it, and would keep its 4 MiB locked in memory.
+    sys.modules["ssl"] = None  # type: ignore[assignment]
+    from watchdogd.daemon import main
 
-    Daemon(config, lambda: config_from(arguments)).run()
+    main.run(config, lambda: config_from(arguments))
     os._exit(0)  # a thread may be stuck in the kernel, on a disk or a worker's lock

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Callable, Hashable, Mapping
 
 from watchdogd import NAME
-from watchdogd.base.loop import Loop
 from watchdogd.base.text import printable
 from watchdogd.base.workers import Workers
 from watchdogd.config.alert_kinds import KINDS
@@ -26,15 +25,15 @@ def _stderr_is_the_journal() -> bool:
 
 
 class Alerts(logging.Handler):
-    def __init__(self, loop: Loop, journal: bool | None) -> None:
+    def __init__(self, journal: bool | None) -> None:
         super().__init__()
-        self._writer = Workers(loop, "alerts", backlog=1024)
+        self._writer = Workers("alerts", backlog=1024)
         self._sent: dict[Hashable, tuple[float, int]] = {}
         self._dropped = 0
         self._pruned_at = 0.0
         self._to_journal: Callable[..., None] | None = None
         self.missing: dict[str, str] = {}
-        self.on_alert: Callable[[str, str, Mapping[str, object]], None] = lambda kind, message, fields: None
+        self.on_alert: Callable[[str, str, Mapping[str, object]], object] = lambda kind, message, fields: None
         if _stderr_is_the_journal() if journal is None else journal:
             try:
                 from systemd.journal import send

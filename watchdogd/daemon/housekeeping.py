@@ -4,8 +4,7 @@ import contextlib
 import gc
 import time
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Loop
+from watchdogd.base import proc, tasks
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.libraries.libraries import Libraries
@@ -21,18 +20,17 @@ _SWEEP_EVERY_S = 2.0
 class Housekeeping:
     def __init__(
         self,
-        loop: Loop,
         view: HostView,
         alerts: Alerts,
         chores: Workers,
         ledger: Ledger | None,
         libraries: Libraries | None,
     ) -> None:
-        self._loop, self._view, self._alerts, self._chores = loop, view, alerts, chores
+        self._view, self._alerts, self._chores = view, alerts, chores
         self._ledger, self._libraries = ledger, libraries
         # Apart from the chores: a directory service can hang, and so can the driver.
-        self._directory = Workers(loop, "subuids", backlog=1)
-        self._driver = Poller(loop, "driver", view.host.driver_has_pools)
+        self._directory = Workers("subuids", backlog=1)
+        self._driver = Poller("driver", view.host.driver_has_pools)
         self._swept_at = 0.0
         self._tally = b""
 
@@ -62,10 +60,10 @@ class Housekeeping:
         if (tally := tracker.table.tally()) != self._tally:
             self._tally = tally
             gc.collect()  # Python rarely would, and ended processes leave cycles. Cheap: start-up's are frozen.
-            self._loop.spawn(self._prune())
+            tasks.spawn(self._prune())
             self.sweep_members()
         if self._driver.is_due(time.monotonic(), 0):
-            self._loop.spawn(self._ask_for_pools())
+            tasks.spawn(self._ask_for_pools())
         self._view.host.look_for_zfs()
         self._directory.submit(self._view.subuids.refresh)
         if self._libraries:

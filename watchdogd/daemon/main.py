@@ -1,5 +1,6 @@
 """Builds the features, starts them, and stops them."""
 
+import asyncio
 import gc
 import logging
 import math
@@ -9,8 +10,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from watchdogd.base.libc import impatient
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
+from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Workers, start_thread
 from watchdogd.config import Config
 from watchdogd.config.doubts import doubts
@@ -42,6 +43,7 @@ from watchdogd.daemon.passes import Bell, Passes
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.reload import LOOK_UP_USERS_EVERY_S, Reloader
 from watchdogd.daemon.sockets import control
+from watchdogd.daemon.sockets.loop import new_client_loop
 from watchdogd.daemon.sockets.shims import Link, Shims
 from watchdogd.daemon.stop.deaths import Deaths
 from watchdogd.daemon.stop.device_warnings import DeviceWarnings
@@ -65,21 +67,33 @@ _LONGEST_CALL_S = 3.0
 log = logging.getLogger(__name__)
 
 
+def run(config: Config, load_config: Callable[[], Config]) -> None:
+    """Run the daemon until it is told to stop."""
+
+    async def build_and_run() -> None:
+        await Daemon(config, load_config).run()
+
+    # Not asyncio.run(), which would cancel the tasks at the end and close the loop under the worker threads.
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(tasks.report_loop_error)
+    loop.run_until_complete(build_and_run())
+
+
 class Daemon:
     def __init__(self, config: Config, load_config: Callable[[], Config]) -> None:
-        scope, loop, mode, bell = Scope(config.only_under), Loop(), Mode(config), Bell()
-        self._loop, self._clients, self._mode, self._bell = loop, Loop(impatient), mode, bell
-        self._notifier = Notifier(loop)
+        scope, loop, mode, bell = Scope(config.only_under), asyncio.get_running_loop(), Mode(config), Bell()
+        self._loop, self._clients, self._mode, self._bell = loop, new_client_loop(), mode, bell
+        self._notifier = Notifier()
         self._handover = Handover(self._notifier, config)
-        host, alerts = startup.settle_in(loop, config)
+        host, alerts = startup.settle_in(config)
         ledger = startup.load_probes(config, alerts, self._handover.maps)
         if ledger:
             scope.enforce_in(ledger)
         self._alerts, self._ledger = alerts, ledger
 
-        view = self._view = HostView(loop, config, host, ledger, scope, alerts, bell.ring)
-        self._outbox = Outbox(loop, mode, view, alerts)
-        signaller, quota_owner, chores = Signaller(scope), view.subuids.quota_owner, Workers(loop, "chores")
+        view = self._view = HostView(config, host, ledger, scope, alerts, bell.ring)
+        self._outbox = Outbox(mode, view, alerts)
+        signaller, quota_owner, chores = Signaller(scope), view.subuids.quota_owner, Workers("chores")
         self._shims = Shims(
             self._clients,
             config.runtime_dir,
@@ -87,64 +101,65 @@ class Daemon:
             self._on_main(self._registered),
             self._on_main(self._signalled),
         )
-        reports, gatherer = Reports(mode, view, self._shims), Gatherer(loop, mode, view, self._shims, signaller)
+        reports, gatherer = Reports(mode, view, self._shims), Gatherer(mode, view, self._shims, signaller)
         announcer, notices = (
-            Announcer(loop, mode, alerts, quota_owner),
-            Notices(loop, mode, view, scope, self._shims, gatherer.store, quota_owner),
+            Announcer(mode, alerts, quota_owner),
+            Notices(mode, view, scope, self._shims, gatherer.store, quota_owner),
         )
-        self._endings = Endings(loop, mode, view, gatherer.store)
+        self._endings = Endings(mode, view, gatherer.store)
         incidents = self._incidents = Incidents(
-            loop, mode, reports, gatherer, announcer, notices, Holders(view), self._endings
+            mode, reports, gatherer, announcer, notices, Holders(view), self._endings
         )
-        self._reminders = Reminders(loop, mode, view, reports, announcer)
-        self._pauses = Pauses(loop, mode, chores, lambda: self._reconfigure(mode.config))
-        tracer = self._tracer = TracerLink(loop, ledger)
+        self._reminders = Reminders(mode, view, reports, announcer)
+        self._pauses = Pauses(mode, chores, lambda: self._reconfigure(mode.config))
+        tracer = self._tracer = TracerLink(ledger)
         self._freezer = Freezer(tracer)
 
-        ender = Ender(loop, mode, view, ledger, signaller, incidents)
-        reaper = self._reaper = Reaper(loop, mode, view, alerts, incidents, ender, Workers(loop, "parentage"))
-        reclaimer = self._reclaimer = Reclaimer(loop, mode, view, alerts, reaper)
-        watches = self._watches = Watches(loop, mode, view, scope, incidents, ledger.loader if ledger else "libbpf")
-        self._stopper = Stopper(loop, mode, view, incidents, reclaimer, self._freezer, ender, watches)
+        ender = Ender(mode, view, ledger, signaller, incidents)
+        reaper = self._reaper = Reaper(mode, view, alerts, incidents, ender, Workers("parentage"))
+        reclaimer = self._reclaimer = Reclaimer(mode, view, alerts, reaper)
+        watches = self._watches = Watches(mode, view, scope, incidents, ledger.loader if ledger else "libbpf")
+        self._stopper = Stopper(mode, view, incidents, reclaimer, self._freezer, ender, watches)
         if ledger:
-            view.tracker.on_death = Deaths(loop, view, ledger, incidents).died
-        self._scan, self._device_warnings = NonGpuScan(loop, view), DeviceWarnings(mode, view, incidents, watches)
-        gate = self._gate = Gate(loop, mode, view, ledger, incidents, reclaimer, ender, tracer) if ledger else None
-        recorder = self._recorder = FlightRecorder(loop, mode, view, ledger, alerts, incidents)
-        libraries = self._libraries = Libraries(loop, ledger, config, scope, quota_owner) if ledger else None
+            view.tracker.on_death = Deaths(view, ledger, incidents).died
+        self._scan, self._device_warnings = NonGpuScan(view), DeviceWarnings(mode, view, incidents, watches)
+        gate = self._gate = Gate(mode, view, ledger, incidents, reclaimer, ender, tracer) if ledger else None
+        recorder = self._recorder = FlightRecorder(mode, view, ledger, alerts, incidents)
+        libraries = self._libraries = Libraries(ledger, config, scope, quota_owner) if ledger else None
 
-        self._snapshots = Snapshots(loop, mode, view, scope, incidents)
+        self._snapshots = Snapshots(mode, view, scope, incidents)
         self._leaks = LeakRequests(view, scope, incidents, watches)
         self._status = StatusSource(
             mode, view, reports, alerts, incidents, reaper, recorder, tracer, ledger, gate, libraries
         )
-        self._exporter = Exporter(loop, self._clients, mode, alerts, quota_owner, self._status.recent)
+        self._exporter = Exporter(self._clients, mode, alerts, quota_owner, self._status.recent)
         self._handlers: commands.Handlers = {}  # none until the daemon is ready
         dispatch = self._on_main(lambda *asked: commands.dispatch(self._handlers, *asked))
         self._listeners = control.serve(self._clients, config.runtime_dir, quota_owner, dispatch)
         self._reloader = Reloader(
-            loop, mode, alerts, lambda: startup.check_fits(load_config(), host.total), self._reconfigure
+            mode, alerts, lambda: startup.check_fits(load_config(), host.total), self._reconfigure
         )
-        self._housekeeping = housekeeping.Housekeeping(loop, view, alerts, chores, ledger, libraries)
+        self._housekeeping = housekeeping.Housekeeping(view, alerts, chores, ledger, libraries)
         self._passes = Passes(
-            loop, view, bell, gate, recorder, self._heartbeat, lambda: reaper.watches or mode.config.cgroup_memory_max
+            view, bell, gate, recorder, self._heartbeat, lambda: reaper.watches or mode.config.cgroup_memory_max
         )
 
-    def run(self) -> None:
+    async def run(self) -> None:
         try:
-            self._loop.run(self._serve())
+            await self._serve()
         finally:
             self._shut_down()
 
     async def _serve(self) -> None:
         loop, gate = self._loop, self._gate
-        stop: Future[None] = Future()
-        reload = self._reloader.reload
-        actions = {signal.SIGHUP: lambda: loop.spawn(reload()), signal.SIGUSR1: self._snapshots.take_all}
-        startup.handle_signals(loop, {signal.SIGTERM: stop.set, signal.SIGINT: stop.set, **actions})
+        stop = Latch()
+        loop.add_signal_handler(signal.SIGTERM, stop.set)
+        loop.add_signal_handler(signal.SIGINT, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(self._reloader.reload()))
+        loop.add_signal_handler(signal.SIGUSR1, self._snapshots.take_all)
         self._start_sensing()
-        starting = loop.spawn(self._become_ready())
-        if await loop.within(math.inf, starting, stop):  # a failure to start is raised here
+        starting = tasks.spawn(self._become_ready())
+        if await tasks.within(math.inf, starting, stop):  # a failure to start is raised here
             await stop
 
         def all_filed() -> bool:
@@ -152,32 +167,32 @@ class Daemon:
             settled = not gate or gate.refusals.give_up_all()
             return settled and not self._tracer.unanswered and not self._incidents.unwritten
 
-        await loop.until(all_filed, time.monotonic() + _FILE_WITHIN_S, 0.02)
+        await tasks.until(all_filed, time.monotonic() + _FILE_WITHIN_S, 0.02)
 
     def _start_sensing(self) -> None:
         loop, host, ledger = self._loop, self._view.host, self._ledger
         if ledger and self._gate:
-            loop.watch(ledger.events.fd, partial(self._read_events, ledger, self._gate))
+            loop.add_reader(ledger.events.fd, partial(self._read_events, ledger, self._gate))
         if not host.has_pressure:
             self._alerts.degraded("psi", "This kernel has no PSI, so stalls go unseen. Boot with psi=1.")
         elif (trigger := host.pressure_trigger()) is not None:
             # Watched from a thread: polling a trigger consumes its event, and epoll polls twice.
             start_thread("pressure", partial(self._follow_pressure, trigger))
-        start_thread("clients", self._clients.run)
+        start_thread("clients", self._clients.run_forever)
         parentage.restore(self._mode.config, self._view.tracker.table.processes)
-        loop.spawn(self._view.tracker.watch_holders())
-        loop.every(housekeeping.EVERY_S, self._housekeeping.every_30_s)
-        loop.spawn(self._passes.run())
-        loop.spawn(self._reminders.run())
-        loop.spawn(self._outbox.run())
+        tasks.spawn(self._view.tracker.watch_holders())
+        tasks.every(housekeeping.EVERY_S, self._housekeeping.every_30_s)
+        tasks.spawn(self._passes.run())
+        tasks.spawn(self._reminders.run())
+        tasks.spawn(self._outbox.run())
 
     async def _become_ready(self) -> None:
-        loop, gate, nvml, now = self._loop, self._gate, self._view.devices.nvml, time.monotonic()
-        await loop.until(lambda: nvml.answered_at > -math.inf, now + _NVML_WAIT_S, 0.01)
-        await loop.until(lambda: self._tracer.ready, now + _START_WAIT_S, 0.01)
+        gate, nvml, now = self._gate, self._view.devices.nvml, time.monotonic()
+        await tasks.until(lambda: nvml.answered_at > -math.inf, now + _NVML_WAIT_S, 0.01)
+        await tasks.until(lambda: self._tracer.ready, now + _START_WAIT_S, 0.01)
         self._reconfigure(self._mode.config)
         if self._handover.maps:  # only the probes that saw a call begin see it return
-            await loop.until(lambda: not self._view.in_flight_bytes, time.monotonic() + _LONGEST_CALL_S, 0.01)
+            await tasks.until(lambda: not self._view.in_flight_bytes, time.monotonic() + _LONGEST_CALL_S, 0.01)
         self._handover.take_over(self._ledger)
         self._hand_over_links()
         self._recorder.start()
@@ -191,10 +206,10 @@ class Daemon:
         )
         self._passes.one(time.monotonic())
         self._handlers = {
-            "status": lambda *asked: loop.spawn(self._status.handle(*asked)),
-            "snapshot": lambda *asked: loop.spawn(self._snapshots.handle(*asked)),
-            "leaks": lambda *asked: loop.spawn(self._leaks.handle(*asked)),
-            "ending": lambda _, client: loop.spawn(
+            "status": lambda *asked: tasks.spawn(self._status.handle(*asked)),
+            "snapshot": lambda *asked: tasks.spawn(self._snapshots.handle(*asked)),
+            "leaks": lambda *asked: tasks.spawn(self._leaks.handle(*asked)),
+            "ending": lambda _, client: tasks.spawn(
                 self._endings.answer(client, gate.refusals.outlive_a_process if gate else bool)
             ),
             "pause": self._pauses.handle,
@@ -203,9 +218,9 @@ class Daemon:
         }
         log.info(f"Ready. {startup.describe(self._mode.config, self._view.thresholds, self._ledger)}")
         self._exporter.configure()
-        loop.every(LOOK_UP_USERS_EVERY_S, lambda: loop.spawn(self._reloader.look_up_users()))
+        tasks.every(LOOK_UP_USERS_EVERY_S, lambda: tasks.spawn(self._reloader.look_up_users()))
         if gate:
-            loop.every(housekeeping.EVERY_S, gate.second_look.pools.calibrate)
+            tasks.every(housekeeping.EVERY_S, gate.second_look.pools.calibrate)
         gc.freeze()
         self._notifier.send("READY=1")
 
@@ -268,7 +283,7 @@ class Daemon:
             if event.type == Event.MEMBERS:
                 self._housekeeping.sweep_members()
             elif event.type == Event.PLACE:
-                self._loop.spawn(gate.limits.learn_place(event))
+                tasks.spawn(gate.limits.learn_place(event))
             elif event.type == Event.GRANTED:
                 gate.refusals.granted(event)
             elif event.type == Event.FAILED:
@@ -282,11 +297,11 @@ class Daemon:
         poll = select.poll()
         poll.register(trigger, select.POLLPRI)
         while not poll.poll()[0][1] & select.POLLERR:
-            self._loop.post(self._bell.ring)
+            self._loop.call_soon_threadsafe(self._bell.ring)
 
-    def _on_main(self, method: Callable[..., object]) -> Callable[..., None]:
+    def _on_main(self, method: Callable[..., object]) -> Callable[..., object]:
         """Wraps a method for the clients' thread, so that it runs on the decision loop."""
-        return lambda *arguments: self._loop.post(partial(method, *arguments))
+        return lambda *arguments: self._loop.call_soon_threadsafe(partial(method, *arguments))
 
     def _registered(self, link: Link) -> None:
         if process := self._view.tracker.watch(link.stat.pid):

@@ -1,11 +1,13 @@
 """The decision loop: sense, decide, act, and rest until there is reason to look again."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from watchdogd.base.loop import Future, Loop, log_errors
+from watchdogd.base import tasks
+from watchdogd.base.tasks import Latch, log_errors
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.gate.gate import Gate
 from watchdogd.daemon.view.devices import FILLING_S
@@ -22,15 +24,15 @@ class Bell:
     """Rung by whoever has news for the next pass."""
 
     def __init__(self) -> None:
-        self.rung: Future[None] = Future()
+        self.rung = Latch()
 
     def ring(self) -> None:
         self.rung.set()
 
     def reset(self) -> bool:
         """Returns whether it had been rung."""
-        if was_rung := self.rung.done:
-            self.rung = Future()
+        if was_rung := self.rung.done():
+            self.rung = Latch()
         return was_rung
 
 
@@ -39,7 +41,6 @@ class Passes:
 
     def __init__(
         self,
-        loop: Loop,
         view: HostView,
         bell: Bell,
         gate: Gate | None,
@@ -47,7 +48,7 @@ class Passes:
         heartbeat: Step,
         needs_watching: Callable[[], object],
     ) -> None:
-        self._loop, self._view, self._bell, self._gate, self._recorder = loop, view, bell, gate, recorder
+        self._view, self._bell, self._gate, self._recorder = view, bell, gate, recorder
         self._heartbeat, self._needs_watching = heartbeat, needs_watching
         self.deciders: Sequence[Step] = ()  # none until the daemon is ready
         self._pause_s = self._beat_at = self._full_at = 0.0
@@ -60,9 +61,9 @@ class Passes:
             log_errors(partial(self.one, started))
             finished = time.monotonic()
             rest_s = min(0.1, (finished - started) * _REST_PER_WORK, self._pause_s if trend.nears_floor(started) else 1)
-            await self._loop.within(max(rest_s, self._pause_s), self._bell.rung)
-            if self._bell.rung.done:
-                await self._loop.sleep(finished + rest_s - time.monotonic())
+            await tasks.within(max(rest_s, self._pause_s), self._bell.rung)
+            if self._bell.rung.done():
+                await asyncio.sleep(finished + rest_s - time.monotonic())
 
     def one(self, now: float) -> None:
         """One pass. While nothing at all moves, it reads only the host. A fault in one step spares the others."""

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable
 
 from watchdogd.base.errors import WatchdogError
-from watchdogd.base.loop import Loop
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.config import Config
 from watchdogd.config.settings import SETTINGS
@@ -31,11 +30,9 @@ log = logging.getLogger(__name__)
 
 
 class Reloader:
-    def __init__(
-        self, loop: Loop, mode: Mode, alerts: Alerts, load: Callable[[], Config], apply: Callable[[Config], None]
-    ) -> None:
+    def __init__(self, mode: Mode, alerts: Alerts, load: Callable[[], Config], apply: Callable[[Config], None]) -> None:
         self._mode, self._alerts, self._load, self._apply = mode, alerts, load, apply
-        self._reader = Workers(loop, "config", backlog=1)
+        self._reader = Workers("config", backlog=1)
         self._looking_up = False
 
     async def look_up_users(self) -> None:

@@ -5,7 +5,6 @@ import fcntl
 import logging
 import os
 import resource
-import signal
 import sys
 import threading
 from collections.abc import Mapping
@@ -14,7 +13,6 @@ from pathlib import Path
 from watchdogd import NAME
 from watchdogd.base import libc, proc
 from watchdogd.base.errors import WatchdogError
-from watchdogd.base.loop import Callback, Loop, log_errors
 from watchdogd.base.units import format_size
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
@@ -26,7 +24,7 @@ from watchdogd.kernel.layout import Flag
 from watchdogd.kernel.ledger import Ledger
 
 
-def settle_in(loop: Loop, config: Config) -> tuple[Host, Alerts]:
+def settle_in(config: Config) -> tuple[Host, Alerts]:
     """Claims the folders, starts the log, and hardens the process."""
     try:
         host = Host(config.proc_root)
@@ -36,7 +34,7 @@ def settle_in(loop: Loop, config: Config) -> tuple[Host, Alerts]:
         raise WatchdogError(f"cannot use {error.filename}: {error.strerror}", remedy) from None
     check_fits(config, host.total)
     prepare_process()
-    alerts = Alerts(loop, config.journal)
+    alerts = Alerts(config.journal)
     logging.basicConfig(level=logging.INFO, handlers=[alerts], force=True)
     try:
         claim(config.state_dir, "--state-dir")
@@ -114,20 +112,6 @@ def load_probes(config: Config, alerts: Alerts, kept: Mapping[str, int]) -> Ledg
             "Upgrade to Linux 6.12.14, 6.13.3 or later.",
         )
     return ledger
-
-
-def handle_signals(loop: Loop, actions: Mapping[signal.Signals, Callback]) -> None:
-    """Runs them on the loop. Through a pipe, since a signal may be delivered to any thread."""
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    for number in actions:
-        signal.signal(number, lambda *_: None)
-
-    def take() -> None:
-        for number in set(os.read(reader, 256)):
-            log_errors(actions[signal.Signals(number)])
-
-    loop.watch(reader, take)
 
 
 def describe(config: Config, thresholds: Thresholds, ledger: Ledger | None) -> str:

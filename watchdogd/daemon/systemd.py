@@ -7,15 +7,14 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 
-from watchdogd.base.loop import Loop
 from watchdogd.base.workers import Workers
 
 
 class Notifier:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")  # our helpers must not inherit it
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._sender = Workers(loop, "notify") if address else None
+        self._sender = Workers("notify") if address else None
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.watchdog_s = int(os.environ.get("WATCHDOG_USEC") or 0) / 1e6
 

@@ -1,5 +1,6 @@
 """Publishes the metrics as the config says: over HTTP, as a text file, both or neither."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from watchdogd import NAME
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.api.metrics import Exposition
@@ -42,14 +43,14 @@ def _remove(path: Path) -> None:
 class Exporter:
     def __init__(
         self,
-        loop: Loop,
-        clients: Loop,
+        clients: asyncio.AbstractEventLoop,
         mode: Mode,
         alerts: Alerts,
         quota_owner: QuotaOwner,
         status: Callable[[], Status],
     ) -> None:
-        self._loop, self._clients, self._mode, self._alerts, self._status = loop, clients, mode, alerts, status
+        self._loop = asyncio.get_running_loop()
+        self._clients, self._mode, self._alerts, self._status = clients, mode, alerts, status
         self._exposition = Exposition(quota_owner)
         self._writer: Workers | None = None
         self._server: ScrapeServer | None = None
@@ -61,9 +62,9 @@ class Exporter:
         config = self._mode.config
         address = (config.metrics_address, config.metrics_port) if config.metrics else None
         if self._server and address != self._address:
-            self._clients.post(self._server.close)
+            self._clients.call_soon_threadsafe(self._server.close)
             self._server = None
-            self._loop.later(0.1, self.configure)  # the new address may need the old port
+            tasks.later(0.1, self.configure)  # the new address may need the old port
         elif address and not self._server:
             self._listen(address)
         elif not address:
@@ -74,11 +75,11 @@ class Exporter:
     def _move_textfile(self, path: Path | None) -> None:
         old, self._textfile = self._textfile, path
         if not self._writer:
-            self._writer = Workers(self._loop, "textfile", backlog=3)
-            self._loop.every(TEXTFILE_EVERY_S, self._write)
+            self._writer = Workers("textfile", backlog=3)
+            tasks.every(TEXTFILE_EVERY_S, self._write)
             return
         if old:
-            self._loop.spawn(self._change(self._writer, lambda: _remove(old)))
+            tasks.spawn(self._change(self._writer, lambda: _remove(old)))
         self._write()
 
     def _listen(self, address: tuple[str, int]) -> None:
@@ -94,9 +95,9 @@ class Exporter:
     def _fetch(self, deliver: Callable[[bytes], None]) -> None:
         def build() -> None:
             status = self._status()
-            self._clients.post(lambda: deliver(self._render(status)))
+            self._clients.call_soon_threadsafe(lambda: deliver(self._render(status)))
 
-        self._loop.post(build)
+        self._loop.call_soon_threadsafe(build)
 
     def _render(self, status: Status) -> bytes:
         """Once for each status, however many scrapes share it: rendering holds the GIL."""
@@ -107,7 +108,7 @@ class Exporter:
     def _write(self) -> None:
         if self._writer and (path := self._textfile):
             text = self._exposition.render(self._status(), time.monotonic())
-            self._loop.spawn(self._change(self._writer, lambda: _replace(path, text)))
+            tasks.spawn(self._change(self._writer, lambda: _replace(path, text)))
 
     async def _change(self, writer: Workers, change: Callable[[], str | None]) -> None:
         with contextlib.suppress(Busy):

@@ -6,7 +6,8 @@ import re
 import time
 from functools import partial
 
-from watchdogd.base.loop import Callback, Loop
+from watchdogd.base import tasks
+from watchdogd.base.tasks import Callback
 from watchdogd.base.units import format_duration
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.mode import Mode
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Pauses:
-    def __init__(self, loop: Loop, mode: Mode, chores: Workers, changed: Callback) -> None:
-        self._loop, self._mode, self._chores, self._changed = loop, mode, chores, changed
+    def __init__(self, mode: Mode, chores: Workers, changed: Callback) -> None:
+        self._mode, self._chores, self._changed = mode, chores, changed
         # In the runtime folder, so that a pause outlasts a restart of the daemon but not of the host.
         self._file = mode.config.runtime_dir / "paused"
         if self._file.exists():
@@ -42,7 +43,7 @@ class Pauses:
     def _pause(self, until: float) -> None:
         self._mode.paused_until = until
         if until < math.inf:
-            self._loop.later(until - time.monotonic(), partial(self._resume, until))
+            tasks.later(until - time.monotonic(), partial(self._resume, until))
 
     def _resume(self, until: float | None) -> None:
         """Ends that pause, unless another has replaced it."""

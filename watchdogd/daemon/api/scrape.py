@@ -1,11 +1,9 @@
 """The least HTTP that Prometheus needs, on the clients' loop, so that no client can tie up a thread."""
 
+import asyncio
 import contextlib
-import select
 import socket
 from collections.abc import Callable
-
-from watchdogd.base.loop import Loop, Timer
 
 MAX_CLIENTS = 32
 MAX_REQUEST_BYTES = 8192
@@ -15,33 +13,33 @@ Fetch = Callable[[Callable[[bytes], None]], None]
 
 
 class ScrapeServer:
-    def __init__(self, loop: Loop, listener: socket.socket, fetch: Fetch) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, listener: socket.socket, fetch: Fetch) -> None:
         """`fetch` calls its argument with the metrics, on `loop`."""
         self._loop, self._listener, self._fetch = loop, listener, fetch
-        self._clients: dict[socket.socket, Timer] = {}
+        self._clients: dict[socket.socket, asyncio.TimerHandle] = {}
         listener.setblocking(False)
-        loop.post(self._listen)
+        loop.call_soon_threadsafe(self._listen)
 
     def close(self) -> None:
-        self._loop.unwatch(self._listener.fileno())
+        self._loop.remove_reader(self._listener.fileno())
         self._listener.close()
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
-            self._loop.watch(self._listener.fileno(), self._accept)
+            self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         # A short rest bounds the work that a flood can cause.
-        self._loop.unwatch(self._listener.fileno())
-        self._loop.later(0.002, self._listen)
+        self._loop.remove_reader(self._listener.fileno())
+        self._loop.call_later(0.002, self._listen)
         with contextlib.suppress(OSError):
             client, _ = self._listener.accept()
             client.setblocking(False)
             if len(self._clients) >= MAX_CLIENTS:
                 self._drop(next(iter(self._clients)))  # the oldest, so that silent clients cannot keep a real one out
-            self._clients[client] = self._loop.later(DEADLINE_S, lambda: self._drop(client))
+            self._clients[client] = self._loop.call_later(DEADLINE_S, lambda: self._drop(client))
             request = bytearray()
-            self._loop.watch(client.fileno(), lambda: self._read(client, request))
+            self._loop.add_reader(client.fileno(), lambda: self._read(client, request))
 
     def _read(self, client: socket.socket, request: bytearray) -> None:
         try:
@@ -53,7 +51,7 @@ class ScrapeServer:
         elif len(request) > MAX_REQUEST_BYTES:
             self._respond(client, b"431 Request Header Fields Too Large", b"")
         elif b"\r\n\r\n" in request and request.startswith((b"GET /metrics ", b"GET /metrics?")):
-            self._loop.unwatch(client.fileno())
+            self._loop.remove_reader(client.fileno())
             self._fetch(lambda body: self._respond(client, b"200 OK", body))
         elif b"\r\n\r\n" in request:
             self._respond(client, b"404 Not Found", b"The metrics are at GET /metrics.\n")
@@ -71,9 +69,11 @@ class ScrapeServer:
                 self._drop(client)
 
         if client in self._clients:
-            self._loop.watch(client.fileno(), write, select.EPOLLOUT)
+            self._loop.remove_reader(client.fileno())
+            self._loop.add_writer(client.fileno(), write)
 
     def _drop(self, client: socket.socket) -> None:
         self._clients.pop(client).cancel()
-        self._loop.unwatch(client.fileno())
+        self._loop.remove_reader(client.fileno())
+        self._loop.remove_writer(client.fileno())
         client.close()

@@ -1,8 +1,9 @@
 """Snapshots that someone asks for. `_take` is the story."""
 
+import asyncio
 from collections.abc import Iterator
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import format_size
 from watchdogd.daemon.api.commands import own_process
 from watchdogd.daemon.incidents.open_incidents import Incidents, OpenIncident
@@ -19,9 +20,9 @@ _AT_ONCE = 2  # for one user, which leaves a thread free for everyone else
 
 
 class Snapshots:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, scope: Scope, incidents: Incidents) -> None:
-        self._loop, self._mode, self._view, self._scope, self._incidents = loop, mode, view, scope, incidents
-        self._taking: dict[Process, tuple[Future[OpenIncident], int]] = {}  # each with the user who asked
+    def __init__(self, mode: Mode, view: HostView, scope: Scope, incidents: Incidents) -> None:
+        self._mode, self._view, self._scope, self._incidents = mode, view, scope, incidents
+        self._taking: dict[Process, tuple[asyncio.Future[OpenIncident], int]] = {}  # each with the user who asked
         self._throttle = Throttle(per_s=1, burst=10)
 
     async def _take(self, process: Process, occasion: str) -> OpenIncident:
@@ -58,15 +59,15 @@ class Snapshots:
         members, target = self._view.tracker.members, self._incidents.gatherer.target
         waiting = iter([p for p in members if (p.gpu or target(p).link) and self._scope.contains(p.pid)])
         for _ in range(_AT_ONCE):
-            self._loop.spawn(lane(waiting))
+            tasks.spawn(lane(waiting))
 
-    def _begin(self, process: Process, occasion: str, uid: int) -> Future[OpenIncident] | None:
+    def _begin(self, process: Process, occasion: str, uid: int) -> asyncio.Future[OpenIncident] | None:
         """Joins one under way. None if the user has asked for too many."""
-        self._taking = {p: entry for p, entry in self._taking.items() if not entry[0].done}
+        self._taking = {p: entry for p, entry in self._taking.items() if not entry[0].done()}
         if process not in self._taking:
             user = self._view.subuids.quota_owner(uid)
             taken = sum(asker == user for _, asker in self._taking.values())
             if uid and (taken >= _AT_ONCE or not self._throttle.allows(user)):
                 return None
-            self._taking[process] = (self._loop.spawn(self._take(process, occasion)), user)
+            self._taking[process] = (tasks.spawn(self._take(process, occasion)), user)
         return self._taking[process][0]

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from watchdogd.base import proc
-from watchdogd.base.loop import Loop
 from watchdogd.base.workers import in_thread
 from watchdogd.daemon.incidents.open_incidents import Incidents
 from watchdogd.evidence import history
@@ -15,10 +14,10 @@ from watchdogd.evidence import history
 log = logging.getLogger(__name__)
 
 
-async def examine(loop: Loop, incidents: Incidents, state_dir: Path, boot_id: str, by_watchdog: bool) -> None:
+async def examine(incidents: Incidents, state_dir: Path, boot_id: str, by_watchdog: bool) -> None:
     # Incidents are pruned, so they alone cannot say which boots were looked at.
     mark, store = history.history_dir(state_dir) / "examined", incidents.gatherer.store
-    off_loop = partial(in_thread, loop, "postmortem")
+    off_loop = partial(in_thread, "postmortem")
     try:
         boots = await off_loop(partial(_unexamined, state_dir, boot_id, mark))
         for boot in boots:

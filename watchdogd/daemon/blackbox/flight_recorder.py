@@ -1,12 +1,13 @@
 """The flight recorder's place in the daemon: when to sample, and when to sync."""
 
+import asyncio
 import math
 import os
 import time
 from collections import deque
 from pathlib import Path
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.blackbox import earlier_boots
@@ -35,18 +36,17 @@ _SHOWN = ("name", "armed", "timeout_s", "left_s")
 
 
 class FlightRecorder:
-    def __init__(
-        self, loop: Loop, mode: Mode, view: HostView, ledger: Ledger | None, alerts: Alerts, incidents: Incidents
-    ) -> None:
-        self._loop, self._mode, self._view, self._ledger = loop, mode, view, ledger
+    def __init__(self, mode: Mode, view: HostView, ledger: Ledger | None, alerts: Alerts, incidents: Incidents) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._mode, self._view, self._ledger = mode, view, ledger
         self._alerts, self._incidents, config = alerts, incidents, mode.config
         self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
         self._recorder = Recorder(config.state_dir, self._boot_id, config.recorder_max_size.of(view.host.total))
-        self._writer = Workers(loop, "recorder", backlog=1)
+        self._writer = Workers("recorder", backlog=1)
         guards_host = "JOURNAL_STREAM" in os.environ and config.only_under is None
         self._journal = JournalSync() if guards_host else None
         self._boots_examined = False
-        self._hardware = HardwareMonitor(loop, config.proc_root.parent / "sys", self._hardware_changed)
+        self._hardware = HardwareMonitor(config.proc_root.parent / "sys", self._hardware_changed)
         self._last_dump = LastDump(mode, view, incidents)
         self._danger = Danger()
         self._in_danger = self._recording = False
@@ -109,7 +109,7 @@ class FlightRecorder:
         if not self._boots_examined:
             self._boots_examined, by_watchdog = True, bool(watchdog and watchdog.caused_boot)
             state_dir = self._mode.config.state_dir
-            self._loop.spawn(earlier_boots.examine(self._loop, self._incidents, state_dir, self._boot_id, by_watchdog))
+            tasks.spawn(earlier_boots.examine(self._incidents, state_dir, self._boot_id, by_watchdog))
         if watchdog and watchdog.reset_is_near:
             self.update(time.monotonic())
 
@@ -165,4 +165,4 @@ class FlightRecorder:
             self._journal.ask(last.uptime_s)
         if failure != self._failure:
             self._failure = failure
-            self._loop.post(lambda: self._alerts.degraded("recorder", failure))
+            self._loop.call_soon_threadsafe(lambda: self._alerts.degraded("recorder", failure))

@@ -1,10 +1,10 @@
 """Follows the temperature and the hardware watchdog from a thread, since reading either may block."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from watchdogd.base.loop import Loop
 from watchdogd.base.workers import start_thread
 from watchdogd.host.sensors import watchdog
 from watchdogd.host.sensors.thermal import Temperature, Zones
@@ -14,9 +14,10 @@ _EVERY_S = 5.0
 
 
 class HardwareMonitor:
-    def __init__(self, loop: Loop, sys_root: Path, changed: Callable[[], object]) -> None:
+    def __init__(self, sys_root: Path, changed: Callable[[], object]) -> None:
         """`changed` runs on the loop: after the first reading, and then whenever the watchdog's state changes."""
-        self._loop, self._sys_root, self._changed = loop, sys_root, changed
+        self._loop = asyncio.get_running_loop()
+        self._sys_root, self._changed = sys_root, changed
         self.temperature: Temperature | None = None
         self.watchdog: Watchdog | None = None
 
@@ -37,7 +38,7 @@ class HardwareMonitor:
                 dog = self.watchdog = watchdog.from_sysfs(self._sys_root)  # its module may be loaded later
             if (state := dog and (dog.armed, dog.timeout_s, dog.reset_is_near)) != known:
                 known = state
-                self._loop.post(self._changed)
+                self._loop.call_soon_threadsafe(self._changed)
             if now >= due_at:
                 self.temperature, due_at = zones.hottest(), now + _EVERY_S
             counting_down = dog and dog.left_s is not None and dog.timeout_s

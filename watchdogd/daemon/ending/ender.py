@@ -1,5 +1,6 @@
 """Ends an incident's processes with all that they start meanwhile, and reports what came back."""
 
+import asyncio
 import itertools
 import math
 import signal
@@ -8,8 +9,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import proc, tasks
+from watchdogd.base.tasks import Latch
 from watchdogd.base.units import format_duration
 from watchdogd.daemon.ending.returns import Returned, Returns
 from watchdogd.daemon.incidents.collect.collection import KERNEL_STACK
@@ -34,15 +35,15 @@ _CELL_S = 1.0  # ipykernel sends what it reads from its stderr every 0.2 s
 
 class Ending(NamedTuple):
     ladder: Ladder
-    over: Future[None]
-    stuck: Future[None]  # some have outlived SIGKILL, so their memory cannot be counted on
+    over: asyncio.Future[None]
+    stuck: asyncio.Future[None]  # some have outlived SIGKILL, so their memory cannot be counted on
 
 
 class Ender:
     def __init__(
-        self, loop: Loop, mode: Mode, view: HostView, ledger: Ledger | None, signaller: Signaller, incidents: Incidents
+        self, mode: Mode, view: HostView, ledger: Ledger | None, signaller: Signaller, incidents: Incidents
     ) -> None:
-        self._loop, self._mode, self._view, self._ledger, self._incidents = loop, mode, view, ledger, incidents
+        self._mode, self._view, self._ledger, self._incidents = mode, view, ledger, incidents
         self.signaller = signaller
         self._under_way = self._begun = 0
         self._marks = itertools.count(1 + time.monotonic_ns() // 10**8 % 2**29)  # past an earlier daemon's
@@ -51,28 +52,32 @@ class Ender:
         return not is_protected(process, self._mode.config.protected) and self.signaller.may_signal(process.pid)
 
     async def begin(
-        self, incident: OpenIncident, victims: Sequence[Process], grace_s: float, urgent: Future[None] | None = None
+        self,
+        incident: OpenIncident,
+        victims: Sequence[Process],
+        grace_s: float,
+        urgent: asyncio.Future[None] | None = None,
     ) -> Ending:
         """Returns once the first signals have gone out. The incident is concluded when the victims have gone.
 
         Once `urgent` is set, neither the owner's notice nor the grace period is waited for.
         """
-        incident.record.action, urgent = "It is being terminated.", urgent or Future()
+        incident.record.action, urgent = "It is being terminated.", urgent or Latch()
         if (
             incident.process
             and incident.record.line
             and self._incidents.notices.concern(incident.process, incident.record)
         ):
-            await self._loop.within(WAIT_S, incident.filed, urgent)  # by when the line has its text and its cell
+            await tasks.within(WAIT_S, incident.filed, urgent)  # by when the line has its text and its cell
         # First, since whatever shows the job's output may be a victim too.
-        await self._loop.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
-        grace_s = 0 if urgent.done else grace_s
+        await tasks.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
+        grace_s = 0 if urgent.done() else grace_s
         held = sum(victim.footprint.total for victim in victims if victim.footprint)
         family = dict.fromkeys(victims)
-        returns = Returns(self._loop, self._view, family)
+        returns = Returns(self._view, family)
         await returns.start()
         mark = next(self._marks)
-        unkillable: Future[None] = Future()
+        unkillable = Latch()
         for victim in victims:
             has_heirs = self.may_end(victim) and not self._view.tracker.roles.hosts_jobs(victim)
             if self._ledger and has_heirs and proc.is_running(*victim.stat.identity):
@@ -81,14 +86,14 @@ class Ender:
         spared = {p for k in victims if k.stat.comm == KEEPER for p in (k, k.parent) if p and not p.holds_gpu}
         living = partial(self._living, family, mark, spared - {incident.process})
         # Asked before each step, so a pause also calls off a SIGKILL that is pending.
-        ladder = Ladder(self._loop, self.signaller, lambda: living() if self._mode.acting else ())
+        ladder = Ladder(self.signaller, lambda: living() if self._mode.acting else ())
 
         async def see_out() -> None:
             started, alone = time.monotonic(), self._under_way == 0
             self._under_way += 1
             turn = self._begun = self._begun + 1
             if grace_s and self._interrupt_cell(incident, ladder):
-                await self._loop.within(min(grace_s, _CELL_S), ladder.grace_over)
+                await tasks.within(min(grace_s, _CELL_S), ladder.grace_over)
             if survivors := await ladder.run(grace_s):
                 unkillable.set()
                 stuck = [process for process in family if process.stat.identity in {s.identity for s in survivors}]
@@ -99,10 +104,10 @@ class Ender:
                 asked = "It was asked to end, but is" if ladder.sent else "It is"
                 self._incidents.conclude(incident, f"{asked} not killed, because {self._mode.why_not_acting}.")
             else:
-                self._loop.spawn(report(time.monotonic() - started, turn if alone else None))
+                tasks.spawn(report(time.monotonic() - started, turn if alone else None))
 
         async def report(took_s: float, turn: int | None) -> None:
-            await self._loop.sleep(_SETTLE_S)
+            await asyncio.sleep(_SETTLE_S)
             returned = await returns.measure()
             self._under_way -= 1
             # What comes back while others are ending too is this one's only as far as it held it.
@@ -111,7 +116,7 @@ class Ender:
             self._report(incident, ladder, took_s, returned)
 
         self._incidents.save(incident)
-        return Ending(ladder, self._loop.spawn(see_out()), unkillable)
+        return Ending(ladder, tasks.spawn(see_out()), unkillable)
 
     def _interrupt_cell(self, incident: OpenIncident, ladder: Ladder) -> bool:
         """Only a running kernel can put the notice in its cell. Jupyter's own interrupt keeps it from growing on."""

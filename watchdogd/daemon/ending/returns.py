@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import format_size
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.memory import device_bytes
@@ -37,9 +37,8 @@ class Returns:
     A discrete GPU's memory has returned once NVML no longer lists it under the process that allocated it.
     """
 
-    def __init__(self, loop: Loop, view: HostView, victims: Collection[Process]) -> None:
+    def __init__(self, view: HostView, victims: Collection[Process]) -> None:
         """`victims` may gain members until `measure` is called."""
-        self._loop = loop
         self._view = view
         self._victims = victims
         parents = (victim.first_parent for victim in victims if victim.stat.forked)
@@ -69,7 +68,7 @@ class Returns:
         noise_bytes = view.thresholds.noise_bytes
         # A call in flight has taken pages that are in nobody's figures yet.
         deadline = time.monotonic() + _CALLS_WITHIN_S
-        await self._loop.until(lambda: view.in_flight_bytes < noise_bytes, deadline, _CALLS_POLL_S)
+        await tasks.until(lambda: view.in_flight_bytes < noise_bytes, deadline, _CALLS_POLL_S)
         freed = await self._unused_ram() - self._ram_before
         view.refresh()
         others = (process for job in view.jobs for process in job.members if process not in self._victims)

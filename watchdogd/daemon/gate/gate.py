@@ -1,9 +1,11 @@
 """The daemon's side of the gate. `_judge` is the story of a call that the probe has held."""
 
+import asyncio
 import collections
 import time
 
-from watchdogd.base.loop import Loop, errors_logged
+from watchdogd.base import tasks
+from watchdogd.base.tasks import errors_logged
 from watchdogd.daemon.ending.ender import Ender
 from watchdogd.daemon.ending.victims import Reach, victims
 from watchdogd.daemon.gate.budgets import Budgets
@@ -42,7 +44,6 @@ _REFUSALS_UNDER_WAY = 256  # more than the tracer could have in hand through deb
 class Gate:
     def __init__(
         self,
-        loop: Loop,
         mode: Mode,
         view: HostView,
         ledger: Ledger,
@@ -51,23 +52,23 @@ class Gate:
         ender: Ender,
         tracer: TracerLink,
     ) -> None:
-        self._loop, self._mode, self._view, self._ledger = loop, mode, view, ledger
+        self._mode, self._view, self._ledger = mode, view, ledger
         self._incidents, self._ender = incidents, ender
         self.budgets = Budgets(view, ledger, ender.signaller.scope)
-        self.limits = KernelLimits(loop, mode, view, ledger, self.budgets)
+        self.limits = KernelLimits(mode, view, ledger, self.budgets)
         self.newcomers = Newcomers(mode, view, self.limits)
-        self.second_look = SecondLook(loop, mode, view, ledger, self.limits, reclaimer)
-        self._records = RefusalIncidents(loop, mode, view, incidents)
-        self.refusals = Refusals(loop, ledger, self._records)
+        self.second_look = SecondLook(mode, view, ledger, self.limits, reclaimer)
+        self._records = RefusalIncidents(mode, view, incidents)
+        self.refusals = Refusals(ledger, self._records)
         self.dry_run = DryRun(view, ledger, self.limits, self._records, reclaimer.evictor)
-        self._overdrafts = Overdrafts(loop, mode, view, self.limits, incidents, ender)
+        self._overdrafts = Overdrafts(mode, view, self.limits, incidents, ender)
         self._tracer = tracer
         self._waiting: dict[int, collections.deque[tuple[HeldCall, float]]] = {}  # by PID, each with its deadline
         self._throttle = Throttle(_CALLS_PER_S, burst=_CALLS_PER_S)
         self._excused: set[Process] = set()
         self._through_debuggers: collections.deque[Refusal] = collections.deque(maxlen=_REFUSALS_UNDER_WAY)
         self._held = 0
-        loop.spawn(self._serve())
+        tasks.spawn(self._serve())
 
     @property
     def armed(self) -> bool:
@@ -84,7 +85,7 @@ class Gate:
             deadline = time.monotonic() + self._mode.config.reclaim_deadline_s
             self._waiting.setdefault(pid, collections.deque()).append((call, deadline))
             if is_first:
-                self._loop.spawn(self._answer_in_turn(pid))
+                tasks.spawn(self._answer_in_turn(pid))
 
     async def _answer_in_turn(self, pid: int) -> None:
         """Judge one process's calls one after another, so that its threads share a stack and an incident."""
@@ -109,7 +110,7 @@ class Gate:
             return False
         self._held += 1
         if process.uid and not self._throttle.allows(self._view.subuids.quota_owner(process.uid)):
-            await self._loop.sleep(_DELAY_S)
+            await asyncio.sleep(_DELAY_S)
         verdict, left_bytes = await self.second_look.judge(process, hold, deadline)
         if verdict.outcome == Outcome.ADMIT:
             self._ledger.command_call(Command.ADMIT, hold)
@@ -138,7 +139,7 @@ class Gate:
         def is_read() -> bool:
             return process.details is not None or not inspector.is_busy(process)
 
-        await self._loop.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, LOOK_AGAIN_S)
+        await tasks.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, LOOK_AGAIN_S)
 
     def _obstacle(self, call: HeldCall) -> str:
         """Say why the call cannot be refused, if it cannot."""

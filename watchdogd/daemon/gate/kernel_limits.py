@@ -1,5 +1,6 @@
 """Keeps the kernel's headroom, limits and per-process rules true."""
 
+import asyncio
 import collections
 import contextlib
 import ctypes
@@ -7,8 +8,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import proc, tasks
 from watchdogd.base.text import printable
 from watchdogd.base.workers import Busy
 from watchdogd.daemon.gate import limits as group_limits
@@ -65,16 +65,16 @@ class _Reading:
 
 
 class KernelLimits:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, ledger: Ledger, budgets: Budgets) -> None:
-        self._loop, self._mode, self._view, self._ledger, self._budgets = loop, mode, view, ledger, budgets
+    def __init__(self, mode: Mode, view: HostView, ledger: Ledger, budgets: Budgets) -> None:
+        self._mode, self._view, self._ledger, self._budgets = mode, view, ledger, budgets
         self._shared, self._host = ledger.shared, ledger.shared.meters[0]
-        self._places = Places(loop, view, ledger)
+        self._places = Places(view, ledger)
         self._terms: dict[bytes, bytes] = {}
         self._slots: dict[str, int] = {}
         self._rules: dict[Process, bytes] = {}
         self._groups: dict[str, Group] = {}
         self._memory_maxes: dict[str, cgroups.MemoryMax | None] = {}
-        self._reading_cgroups: Future[None] | None = None
+        self._reading_cgroups: asyncio.Future[None] | None = None
         self._debits: collections.deque[tuple[float, int]] = collections.deque()
         self.headroom = Headroom(0, 0)  # at the last sample
         self.configure()
@@ -116,7 +116,7 @@ class KernelLimits:
             self.update(time.monotonic())
             if self._has_rules(process) or not process.gpu or time.monotonic() >= deadline:
                 return
-            await self._loop.sleep(_LEARN_EVERY_S)
+            await asyncio.sleep(_LEARN_EVERY_S)
 
     def _has_rules(self, process: Process) -> bool:
         account = self._ledger.account(process.pid)
@@ -158,8 +158,8 @@ class KernelLimits:
         return [Allowance(group.name, group.limit_bytes, self._used(group)) for group in own]
 
     def update(self, now: float) -> None:
-        if self._mode.config.cgroup_memory_max and (not self._reading_cgroups or self._reading_cgroups.done):
-            self._reading_cgroups = self._loop.spawn(self._read_cgroups())
+        if self._mode.config.cgroup_memory_max and (not self._reading_cgroups or self._reading_cgroups.done()):
+            self._reading_cgroups = tasks.spawn(self._read_cgroups())
         self._places.forget_old(now)
         self._budgets.forget_ended()
         processes, examples = self._view.tracker.gpu_processes, self._places.examples

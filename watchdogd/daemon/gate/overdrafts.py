@@ -1,6 +1,6 @@
 """A limit that is passed by touching managed memory. No call is made, so there is none to refuse."""
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_size
 from watchdogd.daemon.ending.ender import Ender
@@ -18,10 +18,8 @@ _REPORT_EVERY_S = 600.0
 
 
 class Overdrafts:
-    def __init__(
-        self, loop: Loop, mode: Mode, view: HostView, limits: KernelLimits, incidents: Incidents, ender: Ender
-    ) -> None:
-        self._loop, self._mode, self._view = loop, mode, view
+    def __init__(self, mode: Mode, view: HostView, limits: KernelLimits, incidents: Incidents, ender: Ender) -> None:
+        self._mode, self._view = mode, view
         self._limits, self._incidents, self._ender = limits, incidents, ender
         self._marks: dict[Process, int] = {}  # what each had touched when it was last within its limits, or first seen
         self._reported_at: dict[Job, float] = {}
@@ -45,7 +43,7 @@ class Overdrafts:
                 unconfirmed = max(0, gpu.touched.measured - gpu.touched.confirmed)
                 if min(grown, -allowance.left_bytes) - unconfirmed >= noise:
                     self._reported_at[process.job] = now
-                    self._loop.spawn(self._stop(process, process.job, allowance, gpu.touched.measured))
+                    tasks.spawn(self._stop(process, process.job, allowance, gpu.touched.measured))
 
     async def _stop(self, process: Process, job: Job, allowance: Allowance, touched: int) -> None:
         config, ender, name = self._mode.config, self._ender, printable(allowance.name)

@@ -2,8 +2,7 @@
 
 import time
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Loop
+from watchdogd.base import proc, tasks
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Process
 from watchdogd.host.sensors import cgroups
@@ -17,8 +16,7 @@ _READ_WITHIN_S = 5.0
 
 
 class Places:
-    def __init__(self, loop: Loop, view: HostView, ledger: Ledger) -> None:
-        self._loop = loop
+    def __init__(self, view: HostView, ledger: Ledger) -> None:
         self._read_for: dict[Process, tuple[int, int]] = {}  # the place that each was in before it was last read
         self._reading: set[Process] = set()
         self._view, self._terms = view, ledger.maps["terms"]
@@ -49,7 +47,7 @@ class Places:
             return True
         if process not in self._reading:
             self._reading.add(process)
-            self._loop.spawn(self._read_again(process, place))
+            tasks.spawn(self._read_again(process, place))
         return False
 
     async def _read_again(self, process: Process, place: tuple[int, int]) -> None:

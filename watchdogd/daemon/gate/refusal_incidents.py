@@ -1,13 +1,13 @@
 """A refusal's incident. Repeats of one size and line fold into the first, and cost few stacks and almost no disk."""
 
+import asyncio
 import dataclasses
 import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import proc, tasks
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_size
 from watchdogd.daemon.gate.limits import limit_title
@@ -66,10 +66,10 @@ class Report:
     refusal: Refusal
     draft: Incident | None  # none if it will only be a repeat
     stacks: Collection | None = None
-    source: Future[Line | None] | None = None  # its line with the text, which a notice needs before any dump is over
+    source: asyncio.Future[Line | None] | None = None  # its line with the text, for the notice
     is_rehearsal: bool = False  # and so never filed
     calls: int = 1  # 2 once its retry has been refused too
-    located: Future[None] | None = None  # NVML has had its time to say which GPU failed
+    located: asyncio.Future[None] | None = None  # NVML has had its time to say which GPU failed
 
     @property
     def topic(self) -> tuple[Process, str]:
@@ -85,18 +85,18 @@ class _Fold:
     line: Line | None
     looked_at: float
     calls: int
-    uses_torch: Future[bool | None] | None  # none if torch would not retry this call
+    uses_torch: asyncio.Future[bool | None] | None  # none if torch would not retry this call
     looks: int = 0
     saving: bool = False
 
 
 class RefusalIncidents:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, incidents: Incidents) -> None:
-        self._loop, self._mode, self._view = loop, mode, view
+    def __init__(self, mode: Mode, view: HostView, incidents: Incidents) -> None:
+        self._mode, self._view = mode, view
         self._incidents, self._gatherer, self._notices = incidents, incidents.gatherer, incidents.notices
         self._folds: dict[tuple[Process, str, bool], list[_Fold]] = {}
         self._repeating: dict[Process, tuple[_Fold, int]] = {}  # with the probe's count so far
-        self._uses_torch: dict[Process, Future[bool | None]] = {}
+        self._uses_torch: dict[Process, asyncio.Future[bool | None]] = {}
         self.count = 0
 
     @property
@@ -118,7 +118,7 @@ class RefusalIncidents:
             if fold:
                 fold.looks, fold.looked_at = fold.looks + 1, now
             elif self._lacks_its_gpu(process, refusal):
-                report.located = self._loop.spawn(self._locate(report))
+                report.located = tasks.spawn(self._locate(report))
         return report
 
     def _is_rehearsal(self, process: Process) -> bool:
@@ -135,7 +135,7 @@ class RefusalIncidents:
             self._uses_torch = {known: answer for known, answer in self._uses_torch.items() if known.alive}
             look = partial(smaps.maps_library, process.pid, TORCH_ALLOCATOR)
             readers = self._view.tracker.inspector.readers
-            self._uses_torch[process] = self._loop.spawn(readers.attempt(_MAPS_WITHIN_S, look))
+            self._uses_torch[process] = tasks.spawn(readers.attempt(_MAPS_WITHIN_S, look))
 
     def _lacks_its_gpu(self, process: Process, refusal: Refusal) -> bool:
         devices = self._view.devices
@@ -156,7 +156,7 @@ class RefusalIncidents:
             report.stacks = await self._gatherer.stacks(report.draft, self._target(report.process, held))
             line = report.draft.line = report.stacks.line()
             if line and self._notices.is_expected(report.process):
-                report.source = self._loop.spawn(self._gatherer.with_source(report.stacks, line, WAIT_S))
+                report.source = tasks.spawn(self._gatherer.with_source(report.stacks, line, WAIT_S))
             await self._notices.until_taken(report.process)
 
     async def confirm(self, report: Report, held: Refusal) -> None:
@@ -166,7 +166,7 @@ class RefusalIncidents:
             await report.source
         if incident := self.file(report, held=True):
             if self._gatherer.target(report.process).link:
-                await self._loop.within(_ASK_SHIM_WITHIN_S, incident.asked)
+                await tasks.within(_ASK_SHIM_WITHIN_S, incident.asked)
             if incident.told:
                 await incident.told
 
@@ -185,7 +185,7 @@ class RefusalIncidents:
         if report.is_rehearsal:
             return None
         if fold := self._fold_of(report):
-            self._loop.spawn(self._repeat(fold, 1, report.calls, report.refusal.ask.total_bytes))
+            tasks.spawn(self._repeat(fold, 1, report.calls, report.refusal.ask.total_bytes))
             self.drop(report)
             return None
         refusal, target = report.refusal, self._gatherer.target(process)
@@ -197,7 +197,7 @@ class RefusalIncidents:
         depth = Depth.FULL if target.link else Depth.OUTSIDE
         draft.line = (report.source and report.source.result()) or stacks.line()
         incident = incidents.open(draft, process, depth=depth, stacks=None if ask_shim else stacks)
-        self._loop.spawn(self._learn_size(incident, refusal, target))
+        tasks.spawn(self._learn_size(incident, refusal, target))
         action = f"The call {'failed' if refusal.by_driver else 'was refused'} with CUDA_ERROR_OUT_OF_MEMORY."
         action = f"It would have been refused, but {mode.why_not_acting}." if draft.dry_run else action
         is_retried = KINDS[refusal.hold.kind] in RETRIED_KINDS and not draft.dry_run
@@ -227,7 +227,7 @@ class RefusalIncidents:
             elif (refused := process.gpu.account.refused) != counted:
                 self._repeating[process] = (fold, refused)
                 calls = max(0, refused - counted)
-                self._loop.spawn(self._repeat(fold, calls, calls, process.gpu.account.hopeless_size))
+                tasks.spawn(self._repeat(fold, calls, calls, process.gpu.account.hopeless_size))
 
     def open(self, kind: IncidentKind, process: Process, refusal: Refusal, obstacle: str) -> OpenIncident:
         """Opens the incident of a call that could not be refused."""
@@ -322,7 +322,7 @@ class RefusalIncidents:
         if not fold.saving:
             fold.saving = True
             # Ever less often, as a retry loop may go on for days.
-            await self._loop.sleep(min(FOLD_WITHIN_S, 0.5 + (time.time() - record.time) / 4))
+            await asyncio.sleep(min(FOLD_WITHIN_S, 0.5 + (time.time() - record.time) / 4))
             fold.saving = False
             self._incidents.conclude(fold.incident, record.action, key=record.id)
 

@@ -1,9 +1,10 @@
 """A refusal is in doubt until the thread's next request: if that gets the memory, nothing went wrong."""
 
+import asyncio
 import time
 from typing import NamedTuple
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
 from watchdogd.daemon.gate.refusal_incidents import FOLD_WITHIN_S, Refusal, RefusalIncidents, Report
 from watchdogd.daemon.gate.requests import Ask, is_met, is_retry
 from watchdogd.host.model import Process
@@ -19,12 +20,12 @@ _Key = tuple[int, int]  # a thread, and the time of its refused call
 
 class _Doubt(NamedTuple):
     report: Report
-    granted: Future[Hold | None]
+    granted: asyncio.Future[Hold | None]
 
 
 class Refusals:
-    def __init__(self, loop: Loop, ledger: Ledger, records: RefusalIncidents) -> None:
-        self._loop, self._ledger, self._records = loop, ledger, records
+    def __init__(self, ledger: Ledger, records: RefusalIncidents) -> None:
+        self._ledger, self._records = ledger, records
         self._doubts: dict[_Key, _Doubt] = {}
         self._stack_wasted_at: dict[Process, float] = {}
         self.recovered = 0
@@ -50,7 +51,7 @@ class Refusals:
         if earlier or time.monotonic() - self._stack_wasted_at.get(process, -FOLD_WITHIN_S) >= FOLD_WITHIN_S:
             # Now, since the job may exit on the error. One that lives on retries is not stopped for it each time.
             await records.take_stacks(report, refusal)
-        self._loop.spawn(self._see_what_follows(report))
+        tasks.spawn(self._see_what_follows(report))
         return None
 
     def report_failure(self, process: Process, failure: Refusal) -> None:
@@ -58,15 +59,15 @@ class Refusals:
         report = self._records.note(process, failure)
         # If the thread's last failure is still in doubt, this one settles it.
         for key, (earlier, granted) in list(self._doubts.items()):
-            if key[0] == failure.hold.tid and earlier.refusal.by_driver and not granted.done:
+            if key[0] == failure.hold.tid and earlier.refusal.by_driver and not granted.done():
                 del self._doubts[key]
                 retried = is_retry(earlier.refusal.ask, failure.ask, True)
                 if retried:
                     earlier.calls += report.calls
-                self._loop.spawn(self._file_once_located(earlier))
+                tasks.spawn(self._file_once_located(earlier))
                 if retried:
                     return
-        self._loop.spawn(self._see_what_follows(report))
+        tasks.spawn(self._see_what_follows(report))
 
     async def _file_once_located(self, report: Report) -> None:
         if report.located:
@@ -76,21 +77,21 @@ class Refusals:
     async def _see_what_follows(self, report: Report) -> None:
         """Files the refusal, unless the thread's next request gets the memory."""
         key = (report.refusal.hold.tid, report.refusal.hold.time_ns)
-        doubt = self._doubts[key] = _Doubt(report, Future())
+        doubt = self._doubts[key] = _Doubt(report, asyncio.Future())
         since, active_at, seen, waiting = time.monotonic(), 0.0, None, True
         # Giving up waits a turn too, by when any word of a grant has been read.
-        while not await self._loop.within(_LOOK_EVERY_S, doubt.granted) and waiting and key in self._doubts:
+        while not await tasks.within(_LOOK_EVERY_S, doubt.granted) and waiting and key in self._doubts:
             now, thread = time.monotonic(), self._ledger.thread(key[0])
             if thread and (thread != seen or thread.started_ns > key[1]):  # it made a call, or is in a later one
                 seen, active_at = thread, now
             waiting = bool(thread) and now - active_at < _QUIET_S and now - since < _LONGEST_S
-        if report.source and not doubt.granted.done:
-            await self._loop.within(_LONGEST_S, report.source, doubt.granted)
-        if report.located and not doubt.granted.done:
-            await self._loop.within(_LONGEST_S, report.located, doubt.granted)
+        if report.source and not doubt.granted.done():
+            await tasks.within(_LONGEST_S, report.source, doubt.granted)
+        if report.located and not doubt.granted.done():
+            await tasks.within(_LONGEST_S, report.located, doubt.granted)
         if not self._doubts.pop(key, None):
             return  # a later refusal has settled it
-        grant = doubt.granted.result()
+        grant = doubt.granted.result() if doubt.granted.done() else None
         if not grant or not is_met(report.refusal.ask, Ask(grant.size, grant.host_size)):
             self._records.file(report)
             return
@@ -104,8 +105,9 @@ class Refusals:
 
     def granted(self, event: Hold) -> None:
         """The probe's word that a refused thread's next request has succeeded."""
-        if doubt := self._doubts.get((event.tid, event.time_ns)):
-            doubt.granted.set(event)
+        doubt = self._doubts.get((event.tid, event.time_ns))
+        if doubt and not doubt.granted.done():
+            doubt.granted.set_result(event)
 
     def outlive_a_process(self) -> bool:
         """Whether one is still in doubt although its process has ended."""
@@ -114,7 +116,8 @@ class Refusals:
     def give_up_all(self) -> bool:
         """Files every refusal that is in doubt. True once none is left."""
         for doubt in self._doubts.values():
-            doubt.granted.set(None)
+            if not doubt.granted.done():
+                doubt.granted.set_result(None)
         return not self._doubts
 
     def _take_doubt_beside(self, report: Report) -> _Doubt | None:

@@ -1,9 +1,9 @@
 """Judges a held call on fresh figures, making room for it first where that can be done."""
 
+import asyncio
 import dataclasses
 import time
 
-from watchdogd.base.loop import Loop
 from watchdogd.daemon.gate.gauge import PoolGauge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Headroom, Outcome, Verdict, verdict
@@ -19,10 +19,8 @@ _POOL = KINDS.index("pool")
 
 
 class SecondLook:
-    def __init__(
-        self, loop: Loop, mode: Mode, view: HostView, ledger: Ledger, limits: KernelLimits, reclaimer: Reclaimer
-    ) -> None:
-        self._loop, self._mode, self._view, self._ledger = loop, mode, view, ledger
+    def __init__(self, mode: Mode, view: HostView, ledger: Ledger, limits: KernelLimits, reclaimer: Reclaimer) -> None:
+        self._mode, self._view, self._ledger = mode, view, ledger
         self._limits, self._reclaimer = limits, reclaimer
         self.pools = PoolGauge(view)
         self._frees_checked: dict[Process, int] = {}
@@ -57,9 +55,9 @@ class SecondLook:
                 self._view.refresh()
             elif decision.outcome == Outcome.EVICT:
                 await evictor.evict(hold.host_size - left - headroom.pooled, evict_by, is_waiting)
-                await self._loop.sleep(LOOK_AGAIN_S)
+                await asyncio.sleep(LOOK_AGAIN_S)
             elif decision.outcome == Outcome.WAIT or (decision.allowance and can_wait and self._awaits_nvml(hold)):
-                await self._loop.sleep(LOOK_AGAIN_S)
+                await asyncio.sleep(LOOK_AGAIN_S)
             else:
                 return decision, left
 

@@ -1,8 +1,9 @@
 """Reminds of a job that holds GPU memory and does nothing, once for each idle spell. It never touches the job."""
 
+import asyncio
 import time
 
-from watchdogd.base.loop import Loop, errors_logged
+from watchdogd.base.tasks import errors_logged
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.daemon.idle.activity import Activity
 from watchdogd.daemon.idle.rules import deserves_reminder
@@ -18,8 +19,8 @@ _SHORTEST_LOOK_S, _LONGEST_LOOK_S = 1.0, 10.0
 
 
 class Reminders:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, reports: Reports, announcer: Announcer) -> None:
-        self._loop, self._mode, self._view, self._reports, self._announcer = loop, mode, view, reports, announcer
+    def __init__(self, mode: Mode, view: HostView, reports: Reports, announcer: Announcer) -> None:
+        self._mode, self._view, self._reports, self._announcer = mode, view, reports, announcer
         self._activity = Activity(view.tracker)
         self._reminded: set[Job] = set()
 
@@ -28,7 +29,7 @@ class Reminders:
             with errors_logged():
                 await self._look()
             after_s = self._mode.config.idle_after_s
-            await self._loop.sleep(
+            await asyncio.sleep(
                 max(_SHORTEST_LOOK_S, min(_LONGEST_LOOK_S, after_s / 2)) if after_s else _LONGEST_LOOK_S
             )
 

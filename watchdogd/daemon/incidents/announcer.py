@@ -8,8 +8,9 @@ from functools import partial
 
 import msgspec
 
+from watchdogd.base import tasks
 from watchdogd.base.children import ChildFailed, output_of
-from watchdogd.base.loop import Callback, Loop, log_errors
+from watchdogd.base.tasks import Callback, log_errors
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.mode import Mode
@@ -23,8 +24,8 @@ log = logging.getLogger(__name__)
 class _Turns:
     """One run at a time, from each queue in turn, so that a long queue delays only itself."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop, self._worker = loop, Workers(loop, "hook")
+    def __init__(self) -> None:
+        self._worker = Workers("hook")
         self._queues: dict[Hashable, deque[Callback]] = {}
         self._running = False
 
@@ -33,7 +34,7 @@ class _Turns:
             return False
         queue.append(run)
         if not self._running:
-            self._loop.spawn(self._serve())
+            tasks.spawn(self._serve())
         return True
 
     async def _serve(self) -> None:
@@ -50,10 +51,10 @@ class _Turns:
 class Announcer:
     """`failure` says why an incident's evidence was not stored, if it was not."""
 
-    def __init__(self, loop: Loop, mode: Mode, alerts: Alerts, quota_owner: QuotaOwner) -> None:
+    def __init__(self, mode: Mode, alerts: Alerts, quota_owner: QuotaOwner) -> None:
         self._mode, self._alerts, self._quota_owner = mode, alerts, quota_owner
         # Apart, so that snapshots, which any user can ask for, cannot hold up the news of a refusal or a stop.
-        self._routine, self._urgent = _Turns(loop), _Turns(loop)
+        self._routine, self._urgent = _Turns(), _Turns()
 
     def alert(self, record: Incident, failure: str, kind: str = "", key: object = None) -> None:
         record = record.for_others()

@@ -1,5 +1,6 @@
 """An incident from its opening to its alert. Nothing here makes the loop wait for a process or for the disk."""
 
+import asyncio
 import contextlib
 import copy
 import logging
@@ -9,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Future, Loop, errors_logged
+from watchdogd.base import proc, tasks
+from watchdogd.base.tasks import Latch, errors_logged
 from watchdogd.base.users import user_name
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.daemon.incidents.announcer import Announcer
@@ -40,11 +41,11 @@ class OpenIncident:
 
     def __init__(self, record: Incident, process: Process | None) -> None:
         self.record, self.process = record, process
-        self.told: Future[None] | None = None  # its owner's notice is written, or has had its time
-        self.asked: Future[None] = Future()  # the shim has been sent the request for a dump
-        self.named: Future[None] = Future()  # the owner's name is in the record, or has had its time
-        self.gathered: Future[None] = Future()  # the process is no longer needed
-        self.filed: Future[None] = Future()  # the disk has had its time
+        self.told: asyncio.Future[None] | None = None  # its owner's notice is written, or has had its time
+        self.asked = Latch()  # the shim has been sent the request for a dump
+        self.named = Latch()  # the owner's name is in the record, or has had its time
+        self.gathered = Latch()  # the process is no longer needed
+        self.filed = Latch()  # the disk has had its time
         self.failure = "the disk did not answer in time"  # empty once it is stored
         self.unsaved: dict[str, bytes] | None = None  # further artefacts, if the record has changed
         self.writing = self.counted = False
@@ -58,7 +59,6 @@ class OpenIncident:
 class Incidents:
     def __init__(
         self,
-        loop: Loop,
         mode: Mode,
         reports: Reports,
         gatherer: Gatherer,
@@ -68,10 +68,11 @@ class Incidents:
         endings: Endings,
     ) -> None:
         self.notices, self._holders, self._endings = notices, holders, endings
-        self._loop, self._mode, self._reports, self._announcer = loop, mode, reports, announcer
+        self._loop = asyncio.get_running_loop()
+        self._mode, self._reports, self._announcer = mode, reports, announcer
         self.gatherer, self._store = gatherer, gatherer.store
-        self._writer = Workers(loop, "records")
-        self._namer = Workers(loop, "names")
+        self._writer = Workers("records")
+        self._namer = Workers("names")
         self.counts: Counter[str] = Counter()
         self.dry_run_counts: Counter[str] = Counter()
         self.unwritten = 0
@@ -113,8 +114,8 @@ class Incidents:
         gatherer, incident = self.gatherer, OpenIncident(record, process)
         record.id, depth, collection = self._store.new_id(), gatherer.depth(record, depth), gatherer.collection(record)
         self.on_open(record)
-        self._loop.spawn(self._name_owner(incident))
-        collection.asked = partial(self._loop.post, incident.asked.set)
+        tasks.spawn(self._name_owner(incident))
+        collection.asked = partial(self._loop.call_soon_threadsafe, incident.asked.set)
         if stacks:
             collection.keep_stacks(stacks)
         own = [gatherer.target(process)] if process else []
@@ -122,8 +123,8 @@ class Incidents:
         requested = record.kind == "snapshot" and deadline_s is None
         workers = gatherer.requested if requested else gatherer.urgent if depth == Depth.OUTSIDE else gatherer.routine
         allowed_s = gatherer.dump_deadline_s if deadline_s is None else deadline_s
-        self._loop.later(allowed_s, incident.gathered.set)
-        self._loop.later(allowed_s + _DISK_GRACE_S, incident.filed.set)
+        tasks.later(allowed_s, incident.gathered.set)
+        tasks.later(allowed_s + _DISK_GRACE_S, incident.filed.set)
 
         stored, deadline = copy.deepcopy(record), time.monotonic() + allowed_s
 
@@ -131,9 +132,9 @@ class Incidents:
             """One job, so that a finished dump never queues behind others for the disk."""
             with errors_logged():
                 stored.line = collection.gather(targets, depth, deadline) or stored.line
-            self._loop.post(partial(incident.found, stored.line))
+            self._loop.call_soon_threadsafe(partial(incident.found, stored.line))
             stored.line = stored.line and collection.with_source(stored.line, deadline)
-            self._loop.post(partial(incident.found, stored.line))
+            self._loop.call_soon_threadsafe(partial(incident.found, stored.line))
             return _commit(self._store, collection, stored)
 
         async def write() -> None:
@@ -151,23 +152,23 @@ class Incidents:
                 await incident.named
                 await self._rewrite(incident)
 
-        self._loop.spawn(write())
+        tasks.spawn(write())
         if process:
-            self._loop.spawn(self._identify(incident, process))
+            tasks.spawn(self._identify(incident, process))
             if record.kind == "stopped":
                 self.notices.expect(process, record)
         return incident
 
-    def tell_owner(self, incident: OpenIncident) -> Future[None]:
+    def tell_owner(self, incident: OpenIncident) -> asyncio.Future[None]:
         """Once only: at its conclusion, unless the job is about to end."""
 
         async def tell() -> None:
             with errors_logged():  # a stop goes ahead, with or without it
                 if incident.process:
-                    await self._loop.within(_NAME_FOR_NOTICE_S, incident.named)
+                    await tasks.within(_NAME_FOR_NOTICE_S, incident.named)
                     await self.notices.tell(incident.process, incident.record, incident.filed)
 
-        incident.told = incident.told or self._loop.spawn(tell())
+        incident.told = incident.told or tasks.spawn(tell())
         return incident.told
 
     def conclude(self, incident: OpenIncident, action: str, key: object = None, alert: str = "") -> None:
@@ -187,7 +188,7 @@ class Incidents:
                 self.tell_owner(incident)
                 self._announcer.run_hook(incident.record, incident.failure)
 
-        self._loop.spawn(announce())
+        tasks.spawn(announce())
 
     def announce_stored(self, record: Incident, failure: str) -> None:
         """Counts and announces an incident that was written elsewhere."""
@@ -204,11 +205,11 @@ class Incidents:
 
         incident.unsaved = {**(incident.unsaved or {}), **texts}
         if not incident.writing:
-            self._loop.spawn(write())
+            tasks.spawn(write())
 
     async def written(self, incident: OpenIncident) -> None:
         """Gives the disk its time for what was last saved."""
-        await self._loop.until(lambda: not incident.writing, time.monotonic() + _DISK_GRACE_S, 0.02)
+        await tasks.until(lambda: not incident.writing, time.monotonic() + _DISK_GRACE_S, 0.02)
 
     @contextlib.contextmanager
     def _writing(self, incident: OpenIncident) -> Iterator[None]:
@@ -258,7 +259,7 @@ class Incidents:
                 self.save(incident)
             if process.details or not process.alive:
                 return
-            await self._loop.sleep(1)
+            await asyncio.sleep(1)
 
 
 def _commit(store: Store, collection: Collection, record: Incident) -> list[Artefact]:

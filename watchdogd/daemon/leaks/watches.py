@@ -4,9 +4,10 @@ from functools import partial
 
 import msgspec
 
+from watchdogd.base import tasks
 from watchdogd.base.children import ChildFailed
 from watchdogd.base.errors import WatchdogError
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base.tasks import Latch
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import in_thread
 from watchdogd.daemon.incidents.open_incidents import Incidents, OpenIncident
@@ -24,9 +25,9 @@ _UNHARMED = "Nothing has been stopped."
 
 
 class Watches:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, scope: Scope, incidents: Incidents, loader: str) -> None:
-        self._loop, self._mode, self._view, self._scope, self._incidents = loop, mode, view, scope, incidents
-        self._warnings: dict[Future[None], Incident] = {}  # that have a watch, by what makes their alert due
+    def __init__(self, mode: Mode, view: HostView, scope: Scope, incidents: Incidents, loader: str) -> None:
+        self._mode, self._view, self._scope, self._incidents = mode, view, scope, incidents
+        self._warnings: dict[Latch, Incident] = {}  # that have a watch, by what makes their alert due
         self._unfiled: list[OpenIncident] = []  # warnings whose alert waits for their dump
         self._loader = loader
         incidents.on_open = self._make_way
@@ -38,7 +39,7 @@ class Watches:
         notebook = record.process.get("notebook") or ""
         watch = partial(launch.watch, record.pid or 0, seconds, self._loader, record.uid, notebook)
         try:
-            return await in_thread(self._loop, "watch", watch)
+            return await in_thread("watch", watch)
         except WatchdogError as error:
             raise ChildFailed(str(error)) from None
 
@@ -51,12 +52,12 @@ class Watches:
     def conclude_warning(self, incident: OpenIncident, grower: Process, seconds_left: float) -> None:
         """Where the job happens to be says little, so the alert waits for a watch, if there is time for one."""
         config = self._mode.config
-        self._unfiled = [warning for warning in (*self._unfiled, incident) if not warning.filed.done]
+        self._unfiled = [warning for warning in (*self._unfiled, incident) if not warning.filed.done()]
         seconds = min(config.warn_watch_s, seconds_left / 3)
         allowed = config.dump and grower.gpu and self._scope.contains(grower.pid)
         if not allowed or seconds < SHORTEST_S or len(self._warnings) >= _WARNINGS_AT_ONCE:
             return self._incidents.conclude(incident, _UNHARMED)
-        due: Future[None] = Future()
+        due = Latch()
         self._warnings[due] = incident.record
 
         async def watch() -> None:
@@ -71,11 +72,11 @@ class Watches:
                 due.set()
 
         async def conclude() -> None:
-            await self._loop.within(seconds_left / 2, due)
+            await tasks.within(seconds_left / 2, due)
             self._incidents.conclude(incident, incident.record.action or _UNHARMED)
 
-        self._loop.spawn(watch())
-        self._loop.spawn(conclude())
+        tasks.spawn(watch())
+        tasks.spawn(conclude())
         return None
 
     def _make_way(self, later: Incident) -> None:
@@ -85,7 +86,7 @@ class Watches:
             return later.kind != "snapshot" and later.process.get("job") == warning.process.get("job")
 
         for incident in self._unfiled:
-            if not incident.filed.done and is_overtaken(incident.record):
+            if not incident.filed.done() and is_overtaken(incident.record):
                 incident.record.action = f"Incident {later.id} tells what followed."
                 self._incidents.save(incident)
         for due, warning in list(self._warnings.items()):

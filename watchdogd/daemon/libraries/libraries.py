@@ -16,7 +16,7 @@ from pathlib import Path
 
 from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
-from watchdogd.base.loop import Loop, log_errors
+from watchdogd.base.tasks import log_errors
 from watchdogd.base.text import decode, printable
 from watchdogd.base.workers import Workers, start_thread
 from watchdogd.config import Config
@@ -89,13 +89,13 @@ class Libraries:
     processes one by one, once it has seen them. Only a private copy that it was told of is probed from the start.
     """
 
-    def __init__(self, loop: Loop, ledger: Ledger, config: Config, scope: Scope, quota_owner: QuotaOwner) -> None:
+    def __init__(self, ledger: Ledger, config: Config, scope: Scope, quota_owner: QuotaOwner) -> None:
         self._ledger, self._config, self._scope, self._quota_owner = ledger, config, scope, quota_owner
         self._lock = threading.Lock()
         self._known: dict[Identity, Library] = {}
         self._queued: set[int] = set()
         # Several, because a process's maps or a file's pages may take for ever to read.
-        self._workers = Workers(loop, "libraries", threads=3, backlog=1 << 16)
+        self._workers = Workers("libraries", threads=3, backlog=1 << 16)
         self._feeds = []
         for cpu in range(os.sysconf("SC_NPROCESSORS_CONF")):
             with contextlib.suppress(OSError):  # offline

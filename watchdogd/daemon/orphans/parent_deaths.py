@@ -1,10 +1,10 @@
 """Learns how the parents of GPU processes end. One that exits cleanly may have meant to leave its children."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from functools import partial
 
-from watchdogd.base.loop import Loop
 from watchdogd.daemon.view.tracker import Tracker
 from watchdogd.host.actions.signals import open_pidfd
 from watchdogd.host.model import Process
@@ -14,8 +14,9 @@ _MOST = 512  # each costs a descriptor, and an end that goes unseen only makes a
 
 
 class Deaths:
-    def __init__(self, loop: Loop, tracker: Tracker, changed: Callable[[], object]) -> None:
-        self._loop, self._tracker, self._changed = loop, tracker, changed
+    def __init__(self, tracker: Tracker, changed: Callable[[], object]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._tracker, self._changed = tracker, changed
         self._pidfds: dict[Process, int] = {}
 
     def follow(self, parents: set[Process]) -> None:
@@ -25,7 +26,7 @@ class Deaths:
         for process in parents - self._pidfds.keys():
             if process.alive and len(self._pidfds) < _MOST and (pidfd := open_pidfd(process.stat)) is not None:
                 self._pidfds[process] = pidfd
-                self._loop.watch(pidfd, partial(self._ended, process))
+                self._loop.add_reader(pidfd, partial(self._ended, process))
 
     def _ended(self, process: Process) -> None:
         self._drop(process)
@@ -38,5 +39,5 @@ class Deaths:
     def _drop(self, process: Process) -> None:
         pidfd = self._pidfds.pop(process)
         process.wait_status = wait_status(*process.stat.identity, pidfd)
-        self._loop.unwatch(pidfd)
+        self._loop.remove_reader(pidfd)
         os.close(pidfd)

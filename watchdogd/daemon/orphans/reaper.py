@@ -1,11 +1,13 @@
 """Waits out an orphan's grace period, and ends it. `_reap` is the story."""
 
+import asyncio
 import math
 import time
 from dataclasses import dataclass, field
 from functools import partial
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
+from watchdogd.base.tasks import Latch
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
@@ -43,14 +45,13 @@ class _Watch:
     going: bool = False  # its incident is open
     stuck: bool = False  # it has outlived SIGKILL
     retry_at: float = 0.0
-    hurried: Future[None] = field(default_factory=Future)  # the host needs the memory
-    freed: Future[None] = field(default_factory=Future)  # its memory is back, or has had time to be
+    hurried: Latch = field(default_factory=Latch)  # the host needs the memory
+    freed: Latch = field(default_factory=Latch)  # its memory is back, or has had time to be
 
 
 class Reaper:
     def __init__(
         self,
-        loop: Loop,
         mode: Mode,
         view: HostView,
         alerts: Alerts,
@@ -58,13 +59,13 @@ class Reaper:
         ender: Ender,
         chores: Workers,
     ) -> None:
-        self._loop, self._mode, self._view, self._alerts = loop, mode, view, alerts
+        self._mode, self._view, self._alerts = mode, view, alerts
         self._incidents, self._ender, self._chores = incidents, ender, chores
         self._generation = -1
-        self._mps, self._reader = Workers(loop, "mps"), Workers(loop, "ties", backlog=1)
-        self._deaths = Deaths(loop, view.tracker, self._changed)
+        self._mps, self._reader = Workers("mps"), Workers("ties", backlog=1)
+        self._deaths = Deaths(view.tracker, self._changed)
         self._looked_at = 0.0
-        self._looking: Future[set[Process]] | None = None
+        self._looking: asyncio.Future[set[Process]] | None = None
         self._published: list[parentage.Loss] | None = None
         self._ending: list[_Watch] = []
         self.watches: dict[Process, _Watch] = {}
@@ -79,7 +80,7 @@ class Reaper:
             if settled or watch in self._ending:
                 continue
             if orphan.certain and now >= max(watch.certain_at + grace_s, watch.retry_at):
-                self._loop.spawn(self._reap(watch))
+                tasks.spawn(self._reap(watch))
             elif not orphan.certain and now >= watch.found_at + grace_s + _SETTLING_S:
                 self._suspect(watch)
         if now - self._looked_at >= pause_s:
@@ -96,12 +97,12 @@ class Reaper:
         members = {member for watch in (*self._reapable(), *self._dying()) for member in watch.orphan.members}
         return sum(member.footprint.total for member in members if member.footprint and self._ender.may_end(member))
 
-    def hurry(self) -> list[Future[None]]:
+    def hurry(self) -> list[asyncio.Future[None]]:
         """Cuts every grace period short, since the host needs the memory."""
         for watch in (*self._dying(), *self._reapable()):
             watch.hurried.set()
             if watch not in self._ending:
-                self._loop.spawn(self._reap(watch))
+                tasks.spawn(self._reap(watch))
         return [watch.freed for watch in self._dying()]
 
     async def _reap(self, watch: _Watch) -> None:
@@ -131,23 +132,23 @@ class Reaper:
             returned = await self._view.unused_bytes() + held * 9 // 10
             grace_s = self._mode.config.stop_grace_s
             ending = await self._ender.begin(incident, orphan.members, grace_s)
-            await self._loop.within(grace_s, ending.over, watch.hurried)
-            self._loop.later(_HURRIED_GRACE_S, ending.ladder.grace_over.set)
-            await self._loop.within(math.inf, ending.over, ending.stuck)
-            if not ending.over.done:
+            await tasks.within(grace_s, ending.over, watch.hurried)
+            tasks.later(_HURRIED_GRACE_S, ending.ladder.grace_over.set)
+            await tasks.within(math.inf, ending.over, ending.stuck)
+            if not ending.over.done():
                 watch.stuck = True
                 watch.freed.set()
                 await ending.over
             # The driver may free a process's memory after its PID has gone, and a held call must not be refused first.
             deadline = time.monotonic() + _RETURN_S
             while await self._view.unused_bytes() < returned and time.monotonic() < deadline:
-                await self._loop.sleep(_RETURN_POLL_S)
+                await asyncio.sleep(_RETURN_POLL_S)
         finally:
             self._ending.remove(watch)
             watch.stuck = False
             self._generation = -1
             watch.freed.set()
-            watch.going, watch.hurried, watch.freed = False, Future(), Future()
+            watch.going, watch.hurried, watch.freed = False, Latch(), Latch()
 
     def _suspect(self, watch: _Watch) -> None:
         watch.suspected, orphan = True, watch.orphan
@@ -157,7 +158,7 @@ class Reaper:
         self._alerts.send("suspect", f"{message} Its user is {orphan.root.user}.", fields)
 
     def _report(self, watch: _Watch) -> OpenIncident:
-        orphan, root, hurried = watch.orphan, watch.orphan.root, watch.hurried.done
+        orphan, root, hurried = watch.orphan, watch.orphan.root, watch.hurried.done()
         held, holding = _holding(orphan)
         waited = f"It has had {format_duration(time.monotonic() - watch.found_at)} to leave"
         summary = f"{root.label} is an orphan that holds {holding}: {orphan.reason}. "
@@ -173,7 +174,7 @@ class Reaper:
     async def _detach(self, watch: _Watch, incident: OpenIncident) -> bool:
         """Whether it is safe to signal now. Killing a busy MPS client can take its server's other clients too."""
         victims = [member.stat for member in watch.orphan.members if self._ender.may_end(member)]
-        deadline_s = _HURRIED_MPS_S if watch.hurried.done else _MPS_S
+        deadline_s = _HURRIED_MPS_S if watch.hurried.done() else _MPS_S
         detach = partial(mps.detach_clients, victims, self._ender.signaller.scope, deadline_s)
         late = mps.Detachment(problems=["the MPS daemons were not reached in time"])
         detachment = await self._mps.attempt(deadline_s + _HURRIED_DEADLINE_S, detach) or late
@@ -203,16 +204,16 @@ class Reaper:
     async def _confirm(self, watch: _Watch) -> bool:
         """Judges it afresh: nothing announces a new client, or a setsid() by which it has detached itself."""
         root, look = watch.orphan.root, self._join_look()
-        await self._loop.within(_LOOK_DEADLINE_S, look, watch.hurried)
-        in_time = await self._loop.within(_HURRIED_DEADLINE_S, look)
-        if not ((in_time and root in look.result()) or (watch.hurried.done and root.ties)):
+        await tasks.within(_LOOK_DEADLINE_S, look, watch.hurried)
+        in_time = await tasks.within(_HURRIED_DEADLINE_S, look)
+        if not ((in_time and root in look.result()) or (watch.hurried.done() and root.ties)):
             watch.retry_at = time.monotonic() + ties.WINDOW_S
             return False
         return self.watches.get(root) is watch and watch.orphan.certain
 
-    def _join_look(self) -> Future[set[Process]]:
-        if not self._looking or self._looking.done:
-            self._looking = self._loop.spawn(self._look())
+    def _join_look(self) -> asyncio.Future[set[Process]]:
+        if not self._looking or self._looking.done():
+            self._looking = tasks.spawn(self._look())
         return self._looking
 
     async def _look(self) -> set[Process]:

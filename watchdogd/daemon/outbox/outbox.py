@@ -1,5 +1,6 @@
 """Chooses the alerts that go out, paces them for each URL, and tries again until they have arrived."""
 
+import asyncio
 import logging
 import math
 import time
@@ -11,7 +12,8 @@ from functools import partial
 import msgspec
 
 from watchdogd import NAME
-from watchdogd.base.loop import Future, Loop, errors_logged
+from watchdogd.base import tasks
+from watchdogd.base.tasks import Latch, errors_logged
 from watchdogd.base.units import format_size
 from watchdogd.base.workers import Workers, in_thread
 from watchdogd.config import Config
@@ -54,12 +56,12 @@ class _Pace:
 
 
 class Outbox:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, alerts: Alerts) -> None:
-        self._loop, self._mode, self._view, self._alerts = loop, mode, view, alerts
-        self._disk = Workers(loop, "spool")
+    def __init__(self, mode: Mode, view: HostView, alerts: Alerts) -> None:
+        self._mode, self._view, self._alerts = mode, view, alerts
+        self._disk = Workers("spool")
         self._sending: set[Url] = set()
         self._paces: defaultdict[Url, _Pace] = defaultdict(_Pace)
-        self._news: Future[None] = Future()
+        self._news = Latch()
         self._short_at = time.monotonic()
         self._saved = self._unsaved = b""
         try:
@@ -67,18 +69,19 @@ class Outbox:
         except (OSError, ValueError) as error:
             log.warning(f"Cannot read {spool.path_of(mode.config.state_dir)}, so its alerts are not sent: {error}.")
             self._spool = spool.Spool()
-        alerts.on_alert = lambda *alert: loop.post(partial(self._take, *alert))
+        loop = asyncio.get_running_loop()
+        alerts.on_alert = lambda *alert: loop.call_soon_threadsafe(partial(self._take, *alert))
         for feature, story in alerts.missing.items():
             alerts.on_alert("degraded", story, {"feature": feature})
 
     async def run(self) -> None:
-        self._loop.spawn(self._watch_for_calm())
+        tasks.spawn(self._watch_for_calm())
         while True:
-            self._news = Future()
+            self._news = Latch()
             with errors_logged():
                 self._start_what_is_due()
             waiting = self._mode.config.notify_urls and any(queue.alerts for queue in self._spool.queues.values())
-            await self._loop.within(_LOOK_EVERY_S if waiting else math.inf, self._news)
+            await tasks.within(_LOOK_EVERY_S if waiting else math.inf, self._news)
 
     def configure(self) -> None:
         self._news.set()
@@ -96,7 +99,7 @@ class Outbox:
             self._short_at = time.monotonic()
             if not self._spool.in_danger:
                 self._spool.in_danger = True
-                self._loop.spawn(self._watch_for_calm())
+                tasks.spawn(self._watch_for_calm())
         self._add(messages.alert_of(kind, story, fields))
 
     def _add(self, alert: messages.Alert) -> None:
@@ -114,7 +117,7 @@ class Outbox:
 
     async def _watch_for_calm(self) -> None:
         while self._spool.in_danger:
-            await self._loop.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_LOOK_EVERY_S)
             if self._is_short():
                 self._short_at = time.monotonic()
             elif time.monotonic() - self._short_at >= self._mode.config.notify_interval_s:
@@ -129,7 +132,7 @@ class Outbox:
             queue, has_turn = self._spool.queues[spool.key_of(url)], len(self._sending) < MOST_AT_ONCE
             if has_turn and url not in self._sending and self._paces[url].is_due(now, queue, config.notify_interval_s):
                 self._sending.add(url)
-                self._loop.spawn(self._send(url, queue))
+                tasks.spawn(self._send(url, queue))
         failing = [
             f"Sending to URL {place} ({url}) fails: {self._paces[url].cause}."
             for place, url in enumerate(config.notify_urls, 1)
@@ -142,7 +145,7 @@ class Outbox:
         (alerts, dropped), most_severe = queue.next_batch(), min(alert.priority for alert in queue.alerts)
         message, outcome = messages.fold(alerts, dropped), Outcome("no sender could be started", again=True)
         with errors_logged():
-            outcome = await in_thread(self._loop, "outbox", partial(deliver, url, message))
+            outcome = await in_thread("outbox", partial(deliver, url, message))
         self._paces[url] = self._paces[url].after(time.monotonic(), outcome, message.priority, most_severe)
         if not outcome.again:
             queue.remove(alerts, dropped)

@@ -1,5 +1,6 @@
 """Makes room in the two slow ways: ZFS's ARC shrinks, and then unused pages go to swap."""
 
+import asyncio
 import logging
 import math
 import os
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import format_size
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.mode import Mode
@@ -24,10 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class Evictor:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, worker: Workers) -> None:
-        self._loop, self._mode, self._view, self._worker = loop, mode, view, worker
+    def __init__(self, mode: Mode, view: HostView, worker: Workers) -> None:
+        self._mode, self._view, self._worker = mode, view, worker
         self._can_swap = os.access(ROOT_RECLAIM, os.W_OK)
-        self._step: Future[None] | None = None  # one serves all the calls that wait
+        self._step: asyncio.Future[None] | None = None  # one serves all the calls that wait
         self._gave_at, self._arc_then = -math.inf, 0
         self._stuck_at = dict.fromkeys((_ARC, _SWAP), -math.inf)
 
@@ -46,9 +47,9 @@ class Evictor:
         while (short := goal - room_for_call(view.trend.level)) > 0 and time.monotonic() < deadline and wanted():
             if sum((sources := self.sources()).values()) < short:
                 break
-            if not self._step or self._step.done:
-                self._step = self._loop.spawn(self._take(next(iter(sources)), short))
-            await self._loop.within(_LOOK_EVERY_S, self._step)
+            if not self._step or self._step.done():
+                self._step = tasks.spawn(self._take(next(iter(sources)), short))
+            await tasks.within(_LOOK_EVERY_S, self._step)
             view.sample(time.monotonic())
         after = view.trend.level
         moved = {_ARC: before.arc - after.arc, _SWAP: before.swap_free - after.swap_free}
@@ -73,4 +74,4 @@ class Evictor:
         elif now - self._gave_at > _STUCK_AFTER_S:
             self._gave_at = self._stuck_at[source] = now
         else:
-            await self._loop.sleep(2 * _LOOK_EVERY_S)
+            await asyncio.sleep(2 * _LOOK_EVERY_S)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from watchdogd.base.loop import Loop
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
@@ -20,9 +19,9 @@ def drain(proc_root: Path, enough: Callable[[], bool], deadline: float) -> None:
 
 
 class FreeLists:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView) -> None:
+    def __init__(self, mode: Mode, view: HostView) -> None:
         self._mode, self._view = mode, view
-        self._worker = Workers(loop, "free-lists", backlog=8)
+        self._worker = Workers("free-lists", backlog=8)
 
     async def drainable_bytes(self, deadline: float) -> int:
         allowed = self._mode.acting and self._view.environment.owns_host

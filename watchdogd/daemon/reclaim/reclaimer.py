@@ -1,12 +1,14 @@
 """Takes what is free to take before anyone is harmed: the driver's pools, orphans and the page cache."""
 
+import asyncio
 import logging
 import math
 import time
 from functools import partial
 from typing import Protocol
 
-from watchdogd.base.loop import Future, Loop, errors_logged
+from watchdogd.base import tasks
+from watchdogd.base.tasks import errors_logged
 from watchdogd.base.units import format_size
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
@@ -24,16 +26,16 @@ log = logging.getLogger(__name__)
 class Orphans(Protocol):
     def reclaimable_bytes(self) -> int: ...
 
-    def hurry(self) -> list[Future[None]]: ...
+    def hurry(self) -> list[asyncio.Future[None]]: ...
 
 
 class Reclaimer:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, alerts: Alerts, orphans: Orphans) -> None:
-        self._loop, self._mode, self._view, self._alerts, self._orphans = loop, mode, view, alerts, orphans
-        self._worker = Workers(loop, "reclaim")
-        self.free_lists = FreeLists(loop, mode, view)
-        self.evictor = Evictor(loop, mode, view, self._worker)
-        self._drops: dict[int, Future[None]] = {}  # the latest of each kind
+    def __init__(self, mode: Mode, view: HostView, alerts: Alerts, orphans: Orphans) -> None:
+        self._mode, self._view, self._alerts, self._orphans = mode, view, alerts, orphans
+        self._worker = Workers("reclaim")
+        self.free_lists = FreeLists(mode, view)
+        self.evictor = Evictor(mode, view, self._worker)
+        self._drops: dict[int, asyncio.Future[None]] = {}  # the latest of each kind
         self._cache_dropped_at = self._routine_at = -math.inf
 
     @property
@@ -45,7 +47,7 @@ class Reclaimer:
         if trend.level.available < trend.thresholds.warn_bytes and now - self._routine_at > _ROUTINE_EVERY_S:
             self._routine_at = now
             if (need := routine_need(now, trend, self._view.breakdown.pooled_bytes())) is not None:
-                self._loop.spawn(self.reclaim(need))
+                tasks.spawn(self.reclaim(need))
 
     def spare(self) -> Spare:
         view, orphans = self._view, self._orphans.reclaimable_bytes()
@@ -64,15 +66,15 @@ class Reclaimer:
             steps.append(self._join_drop(PAGE_CACHE_TOO if wanted.drop_cache else SHRINKERS))
         for step in steps:
             with errors_logged():
-                await self._loop.within(deadline - time.monotonic(), step)
+                await tasks.within(deadline - time.monotonic(), step)
         await self.free_lists.drain(goal, deadline)  # last, since what the steps free may land on those lists
 
-    def _join_drop(self, what: int) -> Future[None]:
+    def _join_drop(self, what: int) -> asyncio.Future[None]:
         """Joins a drop under way if it covers as much, and otherwise queues another."""
         for kind in (PAGE_CACHE_TOO, what):
-            if kind in self._drops and not self._drops[kind].done:
+            if kind in self._drops and not self._drops[kind].done():
                 return self._drops[kind]
-        self._drops[what] = self._loop.spawn(self._drop(what))
+        self._drops[what] = tasks.spawn(self._drop(what))
         return self._drops[what]
 
     async def _drop(self, what: int) -> None:

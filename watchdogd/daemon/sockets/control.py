@@ -1,6 +1,6 @@
 """The daemon's end of the control socket."""
 
-import select
+import asyncio
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 
-from watchdogd.base.loop import Loop
 from watchdogd.daemon.sockets.server import Listener
 from watchdogd.evidence.leaks import LONGEST_S
 from watchdogd.host.sensors.subuids import QuotaOwner
@@ -32,18 +31,29 @@ class Client:
         self.reply({"error": problem})
 
 
-Handle = Callable[[Request, Client], None]
+Handle = Callable[[Request, Client], object]
 
 
 class _Conversation:
-    def __init__(self, loop: Loop, listener: Listener, handle: Handle, peer: socket.socket, pid: int, uid: int) -> None:
+    def __init__(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        listener: Listener,
+        handle: Handle,
+        peer: socket.socket,
+        pid: int,
+        uid: int,
+    ) -> None:
         self._loop, self._listener, self._handle, self._connection = loop, listener, handle, peer
-        self._client = Client(pid, uid, lambda answer: self._loop.post(lambda: self._answer(answer)))
+        self._client = Client(pid, uid, self._reply)
         self._data = b""
-        self._timer = self._loop.later(
+        self._timer = self._loop.call_later(
             REQUEST_WITHIN_S, lambda: self._client.refuse(f"no request came within {REQUEST_WITHIN_S:g} s")
         )
-        self._loop.watch(peer.fileno(), self._read)
+        self._loop.add_reader(peer.fileno(), self._read)
+
+    def _reply(self, answer: Mapping[str, Any]) -> None:
+        self._loop.call_soon_threadsafe(self._answer, answer)
 
     def _read(self) -> None:
         try:
@@ -53,7 +63,7 @@ class _Conversation:
         self._data += chunk
         if chunk and b"\n" not in self._data and len(self._data) <= MAX_REQUEST_BYTES:
             return None
-        self._loop.unwatch(self._connection.fileno())
+        self._loop.remove_reader(self._connection.fileno())
         self._restart_timer(_ANSWER_WITHIN_S)
         if len(self._data) > MAX_REQUEST_BYTES:
             return self._client.refuse(f"a request may have at most {MAX_REQUEST_BYTES} bytes")
@@ -63,13 +73,15 @@ class _Conversation:
             return self._client.refuse(f"malformed request: {error}")
         if request.command == "leaks":
             self._restart_timer(2 * _ANSWER_WITHIN_S + min(request.seconds or 0, LONGEST_S))
-        return self._handle(request, self._client)
+        self._handle(request, self._client)
+        return None
 
     def _answer(self, answer: Mapping[str, Any]) -> None:
         if self._connection.fileno() >= 0:
             self._data = msgspec.json.encode(answer) + b"\n"
             self._restart_timer(REQUEST_WITHIN_S)
-            self._loop.watch(self._connection.fileno(), self._write, select.EPOLLOUT)
+            self._loop.remove_reader(self._connection.fileno())
+            self._loop.add_writer(self._connection.fileno(), self._write)
 
     def _write(self) -> None:
         try:
@@ -81,14 +93,16 @@ class _Conversation:
 
     def _restart_timer(self, seconds: float) -> None:
         self._timer.cancel()
-        self._timer = self._loop.later(seconds, self._close)
+        self._timer = self._loop.call_later(seconds, self._close)
 
     def _close(self) -> None:
         self._timer.cancel()
         self._listener.drop(self._connection)
 
 
-def serve(loop: Loop, runtime_dir: Path, quota_owner: QuotaOwner, handle: Handle) -> list[Listener]:
+def serve(
+    loop: asyncio.AbstractEventLoop, runtime_dir: Path, quota_owner: QuotaOwner, handle: Handle
+) -> list[Listener]:
     """Runs on the clients' loop, and calls `handle` there."""
 
     def listen(path: Path, mode: int) -> Listener:

@@ -1,5 +1,6 @@
 """Unix sockets that any local user may connect to, within limits."""
 
+import asyncio
 import collections
 import contextlib
 import socket
@@ -9,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from watchdogd.base import proc
-from watchdogd.base.loop import Loop
 from watchdogd.host.sensors.subuids import QuotaOwner
 from watchdogd.protocol.control import short_path
 
@@ -45,7 +45,7 @@ class Listener:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: asyncio.AbstractEventLoop,
         path: Path,
         kind: int,
         per_user: int,
@@ -73,16 +73,17 @@ class Listener:
 
     def drop(self, connection: socket.socket) -> None:
         if connection.fileno() >= 0:
-            self._loop.unwatch(connection.fileno())
+            self._loop.remove_reader(connection.fileno())
+            self._loop.remove_writer(connection.fileno())
             connection.close()
             self._open -= collections.Counter([self._shares.pop(connection)])
 
     def _listen(self) -> None:
-        self._loop.watch(self._socket.fileno(), self._accept)
+        self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _rest(self) -> None:
-        self._loop.unwatch(self._socket.fileno())
-        self._loop.later(0.02, self._listen)
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.call_later(0.02, self._listen)
 
     def _accept(self) -> None:
         try:

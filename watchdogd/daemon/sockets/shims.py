@@ -1,5 +1,6 @@
 """Where workers' shims register. docs/formats.md gives the protocol."""
 
+import asyncio
 import contextlib
 import os
 import socket
@@ -13,7 +14,6 @@ from typing import Annotated
 import msgspec
 
 from watchdogd.base import libc, proc
-from watchdogd.base.loop import Loop, Timer
 from watchdogd.daemon.sockets.server import CONTAINED_ROOT, Listener, Throttle
 from watchdogd.host.sensors.subuids import QuotaOwner
 
@@ -42,7 +42,7 @@ class Link:
     stat: proc.Stat
     peer: int  # a uid, or CONTAINED_ROOT
     rescue_fd: int  # open for as long as the link exists, since a dump may outlast the connection
-    hello_timer: Timer | None = None
+    hello_timer: asyncio.TimerHandle | None = None
     tid: int = 0  # the shim's thread, in the worker's own PID namespace
     rescue_signal: int = 0
     torch: tuple[int, int] | None = None  # allocated and reserved
@@ -66,7 +66,7 @@ class Shims:
 
     def __init__(
         self,
-        loop: Loop,
+        loop: asyncio.AbstractEventLoop,
         runtime_dir: Path,
         quota_owner: QuotaOwner,
         registered: Callable[[Link], object],
@@ -94,8 +94,8 @@ class Shims:
         libc.seal_size(rescue)
         link = Link(connection, stat, uid, rescue)
         weakref.finalize(link, os.close, rescue)
-        self._loop.watch(connection.fileno(), lambda: self._read(link))
-        link.hello_timer = self._loop.later(_HELLO_WITHIN_S, lambda: self._drop(link))
+        self._loop.add_reader(connection.fileno(), lambda: self._read(link))
+        link.hello_timer = self._loop.call_later(_HELLO_WITHIN_S, lambda: self._drop(link))
         return None
 
     def _read(self, link: Link) -> None:

@@ -4,7 +4,7 @@ import collections
 import signal
 import time
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.text import decode, printable
 from watchdogd.base.units import format_size
 from watchdogd.daemon.incidents.open_incidents import Incidents
@@ -17,10 +17,10 @@ _DIES_WITHIN_S = 60.0
 
 
 class Deaths:
-    def __init__(self, loop: Loop, view: HostView, ledger: Ledger, incidents: Incidents) -> None:
+    def __init__(self, view: HostView, ledger: Ledger, incidents: Incidents) -> None:
         self._view, self._ledger, self._incidents = view, ledger, incidents
         self._oom_kills = collections.deque([view.host.oom_kills()], 2)  # the first is 30 to 60 s old
-        loop.every(_DIES_WITHIN_S / 2, lambda: self._oom_kills.append(view.host.oom_kills()))
+        tasks.every(_DIES_WITHIN_S / 2, lambda: self._oom_kills.append(view.host.oom_kills()))
 
     def died(self, process: Process) -> None:
         """Called while the tracker still has its figures."""

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.daemon.incidents.collect.collection import Depth
 from watchdogd.daemon.incidents.open_incidents import Incidents
 from watchdogd.daemon.mode import Mode
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Shortages:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, incidents: Incidents, freezer: Freezer) -> None:
-        self._loop, self._mode, self._view, self._incidents, self._freezer = loop, mode, view, incidents, freezer
+    def __init__(self, mode: Mode, view: HostView, incidents: Incidents, freezer: Freezer) -> None:
+        self._mode, self._view, self._incidents, self._freezer = mode, view, incidents, freezer
         self._reported_at = self._seen_at = self._busy_until = -math.inf
 
     @property
@@ -37,7 +37,7 @@ class Shortages:
         now = time.monotonic()
         if now - self._seen_at > _RECOVERED_S or now - self._reported_at > EPISODE_S:
             self._reported_at = now
-            self._loop.spawn(self._file(decision, self._view.trend.level.available))
+            tasks.spawn(self._file(decision, self._view.trend.level.available))
         self._seen_at = now
 
     async def _file(self, decision: Decision, available: int) -> None:
@@ -92,16 +92,14 @@ class Shortages:
 
     async def _falls_on(self, paused: list[Process], trial: Trial) -> bool:
         view = self._view
-        await self._loop.until(
-            lambda: self._freezer.are_still(paused), time.monotonic() + FREEZE_TAKES_S, _LOOK_EVERY_S
-        )
+        await tasks.until(lambda: self._freezer.are_still(paused), time.monotonic() + FREEZE_TAKES_S, _LOOK_EVERY_S)
         view.sample(started := time.monotonic())
 
         def has_fallen() -> bool:
             view.sample(time.monotonic())
             return view.trend.fall_since(started) >= trial.bytes
 
-        await self._loop.until(has_fallen, started + trial.seconds, _LOOK_EVERY_S)
+        await tasks.until(has_fallen, started + trial.seconds, _LOOK_EVERY_S)
         return has_fallen()
 
     def _still_stands(self, found: Finding, since: float) -> bool:

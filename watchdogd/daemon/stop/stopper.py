@@ -1,11 +1,13 @@
 """Carries out the judge's decisions. `_stop` is the story of a stop."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
+from watchdogd.base.tasks import Latch
 from watchdogd.base.units import format_size
 from watchdogd.daemon.ending.ender import Ender, Ending
 from watchdogd.daemon.ending.victims import Reach, obstacle, steady_growers, victims
@@ -41,7 +43,7 @@ class _Stop:
     paused: list[Process]
     frozen_at: float
     still: bool = False  # they have been seen stopped, or have had time to stop
-    escaped: Future[None] = field(default_factory=Future)  # memory falls on, by the GPU's work or for want of a freeze
+    escaped: Latch = field(default_factory=Latch)  # memory falls on, by the GPU's work or for want of a freeze
     ending: Ending | None = None  # none while the job is only frozen
 
     def hurry(self) -> None:
@@ -51,7 +53,6 @@ class _Stop:
 class Stopper:
     def __init__(
         self,
-        loop: Loop,
         mode: Mode,
         view: HostView,
         incidents: Incidents,
@@ -60,9 +61,9 @@ class Stopper:
         ender: Ender,
         watches: Watches,
     ) -> None:
-        self._loop, self._mode, self._view, self._incidents = loop, mode, view, incidents
+        self._mode, self._view, self._incidents = mode, view, incidents
         self._reclaimer, self._freezer, self._ender, self._watches = reclaimer, freezer, ender, watches
-        self._shortages = Shortages(loop, mode, view, incidents, freezer)
+        self._shortages = Shortages(mode, view, incidents, freezer)
         self._past = Past()
         self._stops: list[_Stop] = []
         self._stopped: dict[Job, tuple[float, Reach]] = {}
@@ -82,11 +83,11 @@ class Stopper:
         self._past = judge.remember(decisions)
         for decision in decisions:
             if decision.action == Action.RECLAIM:
-                self._loop.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
+                tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
             elif decision.job and decision.forecast:
                 self._warn(decision, decision.job, decision.forecast)
             else:
-                self._loop.spawn(self._meet(decision, now))
+                tasks.spawn(self._meet(decision, now))
 
     async def _meet(self, decision: Decision, now: float) -> None:
         """Deals with an emergency."""
@@ -145,18 +146,18 @@ class Stopper:
         try:
             with self._freezer.frozen(stop.paused):
                 with self._freezer.frozen(chosen):
-                    dying = [other.ending.over for other in earlier if other.ending and not other.ending.stuck.done]
-                    room = self._loop.spawn(self._make_room(enough, dying, stop))
+                    dying = [other.ending.over for other in earlier if other.ending and not other.ending.stuck.done()]
+                    room = tasks.spawn(self._make_room(enough, dying, stop))
                     # A long load may need swap many times, and one incident tells of it.
                     if job in self._rescued_at and not decision.stalled:
-                        await self._loop.within(_REPORT_EVERY_S, room, stop.escaped)
+                        await tasks.within(_REPORT_EVERY_S, room, stop.escaped)
                         if self._view.host.level().available >= enough:
                             return
                     incident = self._open("stopped", decision, job, chosen, now)
                     if decision.unclear:
                         self._shortages.report(decision)
                     for step in (room, incident.gathered):  # each has a shorter deadline of its own
-                        await self._loop.within(_REPORT_EVERY_S, step, stop.escaped)
+                        await tasks.within(_REPORT_EVERY_S, step, stop.escaped)
                     available = self._view.host.level().available
                     recovered = available >= enough and not decision.stalled  # no figure shows that a stall is over
                     if recovered or not mode.acting:
@@ -164,12 +165,12 @@ class Stopper:
                         incident.record.kind, self._rescued_at[job] = "warning", now
                         self._incidents.conclude(incident, f"It was frozen for a moment and runs on, because {why}.")
                         return
-                    incident.record.summary += " Memory kept falling while it was frozen." * stop.escaped.done
-                    grace_s = 0 if stop.escaped.done else mode.config.stop_grace_s
+                    incident.record.summary += " Memory kept falling while it was frozen." * stop.escaped.done()
+                    grace_s = 0 if stop.escaped.done() else mode.config.stop_grace_s
                     ending = stop.ending = await self._ender.begin(incident, chosen, grace_s, stop.escaped)
                     job.paid_until = time.monotonic()
                 if stop.paused:
-                    await self._loop.within(grace_s, ending.over, ending.ladder.grace_over)
+                    await tasks.within(grace_s, ending.over, ending.ladder.grace_over)
                     await self._make_room(enough, [ending.over], stop)
             await ending.over
             if ending.ladder.sent:
@@ -177,16 +178,16 @@ class Stopper:
         finally:
             self._stops.remove(stop)
 
-    async def _make_room(self, enough: int, dying: list[Future[None]], stop: _Stop) -> None:
+    async def _make_room(self, enough: int, dying: list[asyncio.Future[None]], stop: _Stop) -> None:
         """Waits for victims that are on their way out, reclaims, and then turns to ZFS's ARC and swap."""
         for over in dying:
-            await self._loop.within(_DYING_TAKES_S, over)
+            await tasks.within(_DYING_TAKES_S, over)
         if (need := enough - self._view.host.level().available) > 0:
             await self._reclaimer.reclaim(need)
         self._view.sample(now := time.monotonic())
         if (need := enough - self._available) > 0:
             deadline = now + self._mode.config.evict_deadline_s
-            await self._reclaimer.evictor.evict(need, deadline, lambda: self._mode.acting and not stop.escaped.done)
+            await self._reclaimer.evictor.evict(need, deadline, lambda: self._mode.acting and not stop.escaped.done())
 
     def _press_on(self, stop: _Stop, decision: Decision, job: Job, now: float) -> bool:
         """Deals with a job that grows during a stop. False if that stop has nothing more to give."""
@@ -200,7 +201,7 @@ class Stopper:
                 stop.hurry()
             else:  # so far it may be the last pages before the freeze took hold
                 stop.still = now - stop.frozen_at > FREEZE_TAKES_S or self._freezer.are_still(stop.chosen + stop.paused)
-        elif stop.ending.ladder.grace_over.done:
+        elif stop.ending.ladder.grace_over.done():
             return job.growers(decision.growers_since)[0].stat.identity in stop.ending.ladder.sent
         else:
             stop.hurry()

@@ -1,5 +1,6 @@
 """The daemon's end of the tracer. It keeps one running, and no call is held while there is none."""
 
+import asyncio
 import collections
 import contextlib
 import logging
@@ -7,8 +8,9 @@ import socket
 import subprocess
 import sys
 
+from watchdogd.base import tasks
 from watchdogd.base.children import spawn
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.tracer.messages import MAX_BYTES, Freeze, HeldCall, Verdict, encode, from_tracer
 from watchdogd.kernel.layout import Command, Hold
@@ -20,18 +22,18 @@ log = logging.getLogger(__name__)
 
 
 class TracerLink:
-    def __init__(self, loop: Loop, ledger: Ledger | None) -> None:
-        self._loop = loop
+    def __init__(self, ledger: Ledger | None) -> None:
+        self._loop = asyncio.get_running_loop()
         self._ledger = ledger
-        self._worker = Workers(loop, "tracer")
+        self._worker = Workers("tracer")
         self._child: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._calls: collections.deque[HeldCall] = collections.deque()
         self._unsent: collections.deque[bytes] = collections.deque()
-        self._arrived: Future[None] = Future()
+        self._arrived = Latch()
         self.unanswered: set[Hold] = set()
         self.ready = False
-        loop.spawn(self._keep_running())
+        tasks.spawn(self._keep_running())
 
     @property
     def pid(self) -> int | None:
@@ -39,7 +41,7 @@ class TracerLink:
 
     async def next_call(self) -> HeldCall:
         if not self._calls:
-            self._arrived = Future()
+            self._arrived = Latch()
             await self._arrived
         return self._calls.popleft()
 
@@ -59,7 +61,7 @@ class TracerLink:
                 if self._channel:
                     self._channel.send(self._unsent[0])
             except BlockingIOError:
-                self._loop.later(_SEND_AGAIN_S, self._flush)
+                tasks.later(_SEND_AGAIN_S, self._flush)
                 return
             except OSError:
                 pass  # the tracer has ended, which lets its threads go
@@ -81,7 +83,7 @@ class TracerLink:
             except Exception as error:
                 log.warning(f"Cannot start the tracer: {error!r}.")
             self._open_the_gate()
-            await self._loop.sleep(_RESTART_AFTER_S)
+            await asyncio.sleep(_RESTART_AFTER_S)
 
     def _open_the_gate(self) -> None:
         """Let go the calls that wait in the probe, and record that the kernel has let go those that were parked."""
@@ -107,7 +109,7 @@ class TracerLink:
             return ours.dup()
 
     async def _listen(self, channel: socket.socket) -> None:
-        closed: Future[None] = Future()
+        closed = Latch()
 
         def read() -> None:
             message = b""
@@ -120,11 +122,11 @@ class TracerLink:
             self.ready = bool(message)
 
         with channel:
-            self._loop.watch(channel.fileno(), read)
+            self._loop.add_reader(channel.fileno(), read)
             self._channel = channel
             await closed
             self._channel = None
-            self._loop.unwatch(channel.fileno())
+            self._loop.remove_reader(channel.fileno())
 
     def _take(self, call: HeldCall) -> None:
         self.unanswered.add(call.hold)

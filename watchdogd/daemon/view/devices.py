@@ -5,7 +5,7 @@ import time
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.view.blindness import Blindness
@@ -51,11 +51,8 @@ class Devices:
     start, and after that only while some process has a GPU open. Its last answer stands meanwhile.
     """
 
-    def __init__(
-        self, loop: Loop, ledger: Ledger | None, tracker: Tracker, alerts: Alerts, config: Config, scope: Scope
-    ) -> None:
+    def __init__(self, ledger: Ledger | None, tracker: Tracker, alerts: Alerts, config: Config, scope: Scope) -> None:
         self._ledger, self._tracker, self._alerts = ledger, tracker, alerts
-        self._loop = loop
         self._environment = Environment.of(config.proc_root, scope)
         self.model = config.memory_model
         sys = platform.sys_root(config.proc_root)
@@ -65,10 +62,10 @@ class Devices:
         self._listed: dict[int, Process | None] = {}
         self._filled_at = -math.inf
         self._pins_shared = True  # as the driver's source has it, until a process shows otherwise
-        self.nvml = Nvml(loop)
-        self._search = GpuSearch(loop, self._is_another_user_of_the_gpu)
+        self.nvml = Nvml()
+        self._search = GpuSearch(self._is_another_user_of_the_gpu)
         self._blindness = Blindness(ledger, tracker, scope, alerts, config.skip_libcuda) if ledger else None
-        self._nvmap = Poller(loop, "nvmap", lambda: nvmap.read(sys)) if self._board.tegra else None
+        self._nvmap = Poller("nvmap", lambda: nvmap.read(sys)) if self._board.tegra else None
         self.by_nvmap = self._board.tegra
 
     @property
@@ -142,7 +139,7 @@ class Devices:
                 else:
                     gpu.nvml_bytes, gpu.other_bytes = None, 0
         if self._blindness and not self.by_nvmap:  # nvmap does not tell graphics from CUDA
-            self._loop.spawn(self._blindness.check(self.nvml.reading.devices))
+            tasks.spawn(self._blindness.check(self.nvml.reading.devices))
 
     def _is_in_use(self) -> bool:
         """Count NVML's last list too: it takes one more answer to learn what a process that ended has freed."""

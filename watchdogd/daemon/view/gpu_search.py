@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 
 from watchdogd.base import proc
-from watchdogd.base.loop import Loop
 from watchdogd.host.sensors import details
 from watchdogd.host.sensors.poller import Poller
 
@@ -17,8 +16,8 @@ _CALM_CPU_SHARE = 0.002
 class GpuSearch(Poller[bool]):
     """`counts` says whether a PID is one to look for."""
 
-    def __init__(self, loop: Loop, counts: Callable[[int], bool]) -> None:
-        super().__init__(loop, "gpu search", self._search)
+    def __init__(self, counts: Callable[[int], bool]) -> None:
+        super().__init__("gpu search", self._search)
         self._counts = counts
         self._cpu_s = 0.0
 

@@ -4,26 +4,25 @@ import contextlib
 from collections.abc import Callable
 from functools import partial
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Loop
+from watchdogd.base import proc, tasks
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.host.model import Process
 from watchdogd.host.sensors import cgroups, details
 
 
 class Inspector:
-    def __init__(self, loop: Loop, changed: Callable[[Process], object]) -> None:
-        self._loop, self._changed = loop, changed
+    def __init__(self, changed: Callable[[Process], object]) -> None:
+        self._changed = changed
         # Apart, so that processes stuck on their mmap locks cannot delay a limit or a protection.
-        self.placer = Workers(loop, "cgroups", backlog=4096)
-        self.readers = Workers(loop, "details", threads=3, backlog=4096)
+        self.placer = Workers("cgroups", backlog=4096)
+        self.readers = Workers("details", threads=3, backlog=4096)
         self._busy: dict[Process, bool] = {}  # whether it must be read again afterwards
 
     def inspect(self, process: Process) -> None:
         if process in self._busy:
             self._busy[process] = True
         else:
-            self._loop.spawn(self._inspect(process))
+            tasks.spawn(self._inspect(process))
 
     def is_busy(self, process: Process) -> bool:
         return process in self._busy
@@ -36,7 +35,7 @@ class Inspector:
         self._busy[process] = False
         try:
             reading = self.readers.run(partial(_read, process.stat))
-            self._loop.spawn(self._place(process))
+            tasks.spawn(self._place(process))
             found = await reading
         except Busy:
             return

@@ -6,8 +6,7 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Loop
+from watchdogd.base import proc, tasks
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.daemon.view import scan_rules as scan
 from watchdogd.daemon.view.view import HostView
@@ -28,9 +27,9 @@ def inherited_sizes(sizes: Mapping[int, int], since_ticks: float) -> dict[int, i
 
 
 class NonGpuScan:
-    def __init__(self, loop: Loop, view: HostView) -> None:
-        self._loop, self._view = loop, view
-        self._worker = Workers(loop, "scan", backlog=1)
+    def __init__(self, view: HostView) -> None:
+        self._view = view
+        self._worker = Workers("scan", backlog=1)
         self._sizes: dict[int, int] | None = None
         self._scanned_ticks = math.inf
         self._renewed_at = 0.0
@@ -39,7 +38,7 @@ class NonGpuScan:
     def update(self, now: float) -> None:
         self._low, due = scan.follow(self._low, now, self._view.trend, self._view.jobs)
         if due:
-            self._loop.spawn(self._scan())
+            tasks.spawn(self._scan())
         if now - self._renewed_at > _WATCH_FOR_S / 10:
             self._renewed_at, noise = now, self._view.thresholds.noise_bytes
             for job in self._view.tracker.jobs:

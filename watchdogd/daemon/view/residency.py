@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Busy
 from watchdogd.daemon.view import managed
@@ -37,8 +37,8 @@ class _Watch:
 
 
 class Residency:
-    def __init__(self, loop: Loop, host: Host, tracker: Tracker) -> None:
-        self._loop, self._host, self._tracker = loop, host, tracker
+    def __init__(self, host: Host, tracker: Tracker) -> None:
+        self._host, self._tracker = host, tracker
         self._watches: dict[GpuUse, _Watch] = {}
         self._baseline: managed.Baseline | None = None
         self._pages_show = False  # a process's smaps has had managed pages, so this host needs no guess
@@ -61,7 +61,7 @@ class Residency:
             rest = _REST_URGENT if urgent else _REST_CALM
             rested = now - watch.ended_at >= max(_SHORTEST_REST_S, rest * watch.took_s)
             if rested and self._is_due(process, gpu, watch):
-                self._loop.spawn(self._read(process, gpu, watch))
+                tasks.spawn(self._read(process, gpu, watch))
 
     def hurry(self, gpu: GpuUse) -> None:
         if watch := self._watches.get(gpu):

@@ -4,7 +4,7 @@ import math
 import time
 from functools import partial
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Busy
 from watchdogd.daemon.view.tracker import Tracker
@@ -27,8 +27,7 @@ def _most_duplicated_bytes(job: Job) -> int:
 
 
 class Sharing:
-    def __init__(self, loop: Loop, tracker: Tracker) -> None:
-        self._loop = loop
+    def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._due_at: dict[Job, float] = {}
         self._next_look_at = 0.0
@@ -36,7 +35,7 @@ class Sharing:
     def update(self, now: float) -> None:
         """Start a round of readings if one is due. There is one at a time, so a stuck one costs one thread."""
         if now >= self._next_look_at:
-            self._loop.spawn(self._read_due_jobs(now))
+            tasks.spawn(self._read_due_jobs(now))
 
     async def _read_due_jobs(self, now: float) -> None:
         self._next_look_at = math.inf

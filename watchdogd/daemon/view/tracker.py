@@ -1,12 +1,13 @@
 """Keeps the picture of GPU processes and their jobs current."""
 
+import asyncio
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Loop, log_errors
+from watchdogd.base import proc, tasks
+from watchdogd.base.tasks import log_errors
 from watchdogd.daemon.view.inspector import Inspector
 from watchdogd.daemon.view.members import Member, due
 from watchdogd.host.actions.scope import Scope
@@ -25,14 +26,13 @@ _SEARCH_AFTER_S = 2.0
 class Tracker:
     """Owns the processes and jobs. Only HostView calls `update`."""
 
-    def __init__(
-        self, loop: Loop, ledger: Ledger | None, scope: Scope, subuids: Subuids, wake: Callable[[], object]
-    ) -> None:
-        self._loop, self._ledger, self._scope, self.wake = loop, ledger, scope, wake
+    def __init__(self, ledger: Ledger | None, scope: Scope, subuids: Subuids, wake: Callable[[], object]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ledger, self._scope, self.wake = ledger, scope, wake
         self.roles, self._quota_owner = Roles(), subuids.quota_owner
         self._subuids = subuids
         self.table = ProcessTable()
-        self.inspector = Inspector(loop, self._inspected)
+        self.inspector = Inspector(self._inspected)
         self.gpu_processes: dict[Process, int] = {}  # with a pidfd each
         self.members: dict[Process, Member] = {}
         self.jobs: list[Job] = []
@@ -66,7 +66,7 @@ class Tracker:
             return None
         process.gpu, process.used_gpu = GpuUse(), True
         self.gpu_processes[process], self._regroup = pidfd, True  # it may have been taken for part of a build
-        self._loop.watch(pidfd, lambda: self._bury(process))
+        self._loop.add_reader(pidfd, lambda: self._bury(process))
         return process
 
     def is_older(self, process: Process) -> bool:
@@ -85,7 +85,7 @@ class Tracker:
             elif self._ledger and not proc.stat(pid):
                 self._ledger.forget(pid, account.id)
                 self.left_entries = True
-                self._loop.spawn(self._search_for_heirs())
+                tasks.spawn(self._search_for_heirs())
         for process in list(self.gpu_processes):
             if process.gpu and process.pid not in accounts and (process.gpu.account.id or not process.gpu.listed):
                 self._retire(process)  # it has exec'd, or NVML alone knew of it and no longer does
@@ -165,7 +165,7 @@ class Tracker:
 
     def _retire(self, process: Process) -> None:
         pidfd = self.gpu_processes.pop(process)
-        self._loop.unwatch(pidfd)
+        self._loop.remove_reader(pidfd)
         os.close(pidfd)
         if self._ledger and process.gpu and process.gpu.account.id:
             self._ledger.forget(process.pid, process.gpu.account.id)
@@ -177,7 +177,7 @@ class Tracker:
         if process in self.gpu_processes:
             log_errors(lambda: self.on_death(process))
             self._retire(process)
-            self._loop.spawn(self._search_for_heirs())
+            tasks.spawn(self._search_for_heirs())
         # Its children may be about to become orphans, and nothing else may be keeping them in view.
         for child in process.children or ():
             if child.job:
@@ -190,7 +190,7 @@ class Tracker:
         """Finds a child forked just before a GPU process died. It pins its memory, and nothing links the two."""
         if not self._search_due:
             self._search_due = True
-            await self._loop.sleep(_SEARCH_AFTER_S)
+            await asyncio.sleep(_SEARCH_AFTER_S)
             self._search_due = False
             await self.watch_holders()
 
@@ -248,7 +248,7 @@ class Tracker:
             self._sample(member)
             if not process.alive or process.parent is not parent:
                 member.close()
-                self._loop.post(self._ask_to_regroup)
+                self._loop.call_soon_threadsafe(self._ask_to_regroup)
                 return False
             self.members[process] = member
         return True

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from watchdogd.base.loop import Loop
+from watchdogd.base import tasks
 from watchdogd.base.workers import Workers
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
@@ -36,7 +36,6 @@ class HostView:
 
     def __init__(
         self,
-        loop: Loop,
         config: Config,
         host: Host,
         ledger: Ledger | None,
@@ -44,14 +43,14 @@ class HostView:
         alerts: Alerts,
         wake: Callable[[], object],
     ) -> None:
-        self._loop, self._ledger = loop, ledger
+        self._ledger = ledger
         self.host, self.subuids = host, Subuids(config.proc_root)
         self.environment = Environment.of(config.proc_root, scope)
-        self.tracker = Tracker(loop, ledger, scope, self.subuids, wake)
-        self.devices = Devices(loop, ledger, self.tracker, alerts, config, scope)
+        self.tracker = Tracker(ledger, scope, self.subuids, wake)
+        self.devices = Devices(ledger, self.tracker, alerts, config, scope)
         self.breakdown = Breakdown(self.host, self.tracker)
-        self.residency = Residency(loop, self.host, self.tracker)
-        self._sharing = Sharing(loop, self.tracker)
+        self.residency = Residency(self.host, self.tracker)
+        self._sharing = Sharing(self.tracker)
         self.unheld = Unheld(self.host, self.tracker, self.breakdown, config.proc_root)
         self.host.unified = self.devices.unified
         self.thresholds = Thresholds.of(config, self.host.total, self.host.unified)
@@ -59,7 +58,7 @@ class HostView:
         self.configure(config)
         self.moved_at = -math.inf  # when a call or the host's memory last did
         self._calls = 0
-        self._zones = Workers(loop, "zones", backlog=64)
+        self._zones = Workers("zones", backlog=64)
         self._unswappable = 0
 
     def configure(self, config: Config) -> None:
@@ -128,12 +127,12 @@ class HostView:
             self.ask_driver(busy=True)
             return nvml.answered_at > asked_at and not nvml.reading.error
 
-        await self._loop.until(has_answered, asked_at + within_s, _DRIVER_POLL_S)
+        await tasks.until(has_answered, asked_at + within_s, _DRIVER_POLL_S)
         return has_answered()
 
     def ask_driver(self, busy: bool) -> None:
         for question in self.devices.questions(time.monotonic(), busy):
-            self._loop.spawn(self._take(question))
+            tasks.spawn(self._take(question))
 
     async def _take(self, question: Coroutine[Any, None, Figures | None]) -> None:
         if (figures := await question) is not None:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import msgspec
 
 from watchdogd.base.children import ChildFailed, module_command, output_of, spawn
-from watchdogd.base.loop import Loop
 from watchdogd.host.sensors.poller import Poller
 from worker_shim import visible
 
@@ -77,8 +76,8 @@ def read_once(deadline_s: float) -> Reading:
 
 
 class Nvml(Poller[Reading]):
-    def __init__(self, loop: Loop) -> None:
-        super().__init__(loop, "nvml", self._converse)
+    def __init__(self) -> None:
+        super().__init__("nvml", self._converse)
         self._helper: subprocess.Popen[bytes] | None = None
         self._retry_s = 1.0
         self.reading = Reading(error="it has not answered yet")

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from watchdogd.base.loop import Loop
 from watchdogd.base.workers import Workers
 
 STALE_AFTER_S = 3.0
@@ -13,8 +12,8 @@ T = TypeVar("T")
 
 
 class Poller(Generic[T]):
-    def __init__(self, loop: Loop, name: str, read: Callable[[], T]) -> None:
-        self._worker, self._read = Workers(loop, name), read
+    def __init__(self, name: str, read: Callable[[], T]) -> None:
+        self._worker, self._read = Workers(name), read
         self._asked_at: float | None = None
         self.answered_at = -math.inf
 

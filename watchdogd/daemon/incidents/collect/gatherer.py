@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from watchdogd.base import proc
-from watchdogd.base.loop import Loop
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.incidents.collect.collection import Collection, Depth, Target
@@ -23,14 +22,14 @@ _SOURCE_READER_BYTES = 12 * MIB
 
 
 class Gatherer:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, shims: Shims, signaller: Signaller) -> None:
+    def __init__(self, mode: Mode, view: HostView, shims: Shims, signaller: Signaller) -> None:
         self._mode, self._view, self._shims, self._signaller = mode, view, shims, signaller
         self.store = Store(mode.config.state_dir, 0, 0, view.subuids.quota_owner)
         self.configure()
         # Apart, so that dumps that users ask for cannot delay a warning's, nor those the stack of a held job.
-        self.urgent = Workers(loop, "evidence", threads=3, backlog=32)
-        self.routine = Workers(loop, "dumps", threads=2)
-        self.requested = Workers(loop, "snapshots", threads=3)
+        self.urgent = Workers("evidence", threads=3, backlog=32)
+        self.routine = Workers("dumps", threads=2)
+        self.requested = Workers("snapshots", threads=3)
         self.dump_deadline_s = DUMP_DEADLINE_S
 
     def configure(self) -> None:

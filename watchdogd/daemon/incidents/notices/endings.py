@@ -5,8 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from watchdogd.base import proc
-from watchdogd.base.loop import Loop
+from watchdogd.base import proc, tasks
 from watchdogd.base.units import format_duration
 from watchdogd.daemon.incidents.notices.wording import where_to_look
 from watchdogd.daemon.incidents.store import Store
@@ -36,8 +35,7 @@ class _Event(NamedTuple):
 
 
 class Endings:
-    def __init__(self, loop: Loop, mode: Mode, view: HostView, store: Store) -> None:
-        self._loop = loop
+    def __init__(self, mode: Mode, view: HostView, store: Store) -> None:
         self._mode = mode
         self._view = view
         self._store = store
@@ -59,14 +57,14 @@ class Endings:
         stat = proc.stat(client.pid)
         events = self._events.get(stat.identity, ()) if stat else ()
         deadline = time.monotonic() + _SETTLE_S
-        await self._loop.until(lambda: not (events and in_doubt()), deadline, _LOOK_EVERY_S)
+        await tasks.until(lambda: not (events and in_doubt()), deadline, _LOOK_EVERY_S)
         if not (event := next((event for event in reversed(events) if _is_news(event.record, client)), None)):
             client.reply({})
             return
         record = event.record
         age_s = _age_s(record)
         if age_s < _SETTLE_S:
-            await self._loop.until(lambda: self._store.has(record.id), deadline, _LOOK_EVERY_S)
+            await tasks.until(lambda: self._store.has(record.id), deadline, _LOOK_EVERY_S)
         pointer = where_to_look(record, self._mode.config.state_dir, self._store.has(record.id))
         cause = f"{format_duration(age_s)} before, {record.kind}: {record.summary} {pointer}"
         client.reply({"cause": cause, "ended": event.ended_the_job})

@@ -1,5 +1,6 @@
 """The daemon's end of one courier."""
 
+import asyncio
 import contextlib
 import itertools
 import logging
@@ -8,8 +9,9 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 
+from watchdogd.base import tasks
 from watchdogd.base.children import module_command, spawn
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.daemon.incidents.notices import protocol
 from watchdogd.host.model import Process
@@ -24,11 +26,11 @@ class Errand:
     """Each step is reached if the courier gives up, too."""
 
     def __init__(
-        self, loop: Loop, starter: Workers, job: Sequence[Process], scripts: Sequence[Process], uid: int, is_stop: bool
+        self, starter: Workers, job: Sequence[Process], scripts: Sequence[Process], uid: int, is_stop: bool
     ) -> None:
         """`job` leads from the process to be told up to its job's root, and `scripts` on from there."""
         lineage = [*job, *scripts]
-        self._loop = loop
+        self._loop = asyncio.get_running_loop()
         self._lineage = lineage
         self.process = lineage[0]
         self.uid = uid
@@ -36,12 +38,12 @@ class Errand:
         self.kernel = next(filter(is_kernel, reversed(lineage)), None)
         self.owner: Process | None = None  # whose failure a notice must wait for. None if it can be written at once.
         self.awaits_failure = False
-        self.taken: Future[None] = Future()  # the job may end now
-        self.tried: Future[None] = Future()  # it is written, or has to wait
-        self.over: Future[None] = Future()
+        self.taken = Latch()  # the job may end now
+        self.tried = Latch()  # it is written, or has to wait
+        self.over = Latch()
         identities = itertools.chain.from_iterable(process.stat.identity for process in lineage)
         command = module_command(_COURIER, uid, self.kernel.pid if self.kernel else 0, len(job), *identities)
-        self.gone = loop.spawn(self._run(starter, command))
+        self.gone = tasks.spawn(self._run(starter, command))
 
     def deliver(self, notice: str, at_once: bool) -> None:
         """Hand over the notice, to be written at once or else if the owner fails."""
@@ -59,16 +61,16 @@ class Errand:
         try:
             with theirs:
                 child = await starter.run(partial(spawn, command, stdin=theirs))
-            self._loop.watch(self._channel.fileno(), self._read)
-            await self._loop.within(protocol.ERRAND_S, self.over)
+            self._loop.add_reader(self._channel.fileno(), self._read)
+            await tasks.within(protocol.ERRAND_S, self.over)
             if self.awaits_failure:
-                await self._loop.within(protocol.FAILURE_WITHIN_S, self.over)
+                await tasks.within(protocol.FAILURE_WITHIN_S, self.over)
         except (OSError, Busy) as error:
             return log.warning(f"Cannot start a courier to tell a job's owner: {error!r}.")
         finally:
             self._close()
         child.kill()
-        return await self._loop.until(lambda: child.poll() is not None, math.inf, _REAP_EVERY_S)
+        return await tasks.until(lambda: child.poll() is not None, math.inf, _REAP_EVERY_S)
 
     def _read(self) -> None:
         try:
@@ -84,7 +86,8 @@ class Errand:
             self._close()
 
     def _close(self) -> None:
-        self._loop.unwatch(self._channel.fileno())
-        self._channel.close()
+        if self._channel.fileno() >= 0:
+            self._loop.remove_reader(self._channel.fileno())
+            self._channel.close()
         for step in (self.taken, self.tried, self.over):
             step.set()

@@ -1,10 +1,11 @@
 """Decides who is told of an incident, and when: on their job's stderr, and through its shim in torch's error."""
 
+import asyncio
 import itertools
 import math
 import time
 
-from watchdogd.base.loop import Future, Loop
+from watchdogd.base import tasks
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.incidents.notices import wording
@@ -33,16 +34,15 @@ _LOOK_EVERY_S = 0.02
 
 class Notices:
     def __init__(
-        self, loop: Loop, mode: Mode, view: HostView, scope: Scope, shims: Shims, store: Store, quota_owner: QuotaOwner
+        self, mode: Mode, view: HostView, scope: Scope, shims: Shims, store: Store, quota_owner: QuotaOwner
     ) -> None:
-        self._loop = loop
         self._mode = mode
         self._view = view
         self._scope = scope
         self._shims = shims
         self._store = store
         self._quota_owner = quota_owner
-        self._starter = Workers(loop, "couriers")
+        self._starter = Workers("couriers")
         self._per_job = Throttle(per_s=1 / 60, burst=3)
         self._errands: list[Errand] = []
         self._waiting: dict[Process, Errand] = {}  # those that have no notice yet
@@ -63,15 +63,15 @@ class Notices:
 
     def expect(self, process: Process, record: Incident) -> None:
         """Have its stderr taken now, since it may have ended by the time that there is something to say."""
-        self._errands = [errand for errand in self._errands if not errand.gone.done]
-        self._waiting = {p: errand for p, errand in self._waiting.items() if not errand.over.done}
+        self._errands = [errand for errand in self._errands if not errand.gone.done()]
+        self._waiting = {p: errand for p, errand in self._waiting.items() if not errand.over.done()}
         if process in self._waiting or not process.alive or not self._is_wanted(process, record):
             return
         is_stop = record.kind in _ENDS
         if self._make_room(record, is_stop):
             job, scripts = self._lineage(process)
             # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
-            errand = Errand(self._loop, self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
+            errand = Errand(self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
             self._waiting[process] = errand
             self._errands.append(errand)
 
@@ -96,7 +96,7 @@ class Notices:
         if len(own) >= 2 * _COURIERS_PER_USER:
             return False  # those that gave way have not gone, as on a hung file system
         for errand in own:
-            if errand.awaits_failure and not errand.over.done:
+            if errand.awaits_failure and not errand.over.done():
                 errand.call_off()
                 return True
         return False
@@ -106,13 +106,13 @@ class Notices:
 
     async def until_taken(self, process: Process) -> None:
         if errand := self._waiting.get(process):
-            await self._loop.within(WAIT_S, errand.taken)
+            await tasks.within(WAIT_S, errand.taken)
 
     def call_off(self, process: Process) -> None:
         if errand := self._waiting.pop(process, None):
             errand.call_off()
 
-    async def tell(self, process: Process, record: Incident, filed: Future[None]) -> None:
+    async def tell(self, process: Process, record: Incident, filed: asyncio.Future[None]) -> None:
         """Return once the job may go on or be ended, or soon anyway. `filed` is set when the disk has had its time."""
         if not self._is_wanted(process, record):
             return
@@ -124,14 +124,14 @@ class Notices:
         self.expect(process, record)
         if not (errand := self._waiting.pop(process, None)):
             return
-        delivered = self._loop.spawn(self._deliver(errand, record, filed))
-        await self._loop.within(WAIT_S, errand.taken)
+        delivered = tasks.spawn(self._deliver(errand, record, filed))
+        await tasks.within(WAIT_S, errand.taken)
         if not self._is_for_now(errand, record):
             return
         if errand.kernel or not self._is_stored_after_release(process, record):
-            await self._loop.within(WAIT_S, delivered)
-        if errand.kernel or delivered.done:
-            await self._loop.within(WAIT_S, errand.tried)
+            await tasks.within(WAIT_S, delivered)
+        if errand.kernel or delivered.done():
+            await tasks.within(WAIT_S, errand.tried)
 
     def _is_stored_after_release(self, process: Process, record: Incident) -> bool:
         """A shim's dump needs the allocator's lock, which the refused thread has while it is held."""
@@ -145,7 +145,7 @@ class Notices:
             return True
         return errand.owner is None
 
-    async def _deliver(self, errand: Errand, record: Incident, filed: Future[None]) -> None:
+    async def _deliver(self, errand: Errand, record: Incident, filed: asyncio.Future[None]) -> None:
         launcher = errand.process.first_parent  # which the table forgets at the process's death
         job_succeeded = record.kind == "orphan" and launcher is not None and launcher.wait_status == 0
         await errand.taken
@@ -153,35 +153,35 @@ class Notices:
         if record.kind in _ENDS and not at_once:
             # A stop may take only a part of the job, and an orphan may yet be spared.
             deadline = time.monotonic() + _ENDING_WITHIN_S
-            await self._loop.until(lambda: errand.process.ending, deadline, _LOOK_EVERY_S)
+            await tasks.until(lambda: errand.process.ending, deadline, _LOOK_EVERY_S)
             if not errand.process.ending or (job_succeeded and errand.owner):
                 errand.call_off()
                 return
             at_once = errand.owner is None or errand.owner.ending
         if record.kind == "stopped":
-            await self._loop.within(WAIT_S / 2, filed)
+            await tasks.within(WAIT_S / 2, filed)
         elif not (errand.kernel and at_once):
-            await self._loop.within(_STORED_WITHIN_S, filed)
+            await tasks.within(_STORED_WITHIN_S, filed)
         elif not self._is_stored_after_release(errand.process, record):
-            await self._loop.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
+            await tasks.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
         for earlier in self._unwritten_for(errand.process):
             earlier.call_off()
         # On a line of its own, since a progress bar leaves its line open.
         errand.deliver(f"\n{self._text(record)}\n", at_once)
         if record.kind == "warning" and not at_once:
-            self._loop.spawn(self._give_way_near_the_reserve(errand))
+            tasks.spawn(self._give_way_near_the_reserve(errand))
 
     async def _give_way_near_the_reserve(self, errand: Errand) -> None:
         """Keep a warning's courier from being why a job that only just fits is refused."""
 
         def is_over_or_in_the_way() -> bool:
-            return errand.over.done or not self._view.can_spare(_COURIER_BYTES, "warning")
+            return errand.over.done() or not self._view.can_spare(_COURIER_BYTES, "warning")
 
-        await self._loop.until(is_over_or_in_the_way, math.inf, _LOOK_FOR_ROOM_EVERY_S)
+        await tasks.until(is_over_or_in_the_way, math.inf, _LOOK_FOR_ROOM_EVERY_S)
         errand.call_off()
 
     def _unwritten_for(self, process: Process) -> list[Errand]:
-        lingering = (errand for errand in self._errands if errand.awaits_failure and not errand.over.done)
+        lingering = (errand for errand in self._errands if errand.awaits_failure and not errand.over.done())
         return [errand for errand in lingering if errand.process is process]
 
     def tell_shim(self, process: Process, record: Incident) -> None:
