@@ -195,7 +195,7 @@ class RefusalIncidents:
             stacks.problems[STACKS] = "the job had moved on"
         ask_shim = held and target.link and (STACKS not in stacks.texts or stacks.only_native)  # it is at its line
         depth = Depth.FULL if target.link else Depth.OUTSIDE
-        draft.line = (report.source and report.source.result()) or stacks.line()
+        draft.line = (report.source and report.source.done() and report.source.result()) or stacks.line()
         incident = incidents.open(draft, process, depth=depth, stacks=None if ask_shim else stacks)
         tasks.spawn(self._learn_size(incident, refusal, target))
         action = f"The call {'failed' if refusal.by_driver else 'was refused'} with CUDA_ERROR_OUT_OF_MEMORY."

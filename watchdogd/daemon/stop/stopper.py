@@ -30,6 +30,8 @@ _REPORT_EVERY_S = 600.0
 # If a job is at the floor again this soon after losing a part, more of it goes.
 _SECOND_CHANCE_S = 60.0
 _DYING_TAKES_S = 3.0
+# The helpers that read a frozen job's stacks take memory too. A smaller fall is not proof that the job grows on.
+_STACK_READERS_BYTES = 32 << 20
 log = logging.getLogger(__name__)
 
 
@@ -43,6 +45,7 @@ class _Stop:
     paused: list[Process]
     frozen_at: float
     still: bool = False  # they have been seen stopped, or have had time to stop
+    available_when_still: int = 0
     escaped: Latch = field(default_factory=Latch)  # memory falls on, by the GPU's work or for want of a freeze
     ending: Ending | None = None  # none while the job is only frozen
 
@@ -198,9 +201,13 @@ class Stopper:
                 stop.frozen_at, stop.still = now, False
                 self._freezer.apply()
             elif stop.still:
-                stop.hurry()
+                fall_bytes = stop.available_when_still - self._available
+                critically_low = self._available < self._view.thresholds.floor_bytes / 2
+                if critically_low or fall_bytes > _STACK_READERS_BYTES:
+                    stop.hurry()
             else:  # so far it may be the last pages before the freeze took hold
                 stop.still = now - stop.frozen_at > FREEZE_TAKES_S or self._freezer.are_still(stop.chosen + stop.paused)
+                stop.available_when_still = self._available
         elif stop.ending.ladder.grace_over.done():
             return job.growers(decision.growers_since)[0].stat.identity in stop.ending.ladder.sent
         else:
