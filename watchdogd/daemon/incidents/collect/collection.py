@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from watchdogd.base import proc
 from watchdogd.base.children import ChildFailed
@@ -48,6 +48,13 @@ class Target:
     thread_pointer: int = 0
 
 
+class OtherLine(NamedTuple):
+    """The line that another process of the job was at."""
+
+    pid: int
+    line: Line
+
+
 class Collection:
     def __init__(
         self,
@@ -67,6 +74,7 @@ class Collection:
         self._snapshot: BinaryIO | None = None
         self._standpoint: sources.Standpoint | None = None
         self.has_its_stacks = False
+        self.other_line: OtherLine | None = None  # only if the first target gave no line
 
     def keep_stacks(self, earlier: "Collection") -> None:
         """Takes over the stacks of the moment that the incident is about. By now the process is somewhere else."""
@@ -74,6 +82,7 @@ class Collection:
         self.only_native |= earlier.only_native
         self.problems |= {name: why for name, why in list(earlier.problems.items()) if name not in self.texts}
         self._standpoint, self.has_its_stacks = earlier._standpoint, True
+        self.other_line = earlier.other_line
 
     def gather(self, targets: Sequence[Target], depth: Depth, deadline: float) -> Line | None:
         """Dumps the first target, takes the others' stacks, and returns the guilty line unless that was known."""
@@ -85,8 +94,18 @@ class Collection:
             self._dump(target, depth, deadline)
         for target in targets[own:]:
             if time.monotonic() < deadline:
-                self.read_from_outside(f"stacks-{target.stat.pid}.txt", target, deadline)
+                name = f"stacks-{target.stat.pid}.txt"
+                self.read_from_outside(name, target, deadline)
+                if own and not self.other_line and not self.line():
+                    self._take_other_line(name, target.stat.pid)
         return None if self.has_its_stacks else self.line()
+
+    def _take_other_line(self, name: str, pid: int) -> None:
+        """Keep a further target's line, for when the first has already ended, as a compiler's child soon does."""
+        line = stacks.guilty_line(printable(decode(self.texts.get(name, b"")), keep="\n"))
+        if line:
+            self.other_line = OtherLine(pid, line)
+            self._standpoint = sources.standpoint_of(pid, self._incident.uid) or self._standpoint
 
     def _dump(self, target: Target, depth: Depth, deadline: float) -> None:
         """Only the snapshot touches the disk, and it comes last."""
