@@ -1,71 +1,74 @@
+"""The flags of `exec`, and everything that happens before the job starts."""
+
 import argparse
 import os
 import shutil
 import signal
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import Size
-from watchdogd.commands.exec import forks, job, mps
+from watchdogd.commands.exec import forks, mps
+from watchdogd.commands.exec.gpus import NVML_DEADLINE_S, VisibleGpus
+from watchdogd.commands.exec.job import Job, job_environment
 from watchdogd.commands.exec.limit import Limit
-from watchdogd.commands.exec.messages import FAILED, NOT_FOUND, say
+from watchdogd.commands.exec.messages import FAILED, NOT_FOUND, SIGNAL_STATUS_BASE, say
 from watchdogd.commands.exec.need import Need
-from watchdogd.commands.exec.room import NVML_DEADLINE_S, Room
-from watchdogd.commands.exec.supervisor import supervise
+from watchdogd.commands.exec.supervisor import BackgroundTask, supervise
 from watchdogd.commands.options import add_proc_root, add_value
 from watchdogd.config import Config, values
-from watchdogd.host.actions.mps import PIPE_VARIABLE, find_program
 from watchdogd.host.sensors import nvml
 from watchdogd.host.sensors.host import Host
 from watchdogd.protocol.control import NoDaemon, ask_status
 from watchdogd.protocol.status import Status
 from worker_shim import visible
 
+# A stuck daemon delays the job's start by this much at most.
 _STATUS_DEADLINE_S = 3.0
 
 
-def _size(text: object) -> Size:
-    if not (size := values.size(text)).amount:
+def _positive_size(text: object) -> Size:
+    size = values.size(text)
+    if not size.amount:
         raise ValueError(f"{text!r} is not above 0")
     return size
 
 
-class _Command(argparse.Action):
+class _StoreCommand(argparse.Action):
+    """Stores the job's command line without the `--` before it."""
+
     def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, _: Any = "") -> None:
-        namespace.words = words[1:] if words[:1] == ["--"] else words
-        if not namespace.words:
+        if words[:1] == ["--"]:
+            words = words[1:]
+        if not words:
             parser.error("give a command to run, after --")
+        namespace.words = words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] -- COMMAND [ARGUMENT...]"
-    add, value, time = parser.add_argument, partial(add_value, parser), values.duration()
-    value("--limit", "SIZE", _size, "The most GPU memory that the whole tree may have.")
-    value("--need", "SIZE", _size, "Wait until each visible GPU has this much, and lock it until the job has loaded.")
-    value("--need-timeout", "TIME", time, "How long to wait for that.", default="30m")
-    value("--load-timeout", "TIME", time, "How long to keep that lock at most.", default="10m")
-    add("--mps", action="store_true", help="Run under MPS, on one GPU.")
-    add("--no-shim", action="store_true", help="Do not arm the shim in the job's Python processes.")
+    add_value(parser, "--limit", "SIZE", _positive_size, "The most GPU memory that the whole tree may have.")
+    explanation = "Wait until each visible GPU has this much, and lock it until the job has loaded."
+    add_value(parser, "--need", "SIZE", _positive_size, explanation)
+    add_value(parser, "--need-timeout", "TIME", values.duration(), "How long to wait for that.", default="30m")
+    explanation = "How long to keep that lock at most."
+    add_value(parser, "--load-timeout", "TIME", values.duration(), explanation, default="10m")
+    parser.add_argument("--mps", action="store_true", help="Run under MPS, on one GPU.")
+    parser.add_argument("--no-shim", action="store_true", help="Do not arm the shim in the job's Python processes.")
     add_proc_root(parser)
-    add("words", metavar="COMMAND", nargs=argparse.REMAINDER, action=_Command, help="The job, with its arguments.")
+    explanation = "The job, with its arguments."
+    parser.add_argument("words", metavar="COMMAND", nargs=argparse.REMAINDER, action=_StoreCommand, help=explanation)
 
 
 def run(arguments: argparse.Namespace, config: Config) -> int:
     forks.fill_closed_streams()
     program = arguments.words[0]
-    if not shutil.which(program, os.F_OK):  # now, and not after a long wait
+    # Check this now, and not after a long wait for memory.
+    if not shutil.which(program, os.F_OK):
         say(f"cannot run {program}: no such program.")
         return NOT_FOUND
     try:
-        # A container's PID 1 would otherwise ignore `docker stop` while it waits for memory.
-        inherited = signal.getsignal(signal.SIGTERM)
-        if os.getpid() == 1:
-            signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-        prepared = _prepare(arguments, config)
-        signal.signal(signal.SIGTERM, inherited)
-        os._exit(supervise(*prepared, config.runtime_dir))  # a chore may be waiting for NVML
+        _run_job(arguments, config)
     except visible.BadDevice as error:
         say(f"{visible.VARIABLE}: {error}.")
     except (WatchdogError, OSError) as error:
@@ -73,31 +76,51 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     return FAILED
 
 
-def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[job.Launch, list[Callable[[int], object]]]:
-    env = job.environment(config.runtime_dir, shim=not arguments.no_shim)
-    reading = nvml.read_once(NVML_DEADLINE_S) if arguments.mps or arguments.need else nvml.Reading()
-    chores: list[Callable[[int], object]] = []
-    private = None
+def _run_job(arguments: argparse.Namespace, config: Config) -> NoReturn:
+    inherited_handler = signal.getsignal(signal.SIGTERM)
+    # Without a handler, a container's PID 1 would ignore `docker stop` while it waits for memory.
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, _exit_on_signal)
+    job, tasks = _prepare(arguments, config)
+    signal.signal(signal.SIGTERM, inherited_handler)
+    exit_status = supervise(job, tasks, config.runtime_dir)
+    # Skip Python's clean-up, since a background task may be waiting for NVML.
+    os._exit(exit_status)
+
+
+def _exit_on_signal(number: int, _frame: object) -> NoReturn:
+    os._exit(SIGNAL_STATUS_BASE + number)
+
+
+def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[Job, list[BackgroundTask]]:
+    """Apply --mps, --need and --limit. Return the job, and the tasks that must run beside it."""
+    env = job_environment(config.runtime_dir, shim=not arguments.no_shim)
+    reading = nvml.Reading()
+    if arguments.mps or arguments.need:
+        reading = nvml.read_once(NVML_DEADLINE_S)
+
+    private_mps = None
     if arguments.mps:
-        env[visible.VARIABLE] = mps.one_gpu(reading, env)
-        find_program()
-        private = None if env.get(PIPE_VARIABLE) else mps.PrivateMps(env)
-        env |= private.variables if private else mps.join_operators(env)
+        env, private_mps = mps.prepare(reading, env)
+
     status = _daemon_status(config)
+    tasks: list[BackgroundTask] = []
     if arguments.need:
-        room = Room(config, status, reading, env)
-        need = Need(room, arguments.need.of(room.total), config.runtime_dir, arguments.load_timeout)
+        gpus = VisibleGpus(config, status, reading, env)
+        need = Need(gpus, arguments.need.of(gpus.total_bytes), config.runtime_dir, arguments.load_timeout)
         need.wait(arguments.need_timeout)
-        env |= need.lock.variables
-        chores.append(need.release_when_loaded)
+        env |= need.lock_variables
+        tasks.append(need.release_when_loaded)
     if arguments.limit:
         limit = Limit(config.runtime_dir, arguments.limit.of(Host(config.proc_root).total))
+        # Asked for before the job is forked, the limit covers the job's first allocation.
         limit.request()
-        chores.append(limit.maintain)
-    return job.Launch(arguments.words, env, config.stop_grace_s, private), chores
+        tasks.append(limit.maintain)
+    return Job(arguments.words, env, config.stop_grace_s, private_mps), tasks
 
 
 def _daemon_status(config: Config) -> Status | None:
+    """Ask the daemon for its status, and warn the user if there is no answer."""
     try:
         return ask_status(config.runtime_dir, _STATUS_DEADLINE_S)
     except NoDaemon:

@@ -1,4 +1,4 @@
-"""The supervisor's forked helpers, and the line between them."""
+"""Forking the supervisor's child processes, and passing numbers between them."""
 
 import contextlib
 import ctypes
@@ -6,26 +6,80 @@ import fcntl
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from watchdogd.base import libc, proc
-from watchdogd.commands.exec.messages import FAILED, say
+from watchdogd.commands.exec.messages import FAILED, STDERR, say
 
-# Blocked in every helper, and taken with sigwait, so no signal interrupts or ends one.
+# Every process of `exec` blocks these and takes them with sigwait, so no signal interrupts or ends one.
 ALL_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
+# arg_start and arg_end in /proc/PID/stat, counted from the field after the name.
+_ARGV_ADDRESS_FIELDS = slice(45, 47)
+# Room for any number in decimal.
+_MESSAGE_BYTES = 32
 
-def fork(title: str, main: Callable[["Line"], object], *not_its_own: "Line") -> tuple[int, "Line"]:
-    """Starts a helper, whose `main` gets the other end of the line that is returned."""
-    ours, theirs = map(Line, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-    if pid := os.fork():
-        theirs.close()
-        return pid, ours
+
+class Channel:
+    """One end of a socket pair that carries numbers between two processes."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self.hung_up = False
+
+    def enable_sigio(self) -> None:
+        """Raise SIGIO at each message and at a hang-up, so that one sigwait covers signals and messages."""
+        fcntl.fcntl(self._socket, fcntl.F_SETOWN, os.getpid())
+        flags = fcntl.fcntl(self._socket, fcntl.F_GETFL)
+        fcntl.fcntl(self._socket, fcntl.F_SETFL, flags | os.O_ASYNC)
+
+    def send(self, number: int, deadline_s: float | None = 0) -> None:
+        """Send a number. By default, drop it if the queue is full, since the other process may be stopped."""
+        self._socket.settimeout(deadline_s)
+        with contextlib.suppress(OSError):
+            self._socket.send(b"%d" % number, socket.MSG_NOSIGNAL)
+
+    def receive(self, deadline_s: float | None = None) -> int | None:
+        """Wait for a number. Return None at the deadline, or if the other process has hung up."""
+        self._socket.settimeout(deadline_s)
+        try:
+            data = self._socket.recv(_MESSAGE_BYTES)
+        except (BlockingIOError, TimeoutError):
+            return None
+        except ConnectionResetError:
+            # The other process left some of our messages unread. Its own are still in the queue.
+            return self.receive(deadline_s)
+        if not data:
+            self.hung_up = True
+            return None
+        return int(data)
+
+    def pending(self) -> Iterator[int]:
+        """Yield the numbers that have already arrived."""
+        while (number := self.receive(0)) is not None:
+            yield number
+
+    def discard_pending(self) -> None:
+        for _ in self.pending():
+            pass
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def fork(title: str, main: Callable[[Channel], object], close_in_child: Sequence[Channel] = ()) -> tuple[int, Channel]:
+    """Run `main` in a child process, with a channel to this one. Return the child's PID and our end."""
+    our_end, their_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    pid = os.fork()
+    if pid:
+        their_end.close()
+        return pid, Channel(our_end)
     try:
-        _retitle(title.encode())
-        for line in (ours, *not_its_own):
-            line.close()
-        main(theirs)
+        _set_title(title.encode())
+        our_end.close()
+        for channel in close_in_child:
+            channel.close()
+        main(Channel(their_end))
         os._exit(0)
     except Exception as error:
         say(f"{title} failed: {error!r}")
@@ -33,70 +87,48 @@ def fork(title: str, main: Callable[["Line"], object], *not_its_own: "Line") -> 
         os._exit(FAILED)
 
 
-def _retitle(title: bytes) -> None:
-    """A fork's command line holds the job's, so `pkill -9 -f "vllm serve"` would kill the keeper too."""
-    start, end = map(int, proc.read("/proc/self/stat").rpartition(b") ")[2].split()[45:47])
-    ctypes.memmove(start, title[: end - start - 1].ljust(end - start, b"\0"), end - start)
+def _set_title(title: bytes) -> None:
+    """Overwrite this process's name and command line.
+
+    A fork's command line holds the job's, so `pkill -9 -f "vllm serve"` would otherwise kill the keeper too.
+    """
+    fields = proc.read("/proc/self/stat").rpartition(b") ")[2].split()
+    start, end = map(int, fields[_ARGV_ADDRESS_FIELDS])
+    size = end - start
+    padded = title[: size - 1].ljust(size, b"\0")
+    ctypes.memmove(start, padded, size)
     libc.prctl(libc.PR_SET_NAME, title)
 
 
 def drop_streams() -> None:
-    """So that the job's neighbours in a pipeline see it close its ends."""
+    """Let go of stdin and stdout, so that the job's neighbours in a pipeline see when the job closes them."""
     null = os.open(os.devnull, os.O_RDWR)
-    for fd in (0, 1):
-        os.dup2(null, fd)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
 
 
 def fill_closed_streams() -> None:
-    """Otherwise our own descriptors would take their numbers. The job still finds them closed."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
+    """Open /dev/null in place of each closed standard stream, so that no descriptor of ours takes its number.
+
+    These close at exec, so the job still finds the streams closed.
+    """
+    fd = os.open(os.devnull, os.O_RDWR)
+    while fd <= STDERR:
+        fd = os.open(os.devnull, os.O_RDWR)
     os.close(fd)
 
 
-def reap() -> Iterator[tuple[int, int]]:
-    """The PID and wait status of each child that has ended, stopped or continued."""
+def collect_children() -> list[tuple[int, int]]:
+    """Return the PID and wait status of each child that has ended, stopped or continued. Never block."""
+    changes = []
     with contextlib.suppress(ChildProcessError):
-        while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
-            yield change
+        while True:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not pid:
+                break
+            changes.append((pid, wait_status))
+    return changes
 
 
-def has_ended(status: int) -> bool:
-    return os.WIFEXITED(status) or os.WIFSIGNALED(status)
-
-
-class Line:
-    """Carries numbers between two processes."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._socket = end
-        self.hung_up = False
-
-    def ring(self) -> None:
-        """From now on a number or a hang-up raises SIGIO, so one sigwait covers everything."""
-        fcntl.fcntl(self._socket, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(self._socket, fcntl.F_SETFL, fcntl.fcntl(self._socket, fcntl.F_GETFL) | os.O_ASYNC)
-
-    def send(self, number: int, deadline_s: float | None = 0) -> None:
-        """By default it drops what does not fit, since the other end may be stopped."""
-        self._socket.settimeout(deadline_s)
-        with contextlib.suppress(OSError):
-            self._socket.send(b"%d" % number, socket.MSG_NOSIGNAL)
-
-    def receive(self, deadline_s: float | None = None) -> int | None:
-        self._socket.settimeout(deadline_s)
-        try:
-            data = self._socket.recv(32)
-        except (BlockingIOError, TimeoutError):
-            return None
-        except ConnectionResetError:  # it left some of ours unread, and its own are still to come
-            return self.receive(deadline_s)
-        self.hung_up = not data
-        return int(data) if data else None
-
-    def waiting(self) -> Iterator[int]:
-        while (number := self.receive(0)) is not None:
-            yield number
-
-    def close(self) -> None:
-        self._socket.close()
+def has_ended(wait_status: int) -> bool:
+    return os.WIFEXITED(wait_status) or os.WIFSIGNALED(wait_status)

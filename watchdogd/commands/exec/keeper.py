@@ -1,67 +1,87 @@
-"""The job's parent and subreaper. It outlives the supervisor, however that ends, and then ends the tree."""
+"""The keeper is the job's parent and subreaper. It outlives the supervisor, however that ends, and ends the tree.
+
+It talks to the supervisor in numbers:
+
+1. The keeper sends READY once the job's process exists, and the supervisor answers GO.
+2. The supervisor sends signals to pass on. A negative one has already gone to the supervisor's process group.
+3. The keeper sends the job's wait statuses. It sends the last one when the whole tree has gone.
+"""
 
 import contextlib
 import os
 import signal
 from collections.abc import Iterable
+from functools import partial
 
 from watchdogd.base import libc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.exec import forks
-from watchdogd.commands.exec.forks import Line
-from watchdogd.commands.exec.job import Launch
+from watchdogd.commands.exec.forks import Channel
+from watchdogd.commands.exec.job import Job
 from watchdogd.commands.exec.messages import FAILED, say
 
-READY = GO = 1
+READY = 1
+GO = 1
+# The wait status of a process that exited with FAILED.
+_FAILED_WAIT_STATUS = FAILED << 8
 
 
-def keep(job: Launch, supervisor: Line, blocked: Iterable[int]) -> None:
-    """Sends READY, awaits GO, and then sends the job's wait statuses: the last once all is cleared away.
-
-    It receives signals to pass on. A negative one has already gone to the supervisor's process group.
-    """
+def keep(job: Job, signal_mask: Iterable[int], supervisor: Channel) -> None:
+    """Start the job, follow it to its end or to the supervisor's, and end whatever is left."""
     libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-    group = os.getpgrp()
-
-    def start(keeper: Line) -> None:
-        libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
-        if keeper.receive():
-            job.execute(blocked)
-
-    pid, starter = forks.fork("gpu-job", start, supervisor)
+    supervisors_group = os.getpgrp()
+    job_pid, job_channel = forks.fork("gpu-job", partial(_execute_on_go, job, signal_mask), [supervisor])
     # The job stays in the supervisor's group, with its terminal. We leave, so that killpg spares us. A new
     # group would not do: a parent elsewhere in the session lets Ctrl-Z stop a job that no shell will resume.
     os.setsid()
     forks.drop_streams()
-    status = None
+
+    wait_status = None
     try:
         if job.mps:
             job.mps.start()
         supervisor.send(READY)
         if supervisor.receive() == GO:
-            starter.send(GO)
-            status = _follow(pid, group, supervisor)
+            job_channel.send(GO)
+            wait_status = _follow_job(job_pid, supervisors_group, supervisor)
     except WatchdogError as error:
         say(error)
-    # After killpg, the job's death can reach us before the supervisor's.
-    job.clear_away(at_once=status in (None, signal.SIGKILL))
-    supervisor.send(FAILED << 8 if status is None else status, deadline_s=None)
+
+    # After SIGKILL to the whole group, the job's death can reach us before the supervisor's.
+    killed = wait_status is None or wait_status == signal.SIGKILL
+    job.clean_up(at_once=killed)
+    if wait_status is None:
+        wait_status = _FAILED_WAIT_STATUS
+    supervisor.send(wait_status, deadline_s=None)
 
 
-def _follow(pid: int, group: int, supervisor: Line) -> int | None:
-    """The job's last wait status, or None if the supervisor went first."""
-    supervisor.ring()
+def _execute_on_go(job: Job, signal_mask: Iterable[int], keeper: Channel) -> None:
+    libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
+    if keeper.receive() == GO:
+        job.execute(signal_mask)
+
+
+def _follow_job(job_pid: int, supervisors_group: int, supervisor: Channel) -> int | None:
+    """Pass signals down and stops up. Return the job's last wait status, or None if the supervisor ends first."""
+    supervisor.enable_sigio()
     while True:
-        for number in supervisor.waiting():
-            # The job is an unreaped child, so its PID is still its own.
-            with contextlib.suppress(PermissionError):
-                if number > 0 or os.getpgid(pid) != group:
-                    os.kill(pid, abs(number))
+        for message in supervisor.pending():
+            _pass_on_signal(message, job_pid, supervisors_group)
         if supervisor.hung_up:
             return None
-        for child, status in forks.reap():
-            if child == pid:
-                if forks.has_ended(status):
-                    return status
-                supervisor.send(status)
+        for pid, wait_status in forks.collect_children():
+            if pid != job_pid:
+                continue
+            if forks.has_ended(wait_status):
+                return wait_status
+            supervisor.send(wait_status)
         signal.sigwait(forks.ALL_SIGNALS)
+
+
+def _pass_on_signal(message: int, job_pid: int, supervisors_group: int) -> None:
+    """Signal the job, unless it has already had the signal as a member of the supervisor's group."""
+    went_to_group = message < 0
+    # The job is a child that we have not collected, so its PID is still its own.
+    with contextlib.suppress(PermissionError):
+        if not went_to_group or os.getpgid(job_pid) != supervisors_group:
+            os.kill(job_pid, abs(message))

@@ -1,4 +1,4 @@
-"""--limit: asking the daemon for the tree's budget, and again whenever a new daemon may have lost it."""
+"""--limit: asking the daemon to limit the job's tree, and asking again whenever it may have lost the limit."""
 
 import time
 from pathlib import Path
@@ -8,43 +8,60 @@ from watchdogd.base.units import format_size
 from watchdogd.commands.exec.messages import say
 from watchdogd.protocol.control import SOCKET, NoDaemon, Request, ask
 
-_LOOK_S = 0.2
-# A pause or a crash leaves the socket as it was.
+# How often to look for a new socket, which means a new daemon. A look is one stat().
+_POLL_S = 0.2
+# A pause or a crash leaves the socket as it was, so the request is also repeated this often.
 _CONFIRM_S = 5.0
+# A daemon that is starting turns us away. So the next try comes after this share of its socket's age.
+_RETRY_SHARE_OF_SOCKET_AGE = 0.1
 
 
 class Limit:
     def __init__(self, runtime_dir: Path, size: int) -> None:
-        self._runtime_dir, self._size = runtime_dir, size
-        self._problem = ""
-        self._asked: int | None = None
-        self._due = 0.0
+        self._runtime_dir = runtime_dir
+        self._size = size
+        self._last_problem = ""
+        self._asked_socket_time: float | None = None
+        self._next_request_at = 0.0
 
     def request(self) -> None:
-        """Before the job is forked, this covers its first allocation."""
-        self._asked, wait_s = self._socket_made_ns(), _CONFIRM_S
+        """Ask the daemon for the limit, and tell the user if the answer has changed."""
+        self._asked_socket_time = self._socket_time()
+        wait_s = _CONFIRM_S
+        problem = ""
         try:
-            enforced = ask(self._runtime_dir, Request("limit", size=self._size))["enforced"]
-            problem = "" if enforced else "the daemon is paused, only observes, or has its gate off."
+            answer = ask(self._runtime_dir, Request("limit", size=self._size))
+            if not answer["enforced"]:
+                problem = "the daemon is paused, only observes, or has its gate off."
         except NoDaemon:
             problem = "it takes effect when a daemon starts."
         except WatchdogError as error:
             problem = str(error)
-            # A daemon that is starting turns us away, so the newer its socket, the sooner we ask again.
-            wait_s = min(_CONFIRM_S, (time.time_ns() - (self._asked or 0)) / 1e9 / 10)
-        if problem != self._problem:
-            say(f"--limit {format_size(self._size)} is {f'not enforced: {problem}' if problem else 'now enforced.'}")
-        self._problem = problem
-        self._due = time.monotonic() + wait_s
+            socket_age_s = time.time() - (self._asked_socket_time or 0)
+            wait_s = min(_CONFIRM_S, socket_age_s * _RETRY_SHARE_OF_SOCKET_AGE)
+        self._report(problem)
+        self._next_request_at = time.monotonic() + wait_s
 
-    def maintain(self, _root: int) -> None:
+    def maintain(self, _keeper_pid: int) -> None:
+        """Repeat the request for as long as the job runs."""
         while True:
-            time.sleep(_LOOK_S)
-            if self._socket_made_ns() != self._asked or time.monotonic() >= self._due:
+            time.sleep(_POLL_S)
+            daemon_changed = self._socket_time() != self._asked_socket_time
+            if daemon_changed or time.monotonic() >= self._next_request_at:
                 self.request()
 
-    def _socket_made_ns(self) -> int | None:
+    def _report(self, problem: str) -> None:
+        if problem == self._last_problem:
+            return
+        self._last_problem = problem
+        if problem:
+            say(f"--limit {format_size(self._size)} is not enforced: {problem}")
+        else:
+            say(f"--limit {format_size(self._size)} is now enforced.")
+
+    def _socket_time(self) -> float | None:
+        """Return when the daemon's socket was made, or None if there is none."""
         try:
-            return (self._runtime_dir / SOCKET).stat().st_ctime_ns
+            return (self._runtime_dir / SOCKET).stat().st_ctime
         except OSError:
             return None

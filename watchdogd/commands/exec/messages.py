@@ -1,4 +1,4 @@
-"""Messages that share stderr with the job."""
+"""The messages and exit statuses of `exec` itself, which share stderr and the status with the job."""
 
 import contextlib
 import os
@@ -6,11 +6,18 @@ import os
 from watchdogd import NAME
 from watchdogd.base.text import printable
 
-# As with env and timeout, these stay clear of the statuses that jobs use.
-FAILED, NOT_RUNNABLE, NOT_FOUND = 125, 126, 127
+# These are the statuses of `env` and `timeout`, which stay clear of those that jobs use.
+FAILED = 125
+NOT_RUNNABLE = 126
+NOT_FOUND = 127
+# A shell reports a death by signal as this plus the signal's number.
+SIGNAL_STATUS_BASE = 128
+
+STDERR = 2
 
 
 def say(message: object) -> None:
-    # The reader may have gone, and the job must still be ended.
+    """Write one line to stderr. Ignore a reader that has gone, since the job must still be ended."""
+    line = f"{NAME}: {printable(str(message))}\n"
     with contextlib.suppress(OSError):
-        os.write(2, f"{NAME}: {printable(str(message))}\n".encode(errors="backslashreplace"))
+        os.write(STDERR, line.encode(errors="backslashreplace"))

@@ -4,6 +4,7 @@ import collections
 import os
 import time
 from collections.abc import Collection
+from functools import partial
 
 from watchdogd.base import proc
 from watchdogd.commands.exec import forks
@@ -15,49 +16,65 @@ from watchdogd.host.actions.signals import Signaller
 
 # Helpers such as `tee` and multiprocessing's resource tracker finish by themselves once the job has gone.
 _LINGER_S = 0.5
+# Short enough that nobody notices the delay before `exec` returns.
 _POLL_S = 0.02
+# A message names this many processes, so that it fits a line.
+_MAX_NAMES = 5
 
 
-def descendants(root: int, spared: Collection[proc.Stat] = ()) -> list[proc.Stat]:
-    """The live ones, parents first, without `spared` and what is below those."""
-    skipped = {stat.identity for stat in spared}
+def descendants(root_pid: int, spared: Collection[proc.Stat] = ()) -> list[proc.Stat]:
+    """List a process's live descendants, parents first. Leave out `spared`, and everything below those."""
+    spared_identities = {stat.identity for stat in spared}
     children = collections.defaultdict(list)
-    for stat in filter(None, map(proc.stat, proc.pids())):
-        if stat.identity not in skipped:
+    for pid in proc.pids():
+        stat = proc.stat(pid)
+        if stat and stat.identity not in spared_identities:
             children[stat.ppid].append(stat)
-    found = children.pop(root, [])
-    for stat in found:
-        found += children.pop(stat.pid, [])
-    return [stat for stat in found if not stat.ended]
+
+    found = []
+    queue = collections.deque(children.pop(root_pid, []))
+    while queue:
+        stat = queue.popleft()
+        queue.extend(children.pop(stat.pid, []))
+        if not stat.ended:
+            found.append(stat)
+    return found
 
 
 def end_tree(grace_s: float, spared: Collection[proc.Stat] = ()) -> None:
-    """SIGTERM, and SIGKILL after `grace_s`. With no grace, SIGKILL at once."""
+    """End our descendants with SIGTERM, and with SIGKILL after `grace_s`. With no grace, send SIGKILL at once."""
     scope = Scope(os.getpid())
-    if not (left := await_end(_LINGER_S if grace_s else 0, spared)):
+    linger_s = _LINGER_S if grace_s else 0
+    leftovers = wait_for_tree(linger_s, spared)
+    if not leftovers:
         return
     if grace_s:
-        say(f"ending what the job left behind: {_names(left)}.")
+        say(f"ending what the job left behind: {_list_names(leftovers)}.")
     # An MPS client that dies with work in flight takes its server's other clients with it.
-    for problem in detach_clients(left, scope).problems:
+    for problem in detach_clients(leftovers, scope).problems:
         say(f"{problem}.")
-    _, left = end_now(Signaller(scope), lambda: await_end(0, spared), grace_s)
-    if left:
-        say(f"could not end {_names(left)}: another user's, or in uninterruptible sleep.")
+    _, survivors = end_now(Signaller(scope), partial(wait_for_tree, 0, spared), grace_s)
+    if survivors:
+        say(f"could not end {_list_names(survivors)}: another user's, or in uninterruptible sleep.")
 
 
-def await_end(seconds: float, spared: Collection[proc.Stat]) -> list[proc.Stat]:
-    """Those that are still there when the time is up."""
-    deadline = time.monotonic() + seconds
+def wait_for_tree(timeout_s: float, spared: Collection[proc.Stat]) -> list[proc.Stat]:
+    """Wait for our descendants to end, and return those that are left at the timeout."""
+    deadline = time.monotonic() + timeout_s
     while True:
-        left = descendants(os.getpid(), spared)
-        # A process that forks and exits during the scan hides its child, but leaves us a child to reap.
-        settled = not list(forks.reap())
-        if (left and time.monotonic() >= deadline) or (not left and settled):
-            return left
-        time.sleep(_POLL_S if left else 0)
+        alive = descendants(os.getpid(), spared)
+        collected = forks.collect_children()
+        if alive:
+            if time.monotonic() >= deadline:
+                return alive
+            time.sleep(_POLL_S)
+        # A process that forks and exits during the scan hides its child, but leaves us a child to collect.
+        elif not collected:
+            return []
 
 
-def _names(stats: list[proc.Stat]) -> str:
-    more = f" and {len(stats) - 5} more" if len(stats) > 5 else ""
-    return ", ".join(f"{stat.comm} ({stat.pid})" for stat in stats[:5]) + more
+def _list_names(stats: list[proc.Stat]) -> str:
+    names = ", ".join(f"{stat.comm} ({stat.pid})" for stat in stats[:_MAX_NAMES])
+    if len(stats) > _MAX_NAMES:
+        names += f" and {len(stats) - _MAX_NAMES} more"
+    return names
