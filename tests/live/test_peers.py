@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.live.rig import DEADLINE_S, Rig
-from watchdogd.host.sensors import ties
+from watchdogd.host.sensors import peers
 
 # Serves a FUSE file system of one empty file, and never answers a flush. A child opens the file.
 # The server has nothing of its own to flush, so its end frees everyone who waits.
@@ -47,7 +47,7 @@ def test_a_file_on_a_hung_mount_costs_only_its_own_answer():
         healthy = (pid, theirs.fileno())
         try:
             for _ in range(2):
-                found = pool.submit(ties.other_ends, [(pid, fd), healthy]).result(DEADLINE_S)
+                found = pool.submit(peers.find, [(pid, fd), healthy]).result(DEADLINE_S)
                 assert found == {healthy: (os.getpid(), "", True)}
         finally:
             server.kill()

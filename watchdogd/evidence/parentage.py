@@ -1,6 +1,6 @@
-"""The dead parents that the daemon saw. /proc forgets them, so it leaves them in a file for `orphans` and `reap`.
+"""The dead parents that the daemon saw. /proc forgets them, so the daemon stores them for `orphans` and `reap`.
 
-Command lines can hold keys, so the file is in the state folder. Containers mount the runtime folder.
+Command lines can hold keys, so the file is in the state folder, and not in the runtime folder that containers mount.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from watchdogd.base.files import write_atomically
 from watchdogd.base.masking import masked_words
 from watchdogd.base.proc import Stat
 from watchdogd.config import Config
@@ -23,6 +24,8 @@ _FILE = "parentage.json"
 
 
 class Loss(msgspec.Struct, frozen=True):
+    """A living process's loss of its parent. `pid`, `start` and `worked` are the child's, and the rest the parent's."""
+
     pid: int
     start: int
     parent: Stat
@@ -31,7 +34,7 @@ class Loss(msgspec.Struct, frozen=True):
     rank: str = ""
     ignored: int = 0
     wait_status: int | None = None
-    worked: bool = False  # the survivor, since the loss
+    worked: bool = False  # since the loss
 
 
 class _Record(msgspec.Struct):
@@ -41,46 +44,67 @@ class _Record(msgspec.Struct):
 
 
 def losses(orphans: Iterable[Orphan]) -> list[Loss]:
+    """Describe the dead parent of each orphan whose parent was seen."""
     found = []
     for orphan in orphans:
-        if dead := orphan.launcher:
-            was = dead.details or Details()
-            facts = (dead.stat, was.argv, dead.used_gpu, was.rank, was.ignored, dead.wait_status, orphan.has_worked)
-            found.append(Loss(orphan.root.pid, orphan.root.stat.start, *facts))
+        parent = orphan.launcher
+        if not parent:
+            continue
+        details = parent.details or Details()
+        loss = Loss(
+            pid=orphan.root.pid,
+            start=orphan.root.stat.start,
+            parent=parent.stat,
+            argv=details.argv,
+            used_gpu=parent.used_gpu,
+            rank=details.rank,
+            ignored=details.ignored,
+            wait_status=parent.wait_status,
+            worked=orphan.has_worked,
+        )
+        found.append(loss)
     return found
+
+
+def publish(config: Config, found: list[Loss]) -> None:
+    """Store the losses, for the daemon's user only. This blocks on the disk."""
+    with contextlib.suppress(OSError):
+        record = _Record(_boot_id(), pid_namespace(os.getpid()), found)
+        # The record means nothing after a reboot, so it need not outlast a power cut.
+        write_atomically(config.state_dir / _FILE, msgspec.json.encode(record), mode=0o600, sync=False)
+
+
+def restore(config: Config, processes: Mapping[int, Process]) -> None:
+    """Give processes back their first parents, if a daemon in this PID namespace saw those die."""
+    for loss in _read_losses(config):
+        process = processes.get(loss.pid)
+        if not process or process.stat.start != loss.start:
+            continue
+        process.first_parent = _dead_parent(loss)
+        process.ties = Ties(has_worked=True) if loss.worked else None
+
+
+def _read_losses(config: Config) -> list[Loss]:
+    """Read the stored losses. Ignore a file that is damaged, or from another user, boot or PID namespace."""
+    try:
+        with open(config.state_dir / _FILE, "rb") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                return []
+            record = msgspec.json.decode(file.read(), type=_Record)
+    except (OSError, ValueError, RecursionError):
+        return []
+    if record.boot_id != _boot_id() or record.namespace != pid_namespace(os.getpid()):
+        return []
+    return record.losses
+
+
+def _dead_parent(loss: Loss) -> Process:
+    details = None
+    if loss.argv:
+        shown = masked_words(loss.argv)
+        details = Details(loss.argv, rank=loss.rank, ignored=loss.ignored, shown_argv=shown, program=program_of(shown))
+    return Process(loss.parent, alive=False, wait_status=loss.wait_status, details=details, used_gpu=loss.used_gpu)
 
 
 def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
-
-def publish(config: Config, found: list[Loss]) -> None:
-    """Write the file, for the daemon's user only. It blocks on the disk."""
-    draft = config.state_dir / f".{_FILE}"
-    with contextlib.suppress(OSError):
-        (config.runtime_dir / _FILE).unlink(missing_ok=True)  # release 0.1.0 kept it there
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600), "wb") as file:
-            file.write(msgspec.json.encode(_Record(_boot_id(), pid_namespace(os.getpid()), found)))
-        draft.replace(config.state_dir / _FILE)
-
-
-def restore(config: Config, processes: Mapping[int, Process]) -> None:
-    """Give processes back their first parents, if a daemon in this PID namespace saw them."""
-    try:
-        with open(config.state_dir / _FILE, "rb") as file:
-            if os.fstat(file.fileno()).st_uid != os.geteuid():
-                return
-            record = msgspec.json.decode(file.read(), type=_Record)
-    except (OSError, ValueError, RecursionError):
-        return
-    if record.boot_id != _boot_id() or record.namespace != pid_namespace(os.getpid()):
-        return
-    for loss in record.losses:
-        if (process := processes.get(loss.pid)) and process.stat.start == loss.start:
-            shown = masked_words(loss.argv)
-            was = Details(loss.argv, rank=loss.rank, ignored=loss.ignored, shown_argv=shown, program=program_of(shown))
-            details = was if loss.argv else None
-            process.first_parent = Process(
-                loss.parent, alive=False, wait_status=loss.wait_status, details=details, used_gpu=loss.used_gpu
-            )
-            process.ties = Ties(has_worked=True) if loss.worked else None

@@ -1,9 +1,17 @@
-"""Which GPU processes have lost their parent, and which of those were only its helpers.
+"""The rules that decide which GPU processes are orphans. They only look at what the sensors have read.
 
-Three questions settle it: was it adopted, did it belong to its parent, and is it still in use?
+A process is an orphan if all three of these hold:
+
+1. It has lost its parent (`_judge`).
+2. It was that parent's helper, and was not meant to outlive it (`_classify`).
+3. Nobody uses it any more (`_sign_of_use` and `_spare_connected`).
+
+Structure decides, such as sessions, pipes and ignored signals. Known names only add confidence.
 """
 
 import enum
+import os
+import signal
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -25,30 +33,38 @@ from watchdogd.host.roles import (
     is_shell,
     runs_kernels,
 )
-from watchdogd.host.sensors.ties import Ties
+from watchdogd.host.sensors.ties import STDERR, STDIN, STDOUT, Link, Ties
 
-_SIGHUP, _SIGQUIT = 1 << 1, 1 << 3
-_CUT_OFF = "nobody is at the other end of the pipes or sockets that it was given"
+# Bits in a mask of ignored signals. nohup turns off the first, and a script's `&` the second.
+_SIGHUP_BIT = 1 << signal.SIGHUP
+_SIGQUIT_BIT = 1 << signal.SIGQUIT
+_BROKEN_PIPES = "nobody is at the other end of the pipes or sockets that it was given"
+_NOT_READ = Ties()
 
 
 class Verdict(enum.Enum):
-    """Each value is its list in `orphans --json`. Only an orphan is ever ended."""
+    """What a process that has lost its parent is. Each value names its list in `orphans --json`."""
 
-    ORPHAN = "orphans"
+    ORPHAN = "orphans"  # the only kind that is ever ended
     DOUBTFUL = "doubtful"
-    DETACHED = "detached"
+    DETACHED = "detached"  # it was meant to outlive its parent
 
 
 @dataclass
 class Orphan:
+    """A subtree that holds a GPU and has lost its parent, with the verdict on it."""
+
     root: Process
-    members: list[Process]
-    launcher: Process | None  # its dead parent, if that was seen
+    members: list[Process]  # the root first
+    launcher: Process | None  # the dead parent, if it was seen
     role: Role | None
     verdict: Verdict = Verdict.DOUBTFUL
     reason: str = ""
-    spins: bool = False  # a known worker whose launcher has surely failed it: only a client shows it to be in use
-    unmeasured: bool = False  # an orphan, if the next reading of its ties finds it idle
+    # It is a kind of worker that spins and keeps ports open while it waits, and its launcher has surely failed it.
+    # Only a client then shows it to be in use.
+    spins: bool = False
+    # It will be an orphan if the next reading finds it idle.
+    unmeasured: bool = False
 
     @property
     def certain(self) -> bool:
@@ -56,25 +72,32 @@ class Orphan:
 
     @property
     def has_worked(self) -> bool:
-        """Since it lost its parent."""
-        return any(member.ties and member.ties.has_worked for member in self.members)
+        """Whether any member has computed or written since the parent was lost."""
+        return any(_ties(member).has_worked for member in self.members)
 
     @property
     def is_plain(self) -> bool:
-        """Whether the verdict owes little to how long it has been idle."""
-        return self.certain and (self.spins or bool(self.role and not self.has_worked))
+        """Whether the verdict owes so little to a long idle time that the grace period may be cut short."""
+        if not self.certain:
+            return False
+        return self.spins or (self.role is not None and not self.has_worked)
 
-    def doubt(self, why: str) -> None:
-        self.reason += f", but {why}" if self.certain else f"; {why}"
+    def mark_doubtful(self, why: str) -> None:
+        if self.certain:
+            self.reason += f", but {why}"
+        else:
+            self.reason += f"; {why}"
         self.verdict = Verdict.DOUBTFUL
 
 
 def lineage(processes: Iterable[Process], roles: Roles) -> list[Process]:
-    """The holders among them, and their ancestors within the job. Only these can be the top of an orphan."""
-    found: dict[Process, None] = {}
-    for holder in (process for process in processes if process.alive and process.holds_gpu):
-        found[holder] = None
-        for ancestor in holder.ancestors():
+    """List the processes that hold a GPU, and their ancestors within the job. Only these can be an orphan's root."""
+    found: dict[Process, None] = {}  # an ordered set
+    for process in processes:
+        if not process.alive or not process.holds_gpu:
+            continue
+        found[process] = None
+        for ancestor in process.ancestors():
             if ancestor in found or not ancestor.alive or roles.hosts_jobs(ancestor):
                 break
             found[ancestor] = None
@@ -82,183 +105,348 @@ def lineage(processes: Iterable[Process], roles: Roles) -> list[Process]:
 
 
 def find_orphans(candidates: Iterable[Process], roles: Roles, going: Collection[Process] = ()) -> list[Orphan]:
-    """Every subtree that holds a GPU and has lost its parent, with the verdict on it.
+    """Find every subtree that holds a GPU and has lost its parent, and give each a verdict.
 
-    `candidates` is a whole `lineage`, since one verdict can hang on another. `going` are already being ended.
+    `candidates` must be a whole `lineage`, since one verdict can hang on another. `going` are already being ended.
     """
-    found = [orphan for process in candidates if process not in going and (orphan := _judge(process, roles))]
-    _spare_the_connected(found, {process.pid for process in going})
-    # One within a certain orphan goes with it.
-    inner = {member for orphan in found if orphan.certain for member in orphan.members[1:]}
-    return [orphan for orphan in found if orphan.root not in inner]
+    found = []
+    for process in candidates:
+        if process not in going and (orphan := _judge(process, roles)):
+            found.append(orphan)
+    _spare_connected(found, {process.pid for process in going})
+
+    # A subtree within a certain orphan is ended with that one.
+    nested: set[Process] = set()
+    for orphan in found:
+        if orphan.certain:
+            nested.update(orphan.members[1:])
+    return [orphan for orphan in found if orphan.root not in nested]
+
+
+# Has it lost its parent?
 
 
 def _judge(process: Process, roles: Roles) -> Orphan | None:
-    parent, former = process.parent, process.first_parent
-    if not parent or not former or not process.details or process.details.namespace_init:
+    """Give a verdict on a process, leaving its connections for later. Return None if it still has its parent."""
+    parent = process.parent
+    first_parent = process.first_parent
+    if not parent or not first_parent or not process.details or process.details.namespace_init:
         return None
-    role, launcher = roles.worker_role(process), None if former.alive else former
-    # A service leads its session, and a shell's job its group. torchrun and Ray do the same for workers.
-    leads = process.pid == (process.stat.session if process.name.startswith("ray::") else process.stat.group)
-    if not launcher and leads and role and role.certain and role is not ELASTIC_RANK:
-        role = None
-    if not launcher and not _looks_adopted(process, parent, role, roles):
-        return None
-    loss = f"its parent {former.label} {_ending(former)}" if launcher else f"it was found under {parent.label}"
-    loss += "" if launcher else " with no launcher"
+
+    role = roles.worker_role(process)
+    if first_parent.alive:
+        # Nobody saw a parent die, though one may have died before we first looked.
+        launcher = None
+        if role and _looks_started_directly(process, role):
+            role = None
+        if not _looks_adopted(process, parent, role, roles):
+            return None
+        loss = f"it was found under {parent.label} with no launcher"
+    else:
+        launcher = first_parent
+        loss = f"its parent {launcher.label} {_describe_ending(launcher)}"
+
     orphan = Orphan(process, subtree(process, roles), launcher, role)
-    orphan.verdict, why = _belonging(orphan, roles)
+    orphan.verdict, why = _classify(orphan, roles)
     orphan.reason = f"{loss}, and {why}"
-    orphan.spins = bool(role and role.spins and (role.certain or _failed_its_workers(launcher, roles)))
-    if orphan.verdict is not Verdict.DETACHED and (use := _use(orphan, roles)):
-        orphan.doubt(use)
-    elif orphan.certain and not orphan.spins and any(not m.ties or m.ties.busy is None for m in orphan.members):
+    if role and role.spins:
+        orphan.spins = role.certain or _failed_its_workers(launcher, roles)
+    if orphan.verdict is Verdict.DETACHED:
+        return orphan
+
+    if use := _sign_of_use(orphan, roles):
+        orphan.mark_doubtful(use)
+    elif orphan.certain and not orphan.spins and any(_ties(member).busy is None for member in orphan.members):
         orphan.unmeasured = True
-        orphan.doubt("whether it works is not known")
+        orphan.mark_doubtful("whether it works is not known")
     return orphan
 
 
-def _failed_its_workers(parent: Process | None, roles: Roles) -> bool:
-    """Where its status is not known, the name must do: a launcher stays for as long as its workers."""
-    if not parent:
+def _looks_started_directly(process: Process, role: Role) -> bool:
+    """Tell whether a process with a worker's name was rather started as a service or as a shell's job.
+
+    A service leads its session, and a shell's job its group. But torchrun gives each rank a session, and Ray gives
+    each worker a group.
+    """
+    if not role.certain or role is ELASTIC_RANK:
         return False
-    return roles.is_launcher(parent) if parent.wait_status is None else parent.wait_status != 0
-
-
-def _ending(process: Process) -> str:
-    if (status := process.wait_status) is None:
-        return "has ended"
-    return f"has ended on signal {status & 0x7F}" if status & 0x7F else f"has ended with status {status >> 8}"
+    if process.name.startswith("ray::"):
+        return _leads_session(process)
+    return _leads_group(process)
 
 
 def _looks_adopted(process: Process, parent: Process, role: Role | None, roles: Roles) -> bool:
-    """For a process whose parent nobody saw die."""
-    stat = process.stat
+    """Tell whether a process was handed to its present parent, when nobody saw an earlier parent die."""
     if process.root_forked or is_main_command(process, parent):
         return False
-    if roles.was_adopted(process, parent) or (role and role.certain and roles.adopts(parent)):
+    if roles.was_adopted(process, parent):
+        return True
+    if role and role.certain and roles.adopts(parent):
         return True
     if not roles.collects_orphans(parent):
         return False
-    if stat.pid == stat.session:
-        return bool(role) or not is_service(process, parent)
-    # A child is born into its parent's group, and a container's shell gives each job its own.
-    return role is FORK or stat.group not in (stat.pid, parent.stat.group)
+    if _leads_session(process):
+        return role is not None or not is_service(process, parent)
+    # A child is born into its parent's group, and a container's shell gives each job a group of its own.
+    return role is FORK or process.stat.group not in (process.pid, parent.stat.group)
 
 
-def _belonging(orphan: Orphan, roles: Roles) -> tuple[Verdict, str]:
-    """Whether it was its parent's helper, and what shows that."""
-    process, launcher, role = orphan.root, orphan.launcher, orphan.role
-    stat, ties, status = process.stat, process.ties or Ties(), launcher.wait_status if launcher else None
+def _describe_ending(process: Process) -> str:
+    wait_status = process.wait_status
+    if wait_status is None:
+        return "has ended"
+    if os.WIFSIGNALED(wait_status):
+        return f"has ended on signal {os.WTERMSIG(wait_status)}"
+    return f"has ended with status {os.WEXITSTATUS(wait_status)}"
+
+
+# Was it its parent's helper?
+
+
+def _classify(orphan: Orphan, roles: Roles) -> tuple[Verdict, str]:
+    """Decide whether the root was its parent's helper, and say what shows that. The first rule that fits decides."""
+    process = orphan.root
+    launcher = orphan.launcher
+    role = orphan.role
     if launcher and is_shell(launcher):
         return Verdict.DETACHED, "a shell's job is its user's"
     if role and role.certain:
         return Verdict.ORPHAN, f"it is {role.name}"
-    if sign := _detachment(process, launcher, role):
-        # A worker inherits ignored signals from a launcher that was itself detached, and may be given a group.
-        only_a_group = stat.pid == stat.group != stat.session and not _ignored(process)
-        unclear = (role and not launcher) or (status and only_a_group)
-        return Verdict.DOUBTFUL if unclear else Verdict.DETACHED, sign
-    if roles.hosts_jobs(process) or (launcher and roles.hosts_jobs(launcher) and not (role and runs_kernels(launcher))):
+    if sign := _sign_of_detaching(process, launcher, role):
+        if _detaching_is_unclear(orphan):
+            return Verdict.DOUBTFUL, sign
+        return Verdict.DETACHED, sign
+    if _is_own_job(orphan, roles):
         return Verdict.DETACHED, "it is a job of its own"
-    if not role and (roles.is_launcher(process) or (launcher and is_kernel(launcher))):
+    started_by_notebook = launcher is not None and is_kernel(launcher)
+    if not role and (roles.is_launcher(process) or started_by_notebook):
         return Verdict.DOUBTFUL, "it may be a job of its own"
     if role and _failed_its_workers(launcher, roles):
         return Verdict.ORPHAN, f"it is {role.name}"
-    # Where its parent ran under nohup too, nothing would show that it was given its own.
-    immune = not role and _ignored(process)
-    if max(ties.cut, default=0) > 2 and status != 0 and not immune:
-        return Verdict.ORPHAN, _CUT_OFF
-    # The other signs also fit a job that carries on alone, and one that has shown itself to be such may rest.
-    if not (immune or orphan.has_worked) and (sign := _circumstance(orphan, roles)):
+    if sign := _sign_of_helper(orphan, roles):
         return Verdict.ORPHAN, sign
-    if status == 0:
-        return Verdict.DOUBTFUL if role or ties.cut else Verdict.DETACHED, "so may have left it running on purpose"
+
+    if _exited_cleanly(launcher):
+        why = "so may have left it running on purpose"
+        if role or _ties(process).broken_fds:
+            return Verdict.DOUBTFUL, why
+        return Verdict.DETACHED, why
     if orphan.has_worked:
         return Verdict.DOUBTFUL, "it has worked on without a parent"
-    return Verdict.DOUBTFUL, f"it is {role.name}, perhaps on purpose" if role else "nothing shows that it was a helper"
+    if role:
+        return Verdict.DOUBTFUL, f"it is {role.name}, perhaps on purpose"
+    return Verdict.DOUBTFUL, "nothing shows that it was a helper"
 
 
-def _circumstance(orphan: Orphan, roles: Roles) -> str | None:
-    """What suggests that it was a helper, without proving it."""
-    stat, launcher, role = orphan.root.stat, orphan.launcher, orphan.role
-    cut, status = (orphan.root.ties or Ties()).cut, launcher.wait_status if launcher else None
-    if role and launcher and roles.starts_workers(launcher):
-        return f"it is {role.name}"
-    if status == 0:
-        return None
-    # A pipeline leaves one stream cut.
-    if {0, 1} <= cut or (cut and (status or role not in (None, FORK))):
-        return _CUT_OFF
-    if role in (RANK, RANK_STARTER, KERNEL) and stat.pid != stat.group:
-        return f"it is {role.name}"
-    return "it shared that parent's session" if status and launcher and stat.session == launcher.stat.session else None
-
-
-def _ignored(process: Process | None) -> int:
-    """Which of the signals that nohup and `&` turn off it ignores. Bash always ignores the second."""
-    if not process or not process.details:
-        return 0
-    return process.details.ignored & (_SIGHUP if is_shell(process) else _SIGHUP | _SIGQUIT)
-
-
-def _detachment(process: Process, parent: Process | None, role: Role | None) -> str | None:
-    """What it did, or had done to it, in order to outlive its parent."""
-    stat = process.stat
-    # Only a new program gets its signals from nohup or `&`.
-    ignored = _ignored(process) & ~_ignored(parent) if not stat.forked or (parent and parent.details) else 0
-    if ignored & _SIGHUP:
+def _sign_of_detaching(process: Process, launcher: Process | None, role: Role | None) -> str | None:
+    """Say what a process did, or had done to it, in order to outlive its parent."""
+    newly_ignored = 0
+    # Only a new program gets its signals from nohup or `&`. A fork's count only if we know its parent's.
+    if not process.stat.forked or (launcher and launcher.details):
+        newly_ignored = _ignored_signals(process) & ~_ignored_signals(launcher)
+    if newly_ignored & _SIGHUP_BIT:
         return "it ignores SIGHUP, as under nohup"
-    if ignored:
+    if newly_ignored:
         return "it ignores SIGQUIT, as a script's background job does"
     if forked_to_detach(process):
         return "it forked twice to detach itself"
-    # Launchers give these a session or a group, so as to signal each with its children.
-    excused = role is KERNEL or (role and role.spins and (parent or stat.pid != stat.session))
-    if stat.pid == stat.group and not excused:
-        return f"it leads a {'session' if stat.pid == stat.session else 'process group'} of its own"
+    if not _leads_group(process) or _launcher_gives_group(process, launcher, role):
+        return None
+    if _leads_session(process):
+        return "it leads a session of its own"
+    return "it leads a process group of its own"
+
+
+def _launcher_gives_group(process: Process, launcher: Process | None, role: Role | None) -> bool:
+    """Tell whether launchers give this kind of worker a group or a session, so as to signal it with its children."""
+    if role is KERNEL:
+        return True
+    if not role or not role.spins:
+        return False
+    # With no launcher seen, a session of its own could as well come from `setsid`.
+    return launcher is not None or not _leads_session(process)
+
+
+def _detaching_is_unclear(orphan: Orphan) -> bool:
+    """Tell whether a sign of detaching may be the launcher's doing, and not the user's wish."""
+    # A worker inherits ignored signals from a launcher that was itself detached.
+    if orphan.role and not orphan.launcher:
+        return True
+    # A worker may have been given a group, which means little if its launcher then failed.
+    root = orphan.root
+    only_leads_group = _leads_group(root) and not _leads_session(root) and not _ignored_signals(root)
+    return only_leads_group and _failed(orphan.launcher)
+
+
+def _is_own_job(orphan: Orphan, roles: Roles) -> bool:
+    """Tell whether the root or its dead parent starts unrelated jobs, as tmux and sshd do."""
+    if roles.hosts_jobs(orphan.root):
+        return True
+    launcher = orphan.launcher
+    if not launcher or not roles.hosts_jobs(launcher):
+        return False
+    # A notebook server starts unrelated jobs too, but its kernels depend on it.
+    return not (orphan.role and runs_kernels(launcher))
+
+
+def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
+    """Say what shows that a process was its parent's helper, where its name does not."""
+    # Where its parent ran under nohup too, nothing would show that an unknown program was given its own nohup.
+    if not orphan.role and _ignored_signals(orphan.root):
+        return None
+    has_broken_extra_pipe = any(fd > STDERR for fd in _ties(orphan.root).broken_fds)
+    if has_broken_extra_pipe and not _exited_cleanly(orphan.launcher):
+        return _BROKEN_PIPES
+    # The other signs also fit a job that carries on alone. One that has shown itself to be such a job may rest.
+    if orphan.has_worked:
+        return None
+    return _weak_sign_of_helper(orphan, roles)
+
+
+def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
+    """Say what suggests that a process was its parent's helper, without proving it."""
+    process = orphan.root
+    launcher = orphan.launcher
+    role = orphan.role
+    if role and launcher and roles.starts_workers(launcher):
+        return f"it is {role.name}"
+    if _exited_cleanly(launcher):
+        return None
+    broken_fds = _ties(process).broken_fds
+    if STDIN in broken_fds and STDOUT in broken_fds:
+        return _BROKEN_PIPES
+    # A pipeline also leaves one stream broken, so that takes a failed parent or a known worker besides.
+    if broken_fds and (_failed(launcher) or role not in (None, FORK)):
+        return _BROKEN_PIPES
+    if role in (RANK, RANK_STARTER, KERNEL) and not _leads_group(process):
+        return f"it is {role.name}"
+    if launcher and _failed(launcher) and process.stat.session == launcher.stat.session:
+        return "it shared that parent's session"
     return None
 
 
-def _use(orphan: Orphan, roles: Roles) -> str | None:
-    """Why somebody may still want it, apart from its connections."""
+# Does anybody still use it?
+
+
+def _sign_of_use(orphan: Orphan, roles: Roles) -> str | None:
+    """Say why somebody may still want a subtree, apart from its connections."""
+    if detached := _detached_member(orphan, roles):
+        return f"{detached.label} below it was detached on purpose"
+    if orphan.spins:
+        return None
+    for member in orphan.members:
+        if sign := _sign_of_use_in_member(orphan, member):
+            return sign
+    if not orphan.role and _ties(orphan.root).stdin_has_writer:
+        return "somebody can still write to its input"
+    return None
+
+
+def _detached_member(orphan: Orphan, roles: Roles) -> Process | None:
+    """Find a process below the root that was detached on purpose, and so must not be ended with it."""
     for member in orphan.members[1:]:
-        inherited = _ignored(member.parent) | _ignored(orphan.launcher)
-        on_purpose = member.pid == member.stat.session or _ignored(member) & ~inherited
-        if not on_purpose or roles.worker_role(member):
+        inherited = _ignored_signals(member.parent) | _ignored_signals(orphan.launcher)
+        newly_ignored = _ignored_signals(member) & ~inherited
+        detached = _leads_session(member) or newly_ignored
+        if not detached or roles.worker_role(member):
             continue
         # Ranks and engines give sessions to their loggers, which must not keep a dead run's GPU for ever.
         if not orphan.spins or any(below.holds_gpu for below in subtree(member, roles)):
-            return f"{member.label} below it was detached on purpose"
-    if orphan.spins:
-        return None
-    own = orphan.root.ties or Ties()
-    for member in orphan.members:
-        ties, who = member.ties or Ties(), "it" if member is orphan.root else member.label
-        ports = ties.ports - own.ports if orphan.role is KERNEL else ties.ports
-        in_a_group = orphan.role in (RANK, RANK_STARTER) and any(link.peer for link in ties.links)
-        if ports and not in_a_group:
-            return f"{who} waits for clients on {printable(min(ports))}"
-        if ties.busy:
-            return f"{who} is at work"
-        if member.stat.state == "T":
-            return f"{who} is stopped, and may have work to do"
-        if ties.blind and not orphan.role:
-            return f"the sockets of {member.label} cannot be examined"
-    return "somebody can still write to its input" if own.fed and not orphan.role else None
+            return member
+    return None
 
 
-def _spare_the_connected(found: list[Orphan], ending: set[int]) -> None:
-    """Ranks talk to each other, so a connection counts unless its other end goes too. Sparing one can spare more."""
+def _sign_of_use_in_member(orphan: Orphan, member: Process) -> str | None:
+    ties = _ties(member)
+    subject = "it" if member is orphan.root else member.label
+    addresses = ties.listening_on
+    # A notebook kernel always listens on its own ports, and a rank listens for the ranks that it is connected to.
+    if orphan.role is KERNEL:
+        addresses -= _ties(orphan.root).listening_on
+    listens_for_ranks = orphan.role in (RANK, RANK_STARTER) and any(link.peer for link in ties.links)
+    if addresses and not listens_for_ranks:
+        return f"{subject} waits for clients on {printable(min(addresses))}"
+    if ties.busy:
+        return f"{subject} is at work"
+    if member.stat.state == "T":
+        return f"{subject} is stopped, and may have work to do"
+    if ties.has_unreadable_sockets and not orphan.role:
+        return f"the sockets of {member.label} cannot be examined"
+    return None
+
+
+def _spare_connected(found: list[Orphan], ending_pids: set[int]) -> None:
+    """Mark as doubtful each orphan that is connected to a process that would live on.
+
+    Ranks talk to each other, so a connection does not count if its other end is ended too. Sparing one orphan can
+    therefore spare another, and this repeats until nothing changes.
+    """
+    all_pids = _member_pids(found)
     while True:
-        going = [orphan for orphan in found if orphan.certain]
-        doomed = ending | {member.pid for orphan in going for member in orphan.members}
-        spared = {member.pid for orphan in found for member in orphan.members} - doomed
-        for orphan in going:
-            links = [link for m in orphan.members if m.ties for link in m.ties.links if link.peer not in doomed]
+        certain = [orphan for orphan in found if orphan.certain]
+        doomed_pids = ending_pids | _member_pids(certain)
+        spared_pids = all_pids - doomed_pids
+        for orphan in certain:
+            links = _links_to_survivors(orphan, doomed_pids)
             if any(link.inbound for link in links):
-                orphan.doubt("it serves a client")
-            elif any(link.peer in spared or not orphan.spins for link in links):
-                orphan.doubt("it is connected to a process that lives on")
-        if all(orphan.certain for orphan in going):
+                orphan.mark_doubtful("it serves a client")
+            elif any(link.peer in spared_pids or not orphan.spins for link in links):
+                orphan.mark_doubtful("it is connected to a process that lives on")
+        if all(orphan.certain for orphan in certain):
             return
+
+
+def _member_pids(orphans: list[Orphan]) -> set[int]:
+    pids: set[int] = set()
+    for orphan in orphans:
+        pids.update(member.pid for member in orphan.members)
+    return pids
+
+
+def _links_to_survivors(orphan: Orphan, doomed_pids: set[int]) -> list[Link]:
+    links: list[Link] = []
+    for member in orphan.members:
+        links.extend(link for link in _ties(member).links if link.peer not in doomed_pids)
+    return links
+
+
+# Facts about one process
+
+
+def _ties(process: Process) -> Ties:
+    return process.ties or _NOT_READ
+
+
+def _leads_group(process: Process) -> bool:
+    return process.pid == process.stat.group
+
+
+def _leads_session(process: Process) -> bool:
+    return process.pid == process.stat.session
+
+
+def _ignored_signals(process: Process | None) -> int:
+    """Return which of SIGHUP and SIGQUIT a process ignores, as a mask. Bash always ignores SIGQUIT."""
+    if not process or not process.details:
+        return 0
+    if is_shell(process):
+        return process.details.ignored & _SIGHUP_BIT
+    return process.details.ignored & (_SIGHUP_BIT | _SIGQUIT_BIT)
+
+
+def _exited_cleanly(launcher: Process | None) -> bool:
+    """Tell whether a parent is known to have exited with status 0."""
+    return launcher is not None and launcher.wait_status == 0
+
+
+def _failed(launcher: Process | None) -> bool:
+    """Tell whether a parent is known to have been killed, or to have exited with an error."""
+    return launcher is not None and launcher.wait_status not in (None, 0)
+
+
+def _failed_its_workers(launcher: Process | None, roles: Roles) -> bool:
+    """Tell whether a parent ended without meaning to leave its workers."""
+    # Where its status is not known, its name must do: a launcher stays for as long as its workers.
+    if launcher and launcher.wait_status is None:
+        return roles.is_launcher(launcher)
+    return _failed(launcher)

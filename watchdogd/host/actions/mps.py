@@ -1,4 +1,7 @@
-"""Talking to MPS control daemons. Every call blocks up to its deadline, so none belongs on the decision loop."""
+"""Talking to MPS control daemons. Every call blocks up to its deadline, so none belongs on the decision loop.
+
+Killing a busy MPS client can break the other clients of its server. So `detach_clients` comes before any signal.
+"""
 
 import contextlib
 import os
@@ -21,12 +24,27 @@ from watchdogd.host.sensors.details import pid_namespace
 
 PROGRAM = "nvidia-cuda-mps-control"
 PID_FILE = f"{PROGRAM}.pid"
-PIPE_VARIABLE, LOG_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"
+PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
+LOG_VARIABLE = "CUDA_MPS_LOG_DIRECTORY"
 DEFAULT_PIPE_FOLDER = "/tmp/nvidia-mps"
+# The kernel keeps 15 characters of a process's name.
+_DAEMON_COMM = PROGRAM[:15]
+
+# A query touches no GPU, so a healthy daemon answers at once.
 LIST_DEADLINE_S = 3.0
-# These wait for work on the GPU to end.
+# Starting, quitting and terminate_client wait for work on the GPU to end.
 ACTION_DEADLINE_S = 10.0
+# For all the daemons and clients of one `detach_clients` together.
 _DETACH_DEADLINE_S = 30.0
+
+# Any process can pose as a control daemon, so whatever one says is capped.
+_MAX_ANSWER_BYTES = 65536
+_MAX_PID_FILE_BYTES = 32
+_MAX_PID_DIGITS = 9
+_MAX_SERVERS = 64
+_MAX_QUOTED_ANSWER_CHARS = 80
+_MAX_QUOTED_ERROR_CHARS = 200
+_NOGROUP_GID = 65534
 
 
 class MpsError(WatchdogError):
@@ -34,15 +52,16 @@ class MpsError(WatchdogError):
 
 
 def find_program() -> str:
-    """From our own PATH only: where another process found its copy is that process's choice."""
-    if program := shutil.which(PROGRAM):
-        return os.path.abspath(program)
-    raise MpsError(f"{PROGRAM} is not on PATH", "Install the driver's compute utilities")
+    """Find the control program on our own PATH. Another process's copy is that process's choice, and not trusted."""
+    program = shutil.which(PROGRAM)
+    if not program:
+        raise MpsError(f"{PROGRAM} is not on PATH", "Install the driver's compute utilities")
+    return os.path.abspath(program)
 
 
 @dataclass(frozen=True)
 class Control:
-    """The control daemon of one pipe folder. PIDs are in that daemon's namespace. Calls raise MpsError."""
+    """The control daemon of one pipe folder. PIDs are in that daemon's namespace. A failed call raises MpsError."""
 
     program: str
     pipe_folder: str
@@ -51,67 +70,91 @@ class Control:
 
     def start(self) -> None:
         """Start the daemon. It takes its log folder and its GPUs from `env`."""
-        self._ask("", ACTION_DEADLINE_S, "-d")
+        self._run("", ACTION_DEADLINE_S, "-d")
 
     def pid(self) -> int | None:
-        """What the pid file says, which may be stale."""
-        with contextlib.suppress(OSError, ValueError):
-            fd = os.open(f"{self.pipe_folder}/{PID_FILE}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                return int(os.read(fd, 32))
-            finally:
-                os.close(fd)
-        return None
+        """Read the daemon's PID file, which may be stale."""
+        return _read_pid_file(self.pipe_folder)
 
     def servers(self, deadline_s: float = LIST_DEADLINE_S) -> list[int]:
-        return _numbers(self._ask("get_server_list", deadline_s))
+        return _parse_pids(self._run("get_server_list", deadline_s))
 
     def clients(self, server: int, deadline_s: float = LIST_DEADLINE_S) -> list[int]:
-        return _numbers(self._ask(f"get_client_list {server}", deadline_s))
+        return _parse_pids(self._run(f"get_client_list {server}", deadline_s))
 
     def terminate_client(self, server: int, client: int, deadline_s: float = ACTION_DEADLINE_S) -> None:
-        """Once this has returned, killing the client cannot harm the server's other clients."""
-        answer = self._ask(f"terminate_client {server} {client}", deadline_s)
+        """End a client's work on the GPU. After that, killing the client cannot harm the server's other clients."""
+        answer = self._run(f"terminate_client {server} {client}", deadline_s)
         if answer != "0":
-            raise MpsError(f"terminate_client answered {printable(answer[:80]) or 'nothing'}")
+            quoted = printable(answer[:_MAX_QUOTED_ANSWER_CHARS]) or "nothing"
+            raise MpsError(f"terminate_client answered {quoted}")
 
     def quit(self, deadline_s: float = ACTION_DEADLINE_S) -> None:
-        self._ask("quit", deadline_s)
+        self._run("quit", deadline_s)
 
-    def _ask(self, request: str, deadline_s: float, *flags: str) -> str:
-        what = " ".join([PROGRAM, *flags, *request.split()[:1]])
-        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
-        env = {**self.env, PIPE_VARIABLE: self.pipe_folder}
-        try:
-            child = spawn([self.program, *flags], env=env, **streams, **self.options)
-        except OSError as error:
-            raise MpsError(f"cannot run {self.program}: {error.strerror}") from None
+    def _run(self, request: str, deadline_s: float, *flags: str) -> str:
+        """Run the control program with `request` as its input, and return what it prints."""
+        label = " ".join([PROGRAM, *flags, *request.split()[:1]])
+        deadline_s = max(0, deadline_s)
+        child = self._spawn(flags)
         assert child.stdin and child.stdout
         with child.stdout:
             with contextlib.suppress(BrokenPipeError), child.stdin:
-                child.stdin.write(f"{request}\n".encode() if request else b"")
-            # Not read to its end: the pipe caps the answer, and a daemon started with -d may keep it open.
+                if request:
+                    child.stdin.write(f"{request}\n".encode())
             try:
-                status = child.wait(max(0, deadline_s))
+                exit_status = child.wait(deadline_s)
             except subprocess.TimeoutExpired:
                 child.kill()
-                raise MpsError(f"{what} did not answer in {max(0, deadline_s):.2g} s") from None
+                raise MpsError(f"{label} did not answer in {deadline_s:.2g} s") from None
+            # Take only what is in the pipe, since a daemon started with -d may keep the pipe open.
             os.set_blocking(child.stdout.fileno(), False)
-            answer = decode(child.stdout.read(65536) or b"").strip()
-        if status:
-            cause = printable(answer.partition("\n")[0][:200]) or f"exit status {status}"
-            raise MpsError(f"{what} failed: {cause}")
+            output = child.stdout.read(_MAX_ANSWER_BYTES) or b""
+        answer = decode(output).strip()
+        if exit_status:
+            first_line = answer.partition("\n")[0]
+            cause = printable(first_line[:_MAX_QUOTED_ERROR_CHARS]) or f"exit status {exit_status}"
+            raise MpsError(f"{label} failed: {cause}")
         return answer
 
+    def _spawn(self, flags: Sequence[str]) -> "subprocess.Popen[bytes]":
+        try:
+            return spawn(
+                [self.program, *flags],
+                env={**self.env, PIPE_VARIABLE: self.pipe_folder},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                **self.options,
+            )
+        except OSError as error:
+            raise MpsError(f"cannot run {self.program}: {error.strerror}") from None
 
-def _numbers(answer: str) -> list[int]:
-    return [int(line) for line in map(str.strip, answer.splitlines()) if line.isdecimal() and len(line) < 10]
+
+def _read_pid_file(pipe_folder: str) -> int | None:
+    """Read the PID file without following a link or waiting on a FIFO, since the folder may be another user's."""
+    try:
+        fd = os.open(f"{pipe_folder}/{PID_FILE}", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            return int(os.read(fd, _MAX_PID_FILE_BYTES))
+        finally:
+            os.close(fd)
+    except (OSError, ValueError):
+        return None
+
+
+def _parse_pids(answer: str) -> list[int]:
+    lines = [line.strip() for line in answer.splitlines()]
+    return [int(line) for line in lines if line.isdecimal() and len(line) <= _MAX_PID_DIGITS]
 
 
 @dataclass
 class Detachment:
+    """The outcome of `detach_clients`. PIDs are in our namespace."""
+
     detached: list[int] = field(default_factory=list)
-    # Clients that could not be detached while others share their server, with the cause.
+    # Clients that could not be detached while others share their server, each with the cause.
     unsafe: dict[int, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
@@ -119,88 +162,137 @@ class Detachment:
 def detach_clients(victims: Sequence[proc.Stat], scope: Scope, deadline_s: float = _DETACH_DEADLINE_S) -> Detachment:
     """Send terminate_client for each victim that is an MPS client. Call this before any signal.
 
-    A titled worker has overwritten its environment, so the daemons are asked who their clients are.
+    A worker that sets its title overwrites its environment, so each daemon is asked who its clients are.
     """
-    result, end = Detachment(), time.monotonic() + deadline_s
-    for daemon in filter(None, map(proc.stat, proc.pids())):
-        if daemon.comm != PROGRAM[:15] or daemon.ended:
-            continue
+    result = Detachment()
+    deadline = time.monotonic() + deadline_s
+    for daemon in _control_daemons():
         try:
-            if (theirs := _as_seen_by(daemon, victims, scope)) and (folder := _pipe_folder(daemon, scope)):
-                with _reach(daemon, folder) as control:
-                    if control:
-                        _detach(control, theirs, end, result)
+            possible_clients = _possible_clients(daemon, victims, scope)
+            if not possible_clients:
+                continue
+            folder = _pipe_folder(daemon, scope)
+            if not folder:
+                continue
+            with _connect(daemon, folder) as control:
+                if control:
+                    _detach(control, possible_clients, deadline, result)
         except (FileNotFoundError, psutil.NoSuchProcess):
-            continue
+            continue  # the daemon has gone
         except (MpsError, OSError, psutil.Error) as error:
             result.problems.append(f"MPS daemon {daemon.pid}: {printable(str(error))}")
     return result
 
 
-def _detach(control: Control, victims: Mapping[int, proc.Stat], end: float, result: Detachment) -> None:
-    def left_s(most_s: float) -> float:
-        return min(most_s, end - time.monotonic())
+def _control_daemons() -> Iterator[proc.Stat]:
+    """Yield the processes that bear the control daemon's name."""
+    for pid in proc.pids():
+        stat = proc.stat(pid)
+        if stat and stat.comm == _DAEMON_COMM and not stat.ended:
+            yield stat
 
-    for server in control.servers(left_s(LIST_DEADLINE_S))[:64]:
-        clients = set(control.clients(server, left_s(LIST_DEADLINE_S)))
+
+def _detach(control: Control, victims: Mapping[int, proc.Stat], deadline: float, result: Detachment) -> None:
+    """Detach the victims that are this daemon's clients, and add the outcome to `result`."""
+
+    def time_left_s(at_most_s: float) -> float:
+        return min(at_most_s, deadline - time.monotonic())
+
+    servers = control.servers(time_left_s(LIST_DEADLINE_S))
+    for server in servers[:_MAX_SERVERS]:
+        clients = set(control.clients(server, time_left_s(LIST_DEADLINE_S)))
+        bystanders = clients - victims.keys()
         for client in sorted(clients & victims.keys()):
             victim = victims[client]
+            if not proc.is_running(victim.pid, victim.start):
+                continue
             try:
-                if proc.is_running(victim.pid, victim.start):
-                    control.terminate_client(server, client, left_s(ACTION_DEADLINE_S))
-                    result.detached.append(victim.pid)
+                control.terminate_client(server, client, time_left_s(ACTION_DEADLINE_S))
+                result.detached.append(victim.pid)
             except MpsError as error:
                 result.problems.append(f"MPS client {victim.pid}: {error}")
-                if clients - victims.keys():
+                if bystanders:
                     result.unsafe[victim.pid] = str(error)
 
 
-def _as_seen_by(daemon: proc.Stat, victims: Sequence[proc.Stat], scope: Scope) -> dict[int, proc.Stat]:
-    """The victims that could be its clients, by the PIDs that it knows them by."""
-    owner, nested = proc.owner(daemon.pid), len(proc.status_field(f"/proc/{daemon.pid}/status", b"NSpid")) > 1
+def _possible_clients(daemon: proc.Stat, victims: Sequence[proc.Stat], scope: Scope) -> dict[int, proc.Stat]:
+    """Select the victims that could be this daemon's clients, keyed by the PIDs that it knows them by."""
+    daemon_uid = proc.owner(daemon.pid)
+    in_nested_namespace = len(proc.status_field(f"/proc/{daemon.pid}/status", b"NSpid")) > 1
     found = {}
     for victim in victims:
-        if owner in (0, proc.owner(victim.pid)) and scope.contains(victim.pid):
-            if not nested:
-                found[victim.pid] = victim
-            elif (namespace := pid_namespace(victim.pid)) and namespace == pid_namespace(daemon.pid):
-                found[proc.inner_id(victim.pid, victim.pid)] = victim
+        # Root's daemon serves every user, and any other serves only its own.
+        if daemon_uid not in (0, proc.owner(victim.pid)) or not scope.contains(victim.pid):
+            continue
+        if not in_nested_namespace:
+            found[victim.pid] = victim
+            continue
+        namespace = pid_namespace(victim.pid)
+        if namespace and namespace == pid_namespace(daemon.pid):
+            found[proc.inner_id(victim.pid, victim.pid)] = victim
     return found
 
 
 def _pipe_folder(daemon: proc.Stat, scope: Scope) -> str | None:
-    """None for a private daemon outside --only-under, which is somebody else's business."""
-    ours = os.environ.get(PIPE_VARIABLE) or DEFAULT_PIPE_FOLDER
+    """Find a daemon's pipe folder. Return None for a private daemon outside --only-under, which we must not ask."""
+    our_folder = os.environ.get(PIPE_VARIABLE) or DEFAULT_PIPE_FOLDER
     try:
-        folder = psutil.Process(daemon.pid).environ().get(PIPE_VARIABLE) or DEFAULT_PIPE_FOLDER
+        env = psutil.Process(daemon.pid).environ()
     except psutil.AccessDenied:
-        return ours  # the operator's, seen by an ordinary user
-    return folder if scope.contains(daemon.pid) or folder == ours else None
+        # An ordinary user cannot read the operator's daemon, and would reach it as a client does.
+        return our_folder
+    folder = env.get(PIPE_VARIABLE) or DEFAULT_PIPE_FOLDER
+    if scope.contains(daemon.pid) or folder == our_folder:
+        return folder
+    return None
 
 
 @contextlib.contextmanager
-def _reach(daemon: proc.Stat, folder: str) -> Iterator[Control | None]:
-    """Any process can take the daemon's name, so its folder is opened without following a link, and the
-    control program is ours and runs with no more rights than that process has. None for an MPS server.
+def _connect(daemon: proc.Stat, folder: str) -> Iterator[Control | None]:
+    """Make a Control for a process that bears the daemon's name. Yield None if it is no daemon, as for an MPS server.
+
+    Any process can take that name. So its folder is opened without following a link, and the control program is ours
+    and runs with no more rights than that process has.
     """
-    owner = proc.owner(daemon.pid)
-    start = f"/proc/{daemon.pid}/{'root' if folder.startswith('/') else 'cwd'}"
-    fd = os.open(start if os.geteuid() in (0, owner) else "/", os.O_PATH | os.O_DIRECTORY)
+    daemon_uid = proc.owner(daemon.pid)
+    if os.geteuid() not in (0, daemon_uid):
+        start = "/"  # we may not enter the daemon's view of the file system
+    elif folder.startswith("/"):
+        start = f"/proc/{daemon.pid}/root"
+    else:
+        start = f"/proc/{daemon.pid}/cwd"
+
+    fd = _open_without_links(start, folder)
     try:
-        for part in PurePosixPath(folder.lstrip("/")).parts:
-            outer, fd = fd, os.open(part, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd)
-            os.close(outer)
         path = f"/proc/self/fd/{fd}"
-        if Control("", path).pid() != proc.inner_id(daemon.pid, daemon.pid):
+        if _read_pid_file(path) != proc.inner_id(daemon.pid, daemon.pid):
             yield None
             return
         with os.scandir(path) as entries:
             if any(entry.is_symlink() for entry in entries):
                 raise MpsError("its pipe folder holds a link")
         options: dict[str, Any] = {"pass_fds": [fd]}
-        if os.geteuid() == 0 and owner:
-            group = int(b"".join(proc.status_field(f"/proc/{daemon.pid}/status", b"Gid")[:1]) or 65534)
-            options |= {"user": owner, "group": group, "extra_groups": []}
+        if os.geteuid() == 0 and daemon_uid != 0:
+            options |= {"user": daemon_uid, "group": _group_of(daemon.pid), "extra_groups": []}
         yield Control(find_program(), path, {"PATH": os.environ.get("PATH", os.defpath)}, options)
     finally:
         os.close(fd)
+
+
+def _open_without_links(start: str, folder: str) -> int:
+    """Open a folder below `start` one component at a time, and fail at any symbolic link."""
+    fd = os.open(start, os.O_PATH | os.O_DIRECTORY)
+    for name in PurePosixPath(folder.lstrip("/")).parts:
+        parent_fd = fd
+        try:
+            fd = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent_fd)
+        finally:
+            os.close(parent_fd)
+    return fd
+
+
+def _group_of(pid: int) -> int:
+    gids = proc.status_field(f"/proc/{pid}/status", b"Gid")
+    if not gids:
+        return _NOGROUP_GID
+    return int(gids[0])

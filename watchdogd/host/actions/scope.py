@@ -7,37 +7,55 @@ from watchdogd.kernel.ledger import Ledger
 
 
 def descends_from(pid: int, root: proc.Stat) -> bool:
+    """Tell whether `root` is among the process's present ancestors in the real /proc."""
     stat = proc.stat(pid)
+    # No descendant is older than the root.
     while stat and stat.start >= root.start:
         stat = proc.stat(stat.ppid)
-        if stat and (stat.pid, stat.start) == (root.pid, root.start):
+        if stat and stat.identity == root.identity:
             return True
     return False
 
 
 class Scope:
+    """The descendants of one root process, without the root itself. With no root, it is the whole host."""
+
     def __init__(self, root_pid: int | None) -> None:
         self._ledger: Ledger | None = None
-        self.root = None if root_pid is None else proc.stat(root_pid)
-        if root_pid is not None and (not self.root or self.root.is_thread):
-            raise WatchdogError(f"--only-under: there is no process {root_pid}", "Give the PID of a running one.")
+        self.root: proc.Stat | None = None
+        if root_pid is not None:
+            self.root = proc.stat(root_pid)
+            if not self.root or self.root.is_thread:
+                raise WatchdogError(f"--only-under: there is no process {root_pid}", "Give the PID of a running one.")
 
     def enforce_in(self, ledger: Ledger) -> None:
-        """From here on the probes mark each descendant as it is forked, so reparenting hides none."""
+        """Have the probes mark each descendant as it is forked, so that reparenting hides none."""
         if not self.root:
             return
         self._ledger = ledger
         ledger.set_flag(Flag.SCOPED, True)
         ledger.set_member(self.root.pid, SCOPE_ROOT, 0)
-        while unmarked := [p for p in proc.pids() if not ledger.member(p)[0] and descends_from(p, self.root)]:
+        # Mark those that exist already. One can fork before it is marked, so repeat until none is left.
+        while unmarked := self._unmarked_descendants(self.root):
             for pid in unmarked:
                 ledger.set_member(pid, IN_SCOPE, 0)
 
     def contains(self, pid: int) -> bool:
         if not self.root:
             return True
-        return bool(self._ledger and self._ledger.member(pid)[0] & IN_SCOPE) or descends_from(pid, self.root)
+        if self._mark(pid) & IN_SCOPE:
+            return True
+        return descends_from(pid, self.root)
 
     def root_forked(self, pid: int) -> bool:
-        """Whether the probes saw the root itself start the process, which it then did not adopt."""
-        return bool(self._ledger and self._ledger.member(pid)[0] % MARK_UNIT == ROOTS_CHILD)
+        """Tell whether the probes saw the root itself start the process, in which case the root did not adopt it."""
+        return self._mark(pid) % MARK_UNIT == ROOTS_CHILD
+
+    def _unmarked_descendants(self, root: proc.Stat) -> list[int]:
+        return [pid for pid in proc.pids() if not self._mark(pid) and descends_from(pid, root)]
+
+    def _mark(self, pid: int) -> int:
+        """Return the probes' mark on a process, or 0 if there is none."""
+        if not self._ledger:
+            return 0
+        return self._ledger.member(pid)[0]

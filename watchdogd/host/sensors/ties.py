@@ -1,260 +1,381 @@
-"""Who is at the other end of a process's pipes and sockets, and whether it works. These reads can block."""
+"""Reads whether a process is in use: who is at the other end of its pipes and sockets, and whether it works.
+
+These reads can block, so none belongs on the decision loop.
+"""
 
 import contextlib
-import functools
-import marshal
 import os
 import re
-import select
 import socket
-import subprocess
-import sys
+import stat as file_stat
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from watchdogd.base import libc, proc
-from watchdogd.base.children import spawn
+from watchdogd.base import proc
 from watchdogd.host.sensors import peers
 
 # Work is judged over this long at least.
 WINDOW_S = 1.0
+# Timers and heartbeats keep an idle process from using no CPU at all.
 _IDLE_CPU_SHARE = 0.005
-_ANSWER_WITHIN_S = 3.0
-_EXIT_WITHIN_S = 0.1
-# Past this many children that cannot exit, local sockets go unexamined.
-_MOST_STUCK_ASKERS = 16
-_askers: list["subprocess.Popen[bytes]"] = []
-_ESTABLISHED, _UNCONNECTED, _LISTENING = "01", "07", "0A"
-_ACCEPTS = "00010000"
-_MAPPED_IPV4 = "0000000000000000FFFF0000"
+# A process's start is rounded down to a tick, so a pipe that is this much younger may still be older in truth.
+_START_ERROR_TICKS = 1
+# cutime and cstime in /proc/PID/stat, counted from the field after the name.
+_CHILDREN_CPU_FIELDS = slice(13, 15)
+
+STDIN = 0
+STDOUT = 1
+STDERR = 2
+
+# Values in the tables of /proc/net.
+_ESTABLISHED = "01"
+_UNCONNECTED = "07"
+_LISTENING = "0A"
+_STATES_OF_INTEREST = {
+    "tcp": (_ESTABLISHED, _LISTENING),
+    "tcp6": (_ESTABLISHED, _LISTENING),
+    "udp": (_UNCONNECTED,),
+    "udp6": (_UNCONNECTED,),
+}
+_MAPPED_IPV4_PREFIX = "0000000000000000FFFF0000"
+_UNIX_LISTENING_FLAGS = "00010000"
+_UNIX_DATAGRAM_TYPE = f"{socket.SOCK_DGRAM:04}"
+_INET_INODE_COLUMN = 9
+_UNIX_INODE_COLUMN = 6
+
 # The sockets of the driver, of multiprocessing and of the shim. A process has them whether or not anyone uses it.
 _PLUMBING = re.compile(r"^@cuda-|/nvidia-|/pymp-|/shim\.sock$")
-
-
-_Holders = dict[str, list[proc.Stat]]  # who in a session has each channel, the eldest first
 
 
 class Link(NamedTuple):
     """A connection that is open at both ends."""
 
-    peer: int | None  # its PID, if known
+    peer: int | None  # the PID at the other end, if known
     inbound: bool
+
+
+class WorkCounters(NamedTuple):
+    time: float
+    cpu_s: float
+    written_bytes: int
 
 
 @dataclass(frozen=True)
 class Ties:
+    """One reading of a process's connections and activity.
+
+    A pipe or a socket pair counts as inherited if the process did not make it.
+    """
+
     links: frozenset[Link] = frozenset()
-    ports: frozenset[str] = frozenset()  # where it waits for clients
-    cut: frozenset[int] = frozenset()  # descriptors of pipes and socket pairs that it was given, with no other end
-    fed: bool = False  # its standard input is such a channel, and somebody has the other end
-    blind: bool = False  # it has local sockets that could not be examined
+    listening_on: frozenset[str] = frozenset()  # ports and paths
+    broken_fds: frozenset[int] = frozenset()  # inherited, and nobody has the other end
+    stdin_has_writer: bool = False  # its input is inherited, and somebody has the other end
+    has_unreadable_sockets: bool = False  # some of its Unix sockets could not be examined
     busy: bool | None = None  # since the reading before, if there was one
     has_worked: bool = False  # at any reading
-    effort: tuple[float, float, int] | None = None  # the time, its CPU seconds, and the bytes that it has written
+    counters: WorkCounters | None = None  # what the next reading compares with
+
+
+class _InetSocket(NamedTuple):
+    local: str  # an address and a port, in hexadecimal
+    remote: str
+    state: str
+
+    @property
+    def port(self) -> int:
+        return int(self.local.rpartition(":")[2], 16)
+
+
+class _UnixSocket(NamedTuple):
+    listening: bool
+    path: str
 
 
 class _Network(NamedTuple):
-    """One namespace's sockets, by inode."""
+    """One network namespace's sockets, by the name that /proc/PID/fd gives each."""
 
-    inet: dict[int, tuple[str, str, str]]  # own address, peer's address and state
-    unix: dict[int, tuple[bool, str]]  # whether it listens, and its path
+    inet: dict[str, _InetSocket]
+    unix: dict[str, _UnixSocket]  # without datagram sockets and plumbing
+    listening_ports: set[int]
+
+
+class _Pipe(NamedTuple):
+    made_at_ticks: float  # before Linux 6.15, a pipe that has been used looks younger than it is
+    is_reading_end: bool
+    other_end_open: bool
+
+
+class _OpenFiles(NamedTuple):
+    """A process's pipes and sockets."""
+
+    folder: str  # in /proc, of a live thread
+    names: dict[int, str]  # by descriptor, such as "pipe:[123]"
+    network: _Network
+
+
+@dataclass
+class _Findings:
+    """What has been found so far, while one process's descriptors are gone through."""
+
+    links: set[Link] = field(default_factory=set)
+    listening_on: set[str] = field(default_factory=set)
+    inherited: dict[int, bool] = field(default_factory=dict)  # by descriptor, whether the other end is open
+    has_unreadable_sockets: bool = False
 
 
 def read(earlier: Mapping[proc.Stat, Ties | None]) -> dict[int, Ties]:
-    """By PID. One that cannot be read has none. TCP peers are named only if they are among these processes."""
-    networks: dict[str, _Network] = {}
-    opened: dict[proc.Stat, tuple[str, dict[int, str], _Network]] = {}
-    owners: dict[tuple[str, str], int] = {}
-    channels = functools.cache(_channels)
-    holders = functools.cache(functools.partial(_holders, channels=channels, everyone=functools.cache(_everyone)))
-    for stat in earlier:
-        with contextlib.suppress(OSError):
-            folder = f"/proc/{proc.live_thread(stat.pid)}"
-            files, namespace = channels(folder), os.readlink(f"{folder}/ns/net")
-            network = networks[namespace] = networks.get(namespace) or _network(folder)
-            opened[stat] = folder, files, network
-            owners |= {entry[:2]: stat.pid for name in files.values() if (entry := network.inet.get(_inode(name)))}
-    local = [(stat.pid, fd) for stat, (_, files, net) in opened.items() for fd in _local_connections(files, net)]
-    ends = other_ends(local)
-    found = {stat.pid: Ties(has_worked=bool(ties and ties.has_worked)) for stat, ties in earlier.items()}
-    for stat, (folder, files, network) in opened.items():
-        with contextlib.suppress(OSError):
-            ties = _connections(stat, folder, files, network, owners, holders, ends)
-            ties = _with_work(ties, stat.pid, earlier[stat] or Ties())
+    """Read these processes, each with its reading before. Return the new readings by PID.
+
+    A process that cannot be read gets an empty reading. A TCP peer is named only if it is among these processes.
+    """
+    scan = _Scan()
+    scan.load(list(earlier))
+    readings = {}
+    for stat, before in earlier.items():
+        readings[stat.pid] = _read_process(scan, stat, before or Ties())
+    return readings
+
+
+def _read_process(scan: "_Scan", stat: proc.Stat, before: Ties) -> Ties:
+    with contextlib.suppress(OSError):
+        if connections := scan.connections(stat):
+            reading = _add_activity(connections, stat.pid, before)
             if proc.is_running(*stat.identity):
-                found[stat.pid] = ties
-    return found
+                return reading
+    return Ties(has_worked=before.has_worked)
 
 
-def _channels(folder: str) -> dict[int, str]:
-    found = {}
+class _Scan:
+    """One pass over several processes. It reads each table and folder of /proc once, however large a pool is."""
+
+    def __init__(self) -> None:
+        self._open_files: dict[proc.Stat, _OpenFiles] = {}
+        self._inet_owners: dict[tuple[str, str], int] = {}  # PIDs, by local and remote address
+        self._unix_peers: dict[peers.Descriptor, peers.Peer] = {}
+        self._networks: dict[str, _Network] = {}
+        self._names_by_folder: dict[str, dict[int, str]] = {}
+        self._holders_by_session: dict[int, dict[str, list[proc.Stat]]] = {}
+        self._all_processes: list[proc.Stat] = []
+
+    def load(self, stats: list[proc.Stat]) -> None:
+        """List these processes' pipes and sockets, and look up who is at the other end of each socket."""
+        for stat in stats:
+            with contextlib.suppress(OSError):
+                folder = f"/proc/{proc.live_thread(stat.pid)}"
+                self._open_files[stat] = _OpenFiles(folder, self._descriptor_names(folder), self._network(folder))
+
+        unix_connections = []
+        for stat, files in self._open_files.items():
+            for fd, name in files.names.items():
+                if inet := files.network.inet.get(name):
+                    self._inet_owners[inet.local, inet.remote] = stat.pid
+                unix = files.network.unix.get(name)
+                if unix and not unix.listening:
+                    unix_connections.append((stat.pid, fd))
+        self._unix_peers = peers.find(unix_connections)
+
+    def connections(self, stat: proc.Stat) -> Ties | None:
+        """Describe a loaded process's connections. Return None if its descriptors could not be listed."""
+        files = self._open_files.get(stat)
+        if not files:
+            return None
+        found = _Findings()
+        for fd, name in files.names.items():
+            if name.startswith("pipe"):
+                self._add_pipe(found, stat, fd, files)
+            elif inet := files.network.inet.get(name):
+                self._add_inet_socket(found, inet, files.network)
+            elif unix := files.network.unix.get(name):
+                self._add_unix_socket(found, stat, fd, unix)
+        return Ties(
+            links=frozenset(found.links),
+            listening_on=frozenset(found.listening_on),
+            broken_fds=frozenset(fd for fd, is_open in found.inherited.items() if not is_open),
+            stdin_has_writer=found.inherited.get(STDIN, False),
+            has_unreadable_sockets=found.has_unreadable_sockets,
+        )
+
+    def _add_pipe(self, found: _Findings, stat: proc.Stat, fd: int, files: _OpenFiles) -> None:
+        name = files.names[fd]
+        try:
+            pipe = _examine_pipe(f"{files.folder}/fd/{fd}", name)
+        except OSError:
+            return
+        # A younger pipe proves nothing. A healthy job may keep one to a child of its own that has ended.
+        older_than_process = pipe.made_at_ticks <= stat.start + _START_ERROR_TICKS
+        if fd > STDERR and not older_than_process:
+            return
+        found.inherited[fd] = pipe.other_end_open
+        if fd > STDERR and pipe.is_reading_end and pipe.other_end_open:
+            for pid in self._possible_makers(name, pipe, stat.session):
+                found.links.add(Link(pid, inbound=False))
+
+    def _add_inet_socket(self, found: _Findings, inet: _InetSocket, network: _Network) -> None:
+        if inet.state == _ESTABLISHED:
+            peer_pid = self._inet_owners.get((inet.remote, inet.local))
+            found.links.add(Link(peer_pid, inbound=inet.port in network.listening_ports))
+        else:
+            found.listening_on.add(f"port {inet.port}")
+
+    def _add_unix_socket(self, found: _Findings, stat: proc.Stat, fd: int, unix: _UnixSocket) -> None:
+        if unix.listening:
+            found.listening_on.add(unix.path)
+            return
+        peer = self._unix_peers.get((stat.pid, fd))
+        if not peer:
+            if fd not in (STDOUT, STDERR):
+                found.has_unreadable_sockets = True
+            return
+
+        peer_pid, peer_path, is_open = peer
+        is_socket_pair = not unix.path and not peer_path
+        if is_socket_pair:
+            # Both ends of a pair name its maker as their peer.
+            if peer_pid != stat.pid:
+                found.inherited[fd] = is_open
+                if fd > STDERR and is_open and _is_alive(peer_pid):
+                    found.links.add(Link(peer_pid, inbound=False))
+            return
+        # An accepted connection has its listener's path. An outbound standard stream only goes to the journal.
+        inbound = bool(unix.path)
+        if is_open and (inbound or fd > STDERR) and not _PLUMBING.search(peer_path):
+            found.links.add(Link(peer_pid or None, inbound))
+
+    def _possible_makers(self, name: str, pipe: _Pipe, session: int) -> Iterator[int]:
+        """Yield the session's processes that hold a pipe and are older than it.
+
+        That finds a program whose fork server has died, and leaves out sibling workers, which are younger.
+        """
+        for holder in self._holders(session).get(name, ()):
+            if holder.start + _START_ERROR_TICKS < pipe.made_at_ticks:
+                yield holder.pid
+
+    def _holders(self, session: int) -> dict[str, list[proc.Stat]]:
+        """Map each pipe and socket in a session to the processes that hold it."""
+        if session in self._holders_by_session:
+            return self._holders_by_session[session]
+        if not self._all_processes:
+            self._all_processes = [stat for stat in map(proc.stat, proc.pids()) if stat]
+        holders: dict[str, list[proc.Stat]] = {}
+        for stat in self._all_processes:
+            if stat.session == session:
+                with contextlib.suppress(OSError):
+                    for name in self._descriptor_names(f"/proc/{stat.pid}").values():
+                        holders.setdefault(name, []).append(stat)
+        self._holders_by_session[session] = holders
+        return holders
+
+    def _descriptor_names(self, folder: str) -> dict[int, str]:
+        if folder not in self._names_by_folder:
+            self._names_by_folder[folder] = _list_pipes_and_sockets(folder)
+        return self._names_by_folder[folder]
+
+    def _network(self, folder: str) -> _Network:
+        namespace = os.readlink(f"{folder}/ns/net")
+        if namespace not in self._networks:
+            inet = _read_inet_sockets(folder)
+            listening_ports = {entry.port for entry in inet.values() if entry.state == _LISTENING}
+            self._networks[namespace] = _Network(inet, _read_unix_sockets(folder), listening_ports)
+        return self._networks[namespace]
+
+
+def _is_alive(pid: int) -> bool:
+    stat = proc.stat(pid)
+    return stat is not None and not stat.ended
+
+
+def _list_pipes_and_sockets(folder: str) -> dict[int, str]:
+    names = {}
     for fd in os.listdir(f"{folder}/fd"):
         with contextlib.suppress(FileNotFoundError):
-            if (name := os.readlink(f"{folder}/fd/{fd}")).startswith(("pipe:[", "socket:[")):
-                found[int(fd)] = name
-    return found
+            name = os.readlink(f"{folder}/fd/{fd}")
+            if name.startswith(("pipe:[", "socket:[")):
+                names[int(fd)] = name
+    return names
 
 
-def _inode(name: str) -> int:
-    return int(name[8:-1]) if name.startswith("socket") else -1
-
-
-def _rows(path: str, inode_column: int) -> list[list[str]]:
+def _read_socket_table(path: str, inode_column: int) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row of a table in /proc/net, with the name that /proc/PID/fd gives that socket."""
     with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as table:
-        # A socket's path may hold a newline, and so make a row of any shape.
-        return [row for line in table if len(row := line.split()) > inode_column and row[inode_column].isdecimal()]
-    return []
+        for line in table:
+            row = line.split()
+            # A socket's path may hold a newline, and so make a row of any shape.
+            if len(row) > inode_column and row[inode_column].isdecimal():
+                yield f"socket:[{row[inode_column]}]", row
 
 
-def _network(folder: str) -> _Network:
-    inet = {
-        int(row[9]): (row[1].removeprefix(_MAPPED_IPV4), row[2].removeprefix(_MAPPED_IPV4), row[3])
-        for kind in ("tcp", "tcp6", "udp", "udp6")
-        for row in _rows(f"{folder}/net/{kind}", 9)
-        if row[3] in ((_ESTABLISHED, _LISTENING) if "tcp" in kind else (_UNCONNECTED,))
-    }
-    streams = (row for row in _rows(f"{folder}/net/unix", 6) if row[4] != f"{socket.SOCK_DGRAM:04}")
-    return _Network(inet, {int(row[6]): (row[3] == _ACCEPTS, " ".join(row[7:])) for row in streams})
+def _read_inet_sockets(folder: str) -> dict[str, _InetSocket]:
+    sockets = {}
+    for protocol, states in _STATES_OF_INTEREST.items():
+        for name, row in _read_socket_table(f"{folder}/net/{protocol}", _INET_INODE_COLUMN):
+            _slot, local, remote, state = row[:4]
+            if state in states:
+                local = local.removeprefix(_MAPPED_IPV4_PREFIX)
+                remote = remote.removeprefix(_MAPPED_IPV4_PREFIX)
+                sockets[name] = _InetSocket(local, remote, state)
+    return sockets
 
 
-def _connections(
-    stat: proc.Stat,
-    folder: str,
-    files: dict[int, str],
-    network: _Network,
-    owners: dict[tuple[str, str], int],
-    holders: Callable[[int], _Holders],
-    ends: Mapping[peers.Descriptor, peers.Peer],
-) -> Ties:
-    links, ports, blind = set(), set(), False
-    given: dict[int, bool] = {}  # whether the other end is open
-    inputs: dict[str, float] = {}  # the open pipes that it was given to read, and when each was made
-    served = {own.rpartition(":")[2] for own, _, state in network.inet.values() if state == _LISTENING}
-    for fd, name in files.items():
-        if name.startswith("pipe"):
-            with contextlib.suppress(OSError):
-                made_at, reads, is_open = _pipe(f"{folder}/fd/{fd}", name)
-                if fd <= 2 or made_at <= stat.start + 1:
-                    given[fd] = is_open
-                    inputs |= {name: made_at} if fd > 2 and reads and is_open else {}
-        elif entry := network.inet.get(_inode(name)):
-            own, other, state = entry
-            port = own.rpartition(":")[2]
-            if state == _ESTABLISHED:
-                links.add(Link(owners.get((other, own)), port in served))
-            else:
-                ports.add(f"port {int(port, 16)}")
-        elif (local := network.unix.get(_inode(name))) and not _PLUMBING.search(local[1]):
-            if local[0]:
-                ports.add(local[1])
-                continue
-            if (stat.pid, fd) not in ends:
-                blind |= fd not in (1, 2)
-                continue
-            peer, path, is_open = ends[stat.pid, fd]
-            if not path and not local[1]:  # a pair names its maker as the peer
-                if peer != stat.pid:
-                    given[fd] = is_open
-                    if fd > 2 and is_open and (maker := proc.stat(peer)) and not maker.ended:
-                        links.add(Link(peer, False))
-            elif is_open and (local[1] or fd > 2) and not _PLUMBING.search(path):  # not its output, to the journal
-                links.add(Link(peer or None, bool(local[1])))
-    if inputs:
-        links |= {Link(pid, False) for pid in _makers(inputs, holders(stat.session))}
-    cut = frozenset(fd for fd, is_open in given.items() if not is_open)
-    return Ties(frozenset(links), frozenset(ports), cut, given.get(0, False), blind)
+def _read_unix_sockets(folder: str) -> dict[str, _UnixSocket]:
+    sockets = {}
+    for name, row in _read_socket_table(f"{folder}/net/unix", _UNIX_INODE_COLUMN):
+        _slot, _references, _protocol, flags, kind = row[:5]
+        path = " ".join(row[_UNIX_INODE_COLUMN + 1 :])
+        if kind != _UNIX_DATAGRAM_TYPE and not _PLUMBING.search(path):
+            sockets[name] = _UnixSocket(flags == _UNIX_LISTENING_FLAGS, path)
+    return sockets
 
 
-def _pipe(path: str, name: str) -> tuple[float, bool, bool]:
-    """When it was made, in ticks, whether this is its reading end, and whether the other is open.
+def _examine_pipe(link_path: str, name: str) -> _Pipe:
+    """Examine another process's pipe through its link in /proc. Raise OSError if the link now leads elsewhere."""
+    with contextlib.ExitStack() as cleanup:
+        # By now the number may stand for a device, which must not be opened. O_PATH only holds on to the file.
+        handle = os.open(link_path, os.O_PATH)
+        cleanup.callback(os.close, handle)
+        handle_path = f"/proc/self/fd/{handle}"
+        if os.readlink(handle_path) != name:
+            raise FileNotFoundError(link_path)
 
-    Before Linux 6.15, a pipe that has been used looks younger than it is.
-    """
-    with contextlib.ExitStack() as undo:
-        # By now the number may stand for a device, which must not be opened.
-        undo.callback(os.close, handle := os.open(path, os.O_PATH))
-        if os.readlink(held := f"/proc/self/fd/{handle}") != name:
-            raise FileNotFoundError
-        times, reads = os.fstat(handle), not os.lstat(path).st_mode & 0o200
-        made_at = proc.ticks_now() - (time.time() - min(times.st_atime, times.st_ctime)) * proc.TICKS_PER_S
-        # One more of the end that the process has changes nothing for it.
-        undo.callback(os.close, end := os.open(held, (os.O_RDONLY if reads else os.O_WRONLY) | os.O_NONBLOCK))
-        return made_at, reads, peers.is_open(end)
+        times = os.fstat(handle)
+        age_s = time.time() - min(times.st_atime, times.st_ctime)
+        made_at_ticks = proc.ticks_now() - age_s * proc.TICKS_PER_S
+        # The link's own mode shows how the descriptor was opened.
+        is_reading_end = not os.lstat(link_path).st_mode & file_stat.S_IWUSR
 
-
-def _everyone() -> list[proc.Stat]:
-    """The eldest first."""
-    return sorted(filter(None, map(proc.stat, proc.pids())), key=lambda stat: stat.start)
-
-
-def _holders(
-    session: int, channels: Callable[[str], dict[int, str]], everyone: Callable[[], list[proc.Stat]]
-) -> _Holders:
-    found: _Holders = {}
-    for stat in (stat for stat in everyone() if stat.session == session):
-        with contextlib.suppress(OSError):
-            for name in channels(f"/proc/{stat.pid}").values():
-                found.setdefault(name, []).append(stat)
-    return found
+        # One more copy of the end that the process has changes nothing for it.
+        access = os.O_RDONLY if is_reading_end else os.O_WRONLY
+        same_end = os.open(handle_path, access | os.O_NONBLOCK)
+        cleanup.callback(os.close, same_end)
+        return _Pipe(made_at_ticks, is_reading_end, peers.is_open(same_end))
 
 
-def _makers(pipes: dict[str, float], holders: _Holders) -> Iterator[int]:
-    """Who has one of them and is older than it, such as a program whose fork server has died. Siblings are younger."""
-    for name, made_at in pipes.items():
-        for stat in holders.get(name, ()):
-            if stat.start + 1 >= made_at:
-                break
-            yield stat.pid
+def _add_activity(reading: Ties, pid: int, before: Ties) -> Ties:
+    """Add to a reading whether the process has computed or written anything since the reading before."""
+    now = _read_counters(pid)
+    then = before.counters
+    if not then:
+        return replace(reading, has_worked=before.has_worked, counters=now)
+    elapsed_s = now.time - then.time
+    wrote = now.written_bytes > then.written_bytes
+    computed = now.cpu_s - then.cpu_s > _IDLE_CPU_SHARE * max(elapsed_s, WINDOW_S)
+    if wrote or computed:
+        return replace(reading, busy=True, has_worked=True, counters=now)
+    if elapsed_s < WINDOW_S:
+        # It is too soon to call it idle, so keep the old answer and let the window run on.
+        return replace(reading, busy=before.busy, has_worked=before.has_worked, counters=then)
+    return replace(reading, busy=False, has_worked=before.has_worked, counters=now)
 
 
-def _local_connections(files: dict[int, str], network: _Network) -> Iterator[int]:
-    """Yield the descriptors of local sockets that have, or had, another end."""
-    for fd, name in files.items():
-        if local := network.unix.get(_inode(name)):
-            listens, path = local
-            if not listens and not _PLUMBING.search(path):
-                yield fd
-
-
-def other_ends(descriptors: list[peers.Descriptor]) -> dict[peers.Descriptor, peers.Peer]:
-    """Ask a child process for the peers of these sockets. One that it cannot examine is left out."""
-    _askers[:] = [child for child in _askers if child.poll() is None]
-    if not descriptors or len(_askers) >= _MOST_STUCK_ASKERS:
-        return {}
-    with open(libc.memfd_create("descriptors"), "w+b") as question:
-        marshal.dump(descriptors, question)
-        question.seek(0)
-        try:
-            child = spawn([sys.executable, "-I", "-S", peers.__file__], stdin=question, stdout=subprocess.PIPE)
-        except OSError:
-            return {}
-    assert child.stdout
-    # It is waited for only briefly, because its exit is what may hang.
-    _askers.append(child)
-    found: dict[peers.Descriptor, peers.Peer] = {}
-    with child.stdout, contextlib.suppress(EOFError):
-        answer = select.poll()
-        answer.register(child.stdout, select.POLLIN)
-        if answer.poll(_ANSWER_WITHIN_S * 1000):
-            found = marshal.load(child.stdout)
-    child.kill()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(_EXIT_WITHIN_S)
-    return found
-
-
-def _with_work(ties: Ties, pid: int, earlier: Ties) -> Ties:
+def _read_counters(pid: int) -> WorkCounters:
     written = re.search(rb"wchar: (\d+)", proc.read(f"/proc/{pid}/io"))
-    cpu_clock = ~pid << 3 | 2  # as clock_getcpuclockid(3) makes it: all its threads, to the nanosecond
+    written_bytes = int(written[1]) if written else 0
+    # This is the clock that clock_getcpuclockid(3) gives: all the process's threads, to the nanosecond.
+    cpu_clock = (~pid << 3) | 2
+    own_cpu_s = time.clock_gettime(cpu_clock)
     # A child that came and went between two readings shows only here. Its writes are in wchar already.
-    children_s = sum(map(int, proc.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[13:15])) / proc.TICKS_PER_S
-    effort = time.monotonic(), time.clock_gettime(cpu_clock) + children_s, int(written[1]) if written else 0
-    if not earlier.effort:
-        return replace(ties, has_worked=earlier.has_worked, effort=effort)
-    elapsed_s, cpu_s, wrote = (now - then for now, then in zip(effort, earlier.effort, strict=True))
-    busy = wrote > 0 or cpu_s > _IDLE_CPU_SHARE * max(elapsed_s, WINDOW_S)
-    if elapsed_s < WINDOW_S and not busy:
-        return replace(ties, busy=earlier.busy, has_worked=earlier.has_worked, effort=earlier.effort)
-    return replace(ties, busy=busy, has_worked=busy or earlier.has_worked, effort=effort)
+    fields = proc.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+    children_cpu_s = sum(map(int, fields[_CHILDREN_CPU_FIELDS])) / proc.TICKS_PER_S
+    return WorkCounters(time.monotonic(), own_cpu_s + children_cpu_s, written_bytes)
