@@ -17,7 +17,8 @@ from tests.live.mps_control import StandIn
 from tests.live.rig import DEADLINE_S, Rig, wait_for
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, lone_engine, node, system_program, vllm
 from watchdogd.base.units import GIB, MIB
-from watchdogd.commands.reap import causes, survey
+from watchdogd.commands.reap import causes
+from watchdogd.commands.reap.survey import take_survey
 from watchdogd.config import Config
 from watchdogd.host.actions import mps
 from watchdogd.host.sensors import nvmap
@@ -85,7 +86,7 @@ def test_a_name_in_a_path_or_an_option_makes_no_launcher_and_no_adopter(rig):
     submitter = Tree(rig, node("top", node("server", session=True, mib=8), words="--launcher torchrun"))
     assert in_a_folder.whole and scripted.whole and submitter.whole
     assert [list(found) for found in orphans(rig)] == [[], []]
-    found = survey.take(Config(runtime_dir=rig.runtime))
+    found = take_survey(Config(runtime_dir=rig.runtime))
     assert not found.roles.worker_role(found.processes[submitter["server"].pid])
 
 

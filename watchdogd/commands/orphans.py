@@ -1,3 +1,5 @@
+"""`orphans` lists the GPU processes that have lost their parent, by verdict. It ends nothing."""
+
 import argparse
 import sys
 from typing import Any
@@ -7,13 +9,17 @@ from watchdogd.base import proc
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.commands.options import add_json, pid
-from watchdogd.commands.reap import survey
+from watchdogd.commands.reap.survey import Survey, take_survey
 from watchdogd.commands.render import place_of, print_json, print_table
 from watchdogd.config import Config
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.orphans import Orphan, Verdict
 from watchdogd.host.roles import is_system_program
 from watchdogd.host.selectors import is_protected
+
+Entry = dict[str, Any]  # one orphan, as --json shows it
+
+_HEADINGS = {Verdict.DOUBTFUL: "Doubtful, and so left alone", Verdict.DETACHED: "Detached on purpose"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,46 +29,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    scope, found = Scope(config.only_under), survey.take(config)
-    if found.reading.error and found.has_gpu:
-        problem = printable(found.reading.error)
+    scope = Scope(config.only_under)
+    survey = take_survey(config)
+    if survey.reading.error and survey.has_gpu:
+        problem = printable(survey.reading.error)
         print(f"{NAME}: NVML is unavailable ({problem}), so sizes may be missing.", file=sys.stderr)
-    listed: dict[str, list[dict[str, Any]]] = {verdict.value: [] for verdict in Verdict}
-    for orphan in found.orphans:
+
+    by_verdict: dict[Verdict, list[Entry]] = {verdict: [] for verdict in Verdict}
+    for orphan in survey.orphans:
         if scope.contains(orphan.root.pid) and not is_system_program(orphan.root):
-            listed[orphan.verdict.value].append(_entry(orphan, found, config))
-    for entries in listed.values():
-        entries.sort(key=lambda entry: (-entry["gpu_bytes"], entry["pid"]))
+            by_verdict[orphan.verdict].append(_entry(orphan, survey, config))
+    for entries in by_verdict.values():
+        entries.sort(key=_largest_first)
+
     if arguments.json:
-        return print_json(listed)
-    if listed["orphans"]:
-        _print(listed["orphans"])
-        print(f"\n`{NAME} reap` ends these.")
+        print_json({verdict.value: entries for verdict, entries in by_verdict.items()})
     else:
-        print("There are no orphans.")
-    for key, heading in (("doubtful", "Doubtful, and so left alone"), ("detached", "Detached on purpose")):
-        if listed[key]:
-            print(f"\n{heading}:")
-            _print(listed[key])
-    return None
+        _print_lists(by_verdict)
 
 
-def _entry(orphan: Orphan, found: survey.Survey, config: Config) -> dict[str, Any]:
-    root, launcher, place = orphan.root, orphan.launcher, orphan.root.placement
-    opened = {device.uuid for member in orphan.members for device in found.opened(member)}
-    # What a dead parent left behind, for as long as a fork has its descriptors.
-    dead = [held for pid, held in found.ghosts.items() if not launcher or pid == launcher.pid]
-    pinned = sum(size for held in dead for uuid, size in held.items() if uuid in opened) if root.stat.forked else 0
+def _entry(orphan: Orphan, survey: Survey, config: Config) -> Entry:
+    root = orphan.root
+    place = root.placement
+    launcher = None
+    if orphan.launcher:
+        launcher = {"pid": orphan.launcher.pid, "name": orphan.launcher.name}
+    age_ticks = max(0, proc.ticks_now() - root.stat.start)
     return {
         "pid": root.pid,
         "name": root.name,
         "title": root.title(),
         "command": root.command or root.name,
         "gpu_bytes": sum(member.gpu_bytes for member in orphan.members),
-        "pinned_bytes": pinned,
-        "age_s": max(0, proc.ticks_now() - root.stat.start) / proc.TICKS_PER_S,
+        "pinned_bytes": _pinned_bytes(orphan, survey),
+        "age_s": age_ticks / proc.TICKS_PER_S,
         "user": root.user,
-        "launcher": {"pid": launcher.pid, "name": launcher.name} if launcher else None,
+        "launcher": launcher,
         "unit": place and place.unit,
         "container": place and place.container,
         "container_name": place and place.container_name,
@@ -74,18 +76,48 @@ def _entry(orphan: Orphan, found: survey.Survey, config: Config) -> dict[str, An
     }
 
 
-def _print(entries: list[dict[str, Any]]) -> None:
+def _pinned_bytes(orphan: Orphan, survey: Survey) -> int:
+    """Add up a dead parent's GPU memory, which stays allocated for as long as a fork has the parent's descriptors."""
+    if not orphan.root.stat.forked:
+        return 0
+    opened_uuids: set[str] = set()
+    for member in orphan.members:
+        opened_uuids.update(device.uuid for device in survey.opened_devices(member))
+    total = 0
+    for dead_pid, sizes in survey.unmatched.items():
+        if not orphan.launcher or dead_pid == orphan.launcher.pid:
+            total += sum(size for uuid, size in sizes.items() if uuid in opened_uuids)
+    return total
+
+
+def _largest_first(entry: Entry) -> tuple[int, int]:
+    return -entry["gpu_bytes"], entry["pid"]
+
+
+def _print_lists(by_verdict: dict[Verdict, list[Entry]]) -> None:
+    if by_verdict[Verdict.ORPHAN]:
+        _print_entries(by_verdict[Verdict.ORPHAN])
+        print(f"\n`{NAME} reap` ends these.")
+    else:
+        print("There are no orphans.")
+    for verdict, heading in _HEADINGS.items():
+        if by_verdict[verdict]:
+            print(f"\n{heading}:")
+            _print_entries(by_verdict[verdict])
+
+
+def _print_entries(entries: list[Entry]) -> None:
     print_table((">PID", "NAME", ">GPU", ">AGE", "STARTED BY", "WHY"), map(_row, entries))
 
 
-def _row(entry: dict[str, Any]) -> tuple[object, ...]:
-    place = place_of(entry)
-    pins = not entry["gpu_bytes"] and entry["pinned_bytes"]
-    return (
-        entry["pid"],
-        entry["title"],
-        f"pins {format_size(pins)}" if pins else format_size(entry["gpu_bytes"]),
-        format_duration(entry["age_s"]),
-        entry["user"] + (f" in {place}" if place else ""),
-        entry["reason"] + "; it is protected" * entry["protected"],
-    )
+def _row(entry: Entry) -> tuple[object, ...]:
+    size = format_size(entry["gpu_bytes"])
+    if not entry["gpu_bytes"] and entry["pinned_bytes"]:
+        size = f"pins {format_size(entry['pinned_bytes'])}"
+    started_by = entry["user"]
+    if place := place_of(entry):
+        started_by += f" in {place}"
+    why = entry["reason"]
+    if entry["protected"]:
+        why += "; it is protected"
+    return entry["pid"], entry["title"], size, format_duration(entry["age_s"]), started_by, why

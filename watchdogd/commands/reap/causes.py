@@ -1,18 +1,12 @@
-"""Why a process or its memory is still there, and what to do about it."""
+"""Why a process or its memory is still there after `reap`, and what to do about it."""
 
-import os
 from typing import NamedTuple
 
 from watchdogd.base import proc
-from watchdogd.commands.reap.survey import Survey
-from watchdogd.config import Config
-from watchdogd.host.actions.scope import Scope
-from watchdogd.host.model import Process
-from watchdogd.host.selectors import is_protected
 
 
 class Cause(NamedTuple):
-    code: str
+    code: str  # for --json
     text: str
     remedy: str
 
@@ -56,34 +50,9 @@ def unmeasured(problem: str) -> Cause:
 
 
 def after_kill(stat: proc.Stat) -> Cause:
-    tasks = (proc.parse_stat(proc.read(f"/proc/{stat.pid}/task/{tid}/stat")) for tid in proc.threads(stat.pid))
-    return UNINTERRUPTIBLE if any(task and task.state == "D" for task in tasks) else EXITING
-
-
-def obstacle(process: Process, survey: Survey, config: Config, scope: Scope) -> Cause | None:
-    """Why `reap` may not end it."""
-    ours = survey.processes[os.getpid()]
-    if process is ours or process in ours.ancestors():
-        return ANCESTOR
-    if not scope.contains(process.pid):
-        return OUT_OF_SCOPE
-    if not _beside(process, ours):
-        return NAMESPACE
-    if is_protected(process, config.protected):
-        return PROTECTED
-    try:
-        os.kill(process.pid, 0)
-    except PermissionError:
-        return PERMISSION
-    except ProcessLookupError:
-        pass
-    return None
-
-
-def _beside(process: Process, ours: Process) -> bool:
-    """In our PID namespace and container. Unlike the ns link, anyone may read how deeply a PID is nested."""
-    if len(proc.status_field(f"/proc/{process.pid}/status", b"NSpid")) > 1:
-        return False
-    assert process.placement and ours.placement
-    # From inside a cgroup namespace, whatever is outside it has a path that climbs out.
-    return process.placement.container == ours.placement.container and not process.placement.cgroup.startswith("/..")
+    """Find out why a process that was signalled is still there."""
+    for tid in proc.threads(stat.pid):
+        thread = proc.parse_stat(proc.read(f"/proc/{stat.pid}/task/{tid}/stat"))
+        if thread and thread.state == "D":
+            return UNINTERRUPTIBLE
+    return EXITING

@@ -1,4 +1,4 @@
-"""How full each target is."""
+"""Measures how much memory is in use on each target GPU."""
 
 import msgspec
 
@@ -9,14 +9,17 @@ from watchdogd.commands.reap.targets import Targets
 from watchdogd.host.attribution import unnamed_bytes
 from watchdogd.host.sensors import nvml
 from watchdogd.host.sensors.host import Host
+from worker_shim import visible
 
 
-class GpuFill(msgspec.Struct, frozen=True):
+class GpuLevel(msgspec.Struct, frozen=True):
+    """How full one GPU or MIG device is. A size is None where NVML gives none."""
+
     label: str
     uuid: str | None = None
     total_bytes: int | None = None
     used_bytes: int | None = None
-    listed_bytes: int = 0  # the part that has a PID
+    listed_bytes: int = 0  # the part of the used memory that has a PID
 
     def is_below(self, limit: Size) -> bool:
         if self.used_bytes is None or not self.total_bytes:
@@ -24,40 +27,56 @@ class GpuFill(msgspec.Struct, frozen=True):
         return self.used_bytes == 0 or self.used_bytes < limit.of(self.total_bytes)
 
 
-def measure(survey: Survey, targets: Targets, host: Host | None) -> list[GpuFill]:
-    """`host` is given on unified memory, where NVML has no total and MemAvailable also follows everyone else."""
-    parts: dict[str, nvml.Device | nvml.Instance] = {device.uuid: device for device in survey.reading.devices}
-    parts |= {instance.uuid: instance for device in survey.reading.devices for instance in device.instances}
-    levels = []
-    for choice in targets.choices:
-        label = f"GPU {choice.gpu.number} ({choice.gpu.name})" + (f" {choice.mig.uuid}" if choice.mig else "")
-        if not (part := parts.get(choice.uuid)):
-            levels.append(GpuFill(label, choice.uuid))
-            continue
-        listed = sum(size or 0 for size in part.processes.values())
-        total, used = part.total_bytes, part.used_bytes
-        # Under MIG the whole GPU answers only a privileged caller.
-        instances = part.instances if used is None and isinstance(part, nvml.Device) else []
+def measure(survey: Survey, targets: Targets, unified_host: Host | None) -> list[GpuLevel]:
+    """Measure each target. `unified_host` is given where the GPU's memory is the host's RAM."""
+    devices: dict[str, nvml.Device | nvml.Instance] = {}
+    for gpu in survey.reading.devices:
+        devices[gpu.uuid] = gpu
+        for instance in gpu.instances:
+            devices[instance.uuid] = instance
+    levels = [_level_by_nvml(choice, devices.get(choice.uuid)) for choice in targets.choices]
+    if not levels:
+        # Without NVML there is still a GPU, though it has no name.
+        levels = [GpuLevel("The GPU")]
+    if unified_host:
+        levels = [_level_in_ram(level, survey, unified_host) for level in levels]
+    return levels
+
+
+def _level_by_nvml(choice: visible.Choice, device: nvml.Device | nvml.Instance | None) -> GpuLevel:
+    label = f"GPU {choice.gpu.number} ({choice.gpu.name})"
+    if choice.mig:
+        label += f" {choice.mig.uuid}"
+    if not device:
+        return GpuLevel(label, choice.uuid)
+    listed = sum(size or 0 for size in device.processes.values())
+    total = device.total_bytes
+    used = device.used_bytes
+    # Under MIG the whole GPU answers only a privileged caller, so add up its MIG devices.
+    if used is None and isinstance(device, nvml.Device):
+        instances = device.instances
         if instances and all(instance.used_bytes is not None for instance in instances):
             total = sum(instance.total_bytes or 0 for instance in instances)
             used = sum(instance.used_bytes or 0 for instance in instances)
-        levels.append(GpuFill(label, choice.uuid, total, used, listed))
-    levels = levels or [GpuFill("The GPU")]
-    return [_in_ram(level, survey, host) for level in levels] if host else levels
+    return GpuLevel(label, choice.uuid, total, used, listed)
 
 
-def _in_ram(level: GpuFill, survey: Survey, host: Host) -> GpuFill:
+def _level_in_ram(level: GpuLevel, survey: Survey, host: Host) -> GpuLevel:
+    """Measure a GPU on unified memory, where NVML has no total and MemAvailable follows every other program too."""
     counted = sum(process.gpu_bytes for process in survey.processes.values())
     listed = max(level.listed_bytes, counted)
-    # The processes' pages are among those that meminfo does not name, so the two are not added.
-    return GpuFill(level.label, level.uuid, host.total, max(listed, unnamed_bytes(host.meminfo())), listed)
+    # The processes' GPU pages are among those that meminfo does not name, so the two are not added.
+    used = max(listed, unnamed_bytes(host.meminfo()))
+    return GpuLevel(level.label, level.uuid, host.total, used, listed)
 
 
-def unexplained(level: GpuFill, limit: Size, survey: Survey, unified: bool) -> causes.Cause | None:
-    """Why it is dirty, where the listed processes do not account for that."""
+def explain_unlisted(level: GpuLevel, limit: Size, survey: Survey, unified: bool) -> causes.Cause | None:
+    """Say why a GPU is not clean. Return None if the listed processes account for that."""
     if level.used_bytes is None or not level.total_bytes:
         return causes.unmeasured(survey.reading.error or "not supported, or no permission")
-    rest = level.used_bytes - level.listed_bytes
-    if rest > 0 and (rest >= limit.of(level.total_bytes) or rest > level.listed_bytes):
-        return causes.DRIVER if unified else causes.UNLISTED
-    return None
+    unlisted = level.used_bytes - level.listed_bytes
+    if unlisted <= 0:
+        return None
+    if unlisted < limit.of(level.total_bytes) and unlisted <= level.listed_bytes:
+        return None
+    return causes.DRIVER if unified else causes.UNLISTED

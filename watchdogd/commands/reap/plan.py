@@ -1,11 +1,13 @@
-"""Whom one round of `reap` ends, and whom it must leave."""
+"""Chooses whom one round of `reap` ends, and says why it must leave the others."""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from watchdogd.commands.reap.causes import Cause, obstacle
+from watchdogd.base import proc
+from watchdogd.commands.reap import causes
+from watchdogd.commands.reap.causes import Cause
 from watchdogd.commands.reap.survey import Survey
 from watchdogd.commands.reap.targets import Targets
 from watchdogd.config import Config
@@ -14,10 +16,17 @@ from watchdogd.host.jobs import subtree
 from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan, Verdict
 from watchdogd.host.roles import KEEPER, command, invocation, is_engine, is_python, is_server
+from watchdogd.host.selectors import is_protected
 
-ORCHESTRATOR = "orchestrator"
-_ORCHESTRATORS = re.compile(r"(^|[ /])run_(suite|tests)\.py( |$)")
-# They open the device to ask NVML, and hold no memory.
+# Why a process was chosen. This is `role` in --json.
+ORPHAN = "orphan"
+HOLDER = "holder"  # it has a GPU open
+ENGINE = "engine"  # it holds no GPU yet, but is about to
+CHILD = "child"  # of another victim
+ORCHESTRATOR = "orchestrator"  # it would start the next job
+
+_KNOWN_ORCHESTRATORS = re.compile(r"(^|[ /])run_(suite|tests)\.py( |$)")
+# These open the device to ask NVML, and hold no memory.
 _MONITORS = re.compile(
     r"(^|[ /])(nvidia-smi|nvtop|nvitop|gpustat|jtop|dcgm\S*|nvidia-device-plugin|gpu-watchdogd)( |$)"
     r"|-m watchdogd( |$)| watchdogd\.sensors\.nvml_helper( |$)"
@@ -27,9 +36,9 @@ _EXEC_WITH_NEED = re.compile(r"\S+ (\S*gpu-watchdogd|-m watchdogd) exec( \S+)* -
 
 @dataclass
 class Plan:
-    """Each process has the part that it plays. Parents come before children."""
+    """One round's choice. Each process comes with the role for which it was chosen."""
 
-    victims: dict[Process, str] = field(default_factory=dict)
+    victims: dict[Process, str] = field(default_factory=dict)  # parents before children
     spared: dict[Process, tuple[str, Cause]] = field(default_factory=dict)
 
 
@@ -38,81 +47,150 @@ class Planner:
     config: Config
     scope: Scope
     targets: Targets
-    everything: bool  # --all
+    all_jobs: bool  # --all; otherwise only orphans are ended
     orchestrators: Sequence[re.Pattern[str]] = ()
 
     def plan(self, survey: Survey) -> Plan:
         plan = Plan()
-        if survey.reading.error and not self.targets.everything:
-            return plan  # nothing says who is on which GPU
-
-        def consider(process: Process, part: str) -> None:
-            if not (cause := obstacle(process, survey, self.config, self.scope)):
-                plan.victims.setdefault(process, part)
-            elif part == ORCHESTRATOR or process.holds_gpu:
-                plan.spared.setdefault(process, (part, cause))
-
-        for process, part in self._wanted(survey) if self.everything else self._orphans(survey):
-            consider(process, part)
-        if self.everything:
-            for victim in list(plan.victims):
-                for child in subtree(victim, survey.roles)[1:]:
-                    if self.targets.includes(child, survey):
-                        consider(child, "child")
-                for above in self._orchestrating(victim, survey):
-                    consider(above, ORCHESTRATOR)
-                    if above in plan.victims:
-                        plan.victims[above] = ORCHESTRATOR
-        plan.victims = dict(sorted(plan.victims.items(), key=lambda entry: len(list(entry[0].ancestors()))))
+        # Without NVML, nothing says who is on which GPU.
+        if survey.reading.error and not self.targets.all_gpus:
+            return plan
+        if self.all_jobs:
+            self._add_all_jobs(plan, survey)
+        else:
+            self._add_orphans(plan, survey)
+        parents_first = sorted(plan.victims, key=_depth)
+        plan.victims = {process: plan.victims[process] for process in parents_first}
         return plan
 
     def doubtful(self, survey: Survey) -> list[Orphan]:
-        found = () if self.everything else survey.orphans
-        return [orphan for orphan in found if orphan.verdict is Verdict.DOUBTFUL and self._concerns(orphan, survey)]
+        """List the subtrees that have lost their parent, but are left alone."""
+        if self.all_jobs:
+            return []
+        return self._orphans_on_targets(survey, Verdict.DOUBTFUL)
 
-    def _concerns(self, orphan: Orphan, survey: Survey) -> bool:
-        return self.scope.contains(orphan.root.pid) and self.targets.includes(orphan.root, survey)
+    def _add(self, plan: Plan, process: Process, role: str, survey: Survey) -> None:
+        """Make a process a victim if it may be ended. If not, list it as spared, provided that it matters."""
+        cause = self._obstacle(process, survey)
+        if not cause:
+            plan.victims.setdefault(process, role)
+        elif role == ORCHESTRATOR or process.holds_gpu:
+            plan.spared.setdefault(process, (role, cause))
 
-    def _orphans(self, survey: Survey) -> Iterator[tuple[Process, str]]:
+    def _obstacle(self, process: Process, survey: Survey) -> Cause | None:
+        """Say why `reap` may not end a process. Return None if it may."""
+        this_process = survey.processes[os.getpid()]
+        if process is this_process or process in this_process.ancestors():
+            return causes.ANCESTOR
+        if not self.scope.contains(process.pid):
+            return causes.OUT_OF_SCOPE
+        if not _in_same_container(process, this_process):
+            return causes.NAMESPACE
+        if is_protected(process, self.config.protected):
+            return causes.PROTECTED
+        if _signals_are_denied(process):
+            return causes.PERMISSION
+        return None
+
+    def _orphans_on_targets(self, survey: Survey, verdict: Verdict) -> list[Orphan]:
+        found = []
         for orphan in survey.orphans:
             root = orphan.root
-            if not (orphan.certain and self._concerns(orphan, survey)):
-                continue
-            # Not one whose holders are all out of reach: ending the rest would free nothing.
-            holders = [member for member in orphan.members if member.holds_gpu]
-            in_reach = not obstacle(root, survey, self.config, self.scope) and any(
-                not obstacle(holder, survey, self.config, self.scope) for holder in holders
-            )
-            for member in orphan.members:
-                if in_reach or obstacle(member, survey, self.config, self.scope):
-                    yield member, "orphan"
-
-    def _wanted(self, survey: Survey) -> Iterator[tuple[Process, str]]:
-        for process in survey.processes.values():
-            opened = process.details and process.details.opened_a_gpu and not _MONITORS.search(invocation(process))
-            coming = is_engine(process) or is_server(process) or _waits_for_memory(process)
-            part = "holder" if process.gpu or opened else "engine" if coming else ""
-            # Outside --only-under, only what takes memory is worth a mention.
-            relevant = part and (process.gpu or self.scope.contains(process.pid))
-            if relevant and self.targets.includes(process, survey):
-                yield process, part
-
-    def _orchestrating(self, victim: Process, survey: Survey) -> list[Process]:
-        """Up to the topmost orchestrator. A test runner between the two would go on to its next test."""
-        ours = survey.processes[os.getpid()]
-        ours_too = {ours, *ours.ancestors()}
-        line: list[Process] = []
-        found: list[Process] = []
-        for ancestor in victim.ancestors():
-            if ancestor in ours_too or survey.roles.hosts_jobs(ancestor):
-                break
-            line.append(ancestor)
-            if any(pattern.search(command(ancestor)) for pattern in (_ORCHESTRATORS, *self.orchestrators)):
-                found = list(line)
+            if orphan.verdict is verdict and self.scope.contains(root.pid) and self.targets.includes(root, survey):
+                found.append(orphan)
         return found
+
+    def _add_orphans(self, plan: Plan, survey: Survey) -> None:
+        for orphan in self._orphans_on_targets(survey, Verdict.ORPHAN):
+            blocked = [member for member in orphan.members if self._obstacle(member, survey)]
+            can_free_memory = any(member.holds_gpu and member not in blocked for member in orphan.members)
+            worth_ending = can_free_memory and orphan.root not in blocked
+            for member in orphan.members:
+                # Where ending the rest would achieve nothing, only report those that are in the way.
+                if worth_ending or member in blocked:
+                    self._add(plan, member, ORPHAN, survey)
+
+    def _add_all_jobs(self, plan: Plan, survey: Survey) -> None:
+        for process in survey.processes.values():
+            role = _gpu_role(process)
+            if not role:
+                continue
+            # Outside --only-under, only a process that takes memory is worth a mention.
+            if not process.gpu and not self.scope.contains(process.pid):
+                continue
+            if self.targets.includes(process, survey):
+                self._add(plan, process, role, survey)
+
+        for victim in list(plan.victims):
+            for child in subtree(victim, survey.roles)[1:]:
+                if self.targets.includes(child, survey):
+                    self._add(plan, child, CHILD, survey)
+            for orchestrator in self._orchestrators_above(victim, survey):
+                self._add(plan, orchestrator, ORCHESTRATOR, survey)
+                # This role outranks any other, since it decides the order of the signals.
+                if orchestrator in plan.victims:
+                    plan.victims[orchestrator] = ORCHESTRATOR
+
+    def _orchestrators_above(self, victim: Process, survey: Survey) -> list[Process]:
+        """List a victim's ancestors up to the topmost orchestrator.
+
+        Those in between count too, since a test runner there would go on to its next test.
+        """
+        this_process = survey.processes[os.getpid()]
+        our_line = {this_process, *this_process.ancestors()}
+        patterns = (_KNOWN_ORCHESTRATORS, *self.orchestrators)
+        ancestors: list[Process] = []
+        up_to_topmost: list[Process] = []
+        for ancestor in victim.ancestors():
+            if ancestor in our_line or survey.roles.hosts_jobs(ancestor):
+                break
+            ancestors.append(ancestor)
+            if any(pattern.search(command(ancestor)) for pattern in patterns):
+                up_to_topmost = list(ancestors)
+        return up_to_topmost
+
+
+def _depth(process: Process) -> int:
+    return len(list(process.ancestors()))
+
+
+def _gpu_role(process: Process) -> str | None:
+    """Return HOLDER or ENGINE for a process that --all ends in its own right."""
+    if process.gpu:
+        return HOLDER
+    if process.details and process.details.opened_a_gpu and not _MONITORS.search(invocation(process)):
+        return HOLDER
+    if is_engine(process) or is_server(process) or _waits_for_memory(process):
+        return ENGINE
+    return None
 
 
 def _waits_for_memory(process: Process) -> bool:
-    """An `exec --need` that has not started its job, and would as soon as the GPU was clean."""
-    started = any(child.stat.comm == KEEPER for child in process.children or ())
-    return not started and is_python(process) and bool(_EXEC_WITH_NEED.match(command(process).partition(" -- ")[0]))
+    """Recognise an `exec --need` that has not started its job, and would do so as soon as the GPU was clean."""
+    has_started = any(child.stat.comm == KEEPER for child in process.children or ())
+    if has_started or not is_python(process):
+        return False
+    own_words = command(process).partition(" -- ")[0]
+    return bool(_EXEC_WITH_NEED.match(own_words))
+
+
+def _in_same_container(process: Process, this_process: Process) -> bool:
+    """Tell whether a process is in our PID namespace and our container."""
+    # Unlike the namespace's link, how deeply a PID is nested can be read by anyone.
+    if len(proc.status_field(f"/proc/{process.pid}/status", b"NSpid")) > 1:
+        return False
+    assert process.placement and this_process.placement
+    # Seen from inside a cgroup namespace, whatever is outside it has a path that climbs out.
+    if process.placement.cgroup.startswith("/.."):
+        return False
+    return process.placement.container == this_process.placement.container
+
+
+def _signals_are_denied(process: Process) -> bool:
+    try:
+        os.kill(process.pid, 0)
+    except PermissionError:
+        return True
+    except ProcessLookupError:
+        pass
+    return False

@@ -1,4 +1,8 @@
-"""One look at the host's processes and GPUs."""
+"""One look at the host's processes and GPUs, for `orphans` and `reap`.
+
+The daemon keeps the same model up to date from events, and never blocks. A command reads it all once, and may wait.
+The sensors, the model and the rules of orphans are the daemon's own, in host/.
+"""
 
 import contextlib
 import functools
@@ -6,7 +10,8 @@ import glob
 import os
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
@@ -20,11 +25,15 @@ from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
 from watchdogd.protocol.control import ask_status
 
+# A stuck driver blocks NVML, and also whoever reads a process that is stuck in it. `reap` must work even then.
 _NVML_DEADLINE_S = 10.0
-_DETAILS_DEADLINE_S = 5.0
+_READ_DEADLINE_S = 5.0
+# Several readers, so that a few stuck processes do not hide the rest.
+_READER_THREADS = 8
+# The daemon's figures are only an addition, so they are not worth a long wait.
 _DAEMON_DEADLINE_S = 2.0
+# How long a process must do no work to count as idle. The daemon watches for its whole grace period instead.
 _IDLE_FOR_S = 3.0
-_READERS = 8
 
 
 @dataclass
@@ -33,65 +42,74 @@ class Survey:
     reading: nvml.Reading
     processes: dict[int, Process]
     roles: Roles
-    # What NVML lists for PIDs that are dead, reused or not of this namespace: PID, then GPU UUID, then bytes.
-    ghosts: dict[int, dict[str, int]]
+    # What NVML lists for PIDs that are dead, reused or not of this namespace: bytes, by PID and then by GPU UUID.
+    unmatched: dict[int, dict[str, int]] = field(default_factory=dict)
 
     @property
     def has_gpu(self) -> bool:
-        if not self.reading.absent:
-            return bool(self.reading.devices or self.reading.error)
-        return bool(glob.glob("/dev/nvidia[0-9]*")) or self.board.is_unified()
+        if self.reading.absent:
+            return bool(glob.glob("/dev/nvidia[0-9]*")) or self.board.is_unified()
+        return bool(self.reading.devices or self.reading.error)
 
-    def opened(self, process: Process) -> list[nvml.Device]:
-        names = process.details.devices if process.details else frozenset()
-        return [device for device in self.reading.devices if f"nvidia{device.minor}" in names]
+    def opened_devices(self, process: Process) -> list[nvml.Device]:
+        if not process.details:
+            return []
+        return [device for device in self.reading.devices if f"nvidia{device.minor}" in process.details.devices]
 
     @functools.cached_property
     def orphans(self) -> list[Orphan]:
-        """It takes a few seconds where a verdict hangs on whether a process works."""
+        """Every subtree that has lost its parent. This takes some seconds if a verdict hangs on whether one works."""
         candidates = lineage(self.processes.values(), self.roles)
-        for orphan in find_orphans(candidates, self.roles):
+        # Each step adds facts to the processes, so the verdicts are drawn again after it.
+        judge = functools.partial(find_orphans, candidates, self.roles)
+        for orphan in judge():
             if not orphan.certain and not orphan.launcher:
-                self._infer_parent(orphan)
-        _read_ties(find_orphans(candidates, self.roles))
-        if any(orphan.unmeasured for orphan in find_orphans(candidates, self.roles)):
+                self._infer_dead_parent(orphan)
+        _read_ties(judge())
+        orphans = judge()
+        if any(orphan.unmeasured for orphan in orphans):
             time.sleep(_IDLE_FOR_S)
-            _read_ties(find_orphans(candidates, self.roles))
-        return find_orphans(candidates, self.roles)
+            _read_ties(orphans)
+            orphans = judge()
+        return orphans
 
-    def _infer_parent(self, orphan: Orphan) -> None:
-        """A fork with no context of its own, on a GPU where NVML lists a dead PID, is pinning that parent's memory."""
+    def _infer_dead_parent(self, orphan: Orphan) -> None:
+        """Give a fork a dead parent if it has no context of its own, and NVML lists a dead PID on its GPU.
+
+        Such a fork keeps that parent's memory allocated through the descriptors that it inherited.
+        """
         root = orphan.root
         if orphan.role is not FORK or any(member.gpu for member in orphan.members):
             return
-        uuids = {device.uuid for device in self.opened(root)}
-        dead = [pid for pid, held in self.ghosts.items() if uuids & held.keys()]
-        kin = [pid for pid in dead if pid in (root.stat.group, root.stat.session)]
-        # In a container, older drivers list the host's PIDs, which all look dead. A daemon's session has no leader.
-        plausible = proc.in_host_pid_namespace() and (not root.stat.session or root.stat.session in self.processes)
-        for pid in (kin or dead * plausible)[:1]:
-            stat = root.stat._replace(pid=pid, comm="a GPU process", flags=0)
-            root.first_parent = Process(stat, alive=False, used_gpu=True)
+        uuids = {device.uuid for device in self.opened_devices(root)}
+        dead_pids = [pid for pid, sizes in self.unmatched.items() if uuids & sizes.keys()]
+        dead_leaders = [pid for pid in dead_pids if pid in (root.stat.group, root.stat.session)]
+        # A fork whose session has lost its leader may have made itself a daemon on purpose.
+        session_has_leader = not root.stat.session or root.stat.session in self.processes
+        if dead_leaders:
+            parent_pid = dead_leaders[0]
+        # In a container, older drivers list the host's PIDs, which all look dead.
+        elif dead_pids and session_has_leader and proc.in_host_pid_namespace():
+            parent_pid = dead_pids[0]
+        else:
+            return
+        stat = root.stat._replace(pid=parent_pid, comm="a GPU process", flags=0)
+        root.first_parent = Process(stat, alive=False, used_gpu=True)
 
 
-def take(config: Config) -> Survey:
+def take_survey(config: Config) -> Survey:
     if os.readlink("/proc/self") != str(os.getpid()):
         raise WatchdogError("/proc belongs to another PID namespace", "Mount this namespace's own.")
-    board, reading = platform.read_board(platform.sys_root(config.proc_root)), nvml.read_once(_NVML_DEADLINE_S)
+    board = platform.read_board(platform.sys_root(config.proc_root))
+    reading = nvml.read_once(_NVML_DEADLINE_S)
     roles = Roles(config.launchers, config.workers, config.only_under)
     with contextlib.closing(ProcessTable()) as table:
-        survey = Survey(board, reading, table.processes, roles, {})
-    _inspect(list(survey.processes.values()))
-    for device in reading.devices:
-        for pid, size in device.processes.items():
-            if (process := survey.processes.get(pid)) and _could_hold(process):
-                process.gpu = gpu = process.gpu or GpuUse(listed=True)
-                gpu.other_bytes += size or 0
-                gpu.devices += (device.uuid,)
-            else:
-                survey.ghosts.setdefault(pid, {})[device.uuid] = size or 0
-    _add_nvmap(config, survey)
-    _add_ledger(config, survey)
+        survey = Survey(board, reading, table.processes, roles)
+    _read_processes(list(survey.processes.values()))
+    _add_nvml_sizes(survey)
+    _add_jetson_sizes(survey, config)
+    _add_daemon_sizes(survey, config)
+
     subuids = Subuids(config.proc_root)
     if config.protect_users:
         subuids.refresh()
@@ -102,56 +120,97 @@ def take(config: Config) -> Survey:
     return survey
 
 
-def _could_hold(process: Process) -> bool:
-    """NVML goes on listing a dead PID, and its next owner has no device open."""
-    unreadable = not process.details or not details.pid_namespace(process.pid)
-    return unreadable or process.holds_gpu
+def _run_in_threads(function: Callable[[], None], count: int) -> None:
+    """Run a function in some threads, and abandon those that are still blocked at the deadline."""
+    deadline = time.monotonic() + _READ_DEADLINE_S
+    threads = [threading.Thread(target=function, daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
 
 
-def _inspect(processes: list[Process]) -> None:
-    """In threads, and not for ever: a process that is stuck in the driver can block whoever reads it."""
+def _read_processes(processes: list[Process]) -> None:
+    """Fill in each process's memory, cgroup and details. One that blocks its reader is left without details."""
     for process in processes:
-        process.usage, process.placement = proc.usage(process.pid), cgroups.placement(process.pid)
-    waiting = iter(processes)
+        process.usage = proc.usage(process.pid)
+        process.placement = cgroups.placement(process.pid)
+    unread = iter(processes)
 
-    def read() -> None:
-        for process in waiting:
+    def read_details() -> None:
+        for process in unread:
             found = details.inspect(process.pid)
-            if found and found.argv and proc.is_running(process.pid, process.stat.start):
+            # A process that is exiting has already lost its command line.
+            if found and found.argv and proc.is_running(*process.stat.identity):
                 process.details = found
 
-    end = time.monotonic() + _DETAILS_DEADLINE_S
-    readers = [threading.Thread(target=read, name="details", daemon=True) for _ in range(_READERS)]
-    for reader in readers:
-        reader.start()
-    for reader in readers:
-        reader.join(end - time.monotonic())
+    _run_in_threads(read_details, _READER_THREADS)
 
 
 def _read_ties(orphans: list[Orphan]) -> None:
-    members = [member for orphan in orphans if orphan.verdict is not Verdict.DETACHED for member in orphan.members]
-    earlier, found = {member.stat: member.ties for member in members}, dict[int, ties.Ties]()
-    reader = threading.Thread(target=lambda: found.update(ties.read(earlier)), name="ties", daemon=True)
-    reader.start()
-    reader.join(_DETAILS_DEADLINE_S)
+    """Read the connections and the activity of the members of each subtree that may be an orphan."""
+    members: list[Process] = []
+    for orphan in orphans:
+        if orphan.verdict is not Verdict.DETACHED:
+            members.extend(orphan.members)
+    earlier = {member.stat: member.ties for member in members}
+    readings: dict[int, ties.Ties] = {}
+
+    def read() -> None:
+        readings.update(ties.read(earlier))
+
+    _run_in_threads(read, 1)
     for member in members:
-        member.ties = found.get(member.pid)
+        member.ties = readings.get(member.pid)
 
 
-def _add_nvmap(config: Config, survey: Survey) -> None:
-    """It also lists the clients of the cameras and codecs, which have no GPU open."""
-    for pid, size in (jetson.sizes(config.proc_root, survey.reading.devices) or {}).items():
-        if (process := survey.processes.get(pid)) and process.holds_gpu:
+def _holder_of(pid: int, survey: Survey) -> Process | None:
+    """Find the process behind a PID that is said to hold GPU memory.
+
+    NVML goes on listing a dead PID, so a process that has no GPU open is only that PID's next owner.
+    """
+    process = survey.processes.get(pid)
+    if not process:
+        return None
+    unreadable = not process.details or not details.pid_namespace(pid)
+    if unreadable or process.holds_gpu:
+        return process
+    return None
+
+
+def _add_nvml_sizes(survey: Survey) -> None:
+    for device in survey.reading.devices:
+        for pid, size in device.processes.items():
+            process = _holder_of(pid, survey)
+            if process:
+                process.gpu = process.gpu or GpuUse(listed=True)
+                process.gpu.other_bytes += size or 0
+                process.gpu.devices += (device.uuid,)
+            else:
+                survey.unmatched.setdefault(pid, {})[device.uuid] = size or 0
+
+
+def _add_jetson_sizes(survey: Survey, config: Config) -> None:
+    sizes = jetson.sizes(config.proc_root, survey.reading.devices) or {}
+    for pid, size in sizes.items():
+        process = survey.processes.get(pid)
+        # nvmap also lists the clients of the cameras and the codecs, which have no GPU open.
+        if process and process.holds_gpu:
             process.gpu = process.gpu or GpuUse(listed=True)
             process.gpu.other_bytes = size
 
 
-def _add_ledger(config: Config, survey: Survey) -> None:
-    """A daemon's probes count what NVML does not: managed memory, and everything on Jetson Orin."""
+def _add_daemon_sizes(survey: Survey, config: Config) -> None:
+    """Add what a daemon's probes count and NVML does not: managed memory, and everything on Jetson Orin."""
+    # The daemon's PIDs are the host's.
     if not proc.in_host_pid_namespace():
         return
-    with contextlib.suppress(WatchdogError, OSError):
-        for entry in ask_status(config.runtime_dir, _DAEMON_DEADLINE_S)["processes"]:
-            if entry["gpu_bytes"] and (process := survey.processes.get(entry["pid"])) and _could_hold(process):
-                process.gpu = process.gpu or GpuUse()
-                process.gpu.other_bytes = max(process.gpu.other_bytes, entry["gpu_bytes"])
+    try:
+        status = ask_status(config.runtime_dir, _DAEMON_DEADLINE_S)
+    except (WatchdogError, OSError):
+        return
+    for entry in status["processes"]:
+        process = _holder_of(entry["pid"], survey)
+        if process and entry["gpu_bytes"]:
+            process.gpu = process.gpu or GpuUse()
+            process.gpu.other_bytes = max(process.gpu.other_bytes, entry["gpu_bytes"])

@@ -1,18 +1,26 @@
-"""The rounds of `reap`: look, end, and look again."""
+"""The rounds of `reap`: end the victims, look again, and repeat until nothing is left or the time is up."""
 
-import functools
 import time
-from collections.abc import Callable
 
 from watchdogd.base import proc
 from watchdogd.base.proc import Identity
 from watchdogd.base.units import Size
 from watchdogd.commands.reap import causes, levels
-from watchdogd.commands.reap import survey as surveys
-from watchdogd.commands.reap.plan import ORCHESTRATOR, Plan, Planner
-from watchdogd.commands.reap.record import record_ending, record_survival
-from watchdogd.commands.reap.report import ENDED, SURVIVED, WOULD_END, Doubt, Fate, GpuResult, Report
-from watchdogd.commands.reap.survey import Survey
+from watchdogd.commands.reap.levels import GpuLevel
+from watchdogd.commands.reap.plan import HOLDER, ORCHESTRATOR, ORPHAN, Plan, Planner
+from watchdogd.commands.reap.report import (
+    ENDED,
+    SURVIVED,
+    WOULD_END,
+    DoubtfulProcess,
+    GpuResult,
+    ProcessResult,
+    Report,
+    log_ending,
+    log_survival,
+    note,
+)
+from watchdogd.commands.reap.survey import Survey, take_survey
 from watchdogd.host.actions import mps
 from watchdogd.host.actions.ladder import end_now
 from watchdogd.host.actions.reclaim import SHRINKERS, drop_caches
@@ -20,133 +28,194 @@ from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.model import Process
 from watchdogd.host.sensors.host import Host
 
+# After a round that achieved nothing, so that the rounds do not spin.
 _PAUSE_S = 0.5
+# After SIGKILL. A victim that takes longer is seen to in the next round, so that it delays no other.
 _EXIT_WAIT_S = 2.0
 
 
 class Sweep:
-    def __init__(self, planner: Planner, clean_below: Size, timeout_s: float, note: Callable[[str], object]) -> None:
-        self._planner, self._config, self._limit = planner, planner.config, clean_below
-        self._deadline = time.monotonic() + timeout_s
-        self._signaller = Signaller(planner.scope)
-        self._say = functools.cache(note)  # each message once
-        self._fates: dict[Identity, Fate] = {}
-        self._unsafe: dict[Identity, causes.Cause] = {}
-        self._host: Host | None = None
+    """One run of `reap`, from its first survey to its report."""
 
-    def run(self, survey: Survey) -> Report:
-        config, targets = self._config, self._planner.targets
-        unified = survey.board.is_unified(survey.reading.devices, config.memory_model)
-        self._host = Host(config.proc_root) if unified else None
-        report = Report(False, config.dry_run, survey.reading.driver or None, "unified" if unified else "discrete")
-        before = after = levels.measure(survey, targets, self._host)
-        plan, started = self._planner.plan(survey), False
-        # One round at least, however short the timeout.
-        while not config.dry_run and (plan.victims or self._must_wait(after)) and (self._left_s or not started):
-            started = True
+    def __init__(self, planner: Planner, survey: Survey, clean_below: Size, timeout_s: float) -> None:
+        self._planner = planner
+        self._config = planner.config
+        self._survey = survey  # the latest
+        self._clean_below = clean_below
+        self._deadline = time.monotonic() + timeout_s
+        self._unified_host: Host | None = None
+        if survey.board.is_unified(survey.reading.devices, self._config.memory_model):
+            self._unified_host = Host(self._config.proc_root)
+        self._results: dict[Identity, ProcessResult] = {}
+        # Those that the latest round left running, for the sake of other MPS clients.
+        self._unsafe: dict[Identity, causes.Cause] = {}
+        self._noted: set[str] = set()
+
+    def run(self) -> Report:
+        report = Report(
+            clean=False,
+            dry_run=self._config.dry_run,
+            driver=self._survey.reading.driver or None,
+            memory_model="unified" if self._unified_host else "discrete",
+        )
+        before = self._measure()
+        after = before
+        plan = self._planner.plan(self._survey)
+        while not self._config.dry_run and (plan.victims or self._must_wait(after)):
             if plan.victims:
                 report.rounds += 1
-                self._end(plan)
+                self._end_victims(plan)
             else:
                 self._wait_for_memory()
-            survey = surveys.take(config)
-            plan, after = self._planner.plan(survey), levels.measure(survey, targets, self._host)
-        report.processes = self._final_fates(survey, plan)
-        report.doubtful = [
-            Doubt(o.root.pid, o.root.name, o.reason, o.root.placed_title()) for o in self._planner.doubtful(survey)
-        ]
-        report.gpus = [self._result(*pair, survey) for pair in zip(before, after, strict=True)]
-        in_the_way = [fate for fate in report.processes if fate.outcome == SURVIVED and fate.role == "orphan"]
-        if self._planner.everything:
-            report.clean = not self._too_full(after)
+            self._survey = take_survey(self._config)
+            plan = self._planner.plan(self._survey)
+            after = self._measure()
+            # Checked last, so that there is one round however short the timeout.
+            if not self._time_left_s():
+                break
+
+        report.processes = self._process_results(plan)
+        for orphan in self._planner.doubtful(self._survey):
+            root = orphan.root
+            report.doubtful.append(DoubtfulProcess(root.pid, root.name, orphan.reason, root.placed_title()))
+        for first, last in zip(before, after, strict=True):
+            report.gpus.append(self._gpu_result(first, last))
+        if self._planner.all_jobs:
+            report.clean = all(gpu.clean for gpu in report.gpus)
         else:
-            report.clean = all(fate.cause == causes.PROTECTED.code for fate in in_the_way)
+            report.clean = not any(map(_is_unprotected_survivor, report.processes))
         return report
 
-    @property
-    def _left_s(self) -> float:
+    def _time_left_s(self) -> float:
         return max(0, self._deadline - time.monotonic())
 
-    def _too_full(self, now: list[levels.GpuFill]) -> bool:
-        return self._planner.everything and not all(level.is_below(self._limit) for level in now)
+    def _pause(self) -> None:
+        time.sleep(min(_PAUSE_S, self._time_left_s()))
 
-    def _must_wait(self, now: list[levels.GpuFill]) -> bool:
-        """A large process takes long to exit, and meanwhile no longer looks like an orphan."""
-        exiting = any(fate.signal and proc.is_running(*identity) for identity, fate in self._fates.items())
-        return self._too_full(now) if self._planner.everything else exiting
+    def _note_once(self, message: str) -> None:
+        if message not in self._noted:
+            self._noted.add(message)
+            note(message)
 
-    def _fate(self, process: Process, part: str) -> Fate:
-        fate = Fate(
-            process.pid, process.name, process.user, part, process.gpu_bytes, ENDED, title=process.placed_title()
-        )
-        return self._fates.setdefault(process.stat.identity, fate)
+    def _measure(self) -> list[GpuLevel]:
+        return levels.measure(self._survey, self._planner.targets, self._unified_host)
 
-    def _end(self, plan: Plan) -> None:
-        fates = {process: self._fate(process, part) for process, part in plan.victims.items()}
-        deadline_s = max(self._left_s, mps.LIST_DEADLINE_S)
-        detachment = mps.detach_clients([process.stat for process in fates], self._planner.scope, deadline_s)
+    def _must_wait(self, gpu_levels: list[GpuLevel]) -> bool:
+        """Tell whether memory has yet to come back, although there is nobody left to end."""
+        if self._planner.all_jobs:
+            return not all(level.is_below(self._clean_below) for level in gpu_levels)
+        # A large process takes long to exit, and meanwhile no longer looks like an orphan.
+        return any(result.signal and proc.is_running(*identity) for identity, result in self._results.items())
+
+    def _result_for(self, process: Process, role: str) -> ProcessResult:
+        """Return a process's entry in the report, which is made when the process is first chosen."""
+        identity = process.stat.identity
+        if identity not in self._results:
+            self._results[identity] = ProcessResult(
+                process.pid, process.name, process.user, role, process.gpu_bytes, ENDED, title=process.placed_title()
+            )
+        return self._results[identity]
+
+    def _end_victims(self, plan: Plan) -> None:
+        results = {process: self._result_for(process, role) for process, role in plan.victims.items()}
+        self._unsafe = self._detach_from_mps(results)
+        safe = [process for process in plan.victims if process.stat.identity not in self._unsafe]
+        orchestrators = [process.stat for process in safe if plan.victims[process] == ORCHESTRATOR]
+        others = [process.stat for process in safe if plan.victims[process] != ORCHESTRATOR]
+
+        # Orchestrators go first, and get no SIGTERM, because a handler could start the next test.
+        self._signal(orchestrators, grace_s=0)
+        # Half of the time that is left is kept for SIGKILL to work.
+        self._signal(others, grace_s=min(self._config.stop_grace_s, self._time_left_s() / 2))
+        if self._unsafe or not any(results[process].signal for process in safe):
+            self._pause()
+
+    def _detach_from_mps(self, results: dict[Process, ProcessResult]) -> dict[Identity, causes.Cause]:
+        """Detach the victims that are MPS clients. Return the processes that it is not safe to signal."""
+        deadline_s = max(self._time_left_s(), mps.LIST_DEADLINE_S)
+        detachment = mps.detach_clients([process.stat for process in results], self._planner.scope, deadline_s)
         for problem in detachment.problems:
-            self._say(f"{problem}.")
-        self._unsafe = {}
-        for process, fate in fates.items():
-            fate.mps_detached |= process.pid in detachment.detached
-            if problem := detachment.unsafe.get(process.pid, ""):
-                # Its parents' death could kill it too.
-                self._unsafe |= dict.fromkeys(
-                    (p.stat.identity for p in (process, *process.ancestors())), causes.mps(problem)
-                )
-        doomed = {process: fate for process, fate in fates.items() if process.stat.identity not in self._unsafe}
-        # No SIGTERM for these: a handler could start the next test.
-        first = {process: fate for process, fate in doomed.items() if plan.victims[process] == ORCHESTRATOR}
-        self._signal(first, 0)
-        rest = {process: fate for process, fate in doomed.items() if process not in first}
-        self._signal(rest, min(self._config.stop_grace_s, self._left_s / 2))
-        if self._unsafe or not any(fate.signal for fate in doomed.values()):
-            time.sleep(min(_PAUSE_S, self._left_s))
+            self._note_once(f"{problem}.")
+        unsafe = {}
+        for process, result in results.items():
+            if process.pid in detachment.detached:
+                result.mps_detached = True
+            if process.pid in detachment.unsafe:
+                cause = causes.mps(detachment.unsafe[process.pid])
+                # The death of an ancestor could kill the client too.
+                for relative in (process, *process.ancestors()):
+                    unsafe[relative.stat.identity] = cause
+        return unsafe
 
-    def _signal(self, fates: dict[Process, Fate], grace_s: float) -> None:
-        for fate in fates.values():
-            if not fate.signal:
-                record_ending(fate)
-        sent, _ = end_now(self._signaller, lambda: (process.stat for process in fates), grace_s, _EXIT_WAIT_S)
+    def _signal(self, victims: list[proc.Stat], grace_s: float) -> None:
+        for victim in victims:
+            result = self._results[victim.identity]
+            if not result.signal:
+                log_ending(result)
+        sent, _ = end_now(Signaller(self._planner.scope), lambda: victims, grace_s, _EXIT_WAIT_S)
         for identity, number in sent.items():
-            self._fates[identity].signal = number.name
+            self._results[identity].signal = number.name
 
     def _wait_for_memory(self) -> None:
-        config, host = self._config, self._host
-        self._say("Nothing more can be ended. Waiting for the memory to come back, until --timeout.")
-        host_wide = self._planner.everything and config.reclaim and config.only_under is None
-        if host and host_wide and host.driver_has_pools():
-            failure = drop_caches(SHRINKERS)
-            self._say(f"Cannot empty the driver's pools: {failure}." if failure else "Emptied the driver's pools.")
-        time.sleep(min(_PAUSE_S, self._left_s))
+        self._note_once("Nothing more can be ended. Waiting for the memory to come back, until --timeout.")
+        # Emptying the pools affects the whole host, which --only-under forbids.
+        may_reclaim = self._planner.all_jobs and self._config.reclaim and self._config.only_under is None
+        if may_reclaim and self._unified_host and self._unified_host.driver_has_pools():
+            if failure := drop_caches(SHRINKERS):
+                self._note_once(f"Cannot empty the driver's pools: {failure}.")
+            else:
+                self._note_once("Emptied the driver's pools.")
+        self._pause()
 
-    def _final_fates(self, survey: Survey, plan: Plan) -> list[Fate]:
-        for process, part in plan.victims.items():
-            fate = self._fate(process, part)
+    def _process_results(self, last_plan: Plan) -> list[ProcessResult]:
+        """Settle the outcome of every process that any round chose."""
+        for process, role in last_plan.victims.items():
+            result = self._result_for(process, role)
             if self._config.dry_run:
-                fate.outcome = WOULD_END
-        for (pid, start), fate in self._fates.items():
-            if not self._config.dry_run and (stat := proc.stat(pid)) and proc.is_running(pid, start):
-                unsignalled = self._unsafe.get((pid, start), causes.RESTARTED)
-                fate.survive(causes.after_kill(stat) if fate.signal else unsignalled)
-                record_survival(fate)
-        for process, (part, cause) in plan.spared.items():
-            # One that has ended since the survey looks as if it were out of scope.
+                result.outcome = WOULD_END
+        if not self._config.dry_run:
+            self._mark_survivors()
+        for process, (role, cause) in last_plan.spared.items():
+            # One that has ended since the survey only looked as if it were out of scope.
             if proc.is_running(*process.stat.identity):
-                self._fate(process, part).survive(cause)
-        fates = list(self._fates.values())
-        uuids = {choice.gpu.uuid for choice in self._planner.targets.choices}
-        for pid, held in survey.ghosts.items() if self._planner.everything else ():
-            if uuids & held.keys():
-                fates.append(Fate(pid, "", "", "holder", sum(held.values()), SURVIVED))
-                fates[-1].survive(causes.DEAD)
-        return fates
+                self._result_for(process, role).mark_survived(cause)
+        results = list(self._results.values())
+        if self._planner.all_jobs:
+            results.extend(self._dead_holders())
+        return results
 
-    def _result(self, before: levels.GpuFill, after: levels.GpuFill, survey: Survey) -> GpuResult:
-        clean = after.is_below(self._limit)
-        total = after.total_bytes or before.total_bytes
-        result = GpuResult(after.label, after.uuid, total, before.used_bytes, after.used_bytes, clean)
-        if self._too_full([after]) and (cause := levels.unexplained(after, self._limit, survey, bool(self._host))):
-            result.cause, result.explanation, result.remedy = cause
+    def _mark_survivors(self) -> None:
+        for identity, result in self._results.items():
+            stat = proc.stat(result.pid)
+            if not stat or not proc.is_running(*identity):
+                continue
+            if result.signal:
+                result.mark_survived(causes.after_kill(stat))
+            else:
+                result.mark_survived(self._unsafe.get(identity, causes.RESTARTED))
+            log_survival(result)
+
+    def _dead_holders(self) -> list[ProcessResult]:
+        """Report the PIDs that NVML lists on a target, though no process here has them."""
+        target_uuids = {choice.gpu.uuid for choice in self._planner.targets.choices}
+        results = []
+        for pid, sizes in self._survey.unmatched.items():
+            if target_uuids & sizes.keys():
+                result = ProcessResult(pid, "", "", HOLDER, sum(sizes.values()), SURVIVED)
+                result.mark_survived(causes.DEAD)
+                results.append(result)
+        return results
+
+    def _gpu_result(self, before: GpuLevel, after: GpuLevel) -> GpuResult:
+        total_bytes = after.total_bytes or before.total_bytes
+        clean = after.is_below(self._clean_below)
+        result = GpuResult(after.label, after.uuid, total_bytes, before.used_bytes, after.used_bytes, clean)
+        if self._planner.all_jobs and not clean:
+            unified = self._unified_host is not None
+            if cause := levels.explain_unlisted(after, self._clean_below, self._survey, unified):
+                result.explain(cause)
         return result
+
+
+def _is_unprotected_survivor(result: ProcessResult) -> bool:
+    return result.role == ORPHAN and result.outcome == SURVIVED and result.cause != causes.PROTECTED.code
