@@ -32,7 +32,10 @@ class StandIn:
         "start" can also "fail late", which leaves its daemon running.
         """
         path = self.folder / f"switch-{request}"
-        path.write_text(behaviour) if behaviour else path.unlink(missing_ok=True)
+        if behaviour:
+            path.write_text(behaviour)
+        else:
+            path.unlink(missing_ok=True)
 
     def connect(self, pipe_folder, *pids):
         """Make these processes clients, as libcuda would. PIDs are in the daemon's namespace."""
@@ -42,7 +45,9 @@ class StandIn:
     def record(self):
         """Each request with `uid`, `pipe` and `env` of its daemon; terminate_client also has `client_was_alive`."""
         path = self.folder / "record"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        if not path.exists():
+            return []
+        return [json.loads(line) for line in path.read_text().splitlines()]
 
     @property
     def requests(self):
@@ -50,6 +55,7 @@ class StandIn:
 
 
 def _behaviour(request):
+    """Read a request's switch, and wait for as long as it says "hang"."""
     path = Path(__file__).with_name(f"switch-{request}")
     while True:
         try:
@@ -78,7 +84,7 @@ def _alive(pid):
 
 @contextlib.contextmanager
 def _address(pipe):
-    """Short, however long the folder's path is."""
+    """Yield a short address for the control socket, however long the folder's path is."""
     fd = os.open(pipe, os.O_PATH)
     try:
         yield f"/proc/self/fd/{fd}/control"
@@ -93,50 +99,72 @@ def _send(pipe, request):
         return channel.makefile().read()
 
 
-def _serve(listener, pipe):
-    clients, server = set(), None
-    while True:
-        channel, _ = listener.accept()
-        with channel, contextlib.suppress(OSError):
-            request = channel.makefile().readline().strip()
-            verb, *numbers = request.split() or [""]
-            answer, more = [], {}
-            if verb == "connect":
-                server = server or _start_server(listener, channel)
-                clients |= set(map(int, numbers))
-            elif verb == "get_server_list":
-                answer = [server] if server else []
-            elif verb == "get_client_list" and numbers == [str(server)]:
-                answer = sorted(filter(_alive, clients))
-            elif verb == "terminate_client" and numbers[:1] == [str(server)] and int(numbers[1]) in clients:
-                more = {"client_was_alive": _alive(numbers[1])}
-                answer = [1 if _behaviour(verb) == "fail" else 0]
-                clients -= {int(numbers[1])} if answer == [0] else set()
-            elif verb != "quit":
-                answer = ["Invalid command"]
-            if verb not in ("connect", "ping"):
-                _note(request, pipe, **more)
-            if verb == "quit":
-                for name in ("control", f"{PROGRAM}.pid"):
-                    Path(pipe, name).unlink(missing_ok=True)
-                os._exit(0)
-            channel.sendall("".join(f"{line}\n" for line in answer).encode())
+class _Daemon:
+    """The control daemon. It has one MPS server, from its first client on."""
+
+    def __init__(self, listener, pipe):
+        self._listener = listener
+        self._pipe = pipe
+        self._clients = set()
+        self._server = None
+
+    def serve(self):
+        while True:
+            channel, _ = self._listener.accept()
+            with channel, contextlib.suppress(OSError):
+                request = channel.makefile().readline().strip()
+                answer = self._answer(request, channel)
+                channel.sendall("".join(f"{line}\n" for line in answer).encode())
+
+    def _answer(self, request, channel):
+        verb, _, rest = request.partition(" ")
+        numbers = [int(word) for word in rest.split()]
+        if verb == "ping":
+            return []
+        if verb == "connect":
+            self._server = self._server or _start_server(self._listener, channel)
+            self._clients.update(numbers)
+            return []
+        if verb == "terminate_client" and numbers[0] == self._server and numbers[1] in self._clients:
+            return self._terminate(request, numbers[1])
+
+        _note(request, self._pipe)
+        if verb == "get_server_list":
+            return [self._server] if self._server else []
+        if verb == "get_client_list" and numbers == [self._server]:
+            return sorted(filter(_alive, self._clients))
+        if verb == "quit":
+            Path(self._pipe, "control").unlink(missing_ok=True)
+            Path(self._pipe, f"{PROGRAM}.pid").unlink(missing_ok=True)
+            os._exit(0)
+        return ["Invalid command"]
+
+    def _terminate(self, request, client):
+        was_alive = _alive(client)
+        fails = _behaviour("terminate_client") == "fail"
+        _note(request, self._pipe, client_was_alive=was_alive)
+        if fails:
+            return [1]
+        self._clients.remove(client)
+        return [0]
 
 
 def _start_server(*inherited):
-    """It lives as long as the daemon does."""
+    """Fork an MPS server, which lives as long as the daemon does. Return its PID."""
     daemon = os.pidfd_open(os.getpid())
-    if pid := os.fork():
-        return pid
-    for channel in inherited:
-        os.close(channel.detach())
-    select.select([daemon], [], [])
-    return os._exit(0)
+    pid = os.fork()
+    if not pid:
+        for channel in inherited:
+            os.close(channel.detach())
+        select.select([daemon], [], [])
+        os._exit(0)
+    return pid
 
 
 def _start(pipe):
     _note("-d", pipe)
-    if (behaviour := _behaviour("start")) == "fail":
+    behaviour = _behaviour("start")
+    if behaviour == "fail":
         sys.exit("Failed to start the MPS control daemon")
     with contextlib.suppress(OSError):
         _send(pipe, "ping")
@@ -156,7 +184,7 @@ def _start(pipe):
     os.setsid()
     for fd in range(3):
         os.dup2(os.open(os.devnull, os.O_RDWR), fd)
-    _serve(listener, pipe)
+    _Daemon(listener, pipe).serve()
 
 
 def main():

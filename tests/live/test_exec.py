@@ -5,7 +5,6 @@ import os
 import shlex
 import signal
 import sys
-import time
 
 import psutil
 import pytest
@@ -61,11 +60,18 @@ def test_streams_descriptors_environment_and_status_pass_through(rig):
             prefix=["env", "-u", "LC_CTYPE", "-u", "LC_ALL", "--default-signal", "--ignore-signal=HUP", "LANG=C"],
         )
     typed, _, blocked, _, ignored = output.split()
-    glibcs_own = 0b11 << 31  # signals 32 and 33 arrive ignored below make, and no program can reset them
-    assert (status, typed, int(blocked, 16), int(ignored, 16) & ~glibcs_own) == (42, "typed", 0, 1 << signal.SIGHUP - 1)
+    # Signals 32 and 33 arrive ignored below make, and no program can reset them.
+    glibcs_own = 0b11 << 31
+    assert status == 42
+    assert typed == "typed"
+    assert int(blocked, 16) == 0
+    assert int(ignored, 16) & ~glibcs_own == 1 << (signal.SIGHUP - 1)
     assert os.read(reader, 100) == b"--limit kept unset\n"
-    assert messages.count("\n") == 2 and "no daemon is running" in messages and "exited with status 42" in messages
-    os.close(reader), os.close(writer)
+    first_message, last_message = messages.splitlines()
+    assert "no daemon is running" in first_message
+    assert "exited with status 42" in last_message
+    os.close(reader)
+    os.close(writer)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL, signal.SIGPIPE])
@@ -87,10 +93,8 @@ def test_each_signal_arrives_once_whether_sent_to_the_supervisor_or_its_group(ri
     job.run("wanted = [signal.SIGTERM, *range(40, 43)]; _ = signal.pthread_sigmask(signal.SIG_BLOCK, wanted)")
     for send, number in ((os.killpg, 40), (os.kill, 40), (os.killpg, 41), (os.kill, 42)):
         send(job.process.pid, number)  # real-time signals queue, so a second copy would show
-    assert job.run("[signal.sigwait([n]) for n in (42, 41, 40, 40)], list(signal.sigpending())") == [
-        [42, 41, 40, 40],
-        [],
-    ]
+    assert job.run("[signal.sigwait([n]) for n in (42, 41, 40, 40)]") == [42, 41, 40, 40]
+    assert job.run("list(signal.sigpending())") == []
     job.run("os.setsid()")
     os.killpg(job.process.pid, signal.SIGTERM)
     assert job.run("signal.sigwait(wanted)") == signal.SIGTERM
@@ -104,8 +108,8 @@ def test_sigkill_ends_an_ordinary_users_whole_tree_and_nothing_else(rig, victim)
     job = Guarded(rig, prefix=[*as_user(12345), *shell]).started()
     detached = job.run(DETACH)
     supervisor = psutil.Process(job.process.pid)
-    (stranger,) = [child for child in supervisor.children() if child.name() == "sleep"]
-    tree = [process for process in supervisor.children(recursive=True) if process != stranger]
+    (bystander,) = [child for child in supervisor.children() if child.name() == "sleep"]
+    tree = [process for process in supervisor.children(recursive=True) if process != bystander]
     assert {job.pid, detached} <= {process.pid for process in tree}
     victims = {
         "supervisor": [supervisor],
@@ -119,7 +123,7 @@ def test_sigkill_ends_an_ordinary_users_whole_tree_and_nothing_else(rig, victim)
             process.kill()
     assert job.process.wait() == (125 if victim == "keeper" else -signal.SIGKILL)
     wait_for(lambda: not any(state_of(process.pid) for process in tree), "the tree to end")
-    assert state_of(stranger.pid) == "S"
+    assert state_of(bystander.pid) == "S"
 
 
 def test_what_a_job_leaves_gets_sigterm_then_sigkill_before_exec_returns(rig):
@@ -169,24 +173,30 @@ def test_a_job_keeps_its_terminal_through_refusals_and_job_control(rig):
 
 def test_a_limit_covers_the_whole_tree_from_its_first_call_and_no_other_job(rig):
     rig.start()
-    job, other = Guarded(rig, "--limit=1G", gpu=True).started(), rig.worker()
+    job = Guarded(rig, "--limit=1G", gpu=True).started()
+    other = rig.worker()
     assert job.run("code_of(cuda.alloc, 2 * GIB), code_of(cuda.alloc, 600 * MIB)") == [2, 0]
-    child = "from tests.cuda import Cuda; c = Cuda(); c.init(); c.alloc({} << 20)"
-    statuses = [
-        job.run(f"subprocess.run(['setsid', sys.executable, '-c', {child.format(n)!r}]).returncode") for n in (600, 300)
-    ]
-    assert statuses == [1, 0]
+
+    def status_of_detached_child(mib):
+        script = f"from tests.cuda import Cuda; c = Cuda(); c.init(); c.alloc({mib} << 20)"
+        return job.run(f"subprocess.run(['setsid', sys.executable, '-c', {script!r}]).returncode")
+
+    assert status_of_detached_child(600) == 1
+    assert status_of_detached_child(300) == 0
     assert other.run("code_of(cuda.alloc, 2 * GIB)") == 0
     assert "not enforced" not in job.messages
 
 
-@pytest.mark.parametrize("config", ["", "[[limit]]\nuser = '*'\nsize = '2GiB'"], ids=["exec", "config"])
-def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig, config):
+@pytest.mark.parametrize(
+    ("flags", "config"), [(["--limit=2G"], ""), ([], "[[limit]]\nuser = '*'\nsize = '2GiB'")], ids=["exec", "config"]
+)
+def test_a_dry_run_judges_a_jobs_very_first_call_by_its_limit(rig, flags, config):
     rig.start("--dry-run", config=config)
-    fits, over = (Guarded(rig, *["--limit=2G"] * (not config)).started() for _ in range(2))
+    fits = Guarded(rig, *flags).started()
+    over = Guarded(rig, *flags).started()
     for job, size in ((fits, "600 * MIB"), (over, "3 * GIB")):
         assert job.run(f"cuda = Cuda(); cuda.init(); code_of(cuda.alloc, {size})") == 0
-        rig.known(job.pid), time.sleep(0.1)  # the call is judged a moment later, by what all have used by then
+        rig.known(job.pid)
     assert rig.incident("refused", over.pid, "dry run").details["limit_bytes"] == 2 << 30
     assert rig.status()["gate"]["refused"] == 1
 
@@ -195,7 +205,11 @@ def test_a_job_is_named_for_its_command(rig):
     rig.start()
     job = Guarded(rig, gpu=True).started()
     job.run("ctypes.CDLL(None).prctl(15, b'trainer')")
-    wait_for(lambda: {row["pid"]: row["name"] for row in rig.status()["jobs"]}.get(job.process.pid) == "trainer")
+
+    def names_by_pid():
+        return {row["pid"]: row["name"] for row in rig.status()["jobs"]}
+
+    wait_for(lambda: names_by_pid().get(job.process.pid) == "trainer")
 
 
 def test_nested_limits_come_into_force_with_a_late_daemon_and_outlast_its_restart(rig):
@@ -224,5 +238,6 @@ def test_as_a_containers_first_process_it_gets_a_limit_through_a_read_only_mount
 
 
 def test_a_script_with_no_first_line_runs_as_from_a_shell(rig):
-    (script := rig.write("job", 'echo "$1"; exit 3')).chmod(0o755)
+    script = rig.write("job", 'echo "$1"; exit 3')
+    script.chmod(0o755)
     assert run_exec(rig, script, "two words")[:2] == (3, "two words\n")

@@ -89,7 +89,8 @@ def test_a_failed_start_leaves_nothing(rig, mps, verb, behaviour):
         job = Guarded(rig, "--mps", env=mps.env).says("cannot start a private MPS daemon")
     assert job.process.wait() == 125 and job.process.stdout.read() == b""
     assert not private_folders(rig)
-    assert not [pid for pid in proc.pids() if state_of(pid) and bytes(mps.program) in proc.read(f"/proc/{pid}/cmdline")]
+    for pid in filter(state_of, proc.pids()):
+        assert bytes(mps.program) not in proc.read(f"/proc/{pid}/cmdline")
 
 
 def test_a_failed_quit_keeps_the_files_and_the_jobs_status(rig, mps):
@@ -98,5 +99,6 @@ def test_a_failed_quit_keeps_the_files_and_the_jobs_status(rig, mps):
     (folder,) = private_folders(rig)
     assert status == 3 and f"Its files stay in {folder}" in messages
     mps.set("quit", None)
-    assert rig.spawn(["sh", "-c", messages.split("`")[-2]]).wait() == 0
+    suggested_command = messages.split("`")[-2]
+    assert rig.spawn(["sh", "-c", suggested_command]).wait() == 0
     assert mps.requests[-1] == "quit"

@@ -14,6 +14,7 @@ ENTER = "from worker_shim import gpu; lock = gpu.startup_lock(timeout_s={}); loc
 
 
 def is_free(rig, gpu=0):
+    """Tell whether nobody holds that GPU's start-up lock."""
     lock = GpuLock(str(rig.runtime), [rig.gpu.uuids[gpu]])
     try:
         return lock.try_acquire()
@@ -39,7 +40,8 @@ def test_two_users_servers_do_not_count_the_same_memory(rig, model):
 def test_the_lock_is_per_physical_gpu_however_it_is_named(rig):
     gpu = rig.simulate(model="discrete", devices=2)
     Guarded(rig, "--need=1G", env={"CUDA_VISIBLE_DEVICES": "1"}).started()
-    assert (is_free(rig, 0), is_free(rig, 1)) == (True, False)
+    assert is_free(rig, 0)
+    assert not is_free(rig, 1)
     flags = ["--need=50%", "--need-timeout=0"]
     status, _, messages = run_exec(rig, "true", flags=flags, env={"CUDA_VISIBLE_DEVICES": f"0,{gpu.uuids[1]}"})
     assert status == 125 and "gave up waiting for 40.0 GiB after 0 s: another job is loading" in messages
@@ -75,7 +77,7 @@ def test_what_cannot_be_met_fails_at_once(rig):
         assert status == 125 and cause in messages.splitlines()[-1]
 
 
-def test_a_job_that_stays_small_lets_go_in_time_though_a_neighbour_grows(rig):
+def test_a_job_that_stays_small_releases_the_lock_in_time_though_a_neighbour_grows(rig):
     neighbour = rig.worker()
     job = Guarded(rig, "--need=10G", "--load-timeout=1s").started()
     neighbour.run("cuda.alloc(20 * GIB)")
@@ -84,7 +86,8 @@ def test_a_job_that_stays_small_lets_go_in_time_though_a_neighbour_grows(rig):
 
 
 def test_a_worker_inside_the_job_takes_the_lock_without_waiting_for_its_own_supervisor(rig):
-    job, outsider = Guarded(rig, "--need=10G", gpu=True).started(), rig.worker(gpu=False)
+    job = Guarded(rig, "--need=10G", gpu=True).started()
+    outsider = rig.worker(gpu=False)
     with pytest.raises(AssertionError, match="LockTimeout: another job was still loading on GPU 0 after 0 s"):
         outsider.run(ENTER.format(0))
     job.run(ENTER.format(0))

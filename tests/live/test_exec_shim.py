@@ -41,7 +41,8 @@ def test_a_bare_python_and_its_spawned_child_are_armed_and_keep_their_own_setup(
     (rig.folder / "own").mkdir()
     rig.write("own/sitecustomize.py", "OWN = 'ran'")
     rig.write("own/mine.py", "")
-    script, env = rig.write("report.py", REPORT), {"PYTHONPATH": str(rig.folder / "own")}
+    script = rig.write("report.py", REPORT)
+    env = {"PYTHONPATH": str(rig.folder / "own")}
     expected = {"armed": True, "own": "ran", "found": ["mine"], "path": []}
     assert json.loads(run_exec(rig, bare, script, env=env)[1]) == [expected] * 2
     unarmed = run_exec(rig, bare, script, env=env, flags=["--no-shim"])[1]

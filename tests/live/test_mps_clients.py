@@ -35,7 +35,7 @@ def detach(*members):
     return mps.detach_clients([member.stat for member in members], Scope(os.getpid()))
 
 
-def test_a_daemons_life(rig, stand_in):
+def test_a_control_daemon_starts_once_lists_its_clients_and_quits(rig, stand_in):
     control = started(rig)
     daemon = Member(control.pid())
     assert daemon.alive and control.servers() == []
@@ -56,8 +56,11 @@ def test_a_daemons_life(rig, stand_in):
 
 
 def test_each_client_is_detached_from_its_own_daemon(rig, stand_in):
-    first, second = started(rig, "a"), started(rig, "b")
-    ours, theirs, neighbour = (client(rig, stand_in, control)["client"] for control in (first, second, second))
+    first = started(rig, "a")
+    second = started(rig, "b")
+    ours = client(rig, stand_in, first)["client"]
+    theirs = client(rig, stand_in, second)["client"]
+    neighbour = client(rig, stand_in, second)["client"]
     no_client = Tree(rig, node("plain"))["plain"]
     assert sorted(detach(ours, theirs, no_client).detached) == sorted([ours.pid, theirs.pid])
     assert second.clients(second.servers()[0]) == [neighbour.pid]
@@ -85,7 +88,8 @@ def test_a_users_daemon_is_asked_as_that_user(rig, stand_in, monkeypatch):
     caps = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", *caps]
     subprocess.run([*nobody, stand_in.program, "-d"], env={mps.PIPE_VARIABLE: f"{rig.folder}/pipe"}, check=True)
-    theirs, roots = Tree(rig, node("client"), prefix=nobody)["client"], Tree(rig, node("client"))["client"]
+    theirs = Tree(rig, node("client"), prefix=nobody)["client"]
+    roots = Tree(rig, node("client"))["client"]
     stand_in.program.write_text(f"#!/bin/sh\nid -u >> {stand_in.folder}/asked-by\n")
     assert not detach(roots).problems and not (stand_in.folder / "asked-by").exists()
     detach(theirs)

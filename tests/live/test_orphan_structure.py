@@ -1,4 +1,4 @@
-"""Programs that no list names, judged by how they were tied to their parent and by what they do without it."""
+"""Programs that no list names, judged by what they inherited from their parent and by what they do without it."""
 
 import json
 import os
@@ -21,7 +21,9 @@ from watchdogd.host.sensors import cgroups, ties
 from watchdogd.host.sensors.details import Details
 
 CONFIG = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
-ENDED, DOUBTFUL, DETACHED = "orphans", "doubtful", "detached"
+ENDED = "orphans"
+DOUBTFUL = "doubtful"
+DETACHED = "detached"
 
 
 def child(**traits):
@@ -67,9 +69,13 @@ def start(rig, spec):
 
 
 def verdicts(rig):
-    """By the PID of each member."""
+    """Run `orphans --json`. Return the verdict on each member, by PID."""
     lists = json.loads(rig.cli("orphans", "--json", f"--only-under={os.getpid()}", check=True).stdout)
-    return {pid: (key, entry["reason"]) for key in lists for entry in lists[key] for pid in entry["members"]}
+    found = {}
+    for verdict, entries in lists.items():
+        for entry in entries:
+            found |= dict.fromkeys(entry["members"], verdict)
+    return found
 
 
 def reap(rig):
@@ -77,32 +83,57 @@ def reap(rig):
 
 
 def suspected(rig, member, why=""):
-    wait_for(lambda: any(f"(PID {member.pid}) holds" in line and why in line for line in rig.log.splitlines()), why)
+    """Wait until the daemon reports a member as doubtful for that reason. Return whether it is still alive."""
+
+    def is_reported():
+        return any(f"(PID {member.pid}) holds" in line and why in line for line in rig.log.splitlines())
+
+    wait_for(is_reported, why)
     return member.alive
 
 
-@pytest.mark.parametrize("watched", [True, False])
-def test_helpers_are_ended_and_all_others_listed(rig, watched):
-    rig.start("--orphan-grace=1s", config=CONFIG) if watched else rig.write("config.toml", CONFIG)
-    trees = {name: start(rig, spec) for name, (spec, *_) in SCENES.items()}
-    expected = {name: seen if watched else unseen for name, (_, seen, unseen) in SCENES.items()}
+def start_scenes(rig):
+    """Start every scene, and a healthy twin that keeps its parent."""
+    trees = {name: start(rig, spec) for name, (spec, _, _) in SCENES.items()}
     twin = start(rig, child(given="pipe")).ready()
     for tree in trees.values():
         tree.ready()
-    if watched:
-        caught_up(rig)
+    return trees, twin
+
+
+def outcomes(rig, trees):
+    found = verdicts(rig)
+    return {name: found[tree["child"].pid] if tree.living else ENDED for name, tree in trees.items()}
+
+
+def test_the_daemon_ends_helpers_and_lists_all_others(rig):
+    rig.start("--orphan-grace=1s", config=CONFIG)
+    expected = {name: verdict for name, (_, verdict, _) in SCENES.items()}
+    trees, twin = start_scenes(rig)
+    caught_up(rig)
     for tree in trees.values():
         tree["top"].kill()
-    if watched:
-        for name, tree in trees.items():
-            if expected[name] == ENDED:
-                wait_for(lambda tree=tree: not tree.living, name)
-            assert expected[name] != DOUBTFUL or suspected(rig, tree["child"]), name
-    else:
-        assert re.search(rf"left alone: \S+ \(PID {trees['computing']['child'].pid}\)", reap(rig))
-    found = verdicts(rig)
-    assert {name: found[t["child"].pid][0] if t.living else ENDED for name, t in trees.items()} == expected
-    assert twin.whole and all(f"(PID {trees[n]['child'].pid})" not in rig.log for n in trees if expected[n] == DETACHED)
+    for name, tree in trees.items():
+        if expected[name] == ENDED:
+            wait_for(lambda tree=tree: not tree.living, name)
+        elif expected[name] == DOUBTFUL:
+            assert suspected(rig, tree["child"]), name
+    assert outcomes(rig, trees) == expected
+    assert twin.whole
+    for name, tree in trees.items():
+        if expected[name] == DETACHED:
+            assert f"(PID {tree['child'].pid})" not in rig.log, name
+
+
+def test_reap_ends_helpers_and_lists_all_others_with_no_daemon(rig):
+    rig.write("config.toml", CONFIG)
+    expected = {name: verdict for name, (_, _, verdict) in SCENES.items()}
+    trees, twin = start_scenes(rig)
+    for tree in trees.values():
+        tree["top"].kill()
+    assert re.search(rf"left alone: \S+ \(PID {trees['computing']['child'].pid}\)", reap(rig))
+    assert outcomes(rig, trees) == expected
+    assert twin.whole
 
 
 def test_a_parent_that_exits_cleanly_may_have_meant_to_leave_its_child(rig):
@@ -113,13 +144,15 @@ def test_a_parent_that_exits_cleanly_may_have_meant_to_leave_its_child(rig):
         tree["top"].signal(signal.SIGUSR2)
     assert "has ended with status 3" in rig.incident("orphan", crashed["child"].pid, "ended on").summary
     assert suspected(rig, by_hand["child"], "on purpose") and by_hand["peer"].alive
-    assert verdicts(rig)[clean["child"].pid][0] == DETACHED
+    assert verdicts(rig)[clean["child"].pid] == DETACHED
 
 
 @pytest.mark.parametrize("kind", ["tcp", "unix"])
 def test_even_a_known_worker_lives_for_as_long_as_it_has_a_client(rig, kind):
     rig.start("--orphan-grace=0s", config=CONFIG)
-    engine, group, unused = (start(rig, s) for s in (lone_engine(listens=kind), ranks(), lone_engine(listens=kind)))
+    engine = start(rig, lone_engine(listens=kind))
+    unused = start(rig, lone_engine(listens=kind))
+    group = start(rig, ranks())
     for tree in (engine, group, unused):
         tree.seen_by(rig)
     with tree_member.connect("engine", engine.folder), tree_member.connect("child", group.folder):
@@ -160,21 +193,21 @@ def test_a_child_lives_while_the_program_that_made_its_pipes_does(rig):
     assert not tree.living
 
 
-def test_a_helper_may_finish_its_task_and_a_stranger_that_has_worked_is_never_ended(rig):
+def test_a_helper_may_finish_its_task_and_an_unknown_job_that_has_worked_is_never_ended(rig):
     rig.start("--orphan-grace=1s", config=CONFIG)
-    helper, stranger = (start(rig, child(works="computes", given=given)).seen_by(rig) for given in ("pipe", None))
-    for tree in (helper, stranger):
+    helper, unknown = (start(rig, child(works="computes", given=given)).seen_by(rig) for given in ("pipe", None))
+    for tree in (helper, unknown):
         tree["top"].kill()
-    for tree in (stranger, helper):
+    for tree in (unknown, helper):
         assert suspected(rig, tree["child"])
         (tree.folder / "child.done").touch()
     wait_for(lambda: not helper.living, "the next look", deadline_s=90)
     reap(rig)
-    assert stranger["child"].alive
+    assert unknown["child"].alive
 
 
 def outlives_its_twin(rig, spared, twin):
-    """Both have lost their parent, `spared` first."""
+    """Tell whether `spared` survives the daemon and `reap`, once its twin is ended. It lost its parent first."""
     gone(twin.members)
     wait_for(lambda: spared["child"].pid in verdicts(rig), "it to be listed")
     reap(rig)
@@ -215,8 +248,9 @@ def test_a_job_at_work_is_no_rank_without_peers(rig, env):
 )
 def test_a_job_that_has_worked_may_rest(rig, traits, parent):
     rig.start("--orphan-grace=1s", config=CONFIG)
-    specs = (child(**traits, **work) | parent | {"then": "exit"} for work in ({"works": "computes"}, {}))
-    job, twin = (start(rig, spec).seen_by(rig) for spec in specs)
+    exiting_parent = parent | {"then": "exit"}
+    job = start(rig, child(works="computes", **traits) | exiting_parent).seen_by(rig)
+    twin = start(rig, child(**traits) | exiting_parent).seen_by(rig)
     for tree in (job, twin):
         tree["top"].signal(signal.SIGUSR2)
     assert suspected(rig, job["child"])
@@ -266,7 +300,7 @@ def test_a_job_below_an_orphan_is_judged_as_it_is_now(rig, number):
 
 
 def found_under(comm, *units, leads_session=True):
-    """Which of a first process's children, eldest first and one in each unit, are listed."""
+    """Give a made-up PID 1 a child in each unit, eldest first. Return the PIDs of those that are listed."""
     own = proc.stat(os.getpid())
     first = Process(own._replace(pid=1, comm=comm, group=1, session=1), children=set())
     for pid, unit in enumerate(units, 2):
@@ -299,7 +333,13 @@ POOL = """
 def test_a_look_at_a_pool_lists_each_process_once(rig, monkeypatch):
     pool = rig.spawn([sys.executable, rig.write("pool.py", POOL)], stdout=subprocess.PIPE, start_new_session=True)
     workers = {int(pool.stdout.readline()) for _ in range(33)} - {pool.pid}
-    listed, listdir = [], os.listdir
-    monkeypatch.setattr(os, "listdir", lambda path: listed.append(path) or listdir(path))
+    listed = []
+    real_listdir = os.listdir
+
+    def listdir(path):
+        listed.append(path)
+        return real_listdir(path)
+
+    monkeypatch.setattr(os, "listdir", listdir)
     ties.read(dict.fromkeys(map(proc.stat, workers)))
     assert len(listed) == len(set(listed))

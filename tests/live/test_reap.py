@@ -33,7 +33,7 @@ LOADER = {"how": "fork", "comm": "pt_data_worker"}
 
 @pytest.fixture
 def rig(monkeypatch):
-    """These commands need no probes."""
+    """Make a rig even where the probes cannot load, since these commands need none."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with Rig() as rig:
         rig.write("config.toml", '[stop]\ngrace = "300ms"\n[protect]\nnames = ["precious"]')
@@ -51,32 +51,40 @@ def run(rig, *arguments, prefix=(), env=None, under=None):
 
 
 def reap(rig, *arguments, **options):
-    """The report, with its processes by PID."""
+    """Run `reap --json`. Return its report, with stderr and with the processes by PID added."""
     done = run(rig, "--json", *arguments, **options)
     assert done.stdout, done.stderr
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["clean"] else 1), done.stderr
-    return report | {"fates": {fate["pid"]: fate for fate in report["processes"]}, "stderr": done.stderr}
+    return report | {"by_pid": {entry["pid"]: entry for entry in report["processes"]}, "stderr": done.stderr}
 
 
 def orphans(rig):
+    """Run `orphans --json`. Return the certain ones and the doubtful ones, each by PID."""
     done = rig.cli("orphans", "--json", f"--only-under={os.getpid()}", check=True)
-    return [{entry["pid"]: entry for entry in json.loads(done.stdout)[key]} for key in ("orphans", "doubtful")]
+    lists = json.loads(done.stdout)
+    certain = {entry["pid"]: entry for entry in lists["orphans"]}
+    doubtful = {entry["pid"]: entry for entry in lists["doubtful"]}
+    return certain, doubtful
 
 
 def abandoned(rig, spec, **options):
+    """Start a tree, and kill its top process."""
     tree = Tree(rig, spec, **options).ready()
     tree["top"].kill()
     return tree
 
 
 def test_a_job_under_exec_is_no_orphan_but_what_its_keeper_adopts_is(rig):
-    runner, guard = node("runner", title="ollama runner", mib=8), exec_words(rig, "--no-shim")
+    guard = exec_words(rig, "--no-shim")
+    runner = node("runner", title="ollama runner", mib=8)
     engine = node("engine", title="VLLM::EngineCore", mib=8)
     healthy = [Tree(rig, runner, prefix=guard), Tree(rig, engine, prefix=guard, shell='"$@"; true')]
     lost = abandoned(rig, lone_engine(), prefix=guard, shell='"$@"; sleep 600')
     assert all(tree.whole for tree in healthy)
-    assert [list(found) for found in orphans(rig)] == [[lost["engine"].pid], []]
+    certain, doubtful = orphans(rig)
+    assert list(certain) == [lost["engine"].pid]
+    assert not doubtful
 
 
 def test_a_name_in_a_path_or_an_option_makes_no_launcher_and_no_adopter(rig):
@@ -85,7 +93,7 @@ def test_a_name_in_a_path_or_an_option_makes_no_launcher_and_no_adopter(rig):
     scripted = Tree(rig, node("runner", title="ollama runner", mib=8), shell='"$@"; true')
     submitter = Tree(rig, node("top", node("server", session=True, mib=8), words="--launcher torchrun"))
     assert in_a_folder.whole and scripted.whole and submitter.whole
-    assert [list(found) for found in orphans(rig)] == [[], []]
+    assert orphans(rig) == ({}, {})
     found = take_survey(Config(runtime_dir=rig.runtime))
     assert not found.roles.worker_role(found.processes[submitter["server"].pid])
 
@@ -93,8 +101,9 @@ def test_a_name_in_a_path_or_an_option_makes_no_launcher_and_no_adopter(rig):
 def test_all_ends_a_job_that_waits_for_the_memory_that_it_frees(rig):
     rig.simulate(model="discrete")
     holder = Tree(rig, node("x", mib=3 * BIG))["x"]
-    waiting, no_gpu = Guarded(rig, "--need=50G").says("waiting"), Guarded(rig).started()
-    assert reap(rig, "--all")["fates"].keys() >= {holder.pid, waiting.process.pid}
+    waiting = Guarded(rig, "--need=50G").says("waiting")
+    no_gpu = Guarded(rig).started()
+    assert reap(rig, "--all")["by_pid"].keys() >= {holder.pid, waiting.process.pid}
     assert waiting.process.wait() == -signal.SIGTERM and "the job starts" not in waiting.messages
     assert no_gpu.finish() == 0
 
@@ -103,19 +112,21 @@ def test_on_a_jetson_sizes_come_from_nvmap_and_gpu_0_needs_no_nvml(rig):
     gpu = rig.simulate(available=7 * GIB, total=8 * GIB)
     gpu.libnvml.write_bytes(b"")
     make_tegra(gpu.folder / "sys")
-    holder, camera = Tree(rig, node("x", mib=8))["x"], Tree(rig, node("x"))["x"]
+    holder = Tree(rig, node("x", mib=8))["x"]
+    camera = Tree(rig, node("x"))["x"]
     put(gpu.folder / "sys", nvmap.TABLE, nvmap_table([(b"python", holder.pid, 2 << 20), (b"camera", camera.pid, 64)]))
     report = reap(rig, "--all", "--gpus=0", "--clean-below=15%")
-    assert {pid: fate["gpu_bytes"] for pid, fate in report["fates"].items()} == {holder.pid: 2 * GIB}
+    assert {pid: entry["gpu_bytes"] for pid, entry in report["by_pid"].items()} == {holder.pid: 2 * GIB}
     assert (report["memory_model"], report["gpus"][0]["before_bytes"], report["clean"]) == ("unified", 2 * GIB, True)
     assert camera.alive and not holder.alive
 
 
-def test_bare_it_ends_the_orphans_that_it_lists_and_nothing_else(rig):
+def test_without_all_it_ends_the_orphans_that_it_lists_and_nothing_else(rig):
     # Nothing but a living parent shows that these two are workers.
     names = STACKS.keys() - {"jupyter", "ollama with llama-server"}
     lost = [*(Tree(rig, STACKS[name]) for name in sorted(names)), TorchTree(rig, "torchrun")]
-    stubborn, loader = Tree(rig, vllm(stubborn=True)), Tree(rig, node("top", node("worker", **LOADER), mib=32))
+    stubborn = Tree(rig, vllm(stubborn=True))
+    loader = Tree(rig, node("top", node("worker", **LOADER), mib=32))
     unsure = Tree(rig, node("top", node("child", how="fork", mib=8)))
     desktop = node("x", python=system_program(rig, "Xorg"), mib=8)
     healthy = [Tree(rig, vllm(), shell='nohup "$@" >/dev/null &'), Tree(rig, desktop)]
@@ -133,29 +144,31 @@ def test_bare_it_ends_the_orphans_that_it_lists_and_nothing_else(rig):
     assert "VLLM::EngineCore" in listing and f"{unsure['child'].pid} " in apart
 
     members = {pid for entry in certain.values() for pid in entry["members"]}
-    rehearsal = reap(rig, "--dry-run")["fates"]
-    assert rehearsal.keys() == members and {fate["outcome"] for fate in rehearsal.values()} == {"would_end"}
+    rehearsal = reap(rig, "--dry-run")["by_pid"]
+    assert rehearsal.keys() == members and {entry["outcome"] for entry in rehearsal.values()} == {"would_end"}
     assert stubborn["engine"].alive
 
     report = reap(rig)
-    assert report["clean"] and report["fates"].keys() == members
+    assert report["clean"] and report["by_pid"].keys() == members
     assert not any(tree.living for tree in (*lost, stubborn, loader))
-    assert [report["fates"][stubborn[name].pid]["signal"] for name in ("engine", "w0")] == ["SIGTERM", "SIGKILL"]
+    assert [report["by_pid"][stubborn[name].pid]["signal"] for name in ("engine", "w0")] == ["SIGTERM", "SIGKILL"]
     assert unsure["child"].alive and all(tree.whole for tree in healthy)
 
 
 def test_what_a_daemon_saw_settles_the_doubtful(rig):
     rig.start("--orphan-grace=1h")
-    kernel, script = Tree(rig, STACKS["jupyter"]), Tree(rig, node("top", node("engine", mib=8, listens="tcp")))
+    kernel = Tree(rig, STACKS["jupyter"])
+    script = Tree(rig, node("top", node("engine", mib=8, listens="tcp")))
     for tree in (kernel, script):
         tree.seen_by(rig)["top"].kill()
     caught_up(rig)
-    left, seen = {kernel["kernel"].pid, script["engine"].pid}, rig.state / "parentage.json"
+    left = {kernel["kernel"].pid, script["engine"].pid}
+    seen = rig.state / "parentage.json"
     wait_for(lambda: left <= {loss["pid"] for loss in json.loads(seen.read_text())["losses"]}, "both losses")
     certain, doubtful = orphans(rig)
     assert certain[kernel["kernel"].pid]["launcher"]["pid"] == kernel["top"].pid
     assert list(doubtful) == [script["engine"].pid]
-    assert list(reap(rig)["fates"]) == [kernel["kernel"].pid] and script["engine"].alive
+    assert list(reap(rig)["by_pid"]) == [kernel["kernel"].pid] and script["engine"].alive
 
 
 def test_all_ends_orchestrators_first_then_holders_and_engines(rig):
@@ -174,7 +187,7 @@ def test_all_ends_orchestrators_first_then_holders_and_engines(rig):
         tree.ready()
     rehearsal = reap(rig, "--all", "--dry-run")
     assert not rehearsal["clean"] and "every GPU is a target" in rehearsal["stderr"] and suite.whole
-    assert custom["top"].pid not in rehearsal["fates"]
+    assert custom["top"].pid not in rehearsal["by_pid"]
 
     done = run(rig, "--all", "--gpus=0", "--orchestrator=nightly")
     assert (done.returncode, done.stderr) == (0, "")
@@ -194,7 +207,12 @@ def test_it_checks_again_and_kills_again_until_the_gpu_is_clean(rig):
     reaper = rig.spawn(words(rig, "--all", "--json", "--timeout=1h"), stdout=subprocess.PIPE)
     seen = set()
     path = next(rig.folder.glob("tree*/test.pid"))
-    wait_for(lambda: seen.add(path.read_text()) or len(seen) >= 3, "two restarts")
+
+    def has_restarted_twice():
+        seen.add(path.read_text())
+        return len(seen) >= 3
+
+    wait_for(has_restarted_twice, "two restarts")
     Member(int(path.with_name("top.pid").read_text())).kill()
     held.end()
     report = json.loads(reaper.communicate(timeout=DEADLINE_S)[0])
@@ -220,7 +238,7 @@ def test_other_gpus_and_other_containers_are_left_alone(rig):
         inside += [Member(child.pid) for child in psutil.Process(tree.process.pid).children(recursive=True)]
     for tree in (*ours, *elsewhere):
         tree.ready()
-    assert not reap(rig, "--gpus=0")["fates"]
+    assert not reap(rig, "--gpus=0")["by_pid"]
     report = reap(rig, "--all", env={"CUDA_VISIBLE_DEVICES": f"0,{gpu.uuids[2]}"})
     assert report["clean"] and [entry["uuid"] for entry in report["gpus"]] == [gpu.uuids[0], gpu.uuids[2]]
     assert not any(tree.living for tree in ours) and "warning" not in report["stderr"]
@@ -236,7 +254,7 @@ def test_a_mig_device_is_cleaned_and_its_sibling_left(rig):
     (result,) = reap(rig, "--all", f"--gpus=MIG-{gpu.uuids[0]}/2/0")["gpus"]
     assert (result["total_bytes"], result["before_bytes"], result["after_bytes"]) == (40 * GIB, 20 * GIB, 0)
     assert first.whole and not second.living
-    assert not reap(rig, "--all", f"--gpus={result['uuid']}")["fates"]
+    assert not reap(rig, "--all", f"--gpus={result['uuid']}")["by_pid"]
 
 
 def test_a_value_that_cannot_be_resolved_never_widens_the_scope(rig):
@@ -265,24 +283,26 @@ def test_on_unified_memory_it_judges_by_gpu_processes_and_the_driver(rig):
 
 def test_each_survivor_has_its_cause_as_an_ordinary_user(rig):
     rig.simulate(model="discrete")
-    own, roots = Tree(rig, node("top", mib=8), prefix=NOBODY), Tree(rig, node("top", mib=BIG))
+    own = Tree(rig, node("top", mib=8), prefix=NOBODY)
+    roots = Tree(rig, node("top", mib=BIG))
     container = Tree(rig, node("top", mib=8), prefix=CONTAINER)
     dead = abandoned(rig, node("top", node("worker", how="fork", comm="precious"), mib=8))
     assert own.whole and roots.whole and container["top"].pid == 1
     report = reap(rig, "--all", "--timeout=0s", prefix=NOBODY)
     assert not report["clean"] and not own.living and roots.whole
-    assert {pid: fate["cause"] for pid, fate in report["fates"].items()} == {
+    assert {pid: entry["cause"] for pid, entry in report["by_pid"].items()} == {
         own["top"].pid: None,
         roots["top"].pid: "permission",
         psutil.Process(container.process.pid).children()[0].pid: "namespace",
         dead["top"].pid: "dead",
     }
-    assert all(fate["remedy"] for fate in report["processes"] if fate["cause"])
+    assert all(entry["remedy"] for entry in report["processes"] if entry["cause"])
 
 
 def test_uninterruptible_sleep_is_told_from_a_slow_exit(rig):
     """No test can make a process unkillable, but a parent waits for vfork() in the same state."""
-    worker, fifo = rig.worker(gpu=False), rig.folder / "fifo"
+    worker = rig.worker(gpu=False)
+    fifo = rig.folder / "fifo"
     stat = Member(worker.pid).stat
     os.mkfifo(fifo)
     assert causes.after_kill(stat) == causes.EXITING
@@ -299,7 +319,7 @@ def test_it_never_ends_its_ancestors_or_leaves_its_scope(rig):
     report = json.loads(
         caller.run(f"subprocess.check_output({words(rig, '--all', '--json', under=caller.pid)}, text=True)")
     )
-    found = {fate["pid"]: fate["cause"] for fate in report["processes"]}
+    found = {entry["pid"]: entry["cause"] for entry in report["processes"]}
     assert found == {caller.pid: "ancestor", outside["top"].pid: "out_of_scope"} and outside.whole
 
 
@@ -324,14 +344,14 @@ def test_mps_clients_are_detached_before_any_signal(rig):
     stand_in.connect(control.pipe_folder, orphan.pid, neighbour.pid)
     stand_in.set("terminate_client", "fail")
     report = reap(rig, "--timeout=0s", env=stand_in.env)
-    assert not report["clean"] and report["fates"][orphan.pid]["cause"] == "mps" and orphan.alive
+    assert not report["clean"] and report["by_pid"][orphan.pid]["cause"] == "mps" and orphan.alive
     stand_in.set("terminate_client", None)
-    assert reap(rig, env=stand_in.env)["fates"][orphan.pid]["mps_detached"]
+    assert reap(rig, env=stand_in.env)["by_pid"][orphan.pid]["mps_detached"]
     assert stand_in.record[-1]["client_was_alive"] and not orphan.alive
     assert control.clients(control.servers()[0]) == [neighbour.pid]
 
 
-def test_odd_names_and_a_zombie_main_thread(rig):
+def test_orphans_with_odd_names_or_a_zombie_main_thread_are_listed_and_ended(rig):
     names = (") R 1 (", "a\nb", "x\xe2\x82", "\x1b[2J")
     odd = [node(f"odd{i}", how="spawn", comm=name, mib=8) for i, name in enumerate(names)]
     tree = abandoned(rig, node("top", node("engine", title="VLLM::EngineCore", zombie=True, mib=8), *odd, mib=8))
@@ -358,7 +378,7 @@ def test_the_new_owner_of_a_listed_pid_is_never_signalled(rig):
     assert dead == reused
     report = json.loads(init.run(f"subprocess.check_output({words(rig, '--all', '--json', under=1)}, text=True)"))
     assert (report["gpus"][0]["before_bytes"], report["gpus"][0]["after_bytes"]) == (GIB, 0)
-    assert init.run("innocent.poll()") is None and reused not in [fate["pid"] for fate in report["processes"]]
+    assert init.run("innocent.poll()") is None and reused not in [entry["pid"] for entry in report["processes"]]
 
 
 def test_a_dry_run_says_clean_only_if_it_would_end_nothing(rig):
@@ -371,7 +391,8 @@ def test_a_dry_run_says_clean_only_if_it_would_end_nothing(rig):
 
 
 def test_what_it_ends_is_in_the_system_log_and_what_it_leaves_is_not(rig):
-    (dev := rig.folder / "dev").mkdir()
+    dev = rig.folder / "dev"
+    dev.mkdir()
     (dev / "null").touch()
     own_dev = f'mount --bind /dev/null {dev}/null && mount --rbind {dev} /dev && exec "$@"'
     prefix = ["unshare", "--mount", "sh", "-c", own_dev, "sh"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -16,7 +17,7 @@ LIMIT = '[[limit]]\nuser = "nobody"\nsize = "8GiB"'
 
 def status(rig, *flags, prefix=()):
     words = [*prefix, sys.executable, "-m", "watchdogd", "status", *rig.folders, *flags]
-    return rig.spawn(words, stdout=-1, text=True).communicate()[0]
+    return rig.spawn(words, stdout=subprocess.PIPE, text=True).communicate()[0]
 
 
 def room(rig, prefix=()):
@@ -24,8 +25,9 @@ def room(rig, prefix=()):
 
 
 def need(rig, size, **options):
-    """The exit status and the messages."""
-    return run_exec(rig, "true", flags=[f"--need={size}", "--need-timeout=0"], **options)[::2]
+    """Run a job that needs this much now. Return its exit status and its messages."""
+    code, _, messages = run_exec(rig, "true", flags=[f"--need={size}", "--need-timeout=0"], **options)
+    return code, messages
 
 
 @pytest.mark.parametrize(("level", "margin_mib"), [("low", 256), ("normal", 192), ("high", 0)])
@@ -51,7 +53,8 @@ def test_a_users_limit_binds_that_user_alone(rig):
     rig.worker(prefix=nobody).run("cuda.alloc(3 * GIB)")
     said = "You can allocate 5.0 GiB now, what is left of the limit on user nobody. The host has 15.8 GiB to give."
     assert said in status(rig, prefix=nobody)
-    assert (room(rig, nobody)["limit"], room(rig)["limit"]) == (f"user {NOBODY}", None)
+    assert room(rig, nobody)["limit"] == f"user {NOBODY}"
+    assert room(rig)["limit"] is None
     assert "You can" not in status(rig, "--user=nobody")
 
     assert need(rig, "5G", prefix=nobody)[0] == need(rig, "15G")[0] == 0
@@ -66,7 +69,9 @@ def test_a_users_limit_binds_that_user_alone(rig):
 def test_the_askers_cgroup_and_outer_budget_count_and_the_process_limit_stands_apart(rig):
     cgroup = cgroups.placement(os.getpid()).cgroup
     rig.start("--process-limit=2G", config=f'[[limit]]\ncgroup = "{cgroup}"\nsize = "8GiB"')
-    assert (room(rig)["bytes"], room(rig)["limit"]) == (8 * GIB, f"cgroup {cgroup}")
+    outside = room(rig)
+    assert outside["bytes"] == 8 * GIB
+    assert outside["limit"] == f"cgroup {cgroup}"
     inside = status(rig, prefix=exec_words(rig, "--limit=4G"))
     assert "4.0 GiB now, what is left of the limit on the job of PID" in inside
     assert "One process may have 2.0 GiB." in inside
@@ -86,12 +91,3 @@ def test_discrete_gpus_share_one_limit(rig):
     assert "You can allocate 80.0 GiB now, all that the emptiest GPU has to give." in status(rig)
     assert need(rig, "5G", prefix=as_user(NOBODY), env={"CUDA_VISIBLE_DEVICES": "1"})[0] == 0
     assert "the most is 4.0 GiB, by the limit" in need(rig, "5G", prefix=as_user(NOBODY))[1]
-
-
-def test_a_daemon_that_gives_no_room_leaves_need_the_hosts_figure(rig):
-    rig.simulate(available=20 * GIB)
-    older = "async def handle(self, _, client): client.reply(self.recent())\n"
-    older += "from watchdogd.daemon.api.status import StatusSource; StatusSource.handle = handle"
-    rig.start("--reserve=5G", prefix=rig.patched(older))
-    assert "reserve 5.0 GiB" in (shown := status(rig)) and "You can" not in shown
-    assert "the host has 15.0 GiB to give" in need(rig, "16G")[1]

@@ -1,6 +1,22 @@
 """One process of a test tree, over the simulated GPU. Usage: tree_member.py SPEC_FILE [words for show].
 
-It starts its children, writes its PID to a file of its name, and waits. SIGUSR2 makes it act as `then` says.
+It starts its children, writes its PID to a file of its name, and waits. Its spec can have these keys:
+
+name, children  as `trees.node` gives them
+how             how its parent starts it: exec (the default), fork, double fork, spawn or forkserver
+python, words   with exec: its interpreter, and words that only show in its command line
+prefix, shell   with exec: a command before it, or a script that runs it as "$@"
+session, env    with exec: whether it leads a session, and more variables
+given           with exec: it inherits one end of a "pipe" or a "socket", or a pipe as its "input"
+title, comm     its command line, and its name in the kernel
+mib, gpus       how much it allocates, and its CUDA_VISIBLE_DEVICES
+listens, calls  it listens on "tcp" or "unix", or connects to the member of that name
+works           it "computes" or "writes", until the file NAME.done appears
+stubborn        it ignores SIGTERM
+subreaper, shim it adopts orphans, or arms the shim
+zombie          its main thread exits
+then            "restart its children" whenever one ends; or on SIGUSR2 "setsid", "exit" with `status`,
+                or "fork and die", which leaves the spec in `heir` running
 """
 
 import ctypes
@@ -15,6 +31,8 @@ import time
 from pathlib import Path
 
 libc = ctypes.CDLL(None)
+PR_SET_NAME = 15
+PR_SET_CHILD_SUBREAPER = 36
 
 
 def command(spec, folder):
@@ -23,24 +41,30 @@ def command(spec, folder):
     return [spec.get("python", sys.executable), __file__, str(path), *spec.get("words", "").split()]
 
 
-def channel(kind):
-    """Popen's options for a child that is given one end of something. This process keeps the other."""
+def inherited_end(kind):
+    """Make Popen's options for a child that inherits one end of something. This process keeps the other end."""
     if not kind:
         return {}
-    theirs, _ = [end.detach() for end in socket.socketpair()] if kind == "socket" else os.pipe()
-    return {"stdin": theirs} if kind == "input" else {"pass_fds": [theirs]}
+    if kind == "socket":
+        theirs, _ours = (end.detach() for end in socket.socketpair())
+    else:
+        theirs, _ours = os.pipe()
+    if kind == "input":
+        return {"stdin": theirs}
+    return {"pass_fds": [theirs]}
 
 
-def address(name, folder):
-    """Where the member of that name listens."""
-    path = Path(folder, f"{name}.port")
-    return ("127.0.0.1", int(path.read_text())) if path.exists() else str(Path(folder, f"{name}.sock"))
+def socket_path(name, folder):
+    return str(Path(folder, f"{name}.sock"))
 
 
 def connect(name, folder):
-    where = address(name, folder)
-    client = socket.socket(socket.AF_UNIX if isinstance(where, str) else socket.AF_INET)
-    client.connect(where)
+    """Connect to the member of that name."""
+    port_file = Path(folder, f"{name}.port")
+    if port_file.exists():
+        return socket.create_connection(("127.0.0.1", int(port_file.read_text())))
+    client = socket.socket(socket.AF_UNIX)
+    client.connect(socket_path(name, folder))
     return client
 
 
@@ -49,7 +73,7 @@ def listen(kind, name, folder):
         server = socket.create_server(("127.0.0.1", 0))
         Path(folder, f"{name}.port").write_text(str(server.getsockname()[1]))
     else:
-        server = socket.create_server(address(name, folder), family=socket.AF_UNIX)
+        server = socket.create_server(socket_path(name, folder), family=socket.AF_UNIX)
     clients = []
     repeat(lambda: clients.append(server.accept()))
 
@@ -63,7 +87,7 @@ def repeat(step):
 
 
 def work(kind, name, folder):
-    """Until a file says that it is done."""
+    """Do one step of work, or rest for ever once a file says that the work is done."""
     if Path(folder, f"{name}.done").exists():
         threading.Event().wait()
     if kind == "computes":
@@ -84,7 +108,7 @@ def start(spec, folder):
         if "shell" in spec:
             words = ["bash", "-c", spec["shell"], "bash", *words]
         options = {"start_new_session": spec.get("session", False), "env": os.environ | spec.get("env", {})}
-        subprocess.Popen([*spec.get("prefix", ()), *words], **options, **channel(spec.get("given")))
+        subprocess.Popen([*spec.get("prefix", ()), *words], **options, **inherited_end(spec.get("given")))
     elif not os.fork():
         if how == "double fork":
             os.setsid()
@@ -93,6 +117,16 @@ def start(spec, folder):
 
 
 def live(spec, folder):
+    """Play the member that `spec` describes. This never returns."""
+    take_on_traits(spec)
+    for child in spec.get("children", ()):
+        start(child, folder)
+    start_activities(spec, folder)
+    announce(spec["name"], folder)
+    wait_for_orders(spec, folder)
+
+
+def take_on_traits(spec):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
     signal.signal(signal.SIGTERM, signal.SIG_IGN if spec.get("stubborn") else signal.SIG_DFL)
     if "title" in spec:
@@ -100,8 +134,8 @@ def live(spec, folder):
 
         setproctitle.setproctitle(spec["title"])
     if "comm" in spec:
-        libc.prctl(15, spec["comm"].encode("latin-1"))
-    libc.prctl(36, int(spec.get("subreaper", False)), 0, 0, 0)
+        libc.prctl(PR_SET_NAME, spec["comm"].encode("latin-1"))
+    libc.prctl(PR_SET_CHILD_SUBREAPER, int(spec.get("subreaper", False)), 0, 0, 0)
     if "gpus" in spec:
         os.environ["CUDA_VISIBLE_DEVICES"] = spec["gpus"]
     if spec.get("shim"):
@@ -114,8 +148,9 @@ def live(spec, folder):
         cuda = Cuda()
         cuda.init()
         cuda.alloc(spec["mib"] << 20)
-    for child in spec.get("children", ()):
-        start(child, folder)
+
+
+def start_activities(spec, folder):
     if "listens" in spec:
         listen(spec["listens"], spec["name"], folder)
     if "calls" in spec:
@@ -124,7 +159,9 @@ def live(spec, folder):
         connect(spec["calls"], folder).detach()
     if "works" in spec:
         repeat(lambda: work(spec["works"], spec["name"], folder))
-    announce(spec["name"], folder)
+
+
+def wait_for_orders(spec, folder):
     if spec.get("zombie"):
         threading.Thread(target=threading.Event().wait).start()
         libc.pthread_exit(None)
@@ -143,6 +180,7 @@ def live(spec, folder):
 
 
 def announce(name, folder):
+    """Write this process's PID to NAME.pid, which tells the test that it is ready."""
     draft = Path(folder, f".{os.getpid()}")
     draft.write_text(str(os.getpid()))
     draft.replace(Path(folder, f"{name}.pid"))

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import partial
 
 from tests.live import tree_member
 from tests.live.rig import wait_for
@@ -24,6 +25,7 @@ for name in "LAUNCHER TORCHRUN WORKER_TITLE STACK_TITLE MULTIPROCESSING KERNEL R
 
 
 def node(name, *children, **traits):
+    """Describe one process of a tree. tree_member.py lists the traits."""
     return {"name": name, "children": list(children), **traits}
 
 
@@ -37,13 +39,16 @@ def system_program(rig, name):
     return str(shutil.copy(sys.executable, home / "bin" / name))
 
 
-def vllm(how="exec", **worker):
-    workers = [node(f"w{i}", title=f"VLLM::Worker_TP{i}", how="fork", **{"mib": 64} | worker) for i in range(2)]
-    return node("top", node("engine", *workers, title="VLLM::EngineCore", how=how), words="vllm serve model")
+def vllm(how="exec", **worker_traits):
+    traits = {"mib": 64} | worker_traits
+    workers = [node(f"w{i}", title=f"VLLM::Worker_TP{i}", how="fork", **traits) for i in range(2)]
+    engine = node("engine", *workers, title="VLLM::EngineCore", how=how)
+    return _under("vllm serve model", engine)
 
 
-def lone_engine(**engine):
-    return node("top", node("engine", **{"title": "VLLM::EngineCore", "mib": 64} | engine), words="vllm serve model")
+def lone_engine(**engine_traits):
+    traits = {"title": "VLLM::EngineCore", "mib": 64} | engine_traits
+    return _under("vllm serve model", node("engine", **traits))
 
 
 def _under(words, *children, **traits):
@@ -89,7 +94,8 @@ class Member:
     """A process by its identity, so that a reused PID is never mistaken for it."""
 
     def __init__(self, pid):
-        self.pid, self.stat = pid, proc.stat(pid)
+        self.pid = pid
+        self.stat = proc.stat(pid)
 
     @property
     def alive(self):
@@ -107,14 +113,15 @@ class Tree:
     """Starts `spec` after `prefix`, or in a `shell` script as "$@". Its members are looked up by name."""
 
     def __init__(self, rig, spec, prefix=(), shell=None, **options):
-        self.spec, self._members = spec, {}
+        self.spec = spec
+        self._members = {}
         self.folder = rig.folder / f"tree{next(rig.numbers)}"
         self.folder.mkdir()
         self.folder.chmod(0o777)
         words = tree_member.command(spec, self.folder)
-        self.process = rig.spawn(
-            [*ATTACHED, *prefix, *(["bash", "-c", shell, "bash"] if shell else []), *words], **options
-        )
+        if shell:
+            words = ["bash", "-c", shell, "bash", *words]
+        self.process = rig.spawn([*ATTACHED, *prefix, *words], **options)
 
     def __getitem__(self, name):
         if name not in self._members:
@@ -136,6 +143,7 @@ class Tree:
         return all(member.alive for member in self.members)
 
     def ready(self):
+        """Wait until every member has started."""
         assert self.whole
         return self
 
@@ -157,7 +165,7 @@ class Tree:
 
 
 def caught_up(rig):
-    """Waits until the daemon has read every process that it has met.
+    """Wait until the daemon has read every process that it has met.
 
     Three threads read them, so one that is known says nothing of an earlier one, whose reader may have lost the CPU.
     """
@@ -165,18 +173,21 @@ def caught_up(rig):
     marker = Tree(rig, node("marker", mib=1))
     rig.known(marker["marker"].pid)
     marker["marker"].kill()
-    threads = [f"{rig.daemon.pid}/task/{tid}" for tid in proc.threads(rig.daemon.pid)]
-    for _ in range(2):  # one that waited for the GIL at the first look has run by the second
-        for thread in threads:
-            wait_for(
-                lambda thread=thread: (
-                    not (stat := proc.parse_stat(proc.read(f"/proc/{thread}/stat"))) or stat.state == "S"
-                )
-            )
+    tids = proc.threads(rig.daemon.pid)
+    # A thread that waited for the GIL at the first look has run by the second.
+    for _ in range(2):
+        for tid in tids:
+            wait_for(partial(_is_asleep, rig.daemon.pid, tid), "the daemon's threads to rest")
     rig.status()
 
 
+def _is_asleep(pid, tid):
+    stat = proc.parse_stat(proc.read(f"/proc/{pid}/task/{tid}/stat"))
+    return not stat or stat.state == "S"
+
+
 def gone(members):
+    """Wait until all of these have ended."""
     wait_for(lambda: not any(member.alive for member in members), "the processes to end")
 
 
