@@ -21,7 +21,7 @@ from watchdogd.commands.reap import causes
 from watchdogd.commands.reap.survey import take_survey
 from watchdogd.config import Config
 from watchdogd.host.actions import mps
-from watchdogd.host.sensors import nvmap
+from watchdogd.host.sensors import nvmap, nvml_helper
 
 CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc"]
 # The capability only lets it read this checkout and its Python.
@@ -198,6 +198,15 @@ def test_all_ends_orchestrators_first_then_holders_and_engines(rig):
     assert ".py" in rows[suite["test"].pid]  # its script, and not just "python"
     assert "orchestrator" in rows[suite["top"].pid] and "ended on SIGTERM" in rows[suite["test"].pid]
     assert not any(member.alive for member in doomed) and all(tree.whole for tree in bystanders)
+
+
+def test_all_spares_the_daemons_nvml_helper_which_only_has_the_gpu_open(rig):
+    # A fork has its parent's descriptors and command line, and no memory of its own.
+    helper = abandoned(rig, node("top", node("fork", how="fork"), words=f"-m {nvml_helper.__name__}", mib=8))
+    other = abandoned(rig, node("top", node("fork", how="fork"), words="-m train", mib=8))
+    reap(rig, "--all")
+    assert helper["fork"].alive
+    assert not other["fork"].alive
 
 
 def test_it_checks_again_and_kills_again_until_the_gpu_is_clean(rig):

@@ -29,7 +29,7 @@ _KNOWN_ORCHESTRATORS = re.compile(r"(^|[ /])run_(suite|tests)\.py( |$)")
 # These open the device to ask NVML, and hold no memory.
 _MONITORS = re.compile(
     r"(^|[ /])(nvidia-smi|nvtop|nvitop|gpustat|jtop|dcgm\S*|nvidia-device-plugin|gpu-watchdogd)( |$)"
-    r"|-m watchdogd( |$)| watchdogd\.sensors\.nvml_helper( |$)"
+    r"|-m watchdogd( |$)| watchdogd\.host\.sensors\.nvml_helper( |$)"
 )
 _EXEC_WITH_NEED = re.compile(r"\S+ (\S*gpu-watchdogd|-m watchdogd) exec( \S+)* --need[ =]")
 
