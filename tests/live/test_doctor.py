@@ -2,33 +2,38 @@
 
 import json
 import os
+import re
 import signal
+import subprocess
 import sys
 
 import psutil
-import pytest
 
 from tests.boards import make_tegra, nvmap_table, put
 from watchdogd.base.units import GIB, MIB
 from watchdogd.host.sensors.nvmap import TABLE
 
 NO_PROBES = '[probes]\nloader = "none"'
-
-pytestmark = pytest.mark.alone
+AMPLE_TIMEOUT = "--timeout=60s"  # other tests may be keeping every core busy
 
 
 def doctor(rig, *flags):
-    result = rig.cli("doctor", "--json", f"--proc-root={rig.gpu.proc_root}", *flags)
+    """Run `doctor --json`, check what holds for every report, and return its checks by name."""
+    result = rig.cli("doctor", "--json", AMPLE_TIMEOUT, f"--proc-root={rig.gpu.proc_root}", *flags)
     report = json.loads(result.stdout)
     checks = {check["name"]: check for check in report["checks"]}
     failed = any(check["status"] == "fail" for check in checks.values())
-    assert (result.returncode, report["ok"], result.stderr) == (int(failed), not failed, "")
-    assert all(bool(check["remedy"]) == (check["status"] != "ok") for check in checks.values())
+    assert result.returncode == (1 if failed else 0)
+    assert report["ok"] == (not failed)
+    assert result.stderr == ""
+    for check in checks.values():
+        needs_remedy = check["status"] != "ok"
+        assert bool(check["remedy"]) == needs_remedy, check
     return checks
 
 
 def not_ok(checks):
-    """Other OOM killers are looked for on the real host, which may have one."""
+    """Return each status but "ok". Other OOM killers are left out, since they are looked for on the real host."""
     return {name: check["status"] for name, check in checks.items() if check["status"] != "ok" and name != "rivals"}
 
 
@@ -45,15 +50,19 @@ def test_a_sound_host_with_no_daemon_passes_and_nothing_is_left(rig, tmp_path, m
     assert list(checks)[-2:] == ["self-test", "driver"] and "unified" in checks["memory"]["detail"]
     assert str(gpu.libcuda) in checks["libraries"]["detail"] and "10 s" in checks["watchdog"]["detail"]
     left = set(psutil.Process().children(recursive=True)) - before
-    assert not psutil.wait_procs(left, timeout=30)[1] and not list(tmp_path.iterdir())
+    _, still_running = psutil.wait_procs(left, timeout=30)
+    assert not still_running
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_self_test_passes_beside_a_daemon_that_gates_its_library_too(rig):
     rig.start(config='[[limit]]\nuser = "root"\nsize = "1GiB"')
-    bare, armed = rig.worker(), rig.worker()
+    bare = rig.worker()
+    armed = rig.worker()
     armed.run("import worker_shim; worker_shim.arm()")
     rig.known(bare.pid)
-    checks, status = doctor(rig), rig.status()
+    checks = doctor(rig)
+    status = rig.status()
     assert checks["self-test"]["status"] == "ok", checks
     assert any("gpu-doctor-" in path for path in status["probes"]["libraries"]) and status["gate"]["refused"] == 0
     assert not status["gate"]["held"] and not rig.incidents()
@@ -128,8 +137,9 @@ def test_an_ordinary_user_with_a_bad_config_still_gets_a_report(rig):
     # With the right to read any file, since the checkout may be in root's home.
     user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
-    command = rig.spawn([*user, sys.executable, "-m", "watchdogd", "doctor", *rig.folders], stdout=-1, text=True)
-    text = command.communicate()[0]
-    rows = {words[1]: words[0] for line in text.splitlines() if line[:1].isalpha() and (words := line.split())}
-    assert (rows["config"], rows["nvml"], rows["probes"], rows["self-test"]) == ("fail", "ok", "skip", "skip")
+    words = [*user, sys.executable, "-m", "watchdogd", "doctor", AMPLE_TIMEOUT, *rig.folders]
+    command = rig.spawn(words, stdout=subprocess.PIPE, text=True)
+    text, _ = command.communicate()
+    rows = re.findall(r"^(ok|warn|fail|skip) +(\S+)", text, re.MULTILINE)
+    assert {("fail", "config"), ("ok", "nvml"), ("skip", "probes"), ("skip", "self-test")} <= set(rows)
     assert command.returncode == 1 and "sudo" in text and "\x1b" not in text

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -12,30 +13,33 @@ import psutil
 import pytest
 
 from tests.live.rig import wait_for
+from tests.live.test_doctor import AMPLE_TIMEOUT
 from tests.live.test_real_libcuda import FETCHED
 from watchdogd import __version__
-from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
 
 SAMPLE = 128 * MIB
 CONTEXT = 300 * MIB
+NOBODY = 65534
 # What `install` and the package call once the service is up.
 AFTER_INSTALL = """
     import pathlib, sys
     from watchdogd import config
     from watchdogd.commands.install.command import describe
     from watchdogd.protocol.control import ask_status
-    settings = config.Config(**dict(zip(("runtime_dir", "state_dir", "proc_root"), map(pathlib.Path, sys.argv[1:]))))
+    runtime_dir, state_dir, proc_root = map(pathlib.Path, sys.argv[1:])
+    settings = config.Config(runtime_dir=runtime_dir, state_dir=state_dir, proc_root=proc_root)
     describe(ask_status(settings.runtime_dir), settings)
 """
 
-pytestmark = pytest.mark.alone
-
 
 def install_driver(rig, **habits):
-    """As a real one is: libcuda.so.1 is a link to the file of its version, and each context takes memory."""
-    gpu = rig.simulate(**{"context_overhead": CONTEXT, "managed_mapped": True} | habits)
-    gpu.libcuda.symlink_to(gpu.libcuda.rename(gpu.libcuda.with_name("libcuda.so.580.1")))
+    """Simulate a driver like a real one: libcuda.so.1 links to the file of its version, and a context takes memory."""
+    options = {"context_overhead": CONTEXT, "managed_mapped": True} | habits
+    gpu = rig.simulate(**options)
+    versioned = gpu.libcuda.rename(gpu.libcuda.with_name("libcuda.so.580.1"))
+    gpu.libcuda.symlink_to(versioned)
     return gpu
 
 
@@ -49,16 +53,18 @@ def put_in_front(gpu, source):
 
 
 def examine(rig, *flags):
-    """Give the driver check, and the hardware report."""
-    result = rig.cli("doctor", "--json", f"--proc-root={rig.gpu.proc_root}", *flags)
+    """Run `doctor --json`, and return its driver check and its hardware report."""
+    result = rig.cli("doctor", "--json", AMPLE_TIMEOUT, f"--proc-root={rig.gpu.proc_root}", *flags)
     report = json.loads(result.stdout)
     check = report["checks"][-1]
-    assert (check["name"], result.stderr) == ("driver", "")
-    assert check["status"] != "fail" or result.returncode == 1
+    assert check["name"] == "driver"
+    assert result.stderr == ""
+    if check["status"] == "fail":
+        assert result.returncode == 1
     return check, report["hardware"]
 
 
-def places(hardware, kind):
+def counters_showing(hardware, kind):
     """Name the counters that took in the whole sample."""
     written = hardware["proof"]["samples"][kind]["written"]
     return {name.removesuffix("_bytes") for name, size in written.items() if size == pytest.approx(SAMPLE, abs=8 * MIB)}
@@ -66,8 +72,9 @@ def places(hardware, kind):
 
 def after_install(rig):
     script = rig.write("after_install.py", AFTER_INSTALL)
-    child = rig.spawn([sys.executable, script, rig.runtime, rig.state, rig.gpu.proc_root], stderr=-1, text=True)
-    said = child.communicate()[1]
+    command = [sys.executable, script, rig.runtime, rig.state, rig.gpu.proc_root]
+    child = rig.spawn(command, stderr=subprocess.PIPE, text=True)
+    _, said = child.communicate()
     assert child.returncode == 0, said
     return said
 
@@ -99,9 +106,9 @@ def test_the_gate_is_proven_and_each_kind_of_memory_is_found_where_the_driver_pu
     proof = hardware["proof"]
     assert proof["refused"] and proof["worked_after_refusal"] and hardware["gate_method"] in check["detail"]
     assert (proof["libcuda"], proof["context_bytes"]) == ("libcuda.so.580.1", habits.get("context_overhead", CONTEXT))
-    assert places(hardware, "device") == {"ledger", *device}
-    assert places(hardware, "pinned") == {"ledger", "mem_available", *pinned}
-    assert places(hardware, "managed") == {"ledger", "mem_available", "rss_file"}
+    assert counters_showing(hardware, "device") == {"ledger", *device}
+    assert counters_showing(hardware, "pinned") == {"ledger", "mem_available", *pinned}
+    assert counters_showing(hardware, "managed") == {"ledger", "mem_available", "rss_file"}
     assert not rig.state.exists()
 
 
@@ -110,9 +117,9 @@ def test_a_driver_whose_calls_miss_the_probes_fails_and_undoes_an_earlier_proof(
     rig.state.mkdir()
     assert examine(rig)[1]["proven"]
     put_in_front(gpu, "int cuArrayDestroy(void) { return 0; }")
-    check, hardware = examine(rig, "--timeout=6s")
+    check, hardware = examine(rig, "--timeout=15s")  # it waits all of this for the probes to count
     assert check["status"] == "fail" and "blind" in check["detail"], check
-    assert places(hardware, "device") == {"nvml", "mem_available"}
+    assert counters_showing(hardware, "device") == {"nvml", "mem_available"}
     rig.write("config.toml", 'probes.loader = "none"')
     assert not hardware["proven"] and not examine(rig)[1]["proven"]
 
@@ -123,45 +130,49 @@ def test_managed_pages_that_are_not_mapped_are_a_warning(rig):
     assert check["status"] == "warn" and "only estimate" in check["detail"] and hardware["proven"], check
 
 
+def libcuda_code(pid):
+    """Read libcuda's instructions from a process's memory, where a probe would show as a breakpoint."""
+    mappings = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    mapping = next(line for line in mappings if " r-xp " in line and "libcuda" in line)
+    start, end = (int(address, 16) for address in mapping.split()[0].split("-"))
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), end - start, start)
+
+
+def available_bytes(gpu):
+    meminfo = (gpu.proc_root / "meminfo").read_text()
+    return int(re.search(r"MemAvailable: *(\d+)", meminfo)[1]) * 1024
+
+
+@pytest.mark.alone  # it watches the proof by polling, which a busy host would make it miss
 def test_the_worker_is_unprivileged_and_small_and_no_other_process_is_touched(rig, monkeypatch):
     gpu = install_driver(rig)
     monkeypatch.setenv("API_TOKEN", "hunter2")
     neighbour = rig.worker()
     neighbour.run("cuda.alloc(GIB)")
-    ranges = [
-        line.split()[0]
-        for line in Path(f"/proc/{neighbour.pid}/maps").read_text().splitlines()
-        if " r-xp " in line and "libcuda" in line
-    ]
-    start, end = (int(address, 16) for address in ranges[0].split("-"))
-
-    def code():
-        with open(f"/proc/{neighbour.pid}/mem", "rb", buffering=0) as memory:
-            return os.pread(memory.fileno(), end - start, start)
-
-    def available():
-        return int((gpu.proc_root / "meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
-
-    original = code()
-    before = least = available()
+    original = libcuda_code(neighbour.pid)
+    before = available_bytes(gpu)
+    least = before
     users = set()
     command = [sys.executable, "-m", "watchdogd", "doctor", *rig.folders, f"--proc-root={gpu.proc_root}"]
     doctor = rig.spawn(command, stdout=subprocess.PIPE, text=True)
 
     def has_ended():
         nonlocal least
-        assert code() == original
-        if (now := available()) < least:
+        assert libcuda_code(neighbour.pid) == original
+        now = available_bytes(gpu)
+        if now < least:
             least = now
             for child in psutil.Process(doctor.pid).children(recursive=True):
-                if child.ppid() != doctor.pid and "--unprivileged" in proc.read(f"/proc/{child.pid}/cmdline").decode():
-                    users.add((*child.uids(), *child.gids()))
+                if child.ppid() != doctor.pid and b"--unprivileged" in read_or_empty(f"/proc/{child.pid}/cmdline"):
+                    users.update(child.uids(), child.gids())
                     assert "API_TOKEN" not in child.environ()
         return doctor.poll() is not None
 
     wait_for(has_ended, "doctor to end", 120)
     assert "Proven on this host's driver" in doctor.stdout.read()
-    assert users == {(65534,) * 6} and before - least == CONTEXT + SAMPLE <= 512 * MIB
+    assert users == {NOBODY}
+    assert before - least == CONTEXT + SAMPLE <= 512 * MIB
 
 
 def test_a_running_service_files_nothing_and_the_report_has_nothing_private(rig):
@@ -170,12 +181,13 @@ def test_a_running_service_files_nothing_and_the_report_has_nothing_private(rig)
     job = rig.worker()
     job.run("open('/proc/self/comm', 'wb', 0).write(b'secret_model')")
     wait_for(lambda: rig.process(job.pid).get("name") == "secret_model")
-    command = ["doctor", f"--proc-root={gpu.proc_root}"]
+    command = ["doctor", AMPLE_TIMEOUT, f"--proc-root={gpu.proc_root}"]
     text = rig.cli(*command, "--json").stdout
     hardware = json.loads(text)["hardware"]
     assert hardware["proven"] and (hardware["kernel"], hardware["version"]) == (os.uname().release, __version__)
     assert hardware["driver"] == rig.status()["nvml"]["driver"] and "GB10" in hardware["gpus"][0]["name"]
-    assert not [word for word in ("secret_model", "alice", gpu.uuids[0], f'"{socket.gethostname()}"') if word in text]
+    for private in ("secret_model", "alice", gpu.uuids[0], f'"{socket.gethostname()}"'):
+        assert private not in text
     for_the_operator = rig.cli(*command).stdout
     assert "secret_model" in for_the_operator and "alice" in for_the_operator
     assert_unnoticed(rig)

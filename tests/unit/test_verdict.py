@@ -4,40 +4,42 @@ import pytest
 from msgspec.structs import replace
 
 from watchdogd.base.units import MIB
-from watchdogd.commands.doctor.figures import Change, Figures, Sample
-from watchdogd.commands.doctor.findings import warn
+from watchdogd.commands.doctor.findings import Change, Figures, Sample, warn
 from watchdogd.commands.doctor.verdict import verdict
 
 SIZE = 128 * MIB
-NOTHING = Change(0, 0, 0, 0, 0, 0)
-ON_A_CARD = Sample(SIZE, replace(NOTHING, ledger_bytes=SIZE, nvml_bytes=SIZE), NOTHING)
-SOUND = Figures(counted=True, refused=True, worked_after_refusal=True, samples={"device": ON_A_CARD})
+NO_CHANGE = Change(0, 0, 0, 0, 0, 0)
+ON_THE_GPU = replace(NO_CHANGE, ledger_bytes=SIZE, nvml_bytes=SIZE)
+ALSO_IN_RAM = replace(ON_THE_GPU, mem_available_bytes=SIZE)
 
 
-def with_device(written=None, freed=None):
-    sample = Sample(SIZE, replace(ON_A_CARD.written, **written or {}), replace(NOTHING, **freed or {}))
-    return replace(SOUND, samples={"device": sample})
+def measured(written=ON_THE_GPU, freed=NO_CHANGE):
+    """Return the figures of a proof whose gate worked, with these changes for the device sample."""
+    samples = {"device": Sample(SIZE, written, freed)}
+    return Figures(counted=True, refused=True, worked_after_refusal=True, samples=samples)
 
 
-@pytest.mark.parametrize(
-    ("figures", "status", "said"),
-    [
-        (SOUND, "ok", "Proven"),
-        (with_device({"nvml_bytes": None}), "ok", "shows in: the ledger."),
-        (with_device({"mem_available_bytes": SIZE}), "warn", "treated as discrete"),
-        (with_device({"mem_available_bytes": SIZE}, {"mem_available_bytes": SIZE}), "ok", "Proven"),  # a neighbour grew
-        (with_device({"nvml_bytes": 2 * SIZE}), "warn", "differs from the ledger"),
-        (with_device({"ledger_bytes": 2 * SIZE}), "fail", "does not follow device memory"),
-        (with_device(freed={"ledger_bytes": SIZE}), "fail", "does not follow device memory"),
-        (replace(SOUND, refused=False, worked_after_refusal=None), "fail", "past its limit"),
-        (replace(SOUND, worked_after_refusal=False, samples={}), "fail", "failed one that fits"),
-    ],
-)
+CASES = {
+    "sound": (measured(), "ok", "Proven"),
+    "no NVML figure": (measured(replace(ON_THE_GPU, nvml_bytes=None)), "ok", "shows in: the ledger."),
+    "takes RAM": (measured(ALSO_IN_RAM), "warn", "treated as discrete"),
+    "a neighbour grew": (measured(ALSO_IN_RAM, replace(NO_CHANGE, mem_available_bytes=SIZE)), "ok", "Proven"),
+    "NVML differs": (measured(replace(ON_THE_GPU, nvml_bytes=2 * SIZE)), "warn", "differs from the ledger"),
+    "counted twice": (measured(replace(ON_THE_GPU, ledger_bytes=2 * SIZE)), "fail", "does not follow device memory"),
+    "free missed": (measured(freed=replace(NO_CHANGE, ledger_bytes=SIZE)), "fail", "does not follow device memory"),
+    "not refused": (replace(measured(), refused=False, worked_after_refusal=None), "fail", "past its limit"),
+    "driver broken": (replace(measured(), worked_after_refusal=False, samples={}), "fail", "failed one that fits"),
+}
+
+
+@pytest.mark.parametrize(("figures", "status", "said"), CASES.values(), ids=CASES)
 def test_the_verdict_on_a_discrete_gpu(figures, status, said):
-    finding = verdict(figures, unified=False, by_nvmap=False)
-    assert finding.status == status and said in finding.detail
+    finding = verdict(figures, unified=False, uses_nvmap=False)
+    assert finding.status == status
+    assert said in finding.detail
 
 
 def test_a_published_finding_has_no_home_folder():
     published = warn("Cannot probe /home/ana/lib/libcuda.so.1.", "Remove /home/ana/lib.").published()
-    assert (published["detail"], published["remedy"]) == ("Cannot probe ~/lib/libcuda.so.1.", "Remove ~/lib.")
+    assert published["detail"] == "Cannot probe ~/lib/libcuda.so.1."
+    assert published["remedy"] == "Remove ~/lib."

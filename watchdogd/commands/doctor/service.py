@@ -1,4 +1,4 @@
-"""Checks of the daemon, its config and its workers."""
+"""Checks of the daemon, its config and the jobs that it watches."""
 
 import os
 import re
@@ -10,52 +10,61 @@ from watchdogd import NAME, __version__, config
 from watchdogd.base.children import ChildFailed, spawn
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.doctor.facts import Facts
-from watchdogd.commands.doctor.findings import Finding, fail, ok, skip, warn
+from watchdogd.commands.doctor.findings import AS_ROOT, Finding, fail, ok, skip, warn
 from watchdogd.config.doubts import doubts
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem, python_stacks
 from watchdogd.daemon.startup import check_fits
 from watchdogd.host.sensors.host import Host
 from watchdogd.protocol.status import ProcessStatus
 
-# Each of these has a check of its own.
+# The daemon's missing features that have a check of their own.
 _CHECKED_ELSEWHERE = {"probes", "returns", "psi", "nvml", "nvmap", "model", "functions", "config_patterns", "stacks"}
-_PYTHON_NAME = re.compile(r"python|::")
-_MOST_NAMED = 5
-_IN_FULL = "Run this without --json to see why."
+_PYTHON_NAME = re.compile(r"python|::")  # engines retitle their workers, as in VLLM::EngineCore
+_MOST_NAMED_WORKERS = 5  # keeps the finding to a few lines
+_SEE_TEXT_REPORT = "Run this without --json to see why."
+_IDLE_SCRIPT = "import os; os.write(1, b'\\n'); os.read(0, 1)"  # says that it is ready, and ends when stdin closes
 
 
-def settings(facts: Facts) -> Finding:
+def check_config(facts: Facts) -> Finding:
+    """Check that the daemon would start with the config file, and that the file does what it says."""
     path = facts.config_file or config.DEFAULT_PATH
     if path.exists() and not os.access(path, os.R_OK, effective_ids=True):
-        return skip(f"This user may not read {path}, so it is not checked.", "Run this with sudo.")
-    correct = "Correct the file, and run this again."
+        return skip(f"This user may not read {path}, so it is not checked.", AS_ROOT)
+    remedy = "Correct the file, and run this again."
     try:
         loaded = config.load(facts.config_file)
     except WatchdogError as error:
-        public = f"The daemon would not start, since {path} is not valid. {_IN_FULL}"
-        return Finding("fail", f"The daemon would not start: {error}", correct, public_detail=public)
+        public = f"The daemon would not start, since {path} is not valid. {_SEE_TEXT_REPORT}"
+        return Finding("fail", f"The daemon would not start: {error}", remedy, public_detail=public)
     try:
         check_fits(loaded, Host(facts.config.proc_root).total)
     except WatchdogError as error:
-        return fail(f"The daemon would not start: {error}", correct)
-    if found := doubts(loaded):
+        return fail(f"The daemon would not start: {error}", remedy)
+
+    warnings = doubts(loaded)
+    if warnings:
         detail = f"{path} is valid, but may not do what it says."
-        return Finding("warn", detail, " ".join(found), public_remedy=_IN_FULL)
-    return ok(f"{path} is valid." if path.exists() else f"There is no {path}, so the defaults apply.")
+        return Finding("warn", detail, " ".join(warnings), public_remedy=_SEE_TEXT_REPORT)
+    if path.exists():
+        return ok(f"{path} is valid.")
+    return ok(f"There is no {path}, so the defaults apply.")
 
 
-def daemon(facts: Facts) -> Finding:
-    status, restart = facts.daemon, f"`sudo systemctl restart {NAME}`"
-    if facts.silence:
-        return fail(f"No status: {facts.silence}", f"If it stays so, run {restart}.")
+def check_daemon(facts: Facts) -> Finding:
+    """Check that a daemon is running, with all its features, and may act."""
+    if facts.daemon_error:
+        return fail(f"No status: {facts.daemon_error}", f"If it stays so, run `sudo systemctl restart {NAME}`.")
+    status = facts.daemon
     if not status:
         remedy = f"Run `sudo {NAME} install`, or give a running daemon's --runtime-dir."
         return warn(f"None is running in {facts.config.runtime_dir}, so nothing guards this host.", remedy)
+
     running = f"Version {status['version']} runs as PID {status['pid']}"
     if status["dry_run"]:
-        remedy = f"Run `sudo {NAME} install --no-observe`, or start it without --dry-run."
         if facts.config.dry_run:
             remedy = f"Switch off dry_run in the config, and run `sudo systemctl reload {NAME}`."
+        else:
+            remedy = f"Run `sudo {NAME} install --no-observe`, or start it without --dry-run."
         return warn(f"{running}, but as a dry run, which touches nothing.", remedy)
     if status["paused"]:
         return warn(f"{running}, but is paused.", f"Run `sudo {NAME} resume`.")
@@ -63,57 +72,64 @@ def daemon(facts: Facts) -> Finding:
         return warn(f"{running}, but its gate is not armed.", f"Switch on gate.enabled, or see `journalctl -u {NAME}`.")
     if status["version"] != __version__:
         return warn(f"{running}, but this command is version {__version__}.", f"Run `sudo {NAME} install`.")
-    if missing := {feature: text for feature, text in status["missing"].items() if feature not in _CHECKED_ELSEWHERE}:
-        public = f"It has trouble with: {', '.join(missing)}. {_IN_FULL}"
+
+    missing = {feature: text for feature, text in status["missing"].items() if feature not in _CHECKED_ELSEWHERE}
+    if missing:
+        public = f"It has trouble with: {', '.join(missing)}. {_SEE_TEXT_REPORT}"
         return Finding("warn", f"{running}, but not in full.", " ".join(missing.values()), public_remedy=public)
     return ok(f"{running}.")
 
 
-def stacks(facts: Facts) -> Finding:
-    if problem := facts.missing.get("stacks"):
-        return warn(problem, "Then restart the daemon.")
+def check_stacks(facts: Facts) -> Finding:
+    """Check that py-spy can read a Python process's stacks, by trying it on a child."""
+    if "stacks" in facts.missing:
+        return warn(facts.missing["stacks"], "Then restart the daemon.")
     if not facts.config.dump:
         return warn("Dumping is switched off, so incidents have no stacks and name no line.", "Switch on dump.enabled.")
-    lost = "Only jobs with the shim give Python stacks"
-    if problem := py_spy_problem():
-        return warn(f"{lost}, since {problem}.", GET_PY_SPY)
-    if os.geteuid():
-        return skip("py-spy is there, but only root can try it.", "Run this with sudo.")
-    waits = [sys.executable, "-c", "import os; os.write(1, b'\\n'); os.read(0, 1)"]
-    with spawn(waits, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as subject:
-        assert subject.stdout
-        subject.stdout.readline()
+    cost = "Only jobs with the shim give Python stacks"
+    problem = py_spy_problem()
+    if problem:
+        return warn(f"{cost}, since {problem}.", GET_PY_SPY)
+    if os.geteuid() != 0:
+        return skip("py-spy is there, but only root can try it.", AS_ROOT)
+
+    py_spy_deadline_s = facts.deadline_s / 2  # leaves the check time to say that py-spy was late
+    with spawn([sys.executable, "-c", _IDLE_SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        child.stdout.readline()
         try:
-            python_stacks(subject.pid, facts.deadline_s / 2)
+            python_stacks(child.pid, py_spy_deadline_s)
         except ChildFailed as error:
-            return warn(f"{lost}: {error}.", "See the ptrace check, or upgrade py-spy if this Python is newer than it.")
+            return warn(f"{cost}: {error}.", "See the ptrace check, or upgrade py-spy if this Python is newer than it.")
     return ok("py-spy reads the stacks of a job that has no shim.")
+
+
+def check_shims(facts: Facts) -> Finding:
+    """Check that each Python process on a GPU has the shim."""
+    if not facts.daemon:
+        return skip("Only a running daemon knows which workers have the shim.", "Start it, and run this again.")
+    processes = facts.daemon["processes"]
+    if not processes:
+        return ok("No process is using a GPU.")
+    without_shim = [process for process in processes if not process["shim"] and _runs_python(process)]
+    if not without_shim:
+        return ok("Every Python GPU worker has the shim.")
+
+    named = [f"{process['title']} (PID {process['pid']})" for process in without_shim]
+    anonymous = [f"a worker (PID {process['pid']})" for process in without_shim]
+    remedy = f"Start them with `{NAME} exec -- COMMAND`, or call worker_shim.arm() in them."
+    return Finding("warn", _describe_missing_shims(named), remedy, public_detail=_describe_missing_shims(anonymous))
 
 
 def _runs_python(process: ProcessStatus) -> bool:
     try:
         return b"python" in Path(f"/proc/{process['pid']}/maps").read_bytes()
-    except OSError:  # another user's
+    except OSError:  # another user's process, so only its name can tell
         return bool(_PYTHON_NAME.search(process["name"]))
 
 
-def shims(facts: Facts) -> Finding:
-    if not facts.daemon:
-        return skip("Only a running daemon knows which workers have the shim.", "Start it, and run this again.")
-    processes = facts.daemon["processes"]
-    bare = [process for process in processes if not process["shim"] and _runs_python(process)]
-    if not bare:
-        return ok("Every Python GPU worker has the shim." if processes else "No process is using a GPU.")
-    return Finding(
-        "warn",
-        _no_shim_in([f"{process.get('title', process['name'])} (PID {process['pid']})" for process in bare]),
-        f"Start them with `{NAME} exec -- COMMAND`, or call worker_shim.arm() in them.",
-        public_detail=_no_shim_in([f"a worker (PID {process['pid']})" for process in bare]),
-    )
-
-
-def _no_shim_in(workers: list[str]) -> str:
-    named = ", ".join(workers[:_MOST_NAMED])
-    if len(workers) > _MOST_NAMED:
-        named += f" and {len(workers) - _MOST_NAMED} more"
-    return f"No shim in {named}. Their incidents will have stacks, but no torch snapshot."
+def _describe_missing_shims(workers: list[str]) -> str:
+    listing = ", ".join(workers[:_MOST_NAMED_WORKERS])
+    if len(workers) > _MOST_NAMED_WORKERS:
+        listing += f" and {len(workers) - _MOST_NAMED_WORKERS} more"
+    return f"No shim in {listing}. Their incidents will have stacks, but no torch snapshot."

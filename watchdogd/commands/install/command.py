@@ -1,3 +1,5 @@
+"""`install`: install or upgrade the service, and say how it stands."""
+
 import argparse
 
 from watchdogd import NAME
@@ -15,16 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
     status = service.install(arguments.config, config, arguments.observe)
-    describe(status, load(None))  # the service's config, which an upgrade keeps
+    installed_config = load(None)
+    describe(status, installed_config)
 
 
 def describe(status: Status, config: Config) -> None:
-    from watchdogd.commands.doctor.after_install import proof_after_install
+    """Print the state of a service that has just been installed, and test its gate if the GPU is idle."""
+    # Imported late, since the man page and the completions import every command, and this brings in the daemon.
+    from watchdogd.commands.doctor.checks import prove_after_install
 
     say(f"{NAME} {status['version']} is running: {headline(status)}.")
     for problem in status["missing"].values():
         say(problem)
     if places.OBSERVE.exists():
         say(f"It only reports. `sudo {NAME} install --no-observe` lets it act.")
-    say(proof_after_install(config))
+    say(prove_after_install(config))
     say(f"The config is {DEFAULT_PATH}. Try `{NAME} status`.")
