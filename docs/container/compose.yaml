@@ -1,4 +1,4 @@
-# The host runs the daemon. ../recipes.md explains.
+# A server in a container, under `exec`. The host runs the daemon, whose sockets are mounted below.
 services:
   server:
     build:

@@ -1,4 +1,4 @@
-# The daemon on each GPU node, from daemon.Dockerfile. ../recipes.md explains.
+# The daemon on each GPU node, from daemon.Dockerfile.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

@@ -11,7 +11,7 @@ NEEDS = ("python3", "python3-systemd", "zlib1g", "ca-certificates")
 
 @functools.cache
 def package(arch: str = "amd64") -> Path:
-    """Built from the working tree, once in a run."""
+    """Build the package from the working tree, once in a run."""
     host.run("scripts/system-packages", "debhelper", "dpkg-dev", cwd=host.ROOT)
     host.run(sys.executable, "scripts/build_deb.py", arch, cwd=host.ROOT)
     (path,) = host.ROOT.glob(f"dist/*_{arch}.deb")
@@ -19,7 +19,7 @@ def package(arch: str = "amd64") -> Path:
 
 
 def container_base() -> Path:
-    """Debian 13 as an archive for `docker import`, with the packages that apt would fetch for ours."""
+    """Return Debian 13 as an archive for `docker import`, with the packages that apt would fetch for ours."""
 
     def build(folder: Path) -> None:
         options = ("--mode=unshare", "--variant=apt", "--architectures=amd64", f"--include={','.join(NEEDS)}")

@@ -18,19 +18,27 @@ docker build --network none --build-arg BASE=base -f /mnt/share/dist/daemon.Dock
 
 
 def docker_options():
-    """The manifest's, in Docker's words. Kubernetes leaves a privileged container in the host's cgroup namespace."""
+    """Translate the DaemonSet into options of `docker run`."""
     pod = yaml.safe_load((RECIPE / "daemonset.yaml").read_text())["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     sources = {volume["name"]: volume["hostPath"]["path"] for volume in pod["volumes"]}
-    options = ["--pid host"] * pod["hostPID"]
-    options += ["--privileged --cgroupns host"] * container["securityContext"]["privileged"]
+    options = []
+    if pod["hostPID"]:
+        options.append("--pid host")
+    if container["securityContext"]["privileged"]:
+        # Kubernetes leaves a privileged container in the host's cgroup namespace.
+        options.append("--privileged --cgroupns host")
     for mount in container["volumeMounts"]:
-        options.append(f"-v {sources[mount['name']]}:{mount['mountPath']}{':ro' * mount.get('readOnly', False)}")
+        volume = f"{sources[mount['name']]}:{mount['mountPath']}"
+        if mount.get("readOnly"):
+            volume += ":ro"
+        options.append(f"-v {volume}")
     return " ".join(options)
 
 
 def test_the_daemon_in_a_container_guards_the_jobs_of_its_host(boot):
-    base, deb = container_base(), package()
+    base = container_base()
+    deb = package()
     guest = boot(memory_mib=1536, kernel_arguments=("apparmor=0",))
     shutil.copy(base, guest.share)
     (guest.share / "dist").mkdir()

@@ -7,7 +7,7 @@ import pytest
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import INSTALL_TIMEOUT_S, SITE_PACKAGES, USER_COPY, installed_image
 from tests.vm.scene import AS_WORKER, OURS, Stage
-from watchdogd.commands.install import manuals, places
+from watchdogd.commands.install import places
 
 CONFIG = f"/etc/{OURS}/config.toml"
 USER_SITE = f"{USER_COPY}/lib/python3*/site-packages"
@@ -19,6 +19,8 @@ def stage(tmp_path_factory):
     with Guest(installed_image(), tmp_path_factory.mktemp("guest")) as guest:
         stage = Stage(guest, config="gate.process_limit = '200MiB'")
         guest.run(f"cd {USER_SITE} && rm -r watchdogd worker_shim && cp -a {SITE_PACKAGES}/{{watchdogd,worker_shim}} .")
+        # Every install below must do without a compiler, and without a systemd-python that one has built.
+        guest.run('rm "$(realpath /usr/bin/gcc)" /opt/wheelhouse/systemd?python*')
         yield stage
 
 
@@ -34,6 +36,7 @@ def outcome(scene):
 
 
 def installation(guest):
+    """Describe all that a failed upgrade must leave as it was."""
     return guest.run(f"ls {places.RELEASES}; readlink {places.CURRENT}; cat {CONFIG}; systemctl cat {OURS}").stdout
 
 
@@ -49,13 +52,16 @@ def test_pause_and_resume(stage):
 
 
 def test_an_upgrade_that_fails_leaves_the_old_service_running(stage):
-    guest, unit = stage.guest, f"{USER_SITE}/watchdogd/_built/systemd/{places.SERVICE}"
+    guest = stage.guest
+    unit = f"{USER_SITE}/watchdogd/_built/systemd/{places.SERVICE}"
     with stage.scene() as scene:
-        before, pid = installation(guest), stage.status()["pid"]
+        before = installation(guest)
+        pid = stage.status()["pid"]
         assert "sudo" in guest.run(f"{AS_WORKER} {USER_COPY}/bin/{OURS} install", check=False).stderr
         offline = install(guest, env="PIP_FIND_LINKS=/nowhere")
         assert offline.status == 1 and "cannot install the dependencies" in offline.stderr, offline
-        assert (installation(guest), stage.status()["pid"]) == (before, pid)
+        assert installation(guest) == before
+        assert stage.status()["pid"] == pid
 
         guest.run(f"sed -i 's/ run$/ run --no-such-flag/' {unit}")
         broken = install(guest)
@@ -71,7 +77,8 @@ def test_an_upgrade_keeps_the_config_and_history_and_can_observe(stage):
     guest = stage.guest
     kept = f"cat {CONFIG}; ls /var/lib/{OURS}/incidents; {places.COMMAND} history --csv | sed -n 2p"
     with stage.scene() as scene:
-        before, release = guest.run(kept).stdout, guest.run(f"readlink {places.CURRENT}").stdout
+        before = guest.run(kept).stdout
+        release = guest.run(f"readlink {places.CURRENT}").stdout
         upgrade = install(guest, "--observe")
         assert upgrade.status == 0 and "only reports" in upgrade.stderr, upgrade
         assert guest.run(kept).stdout == before
@@ -89,10 +96,12 @@ def test_uninstall_keeps_the_evidence_and_a_fresh_install_owes_nothing_to_its_us
     guest = stage.guest
     with stage.scene() as scene:
         guest.run(f"{places.COMMAND} uninstall")
-        files = " ".join(map(str, (places.HOME, places.COMMAND, places.UNIT, places.OBSERVE, places.CATALOG)))
-        files += "".join(f" {path}" for path in manuals.PATHS)
+        paths = (places.HOME, places.COMMAND, places.UNIT, places.OBSERVE, places.CATALOG, *places.MANUALS)
+        files = " ".join(str(path) for path in paths)
         left = guest.run(f"ls -d {files} /etc/systemd/system/*.wants/{OURS}*", check=False)
-        assert (left.stdout, guest.run("pgrep -f '[w]atchdogd[ .]'", check=False).stdout) == ("", "")
+        assert left.stdout == ""
+        assert guest.run("pgrep -f '[w]atchdogd[ .]'", check=False).stdout == ""
+        guest.run(f"{places.PYTHON} -Ic 'import systemd.journal'")  # the releases only linked to it
         evidence = json.loads(guest.run(f"{USER_COPY}/bin/{OURS} history --json").stdout)
         assert evidence[-1]["event"] == "stop"
         assert "not installed" in guest.run(f"{USER_COPY}/bin/{OURS} uninstall").stderr
@@ -103,7 +112,7 @@ def test_uninstall_keeps_the_evidence_and_a_fresh_install_owes_nothing_to_its_us
         guest.run(f"rm -r {USER_COPY} && systemctl restart {OURS}")
         assert guest.run(f"find {places.HOME} ! -user root -o ! -type l -perm /022").stdout == ""
         assert "# Refuse allocations" in guest.run(f"cat {CONFIG}").stdout
-        assert all("watchdogd" in guest.run(f"{AS_WORKER} cat {path}").stdout for path in manuals.PATHS)
+        assert all("watchdogd" in guest.run(f"{AS_WORKER} cat {path}").stdout for path in places.MANUALS)
         manual = guest.run(f"systemctl show -P Documentation {OURS}").stdout.strip().removeprefix("file://")
         assert OURS in guest.run(f"{AS_WORKER} cat {manual}").stdout
         assert scene.start("one_call").outcome() == "error 2"

@@ -2,8 +2,7 @@
 
 import shutil
 
-from tests.vm.harness import debian
-from tests.vm.installed import INSTALL_TIMEOUT_S, released_image
+from tests.vm.installed import INSTALL_TIMEOUT_S, download_python3_systemd, installed_image, refresh
 from tests.vm.packaged import package
 from tests.vm.scene import AS_WORKER, CONFIG, INCIDENTS, OURS, PLUG_IN_GPU, Stage
 from watchdogd.commands.install import places
@@ -16,13 +15,18 @@ INSTALL = f"install /mnt/share/{OURS}_*.deb /mnt/share/python3-systemd_*.deb"
 
 
 def prepare(guest):
-    """Takes away the compiler and the wheels."""
-    arch = guest.image.arch.debian
-    shutil.copy(package(arch), guest.share)
-    debian.download(guest.share, f"python3-systemd_*_{arch}.deb")
+    """Offer the guest our package, take away its compiler and its wheels, and plug in the GPU."""
+    shutil.copy(package(guest.image.arch.debian), guest.share)
+    download_python3_systemd(guest)
     guest.load_project()
     guest.run(PLUG_IN_GPU + 'rm -r /opt/wheelhouse "$(realpath /usr/bin/gcc)"; systemctl daemon-reload')
     return Stage(guest, refresh=False)
+
+
+def install_observing(guest):
+    """Leave a guest of the installed image as this tree's `install --observe` would."""
+    refresh(guest, start=False)
+    guest.run(f"{places.COMMAND} install --observe", INSTALL_TIMEOUT_S)
 
 
 def apt(guest, words, check=True):
@@ -37,7 +41,8 @@ def serve_under_exec(guest, command):
 
 def assert_needrestart_spares_the_server(guest):
     """Ubuntu restarts what needrestart lists. Without our setting it lists the server."""
-    setting, listing = f"/etc/needrestart/conf.d/{OURS}.conf", "needrestart -b -l -r l"
+    setting = f"/etc/needrestart/conf.d/{OURS}.conf"
+    listing = "needrestart -b -l -r l"
     assert "users-server" not in guest.run(listing, 600).stdout
     assert "users-server" in guest.run(f"mv {setting} /tmp/setting; {listing}; mv /tmp/setting {setting}", 600).stdout
     guest.run("systemctl stop users-server")
@@ -62,7 +67,9 @@ def under_exec(scene, command):
 
 
 def existing(guest, *paths):
-    return guest.run(f"ls -d {' '.join(map(str, paths))}", check=False).stdout.split()
+    """List those of the paths that exist in the guest."""
+    words = " ".join(str(path) for path in paths)
+    return guest.run(f"ls -d {words}", check=False).stdout.split()
 
 
 def test_the_package_guards_a_fresh_host_and_keeps_the_evidence_until_it_is_purged(boot):
@@ -83,7 +90,8 @@ def test_the_package_guards_a_fresh_host_and_keeps_the_evidence_until_it_is_purg
         assert scene.incident("refused", "CUDA_ERROR_OUT_OF_MEMORY")["line"]["file"].endswith("workloads.py")
         configure(guest, SECRET_CONFIG)
         assert "cannot be reached" in guest.run(f"{OURS} notify --test 2>&1", 300, check=False).stdout
-        kept, pid = guest.run(KEPT).stdout, stage.status()["pid"]
+        kept = guest.run(KEPT).stdout
+        pid = stage.status()["pid"]
         serve_under_exec(guest, places.PACKAGE_COMMAND)
 
         assert "is running" in apt(guest, f"--reinstall install /mnt/share/{OURS}_*.deb")
@@ -120,9 +128,10 @@ def test_the_arm64_package_guards_a_host_on_the_sparks_kernel(boot):
         assert supervised.answers() and not scene.dead_bystanders()
 
 
-def test_the_package_takes_over_from_the_last_release_and_goes_on_observing(boot):
-    guest = boot(released_image())
+def test_the_package_takes_over_from_an_installed_copy_and_goes_on_observing(boot):
+    guest = boot(installed_image())
     stage = prepare(guest)
+    install_observing(guest)
     stage.use(OURS, "gate.process_limit = '200MiB'")
     with stage.scene() as scene:
         supervised = under_exec(scene, places.COMMAND)
@@ -149,9 +158,10 @@ def test_the_package_takes_over_from_the_last_release_and_goes_on_observing(boot
         assert supervised.answers() and not scene.dead_bystanders()
 
 
-def test_a_takeover_that_fails_leaves_the_last_release_on_guard_even_through_a_purge(boot):
-    guest = boot(released_image())
+def test_a_takeover_that_fails_leaves_the_installed_copy_on_guard_even_through_a_purge(boot):
+    guest = boot(installed_image())
     stage = prepare(guest)
+    install_observing(guest)
     only_the_old_copy = f"[Service]\nExecStartPre=test -f {places.UNIT}"
     guest.run(f"echo '{only_the_old_copy}' > {places.UNIT}.d/old.conf; systemctl daemon-reload")
     installation = f"systemctl cat {OURS}; realpath {places.COMMAND} {places.ENABLED}; cat {CONFIG_FILE}"
@@ -160,4 +170,5 @@ def test_a_takeover_that_fails_leaves_the_last_release_on_guard_even_through_a_p
     assert "The previous version is back" in apt(guest, INSTALL, check=False)
     pid = stage.status()["pid"]
     apt(guest, f"purge {OURS}")
-    assert (guest.run(installation).stdout, stage.status()["pid"]) == (before, pid)
+    assert guest.run(installation).stdout == before
+    assert stage.status()["pid"] == pid

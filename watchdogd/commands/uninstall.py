@@ -1,3 +1,5 @@
+"""`uninstall`: remove the service, and keep the config and the evidence."""
+
 import argparse
 
 from watchdogd.commands.install import service

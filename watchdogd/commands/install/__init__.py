@@ -1,1 +1,1 @@
-"""Putting the service on a host, and taking it away."""
+"""Install, upgrade and remove the systemd service, from a checkout or as part of the Debian package."""

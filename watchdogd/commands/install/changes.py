@@ -1,44 +1,57 @@
-"""Changes to the host's files that can be taken back."""
+"""Changes to the host's files that can be rolled back."""
 
-import os
 from pathlib import Path
 
-# A file's bytes, a link's target, or nothing there.
+from watchdogd.base.files import write_atomically
+
+# What a path holds: a file's bytes, a symbolic link's target, or nothing.
 Content = bytes | Path | None
 
 
 class Secret(bytes):
-    """A file's bytes, for root alone."""
+    """The bytes of a file that only root may read."""
 
 
 def put(path: Path, content: Content) -> None:
-    """At once, so that a reader finds the old or the new."""
+    """Replace or remove a file or link atomically."""
     if content is None:
         path.unlink(missing_ok=True)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.new")
-    unfinished.unlink(missing_ok=True)
     if isinstance(content, Path):
-        unfinished.symlink_to(content)
+        _link_atomically(path, content)
+    elif isinstance(content, Secret):
+        write_atomically(path, content, mode=0o600)
     else:
-        mode = 0o600 if isinstance(content, Secret) else 0o666
-        with open(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-    unfinished.replace(path)
+        write_atomically(path, content)
+
+
+def _link_atomically(path: Path, target: Path) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    draft.replace(path)
+
+
+def _content_of(path: Path) -> Content:
+    if path.is_symlink():
+        return path.readlink()
+    if path.exists():
+        return path.read_bytes()
+    return None
 
 
 class Changes:
+    """Writes files, and remembers what each held first."""
+
     def __init__(self) -> None:
-        self._before: dict[Path, Content] = {}
+        self._originals: dict[Path, Content] = {}
 
     def put(self, path: Path, content: Content) -> None:
-        before = path.readlink() if path.is_symlink() else path.read_bytes() if path.exists() else None
-        self._before.setdefault(path, before)
+        if path not in self._originals:
+            self._originals[path] = _content_of(path)
         put(path, content)
 
     def undo(self) -> None:
-        for path, before in reversed(self._before.items()):
-            put(path, before)
+        for path, original in reversed(self._originals.items()):
+            put(path, original)
