@@ -15,6 +15,6 @@ def arm(device: object = None) -> None:
     This never raises, imports torch or initialises CUDA.
     """
     with guarded("arming"):
-        from . import arming
+        from . import arming  # Not at the top: the daemon imports this package for `visible` alone.
 
         arming.arm(device)

@@ -1,4 +1,4 @@
-"""The shim's thread: stays connected, reports torch's counters, and answers signals and requests."""
+"""The shim's thread, which stays connected to the daemon, reports torch's counters, and answers requests."""
 
 from __future__ import annotations
 
@@ -7,154 +7,185 @@ import time
 from collections.abc import Callable
 
 from . import torch_state
-from .channel import Channel
-from .dump import write_dump
-from .link import Link
-from .local_dump import dump_locally
+from .channel import Channel, Connection
+from .dump import dump_locally, write_dump
 from .log import guarded, say
-from .rescue import Rescue
+from .signals import DumpSignal, RescueSignal
 from .threads import ShimThread, worker_is_in_kernel
-from .trigger import Trigger
 
-_TICK_S = 0.25
-_RECONNECT_S = 1.0
-_STATS_S = 2.0
-_DAEMON_ANSWER_S = 2.0
-_OOM_DUMP_S = 8.0
-_NOTE_WAIT_S = 0.5
-_NOTE_KEPT_S = 2.0  # the daemon sends it just before the call fails
+_TICK_S = 0.25  # How late a plain kill, or a device that needs its cap, can be noticed.
+_RECONNECT_S = 1.0  # The protocol's retry interval: see docs/formats.md.
+_STATS_INTERVAL_S = 2.0  # Also the protocol's.
+_DAEMON_ANSWER_S = 2.0  # After a plain kill, the daemon has this long to ask for the dump. Then it is written locally.
+_OOM_DUMP_WAIT_S = 8.0  # The longest that torch's out-of-memory error is delayed for a dump.
+_NOTE_WAIT_S = 0.5  # The longest that it is delayed for a refusal note that is still in the socket.
+_NOTE_LIFETIME_S = 2.0  # The daemon sends the note just before the call fails, so an older one is about another error.
+_IDLE_POLL_S = 0.005  # Short, because the worker's own thread is waiting.
 
 
 class Agent(ShimThread):
-    def __init__(self, runtime_dir: str, trigger: Trigger | None, rescue: Rescue, on_tick: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        runtime_dir: str,
+        dump_signal: DumpSignal | None,
+        rescue_signal: RescueSignal,
+        on_tick: Callable[[], None],
+    ) -> None:
         super().__init__("worker_shim")
-        self._link = Link(runtime_dir)
-        self._trigger = trigger
-        self._rescue = rescue
+        self._connection = Connection(runtime_dir)
+        self._dump_signal = dump_signal
+        self._rescue_signal = rescue_signal
         self._on_tick = on_tick
-        self._introduced = threading.Event()
+        self._first_connect_done = threading.Event()
         self._channel: Channel | None = None
         self._is_serving = False
         self._next_connect = 0.0
         self._next_stats = 0.0
-        self._sent_stats: tuple[int, int] | None = None
+        self._sent_stats: dict[str, int] | None = None
         self._local_dump_due: float | None = None
-        self._note, self._note_until = "", 0.0
+        self._note = ""
+        self._note_expires = 0.0
+
+    # Called on the worker's threads.
 
     def start(self) -> None:
+        """Start the thread, and connect from the caller's, so that the daemon knows the worker when arm() returns."""
         super().start()
         try:
-            self._connect()  # Here, so the daemon knows of the worker by the time arm() returns.
+            self._connect()
         finally:
-            self._introduced.set()
+            self._first_connect_done.set()
 
     def stop(self, timeout_s: float) -> None:
         self.stopping.set()
-        self._link.hang_up()
+        self._connection.hang_up()
         super().stop(timeout_s)
 
-    def report_oom(self, size: int) -> None:
-        """On the allocating thread. If its gate caused the error, the daemon has already asked for a dump."""
-        self._link.send(type="oom", size=size)
+    def report_oom(self, size_bytes: int) -> None:
+        """Tell the daemon of a failed allocation, and wait for the dump that it asked for if it refused the call."""
+        self._connection.send(type="oom", size=size_bytes)
         started = time.monotonic()
-        self._await_served(_OOM_DUMP_S)
-        if self._note_until > started:  # A long dump must not outdate it.
-            self._note_until += time.monotonic() - started
+        self._wait_until_idle(_OOM_DUMP_WAIT_S)
+        if self._note_expires > started:  # The note must not expire during a long dump.
+            self._note_expires += time.monotonic() - started
 
-    def refusal(self) -> str:
-        """What the daemon says of a call that it has just refused, if it has."""
-        self._await_served(_NOTE_WAIT_S)
-        return self._note if time.monotonic() < self._note_until else ""
+    def refusal_note(self) -> str:
+        """Return the daemon's explanation of a call that it has just refused, or "" if it refused none."""
+        self._wait_until_idle(_NOTE_WAIT_S)
+        if time.monotonic() < self._note_expires:
+            return self._note
+        return ""
 
-    def _await_served(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
-        # In this order, since the request leaves the socket only while it is being served.
-        while (self._link.wait(0) or self._is_serving) and self.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.005)
-
-    def disown(self) -> None:
-        """In a forked child: close what belongs to the parent."""
-        self._link.close()
+    def close_inherited_sockets(self) -> None:
+        """Close a forked child's copies of its parent's sockets."""
+        self._connection.close()
         if self._channel is not None:
             self._channel.close()
 
+    def _wait_until_idle(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while self._has_request() and self.is_alive() and time.monotonic() < deadline:
+            time.sleep(_IDLE_POLL_S)
+
+    def _has_request(self) -> bool:
+        # The order matters: a request leaves the socket only while _is_serving is set.
+        return self._connection.wait_readable(0) or self._is_serving
+
+    # The thread itself.
+
     def run(self) -> None:
-        self._introduced.wait()
-        steps = {
-            "talking to the daemon": self._serve,
-            "dumping": self._answer_kill,
-            "reading torch's counters": self._report_stats,
-            "following the worker's devices": self._on_tick,
-        }
+        self._first_connect_done.wait()
         while not self.stopping.is_set():
-            for action, step in steps.items():
-                with guarded(action):
-                    step()
-            if self._link.is_connected() and not self.stopping.is_set():
-                self._link.wait(_TICK_S)
+            with guarded("talking to the daemon"):
+                self._serve_daemon()
+            with guarded("dumping"):
+                self._answer_plain_kill()
+            with guarded("reading torch's counters"):
+                self._report_stats()
+            with guarded("following the worker's devices"):
+                self._on_tick()
+            if self._connection.is_connected() and not self.stopping.is_set():
+                self._connection.wait_readable(_TICK_S)
             else:
                 self.stopping.wait(_TICK_S)
-        self._link.close()
+        self._connection.close()
 
     def _connect(self) -> None:
         self._next_connect = time.monotonic() + _RECONNECT_S
         self._sent_stats = None
-        self._link.connect(self.native_id or 0)
+        self._connection.connect(tid=self.native_id or 0)
 
-    def _serve(self) -> None:
-        if not self._link.is_connected() and time.monotonic() >= self._next_connect:
+    def _serve_daemon(self) -> None:
+        if not self._connection.is_connected() and time.monotonic() >= self._next_connect:
             self._connect()
         self._is_serving = True
         try:
-            self._take_request()
+            self._handle_next_message()
         finally:
             self._is_serving = False
 
-    def _take_request(self) -> None:
-        with self._link.receive() as (message, fd):
-            if message.get("type") == "refused":
-                self._note, self._note_until = str(message.get("note", "")), time.monotonic() + _NOTE_KEPT_S
-            if fd is None:
-                return
-            if message.get("type") == "welcome":
-                self._link.send(type="rescue", signal=self._rescue.write_to(fd))
-            elif message.get("type") == "dump":
+    def _handle_next_message(self) -> None:
+        with self._connection.receive() as (message, fd):
+            kind = message.get("type")
+            if kind == "refused":
+                self._note = str(message.get("note", ""))
+                self._note_expires = time.monotonic() + _NOTE_LIFETIME_S
+            elif kind == "welcome" and fd is not None:
+                signum = self._rescue_signal.write_to(fd)
+                self._connection.send(type="rescue", signal=signum)
+            elif kind == "dump" and fd is not None:
                 self._dump_to_daemon(fd, full=bool(message.get("full")))
 
     def _dump_to_daemon(self, fd: int, full: bool) -> None:
-        answers_kill = self._local_dump_due is not None
-        channel = self._channel = Channel(fd)
+        answers_plain_kill = self._local_dump_due is not None
+        channel = Channel(fd)
+        self._channel = channel
         try:
-            signum = self._trigger.offer() if self._trigger and not answers_kill else 0
-            channel.line(f"signal {signum}")
-            if self._trigger and signum:
-                self._trigger.receive()
+            if answers_plain_kill:
+                channel.line("signal 0")  # The process has had its signal already.
+            else:
+                self._accept_daemon_signal(channel)
             write_dump(channel, full)
             channel.line("done")
         finally:
             self._channel = None
             channel.close()
-        if answers_kill:
+        if answers_plain_kill:
             self._local_dump_due = None
             say("dump sent to gpu-watchdogd; see `gpu-watchdogd show`")
 
-    def _answer_kill(self) -> None:
-        if self._trigger is None:
+    def _accept_daemon_signal(self, channel: Channel) -> None:
+        """Tell the daemon which signal it may send, or 0 for none, and wait for that signal."""
+        if self._dump_signal and self._dump_signal.is_ours_alone():
+            self._dump_signal.discard_pending()
+            channel.line(f"signal {self._dump_signal.signum}")
+            self._dump_signal.wait_for_daemon()
+        else:
+            channel.line("signal 0")
+
+    def _answer_plain_kill(self) -> None:
+        """Offer the dump for a `kill -USR1` to the daemon, and write it locally if the daemon does not ask for it."""
+        if self._dump_signal is None:
             return
-        if self._trigger.has_fired() and self._local_dump_due is None:
-            asked = self._link.send(type="signalled")
-            self._local_dump_due = time.monotonic() + (_DAEMON_ANSWER_S if asked else 0)
+        if self._dump_signal.has_fired() and self._local_dump_due is None:
+            daemon_was_told = self._connection.send(type="signalled")
+            self._local_dump_due = time.monotonic()
+            if daemon_was_told:
+                self._local_dump_due += _DAEMON_ANSWER_S
         if self._local_dump_due is not None and time.monotonic() >= self._local_dump_due:
             self._local_dump_due = None
-            dump_locally(self._trigger.file.folder)
+            dump_locally(self._dump_signal.folder)
 
     def _report_stats(self) -> None:
-        if time.monotonic() < self._next_stats or not self._link.is_connected():
+        """Send torch's counters to the daemon when they have changed."""
+        if time.monotonic() < self._next_stats or not self._connection.is_connected():
             return
         if not torch_state.is_available() or worker_is_in_kernel():
             return
-        self._next_stats = time.monotonic() + _STATS_S
+        self._next_stats = time.monotonic() + _STATS_INTERVAL_S
         counters = torch_state.counters()
-        stats = counters["allocated"], counters["reserved"]
-        if stats != self._sent_stats and self._link.send(type="stats", allocated=stats[0], reserved=stats[1]):
+        stats = {"allocated": counters["allocated"], "reserved": counters["reserved"]}
+        if stats == self._sent_stats:
+            return
+        if self._connection.send(type="stats", **stats):
             self._sent_stats = stats

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 @contextmanager
 def atomic_write(path: str) -> Iterator[BinaryIO]:
-    """Readers see the old file or the whole new one. The umask sets its mode, so collectors can read it."""
+    """Replace a file so that readers see the old content or all of the new. The umask sets its mode, for collectors."""
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
     partial = os.path.join(folder, f".{name}.{os.getpid()}.tmp")
@@ -38,6 +38,7 @@ class Descriptor:
         self._identity = os.fstat(number)
 
     def is_intact(self) -> bool:
+        """Check that the number still refers to the same file."""
         try:
             return os.path.samestat(os.fstat(self.number), self._identity)
         except OSError:

@@ -6,23 +6,28 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+_STDERR_FD = 2
+_MAX_REASON_CHARACTERS = 300  # A reason must fit on one line of the daemon's protocol.
+
 _last_failure: dict[str, str] = {}
 
 
 def say(message: str) -> None:
-    # Not sys.stderr or logging: a stuck thread may hold their locks.
+    """Write a line to stderr, without sys.stderr or logging, whose locks a stuck thread may hold."""
+    line = f"worker_shim[{os.getpid()}]: {message}\n"
     with suppress(OSError):
-        os.write(2, f"worker_shim[{os.getpid()}]: {message}\n".encode(errors="backslashreplace"))
+        os.write(_STDERR_FD, line.encode(errors="backslashreplace"))
 
 
 def describe(error: BaseException) -> str:
-    """One bounded line."""
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    """Describe an exception in one short line."""
+    words = f"{type(error).__name__}: {error}".split()
+    return " ".join(words)[:_MAX_REASON_CHARACTERS]
 
 
 @contextmanager
 def guarded(action: str) -> Iterator[None]:
-    """Report an exception instead of raising it, unless this action last failed in the same way."""
+    """Log an exception instead of raising it. Stay quiet if this action last failed in the same way."""
     try:
         yield
     except Exception as error:

@@ -6,5 +6,5 @@ from . import arm
 
 
 def register() -> None:
-    # They call it once, and not again after a fork. The shim's own fork hook covers those children.
+    """Arm the shim. The servers do not call this again after a fork, but the shim's own fork hook covers that."""
     arm()

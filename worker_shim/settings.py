@@ -1,7 +1,8 @@
-"""The environment variables. Empty means unset; a bad value is named on stderr and then counts as unset."""
+"""The shim's environment variables. Empty means unset. A bad value is named on stderr and then counts as unset."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import signal
@@ -14,13 +15,24 @@ from .log import say
 
 T = TypeVar("T")
 D = TypeVar("D")
-N = TypeVar("N", int, float)
-_FINITE = sys.float_info.max
+
+_DEFAULT_TRACE_ENTRIES = 100_000
+_DEFAULT_STATS_INTERVAL_S = 15.0
 
 # Uncatchable, raised by faults, or part of how a process is stopped and runs its children.
 _RESERVED_SIGNALS = {
-    signal.Signals[f"SIG{name}"]
-    for name in ("KILL", "STOP", "SEGV", "FPE", "ABRT", "BUS", "ILL", "TERM", "INT", "CONT", "CHLD", "PIPE")
+    signal.SIGKILL,
+    signal.SIGSTOP,
+    signal.SIGSEGV,
+    signal.SIGFPE,
+    signal.SIGABRT,
+    signal.SIGBUS,
+    signal.SIGILL,
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGCONT,
+    signal.SIGCHLD,
+    signal.SIGPIPE,
 }
 
 
@@ -37,18 +49,25 @@ class Settings:
     @classmethod
     def from_environment(cls) -> Settings:
         return cls(
-            runtime_dir=_read("GPU_WATCHDOGD_RUNTIME_DIR", os.path.abspath, "/run/gpu-watchdogd", "a folder"),
+            runtime_dir=runtime_dir(),
             signum=_read("GPU_WATCHDOGD_SIGNAL", _signal, signal.SIGUSR1.value, "a spare signal such as USR2, or none"),
-            fraction=_read("TORCH_MEM_FRACTION", _up_to(1.0), None, "a number above 0 and at most 1"),
+            fraction=_read("TORCH_MEM_FRACTION", _fraction, None, "a number above 0 and at most 1"),
             trace_dir=_read("TORCH_MEM_TRACE_DIR", _folder, None, "a writable folder"),
-            trace_entries=_read("TORCH_MEM_TRACE_ENTRIES", _up_to(sys.maxsize), 100_000, "a whole number above 0"),
+            trace_entries=_read("TORCH_MEM_TRACE_ENTRIES", _count, _DEFAULT_TRACE_ENTRIES, "a whole number above 0"),
             stats_dir=_read("TORCH_MEM_STATS_DIR", _folder, None, "a writable folder"),
-            stats_interval_s=_read("TORCH_MEM_STATS_INTERVAL", _up_to(_FINITE), 15.0, "a number of seconds above 0"),
+            stats_interval_s=_read(
+                "TORCH_MEM_STATS_INTERVAL", _seconds, _DEFAULT_STATS_INTERVAL_S, "a number of seconds above 0"
+            ),
         )
 
 
+def runtime_dir() -> str:
+    """Return the daemon's runtime folder."""
+    return _read("GPU_WATCHDOGD_RUNTIME_DIR", os.path.abspath, "/run/gpu-watchdogd", "a folder")
+
+
 def device_index(device: object) -> int | None:
-    """The index in 1, "cuda:1" or torch.device("cuda", 1). None stands for whichever device is in use."""
+    """Extract the index from 1, "cuda:1" or torch.device("cuda", 1). None stands for whichever device is in use."""
     if device is None or str(device) == "cuda":
         return None
     match = re.fullmatch(r"(?:cuda:)?([0-9]+)", str(device))
@@ -59,6 +78,7 @@ def device_index(device: object) -> int | None:
 
 
 def _read(name: str, parse: Callable[[str], T], default: D, expected: str) -> T | D:
+    """Parse a variable, or fall back to `default` if it is unset or bad."""
     text = os.environ.get(name, "")
     if not text.strip():
         return default
@@ -72,30 +92,45 @@ def _read(name: str, parse: Callable[[str], T], default: D, expected: str) -> T 
 
 
 def _signal(text: str) -> int | None:
+    """Parse a signal such as USR2, SIGRTMIN+3 or 12. "none" gives None."""
     name = text.strip().upper().removeprefix("SIG")
     if name == "NONE":
         return None
-    match = re.fullmatch(r"(RTMIN|RTMAX)([+-][0-9]+)", name)
-    base, offset = (match[1], int(match[2])) if match else (name, 0)
-    known = signal.Signals.__members__.get(f"SIG{base}")
-    signum = int(name) if known is None else known + offset
+    real_time = re.fullmatch(r"(RTMIN|RTMAX)([+-][0-9]+)", name)
+    if real_time:
+        signum = signal.Signals[f"SIG{real_time[1]}"].value + int(real_time[2])
+    elif f"SIG{name}" in signal.Signals.__members__:
+        signum = signal.Signals[f"SIG{name}"].value
+    else:
+        signum = int(name)
     if signum not in signal.valid_signals() or signum in _RESERVED_SIGNALS:
         raise ValueError(text)
     return signum
 
 
-def _up_to(most: N) -> Callable[[str], N]:
-    """Reads a number above 0, of the same type as `most`."""
+def _fraction(text: str) -> float:
+    fraction = float(text)
+    if not 0 < fraction <= 1:
+        raise ValueError(text)
+    return fraction
 
-    def parse(text: str) -> N:
-        if not 0 < (number := type(most)(text)) <= most:
-            raise ValueError(text)
-        return number
 
-    return parse
+def _count(text: str) -> int:
+    count = int(text)
+    if not 0 < count <= sys.maxsize:
+        raise ValueError(text)
+    return count
+
+
+def _seconds(text: str) -> float:
+    seconds = float(text)
+    if not 0 < seconds < math.inf:
+        raise ValueError(text)
+    return seconds
 
 
 def _folder(text: str) -> str:
+    """Create a folder, check that it is writable, and return its absolute path."""
     path = os.path.abspath(text)  # The worker may change its working folder later.
     os.makedirs(path, exist_ok=True)
     if not os.access(path, os.W_OK | os.X_OK):
