@@ -1,7 +1,7 @@
 /* Contexts, each thread's stack of them, and what dies with them. */
 #include "driver.h"
 
-#define STACK_DEPTH 32
+#define STACK_DEPTH 32 /* a push beyond this fails */
 
 /* Handles, not pointers, because another thread may destroy a context that is current here. */
 static _Thread_local uint64_t stack[STACK_DEPTH];
@@ -14,8 +14,15 @@ static CUresult set_active(struct block *context, bool active)
 {
     if (context->active == active)
         return CUDA_SUCCESS;
-    TRY(hold(context, active ? self.sim.state->config.context_overhead : 0));
-    self.sim.state->slots[self.sim.own_slot].contexts[self.devices[context->device]] += active ? 1 : -1;
+    struct slot *slot = &self.sim.state->slots[self.sim.own_slot];
+    unsigned physical_device = self.devices[context->device];
+    if (active) {
+        TRY(hold(context, self.sim.state->config.context_overhead));
+        slot->contexts[physical_device]++;
+    } else {
+        TRY(hold(context, 0));
+        slot->contexts[physical_device]--;
+    }
     context->active = active;
     return CUDA_SUCCESS;
 }
@@ -24,28 +31,33 @@ static CUresult primary_context(int device, struct block **context)
 {
     TRY(check_device(device));
     if (!self.primary[device])
-        TRY(block_new(CONTEXT, 1, device, &self.primary[device]));
+        TRY(block_new(CONTEXT, HANDLE_SIZE, device, &self.primary[device]));
     *context = self.primary[device];
     return CUDA_SUCCESS;
 }
 
 CUresult current_context(struct block **context)
 {
-    if (!depth)
+    if (depth) {
+        *context = block_at(CONTEXT, stack[depth - 1]);
+        if (!*context)
+            return CUDA_ERROR_INVALID_CONTEXT;
+    } else {
         TRY(primary_context(0, context));
-    else if (!(*context = block_at(CONTEXT, stack[depth - 1])))
-        return CUDA_ERROR_INVALID_CONTEXT;
+    }
     return set_active(*context, true);
 }
 
-/* cuMemCreate and async memory outlive their context. */
-static void empty(struct block *context)
+/* Free a context's memory and make it inactive. cuMemCreate and async memory outlive their context. */
+static void reset(struct block *context)
 {
-    static const enum kind owned[] = {DEVICE, PINNED, MANAGED, ARRAY, IMPORTED, REGISTRATION};
-    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++)
-        EACH_BLOCK(block, owned[i])
+    static const enum kind owned_kinds[] = {DEVICE, PINNED, MANAGED, ARRAY, IMPORTED, REGISTRATION};
+    for (size_t i = 0; i < LENGTH(owned_kinds); i++) {
+        EACH_BLOCK(block, owned_kinds[i]) {
             if (block->owner == context)
                 block_free(block);
+        }
+    }
     set_active(context, false);
 }
 
@@ -54,7 +66,8 @@ static CUresult push(uint64_t handle)
     if (!block_at(CONTEXT, handle))
         return CUDA_ERROR_INVALID_CONTEXT;
     REQUIRE(depth < STACK_DEPTH);
-    stack[depth++] = handle;
+    stack[depth] = handle;
+    depth++;
     return CUDA_SUCCESS;
 }
 
@@ -64,7 +77,7 @@ static CUresult destroy(uint64_t handle)
     struct block *context = block_at(CONTEXT, handle);
     if (!context || context == self.primary[context->device])
         return CUDA_ERROR_INVALID_CONTEXT;
-    empty(context);
+    reset(context);
     block_free(context);
     if (depth && stack[depth - 1] == handle)
         depth--;
@@ -75,7 +88,7 @@ static CUresult reset_primary(int device)
 {
     struct block *context;
     TRY(primary_context(device, &context));
-    empty(context);
+    reset(context);
     return CUDA_SUCCESS;
 }
 
@@ -85,8 +98,9 @@ static CUresult release_primary(int device)
     TRY(primary_context(device, &context));
     if (!context->references)
         return CUDA_ERROR_INVALID_CONTEXT;
-    if (!--context->references)
-        empty(context);
+    context->references--;
+    if (!context->references)
+        reset(context);
     return CUDA_SUCCESS;
 }
 
@@ -96,7 +110,7 @@ EXPORT CUresult cuCtxCreate_v2(uint64_t *handle, unsigned flags, int device)
     REQUIRE(handle && depth < STACK_DEPTH);
     TRY(check_device(device));
     struct block *context;
-    TRY(block_new(CONTEXT, 1, device, &context));
+    TRY(block_new(CONTEXT, HANDLE_SIZE, device, &context));
     TRY(block_commit(context, self.sim.state->config.context_overhead, handle));
     TRY(set_active(context, true));
     return push(*handle);
@@ -109,7 +123,9 @@ EXPORT CUresult cuCtxSetCurrent(uint64_t handle)
         return CUDA_ERROR_INVALID_CONTEXT;
     if (depth)
         depth--;
-    return handle ? push(handle) : CUDA_SUCCESS;
+    if (!handle)
+        return CUDA_SUCCESS;
+    return push(handle);
 }
 
 EXPORT CUresult cuCtxGetCurrent(uint64_t *handle)
@@ -148,31 +164,37 @@ EXPORT CUresult cuCtxPushCurrent_v2(uint64_t handle)
     BEGIN_CALL;
     return push(handle);
 }
+
 EXPORT CUresult cuCtxDestroy(uint64_t handle)
 {
     BEGIN_CALL;
     return destroy(handle);
 }
+
 SIGNED_EXPORT CUresult cuCtxDestroy_v2(uint64_t handle)
 {
     BEGIN_CALL;
     return destroy(handle);
 }
+
 EXPORT CUresult cuDevicePrimaryCtxReset(int device)
 {
     BEGIN_CALL;
     return reset_primary(device);
 }
+
 SIGNED_EXPORT CUresult cuDevicePrimaryCtxReset_v2(int device)
 {
     BEGIN_CALL;
     return reset_primary(device);
 }
+
 EXPORT CUresult cuDevicePrimaryCtxRelease(int device)
 {
     BEGIN_CALL;
     return release_primary(device);
 }
+
 SIGNED_EXPORT CUresult cuDevicePrimaryCtxRelease_v2(int device)
 {
     BEGIN_CALL;

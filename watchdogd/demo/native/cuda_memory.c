@@ -3,30 +3,51 @@
 
 #include <stdlib.h>
 
-#define PITCH_BYTES 512
-#define MANAGED_PAGE_BYTES (64 << 10)
+#define PITCH_BYTES 512               /* each row of a pitched allocation is padded to a multiple of this */
+#define MANAGED_PAGE_BYTES (64 << 10) /* managed memory is taken in pages of this size, as each is first touched */
+/* These keep an array's size within 64 bits. */
+#define ARRAY_SIDE_LIMIT (1 << 18)
+#define ARRAY_LEVEL_LIMIT 64
+
+enum { CU_MEM_ATTACH_GLOBAL = 1, CU_MEM_ATTACH_HOST = 2 };
+enum {
+    CU_AD_FORMAT_UNSIGNED_INT8 = 0x01,
+    CU_AD_FORMAT_UNSIGNED_INT16 = 0x02,
+    CU_AD_FORMAT_UNSIGNED_INT32 = 0x03,
+    CU_AD_FORMAT_SIGNED_INT8 = 0x08,
+    CU_AD_FORMAT_SIGNED_INT16 = 0x09,
+    CU_AD_FORMAT_SIGNED_INT32 = 0x0a,
+    CU_AD_FORMAT_HALF = 0x10,
+    CU_AD_FORMAT_FLOAT = 0x20,
+};
 
 typedef struct {
     char reserved[64];
 } CUipcMemHandle;
+
 typedef struct {
     size_t width, height;
     unsigned format, channels;
 } CUDA_ARRAY_DESCRIPTOR;
+
 typedef struct {
     size_t width, height, depth;
     unsigned format, channels, flags;
 } CUDA_ARRAY3D_DESCRIPTOR;
 
+/* Allocate a block that belongs to the current context. */
 static CUresult allocate(enum kind kind, uint64_t *address, uint64_t size)
 {
     REQUIRE(address);
-    struct block *context, *block;
+    struct block *context;
     TRY(current_context(&context));
+    struct block *block;
     TRY(block_new(kind, size, context->device, &block));
     block->owner = context;
     block->on_host = kind == PINNED || kind == MANAGED;
-    return block_commit(block, kind == MANAGED || kind == IMPORTED ? 0 : size, address);
+    /* Managed memory is taken when it is touched, and imported memory is the exporter's. */
+    bool starts_empty = kind == MANAGED || kind == IMPORTED;
+    return block_commit(block, starts_empty ? 0 : size, address);
 }
 
 static CUresult release(enum kind kind, uint64_t address)
@@ -37,20 +58,28 @@ static CUresult release(enum kind kind, uint64_t address)
     return CUDA_SUCCESS;
 }
 
-static uint64_t product(uint64_t a, uint64_t b)
+static uint64_t saturating_mul(uint64_t a, uint64_t b)
 {
-    uint64_t result;
-    return __builtin_mul_overflow(a, b, &result) ? UINT64_MAX : result;
+    uint64_t product;
+    if (__builtin_mul_overflow(a, b, &product))
+        return UINT64_MAX;
+    return product;
 }
 
 CUresult free_device_memory(uint64_t address)
 {
+    if (!address)
+        return CUDA_SUCCESS;
     struct block *pooled = block_at(ASYNC, address);
-    if (pooled)
+    if (pooled) {
         pool_return(pooled);
-    else if (address && release(DEVICE, address) && release(MANAGED, address))
-        return release(IMPORTED, address);
-    return CUDA_SUCCESS;
+        return CUDA_SUCCESS;
+    }
+    if (release(DEVICE, address) == CUDA_SUCCESS)
+        return CUDA_SUCCESS;
+    if (release(MANAGED, address) == CUDA_SUCCESS)
+        return CUDA_SUCCESS;
+    return release(IMPORTED, address);
 }
 
 STUBBED(SIGNED, cuMemAlloc_v2, uint64_t *address, size_t size)
@@ -63,8 +92,8 @@ STUBBED(UNSIGNED, cuMemAllocPitch_v2, uint64_t *address, size_t *pitch, size_t w
 {
     BEGIN_CALL;
     REQUIRE(pitch && (element == 4 || element == 8 || element == 16));
-    size_t padded = (width + PITCH_BYTES - 1) & -PITCH_BYTES;
-    TRY(allocate(DEVICE, address, product(padded, height)));
+    size_t padded = round_up(width, PITCH_BYTES);
+    TRY(allocate(DEVICE, address, saturating_mul(padded, height)));
     *pitch = padded;
     return CUDA_SUCCESS;
 }
@@ -72,39 +101,55 @@ STUBBED(UNSIGNED, cuMemAllocPitch_v2, uint64_t *address, size_t *pitch, size_t w
 STUBBED(UNSIGNED, cuMemAllocManaged, uint64_t *address, size_t size, unsigned flags)
 {
     BEGIN_CALL;
-    REQUIRE(flags == 1 || flags == 2);
+    REQUIRE(flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST);
     return allocate(MANAGED, address, size);
 }
 
-/* Takes the pages of this part of a managed range that are not yet taken. */
-static CUresult touch(uint64_t address, size_t size, uint64_t bytes_per_s)
+/* Take the pages in this part of a managed block that have not been touched before. */
+static CUresult take_pages(struct block *block, uint64_t offset, size_t size)
 {
-    struct block *block = block_overlapping(MANAGED, address, 1);
-    REQUIRE(block && size && size <= block->address + block->size - address);
-    if (self.sim.state->config.backing == BACKING_MODULE && self.sim.state->config.managed_mapped)
-        return backing_fill(block, address - block->address, size, bytes_per_s) ? 0 : CUDA_ERROR_OPERATING_SYSTEM;
-    REQUIRE(!bytes_per_s);
-    if (!block->range.touched && !(block->range.touched = calloc(block->size / MANAGED_PAGE_BYTES + 1, 1)))
+    if (!block->range.touched)
+        block->range.touched = calloc(block->size / MANAGED_PAGE_BYTES + 1, sizeof(bool));
+    if (!block->range.touched)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    uint64_t offset = address - block->address, fresh = 0;
-    uint64_t first = offset / MANAGED_PAGE_BYTES, last = (offset + size - 1) / MANAGED_PAGE_BYTES;
-    for (uint64_t page = first; page <= last; page++)
-        fresh += !block->range.touched[page];
-    TRY(hold(block, block->held + fresh * MANAGED_PAGE_BYTES));
-    for (uint64_t page = first; page <= last; page++)
-        block->range.touched[page] = 1;
+    uint64_t first_page = offset / MANAGED_PAGE_BYTES;
+    uint64_t last_page = (offset + size - 1) / MANAGED_PAGE_BYTES;
+    uint64_t new_pages = 0;
+    for (uint64_t page = first_page; page <= last_page; page++) {
+        if (!block->range.touched[page])
+            new_pages++;
+    }
+    TRY(hold(block, block->held + new_pages * MANAGED_PAGE_BYTES));
+    for (uint64_t page = first_page; page <= last_page; page++)
+        block->range.touched[page] = true;
     return CUDA_SUCCESS;
 }
 
-/* Stands for writing to a managed range. With a rate, which only the guest's module can play, it stands for a queued
- * GPU kernel, and returns at once. */
+static CUresult touch(uint64_t address, size_t size, uint64_t bytes_per_s)
+{
+    struct block *block = block_overlapping(MANAGED, address, 1);
+    REQUIRE(block && size);
+    uint64_t offset = address - block->address;
+    REQUIRE(size <= block->size - offset);
+
+    const struct config *config = &self.sim.state->config;
+    if (config->backing == BACKING_MODULE && config->managed_mapped) {
+        bool filled = backing_fill(block, offset, size, bytes_per_s);
+        return filled ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+    }
+    REQUIRE(!bytes_per_s);
+    return take_pages(block, offset, size);
+}
+
+/* Simulate a write to a managed range. With a rate, which needs the guest's module, simulate a queued GPU kernel
+ * instead, and return at once. */
 EXPORT CUresult simTouch(uint64_t address, size_t size, uint64_t bytes_per_s)
 {
     BEGIN_CALL;
     return touch(address, size, bytes_per_s);
 }
 
-/* Nothing is stored. Only managed memory changes by being written to. */
+/* This stores nothing. Only managed memory changes by being written to. */
 EXPORT CUresult cuMemsetD8_v2(uint64_t address, unsigned char value, size_t size)
 {
     BEGIN_CALL;
@@ -119,15 +164,19 @@ STUBBED(SIGNED, cuMemFree_v2, uint64_t address)
     BEGIN_CALL;
     return free_device_memory(address);
 }
+
 EXPORT CUresult cuMemAllocHost_v2(uint64_t *address, size_t size)
 {
     BEGIN_CALL;
     return allocate(PINNED, address, size);
 }
+
 STUBBED(UNSIGNED, cuMemFreeHost, uint64_t address)
 {
     BEGIN_CALL;
-    return address ? release(PINNED, address) : CUDA_SUCCESS;
+    if (!address)
+        return CUDA_SUCCESS;
+    return release(PINNED, address);
 }
 
 SIGNED_EXPORT CUresult cuMemHostAlloc(uint64_t *address, size_t size, unsigned flags)
@@ -152,20 +201,22 @@ EXPORT CUresult cuMemHostRegister_v2(uint64_t address, size_t size, unsigned fla
 EXPORT CUresult cuMemHostUnregister(uint64_t address)
 {
     BEGIN_CALL;
-    return release(REGISTRATION, address) ? CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED : CUDA_SUCCESS;
+    if (release(REGISTRATION, address) != CUDA_SUCCESS)
+        return CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+    return CUDA_SUCCESS;
 }
 
 /* An import gives an address and no memory. The handle is not looked at, and pins nothing in the exporter. */
 EXPORT CUresult cuIpcOpenMemHandle(uint64_t *address, CUipcMemHandle handle, unsigned flags)
 {
     BEGIN_CALL;
-    return allocate(IMPORTED, address, 1);
+    return allocate(IMPORTED, address, HANDLE_SIZE);
 }
 
 EXPORT CUresult cuIpcOpenMemHandle_v2(uint64_t *address, CUipcMemHandle handle, unsigned flags)
 {
     BEGIN_CALL;
-    return allocate(IMPORTED, address, 1);
+    return allocate(IMPORTED, address, HANDLE_SIZE);
 }
 
 EXPORT CUresult cuIpcCloseMemHandle(uint64_t address)
@@ -178,32 +229,46 @@ EXPORT CUresult cuMemPoolImportPointer(uint64_t *address, uint64_t pool, void *d
 {
     BEGIN_CALL;
     REQUIRE(data && block_at(POOL, pool));
-    return allocate(IMPORTED, address, 1);
+    return allocate(IMPORTED, address, HANDLE_SIZE);
 }
 
 static unsigned format_bytes(unsigned format)
 {
     switch (format) {
-    case 0x01:
-    case 0x08: return 1;
-    case 0x02:
-    case 0x09:
-    case 0x10: return 2;
-    case 0x03:
-    case 0x0a:
-    case 0x20: return 4;
-    default: return 0;
+    case CU_AD_FORMAT_UNSIGNED_INT8:
+    case CU_AD_FORMAT_SIGNED_INT8:
+        return 1;
+    case CU_AD_FORMAT_UNSIGNED_INT16:
+    case CU_AD_FORMAT_SIGNED_INT16:
+    case CU_AD_FORMAT_HALF:
+        return 2;
+    case CU_AD_FORMAT_UNSIGNED_INT32:
+    case CU_AD_FORMAT_SIGNED_INT32:
+    case CU_AD_FORMAT_FLOAT:
+        return 4;
+    default:
+        return 0; /* which makes the allocation fail */
     }
+}
+
+/* Count the elements of one mipmap level. Each level halves every side, down to 1. */
+static uint64_t level_elements(const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned level)
+{
+    uint64_t width = max_u64(shape->width >> level, 1);
+    uint64_t height = max_u64(shape->height >> level, 1);
+    uint64_t depth = max_u64(shape->depth >> level, 1);
+    return width * height * depth;
 }
 
 static CUresult create_array(uint64_t *handle, const CUDA_ARRAY3D_DESCRIPTOR *shape, unsigned levels)
 {
-    REQUIRE(shape && shape->width && levels < 64 && (shape->width | shape->height | shape->depth) < 1 << 18);
+    REQUIRE(shape && shape->width);
+    REQUIRE(levels < ARRAY_LEVEL_LIMIT);
+    REQUIRE(shape->width < ARRAY_SIDE_LIMIT && shape->height < ARRAY_SIDE_LIMIT && shape->depth < ARRAY_SIDE_LIMIT);
     REQUIRE(shape->channels == 1 || shape->channels == 2 || shape->channels == 4);
     uint64_t elements = 0;
     for (unsigned level = 0; level < levels; level++)
-        elements +=
-            (shape->width >> level ?: 1) * (shape->height >> level ?: 1) * (shape->depth >> level ?: 1);
+        elements += level_elements(shape, level);
     return allocate(ARRAY, handle, elements * shape->channels * format_bytes(shape->format));
 }
 
@@ -211,7 +276,12 @@ EXPORT CUresult cuArrayCreate_v2(uint64_t *handle, const CUDA_ARRAY_DESCRIPTOR *
 {
     BEGIN_CALL;
     REQUIRE(flat);
-    CUDA_ARRAY3D_DESCRIPTOR shape = {flat->width, flat->height, 0, flat->format, flat->channels};
+    CUDA_ARRAY3D_DESCRIPTOR shape = {
+        .width = flat->width,
+        .height = flat->height,
+        .format = flat->format,
+        .channels = flat->channels,
+    };
     return create_array(handle, &shape, 1);
 }
 
@@ -225,12 +295,14 @@ EXPORT CUresult cuMipmappedArrayCreate(uint64_t *handle, const CUDA_ARRAY3D_DESC
                                        unsigned levels)
 {
     BEGIN_CALL;
-    return create_array(handle, shape, levels ?: 1);
+    return create_array(handle, shape, max_u64(levels, 1));
 }
 
 static CUresult destroy_array(uint64_t handle)
 {
-    return release(ARRAY, handle) ? CUDA_ERROR_INVALID_HANDLE : CUDA_SUCCESS;
+    if (release(ARRAY, handle) != CUDA_SUCCESS)
+        return CUDA_ERROR_INVALID_HANDLE;
+    return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuArrayDestroy(uint64_t handle)
@@ -238,6 +310,7 @@ EXPORT CUresult cuArrayDestroy(uint64_t handle)
     BEGIN_CALL;
     return destroy_array(handle);
 }
+
 EXPORT CUresult cuMipmappedArrayDestroy(uint64_t handle)
 {
     BEGIN_CALL;

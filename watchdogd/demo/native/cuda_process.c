@@ -8,7 +8,7 @@
 #include <string.h>
 
 struct process self;
-unsigned driver_state;
+unsigned driver_state; /* never SHUT_DOWN: it is here for the stubs to check, as NVIDIA's do */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static bool started;
 static CUresult start_result;
@@ -17,8 +17,9 @@ static _Thread_local CUresult next_failure;
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
 
-/* The inherited descriptors stay open: that is how a forked child pins its parent's memory. */
-static void disown(void)
+/* Start a forked child with no state. The inherited descriptors stay open, which is how a child pins its
+ * parent's memory. */
+static void reset_in_child(void)
 {
     self = (struct process){0};
     started = false;
@@ -27,36 +28,63 @@ static void disown(void)
 }
 
 /* Not pthread_atfork(): zig links no finaliser, so its handlers would outlive a dlclose() and crash the next fork. */
-int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *owner);
+int __register_atfork(void (*prepare)(void), void (*in_parent)(void), void (*in_child)(void), void *owner);
 void __cxa_finalize(void *owner);
 
-__attribute__((constructor)) static void watch_forks(void) { __register_atfork(lock, unlock, disown, &mutex); }
-__attribute__((destructor)) static void forget_forks(void) { __cxa_finalize(&mutex); }
-
-static bool names_device(const char *name, size_t length, unsigned device)
+__attribute__((constructor)) static void register_fork_handlers(void)
 {
-    char index[16], uuid[64];
-    snprintf(index, sizeof index, "%u", device);
-    snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
-    return (length == strlen(index) && !strncmp(name, index, length)) ||
-           (length == strlen(uuid) && !strncmp(name, uuid, length));
+    __register_atfork(lock, unlock, reset_in_child, &mutex);
 }
 
-/* As in CUDA, the list ends at the first name that matches nothing. */
-static void select_devices(unsigned present)
+__attribute__((destructor)) static void unregister_fork_handlers(void)
 {
+    __cxa_finalize(&mutex);
+}
+
+static bool equals(const char *name, size_t length, const char *text)
+{
+    return length == strlen(text) && strncmp(name, text, length) == 0;
+}
+
+/* Find the physical device that has this index or UUID. Return -1 if there is none. */
+static int find_device(const char *name, size_t length)
+{
+    for (unsigned device = 0; device < self.sim.state->config.devices; device++) {
+        char index[UUID_BUFFER_BYTES];
+        char uuid[UUID_BUFFER_BYTES];
+        snprintf(index, sizeof index, "%u", device);
+        snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
+        if (equals(name, length, index) || equals(name, length, uuid))
+            return device;
+    }
+    return -1;
+}
+
+static void add_device(unsigned physical_device)
+{
+    self.devices[self.device_count] = physical_device;
+    self.device_count++;
+}
+
+/* Apply CUDA_VISIBLE_DEVICES. As in CUDA, the list ends at the first name that matches nothing. */
+static void select_devices(void)
+{
+    unsigned present = self.sim.state->config.devices;
     const char *names = getenv("CUDA_VISIBLE_DEVICES");
+    if (!names) {
+        for (unsigned device = 0; device < present; device++)
+            add_device(device);
+        return;
+    }
     while (self.device_count < present) {
-        unsigned device = self.device_count;
-        if (names) {
-            size_t length = strcspn(names, ",");
-            for (device = 0; device < present && !names_device(names, length, device); device++)
-                ;
-            if (device == present)
-                return;
-            names += length + (names[length] == ',');
-        }
-        self.devices[self.device_count++] = device;
+        size_t length = strcspn(names, ",");
+        int device = find_device(names, length);
+        if (device < 0)
+            return;
+        add_device(device);
+        names += length;
+        if (*names == ',')
+            names++;
     }
 }
 
@@ -64,18 +92,22 @@ static CUresult start(void)
 {
     if (!sim_open(&self.sim, getenv(SIM_DIR_VARIABLE)))
         return CUDA_ERROR_NO_DEVICE;
-    select_devices(self.sim.state->config.devices);
+    select_devices();
     if (!self.device_count)
         return CUDA_ERROR_NO_DEVICE;
+    /* The device files stay open, as they do under the real driver. */
     for (unsigned i = 0; i < self.device_count; i++) {
-        char path[32];
+        char path[PATH_BUFFER_BYTES];
         snprintf(path, sizeof path, "dev/nvidia%u", self.devices[i]);
         if (openat(self.sim.folder_fd, path, O_RDWR | O_CLOEXEC) < 0)
             return CUDA_ERROR_OPERATING_SYSTEM;
     }
-    return sim_claim_slot(&self.sim) && backing_open() ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+    if (!sim_claim_slot(&self.sim) || !backing_open())
+        return CUDA_ERROR_OPERATING_SYSTEM;
+    return CUDA_SUCCESS;
 }
 
+/* Take the lock, start the driver on the first call, and return the error that this call must fail with, if any. */
 CUresult enter(void)
 {
     lock();
@@ -97,45 +129,64 @@ static bool device_overfull(unsigned device)
     return sim_device_used(&self.sim, device) > self.sim.state->config.device_total;
 }
 
+/* Charge a discrete GPU's own memory. */
+static CUresult charge_device(const struct block *block, int64_t change)
+{
+    struct slot *slot = &self.sim.state->slots[self.sim.own_slot];
+    unsigned device = self.devices[block->device];
+    slot->listed_bytes[device] += change;
+    if (change < 0 || !device_overfull(device))
+        return CUDA_SUCCESS;
+    sim_settle(&self.sim); /* dead processes may still be counted */
+    if (!device_overfull(device))
+        return CUDA_SUCCESS;
+    slot->listed_bytes[device] -= change;
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+/* Charge the host's memory, and show the change wherever the simulated driver would: in NVML, RSS or neither. */
+static CUresult charge_host(const struct block *block, int64_t change)
+{
+    const struct config *config = &self.sim.state->config;
+    struct slot *slot = &self.sim.state->slots[self.sim.own_slot];
+    if (!backing_resize(self.host_bytes + change))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    self.host_bytes += change;
+    slot->host_bytes = self.host_bytes;
+
+    if (block->kind == MANAGED) {
+        if (config->managed_mapped)
+            mirror_in_rss(MIRROR_MANAGED, change);
+    } else if (block->on_host && config->pinned_shared) {
+        slot->shared_bytes += change;
+        mirror_in_rss(MIRROR_PINNED, change);
+    } else if (!config->discrete) {
+        slot->listed_bytes[self.devices[block->device]] += change;
+        if (config->accounting != IN_NO_RSS)
+            mirror_in_rss(MIRROR_DEVICE, change);
+    }
+    sim_publish_meminfo(&self.sim);
+    return CUDA_SUCCESS;
+}
+
 CUresult hold(struct block *block, uint64_t bytes)
 {
     int64_t change = bytes - block->held;
     if (!change)
         return CUDA_SUCCESS;
-    const struct config *config = &self.sim.state->config;
-    bool discrete = config->discrete;
-    struct slot *slot = &self.sim.state->slots[self.sim.own_slot];
-    unsigned device = self.devices[block->device];
-    if (discrete && !block->on_host) {
-        slot->listed_bytes[device] += change;
-        if (change > 0 && device_overfull(device) && (sim_settle(&self.sim), device_overfull(device))) {
-            slot->listed_bytes[device] -= change;
-            return CUDA_ERROR_OUT_OF_MEMORY;
-        }
-    } else {
-        if (!backing_resize(self.host_bytes + change))
-            return CUDA_ERROR_OUT_OF_MEMORY;
-        slot->host_bytes = self.host_bytes += change;
-        if (block->kind == MANAGED) {
-            if (config->managed_mapped)
-                mirror_in_rss(MIRROR_MANAGED, change);
-        } else if (block->on_host && config->pinned_shared) {
-            slot->shared_bytes += change;
-            mirror_in_rss(MIRROR_PINNED, change);
-        } else if (!discrete) {
-            slot->listed_bytes[device] += change;
-            if (config->accounting)
-                mirror_in_rss(MIRROR_DEVICE, change);
-        }
-        sim_publish_meminfo(&self.sim);
-    }
+    if (self.sim.state->config.discrete && !block->on_host)
+        TRY(charge_device(block, change));
+    else
+        TRY(charge_host(block, change));
     block->held = bytes;
     return CUDA_SUCCESS;
 }
 
 CUresult check_device(int device)
 {
-    return (unsigned)device < self.device_count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    if (device < 0 || device >= self.device_count)
+        return CUDA_ERROR_INVALID_DEVICE;
+    return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuInit(unsigned flags)
@@ -165,16 +216,20 @@ EXPORT CUresult cuDeviceGet(int *device, int ordinal)
 /* On GB10 the driver answers with MemFree and MemTotal. */
 static CUresult host_memory(size_t *free_bytes, size_t *total)
 {
-    bool simulated = self.sim.state->config.host_total;
-    FILE *file =
-        fdopen(openat(self.sim.folder_fd, simulated ? "proc/meminfo" : "/proc/meminfo", O_CLOEXEC), "r");
+    const char *path = self.sim.state->config.host_total ? "proc/meminfo" : "/proc/meminfo";
+    int fd = openat(self.sim.folder_fd, path, O_RDONLY | O_CLOEXEC);
+    FILE *file = fdopen(fd, "r");
     if (!file)
         return CUDA_ERROR_OPERATING_SYSTEM;
-    int found = fscanf(file, "MemTotal: %zu kB MemFree: %zu", total, free_bytes);
+    size_t total_kib;
+    size_t free_kib;
+    int found = fscanf(file, "MemTotal: %zu kB MemFree: %zu", &total_kib, &free_kib);
     fclose(file);
-    *total <<= 10;
-    *free_bytes <<= 10;
-    return found == 2 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+    if (found != 2)
+        return CUDA_ERROR_OPERATING_SYSTEM;
+    *total = total_kib * 1024;
+    *free_bytes = free_kib * 1024;
+    return CUDA_SUCCESS;
 }
 
 EXPORT CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total)
@@ -187,14 +242,15 @@ EXPORT CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total)
     if (!self.sim.state->config.discrete)
         return host_memory(free_bytes, total);
     *total = self.sim.state->config.device_total;
-    *free_bytes = less_u64(*total, sim_device_used(&self.sim, self.devices[context->device]));
+    uint64_t used = sim_device_used(&self.sim, self.devices[context->device]);
+    *free_bytes = saturating_sub(*total, used);
     return CUDA_SUCCESS;
 }
 
-/* Makes this thread's next call fail with the code, having done nothing. */
+/* Make this thread's next call fail with the code, having done nothing. */
 EXPORT void simFailNext(CUresult code) { next_failure = code; }
 
-/* The bytes asked for by this process's live allocations of one kind. */
+/* Return the bytes that this process's live allocations of one kind asked for. */
 EXPORT uint64_t simLiveBytes(unsigned kind)
 {
     lock();
@@ -206,6 +262,7 @@ EXPORT uint64_t simLiveBytes(unsigned kind)
 }
 
 #ifdef __x86_64__
-/* The gate borrows this instruction. NVIDIA's library has it from the C runtime, which ours is linked without. */
+/* The gate borrows a `jmp *%rax` from libcuda's code.
+ * NVIDIA's library has it from the C runtime, which ours is linked without. */
 __asm__(".text\n.skip 32, 0xcc\n.rept 8\njmp *%rax\n.endr");
 #endif

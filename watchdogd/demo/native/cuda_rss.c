@@ -7,40 +7,61 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define WINDOW_BYTES (16ULL << 20)
-#define SPAN_BYTES (256ULL << 30)
+#define FILE_BYTES (16ULL << 20)
+#define SPAN_BYTES (256ULL << 30) /* the addresses reserved for a mirror, and so the most that it can show */
 /* Anonymous pages cannot be mapped twice, so these are real. */
-#define MOST_ANONYMOUS_BYTES (256ULL << 20)
-#define UNUSED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
+#define MAX_ANONYMOUS_BYTES (256ULL << 20)
+#define RESERVE_ONLY (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
-static void begin(struct mirror *mirror, enum mirrored what)
+/* A file on a disk counts in RssFile, and a memfd in RssShmem. The names are those that smaps would show. */
+static int open_file(enum mirrored what)
 {
-    /* A file on a disk counts in RssFile, and a memfd in RssShmem. The names are those that smaps would show. */
     if (what == MIRROR_MANAGED)
-        mirror->fd = openat(self.sim.folder_fd, "dev/nvidia-uvm", O_RDWR | O_CLOEXEC);
-    else
-        mirror->fd = memfd_create(what == MIRROR_PINNED ? "/dev/zero" : "/dev/nvidiactl", MFD_CLOEXEC);
-    mirror->start = mmap(NULL, SPAN_BYTES, PROT_NONE, UNUSED, -1, 0);
-    if (ftruncate(mirror->fd, WINDOW_BYTES) || mirror->start == MAP_FAILED)
+        return openat(self.sim.folder_fd, "dev/nvidia-uvm", O_RDWR | O_CLOEXEC);
+    if (what == MIRROR_PINNED)
+        return memfd_create("/dev/zero", MFD_CLOEXEC);
+    return memfd_create("/dev/nvidiactl", MFD_CLOEXEC);
+}
+
+static void open_mirror(struct mirror *mirror, enum mirrored what)
+{
+    mirror->fd = open_file(what);
+    mirror->start = mmap(NULL, SPAN_BYTES, PROT_NONE, RESERVE_ONLY, -1, 0);
+    if (mirror->start == MAP_FAILED || ftruncate(mirror->fd, FILE_BYTES) != 0)
         abort();
+}
+
+static void shrink(struct mirror *mirror, uint64_t wanted)
+{
+    mmap(mirror->start + wanted, mirror->mapped - wanted, PROT_NONE, RESERVE_ONLY | MAP_FIXED, -1, 0);
+    mirror->mapped = wanted;
+}
+
+static void grow(struct mirror *mirror, uint64_t wanted, bool anonymous)
+{
+    /* Populating a private, writable mapping copies each page, which makes it anonymous. */
+    int protection = anonymous ? PROT_READ | PROT_WRITE : PROT_READ;
+    int sharing = anonymous ? MAP_PRIVATE : MAP_SHARED;
+    while (mirror->mapped < wanted) {
+        uint64_t offset = mirror->mapped % FILE_BYTES;
+        uint64_t size = min_u64(wanted - mirror->mapped, FILE_BYTES - offset);
+        mmap(mirror->start + mirror->mapped, size, protection, sharing | MAP_FIXED | MAP_POPULATE, mirror->fd, offset);
+        mirror->mapped += size;
+    }
 }
 
 void mirror_in_rss(enum mirrored what, int64_t change)
 {
     struct mirror *mirror = &self.mirrors[what];
-    bool anonymous = what == MIRROR_DEVICE && self.sim.state->config.accounting == IN_RSS_ANON;
     if (!mirror->start)
-        begin(mirror, what);
+        open_mirror(mirror, what);
     mirror->bytes += change;
-    uint64_t wanted = min_u64(mirror->bytes, anonymous ? MOST_ANONYMOUS_BYTES : SPAN_BYTES) & -getpagesize();
-    if (wanted < mirror->mapped) {
-        mmap(mirror->start + wanted, mirror->mapped - wanted, PROT_NONE, UNUSED | MAP_FIXED, -1, 0);
-        mirror->mapped = wanted;
-    }
-    while (mirror->mapped < wanted) {
-        uint64_t offset = mirror->mapped % WINDOW_BYTES, size = min_u64(wanted - mirror->mapped, WINDOW_BYTES - offset);
-        mmap(mirror->start + mirror->mapped, size, PROT_READ | (anonymous ? PROT_WRITE : 0),
-             MAP_FIXED | MAP_POPULATE | (anonymous ? MAP_PRIVATE : MAP_SHARED), mirror->fd, offset);
-        mirror->mapped += size;
-    }
+
+    bool anonymous = what == MIRROR_DEVICE && self.sim.state->config.accounting == IN_RSS_ANON;
+    uint64_t limit = anonymous ? MAX_ANONYMOUS_BYTES : SPAN_BYTES;
+    uint64_t wanted = round_down(min_u64(mirror->bytes, limit), getpagesize());
+    if (wanted < mirror->mapped)
+        shrink(mirror, wanted);
+    else
+        grow(mirror, wanted, anonymous);
 }

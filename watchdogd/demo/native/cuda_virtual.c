@@ -8,10 +8,15 @@
 
 #define CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR 1
 
+/* Find a handle that has not been released. */
 static struct block *referenced_handle(uint64_t handle)
 {
-    struct block *block = block_at(CREATED, handle) ?: block_at(IMPORTED_HANDLE, handle);
-    return block && block->references ? block : NULL;
+    struct block *block = block_at(CREATED, handle);
+    if (!block)
+        block = block_at(IMPORTED_HANDLE, handle);
+    if (!block || !block->references)
+        return NULL;
+    return block;
 }
 
 /* A shareable descriptor is a pipe's write end. The exporter keeps the read end, which hangs up once
@@ -27,9 +32,11 @@ static void free_if_unused(struct block *block)
     if (block->references || block->mappings)
         return;
     if (block->shared.open) {
-        if (block->kind == CREATED && still_exported(block))
-            return;
-        self.exported_handles -= block->kind == CREATED;
+        if (block->kind == CREATED) {
+            if (still_exported(block))
+                return;
+            self.exported_handles--;
+        }
         close(block->shared.fd);
     }
     block_free(block);
@@ -84,9 +91,12 @@ EXPORT CUresult cuMemAddressFree(uint64_t address, size_t size)
 STUBBED(UNSIGNED, cuMemMap, uint64_t address, size_t size, size_t offset, uint64_t handle, uint64_t flags)
 {
     BEGIN_CALL;
-    struct block *memory = referenced_handle(handle), *range = block_overlapping(RESERVATION, address, 1);
-    REQUIRE(memory && range && size && !offset && !flags && size <= range->address + range->size - address);
-    REQUIRE(memory->kind == IMPORTED_HANDLE || size <= memory->size);
+    REQUIRE(size && !offset && !flags);
+    struct block *memory = referenced_handle(handle);
+    struct block *reservation = block_overlapping(RESERVATION, address, 1);
+    REQUIRE(memory && reservation);
+    REQUIRE(size <= reservation->address + reservation->size - address);
+    REQUIRE(memory->kind == IMPORTED_HANDLE || size <= memory->size); /* an import's size is not known */
     struct block *mapping = block_place(MAPPING, address, size);
     REQUIRE(mapping);
     mapping->owner = memory;
@@ -101,8 +111,12 @@ STUBBED(SIGNED, cuMemUnmap, uint64_t address, size_t size)
     REQUIRE(size && block_overlapping(MAPPING, address, size));
     struct block *first = block_overlapping(MAPPING, address, 1);
     struct block *last = block_overlapping(MAPPING, address + size - 1, 1);
-    REQUIRE((!first || first->address == address) && (!last || last->address + last->size == address + size));
-    for (struct block *mapping; (mapping = block_overlapping(MAPPING, address, size));) {
+    REQUIRE(!first || first->address == address);
+    REQUIRE(!last || last->address + last->size == address + size);
+    while (true) {
+        struct block *mapping = block_overlapping(MAPPING, address, size);
+        if (!mapping)
+            break;
         struct block *memory = mapping->owner;
         block_free(mapping);
         memory->mappings--;
@@ -126,8 +140,8 @@ EXPORT CUresult cuMemExportToShareableHandle(int *fd, uint64_t handle, int type,
     BEGIN_CALL;
     struct block *block = referenced_handle(handle);
     REQUIRE(fd && block && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags);
-    if (block->shared.open) {
-        char path[32];
+    if (block->shared.open) { /* exported before, so open another write end of the same pipe */
+        char path[PATH_BUFFER_BYTES];
         snprintf(path, sizeof path, "/proc/self/fd/%d", block->shared.fd);
         *fd = open(path, O_WRONLY | O_CLOEXEC);
         return *fd < 0 ? CUDA_ERROR_OPERATING_SYSTEM : CUDA_SUCCESS;
@@ -149,7 +163,7 @@ EXPORT CUresult cuMemImportFromShareableHandle(uint64_t *handle, uintptr_t fd, i
     int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     REQUIRE(copy >= 0);
     struct block *block;
-    TRY(block_new(IMPORTED_HANDLE, 1, 0, &block));
+    TRY(block_new(IMPORTED_HANDLE, HANDLE_SIZE, 0, &block));
     block->references = 1;
     block->shared.open = true;
     block->shared.fd = copy;

@@ -1,9 +1,10 @@
 /* The stand-in NVML: as much of it as pynvml needs to list devices and their processes.
  *
- * A folder named mig in the simulation's folder splits each GPU into two MIG devices. A process is on
- * the second if that folder holds a file named by its PID, and otherwise on the first.
- * A process that is named so in a folder named graphics is also listed as a graphics process.
- * If there is a file named inits, each initialisation adds a byte to it.
+ * Tests steer it through files in the simulation's folder:
+ *   hang          While this exists, every call blocks.
+ *   mig/          Splits each GPU into two MIG devices. A process is on the first, unless mig/PID exists.
+ *   graphics/PID  Lists that process as a graphics process too.
+ *   inits         If this exists, each initialisation adds a byte to it.
  */
 #include "common.h"
 
@@ -25,20 +26,28 @@ typedef enum {
     NVML_ERROR_TIMEOUT = 10,
 } nvmlReturn_t;
 
-/* A handle is the device's index plus one, so that none is NULL. Its second byte does the same for MIG. */
+/* A handle's low byte is the GPU's index plus one, so that no handle is NULL. The rest is its `part`:
+ * WHOLE_GPU, or a MIG device's index plus one. */
+#define PART_SHIFT 8
+#define GPU_MASK 0xff
+#define WHOLE_GPU 0
 typedef uintptr_t nvmlDevice_t;
+
 typedef struct {
     uint64_t total, free, used;
 } nvmlMemory_t;
+
 typedef struct {
     unsigned version;
     uint64_t total, reserved, free, used;
 } nvmlMemory_v2_t;
+
 typedef struct {
     unsigned pid;
     uint64_t used;
     unsigned gpu_instance, compute_instance;
 } nvmlProcessInfo_t;
+
 typedef struct {
     char legacy_id[16];
     unsigned domain, bus, device, id, subsystem;
@@ -48,16 +57,20 @@ typedef struct {
 #define HANG_POLL_US 10000
 #define NO_INSTANCE 0xffffffff
 #define MIG_DEVICES 2
+#define MAX_MIG_DEVICES 7 /* as on a real GPU, there are more places than MIG devices */
+#define NVIDIA_PCI_VENDOR 0x10de
 #define MIG_UUID_FORMAT "MIG-51a00000-0000-5000-8000-%06x%06x"
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static struct sim sim;
 static char *opened_folder;
-static unsigned users;
+static unsigned users; /* initialisations that have not been shut down */
+
+static bool exists(const char *name) { return faccessat(sim.folder_fd, name, F_OK, 0) == 0; }
 
 static void hang_while_asked(void)
 {
-    while (faccessat(sim.folder_fd, "hang", F_OK, 0) == 0)
+    while (exists("hang"))
         usleep(HANG_POLL_US);
 }
 
@@ -77,25 +90,28 @@ static void leave(nvmlReturn_t *entered) { pthread_mutex_unlock(&mutex); }
         if (!(condition))                       \
             return NVML_ERROR_INVALID_ARGUMENT; \
     } while (0)
+/* The first line of an export. It holds the lock until the export returns. */
 #define BEGIN_CALL                                                  \
     __attribute__((cleanup(leave))) nvmlReturn_t entered = enter(); \
     if (entered)                                                    \
     return entered
+/* The same for an export that takes a handle. It checks the handle, and declares `device` and `part`. */
 #define BEGIN_DEVICE_CALL(handle)                         \
     BEGIN_CALL;                                           \
-    unsigned device = (handle & 0xff) - 1;                \
-    unsigned part = handle >> 8;                          \
+    unsigned device = (handle & GPU_MASK) - 1;            \
+    unsigned part = handle >> PART_SHIFT;                  \
     REQUIRE(device < sim.state->config.devices && part <= MIG_DEVICES)
 
-static bool has_mig(void) { return faccessat(sim.folder_fd, "mig", F_OK, 0) == 0; }
+static bool has_mig(void) { return exists("mig"); }
 
 static bool is_named_in(const char *folder, pid_t pid)
 {
-    char path[32];
+    char path[PATH_BUFFER_BYTES];
     snprintf(path, sizeof path, "%s/%d", folder, pid);
-    return faccessat(sim.folder_fd, path, F_OK, 0) == 0;
+    return exists(path);
 }
 
+/* Return the MIG device that a process is on. */
 static unsigned part_of(pid_t pid) { return is_named_in("mig", pid) ? 2 : 1; }
 
 static void count_initialisation(void)
@@ -115,14 +131,16 @@ static bool connect_driver(void)
     if (folder && opened_folder && !strcmp(folder, opened_folder))
         return sim_open_control(&sim);
     free(opened_folder);
-    opened_folder = sim_open(&sim, folder) ? strdup(folder) : NULL;
-    return opened_folder;
+    opened_folder = NULL;
+    if (sim_open(&sim, folder))
+        opened_folder = strdup(folder);
+    return opened_folder != NULL;
 }
 
 static nvmlReturn_t initialize(void)
 {
     __attribute__((cleanup(leave))) nvmlReturn_t entered = enter();
-    if (entered && !connect_driver())
+    if (entered == NVML_ERROR_UNINITIALIZED && !connect_driver())
         return NVML_ERROR_DRIVER_NOT_LOADED;
     hang_while_asked();
     count_initialisation();
@@ -136,7 +154,8 @@ EXPORT nvmlReturn_t nvmlInit_v2(void) { return initialize(); }
 EXPORT nvmlReturn_t nvmlShutdown(void)
 {
     BEGIN_CALL;
-    if (!--users)
+    users--;
+    if (!users)
         close(sim.control_fd);
     return NVML_SUCCESS;
 }
@@ -146,7 +165,8 @@ EXPORT const char *nvmlErrorString(nvmlReturn_t code) { return code ? "Simulated
 static nvmlReturn_t copy_text(char *buffer, unsigned size, const char *text)
 {
     REQUIRE(buffer);
-    return snprintf(buffer, size, "%s", text) < size ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
+    int length = snprintf(buffer, size, "%s", text);
+    return length < size ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
 EXPORT nvmlReturn_t nvmlSystemGetDriverVersion(char *buffer, unsigned size)
@@ -176,7 +196,7 @@ EXPORT nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *
     BEGIN_CALL;
     REQUIRE(wanted && handle);
     for (unsigned device = 0; device < sim.state->config.devices; device++) {
-        char uuid[64];
+        char uuid[UUID_BUFFER_BYTES];
         snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
         if (!strcmp(uuid, wanted)) {
             *handle = device + 1;
@@ -189,8 +209,8 @@ EXPORT nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *wanted, nvmlDevice_t *
 EXPORT nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t handle, char *buffer, unsigned size)
 {
     BEGIN_DEVICE_CALL(handle);
-    char uuid[64];
-    if (part)
+    char uuid[UUID_BUFFER_BYTES];
+    if (part != WHOLE_GPU)
         snprintf(uuid, sizeof uuid, MIG_UUID_FORMAT, device, part);
     else
         snprintf(uuid, sizeof uuid, UUID_FORMAT, device);
@@ -200,8 +220,8 @@ EXPORT nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t handle, char *buffer, unsigne
 EXPORT nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t handle, char *buffer, unsigned size)
 {
     BEGIN_DEVICE_CALL(handle);
-    return copy_text(buffer, size,
-                     sim.state->config.discrete ? "NVIDIA Simulated Discrete GPU" : "NVIDIA GB10");
+    const char *name = sim.state->config.discrete ? "NVIDIA Simulated Discrete GPU" : "NVIDIA GB10";
+    return copy_text(buffer, size, name);
 }
 
 static nvmlReturn_t device_number(nvmlDevice_t handle, unsigned *number)
@@ -226,7 +246,7 @@ EXPORT nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t *
 {
     BEGIN_DEVICE_CALL(handle);
     REQUIRE(pci);
-    *pci = (nvmlPciInfo_t){.bus = device + 1, .id = 0x10de};
+    *pci = (nvmlPciInfo_t){.bus = device + 1, .id = NVIDIA_PCI_VENDOR};
     snprintf(pci->legacy_id, sizeof pci->legacy_id, "0000:%02X:00.0", pci->bus);
     snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", pci->bus);
     return NVML_SUCCESS;
@@ -236,31 +256,33 @@ EXPORT nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t handle, unsigned *current,
 {
     BEGIN_DEVICE_CALL(handle);
     REQUIRE(current && pending);
-    *current = *pending = 1;
+    *current = true;
+    *pending = true;
     return has_mig() ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
-/* As on a real GPU, there are more places than MIG devices. */
 EXPORT nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t handle, unsigned *count)
 {
     BEGIN_DEVICE_CALL(handle);
     REQUIRE(count);
-    *count = has_mig() ? 7 : 0;
+    *count = has_mig() ? MAX_MIG_DEVICES : 0;
     return NVML_SUCCESS;
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t handle, unsigned index, nvmlDevice_t *mig)
 {
     BEGIN_DEVICE_CALL(handle);
-    REQUIRE(mig && !part);
-    *mig = handle | (index + 1) << 8;
-    return has_mig() && index < MIG_DEVICES ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+    REQUIRE(mig && part == WHOLE_GPU);
+    *mig = handle | ((index + 1) << PART_SHIFT);
+    if (!has_mig() || index >= MIG_DEVICES)
+        return NVML_ERROR_NOT_FOUND;
+    return NVML_SUCCESS;
 }
 
 EXPORT nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t handle, unsigned *id)
 {
     BEGIN_DEVICE_CALL(handle);
-    REQUIRE(id && part);
+    REQUIRE(id && part != WHOLE_GPU);
     *id = part;
     return NVML_SUCCESS;
 }
@@ -268,7 +290,7 @@ EXPORT nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t handle, unsigned *id
 EXPORT nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t handle, unsigned *id)
 {
     BEGIN_DEVICE_CALL(handle);
-    REQUIRE(id && part);
+    REQUIRE(id && part != WHOLE_GPU);
     *id = 0;
     return NVML_SUCCESS;
 }
@@ -276,9 +298,11 @@ EXPORT nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t handle, unsigned
 static uint64_t part_used(unsigned device, unsigned part)
 {
     uint64_t used = 0;
-    for (int index = 0; index < sim.state->slots_touched; index++)
-        if (part_of(sim_slot_pid(&sim, index)) == part)
+    for (int index = 0; index < sim.state->slots_touched; index++) {
+        pid_t pid = sim_slot_pid(&sim, index);
+        if (part_of(pid) == part)
             used += sim.state->slots[index].listed_bytes[device];
+    }
     return used;
 }
 
@@ -288,8 +312,13 @@ static nvmlReturn_t device_memory(nvmlDevice_t handle, uint64_t *total, uint64_t
     if (!sim.state->config.discrete)
         return NVML_ERROR_NOT_SUPPORTED;
     sim_settle(&sim);
-    *total = sim.state->config.device_total / (part ? MIG_DEVICES : 1);
-    *used = min_u64(*total, part ? part_used(device, part) : sim_device_used(&sim, device));
+    if (part == WHOLE_GPU) {
+        *total = sim.state->config.device_total;
+        *used = min_u64(*total, sim_device_used(&sim, device));
+    } else {
+        *total = sim.state->config.device_total / MIG_DEVICES;
+        *used = min_u64(*total, part_used(device, part));
+    }
     *free_bytes = *total - *used;
     return NVML_SUCCESS;
 }
@@ -307,6 +336,14 @@ EXPORT nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t handle, nvmlMemory_v
     return device_memory(handle, &memory->total, &memory->free, &memory->used);
 }
 
+static nvmlProcessInfo_t describe_process(pid_t pid, uint64_t bytes, unsigned part)
+{
+    if (part == WHOLE_GPU)
+        return (nvmlProcessInfo_t){pid, bytes, .gpu_instance = NO_INSTANCE, .compute_instance = NO_INSTANCE};
+    return (nvmlProcessInfo_t){pid, bytes, .gpu_instance = part, .compute_instance = 0};
+}
+
+/* List as many processes as `count` has room for, and set it to how many there are. */
 static nvmlReturn_t list_processes(nvmlDevice_t handle, unsigned *count, nvmlProcessInfo_t *processes,
                                    bool only_graphics)
 {
@@ -318,11 +355,19 @@ static nvmlReturn_t list_processes(nvmlDevice_t handle, unsigned *count, nvmlPro
     for (int index = 0; index < sim.state->slots_touched; index++) {
         struct slot *slot = &sim.state->slots[index];
         uint64_t bytes = slot->listed_bytes[device];
-        pid_t pid = slot->used && (bytes || slot->contexts[device]) ? sim_slot_pid(&sim, index) : 0;
+        bool uses_device = slot->used && (bytes || slot->contexts[device]);
+        if (!uses_device)
+            continue;
+        pid_t pid = sim_slot_pid(&sim, index);
+        if (pid <= 0)
+            continue;
         if (only_graphics && !is_named_in("graphics", pid))
             continue;
-        if (pid > 0 && (!part || part_of(pid) == part) && ++*count <= room)
-            processes[*count - 1] = (nvmlProcessInfo_t){pid, bytes, part ? part : NO_INSTANCE, part ? 0 : NO_INSTANCE};
+        if (part != WHOLE_GPU && part_of(pid) != part)
+            continue;
+        if (*count < room)
+            processes[*count] = describe_process(pid, bytes, part);
+        *count += 1;
     }
     return *count <= room ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE;
 }

@@ -1,5 +1,5 @@
-/* gpu.py's hold on the simulated host. It lives here because a process that maps libcuda is taken
- * for a GPU process. The caller serialises calls on one handle.
+/* The calls through which gpu.py keeps the simulated host's meminfo up to date. They are in this library because
+ * the daemon takes any process that maps libcuda for a GPU process. The caller serialises calls on one handle.
  */
 #include "common.h"
 
@@ -20,7 +20,7 @@ EXPORT struct sim *simHostOpen(const char *folder)
 
 EXPORT void simHostSettle(struct sim *sim) { sim_settle(sim); }
 
-/* Sets the memory in use outside the simulated allocations. */
+/* Set the memory in use outside the simulated allocations. */
 EXPORT void simHostSetOther(struct sim *sim, unsigned kind, uint64_t bytes)
 {
     sim->state->other[kind] = bytes;
