@@ -18,19 +18,19 @@ OtherMemory = Literal["anonymous", "driver", "tmpfs", "huge_pages"]
 BUILT = Path(__file__).resolve().parent.parent / "_built" / platform.machine()
 # Locks on this empty file share 1 GiB among all simulations on the machine; see native/cuda_backing.c.
 BUDGET = Path("/dev/shm/gpu-watchdogd-sim.budget")
-MAX_DEVICES = 8
-SETTLE_INTERVAL_S = 0.02
+MAX_DEVICES = 8  # As in native/common.h.
+SETTLE_INTERVAL_S = 0.02  # How long a dead process's memory can still show in the simulated meminfo.
 
 
 def _create_shared(path: Path, content: bytes = b"") -> None:
-    """Workers of any user write to the simulation's files."""
+    """Create a file that workers of any user can write to."""
     with path.open("xb") as file:
         os.fchmod(file.fileno(), 0o666)
         file.write(content)
 
 
 class SimulatedGpu:
-    """Sets up `folder`. Processes started with `env` added to their environment then see the GPU.
+    """A simulated GPU in `folder`. A process sees it if `env` is added to its environment.
 
     `backing` is what stands behind host memory: nothing, real pages up to 1 GiB for the whole machine
     (later calls succeed without pages), or the test guest's kernel module.
@@ -79,23 +79,47 @@ class SimulatedGpu:
         self.uuids = [f"GPU-51a00000-0000-4000-8000-{index:012x}" for index in range(devices)]
         self.env = {"GPU_WATCHDOGD_SIM_DIR": str(self.folder), "LD_LIBRARY_PATH": str(self.libcuda.parent)}
 
-        for name in (".", "dev", "lib", "proc"):
-            (self.folder / name).mkdir(parents=True, exist_ok=True)
-            (self.folder / name).chmod(0o755)
-        # Uprobes belong to an inode, so a private copy keeps simulations out of each other's probes.
-        for library in (self.libcuda, self.libnvml):
-            shutil.copyfile(BUILT / library.name, library)
-            library.chmod(0o755)
-        for suffix in ("ctl", "-uvm", *range(devices)):
-            _create_shared(self.dev_root / f"nvidia{suffix}")
-        kinds = (get_args(Model).index(model), get_args(Backing).index(backing))
-        sizes = (device_total, context_overhead, total, available, host_cache, host_swap, host_cma)
-        habits = (get_args(Accounting).index(accounting), pinned_shared, managed_mapped)
-        _create_shared(self.folder / "state", struct.pack("13Q", *kinds, devices, *sizes, *habits))
+        self._create_folders()
+        self._copy_libraries()
+        self._create_device_files(devices)
+        # The fields of `struct config` in native/common.h, in its order.
+        config = [
+            get_args(Model).index(model),
+            get_args(Backing).index(backing),
+            devices,
+            device_total,
+            context_overhead,
+            total,
+            available,
+            host_cache,
+            host_swap,
+            host_cma,
+            get_args(Accounting).index(accounting),
+            pinned_shared,
+            managed_mapped,
+        ]
+        _create_shared(self.folder / "state", struct.pack(f"{len(config)}Q", *config))
         if backing == "ram":
             with contextlib.suppress(FileExistsError):
                 _create_shared(BUDGET)
         self._host = _Host(self.folder) if total else None
+
+    def _create_folders(self) -> None:
+        for folder in (self.folder, self.dev_root, self.folder / "lib", self.folder / "proc"):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o755)
+
+    def _copy_libraries(self) -> None:
+        # Uprobes belong to an inode, so a private copy keeps simulations out of each other's probes.
+        for library in (self.libcuda, self.libnvml):
+            shutil.copyfile(BUILT / library.name, library)
+            library.chmod(0o755)
+
+    def _create_device_files(self, devices: int) -> None:
+        _create_shared(self.dev_root / "nvidiactl")
+        _create_shared(self.dev_root / "nvidia-uvm")
+        for index in range(devices):
+            _create_shared(self.dev_root / f"nvidia{index}")
 
     def __enter__(self) -> "SimulatedGpu":
         return self
@@ -110,22 +134,22 @@ class SimulatedGpu:
             self._host = None
 
     def hang(self) -> None:
-        """Makes every NVML call block until `unhang`."""
+        """Make every NVML call block until `unhang`."""
         (self.folder / "hang").touch()
 
     def unhang(self) -> None:
         (self.folder / "hang").unlink(missing_ok=True)
 
     def settle(self) -> None:
-        """Returns dead processes' memory to the simulated host now, and not within the next 20 ms."""
+        """Return dead processes' memory to the simulated host now, without waiting for SETTLE_INTERVAL_S."""
         self._simulated_host().settle()
 
     def take(self, size: int, kind: OtherMemory = "anonymous") -> None:
-        """Uses up host memory outside any allocation. No meminfo field names "driver" memory."""
+        """Use up host memory outside any allocation. No meminfo field names "driver" memory."""
         self._simulated_host().change(kind, size)
 
     def give(self, size: int, kind: OtherMemory = "anonymous") -> None:
-        """Undoes `take`."""
+        """Undo `take`."""
         self._simulated_host().change(kind, -size)
 
     def _simulated_host(self) -> "_Host":
@@ -135,7 +159,7 @@ class SimulatedGpu:
 
 
 class _Host:
-    """Plays the kernel of the simulated host: a killed worker cannot update meminfo for itself."""
+    """The simulated host's kernel. It keeps meminfo up to date, which a killed worker cannot do for itself."""
 
     def __init__(self, folder: Path) -> None:
         _create_shared(folder / "proc" / "meminfo")
@@ -144,7 +168,7 @@ class _Host:
         self._handle = ctypes.c_void_p(self._lib.simHostOpen(os.fsencode(folder)))
         if not self._handle:
             raise OSError(ctypes.get_errno(), "cannot open the simulated GPU", str(folder))
-        self._other = dict.fromkeys(get_args(OtherMemory), 0)
+        self._taken_bytes = dict.fromkeys(get_args(OtherMemory), 0)
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_settled, name="simulated-host", daemon=True)
@@ -158,12 +182,15 @@ class _Host:
         with self._lock:
             self._lib.simHostSettle(self._handle)
 
-    def change(self, kind: OtherMemory, size: int) -> None:
+    def change(self, kind: OtherMemory, change_bytes: int) -> None:
+        """Add to the memory of one kind that is in use outside any allocation, or subtract from it."""
         with self._lock:
-            if self._other[kind] + size < 0:
-                raise ValueError(f"only {self._other[kind]} bytes of {kind} memory were taken")
-            self._other[kind] += size
-            self._lib.simHostSetOther(self._handle, list(self._other).index(kind), ctypes.c_uint64(self._other[kind]))
+            taken_bytes = self._taken_bytes[kind] + change_bytes
+            if taken_bytes < 0:
+                raise ValueError(f"only {self._taken_bytes[kind]} bytes of {kind} memory were taken")
+            self._taken_bytes[kind] = taken_bytes
+            kind_index = get_args(OtherMemory).index(kind)
+            self._lib.simHostSetOther(self._handle, kind_index, ctypes.c_uint64(taken_bytes))
 
     def close(self) -> None:
         self._closing.set()

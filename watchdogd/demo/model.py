@@ -1,10 +1,15 @@
-"""What the demo's leaking job has in place of a neural network."""
+"""What the demo's leaking job has in place of a neural network.
+
+It stays inside the package so that the daemon treats it as a library, and names the job's own line instead.
+"""
 
 import time
 
 from watchdogd.demo.cuda import Cuda
 
 MIB = 1 << 20
+_ACTIVATION_BYTES = 8 * MIB
+_STEP_S = 0.1  # The time that a GPU would spend computing.
 
 
 class Model:
@@ -12,6 +17,6 @@ class Model:
         self._cuda = cuda
 
     def forward(self) -> int:
-        activations = self._cuda.alloc(8 * MIB)
-        time.sleep(0.1)  # the GPU's turn
+        activations = self._cuda.alloc(_ACTIVATION_BYTES)
+        time.sleep(_STEP_S)
         return activations

@@ -1,4 +1,4 @@
-"""A private daemon, confined to this process's descendants. The demo and `doctor` play on it."""
+"""A private daemon, confined to this process's descendants. The demo and `doctor` run their workers under it."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ import watchdogd
 from watchdogd.base import libc
 from watchdogd.base.children import module_command, spawn
 from watchdogd.base.errors import WatchdogError
+from watchdogd.base.files import write_atomically
 from watchdogd.base.text import decode
 from watchdogd.daemon.gate.rules import STAGE_NAME
 from watchdogd.demo.gpu import Backing, SimulatedGpu
@@ -23,12 +24,17 @@ from watchdogd.protocol.control import Request, ask
 
 T = TypeVar("T")
 
+_POLL_S = 0.05
+_EXIT_WAIT_S = 5  # For the daemon and the workers to exit, after each signal.
+
 
 class Unexpected(Exception):
-    """Says what was expected."""
+    """Something did not happen. The message says what was expected, such as "the daemon to start"."""
 
 
 class Stage:
+    """A temporary folder with a private daemon. Workers reach that daemon if they are started with `env`."""
+
     def __init__(self, folder: Path, proc_root: Path, patience_s: float) -> None:
         self.folder = folder
         self.state = folder / "state"
@@ -41,18 +47,25 @@ class Stage:
         self._daemon: subprocess.Popen[bytes] | None = None
         self.env = os.environ | {"GPU_WATCHDOGD_RUNTIME_DIR": str(self._runtime), "TMPDIR": str(folder)}
         self.env["PYTHONPATH"] = str(Path(watchdogd.__file__).parent.parent)
-        self.env.pop("NOTIFY_SOCKET", None)  # it must not speak for a unit that runs us
+        self.env.pop("NOTIFY_SOCKET", None)  # The private daemon must not notify systemd for a unit that runs us.
 
     @property
     def log(self) -> str:
         return decode(self._log.read_bytes())
 
     def start_daemon(self, flags: Mapping[str, object], settings: str) -> dict[str, Any]:
-        """Returns its status once it is ready."""
+        """Start the daemon with these `run` flags and this TOML, and return its status once it is ready."""
         self.configure(settings)
-        flags = {**flags, "config": self._config, "runtime-dir": self._runtime, "state-dir": self.state}
-        flags |= {"only-under": os.getpid(), "proc-root": self.proc_root}
-        command = module_command("watchdogd", "run", *(f"--{name}={value}" for name, value in flags.items()))
+        all_flags = {
+            **flags,
+            "config": self._config,
+            "runtime-dir": self._runtime,
+            "state-dir": self.state,
+            "only-under": os.getpid(),
+            "proc-root": self.proc_root,
+        }
+        arguments = [f"--{name}={value}" for name, value in all_flags.items()]
+        command = module_command("watchdogd", "run", *arguments)
         with self._log.open("wb") as log:
             daemon = spawn(command, env=self.env, stderr=log)
         self._daemon = daemon
@@ -64,27 +77,36 @@ class Stage:
         return self.wait("the daemon to start", ready)
 
     def configure(self, settings: str) -> None:
-        """Write the daemon's config. If it is running, it reloads a moment later."""
-        unfinished = self._config.with_suffix(".new")
-        unfinished.write_text(f"{settings}[alerts]\njournal = false\n")
-        unfinished.replace(self._config)
+        """Write the daemon's config. A running daemon reloads it a moment later."""
+        config = f"{settings}[alerts]\njournal = false\n"
+        write_atomically(self._config, config.encode(), sync=False)
         if self._daemon:
             self._daemon.send_signal(signal.SIGHUP)
 
     def status(self) -> dict[str, Any]:
-        with contextlib.suppress(WatchdogError):
+        """Ask the daemon for its status. Return {} if it does not answer."""
+        try:
             return ask(self._runtime, Request("status"))
-        return {}
+        except WatchdogError:
+            return {}
 
     def process(self, pid: int) -> dict[str, Any]:
-        return next((process for process in self.status().get("processes", ()) if process["pid"] == pid), {})
+        """Return a process's entry in the status, or {} if it has none."""
+        processes: list[dict[str, Any]] = self.status().get("processes", [])
+        for process in processes:
+            if process["pid"] == pid:
+                return process
+        return {}
 
     def wait(self, what: str, probe: Callable[[], T | None]) -> T:
+        """Poll until `probe` gives a true value, and return it. Raise Unexpected(what) after `patience_s`."""
         deadline = time.monotonic() + self.patience_s
-        while not (result := probe()):
+        while True:
+            result = probe()
+            if result:
+                return result
             self.expect(time.monotonic() < deadline, what)
-            time.sleep(0.05)
-        return result
+            time.sleep(_POLL_S)
 
     @staticmethod
     def expect(happened: bool, what: str) -> None:
@@ -94,20 +116,20 @@ class Stage:
 
 def _end_descendants() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not leave the daemon behind
+        signal.signal(number, signal.SIG_IGN)  # A second Ctrl-C must not leave the daemon behind.
     for number in (signal.SIGTERM, signal.SIGKILL):
         children = psutil.Process().children(recursive=True)
         for child in children:
             with contextlib.suppress(psutil.Error):
                 child.send_signal(number)
-        psutil.wait_procs(children, timeout=5)
+        psutil.wait_procs(children, timeout=_EXIT_WAIT_S)
 
 
 @contextlib.contextmanager
 def staged_on_host(prefix: str, patience_s: float, proc_root: Path) -> Iterator[Stage]:
-    """Set a stage on the host's own driver. This must be the last thing that a process does.
+    """Yield a Stage that uses the host's own driver. On the way out, even by SIGTERM, end every descendant.
 
-    On the way out, SIGTERM included, it ends every descendant.
+    This must be the last thing that a process does, since it changes the process's name and signal handlers.
     """
     libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
     libc.prctl(libc.PR_SET_NAME, STAGE_NAME.encode())
@@ -121,7 +143,8 @@ def staged_on_host(prefix: str, patience_s: float, proc_root: Path) -> Iterator[
 
 @contextlib.contextmanager
 def staged(prefix: str, patience_s: float, backing: Backing, host_total: int | None = None) -> Iterator[Stage]:
-    """Set a stage as `staged_on_host` does, but on a simulated GPU."""
+    """Yield a Stage as `staged_on_host` does, but with a simulated GPU."""
+    # The GPU is closed last, after the processes that use it have ended.
     with contextlib.ExitStack() as afterwards, staged_on_host(prefix, patience_s, Path("/proc")) as stage:
         gpu = afterwards.enter_context(SimulatedGpu(stage.folder / "gpu", backing=backing, host_total=host_total))
         stage.env |= gpu.env

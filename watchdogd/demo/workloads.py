@@ -10,6 +10,11 @@ import worker_shim
 from watchdogd.demo.cuda import Cuda, CudaError
 from watchdogd.demo.model import MIB, Model
 
+PR_SET_NAME = 15
+ENGINE_TITLE = "VLLM::EngineCore"
+LEAKY_STEPS = 100  # The demo kills the job long before it has done these.
+LINGER_S = 120  # A demo that was killed must not leave its jobs behind for long.
+
 
 def greedy(cuda: Cuda) -> None:
     try:
@@ -25,7 +30,7 @@ def leaky(cuda: Cuda) -> None:
     history: list[int] = []
     print("started", flush=True)
     try:
-        while len(history) < 100:
+        while len(history) < LEAKY_STEPS:
             history.append(model.forward())  # keeps every step's activations
     except CudaError:
         pass
@@ -37,26 +42,30 @@ def server(cuda: Cuda) -> None:
 
 
 def engine(cuda: Cuda) -> None:
-    ctypes.CDLL(None).prctl(15, b"VLLM::EngineCore")
+    ctypes.CDLL(None).prctl(PR_SET_NAME, ENGINE_TITLE.encode())
     cuda.alloc(64 * MIB)
     print(os.getpid(), flush=True)
 
 
 def launcher() -> None:
-    """Stands for `vllm serve`, which starts an engine with its own title."""
+    """Start an engine with a title of its own, as `vllm serve` does."""
     script = f"import sys; sys.path[:] = {sys.path!r}; import jobs; jobs.main('engine')"
-    env = os.environ | {"PYTHONHOME": sys.base_prefix}  # with a title for a name, Python cannot find its library
-    subprocess.run(["VLLM::EngineCore", "-c", script], executable=sys.executable, env=env)
+    env = os.environ | {"PYTHONHOME": sys.base_prefix}  # With a title for a name, Python cannot find its library.
+    subprocess.run([ENGINE_TITLE, "-c", script], executable=sys.executable, env=env)
 
 
-def main(job: str) -> None:
-    if job == "vllm":
-        return launcher()
+GPU_JOBS = {"greedy": greedy, "leaky": leaky, "server": server, "engine": engine}
+
+
+def main(name: str) -> None:
+    if name == "vllm":
+        launcher()
+        return
     cuda = Cuda()
     cuda.init()
-    {"greedy": greedy, "leaky": leaky, "server": server, "engine": engine}[job](cuda)
-    # A demo that was killed must not leave its jobs behind for long.
-    return time.sleep(120)
+    job = GPU_JOBS[name]
+    job(cuda)
+    time.sleep(LINGER_S)
 
 
 if __name__ == "__main__":

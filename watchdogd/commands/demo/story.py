@@ -18,17 +18,19 @@ from watchdogd.demo.stage import Stage, Unexpected, staged
 from watchdogd.evidence.incidents import Incident
 from watchdogd.host.sensors.host import Host
 
-_ROOM_BYTES = 4096 * MIB  # ample, so that other programs on the host cannot upset the story
-_PATIENCE_S = 20.0
+_ROOM_BYTES = 4096 * MIB  # Ample, so that other programs on the host cannot upset the story.
+_MAX_ROOM_FRACTION = 0.75  # Of the available memory, on a host that has less than that to spare.
+_SERVER_BYTES = 32 * MIB  # What the job "server" allocates.
+_VISIBLE_LEAK_BYTES = 64 * MIB  # Eight of the leaking job's steps.
+_PATIENCE_S = 20.0  # For each thing that must happen.
+_COLUMNS = 100
 
 
 def _say(text: str, indent: str = "   ") -> None:
-    print(
-        textwrap.fill(
-            text, 100, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-        ),
-        flush=True,
+    paragraph = textwrap.fill(
+        text, _COLUMNS, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
+    print(paragraph, flush=True)
 
 
 def _title(text: str) -> None:
@@ -36,98 +38,117 @@ def _title(text: str) -> None:
 
 
 class Demo:
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self._wait, self._expect = stage, stage.wait, stage.expect
-        self._script = shutil.copy(Path(watchdogd.demo.__file__).with_name("workloads.py"), stage.folder / "jobs.py")
-        self._neighbour, _ = self._start("server")
+    """Four scenes. Each checks what it says, and raises Unexpected if that did not happen."""
 
-    def start_daemon(self) -> None:
-        # A high reserve brings the edge into view, with no real shortage.
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        # The daemon names a job's own line, never one inside this package.
+        self._script = stage.folder / "jobs.py"
+        shutil.copy(Path(watchdogd.demo.__file__).with_name("workloads.py"), self._script)
+
+    def play(self) -> None:
+        server, _ = self._start_job("server")
+        self._start_daemon()
+        self._show_refusal()
+        self._show_leak()
+        self._show_orphan()
+        self._show_bystander(server)
+
+    def _start_daemon(self) -> None:
+        # A high reserve makes the daemon act as if memory were short, though it is not.
         available = Host(Path("/proc")).level().available
-        room = min(_ROOM_BYTES, available * 3 // 4)
+        room = min(_ROOM_BYTES, int(available * _MAX_ROOM_FRACTION))
         flags = {"reserve": available - room, "memory-model": "unified", "orphan-grace": "2s"}
         status = self._stage.start_daemon(flags, '[warn]\nmargin = "100%"\n')
         if "probes" in status["missing"]:
             raise WatchdogError(f"the demo needs the probes. {status['missing']['probes']}")
-        _say(
-            f"The daemon is up, with {status['probes']['loader']}, and acts only on this demo's own processes.",
-            "",
-        )
-        _say(
-            f"Its reserve is set to leave GPU jobs {format_size(room)}, so nothing really runs out.",
-            "",
-        )
+        loader = status["probes"]["loader"]
+        _say(f"The daemon is up, with {loader}, and acts only on this demo's own processes.", indent="")
+        _say(f"Its reserve is set to leave GPU jobs {format_size(room)}, so nothing really runs out.", indent="")
 
-    def play(self) -> None:
-        neighbour = self._neighbour
-
+    def _show_refusal(self) -> None:
         _title("1. A worker asks for 400 GB in one call.")
-        worker, said = self._start("greedy")
-        self._expect("error 2" in said and worker.poll() is None, f"the call to be refused, but: {said}")
-        self._tell(self._incident("refused", worker.pid), "400 * 10**9")
-        _say(f"The worker is alive, and saw: {said}")
+        worker, output = self._start_job("greedy")
+        refused_but_alive = "error 2" in output and worker.poll() is None
+        self._stage.expect(refused_but_alive, f"the call to be refused, but: {output}")
+        incident = self._wait_for_incident("refused", worker.pid)
+        self._tell(incident, guilty_code="400 * 10**9")
+        _say(f"The worker is alive, and saw: {output}")
 
+    def _show_leak(self) -> None:
         _title("2. A training job leaks.")
-        leaker, _ = self._start("leaky")
-        size = self._wait("the leak to show", lambda: (n := self._gpu_bytes(leaker.pid)) >= 64 * MIB and n)
-        _say(f"status attributes {format_size(size)} to PID {leaker.pid}, in pages that its RSS does not show.")
-        self._tell(self._incident("warning", leaker.pid), "history.append")
+        leaker, _ = self._start_job("leaky")
+        self._stage.wait("the leak to show", lambda: self._gpu_bytes(leaker.pid) >= _VISIBLE_LEAK_BYTES)
+        size = format_size(self._gpu_bytes(leaker.pid))
+        _say(f"status attributes {size} to PID {leaker.pid}, in pages that its RSS does not show.")
+        incident = self._wait_for_incident("warning", leaker.pid)
+        self._tell(incident, guilty_code="history.append")
         leaker.kill()
         leaker.wait()
 
+    def _show_orphan(self) -> None:
         _title("3. A server is killed, and its engine lives on with the GPU.")
-        launcher, said = self._start("vllm", "serve")
-        engine = psutil.Process(int(said))
-        self._wait("the engine to show", lambda: self._stage.process(engine.pid).get("command"))
+        launcher, engine_pid = self._start_job("vllm", "serve")
+        engine = psutil.Process(int(engine_pid))
+        self._stage.wait("the engine to show", lambda: self._stage.process(engine.pid).get("command"))
         launcher.kill()
-        _say(self._incident("orphan", engine.pid, "came back").story())
-        self._expect(engine.status() == psutil.STATUS_ZOMBIE, "the orphan to have ended")
+        incident = self._wait_for_incident("orphan", engine.pid, outcome="came back")
+        _say(incident.story())
+        self._stage.expect(engine.status() == psutil.STATUS_ZOMBIE, "the orphan to have ended")
 
+    def _show_bystander(self, server: "subprocess.Popen[str]") -> None:
         _title("4. A healthy server ran beside them all along.")
-        blamed = any(incident.pid == neighbour.pid for incident in readable(self._stage.state))
-        untouched = neighbour.poll() is None and self._gpu_bytes(neighbour.pid) == 32 * MIB and not blamed
-        self._expect(untouched, "the healthy server to be untouched")
-        _say(f"PID {neighbour.pid} still has its {format_size(32 * MIB)}, and is in no incident.")
+        blamed = any(incident.pid == server.pid for incident in readable(self._stage.state))
+        untouched = server.poll() is None and self._gpu_bytes(server.pid) == _SERVER_BYTES
+        self._stage.expect(untouched and not blamed, "the healthy server to be untouched")
+        _say(f"PID {server.pid} still has its {format_size(_SERVER_BYTES)}, and is in no incident.")
 
-    def _start(self, *job: str) -> tuple["subprocess.Popen[str]", str]:
-        command = [sys.executable, str(self._script), *job]
-        child = subprocess.Popen(command, env=self._stage.env, stdout=subprocess.PIPE, text=True)
-        assert child.stdout
-        said = child.stdout.readline().strip()
-        self._expect(bool(said), f"the job {job[0]!r} to start")
-        return child, said
+    def _start_job(self, name: str, *arguments: str) -> tuple["subprocess.Popen[str]", str]:
+        """Start one of the jobs in workloads.py, and return it with the first line that it prints."""
+        command = [sys.executable, str(self._script), name, *arguments]
+        job = subprocess.Popen(command, env=self._stage.env, stdout=subprocess.PIPE, text=True)
+        assert job.stdout
+        first_line = job.stdout.readline().strip()
+        self._stage.expect(bool(first_line), f"the job {name!r} to start")
+        return job, first_line
 
     def _gpu_bytes(self, pid: int) -> int:
         return int(self._stage.process(pid).get("gpu_bytes", 0))
 
-    def _incident(self, kind: str, pid: int, outcome: str = "") -> Incident:
+    def _wait_for_incident(self, kind: str, pid: int, outcome: str = "") -> Incident:
+        """Wait for a process's incident of this kind to record an action that mentions `outcome`."""
+
         def find() -> Incident | None:
-            matching = (i for i in readable(self._stage.state) if (i.kind, i.pid) == (kind, pid))
-            return next((incident for incident in matching if incident.action and outcome in incident.action), None)
+            for incident in readable(self._stage.state):
+                if incident.kind == kind and incident.pid == pid and incident.action and outcome in incident.action:
+                    return incident
+            return None
 
-        return self._wait(f"an incident of kind {kind!r}", find)
+        return self._stage.wait(f"an incident of kind {kind!r}", find)
 
-    def _tell(self, incident: Incident, guilty: str) -> None:
+    def _tell(self, incident: Incident, guilty_code: str) -> None:
+        """Print an incident, and check that the line which it names contains `guilty_code`."""
         _say(incident.story())
         line = incident.line
-        lines = Path(self._script).read_text().splitlines()
-        source = lines[line.line - 1].strip() if line and line.file == str(self._script) else ""
-        self._expect(guilty in source, f"the guilty line to be named, but got {line}")
-        if not (line and line.source):  # on a slow host it may not have been read in time
+        source = ""
+        if line and line.file == str(self._script):
+            script_lines = self._script.read_text().splitlines()
+            source = script_lines[line.line - 1].strip()
+        self._stage.expect(guilty_code in source, f"the guilty line to be named, but got {line}")
+        if line and not line.source:  # On a slow host the daemon may not have read the line in time.
             _say(f"That line reads:  {source}")
 
 
 def play() -> None:
-    if os.geteuid():
-        remedy = f"Run `sudo {shutil.which(sys.argv[0]) or watchdogd.NAME} demo`. It touches only its own processes."
+    if os.geteuid() != 0:
+        program = shutil.which(sys.argv[0]) or watchdogd.NAME
+        remedy = f"Run `sudo {program} demo`. It touches only its own processes."
         raise WatchdogError("the demo needs root, to load eBPF probes and to trace its own workers", remedy)
-    _say("The GPU is simulated: a stand-in libcuda that takes real RAM, 1 GiB at most.", "")
-    _say("The daemon, its eBPF probes and its signals are the real ones.", "")
+    _say("The GPU is simulated: a stand-in libcuda that takes real RAM, 1 GiB at most.", indent="")
+    _say("The daemon, its eBPF probes and its signals are the real ones.", indent="")
     with staged("gpu-demo-", _PATIENCE_S, backing="ram") as stage:
         try:
-            demo = Demo(stage)
-            demo.start_daemon()
-            demo.play()
+            Demo(stage).play()
         except Unexpected as expected:
             sys.stderr.write(stage.log)
             raise WatchdogError(f"the demo failed: it expected {expected}", "The daemon's log is above.") from None
