@@ -42,7 +42,7 @@ SERVER = """
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    """An environment with nothing but the shim."""
+    """Give the interpreter of an environment that has nothing but the shim."""
     folder = tmp_path_factory.mktemp("shim")
     shutil.copytree(ROOT / "worker_shim", folder / "source", ignore=shutil.ignore_patterns("__pycache__"))
     venv.create(folder / "env", symlinks=True)
@@ -65,17 +65,20 @@ def python(tmp_path_factory):
 def test_installing_the_shim_arms_the_engine_process(rig, python, group, method):
     command = [python, rig.write("server.py", SERVER), group, method]
     env = {"PYTHONPATH": "", "TORCH_MEM_TRACE_DIR": str(rig.folder / "dumps")}
-    engine = int(rig.spawn(command, env, stdout=subprocess.PIPE).stdout.readline())
+    server = rig.spawn(command, env, stdout=subprocess.PIPE)
+    engine = int(server.stdout.readline())
     os.kill(engine, signal.SIGUSR1)
     (stacks,) = wait_for(lambda: list(rig.folder.glob(f"dumps/dump-pid{engine}-*/stacks.txt")))
     wait_for(lambda: "run_engine" in stacks.read_text())
 
 
+def entry_points(project_folder):
+    return tomli.loads((project_folder / "pyproject.toml").read_text())["project"]["entry-points"]
+
+
 def test_the_full_package_has_the_same_plugins_under_another_name():
-    full, alone = (
-        tomli.loads((folder / "pyproject.toml").read_text())["project"]["entry-points"]
-        for folder in (ROOT, ROOT / "worker_shim")
-    )
+    full = entry_points(ROOT)
+    alone = entry_points(ROOT / "worker_shim")
     assert full.keys() == alone.keys()
     for group in full:
         assert list(full[group].values()) == list(alone[group].values())

@@ -25,6 +25,7 @@ if __name__ == "__main__":
 
 
 def python(folder, *args, executable=sys.executable, **variables):
+    """Run Python in `folder`, and return its status, stdout and stderr."""
     environment = shim_environment(folder, **variables)
     done = subprocess.run([executable, *args], cwd=folder, env=environment, capture_output=True, text=True)
     return done.returncode, done.stdout, done.stderr
@@ -55,19 +56,18 @@ def test_behaves_like_python(tmp_path, args, status):
 @pytest.mark.parametrize(("args", "message"), [([], "usage:"), (["-m"], "usage:"), (["no.py"], "can't open")])
 def test_bad_arguments_get_one_line(tmp_path, args, message):
     status, _, stderr = python(tmp_path, "-m", "worker_shim", *args)
-    assert status == 2 and message in stderr and stderr.count("\n") == 1
+    assert status == 2
+    assert message in stderr
+    assert stderr.count("\n") == 1
 
 
 def test_installs_alone_with_no_dependencies(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     executable = tmp_path / "env/bin/python"
     (packages,) = tmp_path.glob("env/lib/python*/site-packages")
-    install = [sys.executable, "-m", "pip", "install", "-q", "--target", packages, ROOT / "worker_shim"]
-    subprocess.run(install, check=True)
-    assert sorted(path.name.split("-")[0] for path in packages.iterdir()) == [
-        "gpu_watchdogd_shim",
-        "worker_shim",
-    ]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation"]
+    subprocess.run([*install, "--target", packages, ROOT / "worker_shim"], check=True)
+    assert sorted(path.name.split("-")[0] for path in packages.iterdir()) == ["gpu_watchdogd_shim", "worker_shim"]
 
     with DaemonEnd(tmp_path / "run") as daemon:
         code = "import worker_shim; print(worker_shim.__file__)"

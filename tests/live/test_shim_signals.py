@@ -54,7 +54,8 @@ def test_hello_is_sent_before_arm_returns(worker, daemon):
     worker.start("worker_shim.arm(); os._exit(0)")
     assert worker.process.wait() == 0
     peer = daemon.accept()
-    assert (peer.pid, peer.hello["version"]) == (worker.pid, 1)
+    assert peer.pid == worker.pid
+    assert peer.hello["version"] == 1
     assert peer.hello["tid"] not in (0, worker.pid)
 
 
@@ -65,7 +66,8 @@ def test_stacks_list_the_main_thread_first_and_keep_paths_intact(tmp_path):
             import threading
             def loader(): started.set(); threading.Event().wait()
             started = threading.Event()
-            threading.Thread(target=loader, daemon=True).start(); started.wait()
+            threading.Thread(target=loader, daemon=True).start()
+            started.wait()
             worker_shim.arm()
         """)
         worker.result()
@@ -95,21 +97,25 @@ def test_plain_kills_never_crash_a_worker_whose_threads_are_busy(worker):
         def deep(n): return sum(deep(n - 1) for _ in [0]) if n else 0
         def churn():
             while True:
-                (thread := threading.Thread(target=deep, args=[200])).start(), thread.join()
+                thread = threading.Thread(target=deep, args=[200])
+                thread.start()
+                thread.join()
         threading.Thread(target=churn, daemon=True).start()
         worker_shim.arm()
     """)
     for _ in range(300):
         os.kill(worker.pid, signal.SIGUSR1)
-        time.sleep(0.003)
-    assert "in churn" in (local_dump(worker) / "stacks.txt").read_text() and worker.process.poll() is None
+        time.sleep(0.003)  # Signals that are sent back to back merge into one.
+    assert "in churn" in (local_dump(worker) / "stacks.txt").read_text()
+    assert worker.process.poll() is None
 
 
 def test_plain_kill_with_a_daemon_is_handed_over(worker, peer):
     os.kill(worker.pid, signal.SIGUSR1)
     assert peer.expect("signalled")
     dump = peer.dump()
-    assert dump.signal == 0 and "worker_main.py" in dump.stacks
+    assert dump.signal == 0
+    assert "worker_main.py" in dump.stacks
     assert peer.dump().signal == signal.SIGUSR1
     assert worker.finish() == 0
     assert not list(worker.folder.glob("tmp/*/dump-*"))
@@ -133,7 +139,8 @@ def test_late_signal_starts_no_second_dump(worker, peer):
 def test_replaced_handler_is_not_offered(worker, peer):
     worker.run("signal.signal(signal.SIGUSR1, signal.SIG_DFL)")
     dump = peer.dump()
-    assert dump.signal == 0 and "worker_main.py" in dump.stacks
+    assert dump.signal == 0
+    assert "worker_main.py" in dump.stacks
 
 
 def test_exec_ends_the_registration(worker, peer):
@@ -158,9 +165,9 @@ def test_stacks_arrive_while_the_gil_is_stuck(worker, peer):
 
 def test_forked_child_answers_for_itself(worker, daemon, peer):
     peer.welcome()
-    own = Path(f"/proc/{worker.pid}/fd")
+    parent_fds = Path(f"/proc/{worker.pid}/fd")
     # The shim answers before it closes the descriptor that it was sent, and keeps only its copy.
-    wait_for(lambda: sum("memfd" in os.path.realpath(fd) for fd in own.iterdir()) == 1)
+    wait_for(lambda: sum("memfd" in os.path.realpath(fd) for fd in parent_fds.iterdir()) == 1)
     parent_file = handler_file(worker)
     with worker.forked():
         child = daemon.accept()
@@ -200,7 +207,9 @@ def test_lightning_finds_the_signal_free_and_keeps_it_across_a_fork(worker, daem
 @pytest.mark.parametrize("arm_first", [False, True])
 def test_the_applications_faulthandler_is_left_alone(worker, daemon, arm_first):
     steps = ["import faulthandler; faulthandler.register(signal.SIGUSR1)", "worker_shim.arm()"]
-    worker.run("; ".join(reversed(steps) if arm_first else steps))
+    if arm_first:
+        steps.reverse()
+    worker.run("\n".join(steps))
     assert "worker_main.py" in daemon.accept().dump().stacks
     assert "most recent call first" not in worker.stderr
     worker.run("signal.raise_signal(signal.SIGUSR1)")
@@ -210,7 +219,8 @@ def test_the_applications_faulthandler_is_left_alone(worker, daemon, arm_first):
 def test_a_signal_that_the_application_waits_for_is_not_stolen(worker, peer):
     received = worker.run("""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGTERM])
-        os.kill(os.getpid(), signal.SIGUSR1); os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        os.kill(os.getpid(), signal.SIGTERM)
         [signal.sigwait([signal.SIGUSR1]), signal.sigwait([signal.SIGTERM])]
     """)
     assert received == [signal.SIGUSR1, signal.SIGTERM]
@@ -229,7 +239,10 @@ def test_armed_off_the_main_thread_and_repeatedly(worker, daemon):
     worker.run("""
         import threading
         threads = [threading.Thread(target=worker_shim.arm) for _ in range(4)]
-        [thread.start() for thread in threads]; [thread.join() for thread in threads]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
         worker_shim.arm()
     """)
     assert daemon.accept().dump().signal == signal.SIGUSR1
@@ -240,14 +253,14 @@ def test_armed_off_the_main_thread_and_repeatedly(worker, daemon):
 
 def test_connects_to_a_daemon_that_starts_late_and_restarts(worker, tmp_path):
     worker.run("worker_shim.arm()")
-    rescue_signals = set()
+    rescue_signals = []
     for _ in range(2):
         with DaemonEnd(tmp_path / "run") as daemon:
             peer = daemon.accept()
-            rescue_signals.add(peer.welcome())
-            peer.tgkill(*rescue_signals)
+            rescue_signals.append(peer.welcome())
+            peer.tgkill(rescue_signals[-1])
             assert wait_for(peer.rescued_stacks).startswith(("Thread", "Current thread"))
-    assert len(rescue_signals) == 1
+    assert rescue_signals[0] == rescue_signals[1]
 
 
 def test_survives_bad_messages_and_a_channel_that_closes(worker, peer):

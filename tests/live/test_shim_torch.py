@@ -41,12 +41,14 @@ def daemon(tmp_path):
 
 @pytest.fixture
 def start(torch_process, tmp_path):
+    """Give a function that forks a worker. `gpu` holds the arguments of simulated_cuda.install, as source."""
     with ExitStack() as stack:
 
         def start(gpu="", arm="worker_shim.arm()", **variables):
             variables["GPU_WATCHDOGD_RUNTIME_DIR"] = tmp_path / "run"
             worker = stack.enter_context(torch_process.forked())
-            worker.run(f"os.environ.update({ {name: str(value) for name, value in variables.items()} })")
+            environment = {name: str(value) for name, value in variables.items()}
+            worker.run(f"os.environ.update({environment})")
             worker.run(f"gpu = simulated_cuda.install({gpu}); {arm}")
             return worker
 
@@ -54,13 +56,22 @@ def start(torch_process, tmp_path):
 
 
 def read_stats(folder, worker, **expected):
+    """Wait for the worker's stats file to hold the expected values, and return all of it."""
     path = folder / f"mem-stats-pid{worker.pid}.json"
     wait_for(path.exists)
-    return wait_for(lambda: expected.items() <= (stats := json.loads(path.read_text())).items() and stats)
+
+    def matching_stats():
+        stats = json.loads(path.read_text())
+        if expected.items() <= stats.items():
+            return stats
+        return None
+
+    return wait_for(matching_stats)
 
 
 def test_armed_before_torch_is_imported(tmp_path, daemon):
-    trace, stats = tmp_path / "new/trace", tmp_path / "new/stats"
+    trace = tmp_path / "new/trace"
+    stats = tmp_path / "new/stats"
     variables = {"TORCH_MEM_TRACE_DIR": trace, "TORCH_MEM_STATS_DIR": stats, "TORCH_MEM_FRACTION": "0.25"}
     with Worker(tmp_path, **variables) as worker:
         assert not worker.run("worker_shim.arm(); 'torch' in sys.modules")
@@ -80,7 +91,8 @@ def test_armed_before_torch_is_imported(tmp_path, daemon):
         assert worker.run("gpu.recording['max_entries']") == 100_000
         assert worker.finish() == 0
         assert worker.stderr == ""
-        assert not list(trace.iterdir()) and not list(stats.iterdir())
+        assert not list(trace.iterdir())
+        assert not list(stats.iterdir())
 
 
 def test_dump_names_the_guilty_line_and_opens_in_the_visualiser(start, daemon, tmp_path):
@@ -96,9 +108,12 @@ def test_dump_names_the_guilty_line_and_opens_in_the_visualiser(start, daemon, t
     worker.result()
     dump = daemon.accept().dump()
 
-    summary, counters = json.loads(dump.files["summary.json"]), json.loads(dump.files["counters.json"])
-    assert (summary["allocated"], summary["reserved"]) == (133 * MIB, 336 * MIB)
-    assert (counters["allocated"], counters["reserved"]) == (133 * MIB, 336 * MIB)
+    summary = json.loads(dump.files["summary.json"])
+    counters = json.loads(dump.files["counters.json"])
+    assert summary["allocated"] == 133 * MIB
+    assert summary["reserved"] == 336 * MIB
+    assert counters["allocated"] == 133 * MIB
+    assert counters["reserved"] == 336 * MIB
     assert [(s["bytes"], s["blocks"], s["file"], s["line"], s["source"]) for s in summary["sites"]] == [
         (93 * MIB, 3, str(snippet), 3, "return gpu.allocate(31 << 20)"),
         (40 * MIB, 1, str(snippet), 4, "weights = gpu.allocate(40 << 20)"),
@@ -122,7 +137,8 @@ def test_without_recording_the_pickle_is_still_written(start, daemon):
     peer = daemon.accept()
     dump = peer.dump()
     summary = json.loads(dump.files["summary.json"])
-    assert (summary["sites"], summary["unattributed_bytes"]) == ([], 8 * MIB)
+    assert summary["sites"] == []
+    assert summary["unattributed_bytes"] == 8 * MIB
     assert len(pickle.loads(dump.files["snapshot.pickle"])["segments"]) == 1
     assert worker.run("[gpu.recording, gpu.fractions]") == [None, {}]
     assert list(peer.dump(full=False).missing) == ARTEFACTS[1:]
@@ -244,7 +260,8 @@ def test_stats_file_follows_the_workers_own_device(start, tmp_path):
 
 
 def test_torchs_error_carries_the_daemons_note_only_after_a_refusal(start, daemon):
-    worker, peer = start(), daemon.accept()
+    worker = start()
+    peer = daemon.accept()
     worker.run("""
         def message():
             try:

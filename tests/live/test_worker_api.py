@@ -32,7 +32,7 @@ CONTEND = """
 
 @pytest.fixture
 def rig():
-    """These need no probes."""
+    """Give a rig even where probes cannot be loaded, since these tests need none."""
     with Rig() as rig:
         yield rig
 
@@ -45,19 +45,26 @@ def api_worker(rig, **options):
 
 def test_logical_gpus_map_to_physical_ones(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert (gpu.visible_devices(), gpu.physical_device(3)) == (None, 3)
+    assert gpu.visible_devices() is None
+    assert gpu.physical_device(3) == 3
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2, GPU-ab12,MIG-cd34")
     assert [gpu.physical_device(n) for n in range(3)] == gpu.visible_devices() == [2, "GPU-ab12", "MIG-cd34"]
-    for text, device, cause in (
+
+
+@pytest.mark.parametrize(
+    ("visible_devices", "device", "cause"),
+    [
         ("2,0", 2, "no logical GPU 2: CUDA_VISIBLE_DEVICES='2,0' names 2"),
         ("", 0, "names 0"),
         ("0", -1, "-1 is negative"),
         ("0,x", 0, "'x' is not an index"),
         ("1,1", 0, "twice"),
-    ):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", text)
-        with pytest.raises(gpu.BadDevice, match=cause):
-            gpu.physical_device(device)
+    ],
+)
+def test_a_logical_gpu_that_cannot_be_mapped_is_an_error(monkeypatch, visible_devices, device, cause):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible_devices)
+    with pytest.raises(gpu.BadDevice, match=cause):
+        gpu.physical_device(device)
 
 
 def test_bytes_budget_and_load_follow_the_mapped_device(rig):
@@ -139,7 +146,8 @@ def test_a_container_shares_the_lock_through_a_read_only_mount(rig):
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("namespaces are not allowed here")
     rig.runtime.mkdir()
-    (inside := rig.folder / "inside").mkdir()
+    inside = rig.folder / "inside"
+    inside.mkdir()
     prefix = [*unshare, "sh", "-c", f'mount --bind -o ro {rig.runtime} {inside} && exec "$@"', "sh"]
     worker = api_worker(rig, gpu=False, prefix=prefix, env={"GPU_WATCHDOGD_RUNTIME_DIR": str(inside)})
     worker.run("lock = gpu.startup_lock(); lock.__enter__()")

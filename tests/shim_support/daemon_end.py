@@ -11,6 +11,11 @@ from dataclasses import dataclass, field
 from .worker import DEADLINE_S
 
 ARTEFACTS = ["stacks.txt", "counters.json", "summary.json", "snapshot.pickle"]
+# The protocol's limits.
+MAX_PACKET_BYTES = 4096
+MAX_CHUNK_BYTES = 1 << 20
+RESCUE_FILE_BYTES = 1 << 18
+STRUCT_UCRED = struct.Struct("3i")
 
 
 @dataclass
@@ -25,13 +30,15 @@ class Dump:
 
 
 class DaemonEnd:
+    """A listening shim.sock in `runtime_dir`."""
+
     def __init__(self, runtime_dir):
         runtime_dir.mkdir(parents=True, exist_ok=True)
         self._path = runtime_dir / "shim.sock"
         self._peers = []
         self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         folder = os.open(runtime_dir, os.O_PATH)
-        self.listener.bind(f"/proc/self/fd/{folder}/shim.sock")
+        self.listener.bind(f"/proc/self/fd/{folder}/shim.sock")  # The real path may not fit in sun_path.
         os.close(folder)
         self.listener.listen()
         self.listener.settimeout(DEADLINE_S)
@@ -46,8 +53,10 @@ class DaemonEnd:
             peer.close()
 
     def accept(self):
-        self._peers.append(Peer(self.listener.accept()[0]))
-        return self._peers[-1]
+        connection, _ = self.listener.accept()
+        peer = Peer(connection)
+        self._peers.append(peer)
+        return peer
 
 
 class Peer:
@@ -56,11 +65,12 @@ class Peer:
     def __init__(self, connection):
         self.connection = connection
         connection.settimeout(DEADLINE_S)
-        self.pid = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, STRUCT_UCRED.size)
+        self.pid, _, _ = STRUCT_UCRED.unpack(credentials)
         self.seen = []
         self.hello = self.expect("hello")
         self._memfd = os.memfd_create("rescue", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
-        os.ftruncate(self._memfd, 1 << 18)
+        os.ftruncate(self._memfd, RESCUE_FILE_BYTES)
         fcntl.fcntl(self._memfd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
 
     def close(self):
@@ -71,14 +81,16 @@ class Peer:
         socket.send_fds(self.connection, [json.dumps(message).encode()], fds)
 
     def expect(self, kind):
-        """The next message of this type, or None once the shim hangs up. All are kept in `seen`."""
-        while packet := self.connection.recv(4096):
-            self.seen.append(json.loads(packet))
-            if self.seen[-1]["type"] == kind:
-                return self.seen[-1]
+        """Return the next message of this type, or None once the shim hangs up. Keep every message in `seen`."""
+        while packet := self.connection.recv(MAX_PACKET_BYTES):
+            message = json.loads(packet)
+            self.seen.append(message)
+            if message["type"] == kind:
+                return message
         return None
 
     def tgkill(self, signum):
+        """Aim a signal at the shim's thread."""
         assert ctypes.CDLL(None).tgkill(self.pid, self.hello["tid"], signum) == 0
 
     def welcome(self):
@@ -87,7 +99,7 @@ class Peer:
         return self.expect("rescue")["signal"]
 
     def rescued_stacks(self):
-        return os.pread(self._memfd, 1 << 18, 0).rstrip(b"\0").decode()
+        return os.pread(self._memfd, RESCUE_FILE_BYTES, 0).rstrip(b"\0").decode()
 
     def open_dump(self, full=True):
         """Ask for a dump, and return the channel as a file."""
@@ -98,6 +110,7 @@ class Peer:
             return ours.makefile("rb")
 
     def dump(self, full=True, until="snapshot.pickle", send_signal=True):
+        """Ask for a dump, and read its files up to and including `until`."""
         with self.open_dump(full) as channel:
             word, number = channel.readline().split()
             assert word == b"signal"
@@ -112,17 +125,21 @@ class Peer:
 
 
 def read_artefact(channel, name, dump):
+    """Read one file's records into `dump`, and check their framing."""
     data = b""
     while True:
-        word, found, *rest = channel.readline().decode("ascii").removesuffix("\n").split(" ", 2)
-        assert found == name
+        header = channel.readline().decode("ascii").removesuffix("\n")
+        word, found_name, *rest = header.split(" ", 2)
+        assert found_name == name
         if word == "data":
-            assert 1 <= int(rest[0]) <= 1 << 20
-            data += channel.read(int(rest[0]))
+            length = int(rest[0])
+            assert 1 <= length <= MAX_CHUNK_BYTES
+            data += channel.read(length)
         elif word == "end":
             dump.files[name] = data
             return
         else:
-            assert word == "missing" and not data
+            assert word == "missing"
+            assert not data
             dump.missing[name] = rest[0]
             return

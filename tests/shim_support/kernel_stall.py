@@ -5,10 +5,12 @@ import ctypes
 import os
 from contextlib import contextmanager
 
+FILE_ACTIONS_BYTES = 256  # More than a posix_spawn_file_actions_t needs.
+
 
 @contextmanager
 def stall_gate(folder):
-    """A FIFO for sleep_uninterruptibly(). Leaving the block wakes the sleeper."""
+    """Yield a FIFO for sleep_uninterruptibly(). Leaving the block wakes the sleeper."""
     fifo = folder / "stall.fifo"
     os.mkfifo(fifo)
     try:
@@ -20,7 +22,9 @@ def stall_gate(folder):
 
 def sleep_uninterruptibly(fifo):
     # posix_spawn sleeps until its child execs, and this child first opens the FIFO.
-    libc, actions, pid = ctypes.CDLL(None), ctypes.create_string_buffer(256), ctypes.c_int()
+    libc = ctypes.CDLL(None)
+    actions = ctypes.create_string_buffer(FILE_ACTIONS_BYTES)
+    pid = ctypes.c_int()
     libc.posix_spawn_file_actions_init(actions)
     libc.posix_spawn_file_actions_addopen(actions, 0, os.fsencode(fifo), os.O_RDONLY, 0)
     argv = (ctypes.c_char_p * 2)(b"true", None)

@@ -8,6 +8,7 @@ its queue of calls, argument checks) and its stack capture run for real. No memo
 """
 
 import ctypes
+import math
 import os
 import threading
 from collections import deque
@@ -19,10 +20,11 @@ from torch._C._profiler import gather_traceback, symbolize_tracebacks
 from .kernel_stall import sleep_uninterruptibly
 
 SEGMENT_BYTES = 2 << 20
+FIRST_ADDRESS = 1 << 40
 
 
 def install(devices=1, total_bytes=1 << 30, backend="native", version=None):
-    """`version` below "2.13" imitates releases whose memory cap switches device and makes a context."""
+    """Put a simulated GPU under torch. A `version` imitates a release before 2.13, whose memory cap makes a context."""
     gpu = SimulatedGpu(devices, total_bytes, backend, cap_makes_context=bool(version) or backend != "native")
     if version:
         torch.__version__ = version
@@ -40,7 +42,9 @@ class SimulatedGpu:
     """Each block has its own segment. Freed segments stay reserved, as in torch's cache."""
 
     def __init__(self, devices, total_bytes, backend, cap_makes_context):
-        self.devices, self.total_bytes, self.backend = devices, total_bytes, backend
+        self.devices = devices
+        self.total_bytes = total_bytes
+        self.backend = backend
         self.initialised_in = None
         self.contexts = set()
         self.fractions = {}
@@ -55,9 +59,10 @@ class SimulatedGpu:
 
     def allocate(self, size, device=None):
         torch.cuda._lazy_init()
-        device = self._current_device() if device is None else device
+        if device is None:
+            device = self._current_device()
         self.contexts.add(device)
-        rounded = -(-size // SEGMENT_BYTES) * SEGMENT_BYTES
+        rounded = math.ceil(size / SEGMENT_BYTES) * SEGMENT_BYTES
         limit = int(self.total_bytes * self.fractions.get(device, 1.0))
         if self._reserved(device) + rounded > limit:
             self._ooms += 1
@@ -67,7 +72,7 @@ class SimulatedGpu:
                 observer(device, rounded, limit, free)
             raise torch.OutOfMemoryError("simulated CUDA out of memory")
         frames = self._frames()
-        address = (1 << 40) + sum(segment["total_size"] for segment in self._segments)
+        address = FIRST_ADDRESS + sum(segment["total_size"] for segment in self._segments)
         segment = {
             "device": device,
             "address": address,
@@ -97,7 +102,8 @@ class SimulatedGpu:
         threading.Event().wait()
 
     def exchange_device(self, index, make_context=True):
-        previous, self._thread.device = self._current_device(), index
+        previous = self._current_device()
+        self._thread.device = index
         if make_context:
             self.contexts.add(index)
         return previous
@@ -108,7 +114,7 @@ class SimulatedGpu:
 
     def bindings(self):
         return {
-            "init": lambda: setattr(self, "initialised_in", os.getpid()),
+            "init": self._initialise,
             "getDeviceCount": lambda: self.devices,
             "getDevice": self._current_device,
             "setDevice": self._set_device,
@@ -120,6 +126,9 @@ class SimulatedGpu:
             "memoryStats": self._stats,
             "memorySnapshot": self._snapshot,
         }
+
+    def _initialise(self):
+        self.initialised_in = os.getpid()
 
     def _current_device(self):
         return getattr(self._thread, "device", 0)
@@ -191,7 +200,10 @@ class SimulatedGpu:
 
 
 def _describe(segment):
-    address, used, total = segment["address"], segment["used"], segment["total_size"]
+    """Describe a segment as torch's snapshot does."""
+    address = segment["address"]
+    used = segment["used"]
+    total = segment["total_size"]
     parts = [
         (address, used, "active_allocated", segment["frames"]),
         (address + used, total - used, "inactive", []),

@@ -25,7 +25,7 @@ def wait_for(condition):
 
 
 def shim_environment(folder, **variables):
-    """An environment in which the shim's socket and temporary files are all under `folder`."""
+    """Build an environment in which the shim's socket and temporary files are all under `folder`."""
     (folder / "tmp").mkdir(parents=True, exist_ok=True)
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TORCH_MEM_", "GPU_WATCHDOGD_"))}
     own = {"PYTHONPATH": ROOT, "TMPDIR": folder / "tmp", "GPU_WATCHDOGD_RUNTIME_DIR": folder / "run"}
@@ -65,6 +65,7 @@ class Worker:
         return self.result()
 
     def start(self, source):
+        """Start `source` without waiting for it, and return the file that it runs from."""
         self._snippets += 1
         path = self.folder / f"snippet{self._snippets}.py"
         path.write_text(textwrap.dedent(source).strip() + "\n", encoding="utf-8")
@@ -72,7 +73,9 @@ class Worker:
         return path
 
     def result(self):
-        assert select.select([self.process.stdout], [], [], DEADLINE_S)[0], f"no answer:\n{self.stderr}"
+        """Wait for the value of the snippet that was started last."""
+        readable, _, _ = select.select([self.process.stdout], [], [], DEADLINE_S)
+        assert readable, f"no answer:\n{self.stderr}"
         line = self.process.stdout.readline()
         assert line, f"the worker died with status {self.process.wait()}:\n{self.stderr}"
         reply = json.loads(line)
@@ -88,7 +91,8 @@ class Worker:
     @contextmanager
     def forked(self):
         """Drive a forked child until the block ends, then kill it. `pid` and `stderr` are the child's."""
-        parent = self.pid, self._log_start
+        parent_pid = self.pid
+        parent_log_start = self._log_start
         self._log_start = (self.folder / "stderr.txt").stat().st_size
         self.process.stdin.write(b"fork\n")
         self.pid = self.result()
@@ -98,7 +102,8 @@ class Worker:
         finally:
             signal.pidfd_send_signal(child, signal.SIGKILL)
             os.close(child)
-            self.pid, self._log_start = parent
+            self.pid = parent_pid
+            self._log_start = parent_log_start
             self.result()
 
     @property

@@ -8,23 +8,36 @@ import traceback
 
 
 def run(path, namespace):
+    """Run a source file, and return the value of its last statement if that is an expression."""
     with open(path, "rb") as file:
         tree = ast.parse(file.read(), path)
-    last = tree.body.pop().value if isinstance(tree.body[-1], ast.Expr) else ast.Constant(None)
+    last = ast.Constant(None)
+    if isinstance(tree.body[-1], ast.Expr):
+        last = tree.body.pop().value
     exec(compile(tree, path, "exec"), namespace)
-    return eval(compile(ast.fix_missing_locations(ast.Expression(last)), path, "eval"), namespace)
+    expression = ast.fix_missing_locations(ast.Expression(last))
+    return eval(compile(expression, path, "eval"), namespace)
 
 
 def answer(**reply):
     print(json.dumps(reply, default=repr), flush=True)
 
 
+def fork():
+    """Fork. The child answers with its PID and takes the next snippets. The parent answers once the child has ended."""
+    child = os.fork()
+    if child == 0:
+        answer(value=os.getpid())
+    else:
+        _, status = os.waitpid(child, 0)
+        answer(value=os.waitstatus_to_exitcode(status))
+
+
 def main():
     namespace = {"__name__": "worker"}
     for line in iter(sys.stdin.readline, ""):
         if line == "fork\n":
-            child = os.fork()
-            answer(value=os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else os.getpid())
+            fork()
             continue
         try:
             answer(value=run(line.rstrip("\n"), namespace))

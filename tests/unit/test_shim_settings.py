@@ -1,3 +1,5 @@
+"""The shim's environment variables, and the argument of arm()."""
+
 import os
 import signal
 
@@ -38,7 +40,7 @@ def test_bad_value_is_named_and_ignored(monkeypatch, capfd, name, value):
     ("value", "signum"),
     [("SIGUSR2", 12), ("usr2", 12), ("12", 12), ("SIGRTMIN+3", signal.SIGRTMIN + 3), ("None", None)],
 )
-def test_signal_names(monkeypatch, value, signum):
+def test_a_signal_is_given_by_name_or_number(monkeypatch, value, signum):
     monkeypatch.setenv("GPU_WATCHDOGD_SIGNAL", value)
     assert Settings.from_environment().signum == signum
 
@@ -54,5 +56,5 @@ def test_relative_folder_is_created_and_anchored(monkeypatch, tmp_path):
     ("device", "index"),
     [(0, 0), ("1", 1), ("cuda:2", 2), ("cuda", None), (None, None), (-1, None), (True, None)],
 )
-def test_device_index(device, index):
+def test_a_device_is_given_by_index_or_cuda_name(device, index):
     assert device_index(device) == index

@@ -27,10 +27,17 @@ from tests.cuda import (
     Kind,
     Properties,
 )
+from watchdogd.base.units import GIB, MIB
 from watchdogd.demo.gpu import BUILT, SimulatedGpu
 
-MIB, GIB = 1 << 20, 1 << 30
-TOTAL, AVAILABLE = 128 * GIB, 100 * GIB
+# CUDA's error codes.
+INVALID_VALUE = 1
+OUT_OF_MEMORY = 2
+INVALID_DEVICE = 101
+ALREADY_REGISTERED = 712
+
+TOTAL = 128 * GIB
+AVAILABLE = 100 * GIB
 PRELUDE = "import os, sys\nfrom tests.cuda import Cuda\ncuda = Cuda()\n"
 WAIT = "\nprint('ready', flush=True)\nsys.stdin.read()"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -99,10 +106,12 @@ def meminfo(gpu):
 
 
 def taken(gpu):
+    """Return how much of the simulated host's memory has been taken."""
     return AVAILABLE - meminfo(gpu)["MemAvailable"]
 
 
 def listed(index=0):
+    """Return NVML's bytes for each PID on a device."""
     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index))
     return {process.pid: process.usedGpuMemory for process in processes}
 
@@ -114,6 +123,7 @@ def error_of(call, *arguments):
 
 
 def real_bytes(worker):
+    """Return the real RAM behind a worker's simulated memory."""
     descriptors = Path(f"/proc/{worker.pid}/fd").iterdir()
     return sum(fd.stat().st_blocks * 512 for fd in descriptors if "simulated-gpu" in os.readlink(fd))
 
@@ -125,7 +135,8 @@ def test_every_export_has_its_own_address(cuda):
 
 def test_host_follows_each_kind_of_allocation(gpu, cuda):
     inode = (gpu.proc_root / "meminfo").stat().st_ino
-    device, pinned = cuda.alloc(GIB), cuda.pinned(2 * GIB)
+    device = cuda.alloc(GIB)
+    pinned = cuda.pinned(2 * GIB)
     pitched, pitch = cuda.pitched(1000, 1024)
     assert pitch == 1024
     assert taken(gpu) == cuda.live_bytes() == 3 * GIB + MIB
@@ -139,14 +150,14 @@ def test_host_follows_each_kind_of_allocation(gpu, cuda):
 
 def test_bad_calls_fail_and_change_nothing(cuda):
     address = cuda.alloc(MIB)
-    assert error_of(cuda.alloc, 0) == 1
-    assert error_of(cuda.alloc, 1 << 60) == 2
-    assert error_of(cuda.free, address + 512) == 1
-    assert error_of(cuda.free_pinned, address) == 1
-    assert error_of(cuda.create, MIB, 3) == 101
+    assert error_of(cuda.alloc, 0) == INVALID_VALUE
+    assert error_of(cuda.alloc, 1 << 60) == OUT_OF_MEMORY
+    assert error_of(cuda.free, address + 512) == INVALID_VALUE
+    assert error_of(cuda.free_pinned, address) == INVALID_VALUE
+    assert error_of(cuda.create, MIB, 3) == INVALID_DEVICE
     assert cuda.live_bytes() == MIB
     cuda.free(address)
-    assert error_of(cuda.free, address) == 1
+    assert error_of(cuda.free, address) == INVALID_VALUE
     assert cuda.alloc(MIB) == address
 
 
@@ -171,7 +182,7 @@ def test_managed_pages_come_once_on_touch_and_nvml_omits_them(gpu, cuda):
     cuda.touch(address + GIB, 2 * GIB)
     assert taken(gpu) == 3 * GIB
     assert listed() == {os.getpid(): 0}
-    assert error_of(cuda.touch, address + GIB, 8 * GIB) == 1
+    assert error_of(cuda.touch, address + GIB, 8 * GIB) == INVALID_VALUE
     cuda.free(address)
     assert taken(gpu) == 0
 
@@ -182,14 +193,15 @@ def test_one_unmap_frees_many_released_handles(gpu, cuda):
         handle = cuda.create(2 * MIB)
         cuda.map(base + index * 2 * MIB, 2 * MIB, handle)
         cuda.release(handle)
-    assert error_of(cuda.unmap, base, 3 * MIB) == 1
+    assert error_of(cuda.unmap, base, 3 * MIB) == INVALID_VALUE
     assert taken(gpu) == 20 * MIB
     cuda.unmap(base, 20 * MIB)
     assert taken(gpu) == 0
 
 
 def test_retain_release_unmap_release_frees_at_the_last_step(cuda):
-    base, handle = cuda.reserve(GIB), cuda.create(2 * MIB)
+    base = cuda.reserve(GIB)
+    handle = cuda.create(2 * MIB)
     cuda.map(base, 2 * MIB, handle)
     assert cuda.retain(base + MIB) == handle
     cuda.release(handle)
@@ -197,12 +209,13 @@ def test_retain_release_unmap_release_frees_at_the_last_step(cuda):
     assert cuda.live_bytes() == 2 * MIB
     cuda.release(handle)
     assert cuda.live_bytes() == 0
-    assert error_of(cuda.release, handle) == 1
+    assert error_of(cuda.release, handle) == INVALID_VALUE
 
 
 def test_exported_memory_lives_until_descriptors_and_imports_are_gone(cuda):
     handle = cuda.create(2 * MIB, shareable=True)
-    first, second = cuda.export_handle(handle), cuda.export_handle(handle)
+    first = cuda.export_handle(handle)
+    second = cuda.export_handle(handle)
     cuda.release(handle)
     os.close(first)
     imported = cuda.import_handle(second)
@@ -215,7 +228,8 @@ def test_exported_memory_lives_until_descriptors_and_imports_are_gone(cuda):
 def test_a_pool_keeps_freed_memory_until_trim_or_synchronise(gpu, cuda):
     cuda.free_async(cuda.alloc_async(4 * GIB))
     cuda.alloc_async(GIB)
-    assert (taken(gpu), cuda.live_bytes()) == (4 * GIB, GIB)
+    assert taken(gpu) == 4 * GIB
+    assert cuda.live_bytes() == GIB
     cuda.trim(cuda.default_pool(), 3 * GIB)
     assert taken(gpu) == 3 * GIB
     cuda.synchronize()
@@ -250,19 +264,21 @@ def test_the_primary_context_resets_on_its_last_release(cuda):
     cuda.call("cuDevicePrimaryCtxRelease", 0)
     assert cuda.live_bytes() == GIB
     cuda.call("cuDevicePrimaryCtxRelease_v2", 0)
-    assert (cuda.live_bytes(), listed()) == (0, {})
+    assert cuda.live_bytes() == 0
+    assert listed() == {}
 
 
 def test_imports_and_registrations_take_nothing(gpu, cuda):
     cuda.call("cuMemHostRegister_v2", 4096, GIB, 0)
     address = cuda.get("cuIpcOpenMemHandle_v2", IpcHandle(), 1)
     assert taken(gpu) == 0
-    assert cuda.lib.cuMemHostRegister_v2(8192, 4096, 0) == 712
-    assert [cuda.lib.cuIpcCloseMemHandle(address) for _ in range(2)] == [0, 1]
+    assert cuda.lib.cuMemHostRegister_v2(8192, 4096, 0) == ALREADY_REGISTERED
+    assert [cuda.lib.cuIpcCloseMemHandle(address) for _ in range(2)] == [0, INVALID_VALUE]
 
 
 def test_graph_memory_comes_at_launch_and_goes_at_trim(gpu, cuda):
-    graph, node = 1, AllocNodeParameters(pool=Properties(1, 0, 1, 0), size=GIB)
+    graph = 1
+    node = AllocNodeParameters(pool=Properties(1, 0, 1, 0), size=GIB)
     cuda.get("cuGraphAddMemAllocNode", graph, None, 0, ctypes.byref(node))
     cuda.get("cuGraphAddMemFreeNode", graph, None, 0, node.address)
     assert taken(gpu) == 0
@@ -289,18 +305,22 @@ def test_other_memory_and_cache_show_in_meminfo(simulate):
     gpu.take(4 * GIB, "driver")
     after = meminfo(gpu)
     assert after["AnonPages"] - before["AnonPages"] == 90 * GIB
-    assert (after["MemFree"], after["Cached"], after["MemAvailable"]) == (0, 6 * GIB, 6 * GIB)
+    assert after["MemFree"] == 0
+    assert after["Cached"] == 6 * GIB
+    assert after["MemAvailable"] == 6 * GIB
     gpu.give(90 * GIB)
     assert taken(gpu) == 4 * GIB
 
 
 def test_a_killed_workers_memory_comes_back(gpu, start):
     worker = start(gpu, "cuda.alloc(1 << 30)")
-    assert (taken(gpu), listed()) == (GIB, {worker.pid: GIB})
+    assert taken(gpu) == GIB
+    assert listed() == {worker.pid: GIB}
     worker.kill()
     worker.wait()
     gpu.settle()
-    assert (taken(gpu), listed()) == (0, {})
+    assert taken(gpu) == 0
+    assert listed() == {}
 
 
 def test_a_forked_child_owns_nothing_but_pins_its_dead_parent(gpu, start):
@@ -327,7 +347,8 @@ def test_nvml_gives_host_pids_for_an_unprivileged_worker_in_its_own_namespaces(g
     code = "os.setuid(65534); assert os.getpid() == 1; cuda.alloc(1 << 30)"
     launcher = start(gpu, code, prefix=["unshare", "--pid", "--fork", "--mount-proc"])
     (worker,) = psutil.Process(launcher.pid).children()
-    assert (taken(gpu), listed()) == (GIB, {worker.pid: GIB})
+    assert taken(gpu) == GIB
+    assert listed() == {worker.pid: GIB}
 
 
 @pytest.mark.alone
@@ -352,14 +373,16 @@ def test_gb10_has_no_device_memory_and_adds_the_context(simulate, load):
 def test_discrete_gpus_fill_apart_from_the_host(simulate, start, load):
     gpu = simulate(model="discrete", devices=2, device_total=80 * GIB)
     worker = start(gpu, "cuda.alloc(79 << 30); cuda.pinned(1 << 30)", CUDA_VISIBLE_DEVICES=gpu.uuids[1])
-    assert (taken(gpu), listed(0), listed(1)) == (GIB, {}, {worker.pid: 79 * GIB})
+    assert taken(gpu) == GIB
+    assert listed(0) == {}
+    assert listed(1) == {worker.pid: 79 * GIB}
     device = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuids[1])
     assert pynvml.nvmlDeviceGetMinorNumber(device) == 1
     assert pynvml.nvmlDeviceGetPciInfo(device).busId == "00000000:02:00.0"
     assert pynvml.nvmlDeviceGetMemoryInfo(device, version=pynvml.nvmlMemory_v2).free == GIB
     cuda = load(gpu)
     cuda.init(1)
-    assert error_of(cuda.alloc, 2 * GIB) == 2
+    assert error_of(cuda.alloc, 2 * GIB) == OUT_OF_MEMORY
 
 
 def test_nvml_hangs_until_released_while_cuda_goes_on(gpu, cuda):
@@ -369,7 +392,8 @@ def test_nvml_hangs_until_released_while_cuda_goes_on(gpu, cuda):
         cuda.alloc(GIB)
         finished_early = answer.done()
         gpu.unhang()
-        assert (finished_early, answer.result()) == (False, {os.getpid(): GIB})
+        assert finished_early is False
+        assert answer.result() == {os.getpid(): GIB}
 
 
 def test_some_aarch64_entry_points_sign_their_return_address():

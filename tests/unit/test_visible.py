@@ -22,7 +22,7 @@ GPUS = [
         ("MIG-GPU-ab34/1/0", ["MIG-c1-00"]),
     ],
 )
-def test_names(text, uuids):
+def test_each_kind_of_name_resolves_to_its_device(text, uuids):
     assert [choice.uuid for choice in resolve(text, GPUS)] == uuids
 
 
@@ -40,7 +40,8 @@ def test_unset_differs_from_empty():
 
 
 def test_an_index_among_different_models_needs_the_pci_order():
-    mixed, environ = [Gpu(0, "GPU-0a", "T4"), Gpu(1, "GPU-0b", "H100")], {"CUDA_VISIBLE_DEVICES": "0"}
+    mixed = [Gpu(0, "GPU-0a", "T4"), Gpu(1, "GPU-0b", "H100")]
+    environ = {"CUDA_VISIBLE_DEVICES": "0"}
     with pytest.raises(BadDevice, match="PCI_BUS_ID"):
         from_environment(mixed, environ)
     assert from_environment(mixed, environ | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})[0].gpu is mixed[0]
