@@ -23,7 +23,8 @@ USER = 12345
 # Stands in for a py-spy that has gone wrong, and tries each thing on a process or file of the test's own.
 TRIALS = """
 import ctypes, os, socket, sys
-target, neighbour, address, path = *map(int, sys.argv[1:4]), sys.argv[4]
+target, neighbour, address = map(int, sys.argv[1:4])
+path = sys.argv[4]
 libc = ctypes.CDLL(None, use_errno=True)
 
 def copy(call, pid):
@@ -53,6 +54,7 @@ UNDER_THE_UNIT = ["setpriv", "--bounding-set=-all,+sys_admin,+sys_ptrace,+dac_ov
 
 
 def rights(pid):
+    """Return a process's uids and its permitted capabilities."""
     status = f"/proc/{pid}/status"
     uids = set(map(int, proc.status_field(status, b"Uid")))
     return uids, int(proc.status_field(status, b"CapPrm")[0], 16)
@@ -60,9 +62,11 @@ def rights(pid):
 
 @pytest.mark.parametrize("prefix", [as_user(USER), []], ids=["a user's job", "root's"])
 def test_a_reader_of_stacks_can_read_its_target_and_do_nothing_else(rig, prefix):
-    target, neighbour = (rig.worker(prefix=prefix, gpu=False) for _ in range(2))
+    target = rig.worker(prefix=prefix, gpu=False)
+    neighbour = rig.worker(prefix=prefix, gpu=False)
     address = target.run("ctypes.addressof(kept := ctypes.create_string_buffer(8))")
-    (path := rig.write("file", "text")).chmod(0o666)
+    path = rig.write("file", "text")
+    path.chmod(0o666)
     trials = [
         os.path.realpath(sys.executable),
         "-IS",
@@ -89,7 +93,8 @@ def test_a_reader_that_hangs_ends_by_itself(rig):
 
 
 def test_a_reader_is_not_started_for_a_process_that_has_gone(rig):
-    (job := rig.spawn(["true"])).wait()
+    job = rig.spawn(["true"])
+    job.wait()
     with pytest.raises(ChildFailed, match="py-spy: cannot be started as a reader of the process"):
         python_stacks(job.pid, DEADLINE_S)
 
@@ -102,8 +107,10 @@ line = stacks.guilty_line(stacks.python_stacks({worker.pid}, 30))
 print(sources.read_from(sources.standpoint_of({worker.pid}), [line], 30)[0].source)
 print(stacks.native_stacks({worker.pid}, 30))
 """
-    text = rig.spawn([*UNDER_THE_UNIT, sys.executable, "-c", code], stdout=subprocess.PIPE, text=True).communicate()[0]
-    assert "for line in sys.stdin:" in text and " Py_RunMain+" in text
+    reader = rig.spawn([*UNDER_THE_UNIT, sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
+    text, _ = reader.communicate()
+    assert "for line in sys.stdin:" in text
+    assert " Py_RunMain+" in text
 
 
 def test_the_native_scanner_parses_as_nobody(rig):

@@ -44,14 +44,17 @@ def test_code_with_neither_is_left_as_it_is():
 
 
 @pytest.mark.parametrize("module", [argparse, ast, difflib, pydoc, tokenize])
-def test_it_agrees_with_pythons_own_tokenizer_on_what_is_code(module):
+def test_blanking_agrees_with_pythons_own_tokenizer_on_what_is_code(module):
     def names(source):
         found = set()
         depth = 0
         for token in tokenize.generate_tokens(io.StringIO(source).readline):
             kind = tokenize.tok_name[token.type]
-            depth += kind.endswith("STRING_START") - kind.endswith("STRING_END")
-            if kind == "NAME" and not depth:
+            if kind.endswith("STRING_START"):
+                depth += 1
+            elif kind.endswith("STRING_END"):
+                depth -= 1
+            elif kind == "NAME" and not depth:
                 found.add((token.start[0], token.string))
         return found
 

@@ -12,14 +12,18 @@ _STRING = r"""(?P<prefix>(?<!\w)(?i:[bfrtu]{1,2}))?(?P<quote>"{3}|'{3}|"|')"""
 # IPython's `!command` and `%magic`, alone or assigned. The rest of the line is not Python. A continued expression can
 # begin with these signs too, so a string that may outlast the line is never passed over.
 _MAGIC = r"""(?:^|(?<==))[ \t]*(?P<magic>[!%](?!.*(?:"{3}|'{3}))(?:\\\n|.)*)"""
+# The tokens that matter in code, in a string, and in a field of an f-string.
 _IN_CODE = re.compile(f"{_COMMENT}|{_STRING}|{_MAGIC}", re.MULTILINE)
 _IN_STRING = re.compile(r"""\\[^{]|\{\{|[{"'\n]""")
 _IN_FIELD = re.compile(rf"{_COMMENT}|{_STRING}|[][(){{}}:]")
-_WITH_FIELDS = frozenset(["f", "fr", "rf", "t", "tr", "rt"])
+_PREFIXES_WITH_FIELDS = frozenset(["f", "fr", "rf", "t", "tr", "rt"])
 
 
 def blanked(source: str) -> str:
-    """Return the source with the same lines. Give it from its start, since a line may begin inside a string."""
+    """Replace each string literal and comment with stars, and keep every line's number.
+
+    Pass a file from its start, since a later line may begin inside a string.
+    """
     parts = []
     position = 0
     while token := _IN_CODE.search(source, position):
@@ -34,15 +38,18 @@ def blanked(source: str) -> str:
         else:
             blank = "# ***"
         parts.append(source[position:start])
-        parts.append("\n".join([blank] * (source.count("\n", start, end) + 1)))
+        line_count = source.count("\n", start, end) + 1
+        parts.append("\n".join([blank] * line_count))
         position = end
     parts.append(source[position:])
     return "".join(parts)
 
 
 def _end_of_string(source: str, opening: re.Match[str]) -> int:
+    """Find where a string literal ends. One that is never closed ends with its line, or with the file if triple."""
     quote = opening["quote"]
-    has_fields = (opening["prefix"] or "").lower() in _WITH_FIELDS
+    prefix = opening["prefix"] or ""
+    has_fields = prefix.lower() in _PREFIXES_WITH_FIELDS
     position = opening.end()
     while token := _IN_STRING.search(source, position):
         if source.startswith(quote, token.start()):

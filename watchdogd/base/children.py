@@ -1,4 +1,4 @@
-"""Helper programs, which may hang in the kernel and so are never waited for without a deadline."""
+"""Runs helper programs. A helper may hang in the kernel, so every wait for one has a deadline."""
 
 import contextlib
 import os
@@ -15,27 +15,31 @@ import watchdogd
 from watchdogd.base import libc
 from watchdogd.base.text import decode
 
+_PACKAGE_FOLDER = os.path.dirname(os.path.abspath(watchdogd.__file__))
 # `python -m` imports from its working folder, so that must not be one that others can write to.
-_IMPORT_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(watchdogd.__file__)))
-_SANDBOX = os.path.join(_IMPORT_ROOT, "watchdogd", "base", "sandbox.py")
-_MAX_OUTPUT_BYTES = 1 << 22
+_IMPORT_ROOT = os.path.dirname(_PACKAGE_FOLDER)
+_SANDBOX = os.path.join(_PACKAGE_FOLDER, "base", "sandbox.py")
+_MAX_OUTPUT_BYTES = 4 << 20  # the output is kept in the daemon's locked memory
+_PIPE_BYTES = 65536  # what a pipe holds by default
+_MAX_CAUSE_CHARS = 200  # an error must fit in one line of an alert
 
 
 class ChildFailed(Exception):
-    pass
+    """A helper could not start, failed, printed too much or was late. The message says which."""
 
 
 def module_command(module: str, *arguments: object) -> list[str]:
+    """Build the command that runs a module with this Python."""
     return [sys.executable, "-m", module, *map(str, arguments)]
 
 
 def reader_command(pid: int, deadline_s: float, command: Sequence[str]) -> list[str]:
-    """Wrap a program so that it can read that process, and do nothing else."""
+    """Wrap a command in a sandbox where it can read process `pid`, and do nothing else."""
     return [sys.executable, "-IS", _SANDBOX, str(deadline_s), str(pid), *command]
 
 
 def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    """In a session of its own, so that Ctrl-C or Ctrl-Z on the daemon does not reach it."""
+    """Start a helper in a session of its own, so that Ctrl-C or Ctrl-Z on the daemon does not reach it."""
     options.setdefault("stdin", subprocess.DEVNULL)
     options.setdefault("stdout", subprocess.DEVNULL)
     return subprocess.Popen(command, cwd=_IMPORT_ROOT, start_new_session=True, **options)
@@ -44,54 +48,89 @@ def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
 def output_of(
     command: Sequence[str], deadline_s: float, feed: bytes = b"", expendable: bool = False, name: str = ""
 ) -> bytes:
-    """Unlike subprocess.run(), this caps the output, ends the child's group, and does not wait for the killed.
+    """Run a helper with `feed` on its stdin, and return its stdout. Raise ChildFailed, calling the helper `name`.
 
-    An `expendable` child gives up the daemon's priority and its safety from the OOM killer. Errors call it `name`.
+    Unlike subprocess.run(), this caps the output, kills the helper's whole group, and does not wait for it to die.
+    An `expendable` helper gives up the daemon's priority and its immunity to the OOM killer.
     """
-    end = time.monotonic() + deadline_s
-    if not name:
-        name = command[2] if command[1:2] == ["-m"] else os.path.basename(command[0])
+    deadline = time.monotonic() + deadline_s
+    name = name or _name_of(command)
     if deadline_s <= 0:
         raise ChildFailed(f"no time was left for {name}")
-    with open(libc.memfd_create("input"), "w+b") as source:
-        source.write(feed)
-        source.seek(0)
-        try:
-            child = spawn(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        except OSError as error:
-            raise ChildFailed(f"cannot run {command[0]}: {error.strerror}") from None
-    if expendable:
-        with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PGRP, child.pid, 0)
-            Path(f"/proc/{child.pid}/oom_score_adj").write_text("0")
+    child = _spawn_with_input(command, feed)
     assert child.stdout and child.stderr
-    out, errors = bytearray(), bytearray()
-    streams = {child.stdout.fileno(): out, child.stderr.fileno(): errors}
-    poll = select.poll()
-    for fd in streams:
-        poll.register(fd, select.POLLIN)
     try:
-        while streams and (left := end - time.monotonic()) > 0:
-            for fd, _ in poll.poll(left * 1000):
-                if chunk := os.read(fd, 65536):
-                    streams[fd] += chunk
-                else:
-                    poll.unregister(fd)
-                    del streams[fd]
-            if len(out) + len(errors) > _MAX_OUTPUT_BYTES:
-                raise ChildFailed(f"{name} printed more than {_MAX_OUTPUT_BYTES} bytes")
-        if streams:  # even if the child has ended, and only something that it started lives on
-            raise subprocess.TimeoutExpired(command, deadline_s)
-        if child.wait(max(0, end - time.monotonic())):
-            lines = decode(bytes(errors)).strip().splitlines() or ["no message"]
-            cause = lines[-1 if lines[0].startswith("Traceback") else 0][:200]
-            raise ChildFailed(f"{name}: {cause} (exit status {child.returncode})")
-        return bytes(out)
-    except subprocess.TimeoutExpired:
+        if expendable:
+            _make_expendable(child.pid)
+        output, errors = _read_until_closed(child.stdout.fileno(), child.stderr.fileno(), deadline, name)
+        status = child.wait(max(0, deadline - time.monotonic()))
+    except (TimeoutError, subprocess.TimeoutExpired):
         raise ChildFailed(f"{name} did not finish in {deadline_s:.2g} s") from None
     finally:
-        if child.returncode is None:  # not collected yet, so the group's number is still its own
+        # Until the helper has been waited for, no other group can have its number.
+        if child.returncode is None:
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL)
         child.stdout.close()
         child.stderr.close()
+    if status != 0:
+        raise ChildFailed(f"{name}: {_cause_in(errors)} (exit status {status})")
+    return output
+
+
+def _name_of(command: Sequence[str]) -> str:
+    if len(command) > 2 and command[1] == "-m":
+        return command[2]
+    return os.path.basename(command[0])
+
+
+def _spawn_with_input(command: Sequence[str], feed: bytes) -> "subprocess.Popen[bytes]":
+    """Start a helper with its input in a memory file, since a write to a pipe could block."""
+    with open(libc.memfd_create("input"), "w+b") as source:
+        source.write(feed)
+        source.seek(0)
+        try:
+            return spawn(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        except OSError as error:
+            raise ChildFailed(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _make_expendable(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.setpriority(os.PRIO_PGRP, pid, 0)
+        Path(f"/proc/{pid}/oom_score_adj").write_text("0")
+
+
+def _read_until_closed(stdout: int, stderr: int, deadline: float, name: str) -> tuple[bytes, bytes]:
+    """Read both pipes to their ends. Raise TimeoutError if one stays open, even in a process that the helper left."""
+    output = bytearray()
+    errors = bytearray()
+    open_pipes = {stdout: output, stderr: errors}
+    poll = select.poll()
+    for fd in open_pipes:
+        poll.register(fd, select.POLLIN)
+    while open_pipes:
+        left_s = deadline - time.monotonic()
+        if left_s <= 0:
+            raise TimeoutError
+        for fd, _ in poll.poll(left_s * 1000):
+            chunk = os.read(fd, _PIPE_BYTES)
+            if chunk:
+                open_pipes[fd] += chunk
+            else:
+                poll.unregister(fd)
+                del open_pipes[fd]
+        if len(output) + len(errors) > _MAX_OUTPUT_BYTES:
+            raise ChildFailed(f"{name} printed more than {_MAX_OUTPUT_BYTES} bytes")
+    return bytes(output), bytes(errors)
+
+
+def _cause_in(errors: bytes) -> str:
+    """Pick the line of a helper's stderr that says what went wrong: the first, or a traceback's last."""
+    lines = decode(errors).strip().splitlines()
+    if not lines:
+        return "no message"
+    cause = lines[0]
+    if cause.startswith("Traceback"):
+        cause = lines[-1]
+    return cause[:_MAX_CAUSE_CHARS]

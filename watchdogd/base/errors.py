@@ -2,5 +2,10 @@
 
 
 class WatchdogError(Exception):
+    """A problem that the user can act on, with what to do about it if that is known."""
+
     def __init__(self, problem: str, remedy: str = "") -> None:
-        super().__init__(f"{problem}. {remedy}" if remedy else problem)
+        message = problem
+        if remedy:
+            message = f"{problem}. {remedy}"
+        super().__init__(message)

@@ -3,14 +3,37 @@
 import os
 from pathlib import Path
 
+_CHUNK_BYTES = 16384  # most files of /proc come in one read
+
 
 def read_or_empty(path: str | Path) -> bytes:
     """Read a file that may be missing or unreadable, as those in /proc and /sys often are."""
+    # The daemon's loop calls this for many processes, and open() would add a file object and more system calls.
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(path, os.O_RDONLY)
     except OSError:
         return b""
+    try:
+        chunks = []
+        while chunk := os.read(fd, _CHUNK_BYTES):
+            chunks.append(chunk)
+        return b"".join(chunks)
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
+
+
+def read_whole(fd: int) -> bytes:
+    """Read an open file from its start to its end, wherever its offset is.
+
+    No one size is enough: /proc/PID/status lists up to 65,536 groups before the memory figures. A short read is no
+    sign of the end either, since a table such as /proc/vmstat comes a page at a time.
+    """
+    data = bytearray()
+    while chunk := os.pread(fd, _CHUNK_BYTES, len(data)):
+        data += chunk
+    return bytes(data)
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644, sync: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""One process's /proc files. None of these reads takes the process's mmap lock."""
+"""Reads a process's files in /proc. None of these reads takes the process's mmap lock, so none can block on it."""
 
 import os
 import re
@@ -6,18 +6,39 @@ import time
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from watchdogd.base import files
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode
 
 Identity = tuple[int, int]  # a PID and its start, which together are never reused
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-_CHUNK_BYTES = 16384
-_FORKED_WITHOUT_EXEC = 0x40
-_KERNEL_THREAD = 0x200000
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
-_STATUS = re.compile(rb"\n(State|PPid|Uid|VmLck|RssAnon|RssFile|RssShmem|VmSwap|Threads):\s+(\w+)")
+COMM_CHARS = 15  # how much of a process's name the kernel keeps
+
+# Flags in /proc/PID/stat.
+_PF_FORKNOEXEC = 0x40
+_PF_KTHREAD = 0x200000
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel gives the first namespace a fixed inode number
+_STATUS_FIELD = re.compile(rb"\n(State|PPid|Uid|VmLck|RssAnon|RssFile|RssShmem|VmSwap|Threads):\s+(\w+)")
+
+# Where the fields of /proc/PID/stat are, counted from the first after the name. See proc(5).
+_STATE = 0
+_PPID = 1
+_PGRP = 2
+_SESSION = 3
+_TPGID = 5
+_FLAGS = 6
+_CPU_TIMES = slice(11, 15)  # utime, stime, cutime and cstime
+_NUM_THREADS = 17
+_STARTTIME = 19
+_EXIT_SIGNAL = 35
+
+read = read_or_empty
+read_whole = files.read_whole
 
 
 class Stat(NamedTuple):
+    """What /proc/PID/stat says of a process or a thread."""
+
     pid: int
     comm: str
     state: str
@@ -27,12 +48,12 @@ class Stat(NamedTuple):
     terminal_group: int  # the terminal's foreground process group, or -1 with no terminal
     flags: int
     threads: int
-    start: int  # ticks since boot: with the PID, the process's identity
+    start: int  # ticks since boot
     is_thread: bool
 
     @property
     def ended(self) -> bool:
-        """A zombie main thread with live siblings is a live process."""
+        """Tell whether the process is a zombie. If only its main thread is one, the process is still alive."""
         return self.state in "ZX" and self.threads <= 1
 
     @property
@@ -41,15 +62,19 @@ class Stat(NamedTuple):
 
     @property
     def forked(self) -> bool:
-        return bool(self.flags & _FORKED_WITHOUT_EXEC)
+        """Tell whether the process was forked and has not called exec since."""
+        return bool(self.flags & _PF_FORKNOEXEC)
 
     @property
     def in_kernel(self) -> bool:
-        return bool(self.flags & _KERNEL_THREAD)
+        """Tell whether this is a kernel thread."""
+        return bool(self.flags & _PF_KTHREAD)
 
 
 class Usage(NamedTuple):
-    name: bytes = b""
+    """What /proc/PID/status says of a process. The sizes are in bytes."""
+
+    name: bytes = b""  # the file's whole first line, which changes when the process's name does
     ppid: int = 0
     uid: int = 0
     anonymous: int = 0
@@ -59,82 +84,89 @@ class Usage(NamedTuple):
     locked: int = 0
 
 
-def read_whole(fd: int) -> bytes:
-    """Read an open file from its start to its end.
-
-    No size is enough: `status` lists up to 65,536 groups before the memory figures. A short read is no sign of the
-    end either, since a table such as `vmstat` comes a page at a time.
-    """
-    data = bytearray()
-    while chunk := os.pread(fd, _CHUNK_BYTES, len(data)):
-        data += chunk
-    return bytes(data)
-
-
-def read(path: str) -> bytes:
-    """Read the whole file. Return nothing if it cannot be read, as when its process has gone."""
-    try:
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            return read_whole(fd)
-        finally:
-            os.close(fd)
-    except OSError:
-        return b""
-
-
 def parse_stat(data: bytes) -> Stat | None:
+    """Parse /proc/PID/stat. Return None if the text is empty or cut short."""
     # The name may hold anything, parentheses and newlines too, so split at the last bracket.
     head, _, tail = data.rpartition(b") ")
     pid, _, comm = head.partition(b" (")
-    f = tail.split()
+    fields = tail.split()
     try:
-        numbers = (int(f[i]) for i in (1, 2, 3, 5, 6, 17, 19))
-        return Stat(int(pid), decode(comm), decode(f[0]), *numbers, f[35] == b"-1")  # type: ignore[call-arg, arg-type]
+        return Stat(
+            pid=int(pid),
+            comm=decode(comm),
+            state=decode(fields[_STATE]),
+            ppid=int(fields[_PPID]),
+            group=int(fields[_PGRP]),
+            session=int(fields[_SESSION]),
+            terminal_group=int(fields[_TPGID]),
+            flags=int(fields[_FLAGS]),
+            threads=int(fields[_NUM_THREADS]),
+            start=int(fields[_STARTTIME]),
+            is_thread=fields[_EXIT_SIGNAL] == b"-1",  # only a main thread signals its parent
+        )
     except (IndexError, ValueError):
         return None
 
 
 def stat(pid: int) -> Stat | None:
-    return parse_stat(read(f"/proc/{pid}/stat"))
+    """Read /proc/PID/stat. Return None if there is no such process."""
+    return parse_stat(read_or_empty(f"/proc/{pid}/stat"))
 
 
 def cpu_seconds(pid: int) -> float | None:
-    """Of all its threads, and of the children that it has waited for."""
-    ticks = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()[11:15]
-    return sum(map(int, ticks)) / TICKS_PER_S if ticks else None
+    """Return the CPU time of all of a process's threads, and of the children that it has waited for."""
+    _, _, tail = read_or_empty(f"/proc/{pid}/stat").rpartition(b") ")
+    ticks = tail.split()[_CPU_TIMES]
+    if not ticks:
+        return None
+    return sum(map(int, ticks)) / TICKS_PER_S
 
 
 def parse_usage(data: bytes, pid: int) -> Usage | None:
-    """From /proc/PID/status. None once the process has ended."""
-    fields = dict(_STATUS.findall(data))
+    """Parse /proc/PID/status. Return None if the process has ended."""
+    fields = dict(_STATUS_FIELD.findall(data))
     if b"State" not in fields:
         return None
-    if fields[b"State"] in b"ZX":
-        if fields.get(b"Threads", b"1") in b"01":
+    sizes_kib = fields
+    if fields[b"State"] in (b"Z", b"X"):
+        if fields.get(b"Threads", b"1") in (b"0", b"1"):
             return None
-        fields = dict(_STATUS.findall(read(f"/proc/{pid}/task/{live_thread(pid)}/status"))) | {
-            key: fields[key] for key in (b"PPid", b"Uid") if key in fields
-        }
+        # Only the main thread has ended. It shows no memory, but the other threads do.
+        thread_status = read_or_empty(f"/proc/{pid}/task/{live_thread(pid)}/status")
+        sizes_kib = dict(_STATUS_FIELD.findall(thread_status))
     try:
-        ids = (int(fields.get(key, 0)) for key in (b"PPid", b"Uid"))
-        sizes = (int(fields.get(key, 0)) * 1024 for key in (b"RssAnon", b"RssShmem", b"VmSwap", b"RssFile", b"VmLck"))
-        return Usage(data[: data.find(b"\n")], *ids, *sizes)
+        return Usage(
+            name=data[: data.find(b"\n")],
+            ppid=int(fields.get(b"PPid", 0)),
+            uid=int(fields.get(b"Uid", 0)),
+            anonymous=int(sizes_kib.get(b"RssAnon", 0)) * 1024,
+            shared=int(sizes_kib.get(b"RssShmem", 0)) * 1024,
+            swapped=int(sizes_kib.get(b"VmSwap", 0)) * 1024,
+            file=int(sizes_kib.get(b"RssFile", 0)) * 1024,
+            locked=int(sizes_kib.get(b"VmLck", 0)) * 1024,
+        )
     except ValueError:
         return None
 
 
 def usage(pid: int) -> Usage | None:
-    return parse_usage(read(f"/proc/{pid}/status"), pid)
+    """Read /proc/PID/status. Return None if the process has ended."""
+    return parse_usage(read_or_empty(f"/proc/{pid}/status"), pid)
 
 
 def status_field(path: str, name: bytes) -> list[bytes]:
-    return read(path).partition(b"\n" + name + b":")[2].partition(b"\n")[0].split()
+    """Return the words of one field of a status file, or none if the field or the file is missing."""
+    _, _, rest = read_or_empty(path).partition(b"\n" + name + b":")
+    line, _, _ = rest.partition(b"\n")
+    return line.split()
 
 
 def signal_mask(path: str, name: bytes) -> int:
-    """Bit N is signal N."""
-    return int(b"".join(status_field(path, name)) or b"0", 16) << 1
+    """Read a set of signals, such as SigIgn, from a status file. In the result, bit N is signal N."""
+    words = status_field(path, name)
+    if not words:
+        return 0
+    return int(words[0], 16) << 1  # the kernel has signal 1 in bit 0
 
 
 def pids() -> list[int]:
@@ -149,16 +181,16 @@ def threads(pid: int) -> list[int]:
 
 
 def live_thread(pid: int) -> int:
-    """A zombie main thread has no memory, descriptors or command line: its siblings do."""
+    """Return a thread through which to read a process. A main thread that has ended shows no memory or descriptors."""
     for tid in threads(pid):
-        found = parse_stat(read(f"/proc/{pid}/task/{tid}/stat"))
-        if found and found.state not in "ZX":
+        thread = parse_stat(read_or_empty(f"/proc/{pid}/task/{tid}/stat"))
+        if thread and thread.state not in "ZX":
             return tid
     return pid
 
 
 def inner_id(pid: int, tid: int) -> int:
-    """The thread's id in its own PID namespace."""
+    """Return a thread's id in its own PID namespace."""
     ids = status_field(f"/proc/{pid}/task/{tid}/status", b"NSpid")
     return int(ids[-1]) if ids else tid
 
@@ -168,20 +200,24 @@ def in_host_pid_namespace() -> bool:
 
 
 def owner(pid: int) -> int:
-    """Whose process it is. One that runs with mixed ids, as a setuid program does, is root's."""
-    ids = set(status_field(f"/proc/{pid}/status", b"Uid"))
-    return int(ids.pop()) if len(ids) == 1 else 0
+    """Return the uid that owns a process. One that runs with mixed ids, as a setuid program does, is root's."""
+    uids = set(status_field(f"/proc/{pid}/status", b"Uid"))
+    if len(uids) != 1:
+        return 0
+    return int(uids.pop())
 
 
 def is_running(pid: int, start: int) -> bool:
+    """Tell whether the process that had this PID and start is still alive."""
     found = stat(pid)
     return found is not None and found.start == start and not found.ended
 
 
 def ticks_now() -> float:
+    """Return the present time on the clock of `Stat.start`."""
     return time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS_PER_S
 
 
 def lineage(cgroup: str) -> list[str]:
-    """The cgroup and those above it, innermost first."""
+    """List a cgroup and those above it, innermost first."""
     return [cgroup, *map(str, PurePosixPath(cgroup).parents)]

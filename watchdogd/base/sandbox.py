@@ -1,7 +1,7 @@
-"""Caps and rights for the helpers that parse what a user controls.
+"""Confines the helpers that parse what a user controls, by capping their resources and dropping their rights.
 
 Run as a script, it confines itself and then becomes py-spy: `python -IS sandbox.py SECONDS PID PROGRAM ARGUMENT...`.
-A thread is held meanwhile, so it imports as little as it can, and nothing of this package.
+A job's thread is held meanwhile, so this module imports as little as it can, and nothing of this package.
 """
 
 import ctypes
@@ -16,7 +16,7 @@ CAP_DAC_OVERRIDE = 1 << 1
 CAP_DAC_READ_SEARCH = 1 << 2
 CAP_SYS_PTRACE = 1 << 19
 CAP_BPF = 1 << 39
-MEMORY_BYTES = 512 << 20
+MEMORY_BYTES = 512 << 20  # a helper that is fed a damaged file must not exhaust the host
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_KEEPCAPS = 8
@@ -24,9 +24,13 @@ _PR_SET_SECCOMP = 22
 _PR_SET_NO_NEW_PRIVS = 38
 _PR_CAP_AMBIENT = 47
 _PR_CAP_AMBIENT_RAISE = 2
-_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_LINUX_CAPABILITY_VERSION_3 = 0x20080522
+_CAPABILITY_HEADER = struct.pack("Ii", _LINUX_CAPABILITY_VERSION_3, 0)
+_READ_ANY_FILE = CAP_DAC_OVERRIDE | CAP_DAC_READ_SEARCH
 
 _SECCOMP_MODE_FILTER = 2
+# An instruction of a seccomp filter: an operation, how many to skip if its test holds and if not, and an operand.
+_Instruction = tuple[int, int, int, int]
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15
 _JUMP_IF_ANY_BIT = 0x45
@@ -37,10 +41,12 @@ _DENY = 0x00050001  # with EPERM
 _NUMBER_AT = 0
 _ARCHITECTURE_AT = 4
 _ARGUMENTS_AT = 16
+_ARGUMENT_BYTES = 8
 
+# Each pair below has the value for x86_64 and then for aarch64. None means that the machine has no such call.
 _MACHINE = ("x86_64", "aarch64").index(os.uname().machine)
 _AUDIT_ARCHITECTURE = (0xC000003E, 0xC00000B7)[_MACHINE]
-# The system calls that a reader may make freely, with their numbers on each machine.
+# The system calls that a reader may make freely.
 _HARMLESS_CALLS = {
     "read": (0, 63),
     "write": (1, 64),
@@ -90,11 +96,12 @@ _HARMLESS_CALLS = {
     "execveat": (322, 281),
     "statx": (332, 291),
 }
+# The calls that a reader may make only with certain arguments.
 _OPEN = (2, None)
 _OPENAT = (257, 56)
 _PRLIMIT = (302, 261)
 _PROCESS_VM_READV = (310, 270)
-_WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+_WRITE_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -116,7 +123,10 @@ def cap(seconds: float, memory_bytes: int = MEMORY_BYTES) -> None:
 
 
 def drop_rights(uid: int = NOBODY, gid: int = NOBODY, groups: tuple[int, ...] = (), keep: int = 0) -> None:
-    """Take these ids for good, and give up every capability but those in `keep`. A user who is not root stays so."""
+    """Take these ids for good, and give up every capability but those in `keep`.
+
+    A process that is not root keeps its own ids.
+    """
     is_root = 0 in os.getresuid()
     if is_root:
         os.seteuid(0)
@@ -130,81 +140,113 @@ def drop_rights(uid: int = NOBODY, gid: int = NOBODY, groups: tuple[int, ...] = 
         os.setgroups(groups)
         os.setresgid(gid, gid, gid)
         os.setresuid(uid, uid, uid)
-    high, low = divmod(keep, 1 << 32)
-    _check(_libc.capset(_CAPABILITY_HEADER, struct.pack("6I", low, low, low, high, high, high)))
-    for number in range(keep.bit_length()):
-        if keep >> number & 1:
-            _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number)  # so that it outlasts an exec
+    _set_capabilities(keep)
     _prctl(_PR_SET_DUMPABLE, 0)
 
 
+def _set_capabilities(mask: int) -> None:
+    """Keep exactly these capabilities, across an exec too."""
+    high, low = divmod(mask, 1 << 32)
+    # capset() takes the effective, permitted and inheritable sets, first their low halves and then their high ones.
+    sets = struct.pack("6I", low, low, low, high, high, high)
+    _check(_libc.capset(_CAPABILITY_HEADER, sets))
+    for number in range(mask.bit_length()):
+        if mask & (1 << number):
+            _prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number)
+
+
 def become_reader_of(pid: int) -> None:
-    """Keep only the right to read that process's memory, and the files that it may read.
+    """Keep only the right to read the memory of process `pid`, and the files that this process may read.
 
     Yama asks even a process's own user for CAP_SYS_PTRACE. That would give away every other process too, so a seccomp
     filter leaves no call that writes, signals, traces or connects.
     """
     target = _status(pid)
-    uid = int(target["Uid"][1])
+    uid = int(target["Uid"][1])  # the effective ids
     gid = int(target["Gid"][1])
     groups = tuple(map(int, target["Groups"]))
-    reads_any_file = CAP_DAC_OVERRIDE | CAP_DAC_READ_SEARCH
-    keep = CAP_SYS_PTRACE
     in_our_namespace = os.readlink(f"/proc/{pid}/ns/user") == os.readlink("/proc/self/ns/user")
-    # For a job of root's, nobody stands in, and must still find root's Python.
-    if uid == 0 or (in_our_namespace and _capabilities(target, "CapEff") & reads_any_file):
-        keep |= reads_any_file
-    elif in_our_namespace and _runs_from_a_folder_of_roots(pid):
+    target_reads_any_file = in_our_namespace and _capabilities(target, "CapEff") & _READ_ANY_FILE
+    keep = CAP_SYS_PTRACE
+    # The reader of a job of root's runs as the user `nobody`, and must still find root's Python.
+    if uid == 0 or target_reads_any_file:
+        keep |= _READ_ANY_FILE
+    elif in_our_namespace and _runs_from_a_root_only_folder(pid):
         keep |= CAP_DAC_READ_SEARCH
     drop_rights(uid or NOBODY, gid or NOBODY, groups, keep)
-    steps = _filter_for_reader_of(pid)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
-    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(program))
+    _install_filter(_filter_for_reader_of(pid))
 
 
-def _runs_from_a_folder_of_roots(pid: int) -> bool:
-    """Tell whether its program is where only root may go, as when root starts a Python in /root that changes user."""
-    folder = os.readlink(f"/proc/{pid}/exe")
-    while (folder := os.path.dirname(folder)) not in ("/", ""):
-        try:
-            info = os.lstat(f"/proc/{pid}/root{folder}")
-        except OSError:
-            continue
-        if info.st_uid == 0 and stat.S_ISDIR(info.st_mode) and not info.st_mode & (stat.S_IXGRP | stat.S_IXOTH):
+def _runs_from_a_root_only_folder(pid: int) -> bool:
+    """Tell whether a process's program is where only root may go, as when a Python in /root has changed user."""
+    folder = os.path.dirname(os.readlink(f"/proc/{pid}/exe"))
+    while folder not in ("/", ""):
+        if _is_root_only_folder(f"/proc/{pid}/root{folder}"):
             return True
+        folder = os.path.dirname(folder)
     return False
 
 
-def _filter_for_reader_of(pid: int) -> list[tuple[int, int, int, int]]:
-    """Build a seccomp filter. A step is an operation, the steps to skip if it holds and if not, and an operand."""
+def _is_root_only_folder(path: str) -> bool:
+    try:
+        info = os.lstat(path)
+    except OSError:
+        return False
+    others_may_enter = info.st_mode & (stat.S_IXGRP | stat.S_IXOTH)
+    return info.st_uid == 0 and stat.S_ISDIR(info.st_mode) and not others_may_enter
+
+
+def _filter_for_reader_of(pid: int) -> list[_Instruction]:
+    """Build a seccomp filter that denies every call but the harmless ones, and those that only read."""
     allow = (_RETURN, 0, 0, _ALLOW)
     deny = (_RETURN, 0, 0, _DENY)
-    steps = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_JUMP_IF_EQUAL, 1, 0, _AUDIT_ARCHITECTURE), deny]
-    steps.append((_LOAD, 0, 0, _NUMBER_AT))
+    program = [
+        # Another architecture's calls have other numbers.
+        (_LOAD, 0, 0, _ARCHITECTURE_AT),
+        (_JUMP_IF_EQUAL, 1, 0, _AUDIT_ARCHITECTURE),
+        deny,
+        (_LOAD, 0, 0, _NUMBER_AT),
+    ]
     for numbers in _HARMLESS_CALLS.values():
-        if (number := numbers[_MACHINE]) is not None:
-            steps += [(_JUMP_IF_EQUAL, 0, 1, number), allow]
-    only_to_read = (_JUMP_IF_ANY_BIT, 1, 0, _WRITING)
-    for numbers, argument, test in (
-        (_OPEN, 1, only_to_read),
-        (_OPENAT, 2, only_to_read),
-        (_PRLIMIT, 0, (_JUMP_IF_EQUAL, 0, 1, 0)),
-        (_PROCESS_VM_READV, 0, (_JUMP_IF_EQUAL, 0, 1, pid)),
-    ):
-        if (number := numbers[_MACHINE]) is not None:
-            steps += [(_JUMP_IF_EQUAL, 0, 4, number), (_LOAD, 0, 0, _ARGUMENTS_AT + 8 * argument), test, allow, deny]
-    return [*steps, deny]
+        number = numbers[_MACHINE]
+        if number is not None:
+            program += [(_JUMP_IF_EQUAL, 0, 1, number), allow]
+
+    # Each test goes on to the next instruction if the argument is acceptable, and otherwise skips one.
+    only_to_read = (_JUMP_IF_ANY_BIT, 1, 0, _WRITE_FLAGS)
+    only_itself = (_JUMP_IF_EQUAL, 0, 1, 0)
+    only_the_target = (_JUMP_IF_EQUAL, 0, 1, pid)
+    restricted_calls = [
+        (_OPEN[_MACHINE], 1, only_to_read),
+        (_OPENAT[_MACHINE], 2, only_to_read),
+        (_PRLIMIT[_MACHINE], 0, only_itself),
+        (_PROCESS_VM_READV[_MACHINE], 0, only_the_target),
+    ]
+    for number, argument_index, test in restricted_calls:
+        if number is not None:
+            load_argument = (_LOAD, 0, 0, _ARGUMENTS_AT + _ARGUMENT_BYTES * argument_index)
+            check = [load_argument, test, allow, deny]
+            program += [(_JUMP_IF_EQUAL, 0, len(check), number), *check]
+    program.append(deny)
+    return program
+
+
+def _install_filter(program: list[_Instruction]) -> None:
+    packed = b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+    code = ctypes.create_string_buffer(packed)
+    sock_fprog = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(sock_fprog))
 
 
 def _lower_limit(kind: int, value: int) -> None:
-    hard = resource.getrlimit(kind)[1]
+    _, hard = resource.getrlimit(kind)
     if hard != resource.RLIM_INFINITY:
         value = min(value, hard)
     resource.setrlimit(kind, (value, value))
 
 
 def _status(pid: int | str) -> dict[str, list[bytes]]:
+    """Read /proc/PID/status, as the words of each field."""
     with open(f"/proc/{pid}/status", "rb") as file:
         rows = [row.partition(b":") for row in file]
     return {name.decode(): values.split() for name, _, values in rows}
@@ -225,7 +267,8 @@ def _check(result: int) -> None:
 
 
 def _run_as_reader(seconds: float, pid: int, command: list[str]) -> None:
-    program = os.open(command[0], os.O_RDONLY)  # now, since the job's user may not be able to reach it
+    # Open the program first, since the job's user may not be able to reach it.
+    program = os.open(command[0], os.O_RDONLY)
     os.set_inheritable(program, True)
     cap(seconds)
     become_reader_of(pid)

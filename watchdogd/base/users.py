@@ -1,4 +1,4 @@
-"""Users' names and ids. A directory service can block, so the decision loop never asks."""
+"""Looks up users' names and ids. A directory service can block, so the daemon's loop must not call these."""
 
 import functools
 import pwd
@@ -6,8 +6,9 @@ import pwd
 from watchdogd.base.text import printable
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(maxsize=1024)
 def user_name(uid: int) -> str:
+    """Return the user's name, or the uid as text if there is no such account."""
     try:
         return printable(pwd.getpwuid(uid).pw_name)
     except (KeyError, OverflowError):
@@ -15,7 +16,10 @@ def user_name(uid: int) -> str:
 
 
 def user_id(name: str) -> int:
+    """Return the uid for a name or a number. Raise ValueError for an unknown name."""
+    if name.isdecimal():
+        return int(name)
     try:
-        return int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+        return pwd.getpwnam(name).pw_uid
     except KeyError:
         raise ValueError(f"there is no user {name!r}") from None
