@@ -1,3 +1,5 @@
+"""Sizes, durations and the config file: what loads, what is rejected, and what is reported as a probable mistake."""
+
 import json
 import os
 import re
@@ -31,7 +33,20 @@ size = "25%"
 
 
 def loaded(text):
-    return Config(**parse(text if isinstance(text, bytes) else text.encode(), "config.toml"))
+    data = text if isinstance(text, bytes) else text.encode()
+    return Config(**parse(data, "config.toml"))
+
+
+def written(folder, text):
+    path = folder / "config.toml"
+    path.write_text(text)
+    return path
+
+
+def checked(folder, capsys, text):
+    """Return what `config --check` says of a file that loads."""
+    assert main(["config", "--check", f"--config={written(folder, text)}"]) == 0
+    return capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -76,6 +91,7 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ("[memory]\nreserve = 2GiB", "line 2.*plain quotes"),
         ('[memory]\nreserv = "2G"', r"unknown key 'memory.reserv'. Did you mean reserve under \[memory\]"),
         ('[[limits]]\nsize = "2G"', r"Did you mean \[\[limit\]\]"),
+        ('[[priorities]]\nlevel = "low"', r"Did you mean \[\[priority\]\]"),
         ('reserve = "2G"', r"Did you mean reserve under \[memory\]"),
         ("[reap]\ndry_run = true", "above the first section"),
         ("[memroy]", "unknown key 'memroy'"),
@@ -113,14 +129,15 @@ def test_a_dot_in_a_units_name_is_not_its_type():
 
 
 def test_a_name_that_the_locale_lacks_is_escaped(tmp_path):
-    (path := tmp_path / "c.toml").write_text('protect.names = ["训练"]')
+    path = written(tmp_path, 'protect.names = ["训练"]')
     command = [sys.executable, "-m", "watchdogd", "config", f"--config={path}"]
     assert rb"\u8bad\u7ec3" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "latin-1"})
 
 
 def test_the_check_refuses_what_the_daemon_would(tmp_path, capsys):
-    (path := tmp_path / "c.toml").write_text('memory.reserve = "100%"')
-    assert main(["config", "--check", f"--config={path}"]) == 1 and "is all of this host" in capsys.readouterr().err
+    path = written(tmp_path, 'memory.reserve = "100%"')
+    assert main(["config", "--check", f"--config={path}"]) == 1
+    assert "is all of this host" in capsys.readouterr().err
 
 
 _SCALARS = st.booleans() | st.integers() | st.text(max_size=12) | st.sampled_from(["auto", "1G", "2s", "~x", "a{9}{9}"])
@@ -151,7 +168,7 @@ def test_the_commented_config_holds_the_defaults():
 
 
 def test_the_settings_are_printed_with_their_units(tmp_path, capsys):
-    (path := tmp_path / "c.toml").write_text(SAMPLE.replace("version = 1", 'version = "1"'))
+    path = written(tmp_path, SAMPLE.replace("version = 1", 'version = "1"'))
     assert main(["config", f"--config={path}"]) == 0
     rows = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert [rows[key] for key in ("memory.reserve", "stop.grace", "dry_run")] == ["2.0 GiB", "5 s", "false"]
@@ -162,7 +179,7 @@ def test_the_docs_list_every_setting():
 
 
 def test_flags_win_over_the_file_and_add_to_its_libraries(tmp_path):
-    (path := tmp_path / "c.toml").write_text('memory.reserve = "2G"\nprobes.libcuda = ["/a"]')
+    path = written(tmp_path, 'memory.reserve = "2G"\nprobes.libcuda = ["/a"]')
     settings = config.load(path, {"reserve": Size(GIB), "libcuda": (Path("/b"),)})
     assert (settings.reserve, settings.libcuda) == (Size(GIB), (Path("/a"), Path("/b")))
 
@@ -187,11 +204,14 @@ def test_commands_fail_with_one_line(words, cause, tmp_path, capsys):
     except SystemExit as stop:
         status = stop.code
     out, errors = capsys.readouterr()
-    assert status and not out and cause in errors and errors.count("\n") == 1
+    assert status
+    assert not out
+    assert cause in errors
+    assert errors.count("\n") == 1
 
 
 def test_a_bad_default_file_stops_the_daemon_but_not_the_reports(tmp_path, monkeypatch, capsys):
-    (path := tmp_path / "config.toml").write_text("typo = 1")
+    path = written(tmp_path, "typo = 1")
     monkeypatch.setattr(sys.modules["watchdogd.config.load"], "DEFAULT_PATH", path)
     folders = [f"--runtime-dir={tmp_path}", f"--state-dir={tmp_path}"]
     assert main(["incidents", "--json", *folders]) == 0
@@ -227,34 +247,24 @@ def test_the_parts_of_a_duration_add_up():
     ],
 )
 def test_a_pattern_that_can_match_nothing_gets_a_message_and_still_loads(tmp_path, capsys, text, doubtful):
-    (tmp_path / "config.toml").write_text(text)
-    assert main(["config", "--check", f"--config={tmp_path}/config.toml"]) == 0
-    message = capsys.readouterr().err
-    assert ("probably matches nothing" in message, bool(message)) == (doubtful, doubtful)
+    message = checked(tmp_path, capsys, text)
+    assert ("probably matches nothing" in message) == doubtful
+    assert bool(message) == doubtful
 
 
 @pytest.mark.parametrize(("mode", "doubtful"), [(None, True), (0o644, True), (0o755, False)])
 def test_a_hook_that_cannot_run_gets_a_message_and_still_loads(tmp_path, capsys, mode, doubtful):
     if mode:
         (tmp_path / "s3cret").touch(mode)
-    (tmp_path / "config.toml").write_text(f"hook.command = ['{tmp_path}/s3cret']")
-    assert main(["config", "--check", f"--config={tmp_path}/config.toml"]) == 0
-    message = capsys.readouterr().err
-    assert ("missing or not executable" in message) == (doubtful and not os.geteuid()) and "s3cret" not in message
+    message = checked(tmp_path, capsys, f"hook.command = ['{tmp_path}/s3cret']")
+    assert ("missing or not executable" in message) == (doubtful and not os.geteuid())
+    assert "s3cret" not in message
 
 
 @pytest.mark.parametrize(("program", "hidden"), [("/tmp/hook", True), ("/var/tmp/hook", True), ("/bin/true", False)])
 def test_a_hook_that_the_service_cannot_see_gets_a_message(tmp_path, capsys, program, hidden):
-    (tmp_path / "config.toml").write_text(f"hook.command = ['{program}']")
-    assert main(["config", "--check", f"--config={tmp_path}/config.toml"]) == 0
-    assert ("of its own" in capsys.readouterr().err) == hidden
-
-
-def checked(tmp_path, capsys, text):
-    """Return what `config --check` says of a file that loads."""
-    (tmp_path / "config.toml").write_text(text)
-    assert main(["config", "--check", f"--config={tmp_path}/config.toml"]) == 0
-    return capsys.readouterr().err
+    message = checked(tmp_path, capsys, f"hook.command = ['{program}']")
+    assert ("of its own" in message) == hidden
 
 
 @pytest.mark.parametrize(
@@ -294,6 +304,6 @@ def test_a_rule_for_an_unknown_user_is_reported_and_the_file_still_loads(tmp_pat
 
 
 def test_an_exemption_is_printed_as_it_was_written(tmp_path, capsys):
-    (path := tmp_path / "c.toml").write_text('limit = [{user = "root", size = "None"}]')
+    path = written(tmp_path, 'limit = [{user = "root", size = "None"}]')
     assert main(["config", "--json", f"--config={path}"]) == 0
     assert json.loads(capsys.readouterr().out)["limit"] == [{"selector": "user 0", "size": "none"}]

@@ -13,11 +13,13 @@ SEVERITIES = {
 
 
 class Kind(NamedTuple):
+    """How one kind of alert is marked in the journal."""
+
     message_id: str
-    priority: int
+    priority: int  # syslog's, where lower is more severe
 
 
-# systemd/gpu-watchdogd.catalog explains each.
+# systemd/gpu-watchdogd.catalog explains each kind, under its message id.
 KINDS = {
     "snapshot": Kind("5f0c1e7a9b2d4c58a3e6d41b7c90f201", syslog.LOG_INFO),
     "warning": Kind("c2a84d6e1f3b47098d5c7e20b9a4f302", syslog.LOG_WARNING),

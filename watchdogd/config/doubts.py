@@ -1,47 +1,130 @@
-"""Settings that load but are probably a slip: rules that match nothing, open secrets, a hook that is missing."""
+"""Finds settings that load but are probably mistakes: rules that never apply, exposed secrets, a missing hook.
+
+They are reported and not rejected, since a process may give itself any name, and an account may appear later.
+"""
 
 import os
 import re
 import shutil
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 
-from watchdogd.config.settings import SETTINGS, Config
-from watchdogd.config.shadowing import shadowed_rules
+from watchdogd.base.proc import lineage
+from watchdogd.config.settings import Config
 from watchdogd.config.unknown_users import unknown_users
+from watchdogd.config.values import Selector
 
-# What belongs to a list, a command line or a regular expression. A space after a colon is a process's title.
-_FOREIGN = re.compile(r"""[,;|^$(){}"']|(?<!:)\s|\.\*""")
+# What belongs to a list, a command line or a regular expression. A space after a colon is in a process's title.
+_NOT_IN_A_GLOB = re.compile(r"""[,;|^$(){}"']|(?<!:)\s|\.\*""")
+_PRIVATE_TO_THE_SERVICE = ("/tmp/", "/var/tmp/")
 
 
 def doubts(config: Config, for_service: bool = True) -> list[str]:
-    """A sentence for each. They are not errors, since a process may give itself any name."""
-    found = []
-    if for_service and any(word.startswith(("/tmp/", "/var/tmp/")) for word in config.hook_command[:1]):
-        found.append("hook.command: the service has a /tmp and a /var/tmp of its own. Move it to /usr/local/bin.")
+    """Return a message for each probable mistake. `for_service` adds those that matter only under the systemd unit."""
+    messages = []
+    hook = config.hook_command[0] if config.hook_command else ""
+    if for_service and hook.startswith(_PRIVATE_TO_THE_SERVICE):
+        messages.append("hook.command: the service has a /tmp and a /var/tmp of its own. Move it to /usr/local/bin.")
     if config.open_file:
-        found.append(f"Other users can read {config.open_file}. Run `chmod 600` on it, since notify.urls are secrets.")
-    # Another user may not see root's program. Nothing is quoted, since a hook's words may hold a token.
-    if config.hook_command and not os.geteuid() and not shutil.which(config.hook_command[0]):
-        found.append("hook.command: its program is missing or not executable. Give its full path, and `chmod +x` it.")
+        messages.append(
+            f"Other users can read {config.open_file}. Run `chmod 600` on it, since notify.urls are secrets."
+        )
+    # Only root can tell, since another user may not see root's program. The hook is not quoted: it may hold a token.
+    if hook and os.geteuid() == 0 and not shutil.which(hook):
+        messages.append(
+            "hook.command: its program is missing or not executable. Give its full path, and `chmod +x` it."
+        )
     for key, user in unknown_users(config):
-        found.append(
+        messages.append(
             f"{key}: there is no user {user!r}, so that rule is not in force. The daemon applies it once the account "
             "is there. Correct the name, or remove the rule."
         )
-    found += shadowed_rules(config)
-    for name, setting in SETTINGS.items():
-        entries = getattr(config, name)
-        for entry in entries if setting.key.startswith(("protect.", "limit", "priority")) else ():
-            selector = getattr(entry, "selector", entry)
-            odd = _FOREIGN.search(selector.pattern) or (selector.by != "cgroup" and re.search("/", selector.pattern))
-            if odd and odd[0] == ".*":
-                found.append(
-                    f"{setting.key}: {selector.pattern!r} is a glob, in which the dot must be there, so it probably "
-                    "matches nothing. Write * alone for any text. If the dot is meant, write [.] in its place."
+    selectors = config.selectors_by_key()
+    messages += _shadowed_rules("limit", selectors["limit"], _shadows_limit)
+    messages += _shadowed_rules("priority", selectors["priority"], _shadows_priority)
+    for key in selectors:
+        messages += _suspect_patterns(key, selectors[key])
+    return messages
+
+
+def _suspect_patterns(key: str, selectors: Sequence[Selector]) -> Iterator[str]:
+    """Yield a message for each glob that looks like a list, a command line or a regular expression."""
+    for selector in selectors:
+        suspect = _suspect_text(selector)
+        if suspect == ".*":
+            yield (
+                f"{key}: {selector.pattern!r} is a glob, in which the dot must be there, so it probably "
+                "matches nothing. Write * alone for any text. If the dot is meant, write [.] in its place."
+            )
+        elif suspect:
+            yield (
+                f"{key}: {selector.pattern!r} is read as one {selector.by} that holds {suspect!r}, so it "
+                f"probably matches nothing. Give each {selector.by} alone, in an entry of its own, with * for any "
+                "text. If the character is meant, write ? in its place."
+            )
+
+
+def _suspect_text(selector: Selector) -> str | None:
+    """Return the first part of a selector's pattern that does not belong in it, if there is one."""
+    if found := _NOT_IN_A_GLOB.search(selector.pattern):
+        return found[0]
+    if selector.by != "cgroup" and "/" in selector.pattern:
+        return "/"
+    return None
+
+
+def _shadowed_rules(
+    key: str, selectors: Sequence[Selector], shadows: Callable[[Selector, Selector], bool]
+) -> Iterator[str]:
+    """Yield a message for each rule that never applies, because an earlier one takes all that it matches."""
+    for later_index, later in enumerate(selectors):
+        for earlier_index, earlier in enumerate(selectors[:later_index]):
+            if shadows(earlier, later):
+                yield (
+                    f"{key}: rule {later_index + 1} ({later.by} {later.pattern}) is shadowed by rule "
+                    f"{earlier_index + 1} ({earlier.by} {earlier.pattern}), since the first match wins. "
+                    "Move it up, or remove it."
                 )
-            elif odd:
-                found.append(
-                    f"{setting.key}: {selector.pattern!r} is read as one {selector.by} that holds {odd[0]!r}, so it "
-                    f"probably matches nothing. Give each {selector.by} alone, in an entry of its own, with * for any "
-                    "text. If the character is meant, write ? in its place."
-                )
-    return found
+                break
+
+
+def _shadows_limit(earlier: Selector, later: Selector) -> bool:
+    """Tell whether two rules limit the same thing. Limits on different things, such as a user and a unit, all apply."""
+    if earlier == later:
+        return True
+    if earlier.by != later.by or not _covers(earlier.pattern, later.pattern):
+        return False
+    name = os.path.basename(later.pattern)
+    holds_other_units = name.endswith(".slice") or name.startswith("user@")
+    if not holds_other_units:
+        return True
+    # A pattern picks the innermost unit or cgroup that it fits, so `*` leaves a slice to a later rule.
+    inner = "inner.service"
+    if later.by == "cgroup":
+        inner = f"{later.pattern}/{inner}"
+    return not fnmatchcase(inner, earlier.pattern)
+
+
+def _shadows_priority(earlier: Selector, later: Selector) -> bool:
+    """Tell whether the earlier rule matches every process that the later one does."""
+    if earlier.by in ("user", "name") and earlier.pattern == "*":
+        return True
+    if earlier.by != later.by:
+        return False
+    if later.by == "cgroup":
+        return any(_covers(earlier.pattern, cgroup) for cgroup in lineage(later.pattern))
+    return _covers(earlier.pattern, later.pattern)
+
+
+def _covers(wide: str, narrow: str) -> bool:
+    """Tell whether the glob `wide` is sure to match everything that the glob `narrow` does."""
+    if wide in ("*", narrow):
+        return True
+    # The narrow glob is matched as plain text. That is sound as long as only a * can stand for its wildcards.
+    if "[" in narrow:
+        return False
+    narrow_has_wildcards = "*" in narrow or "?" in narrow
+    wide_matches_single_characters = "?" in wide or "[" in wide
+    if narrow_has_wildcards and wide_matches_single_characters:
+        return False
+    return fnmatchcase(narrow, wide)

@@ -1,4 +1,4 @@
-"""The table of settings."""
+"""The table of settings, from which the config file, the flags and the reference are all made."""
 
 import dataclasses
 import re
@@ -8,222 +8,312 @@ from typing import Any
 
 from watchdogd import NAME
 from watchdogd.base.units import Size
-from watchdogd.config import values as v
+from watchdogd.config import values
 from watchdogd.config.alert_kinds import KINDS, SEVERITIES
 from watchdogd.config.values import Limit, Priority, Selector, Url
 
 FORMAT_VERSION = 1
 RETIRED_KEYS = ("gate.escort",)  # a stored config may have them, and they change nothing
+# The settings that are written as arrays of tables, such as [[limit]], each with an example of one entry.
+TABLE_ARRAYS = {
+    "limit": 'unit = "batch-*.service"\nsize = "24GiB"',
+    "priority": 'unit = "vllm.service"\nlevel = "high"',
+}
 
 
 @dataclass(frozen=True)
 class Setting:
-    key: str
-    read: v.Reader
+    """One key of the config file."""
+
+    key: str  # with its section, as in memory.reserve
+    read: values.Reader
     default: Any  # as it would be written in the file
     help: str
 
 
-def _setting(key: str, read: v.Reader, default: object, help: str) -> Any:
-    return dataclasses.field(default=read(default), metadata={"setting": Setting(key, read, default, help)})
+def _setting(key: str, read: values.Reader, default: object, help: str) -> Any:
+    """Declare a field of Config that the file can set."""
+    setting = Setting(key, read, default, help)
+    return dataclasses.field(default=read(default), metadata={"setting": setting})
 
 
 @dataclass(frozen=True)
 class Config:
-    dry_run: bool = _setting("dry_run", v.switch, False, "Decide and report, but touch nothing.")
-    state_dir: Path = _setting("state_dir", v.full_path, f"/var/lib/{NAME}", "Where the evidence is kept.")
-    runtime_dir: Path = _setting("runtime_dir", v.full_path, f"/run/{NAME}", "Where the sockets are.")
+    """The settings in force. A word such as "auto", "none" or "never" in place of a value is read as None."""
+
+    dry_run: bool = _setting(
+        "dry_run", values.switch, False, "Report what would be done, but refuse no call and end no process."
+    )
+    state_dir: Path = _setting(
+        "state_dir", values.full_path, f"/var/lib/{NAME}", "Keep incidents and the history in this folder."
+    )
+    runtime_dir: Path = _setting(
+        "runtime_dir", values.full_path, f"/run/{NAME}", "Put the daemon's sockets in this folder."
+    )
     memory_model: str = _setting(
         "memory.model",
-        v.choice("auto", "unified", "discrete"),
+        values.choice("auto", "unified", "discrete"),
         "auto",
-        "Whether GPU memory is host RAM (unified) or the device's own (discrete).",
+        "Treat GPU memory as host RAM (unified) or as the device's own (discrete). With auto, the hardware decides.",
     )
     reserve: Size | None = _setting(
         "memory.reserve",
-        v.unless("auto", v.size),
+        values.word_or("auto", values.size),
         "auto",
-        "RAM that GPU allocations must leave available. auto is the smaller of 1 GiB and 2.5%.",
+        "Make GPU allocations leave this much RAM available. With auto, it is the smaller of 1 GiB and 2.5%.",
     )
     reclaim: bool = _setting(
-        "memory.reclaim", v.switch, True, "Empty the driver's pools and the caches before harming a job."
+        "memory.reclaim",
+        values.switch,
+        True,
+        "Empty the driver's pools and the caches before refusing a call or stopping a job.",
     )
-    swap: bool = _setting("memory.swap", v.switch, True, "Send unused pages to swap before refusing a call.")
-    warn: bool = _setting("warn.enabled", v.switch, True, "Alert when a job's growth will exhaust the host.")
+    swap: bool = _setting("memory.swap", values.switch, True, "Send unused pages to swap before refusing a call.")
+    warn: bool = _setting("warn.enabled", values.switch, True, "Warn when a job's growth will exhaust the host.")
     warn_margin: Size = _setting(
         "warn.margin",
-        v.size,
+        values.size,
         "5%",
-        "Warn only within this much of the reserve. Above it, growth logs at info.",
+        "Warn only when available memory is within this much of the reserve. Until then, growth is only logged.",
     )
     warn_horizon_s: float = _setting(
-        "warn.horizon", v.duration(), "10m", "Warn only when the reserve is less than this far away."
+        "warn.horizon",
+        values.duration(),
+        "10m",
+        "Warn only when a job's growth would reach the reserve within this time.",
     )
     warn_watch_s: float = _setting(
-        "warn.watch", v.duration(120), "5s", "How long a warning watches the job for its leaking line. 0 is never."
+        "warn.watch",
+        values.duration(120),
+        "5s",
+        "After a warning, watch the job for this long to find the line that leaks. Use 0 not to watch.",
     )
     notices: bool = _setting(
-        "notices.enabled", v.switch, True, "Tell a job's owner of a warning, a refusal or a stop, on the job's stderr."
+        "notices.enabled",
+        values.switch,
+        True,
+        "Write a notice to a job's stderr when it is warned about, refused or stopped.",
     )
-    dump: bool = _setting("dump.enabled", v.switch, True, "Take stacks and snapshots with each incident.")
-    dump_max_size: Size = _setting("dump.max_size", v.disk_size, "512MiB", "The largest torch snapshot accepted.")
-    gate: bool = _setting("gate.enabled", v.switch, True, "Refuse allocations that cannot fit.")
+    dump: bool = _setting(
+        "dump.enabled", values.switch, True, "Save stacks and torch's memory snapshot with each incident."
+    )
+    dump_max_size: Size = _setting(
+        "dump.max_size", values.disk_size, "512MiB", "Accept no torch snapshot that is larger than this."
+    )
+    gate: bool = _setting("gate.enabled", values.switch, True, "Refuse allocations that cannot fit.")
     registers: bool = _setting(
-        "gate.registers", v.switch, True, "Let the probe itself refuse repeats and debugged calls, where it may."
+        "gate.registers",
+        values.switch,
+        True,
+        "Let the probe itself refuse repeated calls and calls under a debugger, where the kernel allows that.",
     )
     process_limit: Size | None = _setting(
         "gate.process_limit",
-        v.unless("none", v.positive_size),
+        values.word_or("none", values.positive_size),
         "none",
-        "The most GPU memory that one process may have.",
+        "Let no process have more GPU memory than this. With none, there is no limit.",
     )
     cgroup_memory_max: bool = _setting(
-        "gate.cgroup_memory_max", v.switch, False, "Count GPU memory against each cgroup's own memory.max."
+        "gate.cgroup_memory_max", values.switch, False, "Count GPU memory against each cgroup's own memory.max."
     )
     reclaim_deadline_s: float = _setting(
-        "gate.reclaim_deadline", v.duration(60), "2s", "How long a job may wait while memory is reclaimed."
+        "gate.reclaim_deadline",
+        values.duration(60),
+        "2s",
+        "Hold a call for at most this long while memory is reclaimed.",
     )
     evict_deadline_s: float = _setting(
-        "gate.evict_deadline", v.duration(60), "60s", "How long a job may wait while swap or ZFS's ARC makes room."
+        "gate.evict_deadline",
+        values.duration(60),
+        "60s",
+        "Hold a call for at most this long while swap or ZFS's cache makes room.",
     )
     stack_deadline_s: float = _setting(
-        "gate.stack_deadline", v.duration(60), "2s", "How long a job may wait while its stack is read."
+        "gate.stack_deadline", values.duration(60), "2s", "Hold a job for at most this long while its stack is read."
     )
     stop: bool | None = _setting(
         "stop.enabled",
-        v.unless("auto", v.switch),
+        values.word_or("auto", values.switch),
         "auto",
-        "Terminate the job that takes the host to the floor. auto means on unified memory only.",
+        "Stop the job that is about to exhaust the host's memory. With auto, do so on unified memory only.",
     )
-    stop_grace_s: float = _setting("stop.grace", v.duration(600), "5s", "The time from SIGTERM to SIGKILL.")
-    stop_any_job: bool = _setting("stop.any_job", v.switch, False, "Also stop culprits that hold no GPU.")
-    reap: bool = _setting("reap.enabled", v.switch, True, "Terminate orphaned GPU workers.")
+    stop_grace_s: float = _setting(
+        "stop.grace", values.duration(600), "5s", "Wait this long after SIGTERM before sending SIGKILL."
+    )
+    stop_any_job: bool = _setting(
+        "stop.any_job", values.switch, False, "Stop the job that is to blame even if it uses no GPU."
+    )
+    reap: bool = _setting("reap.enabled", values.switch, True, "End GPU workers whose parent has died.")
     orphan_grace_s: float = _setting(
-        "reap.orphan_grace", v.duration(), "60s", "How long an orphan has to leave by itself."
+        "reap.orphan_grace", values.duration(), "60s", "Give an orphan this long to exit by itself."
     )
     launchers: tuple[re.Pattern[str], ...] = _setting(
         "reap.launchers",
-        v.several(v.expression),
+        values.list_of(values.expression),
         [],
-        "More launchers, as regular expressions on command lines.",
+        "Also treat a process as a launcher if its command line matches one of these regular expressions.",
     )
     workers: tuple[re.Pattern[str], ...] = _setting(
-        "reap.workers", v.several(v.expression), [], "More workers, as regular expressions on command lines."
+        "reap.workers",
+        values.list_of(values.expression),
+        [],
+        "Also treat a process as a worker if its command line matches one of these regular expressions.",
     )
     idle_after_s: float | None = _setting(
         "idle.after",
-        v.unless("never", v.duration(positive=True)),
+        values.word_or("never", values.duration(positive=True)),
         "4h",
-        "Remind of a job that has held GPU memory this long and done nothing, or never.",
+        "Send a reminder when a job has held GPU memory for this long and done nothing. With never, send none.",
     )
-    idle_min_size: Size = _setting("idle.min_size", v.positive_size, "1GiB", "The least GPU memory to remind of.")
+    idle_min_size: Size = _setting(
+        "idle.min_size",
+        values.positive_size,
+        "1GiB",
+        "Send a reminder only for a job that holds at least this much GPU memory.",
+    )
     protect_names: tuple[Selector, ...] = _setting(
         "protect.names",
-        v.several(v.selector("name")),
+        values.selectors("name"),
         [],
         "Never stop or reap programs with these names (globs), or their workers.",
     )
     protect_users: tuple[Selector, ...] = _setting(
-        "protect.users", v.several(v.selector("user")), [], "Never stop or reap these users' processes."
+        "protect.users", values.selectors("user"), [], "Never stop or reap these users' processes."
     )
     protect_units: tuple[Selector, ...] = _setting(
         "protect.units",
-        v.several(v.selector("unit")),
+        values.selectors("unit"),
         [],
-        "Never stop or reap in these systemd units (globs).",
+        "Never stop or reap processes in these systemd units (globs).",
     )
     protect_cgroups: tuple[Selector, ...] = _setting(
         "protect.cgroups",
-        v.several(v.selector("cgroup")),
+        values.selectors("cgroup"),
         [],
-        "Never stop or reap in or below these cgroups.",
+        "Never stop or reap processes in or below these cgroups.",
     )
     loader: str = _setting(
         "probes.loader",
-        v.choice("auto", "libbpf", "bcc", "none"),
+        values.choice("auto", "libbpf", "bcc", "none"),
         "auto",
-        "How to load the probes. auto tries libbpf, then BCC. none polls NVML only.",
+        "Load the probes with libbpf or bcc. With auto, try them in that order. With none, only poll NVML.",
     )
     libcuda: tuple[Path, ...] = _setting(
-        "probes.libcuda", v.several(v.full_path), [], "Libraries to probe, besides those that the daemon finds."
+        "probes.libcuda",
+        values.list_of(values.full_path),
+        [],
+        "Probe these copies of libcuda, besides those that the daemon finds.",
     )
     skip_libcuda: tuple[Path, ...] = _setting(
         "probes.skip_libcuda",
-        v.several(v.full_path),
+        values.list_of(values.full_path),
         [],
-        "Copies of libcuda never to probe, for jobs that CRIU must checkpoint. Their calls pass the gate.",
+        "Never probe these copies of libcuda, so that CRIU can checkpoint their jobs. Their calls cannot be refused.",
     )
     spare_ucx: bool = _setting(
         "probes.spare_ucx",
-        v.switch,
+        values.switch,
         True,
         "Probe a function that UCX or comfy-aimdo would overwrite only in processes that have loaded neither.",
     )
     max_allocations: int = _setting(
         "probes.max_allocations",
-        v.count(16, 1 << 24),
+        values.count(16, 1 << 24),
         262144,
-        "Entries in the ledger, at about 120 bytes of kernel memory each. A mapped cuMemCreate takes three.",
+        "Track this many allocations, at about 120 bytes of kernel memory each. A mapped cuMemCreate takes three.",
     )
-    max_incidents: int = _setting("incidents.max_count", v.count(1, 100000), 200, "Incidents kept.")
-    max_incident_size: Size = _setting("incidents.max_size", v.disk_size, "2GiB", "Disk space for all incidents.")
-    recorder: bool = _setting("recorder.enabled", v.switch, True, "Keep the history that post-mortems need.")
-    recorder_max_size: Size = _setting("recorder.max_size", v.disk_size, "100MiB", "Disk space for the history.")
+    max_incidents: int = _setting(
+        "incidents.max_count", values.count(1, 100000), 200, "Keep at most this many incidents."
+    )
+    max_incident_size: Size = _setting(
+        "incidents.max_size", values.disk_size, "2GiB", "Use at most this much disk space for all incidents."
+    )
+    recorder: bool = _setting("recorder.enabled", values.switch, True, "Record the history that post-mortems need.")
+    recorder_max_size: Size = _setting(
+        "recorder.max_size", values.disk_size, "100MiB", "Use at most this much disk space for the history."
+    )
     journal: bool | None = _setting(
         "alerts.journal",
-        v.unless("auto", v.switch),
+        values.word_or("auto", values.switch),
         "auto",
-        "Send alerts to journald, not to stderr. auto means when run by systemd.",
+        "Send alerts to journald, not to stderr. With auto, do so when systemd runs the daemon.",
     )
     notify_urls: tuple[Url, ...] = _setting(
-        "notify.urls", v.urls, [], "Apprise URLs that alerts are sent to. Other users cannot read them."
+        "notify.urls", values.urls, [], "Send alerts to these Apprise URLs. They are kept secret from other users."
     )
     notify_severity: str = _setting(
         "notify.severity",
-        v.choice(*SEVERITIES),
+        values.choice(*SEVERITIES),
         "warning",
-        "The least severe alert that is sent: critical, error, warning, notice or info.",
+        "Send only alerts that are at least this severe: critical, error, warning, notice or info.",
     )
     notify_kinds: tuple[str, ...] = _setting(
-        "notify.kinds", v.several(v.choice(*KINDS)), [], "Send just these kinds of alert, whatever their severity."
+        "notify.kinds",
+        values.list_of(values.choice(*KINDS)),
+        [],
+        "If any kinds of alert are listed, send just those, whatever their severity.",
     )
     notify_interval_s: float = _setting(
         "notify.interval",
-        v.duration(86400, positive=True),
+        values.duration(86400, positive=True),
         "1m",
-        "Alerts within this time of a message are folded into the next, unless they are more severe.",
+        "After a message, collect alerts for this long and send them together, unless one is more severe.",
     )
     hook_command: tuple[str, ...] = _setting(
-        "hook.command", v.command, [], "A program and its arguments, run for each incident with JSON on its input."
+        "hook.command",
+        values.command,
+        [],
+        "Run this program and its arguments for each incident, with the incident as JSON on its stdin.",
     )
     hook_deadline_s: float = _setting(
-        "hook.deadline", v.duration(600, positive=True), "10s", "How long the hook may run."
+        "hook.deadline", values.duration(600, positive=True), "10s", "Kill the hook if it runs for longer than this."
     )
-    metrics: bool = _setting("metrics.enabled", v.switch, False, "Serve Prometheus metrics over HTTP.")
-    metrics_address: str = _setting("metrics.address", v.address, "127.0.0.1", "The IP address to serve them on.")
-    metrics_port: int = _setting("metrics.port", v.count(1, 65535), 9467, "The port to serve them on.")
+    metrics: bool = _setting("metrics.enabled", values.switch, False, "Serve Prometheus metrics over HTTP.")
+    metrics_address: str = _setting(
+        "metrics.address", values.address, "127.0.0.1", "Serve the metrics on this IP address."
+    )
+    metrics_port: int = _setting("metrics.port", values.count(1, 65535), 9467, "Serve the metrics on this port.")
     metrics_textfile: Path | None = _setting(
-        "metrics.textfile", v.unless("none", v.textfile), "none", "A .prom file to keep current, for node_exporter."
+        "metrics.textfile",
+        values.word_or("none", values.textfile),
+        "none",
+        "Write the metrics to this .prom file for node_exporter. With none, write no file.",
     )
     limits: tuple[Limit, ...] = _setting(
         "limit",
-        v.several(v.limit),
+        values.list_of(values.limit),
         [],
-        "A GPU memory limit for each unit, container, cgroup or user that matches. A size of none exempts it.",
+        "Limit the GPU memory of each unit, container, cgroup or user that matches. A size of none exempts it.",
     )
     priorities: tuple[Priority, ...] = _setting(
-        "priority", v.several(v.priority), [], "A job's priority at the gate: low, normal or high."
+        "priority",
+        values.list_of(values.priority),
+        [],
+        "Give the jobs that match a priority for GPU memory: low, normal or high.",
     )
+
+    # The file cannot set the rest.
     open_file: Path | None = None  # the config file, if other users can read URLs in it
-    # Flags only.
-    only_under: int | None = None
-    proc_root: Path = Path("/proc")
+    only_under: int | None = None  # hold and signal only the descendants of this PID
+    proc_root: Path = Path("/proc")  # where the host's memory is read from
 
     @property
     def protected(self) -> tuple[Selector, ...]:
         return self.protect_names + self.protect_users + self.protect_units + self.protect_cgroups
 
+    def selectors_by_key(self) -> dict[str, tuple[Selector, ...]]:
+        """Return the selectors of all rules, by the key of the setting that holds them."""
+        return {
+            "protect.names": self.protect_names,
+            "protect.users": self.protect_users,
+            "protect.units": self.protect_units,
+            "protect.cgroups": self.protect_cgroups,
+            "limit": tuple(rule.selector for rule in self.limits),
+            "priority": tuple(rule.selector for rule in self.priorities),
+        }
 
+
+# Each setting, by the name of its field in Config.
 SETTINGS: dict[str, Setting] = {
     field.name: field.metadata["setting"] for field in dataclasses.fields(Config) if field.metadata
 }

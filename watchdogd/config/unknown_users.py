@@ -1,4 +1,4 @@
-"""Rules that name a user whose account could not be found."""
+"""Finds the rules that name a user whose account could not be found, and looks those users up again."""
 
 from dataclasses import replace
 
@@ -8,13 +8,11 @@ from watchdogd.config.values import Selector
 
 
 def unknown_users(config: Config) -> list[tuple[str, str]]:
-    """List the key and the user's name of each such rule."""
-    selectors = {
-        "protect.users": config.protect_users,
-        "limit": tuple(rule.selector for rule in config.limits),
-        "priority": tuple(rule.selector for rule in config.priorities),
-    }
-    return [(key, each.pattern) for key in selectors for each in selectors[key] if each.is_unknown_user]
+    """List the setting's key and the user's name for each rule whose user could not be found."""
+    unknown = []
+    for key, selectors in config.selectors_by_key().items():
+        unknown += [(key, selector.pattern) for selector in selectors if selector.is_unknown_user]
+    return unknown
 
 
 def look_up_again(config: Config) -> Config:
@@ -29,5 +27,5 @@ def look_up_again(config: Config) -> Config:
 
 def _resolved(selector: Selector) -> Selector:
     if selector.is_unknown_user:
-        selector = values.selector("user")(selector.pattern)
+        return values.parse_selector("user", selector.pattern)
     return selector

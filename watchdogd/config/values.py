@@ -1,6 +1,11 @@
-"""The kinds of value that a setting can have. Each reader raises ValueError with the cause."""
+"""The kinds of value that a setting can have.
+
+A reader takes a value as TOML or a flag gives it, and returns it checked and converted, or raises ValueError with the
+cause. The functions here are readers, or make one from their arguments.
+"""
 
 import contextlib
+import functools
 import ipaddress
 import os
 import re
@@ -15,17 +20,23 @@ from watchdogd.base.users import user_id
 Reader = Callable[[Any], Any]
 PRIORITIES = ("low", "normal", "high")
 MAX_URLS = 16
+_YEAR_S = 365 * 86400
 _UNIT_ENDINGS = (".service", ".scope", ".slice", ".socket", ".mount", ".swap", "*")
+_URL_START = re.compile(r"\s*[a-zA-Z0-9]{1,32}://\S")
+_ANOTHER_URL = re.compile(r"[\s,;]\w+://")
+_CONTAINER_GLOB = re.compile(r"[\w.*?\[\]!-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Selector:
+    """Picks out the processes that a rule applies to."""
+
     by: str  # name, user, unit, container or cgroup
     pattern: str  # a glob, or for a user the numeric id or *
 
     @property
     def is_unknown_user(self) -> bool:
-        """Tell whether it still holds a user's name in place of the id, and so matches nothing."""
+        """Tell whether the pattern is still a user's name in place of the id, and so matches nothing."""
         return self.by == "user" and self.pattern != "*" and not self.pattern.isdecimal()
 
 
@@ -43,20 +54,25 @@ class Priority:
 
 @dataclass(frozen=True)
 class Url:
+    """A URL that holds a secret, and so prints as its scheme alone."""
+
     secret: str = field(repr=False)
 
     def __str__(self) -> str:
-        return f"{self.secret.partition('://')[0]}://***"
+        scheme, _, _ = self.secret.partition("://")
+        return f"{scheme}://***"
 
 
 def text(value: object) -> str:
+    """Read text or a number, as text with no spaces around it."""
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"expected text in quotes, not {value!r}")
-    if not str(value).strip():
+    stripped = str(value).strip()
+    if not stripped:
         raise ValueError("a value is empty")
-    if "\0" in str(value):
+    if "\0" in stripped:
         raise ValueError(f"{value!r} holds a NUL")
-    return str(value).strip()
+    return stripped
 
 
 def switch(value: object) -> bool:
@@ -70,38 +86,46 @@ def size(value: object) -> Size:
 
 
 def positive_size(value: object) -> Size:
-    if not size(value).amount:
+    parsed = size(value)
+    if parsed.amount == 0:
         raise ValueError("it must be more than 0")
-    return size(value)
+    return parsed
 
 
 def disk_size(value: object) -> Size:
+    """Read an amount of disk space. It cannot be a percentage, since those are of RAM."""
     if size(value).percent:
         raise ValueError(f"give disk space as a size such as 512MiB, not {value!r}")
     return positive_size(value)
 
 
 def path(value: object) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text(value))))
+    """Read a path, which may be relative or begin with ~, and make it absolute."""
+    expanded = os.path.expanduser(text(value))
+    return Path(os.path.abspath(expanded))
 
 
 def full_path(value: object) -> Path:
-    """The daemon and its clients read the file from different folders, and as different users."""
+    """Read an absolute path. The daemon and the commands read one file from different folders, as different users."""
     if not text(value).startswith("/"):
         raise ValueError(f"give a full path, starting with /, not {value!r}")
     return path(value)
 
 
 def textfile(value: object) -> Path:
-    if full_path(value).suffix != ".prom":
+    """Read the path of a file for node_exporter's textfile collector."""
+    parsed = full_path(value)
+    if parsed.suffix != ".prom":
         raise ValueError(f"node_exporter reads only files that end in .prom, not {value!r}")
-    return path(value)
+    return parsed
 
 
-def duration(most_s: float = 86400 * 365, positive: bool = False) -> Reader:
+def duration(most_s: float = _YEAR_S, positive: bool = False) -> Reader:
+    """Make a reader of a duration of up to `most_s`, which gives seconds."""
+
     def read(value: object) -> float:
         seconds = parse_duration(text(value))
-        if positive and not seconds:
+        if positive and seconds == 0:
             raise ValueError("it must be more than 0")
         if seconds > most_s:
             raise ValueError(f"{value!r} is longer than the limit of {most_s:g}s")
@@ -111,29 +135,43 @@ def duration(most_s: float = 86400 * 365, positive: bool = False) -> Reader:
 
 
 def count(least: int, most: int) -> Reader:
+    """Make a reader of a whole number from `least` to `most`."""
+
     def read(value: object) -> int:
-        if not text(value).isdecimal() or not least <= int(text(value)) <= most:
+        digits = text(value)
+        if not digits.isdecimal() or not least <= int(digits) <= most:
             raise ValueError(f"expected a whole number from {least} to {most}, not {value!r}")
-        return int(text(value))
+        return int(digits)
 
     return read
 
 
 def choice(*options: str) -> Reader:
+    """Make a reader of one of these words, in any case."""
+
     def read(value: object) -> str:
-        if text(value).lower() not in options:
+        word = text(value).lower()
+        if word not in options:
             raise ValueError(f"expected one of {', '.join(options)}, not {value!r}")
-        return text(value).lower()
+        return word
 
     return read
 
 
-def unless(word: str, reader: Reader) -> Reader:
-    """`word` stands for None."""
-    return lambda value: None if str(value).strip().lower() == word else reader(value)
+def word_or(word: str, reader: Reader) -> Reader:
+    """Make a reader that gives None for a word such as "auto", and passes any other value to `reader`."""
+
+    def read(value: object) -> Any:
+        if str(value).strip().lower() == word:
+            return None
+        return reader(value)
+
+    return read
 
 
-def several(reader: Reader) -> Reader:
+def list_of(reader: Reader) -> Reader:
+    """Make a reader of a list, which passes each entry to `reader` and gives a tuple."""
+
     def read(value: object) -> tuple[Any, ...]:
         if not isinstance(value, list):
             raise ValueError(f'expected a list such as ["a", "b"], not {value!r}')
@@ -143,29 +181,39 @@ def several(reader: Reader) -> Reader:
 
 
 def command(value: object) -> tuple[str, ...]:
-    """Its errors quote nothing, since a hook's words often hold a token."""
-    if not isinstance(value, list) or not all(isinstance(word, str) and "\0" not in word for word in value):
+    """Read a program and its arguments. The errors quote nothing, since a hook's words often hold a token."""
+    if not isinstance(value, list) or not all(map(_is_argument, value)):
         raise ValueError('no shell runs it, so give a list of quoted words, such as ["/usr/bin/logger", "-t", "gpu"]')
     if value and not value[0].startswith("/"):
         raise ValueError("the first word must be the program's full path")
     return tuple(value)
 
 
+def _is_argument(word: object) -> bool:
+    return isinstance(word, str) and "\0" not in word
+
+
 def urls(value: object) -> tuple[Url, ...]:
-    """Its errors quote nothing, since a URL is a secret."""
+    """Read one URL or a list of them, and drop repeats. The errors quote nothing, since a URL is a secret."""
     entries: list[Any] = value if isinstance(value, list) else [value]
     if len(entries) > MAX_URLS:
         raise ValueError(f"there are {len(entries)} URLs, and the limit is {MAX_URLS}")
-    for place, entry in enumerate(entries, 1):
-        if not isinstance(entry, str) or not re.match(r"\s*[a-zA-Z0-9]{1,32}://\S", entry):
-            raise ValueError(f"entry {place} is not a quoted URL that starts with a scheme, such as ntfys")
-        if re.search(r"[\s,;]\w+://", entry.strip()):
-            raise ValueError(f"entry {place} holds several URLs, so give each its own quotes")
-    return tuple(dict.fromkeys(Url(entry.strip()) for entry in entries))
+    unique = []
+    for number, entry in enumerate(entries, 1):
+        if not isinstance(entry, str) or not _URL_START.match(entry):
+            raise ValueError(f"entry {number} is not a quoted URL that starts with a scheme, such as ntfys")
+        url = Url(entry.strip())
+        if _ANOTHER_URL.search(url.secret):
+            raise ValueError(f"entry {number} holds several URLs, so give each its own quotes")
+        if url not in unique:
+            unique.append(url)
+    return tuple(unique)
 
 
 def address(value: object) -> str:
-    return str(ipaddress.ip_address(text(value).replace("localhost", "127.0.0.1")))
+    """Read an IP address, or the word localhost."""
+    numeric = text(value).replace("localhost", "127.0.0.1")
+    return str(ipaddress.ip_address(numeric))
 
 
 def expression(value: object) -> re.Pattern[str]:
@@ -175,39 +223,45 @@ def expression(value: object) -> re.Pattern[str]:
         raise ValueError(f"{value!r} is not a regular expression: {error}") from None
 
 
-def selector(by: str) -> Reader:
-    def read(value: object) -> Selector:
-        pattern = text(value)
-        if by == "user" and pattern != "*":
-            # The account may be gone, or its directory service down. Neither may keep the daemon from starting.
-            with contextlib.suppress(ValueError):
-                pattern = str(user_id(pattern))
-        elif by == "cgroup":
-            pattern = "/" + pattern.removeprefix("/sys/fs/cgroup").strip("/")
-        elif by == "unit" and not pattern.endswith(_UNIT_ENDINGS):
-            pattern += ".service"
-        elif by == "name" and pattern.startswith("/"):
-            raise ValueError(f"a program is matched by its name, so give {os.path.basename(pattern)!r}, not its path")
-        elif by == "container" and not re.fullmatch(r"[\w.*?\[\]!-]+", pattern, re.ASCII):
-            raise ValueError(f"give a container's name or id as `docker ps` shows it, not {pattern!r}")
-        return Selector(by, pattern)
-
-    return read
+def selectors(by: str) -> Reader:
+    """Make a reader of a list of names, users, units or cgroups, as `by` says."""
+    return list_of(functools.partial(parse_selector, by))
 
 
-def _rule(value: object, selectors: tuple[str, ...], other: str) -> tuple[Selector, Any]:
-    keys = set(value) - {other} if isinstance(value, dict) else set()
-    if not isinstance(value, dict) or other not in value or len(keys) != 1 or not keys <= set(selectors):
-        raise ValueError(f"each entry needs {other} and exactly one of {', '.join(selectors)}, not {value!r}")
-    (by,) = keys
-    return selector(by)(value[by]), value[other]
+def parse_selector(by: str, value: object) -> Selector:
+    """Read a name, user, unit, container or cgroup, as `by` says, into the form that processes are matched against."""
+    pattern = text(value)
+    if by == "user" and pattern != "*":
+        # The account may be gone, or its directory service down. Neither may keep the daemon from starting.
+        with contextlib.suppress(ValueError):
+            pattern = str(user_id(pattern))
+    elif by == "cgroup":
+        pattern = "/" + pattern.removeprefix("/sys/fs/cgroup").strip("/")
+    elif by == "unit" and not pattern.endswith(_UNIT_ENDINGS):
+        pattern += ".service"
+    elif by == "name" and pattern.startswith("/"):
+        raise ValueError(f"a program is matched by its name, so give {os.path.basename(pattern)!r}, not its path")
+    elif by == "container" and not _CONTAINER_GLOB.fullmatch(pattern):
+        raise ValueError(f"give a container's name or id as `docker ps` shows it, not {pattern!r}")
+    return Selector(by, pattern)
 
 
 def limit(value: object) -> Limit:
-    chosen, amount = _rule(value, ("unit", "container", "cgroup", "user"), "size")
-    return Limit(chosen, unless("none", positive_size)(amount))
+    selector, amount = _split_rule(value, ("unit", "container", "cgroup", "user"), "size")
+    read_size = word_or("none", positive_size)
+    return Limit(selector, read_size(amount))
 
 
 def priority(value: object) -> Priority:
-    chosen, level = _rule(value, ("name", "unit", "container", "cgroup", "user"), "level")
-    return Priority(chosen, choice(*PRIORITIES)(level))
+    selector, level = _split_rule(value, ("name", "unit", "container", "cgroup", "user"), "level")
+    read_level = choice(*PRIORITIES)
+    return Priority(selector, read_level(level))
+
+
+def _split_rule(rule: object, selector_keys: tuple[str, ...], value_key: str) -> tuple[Selector, Any]:
+    """Split a table of two keys into its selector, under one of `selector_keys`, and its value."""
+    if isinstance(rule, dict):
+        for by in selector_keys:
+            if rule.keys() == {by, value_key}:
+                return parse_selector(by, rule[by]), rule[value_key]
+    raise ValueError(f"each entry needs {value_key} and exactly one of {', '.join(selector_keys)}, not {rule!r}")
