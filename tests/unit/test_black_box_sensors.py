@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,7 +23,8 @@ def test_the_hottest_zone_comes_with_its_own_critical_point(tmp_path):
     fill(zones / "thermal_zone2", temp=2147483647)
     fill(zones / "thermal_zone3")
     hottest = thermal.Zones(tmp_path).hottest()
-    assert (hottest, hottest.hot) == ((71.2, 104.8), False)
+    assert hottest == thermal.Temperature(71.2, critical=104.8)
+    assert not hottest.hot
     assert thermal.Zones(tmp_path / "absent").hottest() is None
 
 
@@ -38,16 +40,38 @@ def test_the_armed_watchdog_is_chosen_and_a_late_feeder_is_seen(tmp_path):
     assert watchdog.find(tmp_path).reset_is_near
 
 
-@given(st.integers(0, 59), st.integers(1, 59), st.text())
-def test_systemds_time_spans(minutes, seconds, other):
-    assert watchdog.parse_span(f"{minutes}min {seconds}s 500ms") == 60 * minutes + seconds + 0.5
-    assert watchdog.parse_span("0") is watchdog.parse_span("infinity") is None
-    assert (watchdog.parse_span(other) or 1) > 0
+@pytest.mark.parametrize(
+    ("printed", "timeout_s"),
+    [("30s", 30), ("1min 30s 500ms", 90.5), ("1h 5min", 3900), ("1.500000s", 1.5), ("250us", 0.00025)],
+)
+def test_systemds_timeout_is_used_where_sysfs_has_none(tmp_path, monkeypatch, printed, timeout_s):
+    assert find_with_systemctl(tmp_path, monkeypatch, f"echo '{printed}'").timeout_s == pytest.approx(timeout_s)
 
 
-@given(st.binary() | st.integers().map(lambda number: b"%d\n" % number))
-def test_any_temperature_is_plausible_or_nothing(data):
-    assert 0 <= (thermal.parse_celsius(data) or 0) <= 200
+@pytest.mark.parametrize("script", ["echo 0", "echo infinity", "echo", "echo 30s; exit 1"])
+def test_there_is_no_watchdog_if_systemd_has_armed_none_or_cannot_say(tmp_path, monkeypatch, script):
+    assert find_with_systemctl(tmp_path, monkeypatch, script) is None
+
+
+def find_with_systemctl(folder, monkeypatch, script):
+    """Find the watchdog of a host whose sysfs tells nothing of it, and whose systemctl is this shell script."""
+    fill(folder / "class/watchdog/watchdog0")
+    fill(folder, systemctl=f"#!/bin/sh\n{script}")
+    (folder / "systemctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder))
+    return watchdog.find(folder)
+
+
+@pytest.mark.parametrize(
+    ("data", "celsius"), [(b"45000\n", 45), (b"71260\n", 71.3), (b"1000\n", 1), (b"199900\n", 199.9)]
+)
+def test_a_temperature_is_read_to_a_tenth_of_a_degree(data, celsius):
+    assert thermal.parse_celsius(data) == celsius
+
+
+@pytest.mark.parametrize("data", [b"0\n", b"-273200\n", b"200000\n", b"2147483647\n", b"", b"N/A\n", b"\xff\0"])
+def test_what_a_missing_sensor_reports_is_no_temperature(data):
+    assert thermal.parse_celsius(data) is None
 
 
 def test_a_flood_of_one_kind_of_line_hides_no_other():
@@ -55,13 +79,16 @@ def test_a_flood_of_one_kind_of_line_hides_no_other():
     lines += ["NVRM: nvCheckOkFailedNoLog: Out of memory [NV_ERR_NO_MEMORY] from _memdescAllocInternal"] * 500
     kept, counts = kernel_log.parse_lines("".join(f"[   12.000001] kernel: {line}\n" for line in lines).encode())
     assert counts == {"xid": 1, "oom": 1, "no_memory": 500}
-    assert len(kept) == 42 and "Xid" in kept[0] and "Killed" in kept[1]
+    assert len(kept) == 42
+    assert "Xid" in kept[0]
+    assert "Killed" in kept[1]
 
 
 @given(st.binary())
 def test_kernel_lines_stay_text(name):
     kept, _ = kernel_log.parse_lines(b"[ 1.5] kernel: Out of memory: Killed process 9 (" + name + b")\n")
-    assert kept and all(line.isprintable() for line in kept)
+    assert kept
+    assert all(line.isprintable() for line in kept)
 
 
 @given(st.binary().filter(lambda noise: b"TIMESTAMP" not in noise))

@@ -7,8 +7,7 @@ import pytest
 from tests.boards import put
 from watchdogd.base.units import GIB, MIB
 from watchdogd.host.memory import room_for_call
-from watchdogd.host.sensors.cma import parse_area
-from watchdogd.host.sensors.host import Host
+from watchdogd.host.sensors.host import Host, parse_cma_area
 
 PAGETYPEINFO = """Page block order: 9
 Pages per block:  {pages}
@@ -24,6 +23,7 @@ NINE_GIB = PAGETYPEINFO.format(pages=2 * MIB // mmap.PAGESIZE)
 
 
 def host(folder, *, available, cma_free, cache=0, cma_total=0, unified=True, pagetypeinfo=NINE_GIB):
+    """Make a host with these figures, in GiB."""
     sizes = {"MemTotal": 120, "MemAvailable": available, "Active(file)": cache / 2, "Inactive(file)": cache / 2}
     sizes |= {"CmaTotal": cma_total, "CmaFree": cma_free}
     put(folder, "meminfo", "".join(f"{name}: {int(size * GIB) >> 10} kB\n" for name, size in sizes.items()))
@@ -36,8 +36,8 @@ def host(folder, *, available, cma_free, cache=0, cma_total=0, unified=True, pag
 
 def test_the_area_is_the_cma_blocks_of_every_zone():
     mixed = "\nNumber of mixed blocks    Unmovable      Movable  CMA  Isolate\nNode 0, zone DMA 1 2 3 4\n"
-    assert parse_area(NINE_GIB) == parse_area(NINE_GIB + mixed) == 9 * GIB
-    assert parse_area("") == parse_area(NINE_GIB.replace("CMA", "")) == 0
+    assert parse_cma_area(NINE_GIB) == parse_cma_area(NINE_GIB + mixed) == 9 * GIB
+    assert parse_cma_area("") == parse_cma_area(NINE_GIB.replace("CMA", "")) == 0
 
 
 @pytest.mark.parametrize(
@@ -56,6 +56,7 @@ def test_the_area_is_the_cma_blocks_of_every_zone():
     ],
 )
 def test_only_what_lies_outside_the_area_is_room(tmp_path, state, available, certain):
-    found = host(tmp_path, **state)
-    assert (found.level().available / GIB, room_for_call(found.level()) / GIB) == (available, certain)
-    assert (found.level().available + found.level().cma_free) / GIB == state["available"]
+    level = host(tmp_path, **state).level()
+    assert level.available == available * GIB
+    assert room_for_call(level) == certain * GIB
+    assert level.available + level.cma_free == state["available"] * GIB

@@ -47,21 +47,41 @@ class TrueHost:
 
     def __init__(self, rng):
         def some(most_gib, least=0):
+            """Draw a size, which half of the time is the least."""
             return least + rng.choice([0, rng.randrange(most_gib * 1024)]) * MIB
 
-        self.accounting, self.pins_shared = rng.choice(list(Accounting)), rng.random() < 0.5
-        self.jobs = [
-            TrueJob(some(20, 64 * MIB), some(1), some(6), some(100), *map(some, (8, 8, 8, 4)), rng.random() < 0.7)
-            for _ in range(rng.randrange(4))
-        ]
-        self.free, self.cache, self.tmpfs, self.huge, self.firmware = some(30, GIB), some(20), some(9), some(4), some(3)
-        self.cma, self.arc_min, self.arc_spare = some(9), some(4), some(56)
-        self.zram, self.zram_free, self.disk_free = some(4), some(8), some(64)
+        def some_job():
+            return TrueJob(
+                device=some(20, 64 * MIB),
+                context=some(1),
+                pinned=some(6),
+                untouched=some(100),
+                touched=some(8),
+                anonymous=some(8),
+                locked=some(8),
+                shared=some(4),
+                may_swap=rng.random() < 0.7,
+            )
+
+        self.accounting = rng.choice(list(Accounting))
+        self.pins_shared = rng.random() < 0.5
+        self.jobs = [some_job() for _ in range(rng.randrange(4))]
+        self.free = some(30, GIB)
+        self.cache = some(20)
+        self.tmpfs = some(9)
+        self.huge = some(4)
+        self.firmware = some(3)
+        self.cma = some(9)
+        self.arc_min = some(4)
+        self.arc_spare = some(56)
+        self.zram = some(4)
+        self.zram_free = some(8)
+        self.disk_free = some(64)
         others = self.tmpfs + self.huge + self.firmware + self.arc_min + self.arc_spare + self.zram
         self.total = self.free + self.cma + self.cache + others + sum(job.ram for job in self.jobs)
 
     def user_pins(self, job):
-        return job.pinned * self.pins_shared
+        return job.pinned if self.pins_shared else 0
 
     def nvml(self, job):
         return job.device + job.context + job.pinned - self.user_pins(job)
@@ -72,7 +92,8 @@ class TrueHost:
 
     def write_proc(self, root):
         shmem = self.tmpfs + sum(job.shared + self.user_pins(job) for job in self.jobs)
-        anonymous, locked = (sum(getattr(job, name) for job in self.jobs) for name in ("anonymous", "locked"))
+        anonymous = sum(job.anonymous for job in self.jobs)
+        locked = sum(job.locked for job in self.jobs)
         swap = self.zram_free + self.disk_free
         fields = {
             "MemTotal": self.total,
@@ -91,7 +112,8 @@ class TrueHost:
             "SwapTotal": swap + 3 * self.zram,
             "SwapFree": swap,
         }
-        used, arc = 3 * self.zram >> 10, self.arc_min + self.arc_spare
+        used = (3 * self.zram) >> 10
+        arc = self.arc_min + self.arc_spare
         files = {
             "meminfo": "".join(f"{name}: {size >> 10} kB\n" for name, size in fields.items()),
             "vmstat": f"nr_zspages {self.zram // mmap.PAGESIZE}\n",
@@ -104,7 +126,9 @@ class TrueHost:
 
     def write_cgroup(self, job, folder):
         listed = job.anonymous + job.shared + self.user_pins(job)
-        charged = job.touched + self.nvml(job) * (self.accounting is Accounting.SHARED)
+        charged = job.touched
+        if self.accounting is Accounting.SHARED:
+            charged += self.nvml(job)
         folder.mkdir()
         (folder / "memory.max").write_text(str(self.total))
         (folder / "memory.current").write_text(str(listed + job.locked + charged))
@@ -131,17 +155,20 @@ class TrueHost:
 
 
 def observed(truth, job, number, pins_shared=True):
-    """The process as the daemon has it once smaps and NVML have each answered twice."""
+    """Build a job's process as the daemon has it once smaps and NVML have each answered twice."""
     process = new_process("job", gpu=True)
-    gpu, process.usage = process.gpu, truth.usage(job)
+    gpu = process.gpu
+    process.usage = truth.usage(job)
     process.placement = Placement(f"/{number}", f"/{number}", may_swap=job.may_swap)
     gpu.account = Account(
         device=job.device, pinned=job.pinned, managed=job.untouched + job.touched, counted=job.device + job.pinned
     )
-    gpu.touched, gpu.nvml_bytes = managed.confirm(gpu, process.usage.file, truth.smaps(job)), truth.nvml(job)
+    gpu.touched = managed.confirm(gpu, process.usage.file, truth.smaps(job))
+    gpu.nvml_bytes = truth.nvml(job)
     for _ in range(2):
         gpu.accounting = memory.accounting_of(truth.smaps(job), memory.driver_held(gpu))
-        gpu.pins_shared = pins_shared if (found := memory.pins_shared(process)) is None else found
+        found = memory.pins_shared(process)
+        gpu.pins_shared = pins_shared if found is None else found
         gpu.other_bytes = memory.other_bytes(process, gpu.account, True)
     return process
 
@@ -152,7 +179,8 @@ def drawn(seed):
     pins_shared = observed(truth, TrueJob(GIB, GIB // 2, 4 * GIB, 0, 0, GIB, 0, GIB, True), 0).gpu.pins_shared
     processes = [observed(truth, job, number, pins_shared) for number, job in enumerate(truth.jobs)]
     with tempfile.TemporaryDirectory() as folder:
-        truth.write_proc(root := Path(folder))
+        root = Path(folder)
+        truth.write_proc(root)
         for number, job in enumerate(truth.jobs):
             truth.write_cgroup(job, root / str(number))
         host = Host(root)
@@ -180,9 +208,8 @@ def test_the_parts_sum_to_memtotal_and_only_the_firmware_is_unexplained(hosts):
         parts = attribution.breakdown(meminfo, processes, True)
         assert sum(parts.values()) == truth.total
         assert (parts["unexplained"], parts["cache"]) == (truth.firmware, truth.cache + truth.arc_spare)
-        assert sum(size for name, size in parts.items() if name.startswith("gpu_")) == sum(
-            p.gpu_bytes for p in processes
-        )
+        gpu_parts = [size for name, size in parts.items() if name.startswith("gpu_")]
+        assert sum(gpu_parts) == sum(process.gpu_bytes for process in processes)
         assert attribution.unheld(meminfo, parts, processes) == {
             "tmpfs": truth.tmpfs,
             "huge_pages": truth.huge,
@@ -198,9 +225,11 @@ def test_a_call_that_fits_is_admitted_or_has_room_made_and_one_that_cannot_is_re
         level = memory.without_unswappable(level, sum(map(memory.unswappable, processes)))
         room = memory.room_for_call(level) - RESERVE
         headroom = Headroom(room, room, evictable=level.arc + memory.swap_room(level))
-        at_once, most = truth.free + truth.cache - RESERVE, truth.most_for_a_call()
+        at_once = truth.free + truth.cache - RESERVE
+        most = truth.most_for_a_call()
         assert verdict(at_once, at_once, 0, headroom, [], True).outcome == Outcome.ADMIT
         assert verdict(most + 1, most + 1, 0, headroom, [], True).outcome == Outcome.REFUSE
-        outcomes.add(outcome := verdict(most, most, 0, headroom, [], True).outcome)
+        outcome = verdict(most, most, 0, headroom, [], True).outcome
+        outcomes.add(outcome)
         assert outcome == (Outcome.ADMIT if most == at_once else Outcome.EVICT)
     assert outcomes == {Outcome.ADMIT, Outcome.EVICT}

@@ -20,7 +20,8 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_whatever_the_driver_says_is_one_line_of_json(value):
     line = nvml_helper.to_json(value)
-    assert json.loads(line) == value and "\n" not in line
+    assert json.loads(line) == value
+    assert "\n" not in line
 
 
 def layout(structure):
@@ -29,5 +30,5 @@ def layout(structure):
 
 
 def test_the_structures_are_those_of_nvidias_bindings():
-    assert layout(nvml_helper._Memory) == layout(pynvml.c_nvmlMemory_t)
-    assert layout(nvml_helper._ProcessInfo) == layout(pynvml.c_nvmlProcessInfo_v3_t)
+    assert layout(nvml_helper.Memory) == layout(pynvml.c_nvmlMemory_t)
+    assert layout(nvml_helper.ProcessInfo) == layout(pynvml.c_nvmlProcessInfo_v3_t)

@@ -5,6 +5,7 @@ import os
 import pwd
 import re
 import socket
+import threading
 import time
 from types import SimpleNamespace
 
@@ -15,19 +16,19 @@ from hypothesis import strategies as st
 from tests.boards import put
 from watchdogd import ARCH_DIR
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode, printable
-from watchdogd.base.workers import start_thread
 from watchdogd.daemon.incidents.collect import shim_dump
 from watchdogd.daemon.incidents.collect.stacks import guilty_line
 from watchdogd.daemon.libraries import libraries
 from watchdogd.daemon.sockets import shims
 from watchdogd.evidence.artefacts import parse_sites
-from watchdogd.host.sensors import cgroups, docker, host, subuids, zones
+from watchdogd.host.sensors import cgroups, host, subuids
 from watchdogd.kernel import elf
 from watchdogd.kernel.placement.symbols import SYMBOLS
 
-OWN_STAT = proc.read("/proc/self/stat")
-OWN_STATUS = proc.read("/proc/self/status")
+OWN_STAT = read_or_empty("/proc/self/stat")
+OWN_STATUS = read_or_empty("/proc/self/status")
 NAMES = st.binary(max_size=15) | st.sampled_from([b") Z 1 (", b"a\nb) ", b"\xe2\x82", b"x) R 0 0 0"])
 ID = "ab" * 32
 
@@ -43,13 +44,15 @@ def test_a_name_cannot_disturb_the_other_fields_of_stat(name):
 def test_a_name_cannot_disturb_the_other_fields_of_status(name):
     escaped = name.replace(b"\\", b"\\\\").replace(b"\n", b"\\n")  # as the kernel writes it
     usage = proc.parse_usage(b"Name:\t" + escaped + OWN_STATUS[OWN_STATUS.index(b"\n") :], os.getpid())
-    assert (usage.ppid, usage.uid) == (os.getppid(), os.getuid()) and usage.anonymous > 1 << 20
+    assert (usage.ppid, usage.uid) == (os.getppid(), os.getuid())
+    assert usage.anonymous > 1 << 20
 
 
 @given(st.integers(0, len(OWN_STATUS)), st.binary(max_size=8))
 def test_files_cut_short_give_nothing_or_a_value(length, junk):
-    assert proc.parse_stat(OWN_STAT[: length % len(OWN_STAT)]) in (None, proc.parse_stat(OWN_STAT))
-    assert isinstance(proc.parse_stat(OWN_STAT[: length % len(OWN_STAT)] + junk), proc.Stat | None)
+    cut_stat = OWN_STAT[: length % len(OWN_STAT)]
+    assert proc.parse_stat(cut_stat) in (None, proc.parse_stat(OWN_STAT))
+    assert isinstance(proc.parse_stat(cut_stat + junk), proc.Stat | None)
     assert isinstance(proc.parse_usage(OWN_STATUS[:length] + junk, os.getpid()), proc.Usage | None)
     assert host.parse_disk_swap_free(OWN_STATUS[:length] + junk) >= 0
     assert isinstance(cgroups.parse_placement(junk).cgroup, str)
@@ -67,22 +70,22 @@ def test_meminfo_reads_back(fields):
 )
 def test_only_the_surplus_on_per_cpu_lists_counts(memory_zones, prints_high_min):
     text = ""
+    pages = 0
     for usual, counts in memory_zones:
         text += f"Node 0, zone Normal\n  pages free 5\n        low      {usual * len(counts)}\n  pagesets\n"
         for count in counts:
-            text += (
-                f"  cpu: 0\n   count: {count}\n   high:  9\n   batch: 63\n"
-                + f"   high_min: {usual}\n" * prints_high_min
-            )
-    pages = sum(max(0, count - usual) for usual, counts in memory_zones for count in counts)
-    assert zones.parse_surplus(text.encode()) == pages * os.sysconf("SC_PAGESIZE")
+            text += f"  cpu: 0\n   count: {count}\n   high:  9\n   batch: 63\n"
+            if prints_high_min:
+                text += f"   high_min: {usual}\n"
+            pages += max(0, count - usual)
+    assert host.parse_per_cpu_surplus(text.encode()) == pages * os.sysconf("SC_PAGESIZE")
 
 
 @given(st.text(max_size=30))
 def test_subordinate_uids_count_as_their_holder_whatever_else_the_file_has(tmp_path_factory, junk):
-    (root := tmp_path_factory.mktemp("host")).joinpath("etc").mkdir()
+    root = tmp_path_factory.mktemp("host")
     lines = ["nobody:100000:65536\r", "7:200000:2", "root:300000:70000", "gone-user:400000:10", "8:0:5", junk]
-    (root / "etc/subuid").write_text("\n".join(lines))
+    put(root, "etc/subuid", "\n".join(lines))
     found = subuids.Subuids(root / "proc")
     found.refresh()
     shares = {
@@ -101,9 +104,14 @@ def test_subordinate_uids_count_as_their_holder_whatever_else_the_file_has(tmp_p
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\n"), max_size=20), st.booleans(), st.booleans())
 def test_a_libcuda_is_found_in_maps_under_any_folder_if_it_is_executable(folder, executable, deleted):
     path = f"/{folder}/libcuda.so.580.95".encode()
-    line = b"007f00-7fa0 r-%sp 0000 fd:00 12    %s%s\n" % (b"x" if executable else b"-", path, b" (deleted)" * deleted)
+    permissions = b"r-xp" if executable else b"r--p"
+    suffix = b" (deleted)" if deleted else b""
+    line = b"007f00-7fa0 %s 0000 fd:00 12    %s%s\n" % (permissions, path, suffix)
     found = libraries._MAPPING.match(line)
-    assert (found and found.group("start", "end", "path")) == ((b"7f00", b"7fa0", path) if executable else None)
+    if executable:
+        assert found.group("start", "end", "path") == (b"7f00", b"7fa0", path)
+    else:
+        assert found is None
     assert not libraries._MAPPING.match(line.replace(b".580.95", b".bak"))
 
 
@@ -113,16 +121,19 @@ def test_a_damaged_shim_message_is_taken_whole_or_drops_the_shim(position, junk)
     packet = whole[:position] + junk + whole[position + len(junk) :]
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:
-        link, dropped = shims.Link(ours, proc.stat(os.getpid()), 0, -1), []
+        link = shims.Link(ours, proc.stat(os.getpid()), 0, -1)
+        dropped = []
         server = object.__new__(shims.Shims)
         server._drop = dropped.append
         theirs.send(packet)
         server._read(link)
     if link.torch:
         found = (re.search(rb'"%s":\s*(\d+)' % name, packet) for name in (b"allocated", b"reserved"))
-        assert not dropped and link.torch == tuple(int(field[1]) if field else 0 for field in found)
+        assert not dropped
+        assert link.torch == tuple(int(field[1]) if field else 0 for field in found)
     else:
-        assert packet != whole and (dropped or b'"stats"' not in packet)
+        assert packet != whole
+        assert dropped or b'"stats"' not in packet
 
 
 def test_zram_is_not_disk_swap():
@@ -147,7 +158,8 @@ def test_cgroups_give_the_unit_and_the_container(text, unit, container):
 
 def test_memory_max_leaves_out_what_the_kernel_can_reclaim_and_what_the_driver_charged(tmp_path):
     stat = "anon 900\nkernel 600\npagetables 100\nactive_anon 700\nunevictable 200\nactive_file 1500\n"
-    (folder := tmp_path / "job").mkdir()
+    folder = tmp_path / "job"
+    folder.mkdir()
     files = {"max": "8000\n", "current": "3000\n", "stat": stat}
     for name, text in files.items():
         (folder / f"memory.{name}").write_text(text)
@@ -179,21 +191,25 @@ def test_a_damaged_library_is_read_or_refused(position, junk):
 
 
 def receive(stream):
-    """What the daemon makes of a worker that answers a dump with these bytes."""
+    """Return the files and the problems that the daemon finds when a worker answers a dump with these bytes."""
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     got = {}
 
     def worker():
-        with theirs, socket.socket(fileno=socket.recv_fds(theirs, 99, 1)[1][0]) as channel:
-            channel.sendall(stream)
+        with theirs:
+            _, fds, _, _ = socket.recv_fds(theirs, 99, 1)
+            with socket.socket(fileno=fds[0]) as channel:
+                channel.sendall(stream)
 
     def sink(name, data):
         got[name] = got.get(name, b"") + data
 
     with ours:
-        start_thread("worker", worker)
-        deadlines, caps = (time.monotonic() + 30,) * 2, dict.fromkeys(shim_dump.NAMES, 100)
-        return got, shim_dump.request_dump(SimpleNamespace(socket=ours), True, deadlines, print, sink, caps)
+        threading.Thread(target=worker, daemon=True).start()
+        deadline = time.monotonic() + 30
+        caps = dict.fromkeys(shim_dump.NAMES, 100)
+        problems = shim_dump.request_dump(SimpleNamespace(socket=ours), True, (deadline, deadline), print, sink, caps)
+    return got, problems
 
 
 @given(st.lists(st.binary(min_size=1, max_size=20), min_size=1, max_size=4))
@@ -201,7 +217,8 @@ def test_a_dump_arrives_whole_in_any_chunks(chunks):
     body = b"".join(b"data stacks.txt %d\n%s" % (len(chunk), chunk) for chunk in chunks)
     got, problems = receive(b"signal 0\n" + body + b"end stacks.txt\nmissing summary.json no torch\ndone\n")
     assert got == {"stacks.txt": b"".join(chunks)}
-    assert "stacks.txt" not in problems and problems["summary.json"] == "no torch"
+    assert "stacks.txt" not in problems
+    assert problems["summary.json"] == "no torch"
 
 
 _WORDS = st.sampled_from([b"data ", b"end ", b"stacks.txt", b"../x", b" 60\n", b" -1\n", b"\n", b"x" * 60, b"done"])
@@ -211,7 +228,8 @@ _WORDS = st.sampled_from([b"data ", b"end ", b"stacks.txt", b"../x", b" 60\n", b
 def test_a_malformed_dump_stays_within_its_names_and_caps(words):
     got, problems = receive(b"signal 0\n" + b"".join(words))
     assert all(name in shim_dump.NAMES and len(data) <= 100 for name, data in got.items())
-    assert set(problems) <= set(shim_dump.NAMES) and all(text.isprintable() for text in problems.values())
+    assert set(problems) <= set(shim_dump.NAMES)
+    assert all(text.isprintable() for text in problems.values())
 
 
 @given(st.binary(max_size=40) | st.just(b"[" * 100000))
@@ -221,7 +239,8 @@ def test_a_malformed_summary_has_no_sites(junk):
 
 @given(st.text() | st.binary().map(os.fsdecode))
 def test_any_text_becomes_printable(text):
-    assert printable(text).isprintable() and printable(text).encode().decode() == printable(text)
+    assert printable(text).isprintable()
+    assert printable(text).encode().decode() == printable(text)
     assert printable(text) == text or not text.isprintable()
 
 
@@ -246,4 +265,4 @@ def test_a_containers_name_is_read_from_wherever_docker_keeps_its_data(tmp_path,
     put(tmp_path, "daemon.json", f'{{"runtimes": {{}}, "data-root": "{tmp_path}/ssd"}}')
     if record:
         put(tmp_path, f"ssd/containers/{ID}/config.v2.json", record)
-    assert docker.container_name(ID, tmp_path / "daemon.json") == name
+    assert cgroups.container_name(ID, tmp_path / "daemon.json") == name

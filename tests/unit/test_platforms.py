@@ -28,7 +28,10 @@ def gpu(name, total=None, instances=()):
 
 @given(ROWS)
 def test_nvmap_rows_read_back_whatever_the_processes_are_called(rows):
-    expected = {pid: sum(kib << 10 for _, other, kib in rows if other == pid) for _, pid, kib in rows if pid and kib}
+    expected = {}
+    for _, pid, kib in rows:
+        if pid and kib:
+            expected[pid] = expected.get(pid, 0) + kib * 1024
     assert nvmap.parse_clients(nvmap_table(rows)) == expected
 
 
@@ -47,8 +50,13 @@ def test_junk_raises_nothing(junk):
 
 @given(st.lists(st.tuples(st.integers(0, 1023), st.integers(0, 8)), max_size=5))
 def test_node_lists_read_back(spans):
-    text = ",".join(f"{first}-{first + more}" if more else str(first) for first, more in spans) + "\n"
-    assert numa.parse_list(text.encode()) == {first + step for first, more in spans for step in range(more + 1)}
+    parts = []
+    nodes = set()
+    for first, more in spans:
+        parts.append(f"{first}-{first + more}" if more else str(first))
+        nodes.update(range(first, first + more + 1))
+    text = ",".join(parts) + "\n"
+    assert numa.parse_list(text.encode()) == nodes
 
 
 @given(NODES, st.integers(0, 35))
@@ -70,7 +78,8 @@ def test_what_is_available_on_grace_does_not_depend_on_the_gpus_node(cpu_nodes, 
         zone = "Node {}, zone Normal\n count: 2 high: 9 batch: 1 high_min: 1\n"
         put(Path(folder), "proc/zoneinfo", "".join(map(zone.format, range(len(nodes)))))
         host = Host(Path(folder, "proc"))
-        assert (host.total, host.listed_bytes()) == (len(cpu_nodes) * 512 * GIB, len(cpu_nodes) * mmap.PAGESIZE)
+        assert host.total == len(cpu_nodes) * 512 * GIB
+        assert host.listed_bytes() == len(cpu_nodes) * mmap.PAGESIZE
         assert host.level().available == host.meminfo()["MemAvailable"] == max(0, spare - held_back)
 
 
@@ -101,7 +110,8 @@ def test_only_on_grace_is_a_node_without_cpus_left_out(tmp_path, soc, total, cac
 )
 def test_a_device_is_unified_only_on_evidence(device, unified, doubted):
     board = platform.Board()
-    assert (board.is_unified([device]), board.doubts([device])) == (unified, [device] * doubted)
+    assert board.is_unified([device]) == unified
+    assert board.doubts([device]) == ([device] if doubted else [])
 
 
 @pytest.mark.parametrize(
@@ -117,5 +127,7 @@ def test_the_pci_id_tells_without_nvml(tmp_path, vendor, device, unified):
 def test_a_tegra_board_is_unified_unless_it_drives_a_card(tmp_path):
     make_tegra(tmp_path)
     board = platform.read_board(tmp_path)
-    assert board.is_unified() and not board.is_unified([gpu("NVIDIA RTX A6000", 48 * GIB)])
-    assert nvmap.replaces_nvml([gpu("Orin (nvgpu)")]) and not nvmap.replaces_nvml([gpu("NVIDIA Thor")])
+    assert board.is_unified()
+    assert not board.is_unified([gpu("NVIDIA RTX A6000", 48 * GIB)])
+    assert nvmap.replaces_nvml([gpu("Orin (nvgpu)")])
+    assert not nvmap.replaces_nvml([gpu("NVIDIA Thor")])

@@ -22,7 +22,9 @@ sizes = st.integers(0, 64 * GIB)
 
 def gpu_process(other=0, resident=0, **account):
     process = new_process("worker", gpu=True)
-    process.gpu.account, process.gpu.other_bytes, process.gpu.touched = Account(**account), other, Touched(resident)
+    process.gpu.account = Account(**account)
+    process.gpu.other_bytes = other
+    process.gpu.touched = Touched(resident)
     process.job = Job(process, [process])
     return process
 
@@ -71,11 +73,12 @@ def test_memory_that_nobody_holds_is_blamed_only_if_it_made_the_difference():
 
 
 def touched(processes, files=(), **after):
-    """`files` is what each process's RssFile has risen by."""
+    """Estimate each process's touched pages, once its RssFile has risen by `files` and meminfo has become `after`."""
     before = {"MemTotal": SPARK_BYTES, "MemFree": 50 * GIB}
     baseline, _ = estimate(1000, None, processes, before, True)
     for process, size in zip(processes, files, strict=False):
-        process.usage, process.gpu.touched = Usage(file=size), process.gpu.touched._replace(other_files=0)
+        process.usage = Usage(file=size)
+        process.gpu.touched = process.gpu.touched._replace(other_files=0)
     _, touched = estimate(1001, baseline, processes, before | after, True)
     return [touched.get(process, process.gpu.touched).total for process in processes]
 
@@ -90,9 +93,8 @@ def test_a_mapped_file_is_not_taken_for_touched_pages():
 
 def test_smaps_corrects_the_figure_but_not_for_pages_touched_while_it_was_read():
     gpu = gpu_process(resident=5 * GIB, managed=8 * GIB).gpu
-    still, busy = (
-        Reading(Usage(file=size), Resident(managed=4 * GIB), Usage(file=6 * GIB)) for size in (6 * GIB, 5 * GIB)
-    )
+    still = Reading(Usage(file=6 * GIB), Resident(managed=4 * GIB), Usage(file=6 * GIB))
+    busy = still._replace(before=Usage(file=5 * GIB))
     assert confirm(gpu, 6 * GIB, still) == Touched(4 * GIB, 0, 4 * GIB, 2 * GIB)
     assert confirm(gpu, 6 * GIB, busy) == Touched(5 * GIB, 0, 4 * GIB, GIB)
 
@@ -108,7 +110,8 @@ def test_unexplained_growth_goes_to_nobody_when_it_could_be_anothers_or_zrams():
 
 
 def test_a_series_stays_small_and_within_a_fifth_of_the_truth():
-    series, steps = Series(), 50_000
+    series = Series()
+    steps = 50_000
     for step in range(steps + 1):
         series.record(step / 10, step * MIB)
     assert len(series.times) <= 384

@@ -60,7 +60,7 @@ def test_a_name_has_only_the_script_module_actor_or_served_model(command, name):
 
 
 @pytest.mark.parametrize(("command", "shown"), COMMANDS.items())
-def test_a_command_line_s_secrets_are_masked(command, shown):
+def test_a_command_lines_secrets_are_masked(command, shown):
     assert " ".join(masked_words(shlex.split(command))) == shown
 
 
@@ -75,7 +75,8 @@ def test_the_rest_of_a_command_line_is_kept():
         "--no-auth",
         "-v",
     )
-    assert masked_words(words) == words and masked_words(()) == ()
+    assert masked_words(words) == words
+    assert masked_words(()) == ()
 
 
 @pytest.mark.parametrize(
@@ -84,8 +85,10 @@ def test_the_rest_of_a_command_line_is_kept():
 )
 def test_a_title_ends_with_the_container_and_leaves_the_name_alone(script, container, title):
     process = new_process("python3")
-    process.details, process.placement = Details(program=Program(script)), Placement(container_name=container)
-    assert (process.placed_title(), process.name) == (title, "python3")
+    process.details = Details(program=Program(script))
+    process.placement = Placement(container_name=container)
+    assert process.placed_title() == title
+    assert process.name == "python3"
 
 
 def test_only_literals_are_masked_in_source_text():

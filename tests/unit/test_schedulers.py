@@ -11,13 +11,14 @@ from watchdogd.daemon.gate import limits
 from watchdogd.daemon.view.reports import identity_of
 from watchdogd.evidence.incidents import Incident
 from watchdogd.host.selectors import is_protected
-from watchdogd.host.sensors.cgroups import Placement, parse_placement
-from watchdogd.host.sensors.kubelet import pod_name
+from watchdogd.host.sensors.cgroups import Placement, parse_placement, pod_name
 
 V2 = "0::/system.slice/slurmstepd.scope/job_{}/step_{}/user/task_0\n"
 NAMED_NODE = "0::/system.slice/spark1_slurmstepd.scope/job_{}/step_{}/user/task_0\n"
 V1 = "6:freezer:/slurm/uid_1000/job_{}/step_{}\n4:memory:/\n1:name=systemd:/system.slice/slurmd.service\n0::/\n"
-UID, STATIC_UID, ID = "1cc28c65-8265-11e8-925f-080027ee32dc", "3d" * 16, "c" * 64
+UID = "1cc28c65-8265-11e8-925f-080027ee32dc"
+STATIC_UID = "3d" * 16
+ID = "c" * 64
 
 
 def placed(text):
@@ -97,6 +98,8 @@ def test_titles_tables_and_stories_say_where_a_job_runs(names, place, fact):
     one = process()
     one.placement = replace(Placement(f"/a.scope/{ID}"), **names)
     entry = identity_of(one) | {"user": "ana"}
-    assert (entry["title"], place_of(entry), place_facts(entry)[0]) == (f"python in {place}", place, fact)
+    assert entry["title"] == f"python in {place}"
+    assert place_of(entry) == place
+    assert place_facts(entry)[0] == fact
     incident = Incident(id="1", kind="refused", pid=1, uid=0, time=0, summary="python asked.", process=entry)
     assert incident.story() == f"python asked. It is ana's. It runs in {place}."

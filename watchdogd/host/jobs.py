@@ -1,52 +1,80 @@
-"""Grouping processes into jobs."""
+"""Groups processes into jobs.
+
+A job is the subtree below the nearest shell, multiplexer, notebook server, container shim or service manager. Each
+worker of Ray or Dask is a job of its own, and a build is one job, shells and all.
+"""
 
 import itertools
 
 from watchdogd.host.model import Process
-from watchdogd.host.roles import KEEPER, Roles, is_shared_runtime, is_shell
+from watchdogd.host.roles import KEEPER, Roles, eldest, is_shared_runtime, is_shell
 
-MAX_MEMBERS = 2048
-_MOST_NESTED = 8
+MAX_MEMBERS = 2048  # bounds the work of one pass, even for a fork bomb
+_MAX_NESTED_EXECS = 8  # `exec` can run `exec`, and stale links could form a ring
 
 
 def job_root(process: Process, roles: Roles) -> Process:
-    """The top of the subtree below the nearest shell. A shell under a launcher or a GPU process is inside.
+    """Find the top of a process's job: the highest ancestor below the nearest shell.
 
-    For a process that is known only for growing, so is any shell in its process group: a build has one per compiler.
-    Such a job never reaches past its session, to the runner that started it.
+    A shell under a launcher or a GPU process is inside the job. For a process that is watched only because it grows,
+    so is any shell in its process group, since a build has one for each compiler. Such a job never reaches past its
+    session, to the runner that started it.
     """
-    if roles.hosts_jobs(process) or is_shared_runtime(process):
+    if _separates_jobs(process, roles):
         return process
     chain = [process]
+    found_launcher = False
     for ancestor in process.ancestors():
-        if not ancestor.alive or roles.hosts_jobs(ancestor) or is_shared_runtime(ancestor):
+        if not ancestor.alive or _separates_jobs(ancestor, roles):
             break
+        if ancestor.gpu or roles.is_launcher(ancestor):
+            # Everything below this ancestor is in its job, so the search starts again from here.
+            found_launcher = True
+            chain.clear()
         chain.append(ancestor)
-    top = max(index for index, member in enumerate(chain) if not index or member.gpu or roles.is_launcher(member))
-    through_shells = process.grower and not top and not process.used_gpu
-    for inner, outer in itertools.pairwise(chain[top:]):
-        in_a_build = through_shells and inner.stat.group == outer.stat.group
-        if (is_shell(outer) and not in_a_build) or (through_shells and inner.stat.session != outer.stat.session):
-            return inner
+
+    may_be_a_build = process.grower and not found_launcher and not process.used_gpu
+    for child, parent in itertools.pairwise(chain):
+        if may_be_a_build and child.stat.session != parent.stat.session:
+            return child
+        inside_build = may_be_a_build and child.stat.group == parent.stat.group
+        if is_shell(parent) and not inside_build:
+            return child
     return chain[-1]
 
 
+def _separates_jobs(process: Process, roles: Roles) -> bool:
+    return roles.hosts_jobs(process) or is_shared_runtime(process)
+
+
 def subtree(root: Process, roles: Roles) -> list[Process]:
-    """Parents before children. It stops at anything that hosts jobs of its own."""
+    """List a process and its living descendants, parents first. Leave out whatever hosts jobs of its own."""
     members = [root]
-    if not roles.hosts_jobs(root):
-        for member in members:
-            children = (child for child in member.children or () if child.alive and not roles.hosts_jobs(child))
-            members += sorted(children, key=lambda child: child.pid)[: MAX_MEMBERS - len(members)]
+    if roles.hosts_jobs(root):
+        return members
+    for member in members:  # the list grows as it is walked
+        if not member.children:
+            continue
+        children = [child for child in member.children if child.alive and not roles.hosts_jobs(child)]
+        children.sort(key=lambda child: child.pid)
+        members += children[: MAX_MEMBERS - len(members)]
     return members
 
 
 def guarded_command(root: Process) -> Process | None:
-    """If the process is `exec`, what it runs: its keeper's first child."""
+    """Return the command that a `gpu-watchdogd exec` process runs, or None if `root` is something else."""
     command = None
-    for _ in range(_MOST_NESTED):
-        keepers = [child for child in (command or root).children or () if child.stat.comm == KEEPER]
-        if not (started := [child for keeper in keepers for child in keeper.children or ()]):
+    for _ in range(_MAX_NESTED_EXECS):
+        inner = _first_child_of_keeper(command or root)
+        if inner is None:
             break
-        command = min(started, key=lambda child: (child.stat.start, child.pid))
+        command = inner
     return command
+
+
+def _first_child_of_keeper(process: Process) -> Process | None:
+    started: list[Process] = []
+    for child in process.children or ():
+        if child.stat.comm == KEEPER and child.children:
+            started += child.children
+    return eldest(started)

@@ -1,4 +1,4 @@
-"""Which deaths of GPU processes are another memory killer's work."""
+"""Knows the other programs that kill processes to free memory."""
 
 KERNEL = "the kernel's OOM killer"
 RAY = "raylet"
@@ -13,5 +13,10 @@ RIVALS = {
 
 
 def is_for_memory(killer: str, fatal: bool, host_is_low: bool) -> bool:
-    """A user's or a launcher's kill is routine while the host has room, and so is Ray's SIGTERM to an idle worker."""
-    return (killer in (KERNEL, *RIVALS) and (fatal or killer != RAY)) or (fatal and host_is_low)
+    """Tell whether `killer` probably ended a process to free memory. `fatal` means that it sent SIGKILL."""
+    if killer == RAY:
+        return fatal  # Ray's SIGTERM to an idle worker is routine
+    if killer == KERNEL or killer in RIVALS:
+        return True
+    # A kill by a user or a launcher is routine while the host has room.
+    return fatal and host_is_low

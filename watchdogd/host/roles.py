@@ -1,11 +1,15 @@
-"""What part a process plays, judged by its name and command line."""
+"""Judges what part a process plays, from its name, its command line and its place in the tree.
+
+A host of jobs, such as sshd or tmux, starts work that is unrelated. A launcher, such as torchrun or vLLM's server,
+starts workers that are of no use without it. Jobs are grouped and orphans are found by these roles.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from watchdogd.host.model import Process
-from watchdogd.host.programs import SYSTEM_PROGRAMS
+from watchdogd.host.programs import PYTHON, SYSTEM_PROGRAMS
 
 _SHELLS = frozenset(["sh", "bash", "dash", "ash", "zsh", "ksh", "mksh", "csh", "tcsh", "fish", "nu", "xonsh"])
 # Programs that start unrelated jobs, matched on the kernel's 15 characters.
@@ -15,13 +19,14 @@ _HOSTS = re.compile(
     r"|jupyter-.*|jupyterhub.*|gnome-(shell|terminal.*|session.*)|gdm3?|gdm-.*|plasmashell|konsole|xterm|kitty"
     r"|alacritty|Runner\.Worker|gitlab-runner"
 )
-# They start one command, and adopt the rest.
+# A container's init starts one command, and adopts the rest.
 _INITS = frozenset(["tini", "docker-init", "dumb-init", "catatonit"])
-# They keep a container open as its PID 1, and start nothing.
+# These keep a container open as its PID 1, and start nothing.
 _IDLERS = frozenset(["sleep", "tail", "cat", "pause"])
 _NOTEBOOK_SERVER = re.compile(
     r"(^|[ /])(jupyter[- ](lab|notebook|server)|-m (jupyterlab|notebook|jupyter_server))( |$)"
 )
+_WITH_SUBCOMMANDS = frozenset(["vllm", "vllm-omni", "sglang", "ollama", "dask"])
 _SHARED_RUNTIME = re.compile(r"(^|[ /])(raylet|dask([- ]cuda)?[- ]worker|-m distributed\.cli\.dask_worker)( |$)")
 _LAUNCHER = re.compile(
     r"(^|[ /])(vllm(-omni)? serve|sglang serve|ollama serve|raylet|torchrun|deepspeed|accelerate launch)( |$)"
@@ -33,7 +38,7 @@ _SERVER = re.compile(
     r"(^|[ /])((vllm(-omni)?|sglang) serve( |$)|sglang[./](launch_server|bench|data_parallel|srt))"
     r"|-m ?(vllm(_omni)?\.entrypoints|sglang\.(launch_server|bench|data_parallel|srt))|^[\w-]+::APIServer"
 )
-# Only a launcher starts these. vLLM lets its users change the prefix.
+# The titles of processes that only a launcher starts. vLLM lets its users change the prefix.
 _WORKER_TITLE = re.compile(
     r"[\w-]+::(EngineCor|Worker|StageEngin|DiffusionWorker)|vLLM-Omni::Diff|sgl_diffusion::|ray::"
     r"|sglang::(schedul|detoken|data_pa)"
@@ -44,10 +49,10 @@ _MULTIPROCESSING = re.compile(r"-c (import sys; )?from multiprocessing\.(spawn|f
 _KERNEL = re.compile(r"-m ?ipykernel")
 _RANK_STARTER = re.compile(r"-m ?deepspeed\.launcher\.launch")
 _OLLAMA_RUNNER = re.compile(r"(ollama runner|ollama_llama_server)( |$)")
-_PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
 _OPTION_WITH_VALUE = re.compile(r" --[\w-]+(=| (?!-))\S*")
 
 KEEPER = "gpu-job-keeper"  # the parent and subreaper of a job under `exec`
+_START_ONE_COMMAND = _INITS | {KEEPER}
 
 
 @dataclass(frozen=True)
@@ -72,28 +77,39 @@ FORK = Role("a forked worker")
 
 
 def command(process: Process) -> str:
-    return process.details.command if process.details and process.details.argv else process.stat.comm
+    """Return a process's command line, or its name until that has been read."""
+    if process.details and process.details.argv:
+        return process.details.command
+    return process.stat.comm
 
 
 def _program(process: Process) -> str:
-    return command(process).partition(" ")[0].rpartition("/")[2]
+    """Return the first word of a process's command line, without its folder."""
+    path, _, _ = command(process).partition(" ")
+    return path.rpartition("/")[2]
 
 
 def is_python(process: Process) -> bool:
-    return bool(_PYTHON.fullmatch(_program(process)) or _PYTHON.fullmatch(process.stat.comm))
+    return bool(PYTHON.fullmatch(_program(process)) or PYTHON.fullmatch(process.stat.comm))
 
 
 def invocation(process: Process) -> str:
-    """What the process itself runs. `tmux new torchrun` and `grep "vllm serve"` only mention a launcher."""
-    line = command(process).partition(" -- ")[0]
+    """Reduce a command line to what the process itself runs.
+
+    `tmux new torchrun`, `grep "vllm serve"` and `train.py --launcher torchrun` only mention a launcher.
+    """
+    line, _, _ = command(process).partition(" -- ")
     if is_python(process):
-        return _OPTION_WITH_VALUE.sub("", line)  # as does `--launcher torchrun`
-    verb = line.split(" ")[1:2] if _program(process) in ("vllm", "vllm-omni", "sglang", "ollama", "dask") else []
-    return " ".join([_program(process), *verb])
+        return _OPTION_WITH_VALUE.sub("", line)
+    program = _program(process)
+    if program in _WITH_SUBCOMMANDS and " " in line:
+        subcommand = line.split(" ")[1]
+        return f"{program} {subcommand}"
+    return program
 
 
 def is_shell(process: Process) -> bool:
-    # A script takes its file's name as its own, so look at the interpreter too.
+    # A script takes its file's name as its own, so look at the interpreter too. A login shell's begins with a dash.
     return process.stat.comm in _SHELLS or _program(process).lstrip("-") in _SHELLS
 
 
@@ -112,148 +128,209 @@ def is_shared_runtime(process: Process) -> bool:
 
 
 def is_engine(process: Process) -> bool:
-    """A titled process of a serving stack."""
-    return bool(_WORKER_TITLE.match(command(process)) or _STACK_TITLE.match(command(process)))
+    """Tell whether the process has a title that a serving stack gives its workers, such as VLLM::EngineCore."""
+    line = command(process)
+    return bool(_WORKER_TITLE.match(line) or _STACK_TITLE.match(line))
 
 
 def is_server(process: Process) -> bool:
-    """The front end of vLLM or SGLang."""
+    """Tell whether the process is the front end of vLLM or SGLang."""
     return bool(_SERVER.search(invocation(process)))
 
 
 def is_kernel(process: Process) -> bool:
+    """Tell whether the process is a notebook's kernel."""
     return bool(_KERNEL.search(invocation(process)))
 
 
 def runs_kernels(process: Process) -> bool:
-    return process.stat.comm.startswith("jupyter-") or bool(_NOTEBOOK_SERVER.search(invocation(process)))
+    """Tell whether the process is a notebook server, or another of Jupyter's programs."""
+    return process.stat.comm.startswith("jupyter-") or _is_notebook_server(process)
+
+
+def _is_notebook_server(process: Process) -> bool:
+    return bool(_NOTEBOOK_SERVER.search(invocation(process)))
 
 
 def _is_torchrun(process: Process) -> bool:
-    return any(_TORCHRUN.search(name) for name in (process.stat.comm, invocation(process)))
+    return bool(_TORCHRUN.search(process.stat.comm) or _TORCHRUN.search(invocation(process)))
+
+
+def _leads_session(process: Process) -> bool:
+    return process.stat.session == process.pid
+
+
+def _is_namespace_init(process: Process) -> bool:
+    """Tell whether the process is PID 1 in its own namespace, as a container's first process is."""
+    return process.details is not None and process.details.namespace_init
 
 
 @dataclass(frozen=True)
 class Roles:
+    """The roles that also depend on the config: its extra launchers and workers, and the root of --only-under."""
+
     launchers: Sequence[re.Pattern[str]] = ()
     workers: Sequence[re.Pattern[str]] = ()
     scope_root: int | None = None
 
     def hosts_jobs(self, process: Process) -> bool:
-        """No job reaches across such a process."""
-        stat = process.stat
-        return bool(
-            stat.pid == self.scope_root
-            or (stat.pid == 1 and not process.used_gpu and not self.is_launcher(process))
-            or _HOSTS.fullmatch(stat.comm)
-            or _NOTEBOOK_SERVER.search(invocation(process))
-            or (is_shell(process) and stat.terminal_group > 0 and stat.pid == stat.session)
-        )
+        """Tell whether the process starts unrelated jobs, so that no job reaches across it."""
+        if process.pid == self.scope_root:
+            return True
+        # In a container, PID 1 may be the job itself.
+        if process.pid == 1 and not process.used_gpu and not self.is_launcher(process):
+            return True
+        if _HOSTS.fullmatch(process.stat.comm) or _is_notebook_server(process):
+            return True
+        has_terminal = process.stat.terminal_group > 0
+        return has_terminal and _leads_session(process) and is_shell(process)
 
     def is_launcher(self, process: Process) -> bool:
+        """Tell whether the process runs a program that is known to start workers."""
         if _is_torchrun(process) or is_engine(process) or _LAUNCHER.search(invocation(process)):
             return True
         return any(pattern.search(command(process)) for pattern in self.launchers)
 
     def starts_workers(self, process: Process) -> bool:
+        """Tell whether the process may have workers: it is a launcher, a GPU process or a notebook server."""
         if self.is_launcher(process):
             return True
-        return not is_shell(process) and (process.used_gpu or bool(_NOTEBOOK_SERVER.search(invocation(process))))
+        if is_shell(process):
+            return False
+        return process.used_gpu or _is_notebook_server(process)
 
     def worker_role(self, process: Process) -> Role | None:
-        line, stat, parent = command(process), process.stat, process.first_parent
-        leads_session = stat.pid == stat.session
-        if parent and leads_session and _is_torchrun(parent) and not _is_torchrun(process):
+        """Return the kind of worker that the process is, or None if nothing marks it as one."""
+        parent = process.first_parent
+        if parent and _leads_session(process) and _is_torchrun(parent) and not _is_torchrun(process):
             return ELASTIC_RANK  # with --no-python, it may be a shell
         if is_shell(process):
-            return self._rank(process)
+            return self._rank_role(process)
+        return self._role_by_name(process) or self._rank_role(process) or _python_child_role(process)
+
+    def _role_by_name(self, process: Process) -> Role | None:
+        """Recognise a worker by its title or its command line."""
+        line = command(process)
         if is_engine(process):
             return replace(ENGINE, certain=bool(_WORKER_TITLE.match(line)))
         if any(pattern.search(line) for pattern in self.workers):
             return CONFIGURED
-        if stat.comm == "pt_data_worker" and stat.forked:
+        if process.stat.comm == "pt_data_worker" and process.stat.forked:
             return LOADER
-        if _OLLAMA_RUNNER.match(invocation(process)):
-            # A script can start one too, and a shell rarely adopts unless it is a container's first process.
-            scripted = parent and is_shell(parent) and not (parent.details and parent.details.namespace_init)
-            return replace(RUNNER, certain=not scripted)
-        if parent and invocation(process) == "llama-server" and invocation(parent) == "ollama serve":
-            return RUNNER
-        if not stat.forked and (is_kernel(process) or _RANK_STARTER.search(invocation(process))):
-            return KERNEL if is_kernel(process) else RANK_STARTER
-        if rank := self._rank(process):
-            return rank
-        if leads_session or forked_to_detach(process):
-            return None
-        if _MULTIPROCESSING.search(line):
-            return CHILD
-        return FORK if stat.forked and is_python(process) else None
 
-    def _rank(self, process: Process) -> Role | None:
-        """Whatever a rank starts has its variables too, so they count only where the parent had others."""
-        details, parent = process.details, process.first_parent
-        if not details or not details.rank or not parent or process.stat.forked or self.is_launcher(process):
+        invoked = invocation(process)
+        parent = process.first_parent
+        if _OLLAMA_RUNNER.match(invoked):
+            # A script can start one too, and a shell rarely adopts unless it is a container's first process.
+            started_by_script = parent and is_shell(parent) and not _is_namespace_init(parent)
+            return replace(RUNNER, certain=not started_by_script)
+        if parent and invoked == "llama-server" and invocation(parent) == "ollama serve":
+            return RUNNER
+
+        if process.stat.forked:  # it only has its parent's command line
             return None
-        if is_kernel(parent) or not parent.details or parent.details.rank == details.rank:
+        if is_kernel(process):
+            return KERNEL
+        if _RANK_STARTER.search(invoked):
+            return RANK_STARTER
+        return None
+
+    def _rank_role(self, process: Process) -> Role | None:
+        """Recognise a rank of a distributed run by the variables that its launcher set for it."""
+        details = process.details
+        if not details or not details.rank or process.stat.forked or self.is_launcher(process):
             return None
-        if process.stat.session != process.pid:
+        parent = process.first_parent
+        if not parent or not parent.details or is_kernel(parent):
+            return None
+        # Whatever a rank starts has its variables too, so they count only where the parent had others.
+        if parent.details.rank == details.rank:
+            return None
+        if not _leads_session(process):
             return CHILD if _MULTIPROCESSING.search(command(process)) else RANK
         if parent.used_gpu:
-            return None  # it may have set them for itself, which /proc does not show
+            return None  # the parent may have set the variables for itself, which /proc does not show
+        # torchrun starts each rank as `python -u`, in a session of its own.
         by_torchrun = "TORCHELASTIC_RUN_ID" in details.rank and details.argv[1:2] == ("-u",)
         return ELASTIC_RANK if by_torchrun else RANK
 
     def collects_orphans(self, process: Process) -> bool:
-        """Whether the kernel hands orphans to it. /proc does not show which processes asked for that."""
-        first = process.pid == 1 or bool(process.details and process.details.namespace_init)
-        known = first or process.pid == self.scope_root or process.stat.comm == "systemd"
-        return known and self.adopts(process)
+        """Tell whether the kernel is known to hand orphans to the process. /proc does not show who is a subreaper."""
+        is_init = process.pid == 1 or _is_namespace_init(process)
+        is_subreaper = process.pid == self.scope_root or process.stat.comm == "systemd"
+        return (is_init or is_subreaper) and self.adopts(process)
 
     def adopts(self, process: Process) -> bool:
-        """Whether a worker under this process must have been handed to it."""
-        if process.used_gpu or self.is_launcher(process) or _NOTEBOOK_SERVER.search(invocation(process)):
+        """Tell whether the process starts no workers, so that any worker under it must be an orphan."""
+        if process.used_gpu or self.is_launcher(process) or _is_notebook_server(process):
             return False
-        if process.pid == self.scope_root or process.stat.comm in (KEEPER, *_IDLERS):
+        comm = process.stat.comm
+        if process.pid == self.scope_root or comm == KEEPER or comm in _IDLERS:
             return True
         if process.pid == 1 and not is_shell(process):
-            return bool(_HOSTS.fullmatch(process.stat.comm))  # anything else may be a container's main program
+            return bool(_HOSTS.fullmatch(comm))  # anything else may be a container's main program
         if self.hosts_jobs(process):
             return True
+        if not is_shell(process):
+            return False
         # A launcher may start its workers through a shell. Under a keeper, orphans go to the keeper.
-        for above in (process, *process.ancestors()):
-            if not is_shell(above):
-                return above is not process and above.stat.comm != KEEPER and not self.starts_workers(above)
+        for ancestor in process.ancestors():
+            if not is_shell(ancestor):
+                return ancestor.stat.comm != KEEPER and not self.starts_workers(ancestor)
         return True
 
     def was_adopted(self, process: Process, parent: Process) -> bool:
-        """Whether this parent cannot have started the process, unless as its main command."""
-        stat = process.stat
-        if parent.stat.comm in (KEEPER, *_INITS, *_IDLERS):
+        """Tell whether `parent` cannot have started the process, unless as its main command."""
+        if parent.stat.comm in _START_ONE_COMMAND or parent.stat.comm in _IDLERS:
             return True
         # A child is born into its parent's session, and can leave it only for one of its own.
-        return stat.session not in (stat.pid, parent.stat.session) and not self.starts_workers(parent)
+        if _leads_session(process) or process.stat.session == parent.stat.session:
+            return False
+        return not self.starts_workers(parent)
 
 
-def is_main_command(process: Process, parent: Process) -> bool:
-    """The eldest child of a program that starts one command, and adopts the rest."""
-    return parent.stat.comm in (KEEPER, *_INITS) and _is_eldest(process, parent.children or ())
-
-
-def is_service(process: Process, manager: Process) -> bool:
-    """The manager's eldest child in a service's unit. The others are what that one left behind."""
-    unit = _unit(process)
-    return unit.endswith(".service") and _is_eldest(process, (c for c in manager.children or () if _unit(c) == unit))
-
-
-def _unit(process: Process) -> str:
-    return (process.placement and process.placement.unit) or ""
-
-
-def _is_eldest(process: Process, among: Iterable[Process]) -> bool:
-    return process is min(among, key=lambda other: (other.stat.start, other.pid), default=process)
+def _python_child_role(process: Process) -> Role | None:
+    """Recognise a child of multiprocessing or a fork of Python, unless it has detached on purpose."""
+    if _leads_session(process) or forked_to_detach(process):
+        return None
+    if _MULTIPROCESSING.search(command(process)):
+        return CHILD
+    if process.stat.forked and is_python(process):
+        return FORK
+    return None
 
 
 def forked_to_detach(process: Process) -> bool:
-    """The double fork: a fork opens a session, forks again and leaves."""
+    """Tell whether the process came of a double fork, in which a fork opens a session, forks again and exits."""
     parent = process.first_parent
-    return bool(parent and process.stat.forked and parent.stat.forked and process.stat.session == parent.pid)
+    if not parent:
+        return False
+    return process.stat.forked and parent.stat.forked and process.stat.session == parent.pid
+
+
+def is_main_command(process: Process, parent: Process) -> bool:
+    """Tell whether the process is the eldest child of a program that starts one command, and adopts the rest."""
+    return parent.stat.comm in _START_ONE_COMMAND and _is_eldest(process, parent.children or ())
+
+
+def is_service(process: Process, manager: Process) -> bool:
+    """Tell whether the process is systemd's eldest child in a service. Any others are what that one left behind."""
+    unit = _unit(process)
+    if not unit or not unit.endswith(".service"):
+        return False
+    in_same_unit = [child for child in manager.children or () if _unit(child) == unit]
+    return _is_eldest(process, in_same_unit)
+
+
+def _unit(process: Process) -> str | None:
+    return process.placement.unit if process.placement else None
+
+
+def _is_eldest(process: Process, siblings: Iterable[Process]) -> bool:
+    first = eldest(siblings)
+    return first is None or first is process
+
+
+def eldest(processes: Iterable[Process]) -> Process | None:
+    """Return the process that started first, or None if there are none."""
+    return min(processes, key=lambda process: (process.stat.start, process.pid), default=None)

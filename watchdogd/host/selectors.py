@@ -1,25 +1,72 @@
-"""Matching processes against the config's names, users, units, containers and cgroups."""
+"""Matches processes against the config's names, users, units, containers and cgroups."""
 
 import os.path
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from watchdogd.base.proc import lineage
+from watchdogd.base.proc import COMM_CHARS, lineage
 from watchdogd.config import Priority, Selector
 from watchdogd.host.model import Process
 from watchdogd.host.roles import Roles, is_shared_runtime, is_shell, is_system_program
+from watchdogd.host.sensors.cgroups import Placement
 
-# Any other pattern is a name.
+# A container's pattern of this form may be an id, or the start of one. Any other is a name.
 CONTAINER_ID = re.compile(r"\*|[0-9a-f]{4,64}")
 
 
+def match(selector: Selector, process: Process) -> str | None:
+    """Return the name, uid, unit, container id or cgroup by which a selector matches a process, or None."""
+    pattern = selector.pattern
+    if selector.by == "name":
+        return _match_name(pattern, process)
+    if selector.by == "user":
+        return _match_user(pattern, process)
+    place = process.placement
+    if not place:
+        return None
+    if selector.by == "unit":
+        return _first_match(pattern, reversed(place.units))  # the innermost that fits
+    if selector.by == "container":
+        return _match_container(pattern, place)
+    return _first_match(pattern, reversed(lineage(place.cgroup)))  # the outermost that fits
+
+
+def _first_match(pattern: str, candidates: Iterable[str]) -> str | None:
+    for candidate in candidates:
+        if candidate == pattern or fnmatchcase(candidate, pattern):
+            return candidate
+    return None
+
+
+def _match_name(pattern: str, process: Process) -> str | None:
+    # Until the command line has been read, the start of the name that the kernel keeps is all there is.
+    comm = process.stat.comm
+    if not process.details and len(comm) == COMM_CHARS and pattern.startswith(comm):
+        return pattern
+    return _first_match(pattern, _names(process))
+
+
 def _names(process: Process) -> list[str]:
-    argv = process.details.argv if process.details else ()
-    names = [process.stat.comm, process.name, *map(os.path.basename, argv[:1])]
+    """List what a process may be called: its name, its program, and for Python its script or module."""
+    names = [process.stat.comm, process.name]
+    if not process.details or not process.details.argv:
+        return names
+    program, *arguments = process.details.argv
+    names.append(os.path.basename(program))
     if names[-1].startswith("python"):
-        names += [os.path.basename(word) for word in argv[1:] if not word.startswith("-")][:1]  # script or module
+        for argument in arguments:
+            if not argument.startswith("-"):
+                names.append(os.path.basename(argument))
+                break
     return names
+
+
+def _match_container(pattern: str, place: Placement) -> str | None:
+    matches_id = CONTAINER_ID.fullmatch(pattern) and fnmatchcase(place.container or "", pattern + "*")
+    if matches_id or fnmatchcase(place.container_name or "", pattern):
+        return place.container
+    return None
 
 
 def _match_user(pattern: str, process: Process) -> str | None:
@@ -30,28 +77,6 @@ def _match_user(pattern: str, process: Process) -> str | None:
     if pattern == str(process.uid):
         return pattern
     return None
-
-
-def match(selector: Selector, process: Process) -> str | None:
-    """The name, user, unit, container or cgroup of the process that the selector picks out."""
-    place, pattern = process.placement, selector.pattern
-    if selector.by == "name":
-        # Until the command line has been read, the kernel's 15 characters are all there is.
-        if not process.details and len(process.stat.comm) == 15 and pattern.startswith(process.stat.comm):
-            return pattern
-        values = _names(process)
-    elif selector.by == "user":
-        return _match_user(pattern, process)
-    elif not place:
-        values = []
-    elif selector.by == "unit":
-        values = place.units[::-1]
-    elif selector.by == "container":
-        by_id = CONTAINER_ID.fullmatch(pattern) and fnmatchcase(place.container or "", pattern + "*")
-        return place.container if by_id or fnmatchcase(place.container_name or "", pattern) else None
-    else:
-        values = lineage(place.cgroup)[::-1]
-    return next((value for value in values if value == pattern or fnmatchcase(value, pattern)), None)
 
 
 def is_protected(process: Process, protected: Sequence[Selector]) -> bool:
@@ -66,7 +91,11 @@ def is_protected(process: Process, protected: Sequence[Selector]) -> bool:
     names = [selector for selector in protected if selector.by == "name"]
     if not names:
         return False
-    return any(match(name, server) for server in _servers_above(process) for name in names)
+    for server in _servers_above(process):
+        for name in names:
+            if match(name, server):
+                return True
+    return False
 
 
 def _servers_above(process: Process) -> Iterator[Process]:
@@ -83,6 +112,10 @@ def _servers_above(process: Process) -> Iterator[Process]:
 
 
 def priority(process: Process, priorities: Sequence[Priority]) -> str:
-    """The first rule that matches the process or the root of its job."""
-    subjects = (process, process.job.root) if process.job else (process,)
-    return next((rule.level for rule in priorities if any(match(rule.selector, s) for s in subjects)), "normal")
+    """Return the level of the first rule that matches a process or the root of its job."""
+    for rule in priorities:
+        if match(rule.selector, process):
+            return rule.level
+        if process.job and match(rule.selector, process.job.root):
+            return rule.level
+    return "normal"

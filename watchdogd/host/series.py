@@ -1,17 +1,21 @@
-"""A value over time, in bounded memory: exact for the recent past, and coarser with age."""
+"""A value over time, in bounded memory."""
 
 import bisect
 from array import array
 
-_THIN_ABOVE = 384
-_WIDEST_GAP = 1 / 8  # as a share of its age
+_MAX_POINTS = 384  # 6 KiB, and the daemon keeps several series for each job
+# Thinning leaves no gap wider than this share of its age, so the error is in proportion to the time asked about.
+_MAX_GAP_SHARE = 1 / 8
+_HARMLESS_GAP_S = 0.01  # a gap this short is allowed at any age
 
 
 class Series:
+    """A value that changes in steps. Its recent past is exact, and its older past coarser."""
+
     __slots__ = ("first", "times", "values")
 
     def __init__(self, first: float = 0) -> None:
-        self.first = first
+        self.first = first  # the value before the first point
         self.times = array("d")
         self.values = array("d")
 
@@ -22,22 +26,31 @@ class Series:
     def record(self, now: float, value: float) -> None:
         self.times.append(now)
         self.values.append(value)
-        if len(self.times) > _THIN_ABOVE:
+        if len(self.times) > _MAX_POINTS:
             self._thin(now)
 
     def at(self, when: float) -> float:
-        index = bisect.bisect_right(self.times, when)
-        return self.values[index - 1] if index else self.first
+        points_by_then = bisect.bisect_right(self.times, when)
+        if points_by_then == 0:
+            return self.first
+        return self.values[points_by_then - 1]
 
     def since(self, then: float) -> float:
+        """Return by how much the value has changed since a time."""
         return self.latest - self.at(then)
 
     def _thin(self, now: float) -> None:
-        kept = [len(self.times) - 1]
-        for index in range(len(self.times) - 2, -1, -1):
-            newer = self.times[kept[-1]]
-            # By the gap that dropping it would leave, or gaps would widen with every thinning.
-            if not index or newer - self.times[index - 1] > max((now - newer) * _WIDEST_GAP, 0.01):
+        """Drop each point whose loss leaves only a small gap for its age. The oldest and the newest stay."""
+        newest = len(self.times) - 1
+        kept = [newest]
+        for index in reversed(range(1, newest)):
+            next_kept_at = self.times[kept[-1]]
+            # Judge by the gap that dropping the point would leave, or gaps would widen with every thinning.
+            gap_s = next_kept_at - self.times[index - 1]
+            allowed_s = max((now - next_kept_at) * _MAX_GAP_SHARE, _HARMLESS_GAP_S)
+            if gap_s > allowed_s:
                 kept.append(index)
-        self.times = array("d", (self.times[index] for index in reversed(kept)))
-        self.values = array("d", (self.values[index] for index in reversed(kept)))
+        kept.append(0)
+        kept.reverse()
+        self.times = array("d", [self.times[index] for index in kept])
+        self.values = array("d", [self.values[index] for index in kept])

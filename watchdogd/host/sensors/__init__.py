@@ -1,1 +1,1 @@
-"""Read the host. Nothing here changes it."""
+"""Sensors read the host and its processes. Nothing here changes them."""

@@ -1,34 +1,41 @@
-"""What a process is running. These reads can block on its mmap lock, so they stay out of the loop."""
+"""Reads what a process is running. These reads can block on its mmap lock, so the daemon's loop must not do them."""
 
 import contextlib
 import functools
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.masking import masked_words
 from watchdogd.base.text import printable
 from watchdogd.host.programs import KERNEL, SYSTEM_PROGRAMS, Program, program_of
 
+# A process chooses its own command line and environment, and what is taken of them stays in locked memory.
 MAX_COMMAND_CHARS = 2048
+_MAX_RANK_CHARS = 64
+_MAX_NOTEBOOK_CHARS = 512
 # The conventions of torch.distributed and of MPI, which launchers follow whatever they are called.
-_RANKS = ("LOCAL_RANK", "PMIX_RANK", "PMI_RANK", "TORCHELASTIC_RUN_ID")
+_RANK_VARIABLES = ("LOCAL_RANK", "PMIX_RANK", "PMI_RANK", "TORCHELASTIC_RUN_ID")
 _DEVICE = re.compile(r"/dev/(nvidia(?:\d+|ctl|-uvm)|nvgpu/\S+|nvhost-(?:ctrl-)?gpu)$")
 _HIDEPID = re.compile(rb"^\S+ /proc proc \S*hidepid=(?!0|off)", re.MULTILINE)
 
 
 class Executable(NamedTuple):
+    """The file that a process runs."""
+
     name: str
-    owner: int | None  # read only for a system program's name
+    owner: int | None  # a uid, which is read only for a system program's name
 
 
 @dataclass(frozen=True)
 class Details:
+    """What a process is running, from its command line, its environment and its descriptors."""
+
     argv: tuple[str, ...] = ()
     uid: int = 0
     user: str = ""  # the name of `uid`
@@ -40,13 +47,13 @@ class Details:
     image: tuple[str, bool] | None = None  # its name and forked flag when this was read: an exec changes one
     shown_argv: tuple[str, ...] = ()  # with its secrets masked. `argv` and `command` are for decisions only.
     program: Program = field(default_factory=Program)
-    notebook: str = ""  # a kernel's. It comes from the environment, so only its owner may be told.
+    notebook: str = ""  # if it is a notebook's kernel. This is from the environment, so only its owner may see it
     public: bool = True  # whether `ps` shows its command line to every user
     executable: Executable | None = None  # None if the reader may not look into the process
 
     @property
     def opened_a_gpu(self) -> bool:
-        """The control device alone shows only that it has asked the driver something."""
+        """Tell whether a GPU is open. The control device shows only that the process asked the driver something."""
         return bool(self.devices - {"nvidiactl"})
 
     @property
@@ -54,50 +61,10 @@ class Details:
         return " ".join(self.argv)
 
 
-def open_devices(task: int) -> frozenset[str]:
-    found = set()
-    with contextlib.suppress(OSError), os.scandir(f"/proc/{task}/fd") as entries:
-        for entry in entries:
-            with contextlib.suppress(OSError):
-                if device := _DEVICE.search(os.readlink(entry.path)):
-                    found.add(device[1])
-    return frozenset(found)
-
-
-def _executable(task: int) -> Executable | None:
-    link = f"/proc/{task}/exe"
-    try:
-        # An upgrade unlinks the file of a program that goes on running.
-        path = os.readlink(link).removesuffix(" (deleted)")
-        name = os.path.basename(path)
-        # Only where it matters, since this asks the file system, and a user's Python may be on a mount that hangs.
-        return Executable(name, os.stat(link).st_uid if SYSTEM_PROGRAMS.fullmatch(name) else None)
-    except OSError:
-        return None
-
-
-def pid_namespace(pid: int) -> str | None:
-    """None if it has ended, or is another user's."""
-    try:
-        return os.readlink(f"/proc/{pid}/task/{proc.live_thread(pid)}/ns/pid")
-    except OSError:
-        return None
-
-
-@functools.cache
-def proc_is_public() -> bool:
-    """Whether `ps` shows other users' processes. Init's mounts count too: a service may have a /proc of its own."""
-    with contextlib.suppress(OSError):
-        return not any(_HIDEPID.search(Path(f"/proc/{who}/mounts").read_bytes()) for who in (1, "self"))
-    return False
-
-
-def _less_its_end(argv: tuple[str, ...]) -> tuple[str, ...]:
-    return (*argv[:-1], argv[-1][: argv[-1].rfind(" ") + 1] + "...")
-
-
 def inspect(pid: int) -> Details | None:
-    stat, task = proc.stat(pid), proc.live_thread(pid)
+    """Read a process's details. Return None if it has ended, or may not be read."""
+    stat = proc.stat(pid)
+    task = proc.live_thread(pid)
     try:
         process = psutil.Process(task)
         words = process.cmdline()
@@ -109,26 +76,99 @@ def inspect(pid: int) -> Details | None:
     environment: dict[str, str] = {}
     with contextlib.suppress(psutil.Error, OSError):
         environment = process.environ()
-    if environment.get("WORLD_SIZE", "1") == "1":
-        environment.pop("LOCAL_RANK", None)  # with no peers, it only chooses a GPU
-    line = printable("\0".join(filter(None, words))[:MAX_COMMAND_CHARS], keep="\0")
-    argv = tuple(filter(None, line.split("\0")))
-    # Half of a secret has lost the shape that would give it away.
-    shown_argv = masked_words(argv if len(line) < MAX_COMMAND_CHARS else _less_its_end(argv))
+
+    argv, shown_argv = _plain_and_masked(words)
     program = program_of(shown_argv)
+    notebook = ""
+    if program.name == KERNEL:
+        notebook = printable(environment.get("JPY_SESSION_NAME", "")[:_MAX_NOTEBOOK_CHARS])
     return Details(
         argv=argv,
         uid=uid,
         user=printable(user),
         devices=open_devices(task),
-        rank=" ".join(f"{name}={printable(environment[name][:64])}" for name in _RANKS if name in environment),
+        rank=_rank_words(environment),
         ignored=proc.signal_mask(f"/proc/{pid}/status", b"SigIgn"),
         namespace_init=proc.inner_id(pid, pid) == 1,
         visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
         image=(stat.comm, stat.forked) if stat else None,
         shown_argv=shown_argv,
         program=program,
-        notebook=printable(environment.get("JPY_SESSION_NAME", "")[:512]) * (program.name == KERNEL),
+        notebook=notebook,
         public=proc_is_public(),
         executable=_executable(task),
     )
+
+
+def _plain_and_masked(words: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Cap a command line and make it printable. Return its words as they are, and with their secrets masked."""
+    line = "\0".join(word for word in words if word)
+    line = printable(line[:MAX_COMMAND_CHARS], keep="\0")
+    argv = tuple(word for word in line.split("\0") if word)
+    if len(line) < MAX_COMMAND_CHARS:
+        return argv, masked_words(argv)
+    # Half of a secret has lost the shape that would give it away, so drop what follows the last space.
+    *whole_words, last_word = argv
+    before_space, space, _ = last_word.rpartition(" ")
+    return argv, masked_words([*whole_words, f"{before_space}{space}..."])
+
+
+def _rank_words(environment: dict[str, str]) -> str:
+    """Return the variables that place a process in a distributed run, as NAME=VALUE words."""
+    has_peers = environment.get("WORLD_SIZE", "1") != "1"
+    words = []
+    for name in _RANK_VARIABLES:
+        if name == "LOCAL_RANK" and not has_peers:
+            continue  # then it only chooses a GPU
+        if name in environment:
+            value = printable(environment[name][:_MAX_RANK_CHARS])
+            words.append(f"{name}={value}")
+    return " ".join(words)
+
+
+def open_devices(task: int) -> frozenset[str]:
+    """Name the GPU devices in /dev that a thread has open."""
+    names = set()
+    with contextlib.suppress(OSError), os.scandir(f"/proc/{task}/fd") as entries:
+        for entry in entries:
+            try:
+                target = os.readlink(entry.path)
+            except OSError:  # it has just been closed
+                continue
+            if device := _DEVICE.search(target):
+                names.add(device[1])
+    return frozenset(names)
+
+
+def _executable(task: int) -> Executable | None:
+    link = f"/proc/{task}/exe"
+    try:
+        # An upgrade unlinks the file of a program that goes on running.
+        path = os.readlink(link).removesuffix(" (deleted)")
+        name = os.path.basename(path)
+        owner = None
+        # Ask the file system only where the owner matters, since a user's Python may be on a mount that hangs.
+        if SYSTEM_PROGRAMS.fullmatch(name):
+            owner = os.stat(link).st_uid
+    except OSError:
+        return None
+    return Executable(name, owner)
+
+
+def pid_namespace(pid: int) -> str | None:
+    """Name a process's PID namespace. Return None if the process has ended, or may not be looked into."""
+    try:
+        return os.readlink(f"/proc/{pid}/task/{proc.live_thread(pid)}/ns/pid")
+    except OSError:
+        return None
+
+
+@functools.cache
+def proc_is_public() -> bool:
+    """Tell whether `ps` shows other users' processes. If that cannot be told, assume that it does not."""
+    # Init's mounts count too, since a service may have a /proc of its own.
+    for path in ("/proc/1/mounts", "/proc/self/mounts"):
+        mounts = read_or_empty(path)
+        if not mounts or _HIDEPID.search(mounts):
+            return False
+    return True

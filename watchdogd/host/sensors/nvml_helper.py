@@ -9,6 +9,7 @@ import sys
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 
 # From nvml.h.
+_SUCCESS = 0
 _UNINITIALIZED = 1
 _INSUFFICIENT_SIZE = 7
 _DRIVER_NOT_LOADED = 9
@@ -16,19 +17,24 @@ _LIBRARY_NOT_FOUND = 12
 _FUNCTION_NOT_FOUND = 13
 _GPU_IS_LOST = 15
 _TEXT_BYTES = 96
-_NO_FIGURE = 2**64 - 1
+_VALUE_NOT_AVAILABLE = 2**64 - 1
 
 _SPARE_ROWS = 16  # for processes that start between the call that counts and the call that lists
+_JSON_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(ord(" ")), ord('"'), ord("\\"))}
 
 Fields = dict[str, object]
 Sizes = dict[int, int | None]  # bytes by PID
 
 
-class _Memory(ctypes.Structure):
+class Memory(ctypes.Structure):
+    """nvmlMemory_t."""
+
     _fields_ = [("total", c_ulonglong), ("free", c_ulonglong), ("used", c_ulonglong)]
 
 
-class _ProcessInfo(ctypes.Structure):
+class ProcessInfo(ctypes.Structure):
+    """nvmlProcessInfo_t."""
+
     _fields_ = [("pid", c_uint), ("used", c_ulonglong), ("gpu_instance", c_uint), ("compute_instance", c_uint)]
 
 
@@ -39,7 +45,7 @@ class NvmlError(Exception):
 
 
 class Session:
-    """Holds the library, and keeps it initialised only while it lists a process."""
+    """The loaded library, which is kept initialised only while some process uses a GPU."""
 
     def __init__(self) -> None:
         try:
@@ -50,9 +56,11 @@ class Session:
         self._initialised = False
 
     def read(self) -> Fields:
+        """Read the driver's version, and every GPU with its processes."""
         if not self._initialised:
             self._require("nvmlInitWithFlags", 0)
-        devices = [self._device(index) for index in range(self._number("nvmlDeviceGetCount_v2"))]
+        count = self._number("nvmlDeviceGetCount_v2")
+        devices = [self._device(index) for index in range(count)]
         driver = self._text("nvmlSystemGetDriverVersion")
         # An open NVML blocks a GPU reset and the unloading of the driver.
         self._initialised = any(device["processes"] for device in devices)
@@ -65,80 +73,93 @@ class Session:
         self._require("nvmlDeviceGetHandleByIndex_v2", index, byref(handle))
         processes: Sizes = {}
         instances = []
-        for part in self._mig_devices(handle):
-            own = self._processes(part)
+        for mig_device in self._mig_devices(handle):
+            own = self._processes(mig_device)
             processes |= own  # under MIG the whole GPU answers only a privileged caller
-            instance = self._usage(part, own)
-            instance["gpu_instance"] = self._number("nvmlDeviceGetGpuInstanceId", part)
-            instance["compute_instance"] = self._number("nvmlDeviceGetComputeInstanceId", part)
+            instance = self._usage(mig_device, own)
+            instance["gpu_instance"] = self._number("nvmlDeviceGetGpuInstanceId", mig_device)
+            instance["compute_instance"] = self._number("nvmlDeviceGetComputeInstanceId", mig_device)
             instances.append(instance)
-        device = self._usage(handle, processes | self._processes(handle))
+        processes |= self._processes(handle)
+        device = self._usage(handle, processes)
         device["index"] = index
         device["name"] = self._text("nvmlDeviceGetName", handle)
         device["instances"] = instances
         device["graphics_pids"] = [row.pid for row in self._list("Graphics", handle)]
         minor = c_uint()
-        if self._attempt("nvmlDeviceGetMinorNumber", handle, byref(minor)) == 0:
+        if self._attempt("nvmlDeviceGetMinorNumber", handle, byref(minor)) == _SUCCESS:
             device["minor"] = minor.value
         return device
 
     def _mig_devices(self, handle: c_void_p) -> list[c_void_p]:
+        """List the handles of a GPU's MIG devices, or none if MIG is off."""
         enabled = c_uint()
-        if self._attempt("nvmlDeviceGetMigMode", handle, byref(enabled), byref(c_uint())) or not enabled.value:
+        pending = c_uint()
+        code = self._attempt("nvmlDeviceGetMigMode", handle, byref(enabled), byref(pending))
+        if code != _SUCCESS or not enabled.value:
             return []
-        parts = []
-        for place in range(self._number("nvmlDeviceGetMaxMigDeviceCount", handle)):
-            part = c_void_p()
-            if self._attempt("nvmlDeviceGetMigDeviceHandleByIndex", handle, place, byref(part)) == 0:
-                parts.append(part)
-        return parts
+        mig_devices = []
+        for index in range(self._number("nvmlDeviceGetMaxMigDeviceCount", handle)):
+            mig_device = c_void_p()
+            if self._attempt("nvmlDeviceGetMigDeviceHandleByIndex", handle, index, byref(mig_device)) == _SUCCESS:
+                mig_devices.append(mig_device)
+        return mig_devices
 
     def _usage(self, handle: c_void_p, processes: Sizes) -> Fields:
-        """Read the memory after the processes, so that an idle GPU's figure has no bytes of one that just ended."""
+        """Read a device's UUID and memory.
+
+        The caller lists the processes first, so that an idle GPU's figure has no bytes of one that has just ended.
+        """
         usage: Fields = {"uuid": self._text("nvmlDeviceGetUUID", handle), "processes": processes}
-        memory = _Memory()
-        if self._attempt("nvmlDeviceGetMemoryInfo", handle, byref(memory)) == 0:
+        memory = Memory()
+        if self._attempt("nvmlDeviceGetMemoryInfo", handle, byref(memory)) == _SUCCESS:
             usage["total_bytes"] = memory.total
             usage["used_bytes"] = memory.used
         return usage
 
     def _processes(self, handle: c_void_p) -> Sizes:
+        """Return the bytes of each process on a device, with None where the driver gives no figure."""
         sizes: Sizes = {}
         for kind in ("Compute", "Graphics", "MPSCompute"):
             for row in self._list(kind, handle):
                 known = sizes.setdefault(row.pid, None)
                 # Each list repeats a process's whole figure, so they are merged and not added.
-                if row.used != _NO_FIGURE:
+                if row.used != _VALUE_NOT_AVAILABLE:
                     sizes[row.pid] = max(row.used, known or 0)
         return sizes
 
-    def _list(self, kind: str, handle: c_void_p) -> list[_ProcessInfo]:
+    def _list(self, kind: str, handle: c_void_p) -> list[ProcessInfo]:
+        """List one kind of process on a device. The first call counts them, and the second fetches them."""
         function = f"nvmlDeviceGet{kind}RunningProcesses_v3"
         count = c_uint()
         if self._attempt(function, handle, byref(count), None) != _INSUFFICIENT_SIZE:
             return []
         count.value = 2 * count.value + _SPARE_ROWS
-        rows = (_ProcessInfo * count.value)()
-        if self._attempt(function, handle, byref(count), rows):
+        rows = (ProcessInfo * count.value)()
+        if self._attempt(function, handle, byref(count), rows) != _SUCCESS:
             return []
         return rows[: count.value]
 
     def _number(self, function: str, *arguments: object) -> int:
+        """Call a function whose last argument receives a number, and return that."""
         number = c_uint()
         self._require(function, *arguments, byref(number))
         return number.value
 
     def _text(self, function: str, *arguments: object) -> str:
+        """Call a function whose last arguments are a buffer and its size, and return the text."""
         text = ctypes.create_string_buffer(_TEXT_BYTES)
         self._require(function, *arguments, text, _TEXT_BYTES)
         return text.value.decode(errors="replace")
 
     def _require(self, function: str, *arguments: object) -> None:
-        if code := self._attempt(function, *arguments):
+        """Call a function, and raise NvmlError unless it succeeds."""
+        code = self._attempt(function, *arguments)
+        if code != _SUCCESS:
             raise self._error(code)
 
     def _attempt(self, function: str, *arguments: object) -> int:
-        """Return NVML's code, where 0 is success. Raise only for what spoils the whole reading."""
+        """Call a function, and return NVML's code. Raise NvmlError only for what spoils the whole reading."""
         if not hasattr(self._library, function):
             return _FUNCTION_NOT_FOUND
         code: int = getattr(self._library, function)(*arguments)
@@ -153,12 +174,12 @@ class Session:
 def to_json(value: object) -> str:
     """Encode the dicts, lists, strings, integers, booleans and None that a reading is made of."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{to_json(str(key))}:{to_json(item)}" for key, item in value.items()) + "}"
+        members = [f"{to_json(str(key))}:{to_json(item)}" for key, item in value.items()]
+        return "{" + ",".join(members) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(to_json, value)) + "]"
     if isinstance(value, str):
-        escapes = {code: f"\\u{code:04x}" for code in (*range(ord(" ")), ord('"'), ord("\\"))}
-        return f'"{value.translate(escapes)}"'
+        return f'"{value.translate(_JSON_ESCAPES)}"'
     if value is None:
         return "null"
     return str(value).lower()
@@ -176,7 +197,8 @@ def main() -> None:
             _answer(session.read())
     except NvmlError as error:
         # The library is never unloaded, so only a new process recovers from a driver upgrade.
-        _answer({"error": str(error), "absent": error.code in (_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED)})
+        absent = error.code in (_LIBRARY_NOT_FOUND, _DRIVER_NOT_LOADED)
+        _answer({"error": str(error), "absent": absent})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Which of a process's resident pages are its own, and which the driver's. Reading takes its mmap lock."""
+"""Reads which of a process's resident pages are its own, which are the driver's, and which it shares.
+
+Each read takes the process's mmap lock, and so can block, and delays the process's own mmap calls.
+"""
 
 import re
 from collections import Counter
@@ -6,18 +9,21 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 
 _PROPORTIONAL = re.compile(rb"\n(Pss_Anon|Pss_Shmem|SwapPss):\s+(\d+)")
 
 
 class Resident(NamedTuple):
+    """The resident bytes of a process's mappings. Of the driver's mappings, only the managed ranges count."""
+
     own_anonymous: int = 0
     own_mapped: int = 0  # of files and shared memory
     managed: int = 0
 
 
 class Reading(NamedTuple):
-    """The process runs on meanwhile, so its counters are read on both sides."""
+    """One reading of smaps. The process runs on meanwhile, so its counters are read before and after."""
 
     before: proc.Usage
     resident: Resident
@@ -33,32 +39,55 @@ class Share(NamedTuple):
 
 
 def parse(lines: Iterable[bytes]) -> Resident:
-    sizes: Counter[tuple[str, bytes]] = Counter()
-    whose = ""
+    """Add up the mappings in /proc/PID/smaps."""
+    resident: Counter[str] = Counter()
+    anonymous: Counter[str] = Counter()
+    kind = ""
     for line in lines:
-        if line.startswith((b"Rss:", b"Anonymous:")):
-            sizes[whose, line[:3]] += int(line.split()[1]) * 1024
-        elif not line[:1].isupper():
-            whose = "managed" if b"/dev/nvidia-uvm" in line else "driver" if b"/dev/nv" in line else "own"
-    return Resident(sizes["own", b"Ano"], sizes["own", b"Rss"] - sizes["own", b"Ano"], sizes["managed", b"Rss"])
+        if line.startswith(b"Rss:"):
+            resident[kind] += _bytes_in(line)
+        elif line.startswith(b"Anonymous:"):
+            anonymous[kind] += _bytes_in(line)
+        elif not line[:1].isupper():  # a field begins with a capital, and a mapping with its address
+            kind = _kind_of_mapping(line)
+    return Resident(
+        own_anonymous=anonymous["own"],
+        own_mapped=resident["own"] - anonymous["own"],
+        managed=resident["managed"],
+    )
+
+
+def _bytes_in(line: bytes) -> int:
+    return int(line.split()[1]) * 1024
+
+
+def _kind_of_mapping(header: bytes) -> str:
+    if b"/dev/nvidia-uvm" in header:
+        return "managed"
+    if b"/dev/nv" in header:
+        return "driver"
+    return "own"
 
 
 def read(pid: int) -> Reading | None:
-    """None if it has ended."""
+    """Read a process's smaps. Return None if it has ended or may not be read."""
     before = proc.usage(pid)
     try:
         with open(f"/proc/{pid}/task/{proc.live_thread(pid)}/smaps", "rb") as file:
             resident = parse(file)
     except OSError:
         return None
-    return Reading(before, resident, after) if before and (after := proc.usage(pid)) else None
+    after = proc.usage(pid)
+    if not before or not after:
+        return None
+    return Reading(before, resident, after)
 
 
 def read_share(pid: int) -> Share | None:
     """Read `smaps_rollup`. Return None if the process has ended or may not be read, and before Linux 5.3."""
-    # The counters first, so that what it takes during the reading is not mistaken for another process's pages.
+    # Read the counters first, so that what the process takes meanwhile is not mistaken for another's pages.
     usage = proc.usage(pid)
-    rollup = proc.read(f"/proc/{pid}/task/{proc.live_thread(pid)}/smaps_rollup")
+    rollup = read_or_empty(f"/proc/{pid}/task/{proc.live_thread(pid)}/smaps_rollup")
     sizes = {name: int(kib) * 1024 for name, kib in _PROPORTIONAL.findall(rollup)}
     if not usage or b"Pss_Anon" not in sizes:
         return None
@@ -66,7 +95,7 @@ def read_share(pid: int) -> Share | None:
 
 
 def maps_library(pid: int, name: bytes) -> bool:
-    """Return whether the process has loaded a library whose file name starts so."""
+    """Tell whether a process has loaded a library whose file name starts with `name`."""
     try:
         with open(f"/proc/{pid}/task/{proc.live_thread(pid)}/maps", "rb") as file:
             return any(b"/" + name in line for line in file)

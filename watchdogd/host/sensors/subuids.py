@@ -1,17 +1,20 @@
-"""Which user a subordinate uid belongs to. Rootless containers give one user 65,536 uids."""
+"""Finds the user to whom /etc/subuid gives a subordinate uid. Rootless containers give one user 65,536 uids."""
 
 import contextlib
 import functools
-import pwd
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from watchdogd.base.text import decode
-from watchdogd.base.users import user_name
+from watchdogd.base.users import user_id, user_name
 
-QuotaOwner = Callable[[int], int]
-_PER_CONTAINER = 65536
+QuotaOwner = Callable[[int], int]  # the type of Subuids.quota_owner
+_UIDS_PER_CONTAINER = 65536
+_CACHED_UIDS = 1024  # the file may have a line for each of thousands of users
+
+# A failure is not cached, since a directory service may yet come up.
+_cached_user_id = functools.cache(user_id)
 
 
 class Owner(NamedTuple):
@@ -19,44 +22,17 @@ class Owner(NamedTuple):
     name: str
 
 
-_Ranges = list[tuple[range, Owner | None]]
-
-
-def parse(text: str) -> _Ranges:
-    """List each range of /etc/subuid with its owner, or with None if that is root or unknown."""
-    ranges = []
-    for line in text.splitlines():
-        with contextlib.suppress(ValueError):
-            name, first, count = line.strip().split(":")
-            owner = None
-            with contextlib.suppress(KeyError):  # a directory service may yet come up
-                if uid := _uid_of(name):
-                    owner = Owner(uid, user_name(uid))
-            ranges.append((range(max(1, int(first)), int(first) + int(count)), owner))
-    return ranges
-
-
-@functools.cache
-def _uid_of(name: str) -> int:
-    return int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
-
-
-def _find_owner(ranges: _Ranges, uid: int) -> Owner | None:
-    for uids, owner in ranges:
-        if uid not in uids:
-            continue
-        if owner:
-            return owner
-        # A container must not get root's freedom from quotas, so each container's worth of uids stands for itself.
-        first = uid - (uid - uids.start) % _PER_CONTAINER
-        return Owner(first, str(first))
-    return None
+class _Range(NamedTuple):
+    uids: range
+    owner: Owner | None  # None if that is root or unknown
 
 
 class Subuids:
+    """The host's subordinate uids. It knows none until the first refresh."""
+
     def __init__(self, proc_root: Path) -> None:
         self._path = proc_root.parent / "etc/subuid"
-        self._lookup: Callable[[int], Owner | None] = lambda _: None
+        self._lookup = _cached_lookup([])
 
     def owner(self, uid: int) -> Owner | None:
         """Return the user who was given this uid, or None if it is not a subordinate one."""
@@ -71,4 +47,47 @@ class Subuids:
         """Read the file again. That can block, on the disk or a directory service."""
         with contextlib.suppress(OSError):
             ranges = parse(decode(self._path.read_bytes()))
-            self._lookup = functools.lru_cache(1024)(functools.partial(_find_owner, ranges))
+            self._lookup = _cached_lookup(ranges)
+
+
+def _cached_lookup(ranges: list[_Range]) -> Callable[[int], Owner | None]:
+    """Bind the ranges to a cache of their own, so that a refresh in another thread replaces both at once."""
+    lookup = functools.partial(_find_owner, ranges)
+    return functools.lru_cache(_CACHED_UIDS)(lookup)
+
+
+def _find_owner(ranges: list[_Range], uid: int) -> Owner | None:
+    for uids, owner in ranges:
+        if uid not in uids:
+            continue
+        if owner:
+            return owner
+        # A container must not get root's freedom from quotas, so each container's worth of uids stands for itself.
+        first = uid - (uid - uids.start) % _UIDS_PER_CONTAINER
+        return Owner(first, str(first))
+    return None
+
+
+def parse(text: str) -> list[_Range]:
+    """List the ranges in /etc/subuid, and skip any line that is not one."""
+    ranges = []
+    for line in text.splitlines():
+        try:
+            name, first, count = line.strip().split(":")
+            start = int(first)
+            end = start + int(count)
+        except ValueError:
+            continue
+        uids = range(max(1, start), end)  # root's uid is never another user's
+        ranges.append(_Range(uids, _owner_named(name)))
+    return ranges
+
+
+def _owner_named(name: str) -> Owner | None:
+    try:
+        uid = _cached_user_id(name)
+    except ValueError:
+        return None
+    if uid == 0:
+        return None
+    return Owner(uid, user_name(uid))

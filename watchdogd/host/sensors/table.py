@@ -1,4 +1,8 @@
-"""The process tree, kept current at a cost that follows the number of forks, not of processes."""
+"""The process tree, kept current at a cost that follows the number of forks, not the number of processes.
+
+The kernel hands out PIDs in order, and /proc/loadavg has the latest. So the new processes are among the PIDs between
+its last value and its present one.
+"""
 
 import os
 from collections import deque
@@ -6,16 +10,20 @@ from collections import deque
 from watchdogd.base import proc
 from watchdogd.host.model import Process
 
-# Bounds one pass of the loop, at about 20 us a process.
-_LOOKS_PER_REFRESH = 256
+_READS_PER_REFRESH = 256  # bounds one pass of the loop, at about 20 us a process
+_MAX_BACKLOG = 4 * _READS_PER_REFRESH  # with more PIDs to try than this, /proc is listed to see which exist
+_MAX_DEPTH = 64  # bounds the recursion through a process's ancestors
+_LOADAVG_BYTES = 128
 
 
 class ProcessTable:
+    """Every living process but the kernel's threads, by PID, with links to its parent and children."""
+
     def __init__(self) -> None:
         self.processes: dict[int, Process] = {}
         self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
         self._last_pid = self._newest_pid()
-        self._unseen: deque[int] = deque()
+        self._backlog: deque[int] = deque()  # PIDs that may be new, and have not been read
         for pid in proc.pids():
             self.find(pid)
 
@@ -24,66 +32,93 @@ class ProcessTable:
 
     @property
     def behind(self) -> bool:
-        return bool(self._unseen)
+        """Tell whether the last refresh left PIDs unread."""
+        return bool(self._backlog)
 
     def refresh(self) -> list[Process]:
-        """Take in the processes that were forked since the last call, and return them."""
+        """Take in the processes that were forked since the last call, up to a limit, and return them."""
+        self._queue_new_pids()
+        found = []
+        for _ in range(min(len(self._backlog), _READS_PER_REFRESH)):
+            process = self.find(self._backlog.popleft())
+            if process:
+                found.append(process)
+        return found
+
+    def _queue_new_pids(self) -> None:
+        previous = self._last_pid
         newest = self._newest_pid()
-        if 0 <= newest - self._last_pid <= 4 * _LOOKS_PER_REFRESH - len(self._unseen):
-            self._unseen.extend(range(self._last_pid + 1, newest + 1))
+        if previous <= newest and len(self._backlog) + newest - previous <= _MAX_BACKLOG:
+            self._backlog.extend(range(previous + 1, newest + 1))
         else:
-            low, wrapped = self._last_pid, newest < self._last_pid
-            self._unseen = deque(
-                pid
-                for pid in proc.pids()
-                if pid not in self.processes or ((pid > low) + (pid <= newest)) == (1 if wrapped else 2)
+            # A PID that is known is read again if it may have been reused.
+            self._backlog = deque(
+                pid for pid in proc.pids() if pid not in self.processes or _is_between(pid, previous, newest)
             )
         self._last_pid = newest
-        batch = [self._unseen.popleft() for _ in range(min(len(self._unseen), _LOOKS_PER_REFRESH))]
-        return [process for pid in batch if (process := self.find(pid))]
 
     def find(self, pid: int, depth: int = 0) -> Process | None:
-        """Read the process afresh. A reused PID gives a new object."""
+        """Read a process afresh, and update the table. Return None if it has gone. A reused PID gives a new object."""
         stat = proc.stat(pid)
-        known = self.processes.get(pid)
-        if known and (not stat or stat.ended or stat.start != known.stat.start):
-            self.remove(known)
-            known = None
+        process = self.processes.get(pid)
+        if process and (not stat or stat.ended or stat.start != process.stat.start):
+            self.remove(process)
+            process = None
         if not stat or stat.ended or stat.is_thread or stat.in_kernel:
             return None
-        if known:
-            known.stat = stat
+
+        if process:
+            process.stat = stat
         else:
-            known = self.processes[pid] = Process(stat)
-        if not known.parent or known.parent.pid != stat.ppid:
-            parent = self.find(stat.ppid, depth + 1) if stat.ppid and depth < 64 else None
-            self._link(known, parent)
-            known.first_parent = known.first_parent or parent
-        return known
+            process = Process(stat)
+            self.processes[pid] = process
+
+        if not process.parent or process.parent.pid != stat.ppid:
+            parent = None
+            if stat.ppid and depth < _MAX_DEPTH:
+                parent = self.find(stat.ppid, depth + 1)
+            _set_parent(process, parent)
+            if not process.first_parent:
+                process.first_parent = parent
+        return process
 
     def remove(self, process: Process) -> None:
+        """Mark a process as dead, and take it out of the tree."""
         process.alive = False
         process.first_parent = None  # or a chain of dead ancestors would grow without end
-        self._link(process, None)
+        _set_parent(process, None)
         if self.processes.get(process.pid) is process:
             del self.processes[process.pid]
 
     def tally(self) -> bytes:
-        """It changes whenever any process or thread comes or goes."""
-        return os.pread(self._loadavg, 128, 0).partition(b"/")[2]
+        """Return a value that changes whenever a process or thread comes or goes: their number, and the newest PID."""
+        _, _, count_and_newest = self._read_loadavg().partition(b"/")
+        return count_and_newest
 
     def prune(self, missing: set[int]) -> None:
+        """Check the PIDs that a listing of /proc lacked, and remove the processes that have indeed gone."""
         for pid in missing:
             self.find(pid)
 
-    @staticmethod
-    def _link(process: Process, parent: Process | None) -> None:
-        if process.parent and process.parent.children:
-            process.parent.children.discard(process)
-        process.parent = parent
-        if parent:
-            parent.children = parent.children or set()
-            parent.children.add(process)
-
     def _newest_pid(self) -> int:
-        return int(os.pread(self._loadavg, 128, 0).split()[-1])
+        return int(self._read_loadavg().split()[-1])
+
+    def _read_loadavg(self) -> bytes:
+        return os.pread(self._loadavg, _LOADAVG_BYTES, 0)
+
+
+def _is_between(pid: int, previous: int, newest: int) -> bool:
+    """Tell whether the kernel came to `pid` after `previous` and no later than `newest`. PIDs wrap around."""
+    if newest < previous:
+        return pid > previous or pid <= newest
+    return previous < pid <= newest
+
+
+def _set_parent(process: Process, parent: Process | None) -> None:
+    if process.parent and process.parent.children:
+        process.parent.children.discard(process)
+    process.parent = parent
+    if parent:
+        if parent.children is None:
+            parent.children = set()
+        parent.children.add(process)

@@ -1,12 +1,13 @@
-"""The hottest thermal zone. Reading one runs firmware, so this is not for the decision loop."""
+"""Finds the hottest thermal zone. Reading one runs firmware, so the daemon's loop must not do it."""
 
-import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-_HOT_WITHIN_C = 15
-# Where the firmware names no critical temperature.
-_HOT_C = 90
+from watchdogd.base.files import read_or_empty
+
+_HOT_WITHIN_C = 15  # of the critical temperature, at which the kernel shuts the host down
+_HOT_C = 90  # where the firmware names no critical temperature
+_IMPLAUSIBLE_MILLI_C = 200_000
 
 
 class Temperature(NamedTuple):
@@ -15,35 +16,42 @@ class Temperature(NamedTuple):
 
     @property
     def hot(self) -> bool:
-        return self.celsius >= (self.critical - _HOT_WITHIN_C if self.critical else _HOT_C)
+        if self.critical:
+            return self.celsius >= self.critical - _HOT_WITHIN_C
+        return self.celsius >= _HOT_C
+
+
+class Zones:
+    """The host's thermal zones."""
+
+    def __init__(self, sys_root: Path) -> None:
+        zones = (sys_root / "class/thermal").glob("thermal_zone*")
+        self._critical_by_zone = {zone: _critical_celsius(zone) for zone in zones}
+
+    def hottest(self) -> Temperature | None:
+        """Read every zone, and return the hottest. One that is near its own critical temperature comes first."""
+        readings = []
+        for zone, critical in self._critical_by_zone.items():
+            celsius = parse_celsius(read_or_empty(zone / "temp"))
+            if celsius:
+                readings.append(Temperature(celsius, critical))
+        return max(readings, key=lambda reading: (reading.hot, reading.celsius), default=None)
 
 
 def parse_celsius(data: bytes) -> float | None:
-    """Firmware reports absolute zero, 0 or worse for a sensor that is not there."""
+    """Parse thousandths of a degree. Return None for 0, absolute zero and whatever else a missing sensor reports."""
     try:
         thousandths = int(data)
     except ValueError:
         return None
-    return round(thousandths / 1000, 1) if 0 < thousandths < 200_000 else None
+    if not 0 < thousandths < _IMPLAUSIBLE_MILLI_C:
+        return None
+    return round(thousandths / 1000, 1)
 
 
-def _read(path: Path) -> bytes:
-    with contextlib.suppress(OSError):
-        return path.read_bytes()
-    return b""
-
-
-def _critical(zone: Path) -> float | None:
-    for kind in zone.glob("trip_point_*_type"):
-        if _read(kind).strip() == b"critical":
-            return parse_celsius(_read(kind.with_name(kind.name.replace("type", "temp"))))
+def _critical_celsius(zone: Path) -> float | None:
+    for type_file in zone.glob("trip_point_*_type"):
+        if read_or_empty(type_file).strip() == b"critical":
+            temperature_file = zone / type_file.name.replace("type", "temp")
+            return parse_celsius(read_or_empty(temperature_file))
     return None
-
-
-class Zones:
-    def __init__(self, sys_root: Path) -> None:
-        self._zones = {zone / "temp": _critical(zone) for zone in (sys_root / "class/thermal").glob("thermal_zone*")}
-
-    def hottest(self) -> Temperature | None:
-        found = (Temperature(c, limit) for path, limit in self._zones.items() if (c := parse_celsius(_read(path))))
-        return max(found, key=lambda zone: (zone.hot, zone.celsius), default=None)

@@ -1,27 +1,28 @@
-"""The hardware watchdog, from sysfs and systemd. Opening its device would arm it, so nothing here does."""
+"""Reads the hardware watchdog's state from sysfs and systemd. Opening its device would arm it, so nothing here does."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
-from watchdogd.base import proc
 from watchdogd.base.children import ChildFailed, output_of
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode, printable
+from watchdogd.base.units import parse_duration
 
-_CARD_RESET = 0x20  # WDIOF_CARDRESET
-_SPAN = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)(us|ms|s|min|h|d)\b", re.ASCII)
-_SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86400}
-# systemd feeds it by half time, so with a third left the feeder is late.
-_LATE_SHARE = 1 / 3
+_WDIOF_CARDRESET = 0x20  # in bootstatus, this watchdog reset the host
+_LATE_SHARE = 1 / 3  # systemd feeds the watchdog by half time, so with a third left it is late
+_SYSTEMCTL_DEADLINE_S = 30
+_MAX_DIGITS = 11  # the kernel's figures are 32 bits wide
 
 
 class Watchdog(NamedTuple):
+    """A timer in the hardware that resets the host unless it is fed in time."""
+
     name: str
     armed: bool
     timeout_s: float | None = None
     left_s: float | None = None  # few drivers tell. sbsa_gwdt does, i6300esb does not
     caused_boot: bool = False
-    folder: Path | None = None
+    folder: Path | None = None  # in sysfs
 
     @property
     def reset_is_near(self) -> bool:
@@ -30,43 +31,58 @@ class Watchdog(NamedTuple):
         return self.left_s < self.timeout_s * _LATE_SHARE
 
 
-def parse_span(text: str) -> float | None:
-    """As systemd prints it: `1min 30s`. Off is `0` or `infinity`."""
-    return sum(float(number) * _SECONDS[unit] for number, unit in _SPAN.findall(text)) or None
-
-
-def _number(path: Path) -> int | None:
-    text = proc.read(str(path)).strip()
-    return int(text) if text.isdigit() and len(text) < 12 else None
-
-
-def read(folder: Path) -> Watchdog | None:
-    """None on a kernel without CONFIG_WATCHDOG_SYSFS."""
-    if not (state := proc.read(f"{folder}/state").strip()):
+def find(sys_root: Path = Path("/sys")) -> Watchdog | None:
+    """Find the host's watchdog. Prefer sysfs, which has the timeout that the hardware really accepted."""
+    if not _folders(sys_root):
         return None
-    name = printable(decode(proc.read(f"{folder}/identity")).strip()) or folder.name
-    caused_boot = bool((_number(folder / "bootstatus") or 0) & _CARD_RESET)
-    armed = state == b"active"
-    left_s = _number(folder / "timeleft") if armed else None
-    return Watchdog(name, armed, _number(folder / "timeout") or None, left_s, caused_boot, folder)
+    return from_sysfs(sys_root) or from_systemd()
 
 
 def from_sysfs(sys_root: Path) -> Watchdog | None:
-    """Of several, the one that would reset the host first."""
-    found = filter(None, map(read, sorted((sys_root / "class/watchdog").glob("watchdog*"))))
-    return min(found, key=lambda w: (not w.armed, not w.caused_boot and not w.armed, w.timeout_s or 0), default=None)
+    """Return the watchdog that would reset the host first. With none armed, prefer one that caused this boot."""
+    watchdogs = [watchdog for watchdog in map(read, _folders(sys_root)) if watchdog]
+    armed = [watchdog for watchdog in watchdogs if watchdog.armed]
+    caused_boot = [watchdog for watchdog in watchdogs if watchdog.caused_boot]
+    candidates = armed or caused_boot or watchdogs
+    return min(candidates, key=lambda watchdog: watchdog.timeout_s or 0, default=None)
+
+
+def read(folder: Path) -> Watchdog | None:
+    """Read a watchdog's folder in sysfs. Return None on a kernel without CONFIG_WATCHDOG_SYSFS."""
+    state = read_or_empty(folder / "state").strip()
+    if not state:
+        return None
+    armed = state == b"active"
+    identity = decode(read_or_empty(folder / "identity")).strip()
+    boot_status = _read_number(folder / "bootstatus") or 0
+    return Watchdog(
+        name=printable(identity) or folder.name,
+        armed=armed,
+        timeout_s=_read_number(folder / "timeout") or None,
+        left_s=_read_number(folder / "timeleft") if armed else None,
+        caused_boot=bool(boot_status & _WDIOF_CARDRESET),
+        folder=folder,
+    )
 
 
 def from_systemd() -> Watchdog | None:
+    """Ask systemd whether it has armed a watchdog."""
     try:
-        answer = output_of(["systemctl", "show", "--value", "--property=RuntimeWatchdogUSec"], 30)
-    except ChildFailed:
+        answer = output_of(["systemctl", "show", "--value", "--property=RuntimeWatchdogUSec"], _SYSTEMCTL_DEADLINE_S)
+        timeout_s = parse_duration(decode(answer))
+    except (ChildFailed, ValueError):  # "infinity" is one way to say that it is off
         return None
-    timeout_s = parse_span(decode(answer))
-    return Watchdog("RuntimeWatchdogSec", True, timeout_s) if timeout_s else None
+    if timeout_s == 0:
+        return None
+    return Watchdog("RuntimeWatchdogSec", armed=True, timeout_s=timeout_s)
 
 
-def find(sys_root: Path = Path("/sys")) -> Watchdog | None:
-    """sysfs has the timeout that the hardware accepted, and systemd only the one that it asked for."""
-    has_device = any((sys_root / "class/watchdog").glob("watchdog*"))
-    return from_sysfs(sys_root) or (from_systemd() if has_device else None)
+def _folders(sys_root: Path) -> list[Path]:
+    return sorted((sys_root / "class/watchdog").glob("watchdog*"))
+
+
+def _read_number(path: Path) -> int | None:
+    text = read_or_empty(path).strip()
+    if not text.isdigit() or len(text) > _MAX_DIGITS:
+        return None
+    return int(text)
