@@ -106,6 +106,7 @@ def test_a_file_reads_the_same_however_it_was_saved(data):
         ("gate.process_limit = 0", "more than 0"),
         ('hook.command = "curl x | sh"', "no shell"),
         ('[[limit]]\nuser = "*"\nsize = 0', "more than 0"),
+        (SAMPLE + '[[limit]]\nuser = ""\nsize = "1G"', "limit: rule 2: a value is empty"),
         ("hook.deadline = 0", "more than 0"),
         ('protect.names = ["/usr/bin/redis-server"]', "give 'redis-server'"),
         ('state_dir = "data"', "full path"),

@@ -281,13 +281,13 @@ class Config:
     )
     limits: tuple[Limit, ...] = _setting(
         "limit",
-        values.list_of(values.limit),
+        values.rules(values.limit),
         [],
         "Limit the GPU memory of each unit, container, cgroup or user that matches. A size of none exempts it.",
     )
     priorities: tuple[Priority, ...] = _setting(
         "priority",
-        values.list_of(values.priority),
+        values.rules(values.priority),
         [],
         "Give the jobs that match a priority for GPU memory: low, normal or high.",
     )

@@ -173,11 +173,15 @@ def list_of(reader: Reader) -> Reader:
     """Make a reader of a list, which passes each entry to `reader` and gives a tuple."""
 
     def read(value: object) -> tuple[Any, ...]:
-        if not isinstance(value, list):
-            raise ValueError(f'expected a list such as ["a", "b"], not {value!r}')
-        return tuple(map(reader, value))
+        return tuple(map(reader, _as_list(value)))
 
     return read
+
+
+def _as_list(value: object) -> list[Any]:
+    if not isinstance(value, list):
+        raise ValueError(f'expected a list such as ["a", "b"], not {value!r}')
+    return value
 
 
 def command(value: object) -> tuple[str, ...]:
@@ -244,6 +248,21 @@ def parse_selector(by: str, value: object) -> Selector:
     elif by == "container" and not _CONTAINER_GLOB.fullmatch(pattern):
         raise ValueError(f"give a container's name or id as `docker ps` shows it, not {pattern!r}")
     return Selector(by, pattern)
+
+
+def rules(reader: Reader) -> Reader:
+    """Make a reader of an array of tables, such as [[limit]], whose errors say which table is wrong."""
+
+    def read(value: object) -> tuple[Any, ...]:
+        parsed = []
+        for number, table in enumerate(_as_list(value), 1):
+            try:
+                parsed.append(reader(table))
+            except ValueError as error:
+                raise ValueError(f"rule {number}: {error}") from None
+        return tuple(parsed)
+
+    return read
 
 
 def limit(value: object) -> Limit:
