@@ -10,14 +10,16 @@ import subprocess
 import psutil
 import pytest
 
-from tests.live.lab import STATUS, Lab
+from tests.live.lab import Lab
 from tests.live.rig import DEADLINE_S, free_port, state_of, wait_for
 from tests.live.terminal import Terminal
+from tests.unit import statuses
 from watchdogd.base.units import GIB
 
 RENAME = r"ctypes.CDLL(None).prctl(15, b'\x1b]0;[red]x\x07')"
-STATUS_ONLY = f"[ $1 = status ] && echo {shlex.quote(json.dumps(STATUS))} && exit"
+STATUS_ONLY = f"[ $1 = status ] && echo {shlex.quote(json.dumps(statuses.status()))} && exit"
 IDLE = f"{STATUS_ONLY}; echo []"
+ENDINGS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE]
 
 
 @pytest.fixture
@@ -33,10 +35,20 @@ def row(output, host):
     return re.split(r"\s{2,}", next(line for line in output.splitlines() if line.startswith(f"{host} ")))
 
 
+def use_default_signals():
+    """Undo what the test run may have inherited: nohup ignores SIGHUP, and a shell's `&` ignores SIGINT."""
+    for number in ENDINGS:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDINGS)
+
+
 class Watch:
-    def __init__(self, lab, *arguments):
-        command = lab.command("--watch", "--json", "--interval=100ms", *arguments)
-        self.process = lab.rig.spawn(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    """A running `fleet --watch --json`."""
+
+    def __init__(self, lab, *arguments, prefix=()):
+        command = [*prefix, *lab.command("--watch", "--json", "--interval=100ms", *arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self.process = lab.rig.spawn(command, preexec_fn=use_default_signals, **pipes)
 
     def until(self, condition):
         def next_meets_it():
@@ -48,7 +60,8 @@ class Watch:
 
 def test_it_shows_room_the_largest_jobs_and_the_latest_incidents(rig, lab):
     rig.start()
-    small, large = rig.worker(prefix=["setsid"]), rig.worker(prefix=["setsid"])
+    small = rig.worker(prefix=["setsid"])
+    large = rig.worker(prefix=["setsid"])
     small.run("cuda.alloc(2 * GIB)")
     large.run("cuda.alloc(30 * GIB)\ndef greedy():\n    cuda.alloc(400 * GIB)\ncode_of(greedy)")
     incident = rig.incident("refused", large.pid, "refused")
@@ -56,7 +69,9 @@ def test_it_shows_room_the_largest_jobs_and_the_latest_incidents(rig, lab):
     lab.host("spark1", lab.product())
     report = lab.reports("spark1", "--rows=1")["spark1"]
     assert report["room_bytes"] == pytest.approx(rig.status()["gate"]["headroom_bytes"], abs=GIB / 2)
-    assert report["state"] == "ok" and report["job_count"] >= 2 and not report["daemon"]["older_release"]
+    assert report["state"] == "ok"
+    assert report["job_count"] >= 2
+    assert not report["daemon"]["older_release"]
     assert [job["pid"] for job in report["jobs"]] == [large.pid] and report["jobs"][0]["gpu_bytes"] >= 30 * GIB
     assert [(found["id"], found["line"]["function"]) for found in report["incidents"]] == [(incident.id, "greedy")]
     result = lab.fleet("spark1", "spark1")
@@ -82,7 +97,8 @@ def test_a_users_limit_has_the_name_in_the_table_and_the_id_in_json(rig, lab):
     worker.run("cuda.alloc(3 * GIB)")
     rig.known(worker.pid)
     lab.host("spark1", lab.product())
-    cells, report = row(lab.fleet("spark1").stdout, "spark1"), lab.reports("spark1")["spark1"]
+    cells = row(lab.fleet("spark1").stdout, "spark1")
+    report = lab.reports("spark1")["spark1"]
     assert cells[2] == "5.0 GiB" and cells[-1].startswith("Room is what is left of the limit on user root.")
     assert {name: value for name, value in report.items() if "limit" in name} == {"room_limit": "user 0"}
 
@@ -148,7 +164,8 @@ def test_hosts_are_asked_side_by_side(lab):
 
 def test_it_never_prompts_even_for_a_jump_host(rig, lab):
     lab.host("open", IDLE)
-    port, locked = lab.ports["open"], lab.key("locked_key", "a passphrase")
+    port = lab.ports["open"]
+    locked = lab.key("locked_key", "a passphrase")
     with (lab.folder / "user_key.pub").open("a") as authorized:
         authorized.write((lab.folder / "locked_key.pub").read_text())
     lab.alias("new", port, "UserKnownHostsFile /dev/null", "StrictHostKeyChecking ask")
@@ -232,7 +249,7 @@ def test_a_watch_logs_in_once_follows_each_host_alone_and_reconnects(rig, lab):
     watch.until(shows_the_job)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE], ids=lambda s: s.name)
+@pytest.mark.parametrize("ending", ENDINGS, ids=lambda number: number.name)
 def test_an_ended_watch_leaves_nothing_running_on_either_side(lab, ending):
     lab.host("spark1", IDLE)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -248,6 +265,15 @@ def test_an_ended_watch_leaves_nothing_running_on_either_side(lab, ending):
             watch.process.send_signal(ending)
         assert (watch.process.wait(DEADLINE_S), watch.process.stderr.read()) == (128 + ending, b"")
         wait_for(lambda: not any(map(state_of, started)), "ssh and the host's shell to end")
+
+
+def test_under_nohup_a_watch_outlives_a_hangup(lab):
+    lab.host("spark1", IDLE)
+    watch = Watch(lab, "spark1", prefix=["nohup"])
+    watch.until(lambda hosts: hosts["spark1"]["state"] == "ok")
+    watch.process.send_signal(signal.SIGHUP)
+    watch.process.send_signal(signal.SIGTERM)
+    assert watch.process.wait(DEADLINE_S) == 128 + signal.SIGTERM
 
 
 def test_on_a_terminal_it_redraws_and_remote_text_stays_text(rig, lab):

@@ -21,7 +21,7 @@ def summary(rig):
 
 
 def load(rig, *sizes_gib, **options):
-    """A new worker, and the results of its calls."""
+    """Start a worker that allocates these sizes, and return it with the results of its calls."""
     worker = rig.worker(**options)
     rig.known(worker.pid)
     return worker, [worker.run(f"code_of(cuda.alloc, int({size} * GIB))") for size in sizes_gib]
@@ -34,8 +34,8 @@ def test_the_limit_that_it_advises_admits_the_job_once_the_daemon_acts(rig):
     load(rig, 20)
     worker, _ = load(rig, 6, 4.5, prefix=as_user(NOBODY))
     incident = rig.incident("refused", worker.pid, "would have been")
-    text, (case,) = rig.cli("summary").stdout, [each for each in summary(rig)["cases"] if each["only_reported"]]
-    print(text)
+    text = rig.cli("summary").stdout
+    (case,) = [each for each in summary(rig)["cases"] if each["only_reported"]]
     assert (case["user"], case["title"], case["incidents"]) == ("nobody", "puppet.py", [incident.id])
     assert "Raise the limit on user nobody from 8.0 GiB to at least 11.0 GiB." in text
     assert "WOULD HAVE BEEN" in text and "install --no-observe" in text

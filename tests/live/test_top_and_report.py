@@ -47,7 +47,8 @@ def test_a_real_refusal_is_reported_and_redacted(rig):
     wait_for(lambda: any(job.pid == worker.pid and job.gpu_bytes for s in history.read(rig.state) for job in s.jobs))
     worker.run("def private_model():\n    cuda.alloc(20 * GIB)\ncode_of(private_model)")
     incident = rig.incident("refused", worker.pid, "refused")
-    whole, public = (rig.cli("report", incident.id, "-o", "-", *flags).stdout for flags in ([], ["--redact"]))
+    whole = rig.cli("report", incident.id, "-o", "-").stdout
+    public = rig.cli("report", incident.id, "-o", "-", "--redact").stdout
     for secret in ("hunter2", "private_model", str(rig.folder), "&lt;i&gt;x", f"· {socket.gethostname()}", ">root<"):
         assert secret in whole and secret not in public
     for fact in ("asked for 20.0 GiB", "40.0 GiB limit", f"PID {worker.pid}, peak 30.0 GiB", "Allocating thread"):

@@ -1,9 +1,9 @@
 """What other programs can see of this one, as a set of facts. A release's facts must all stay true.
 
 At a release, `sudo python -m tests.released.interface FOLDER` in its checkout records them, with what it stores.
+Then cut the list to what the manual shows, since only that is promised.
 """
 
-import argparse
 import importlib
 import inspect
 import json
@@ -20,21 +20,20 @@ from tests.live.rig import Rig, wait_for
 from tests.live.test_black_box import crash, reboot, recorded
 from tests.live.test_guard import AVAILABLE, TOTAL, grow_to_the_floor, grower
 from tests.live.trees import Tree, lone_engine
+from tests.released.journal_file import send_journal_to
 from watchdogd.base.units import GIB
-from watchdogd.commands import build_parser
+from watchdogd.commands import COMMANDS, command_parser
 from watchdogd.config.settings import SETTINGS
 from watchdogd.daemon.alerts import KINDS
 
-# The docs name these, or what these return.
+# The manual's examples use these, or get them back.
 IMPORTS = {
     "worker_shim": "arm",
     "worker_shim.gpu": "BadDevice BudgetSpent DeviceInfo LockTimeout NegativeLoad budget_left device_info load_bytes"
     " physical_device process_bytes startup_lock visible_devices",
-    "worker_shim.plugin": "register",
-    "watchdogd.evidence.history": "read boots segments history_dir",
+    "watchdogd.evidence.history": "read",
     "watchdogd.evidence.postmortem": "last_minutes",
-    "watchdogd.evidence.samples": "Sample JobSample ProcessSample Call",
-    "watchdogd.evidence.incidents": "Incident Artefact Line read readable stored_ids incidents_dir",
+    "watchdogd.evidence.samples": "Sample ProcessSample",
 }
 CONFIG = """
     version = 1
@@ -52,54 +51,70 @@ CONFIG = """
     user = "root"
     size = "64GiB"
 """
-# There may be no journald here, so its client library writes to a file.
-TO_A_FILE = """
-import json, systemd.journal
-systemd.journal.send = lambda message, **fields: print(json.dumps(fields), file=open("{folder}/journal", "a"))
-"""
+# What is inside these depends on the machine.
+UNSTABLE_KEYS = ("missing", "watchdog", "helpers")
+JSON_TYPES = {bool: "bool", str: "str", int: "number", float: "number"}
 FAILURES = ("", "nonsense", "status --nonsense", "show 999", "snapshot 4194304", "exec -- false", "exec -- /none")
 
 
 def static_facts():
-    (commands,) = (a.choices for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for name, command in commands.items():
-        for action in command._actions:
-            for word in action.option_strings or [f"<{action.dest}>"]:
-                yield f"command {name} {word} takes {action.nargs if action.nargs is not None else 1}"
-                yield from (f"command {name} {word} accepts {choice}" for choice in action.choices or ())
-    yield from (f"setting {setting.key}" for setting in SETTINGS.values())
-    yield from (f"alert {name} {kind.message_id} priority {kind.priority}" for name, kind in KINDS.items())
+    """Yield the facts that need no daemon."""
+    for command in COMMANDS:
+        yield from _flag_facts(command)
+    for setting in SETTINGS.values():
+        yield f"setting {setting.key}"
+    for name, kind in KINDS.items():
+        yield f"alert {name} {kind.message_id} priority {kind.priority}"
     for module, names in IMPORTS.items():
         for name in names.split():
-            yield from _facts_of(f"import {module}.{name}", getattr(importlib.import_module(module), name))
-    for folder in (".", "worker_shim"):
-        project = tomli.loads((Path(watchdogd.__file__).parents[1] / folder / "pyproject.toml").read_text())["project"]
-        for group, entries in (project["entry-points"] | {"scripts": project.get("scripts", {})}).items():
-            yield from (f"entry {project['name']} {group} {name} {target}" for name, target in entries.items())
+            yield from _import_facts(f"import {module}.{name}", getattr(importlib.import_module(module), name))
+    root = Path(watchdogd.__file__).parents[1]
+    yield from _entry_point_facts(root / "pyproject.toml")
+    yield from _entry_point_facts(root / "worker_shim/pyproject.toml")
 
 
-def _facts_of(label, value):
+def _flag_facts(command):
+    for action in command_parser(command)._actions:  # argparse has no public list of them
+        count = 1 if action.nargs is None else action.nargs
+        for word in action.option_strings or ["OPERAND"]:
+            yield f"command {command} {word} takes {count}"
+            for choice in action.choices or ():
+                yield f"command {command} {word} accepts {choice}"
+
+
+def _entry_point_facts(pyproject):
+    """Yield each entry point's name. Where it leads is free to change."""
+    project = tomli.loads(pyproject.read_text())["project"]
+    groups = project["entry-points"] | {"scripts": project.get("scripts", {})}
+    for group, entries in groups.items():
+        for name in entries:
+            yield f"entry {project['name']} {group} {name}"
+
+
+def _import_facts(label, value):
     yield label
     if inspect.isfunction(value):
-        for index, (name, parameter) in enumerate(inspect.signature(value).parameters.items()):
-            yield f"{label} argument {index} {name}" + " optional" * (parameter.default is not parameter.empty)
-    else:
-        own = (name for name in dir(value) if name[0] != "_" and not hasattr(Exception, name))
-        yield from (f"{label}.{name}" for name in own)
+        for index, parameter in enumerate(inspect.signature(value).parameters.values()):
+            optional = "" if parameter.default is parameter.empty else " optional"
+            yield f"{label} argument {index} {parameter.name}{optional}"
+        return
+    for name in dir(value):
+        if not name.startswith("_") and not hasattr(Exception, name):
+            yield f"{label}.{name}"
 
 
 def shape(label, value):
-    """Each path in a JSON value, with its type. Whether a value is null or whole depends on the moment."""
+    """Yield each path in a JSON value, with its type. Whether a value is null or whole depends on the moment."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            if key not in ("missing", "watchdog", "helpers"):  # these depend on the machine
-                yield from shape(f"{label}.{key}", inner)
             yield f"{label}.{key}"
+            if key not in UNSTABLE_KEYS:
+                yield from shape(f"{label}.{key}", inner)
     elif isinstance(value, list):
         for inner in value:
             yield from shape(f"{label}[]", inner)
-    elif isinstance(value, bool | str | int | float):
-        yield f"{label} is {type(value).__name__.replace('int', 'number').replace('float', 'number')}"
+    elif value is not None:
+        yield f"{label} is {JSON_TYPES[type(value)]}"
 
 
 def _command_facts(rig, line):
@@ -112,19 +127,23 @@ def _command_facts(rig, line):
 
 
 def live_facts(rig):
-    """Makes an incident of every kind, and runs every command that has --json."""
-    config, prefix = CONFIG.format(folder=rig.folder), rig.patched(TO_A_FILE.format(folder=rig.folder))
+    """Make an incident of every kind, run every command that has --json, and yield the facts that show."""
+    config = CONFIG.format(folder=rig.folder)
+    prefix = rig.altered(send_journal_to, str(rig.folder / "journal"))
+    hook = rig.folder / "hook"
 
     def told(kind):
-        wait_for(lambda: (hook := rig.folder / "hook").exists() and f'"kind":"{kind}"' in hook.read_text(), kind)
+        wait_for(lambda: hook.exists() and f'"kind":"{kind}"' in hook.read_text(), kind)
 
     def facts(*lines):
-        return [fact for line in lines for fact in _command_facts(rig, line)]
+        for line in lines:
+            yield from _command_facts(rig, line)
 
     rig.simulate(total=TOTAL, available=GIB)
     yield from facts("status", "incidents --json", *FAILURES)
     rig.start(config=config, prefix=prefix)
-    worker, tree = rig.worker(), Tree(rig, lone_engine(mib=8))
+    worker = rig.worker()
+    tree = Tree(rig, lone_engine(mib=8))
     worker.run("import worker_shim; worker_shim.arm(); cuda.alloc(64 * MIB)")
     wait_for(lambda: rig.process(worker.pid).get("nvml_bytes"), "NVML's figure")
     worker.run("code_of(cuda.alloc, 400 * GIB)")
@@ -134,7 +153,9 @@ def live_facts(rig):
     yield from facts("status --json", f"snapshot {worker.pid} --json", "show --json", "orphans --json", "config --json")
     yield from facts(f"reap --dry-run --only-under={os.getpid()} --json", "pause 1m", "resume")
     checks = json.loads(rig.cli("doctor", "--json").stdout)
-    yield from (*shape("json `doctor`", checks), *(f"check {check['name']}" for check in checks["checks"]))
+    yield from shape("json `doctor`", checks)
+    for check in checks["checks"]:
+        yield f"check {check['name']}"
 
     rig.gpu.take(rig.status()["host"]["available_bytes"] - AVAILABLE)
     culprit = grower(rig)
@@ -147,20 +168,32 @@ def live_facts(rig):
     told("postmortem")
     yield from facts("postmortem --json", "history --json", "incidents --json")
 
-    wait_for((rig.folder / "gpu.prom").exists, "the metrics")
-    for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", (rig.folder / "gpu.prom").read_text(), re.MULTILINE):
+    yield from _metric_facts(rig.folder / "gpu.prom")
+    yield from _hook_facts(hook)
+    yield from _journal_facts(rig.folder / "journal")
+
+
+def _metric_facts(textfile):
+    wait_for(textfile.exists, "the metrics")
+    for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", textfile.read_text(), re.MULTILINE):
         if "degraded" not in name:
             yield f"metric {name} " + re.sub(r'(version|program)="[^"]*"', r"\1", labels)
-    for record in map(json.loads, (rig.folder / "hook").read_text().splitlines()):
+
+
+def _hook_facts(path):
+    for record in map(json.loads, path.read_text().splitlines()):
         if record["kind"] != "warning":  # there may be none
             yield from shape(f"hook {record['kind']}", record)
-    for fields in map(json.loads, (rig.folder / "journal").read_text().splitlines()):
+
+
+def _journal_facts(path):
+    for fields in map(json.loads, path.read_text().splitlines()):
         if fields.get("GPU_ALERT") in ("refused", "snapshot", "stopped", "orphan", "postmortem"):
             yield from (f"journal {fields['GPU_ALERT']} {name}" for name in fields)
 
 
 def portable(facts):
-    """Without those that depend on where the processes run, or on whether a stack was read in time."""
+    """Drop the facts that depend on where the processes run, or on whether a stack was read in time."""
     return {fact for fact in facts if not re.search(r"(unit|container|cgroup|stall_share|_time) is |GPU_UNIT", fact)}
 
 

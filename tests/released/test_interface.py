@@ -23,7 +23,7 @@ def output(*words):
 
 
 def holds(value, released):
-    """Whether all that was released is there, unchanged. Fields may have been added."""
+    """Tell whether all that was released is there, unchanged. Fields may have been added."""
     if isinstance(released, dict):
         return all(key in value and holds(value[key], inner) for key, inner in released.items())
     if isinstance(released, list):

@@ -7,20 +7,20 @@ import subprocess
 import msgspec
 import pytest
 
-from tests.live.lab import STATUS
+from tests.unit import statuses
+from watchdogd import __version__
 from watchdogd.commands import main
 from watchdogd.commands.fleet import view
 from watchdogd.commands.fleet.host import Question
 from watchdogd.commands.fleet.reports import from_status, with_incidents
 from watchdogd.commands.fleet.ssh import destination
 
-JOB = {"pid": 1, "name": "a", "user": "ada", "gpu_bytes": 1, "host_bytes": 1, "growth_bytes_per_s": 0}
-JOB |= {"seconds_to_exhaustion": None}
+JOB = statuses.job(pid=1, name="a", title="a", user="ada", gpu_bytes=1, host_bytes=1)
 INCIDENT = {"id": "1", "kind": "refused", "time": 1e9, "summary": ""}
 
 
 def report(name="spark1", incidents=(), **status):
-    answered = from_status(name, json.dumps(STATUS | status).encode(), 3)
+    answered = from_status(name, json.dumps(statuses.status(**status)).encode(), 3)
     return with_incidents(answered, json.dumps(incidents).encode(), 3)
 
 
@@ -48,9 +48,11 @@ def test_an_option_or_shell_text_is_no_host(name, no_ssh, capsys):
 
 def test_a_missing_ssh_or_ssh_config_is_one_error(no_ssh, tmp_path, capsys):
     command = ["fleet", "spark1", "--config=/dev/null", f"--ssh-config={tmp_path}/none"]
-    assert main(command) == 1 and "needs `ssh`" in capsys.readouterr().err
+    assert main(command) == 1
+    assert "needs `ssh`" in capsys.readouterr().err
     (tmp_path / "ssh").touch(0o755)
-    assert main(command) == 1 and f"{tmp_path}/none: No such file" in capsys.readouterr().err
+    assert main(command) == 1
+    assert f"{tmp_path}/none: No such file" in capsys.readouterr().err
 
 
 @pytest.mark.optional
@@ -66,24 +68,45 @@ def test_any_login_shell_passes_the_question_on(shell, tmp_path):
     ("status", "state"),
     [
         ({}, "ok"),
-        ({"gate": {"armed": False}}, "no gate"),
-        ({"gate": {"armed": False}, "dry_run": True}, "dry run"),
-        ({"host": STATUS["host"] | {"available_bytes": 1}, "paused": True}, "low, paused"),
+        ({"armed": False}, "no gate"),
+        ({"armed": False, "dry_run": True}, "dry run"),
+        ({"host": {"available_bytes": 1}, "paused": True}, "low, paused"),
     ],
 )
 def test_a_host_is_ok_only_if_it_is_guarded_and_has_memory(status, state):
     assert view.frame([report(**status)], 24)[2].split("  ")[1] == state
 
 
+@pytest.mark.parametrize(("version", "older"), [("0.0.9", True), (__version__, False), ("0.10.0", False)])
+def test_an_older_release_is_told_by_its_version(version, older):
+    answered = report(version=version)
+    assert answered.daemon.older_release == older
+    assert ("Older release" in view.frame([answered], 24)[2]) == older
+
+
+def test_a_status_that_lacks_a_field_is_rejected_by_its_name():
+    status = statuses.status()
+    del status["users"]
+    with pytest.raises(msgspec.ValidationError, match="users"):
+        from_status("spark1", json.dumps(status).encode(), 3)
+
+
+def test_with_no_daemon_status_json_has_an_exit_status_of_its_own_and_prints_no_result(tmp_path, capsys):
+    assert main(["status", "--json", "--config=/dev/null", f"--runtime-dir={tmp_path}"]) == 3
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "no daemon is running" in printed.err
+
+
 def test_room_is_never_negative_and_never_adds_gpus_up():
-    assert report(host=STATUS["host"] | {"available_bytes": 1}).room_bytes == 0
-    gpus = [{"index": index, "total_bytes": 80, "used_bytes": used} for index, used in enumerate((70, 30))]
-    assert report(host=STATUS["host"] | {"memory_model": "discrete"}, nvml={"devices": gpus}).room_bytes == 50
+    assert report(room=statuses.room(bytes=-1)).room_bytes == 0
+    gpus = [statuses.device(total_bytes=80, used_bytes=used) for used in (70, 30)]
+    assert report(host={"memory_model": "discrete"}, devices=gpus, room=statuses.room(bytes=50)).room_bytes == 50
 
 
-@pytest.mark.parametrize("gpus", [[], [{"index": 0, "total_bytes": None, "used_bytes": None}]])
+@pytest.mark.parametrize("gpus", [[], [statuses.device()]])
 def test_ram_is_not_the_room_of_a_discrete_gpu_that_cannot_be_read(gpus):
-    blind = report(host=STATUS["host"] | {"memory_model": "discrete"}, nvml={"devices": gpus}, room=None)
+    blind = report(host={"memory_model": "discrete"}, devices=gpus, room=None)
     assert blind.room_bytes is None and view.frame([blind], 24)[2].endswith("The GPU's memory is unknown.")
 
 
@@ -91,8 +114,8 @@ def test_ram_is_not_the_room_of_a_discrete_gpu_that_cannot_be_read(gpus):
     ("uid", "limit", "title"), [(0, "user 0", "user ada"), (7, "user 7", "your user"), (0, "unit a", "unit a")]
 )
 def test_a_daemons_own_figure_is_the_room_and_its_user_has_the_name_that_the_host_gives(uid, limit, title):
-    users = [{"uid": 5, "user": "bob"}, {"uid": 0, "user": "ada"}]
-    limited = report(room={"bytes": 1, "limit": limit, "uid": uid}, users=users)
+    users = [statuses.user(uid=5, user="bob"), statuses.user(uid=0, user="ada")]
+    limited = report(room=statuses.room(bytes=1, limit=limit, uid=uid), users=users)
     assert (limited.room_bytes, limited.room_limit) == (1, limit)
     assert view.frame([limited], 24)[2].endswith(f"Room is what is left of the limit on {title}.")
 
@@ -112,7 +135,8 @@ def test_a_figure_that_cannot_be_shown_is_rejected(answer):
 
 def test_every_remote_text_is_escaped_and_cut():
     text = "\x1b[2J\n\u202e\x9b" + "x" * 10000
-    process, line = {"title": text, "user": text}, {"file": text, "line": 1, "function": text}
+    process = {"title": text, "user": text}
+    line = {"file": text, "line": 1, "function": text}
     incident = INCIDENT | {"id": text, "kind": text, "process": process, "line": line}
     lines = view.frame([report(jobs=[JOB | process], incidents=[incident])], 24)
     assert sum(line.count(r"\x1b[2J\n\u202e\x9b") for line in lines) == 7
@@ -123,5 +147,7 @@ def test_on_a_short_terminal_every_host_keeps_its_share():
     reports = [report(f"spark{n}", [INCIDENT] * 3, jobs=[JOB] * 3) for n in range(4)]
     for height, rows in ((50, 7), (24, 3), (10, 1)):
         lines = view.frame(reports, height)
-        assert len(lines) <= height and [sum(r.host in line for line in lines) for r in reports] == [rows] * 4
+        assert len(lines) <= height
+        for each in reports:
+            assert sum(each.host in line for line in lines) == rows
     assert "taller terminal" in view.frame(reports, 4)[-1]

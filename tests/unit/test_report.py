@@ -38,7 +38,9 @@ Allocating thread 0x00007f00 [SECRET-thread] (most recent call first):
 class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
-        self.source, self.text, self.tags = source, "", []
+        self.source = source
+        self.text = ""
+        self.tags = []
         self.feed(source)
 
     def handle_starttag(self, tag, attributes):
@@ -80,7 +82,7 @@ def leak(name):
 
 
 def store(state, number, kind, text, files=None, uptime_s=90, pid=7, **details):
-    """An incident with `text` wherever a process or a user has a say."""
+    """Store an incident with `text` wherever a process or a user has a say."""
     line = Line(f"/home/{text}/train.py", 7, text, f"name = '{text}'", 3 * GIB)
     files = {"summary.json": msgspec.json.encode({"sites": [line]}), "stacks.txt": text.encode()} | (files or {})
     names = dict.fromkeys(
@@ -100,7 +102,8 @@ def store(state, number, kind, text, files=None, uptime_s=90, pid=7, **details):
         details={"limit": text, "reason": text, "candidates": [{"name": text}], **details},
         artefacts=[*(Artefact(name, "present", 1) for name in files), Artefact("snapshot.pickle", "missing", 0, text)],
     )
-    (folder := state / "incidents" / incident.id).mkdir(parents=True)
+    folder = state / "incidents" / incident.id
+    folder.mkdir(parents=True)
     for name, data in (files | {"incident.json": msgspec.json.encode(incident)}).items():
         (folder / name).write_bytes(data)
 
@@ -178,7 +181,8 @@ def test_with_no_history_it_says_so(state, capsys):
 def test_a_discrete_gpu_gets_its_own_chart(state):
     series = [sample(t, jobs=[(7, "trainer", 40 * GIB, 0)]) for t in range(3)]
     for one in series:
-        one.parts, one.jobs[0].host_bytes = sample(0).parts, GIB
+        one.parts = sample(0).parts
+        one.jobs[0].host_bytes = GIB
     record(state, series)
     page = report(state, "--until=2100-01-01")
     assert "GPU memory over time" in page.source and "peak 1.0 GiB, GPU 40.0 GiB" in page.text
@@ -192,7 +196,7 @@ def test_a_week_is_reduced_but_keeps_a_spike_and_a_gap():
                 yield sample(t, 100 * GIB - size, [(t // 3600 + 1, "job", size, 0)])
 
     timeline = reduce(week())
-    points = [point for run in timeline.runs for point in run]
+    points = timeline.points
     assert len(timeline.runs) == 2 and MOST_COLUMNS // 2 <= len(points) <= MOST_COLUMNS
     assert max(sum(point.host_bytes) for point in points) == 90 * GIB
     assert (timeline.lowest_time, timeline.lowest_bytes) == (EPOCH + 300_000, 10 * GIB)
@@ -208,7 +212,8 @@ def test_a_steady_server_and_the_focus_keep_their_bands_among_many_larger_jobs()
 
 def test_a_report_is_private_unless_redacted_and_follows_no_link(state, capsys):
     store(state, 1, "refused", "trainer")
-    (old := state.parent / "gpu-watchdogd-1.html").touch(0o666)
+    old = state.parent / "gpu-watchdogd-1.html"
+    old.touch(0o666)
     assert run(state) == run(state, "--redact") == 0
     modes = [stat.S_IMODE(os.stat(name).st_mode) for name in capsys.readouterr().out.split()]
     assert modes == [0o600, 0o644] and "trainer" in old.read_text()

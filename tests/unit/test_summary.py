@@ -57,15 +57,17 @@ def test_repeats_add_up_and_what_was_done_stays_apart_from_what_was_not():
     unreaped = incident("orphan", action="It would have been reaped, but reaping is switched off.")
     found = cases([incident("warning"), incident("snapshot"), unreaped, incident(details=refusal(3)), *folded])
     assert [(case.kind, case.only_reported, case.count) for case in found] == [
-        *(("refused", True, 41), ("refused", False, 1), ("orphan", True, 1), ("warning", False, 1))
+        ("refused", True, 41),
+        ("refused", False, 1),
+        ("orphan", True, 1),
+        ("warning", False, 1),
     ]
 
 
 def test_an_orphan_that_was_left_running_for_other_mps_clients_was_not_reaped():
     left = incident("orphan", action="It is left running, since a signal could break other MPS clients.")
-    assert [(case.only_reported, case.count) for case in cases([incident("orphan"), left, left])] == [
-        *((True, 2), (False, 1))
-    ]
+    found = cases([incident("orphan"), left, left])
+    assert [(case.only_reported, case.count) for case in found] == [(True, 2), (False, 1)]
 
 
 def test_runs_under_exec_limit_are_one_case():

@@ -3,9 +3,10 @@
 import pytest
 from rich.cells import cell_len
 
+from tests.unit import statuses
 from watchdogd.base.units import GIB
 from watchdogd.commands.top.jobs import JobList
-from watchdogd.commands.top.view import frame
+from watchdogd.commands.top.view import Messages, frame
 from watchdogd.evidence.incidents import Incident
 from watchdogd.evidence.samples import PARTS
 
@@ -13,32 +14,27 @@ HOSTILE = "\x1b]0;owned\x07\x1b[2J\u202e[red]\n漢字漢字漢字漢字漢字"
 
 
 def job(pid, name, gib, growth=0, left_s=None, members=None):
-    sizes = {"gpu_bytes": gib * GIB, "host_bytes": gib * GIB}
-    rates = {"growth_bytes_per_s": growth, "seconds_to_exhaustion": left_s}
-    own = {"pid": pid, "name": name, **sizes}
-    return own | rates | {"user": name, "members": members or [own]}
+    own = {"pid": pid, "name": name, "title": name, "gpu_bytes": gib * GIB, "host_bytes": gib * GIB}
+    return statuses.job(
+        **own, user=name, growth_bytes_per_s=growth, seconds_to_exhaustion=left_s, members=members or [own]
+    )
 
 
 def status(*jobs, model="unified", devices=0):
     host = {"total_bytes": 110 * GIB, "available_bytes": 20 * GIB, "reserve_bytes": GIB, "warn_bytes": 7 * GIB}
-    device = {"name": "H100", "total_bytes": 80 * GIB, "used_bytes": GIB}
-    return {
-        "time": 0,
-        "host": host | {"memory_model": model, "stall_share": 0.3, "breakdown": dict.fromkeys(PARTS, 10 * GIB)},
-        "jobs": list(jobs),
-        "processes": [],
-        "gate": {"armed": True},
-        "nvml": {"devices": [device | {"index": index} for index in range(devices)]},
-        "missing": {"psi": "Boot with psi=1."},
-        "dry_run": False,
-        "paused": False,
-    }
+    host |= {"memory_model": model, "stall_share": 0.3, "breakdown": dict.fromkeys(PARTS, 10 * GIB)}
+    gpus = [statuses.device(index=index, name="H100", total_bytes=80 * GIB, used_bytes=GIB) for index in range(devices)]
+    return statuses.status(host, devices=gpus, jobs=list(jobs), missing={"psi": "Boot with psi=1."})
 
 
 def screen(state, jobs=None, incidents=(), size=(80, 24), **messages):
+    """Draw a frame, and return its lines as plain text."""
     jobs = jobs or JobList("ram")
     jobs.update(state)
-    return ["".join(span.text for span in line) for line in frame(state, jobs, incidents, size, **messages)]
+    lines = []
+    for spans in frame(state, jobs, incidents, size, Messages(**messages)):
+        lines.append("".join(span.text for span in spans))
+    return lines
 
 
 @pytest.mark.parametrize(("used_gib", "leads"), [(79, True), (40, False)])
@@ -72,7 +68,7 @@ def test_hostile_text_stays_text_and_within_the_screen(size):
 @pytest.mark.parametrize(
     ("order", "pids"), [("ram", [2, 3, 1]), ("growth", [1, 3, 2]), ("left", [3, 1, 2]), ("name", [3, 2, 1])]
 )
-def test_sorting(order, pids):
+def test_jobs_are_sorted_by_the_marked_column(order, pids):
     jobs = JobList(order)
     lines = screen(status(job(1, "c", 1, 9 * GIB, 60), job(2, "B", 9), job(3, "a", 5, GIB, 10)), jobs)
     assert [row.pid for row in jobs.rows] == pids
@@ -102,7 +98,8 @@ def test_an_idle_job_stands_out_from_a_busy_one_and_a_wide_screen_has_their_ages
 
 
 def test_a_long_list_scrolls_to_the_cursor():
-    jobs, state = JobList("pid"), status(*(job(pid, f"job{pid}", 1) for pid in range(1, 101)))
+    jobs = JobList("pid")
+    state = status(*(job(pid, f"job{pid}", 1) for pid in range(1, 101)))
     jobs.update(state)
     jobs.move(1000)
     lines = screen(state, jobs)
@@ -127,7 +124,7 @@ def test_a_protected_job_is_marked():
     state = status(job(7, "serve", 2), job(8, "train", 1))
     assert not any("protected" in line for line in screen(state))
     for pid, protected in ((7, True), (8, False)):
-        state["processes"].append({"pid": pid, "job": pid, "protected": protected, "user": "", "growth_bytes_per_s": 0})
+        state["processes"].append(statuses.process(pid=pid, job=pid, protected=protected))
     text = "\n".join(screen(state))
     assert "NAME *protected" in text
     assert "+*serve" in text

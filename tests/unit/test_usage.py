@@ -46,9 +46,16 @@ def in_bash(line, folder):
 
 
 @pytest.mark.parametrize(
-    ("line", "offered"), [*CASES, ("top --sort = g", {"gpu", "growth"}), ("top --interval ", set())]
+    ("line", "offered"),
+    [
+        *CASES,
+        ("top --sort = g", {"gpu", "growth"}),
+        ("top --interval ", set()),
+        ("exec -- cat config.", {"config.toml"}),
+        ("snapshot --j", {"--json"}),
+    ],
 )
-def test_bash(folder, line, offered):
+def test_bash_offers_what_fits_the_place(folder, line, offered):
     assert in_bash(line, folder) == offered
 
 
@@ -58,7 +65,7 @@ def test_bash_offers_every_command_and_real_pids(folder):
 
 
 @pytest.mark.optional
-def test_fish(folder):
+def test_fish_offers_what_fits_the_place(folder):
     asks = "".join(f"complete -C 'gpu-watchdogd {line}'; echo ==\n" for line, _ in CASES)
     home = os.environ | {"HOME": str(folder)}
     answers = output("fish", "--no-config", input=script("fish") + asks, cwd=folder, env=home).split("==\n")
@@ -69,17 +76,21 @@ def test_fish(folder):
 
 @pytest.mark.optional
 @pytest.mark.parametrize("setup", ["compinit -u -D; source _gpu-watchdogd", "fpath+=$PWD; compinit -u -D"])
-def test_zsh(folder, setup):
+def test_zsh_completes_what_fits_the_place(folder, setup):
     """zsh completes only in its line editor, so the lines are typed into one, and a stand-in prints the result."""
     (folder / "_gpu-watchdogd").write_text(script("zsh"))
-    typed = ["rel", "report --red", "top --sort=gr", "completion f", "status --state-dir co", "exec -- cat con"]
+    typed = ["resu", "report --red", "top --sort=gr", "completion f", "status --state-dir co", "exec -- cat con"]
     lines = [f"autoload -U compinit; {setup}", "gpu-watchdogd() echo $* >>seen"]
     lines += [*(f"gpu-watchdogd {line}\t" for line in typed), "exit"]
     drive = 'zmodload zsh/zpty; zpty z zsh -fi; for line; zpty -w z "$line"; zpty -r z >/dev/null; cat seen'
     seen = output("zsh", "-fc", drive, "zsh", *lines, cwd=folder, env=os.environ | {"TERM": "xterm"})
     assert seen.splitlines() == [
-        *("report --redact", "top --sort=growth", "completion fish"),
-        *("status --state-dir copies", "exec -- cat config.toml"),
+        "resume",
+        "report --redact",
+        "top --sort=growth",
+        "completion fish",
+        "status --state-dir copies",
+        "exec -- cat config.toml",
     ]
 
 

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -43,6 +44,8 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a wrong command line in one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
 
@@ -56,20 +59,35 @@ def _module_of(command: str) -> ModuleType:
     return module
 
 
-def build_parser(only: str | None = None, kind: type[argparse.ArgumentParser] = _Parser) -> argparse.ArgumentParser:
-    parser = kind(prog=NAME, description="Keeps an NVIDIA host alive when a GPU job runs away.")
+def _add_arguments(parser: argparse.ArgumentParser, command: str) -> None:
+    module = _module_of(command)
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    add_common(parser)
+
+
+def command_parser(command: str) -> argparse.ArgumentParser:
+    """Build a parser for the words that follow one command's name."""
+    parser = _Parser(prog=f"{NAME} {command}")
+    _add_arguments(parser, command)
+    return parser
+
+
+def build_parser(only: str | None = None) -> argparse.ArgumentParser:
+    """Build the whole parser. With `only`, the other commands are listed but not imported, and have no flags."""
+    parser = _Parser(prog=NAME, description="Keeps an NVIDIA host alive when a GPU job runs away.")
     parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if only in (None, name):
-            if add_arguments := getattr(_module_of(name), "add_arguments", None):
-                add_arguments(command)
-            add_common(command)
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        subparser = commands.add_parser(name, help=summary, description=sentence)
+        if only is None or only == name:
+            _add_arguments(subparser, name)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that the words name, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
@@ -80,15 +98,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         status: int | None = _module_of(arguments.command).run(arguments, config_from(arguments))
-        print(end="", flush=True)
+        print(end="", flush=True)  # a closed pipe must fail here, where it is handled
     except BrokenPipeError:
+        # Python flushes stdout once more as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
     except (WatchdogError, OSError) as error:
-        hint = " Run as root." if isinstance(error, PermissionError) else ""
-        problem = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-        print(f"{NAME}: {printable(problem)}{'.' * bool(hint)}{hint}", file=sys.stderr)
+        print(f"{NAME}: {printable(_explain(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
     return status or 0
+
+
+def _explain(error: WatchdogError | OSError) -> str:
+    problem = str(error)
+    if isinstance(error, OSError) and error.filename:
+        problem = f"{error.filename}: {error.strerror}"
+    if isinstance(error, PermissionError):
+        return f"{problem}. Run as root."
+    return problem

@@ -1,13 +1,17 @@
+"""`config`: check the config file, and print the settings that are in force."""
+
 import argparse
 import dataclasses
 import json
+import os
 import re
 from pathlib import Path
 
+from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import Size, format_size
 from watchdogd.commands.options import add_json
 from watchdogd.commands.render import print_json, print_table
-from watchdogd.config import Config, Selector
+from watchdogd.config import DEFAULT_PATH, Config, Selector
 from watchdogd.config.reference import commented_config
 from watchdogd.config.settings import SETTINGS
 from watchdogd.config.values import Limit, Url
@@ -21,7 +25,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
+def run(arguments: argparse.Namespace, config: Config) -> None:
+    if arguments.check:
+        _require_readable(arguments.config or DEFAULT_PATH)
+    if arguments.example:
+        print(commented_config(), end="")
+        return
+    check_fits(config, Host(config.proc_root).total)
+    if arguments.check:
+        return
+    if arguments.json:
+        print_json(_settings(config, units=False))
+        return
+    rows = []
+    for key, value in _settings(config, units=True).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        rows.append((key, text))
+    print_table(("KEY", "VALUE"), rows)
+
+
+def _require_readable(source: Path) -> None:
+    """Refuse to vouch for a file when only its public copy was loaded."""
+    if source.exists() and not os.access(source, os.R_OK, effective_ids=True):
+        raise WatchdogError(f"cannot check {source}: this user may read only its public copy", "Run as root.")
+
+
+def _settings(config: Config, units: bool) -> dict[str, object]:
+    """Map each key of the config file to its value in force."""
+    settings = {}
+    for name, setting in SETTINGS.items():
+        value = getattr(config, name)
+        settings[setting.key] = setting.default if value is None else _plain(value, units)
+    return settings
+
+
 def _plain(value: object, units: bool) -> object:
+    """Convert a setting's value to what JSON can hold. With `units`, sizes and durations become text."""
     if isinstance(value, Size) and value.percent:
         return f"{value.amount:g}%"
     if isinstance(value, Size):
@@ -32,28 +71,12 @@ def _plain(value: object, units: bool) -> object:
         return f"{value.by} {value.pattern}"
     if isinstance(value, Limit) and value.size is None:
         return {"selector": _plain(value.selector, units), "size": "none"}
-    if isinstance(value, Url):
+    if isinstance(value, Url | Path):
         return str(value)
+    if isinstance(value, re.Pattern):
+        return value.pattern
     if isinstance(value, tuple):
         return [_plain(item, units) for item in value]
     if dataclasses.is_dataclass(value):
         return {name: _plain(item, units) for name, item in vars(value).items()}
-    return value.pattern if isinstance(value, re.Pattern) else str(value) if isinstance(value, Path) else value
-
-
-def run(arguments: argparse.Namespace, config: Config) -> None:
-    if arguments.example:
-        return print(commented_config(), end="")
-    check_fits(config, Host(config.proc_root).total)
-    if arguments.check:
-        return None
-    values = {
-        setting.key: setting.default
-        if getattr(config, name) is None
-        else _plain(getattr(config, name), not arguments.json)
-        for name, setting in SETTINGS.items()
-    }
-    if arguments.json:
-        return print_json(values)
-    rows = ((key, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for key, v in values.items())
-    return print_table(("KEY", "VALUE"), rows)
+    return value

@@ -17,7 +17,10 @@ from watchdogd.config.load import protect
 from watchdogd.config.settings import SETTINGS
 
 RUNTIME_DIR_VARIABLE = "GPU_WATCHDOGD_RUNTIME_DIR"
-_CLIENTS = (
+# These use the config only to find the folders, or to report. A slip in the service's file must not lock users out of
+# a daemon that runs on without it.
+_REPORTING = (
+    "orphans",
     "status",
     "top",
     "snapshot",
@@ -31,12 +34,17 @@ _CLIENTS = (
     "exec",
     "fleet",
 )
-# The first four must work whatever has gone wrong. For doctor a bad config is a finding, completion may run at every
-# login, and demo brings its own.
+# pause, resume and uninstall must work whatever has gone wrong. For doctor a bad config is a finding, completion may
+# run at every login, and demo brings its own.
 _SURVIVE_BAD_CONFIG = ("pause", "resume", "uninstall", "doctor", "completion", "demo")
+_WARN_OF_DOUBTS = ("config", "install", "notify", "orphans", "reap")
+_NEED_SECRETS = ("run", "notify")
+_LARGEST_PID = 1 << 22  # the kernel's PID_MAX_LIMIT
 
 
 def typed(reader: values.Reader) -> Callable[[str], Any]:
+    """Make an argparse type of a setting's reader, so that the user sees the reader's own message."""
+
     def convert(text: str) -> Any:
         try:
             return reader(text)
@@ -46,14 +54,15 @@ def typed(reader: values.Reader) -> Callable[[str], Any]:
     return convert
 
 
-pid = typed(values.count(1, 1 << 22))
+pid = typed(values.count(1, _LARGEST_PID))
 
 
 def add_value(
     parser: argparse.ArgumentParser, flag: str, metavar: str, read: values.Reader, help: str, **options: Any
 ) -> None:
-    """A default that is given as text goes through `read`, and shows in the help."""
-    if isinstance(default := options.get("default"), str) and default != argparse.SUPPRESS:
+    """Add an argument whose value `read` parses. A default given as text is parsed too, and shows in the help."""
+    default = options.get("default")
+    if isinstance(default, str) and default != argparse.SUPPRESS:
         help += f" Default: {default}."
     parser.add_argument(flag, metavar=metavar, type=typed(read), help=help.replace("%", "%%"), **options)
 
@@ -61,12 +70,14 @@ def add_value(
 def add_setting(
     parser: argparse.ArgumentParser, flag: str, name: str, metavar: str, read: values.Reader | None = None
 ) -> None:
+    """Add a flag that overrides the setting `name` of the config file."""
     setting = SETTINGS[name]
     explanation = f"{setting.help} Default: {setting.default}."
     add_value(parser, flag, metavar, read or setting.read, explanation, dest=name, default=argparse.SUPPRESS)
 
 
 def add_common(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that every command takes."""
     add_value(parser, "--config", "FILE", values.path, f"The config file. Default: {config.DEFAULT_PATH}.")
     add_setting(parser, "--state-dir", "state_dir", "DIR", values.path)
     add_setting(parser, "--runtime-dir", "runtime_dir", "DIR", values.path)
@@ -87,38 +98,57 @@ def add_user(parser: argparse.ArgumentParser) -> None:
 
 
 def add_scope(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that restrict what a command may touch."""
     explanation = "Probe, hold and signal only this process's descendants, and do no host-wide reclaim."
     parser.add_argument("--only-under", metavar="PID", type=pid, default=argparse.SUPPRESS, help=explanation)
     parser.add_argument("--dry-run", action="store_true", default=argparse.SUPPRESS, help=SETTINGS["dry_run"].help)
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    names = {field.name for field in dataclasses.fields(Config)}
-    given: dict[str, Any] = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in vars(arguments).items() if k in names
-    }
-    if folder := os.environ.get(RUNTIME_DIR_VARIABLE, "").strip():
-        given.setdefault("runtime_dir", values.path(folder))
+    """Load the config file and apply the flags. A command that can do without a bad file gets the defaults."""
+    command = arguments.command
+    overrides = _overrides(arguments)
     # A file that was only named, perhaps to check it, is left as it is.
-    if arguments.command == "run" or not arguments.config:
+    if command == "run" or not arguments.config:
         protect(arguments.config)
     try:
-        needs_secrets = arguments.command in ("run", "notify")
-        loaded = config.load(arguments.config, given, needs_secrets, needs_latest=arguments.command == "reap")
+        loaded = config.load(arguments.config, overrides, command in _NEED_SECRETS, needs_latest=command == "reap")
     except WatchdogError as error:
-        # A slip in the service's file, or its mode, must not lock users out of a daemon that runs on without it.
-        only_finds_folders = arguments.command in _CLIENTS and not arguments.config
-        # That file is root's alone, and has no public copy until root has loaded it. `orphans` then says less.
-        is_private = isinstance(error.__cause__, PermissionError) and not arguments.config
-        is_lesser = is_private and arguments.command == "orphans"
-        if not (only_finds_folders or is_lesser or arguments.command in _SURVIVE_BAD_CONFIG):
+        if not _can_do_without_file(arguments):
             raise
-        if is_lesser or not is_private:
+        if _should_mention(error, arguments):
             print(f"Going on without the config file: {printable(str(error))}", file=sys.stderr)
-        return Config(**given)
-    source = arguments.config or config.DEFAULT_PATH
-    if getattr(arguments, "check", False) and source.exists() and not os.access(source, os.R_OK, effective_ids=True):
-        raise WatchdogError(f"cannot check {source}: this user may read only its public copy", "Run as root.")
-    for doubt in doubts(loaded) if arguments.command in ("config", "install", "notify", "orphans", "reap") else ():
-        print(printable(doubt), file=sys.stderr)
+        return Config(**overrides)
+    if command in _WARN_OF_DOUBTS:
+        for doubt in doubts(loaded):
+            print(printable(doubt), file=sys.stderr)
     return loaded
+
+
+def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Collect the settings that were given as flags or in the environment."""
+    given = vars(arguments)
+    overrides = {}
+    for field in dataclasses.fields(Config):
+        if field.name in given:
+            value = given[field.name]
+            overrides[field.name] = tuple(value) if isinstance(value, list) else value
+    if folder := os.environ.get(RUNTIME_DIR_VARIABLE, "").strip():
+        overrides.setdefault("runtime_dir", values.path(folder))
+    return overrides
+
+
+def _can_do_without_file(arguments: argparse.Namespace) -> bool:
+    if arguments.command in _SURVIVE_BAD_CONFIG:
+        return True
+    return arguments.command in _REPORTING and not arguments.config
+
+
+def _should_mention(error: WatchdogError, arguments: argparse.Namespace) -> bool:
+    """Tell whether going on without the file is worth a message.
+
+    It is no fault that the default file is root's alone, and it has no public copy until root has loaded it. Only
+    `orphans` then gives a poorer answer, since it cannot tell what is protected.
+    """
+    is_private = isinstance(error.__cause__, PermissionError) and not arguments.config
+    return not is_private or arguments.command == "orphans"

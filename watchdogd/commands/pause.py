@@ -1,3 +1,5 @@
+"""`pause`: have the daemon only report, for a time or until `resume`."""
+
 import argparse
 import sys
 

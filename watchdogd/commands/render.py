@@ -1,4 +1,4 @@
-"""Printing for people and for scripts."""
+"""Tables, JSON and the wording of figures, for all commands."""
 
 import datetime
 import sys
@@ -8,9 +8,13 @@ from typing import Any
 import msgspec
 
 from watchdogd.base.text import printable
-from watchdogd.base.units import format_duration, format_size
+from watchdogd.base.units import KIB, format_size
 from watchdogd.base.users import user_name
 from watchdogd.host.place_title import place_title
+from watchdogd.protocol.limits import limited_uid
+from watchdogd.protocol.status import JobStatus, ProcessStatus
+
+_SHORT_CONTAINER_ID = 12  # characters, as in `docker ps`
 
 
 def print_json(value: object) -> None:
@@ -19,70 +23,96 @@ def print_json(value: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose name starts with > is aligned right. Not rich's: loading it would double `status`'s time."""
+    """Print a table, with every cell escaped and None as a dash. A column whose name starts with > is aligned right.
+
+    It does not use rich, whose import would double the time that `status` takes.
+    """
     lines = [[name.lstrip(">") for name in columns]]
-    lines += [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    for row in rows:
+        lines.append([_cell(value) for value in row])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        cells = zip(columns, line, widths, strict=True)
-        print("  ".join(c.rjust(w) if name.startswith(">") else c.ljust(w) for name, c, w in cells).rstrip())
+        padded = []
+        for name, cell, width in zip(columns, line, widths, strict=True):
+            padded.append(cell.rjust(width) if name.startswith(">") else cell.ljust(width))
+        print("  ".join(padded).rstrip())
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else printable(str(value))
+
+
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 record" or "1,800 records"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def clock(timestamp: float) -> str:
     return datetime.datetime.fromtimestamp(timestamp).strftime("%Y-%m-%d %H:%M:%S")
 
 
+def is_flat(bytes_per_s: float) -> bool:
+    return abs(bytes_per_s) < KIB
+
+
 def rate(bytes_per_s: float) -> str:
-    return f"{'+' if bytes_per_s > 0 else ''}{format_size(bytes_per_s)}/s" if abs(bytes_per_s) >= 1024 else "flat"
-
-
-def age(seconds: int | None) -> str:
-    """An older daemon gives none."""
-    return "-" if seconds is None else format_duration(seconds)
-
-
-def idleness(seconds: int | None) -> str:
-    return "busy" if seconds == 0 else age(seconds)
+    """Write a rate of growth with its sign, or "flat" if it is too small to matter."""
+    if is_flat(bytes_per_s):
+        return "flat"
+    sign = "+" if bytes_per_s > 0 else ""
+    return f"{sign}{format_size(bytes_per_s)}/s"
 
 
 def holder_rows(holders: Iterable[Mapping[str, Any]]) -> list[tuple[str, ...]]:
-    return [(h["label"], h["user"] or "", format_size(h["gpu_bytes"]), format_size(h["host_bytes"])) for h in holders]
-
-
-def breakdown_rows(parts: dict[str, int]) -> list[tuple[str, str, str]]:
-    total = sum(parts.values()) or 1
+    """Make rows of job, user, GPU memory and RAM from an incident's `holders`."""
     return [
-        (name.replace("gpu_", "GPU ").replace("_", " "), format_size(size), f"{size / total:.1%}")
-        for name, size in parts.items()
-        if size or name == "unexplained"
+        (holder["label"], holder["user"] or "", format_size(holder["gpu_bytes"]), format_size(holder["host_bytes"]))
+        for holder in holders
     ]
 
 
-def title_of(entry: Mapping[str, Any]) -> str:
-    """An older daemon gives, and an older incident has, only the name."""
-    return str(entry.get("title") or entry.get("name") or "-")
+def breakdown_rows(parts: dict[str, int]) -> list[tuple[str, str, str]]:
+    """Make rows of name, size and share for the parts of RAM. Of the empty parts, only "unexplained" is shown."""
+    total = sum(parts.values()) or 1
+    rows = []
+    for name, size in parts.items():
+        if size or name == "unexplained":
+            label = name.replace("gpu_", "GPU ").replace("_", " ")
+            rows.append((label, format_size(size), f"{size / total:.1%}"))
+    return rows
+
+
+def title_of(stored: Mapping[str, Any]) -> str:
+    """Name a process or a job of a stored incident, which may lack a title or even a name."""
+    return str(stored.get("title") or stored.get("name") or "-")
 
 
 def limit_of(name: str) -> str:
-    """A limit by the daemon's name for it, which has a user's id."""
-    by, _, value = name.partition(" ")
-    return f"the limit on {f'user {user_name(int(value))}' if by == 'user' and value.isdecimal() else name}"
+    """Word a limit for people, with a user's name in place of the uid."""
+    uid = limited_uid(name)
+    if uid is None:
+        return f"the limit on {name}"
+    return f"the limit on user {user_name(uid)}"
 
 
 def place_of(process: Mapping[str, Any]) -> str | None:
-    """Its Slurm job, pod or container, or else its unit. An older daemon gives only the last two, and no names."""
-    if process.get("slurm_job") or process.get("pod"):
+    """Say where a process runs: its Slurm job, pod or container, or else its unit."""
+    if process["slurm_job"] or process["pod"]:
         return place_title(process)
-    if not process["container"]:
-        return process["unit"] or None
-    return f"container {process.get('container_name') or process['container'][:12]}"
+    if process["container"]:
+        name = process["container_name"] or process["container"][:_SHORT_CONTAINER_ID]
+        return f"container {name}"
+    return process["unit"] or None
 
 
 def place_facts(process: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """List all that a stored incident says of where its process ran, as labels and values."""
     labels = {"slurm_job": "Slurm job", "pod": "Pod", "unit": "Unit", "container": "Container"}
     return [(label, process[name]) for name, label in labels.items() if process.get(name)]
 
 
-def gpus_of(entry: Mapping[str, Any]) -> str:
-    """The numbers of the GPUs that a job or a process is on. An older daemon gives none."""
-    return ",".join(str(share["index"]) for share in entry.get("gpus", ()))
+def gpus_of(entry: JobStatus | ProcessStatus) -> str:
+    """List the indexes of the GPUs that a job or a process uses, as in "0,1"."""
+    return ",".join(str(share["index"]) for share in entry["gpus"])

@@ -1,3 +1,5 @@
+"""`resume`: let a paused daemon act again."""
+
 import argparse
 import sys
 
@@ -7,5 +9,7 @@ from watchdogd.protocol.control import Request, ask
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
     answer = ask(config.runtime_dir, Request("resume"))
-    still = " It still only reports: it was installed with --observe, or dry_run is set." * answer["dry_run"]
-    print(("Resumed." if answer.get("was_paused", True) else "It was not paused.") + still, file=sys.stderr)
+    message = "Resumed." if answer["was_paused"] else "It was not paused."
+    if answer["dry_run"]:
+        message += " It still only reports: it was installed with --observe, or dry_run is set."
+    print(message, file=sys.stderr)

@@ -1,3 +1,5 @@
+"""`run`: run the daemon in the foreground."""
+
 import argparse
 import os
 import sys

@@ -1,150 +1,215 @@
-import argparse
+"""`status`: show where the memory is."""
 
+import argparse
+import sys
+from collections.abc import Iterator
+
+from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_duration, format_room, format_size
 from watchdogd.commands.options import add_json, add_user
-from watchdogd.commands.render import (
-    age,
-    breakdown_rows,
-    gpus_of,
-    idleness,
-    limit_of,
-    place_of,
-    print_json,
-    print_table,
-    rate,
-    title_of,
-)
+from watchdogd.commands.render import breakdown_rows, gpus_of, limit_of, place_of, print_json, print_table, rate
 from watchdogd.config import Config
 from watchdogd.host.place_title import place_title
-from watchdogd.protocol.control import ask_status
-from watchdogd.protocol.status import DeviceStatus, ProcessStatus, Status
+from watchdogd.protocol.control import NoDaemon, ask_status
+from watchdogd.protocol.status import DeviceStatus, ProcessStatus, RoomStatus, Status
+
+# The exit status of `status --json` that tells a missing daemon from other failures. systemctl uses the same.
+EXIT_NO_DAEMON = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_user(parser)
     add_json(parser)
+    parser.epilog = f"With --json, the exit status is {EXIT_NO_DAEMON} if no daemon is running."
 
 
-def run(arguments: argparse.Namespace, config: Config) -> None:
-    status = only_user(ask_status(config.runtime_dir), arguments.uid)
+def run(arguments: argparse.Namespace, config: Config) -> int:
+    try:
+        status = only_user(ask_status(config.runtime_dir), arguments.uid)
+    except NoDaemon as error:
+        if not arguments.json:
+            raise
+        print(f"{NAME}: {printable(str(error))}", file=sys.stderr)
+        return EXIT_NO_DAEMON
     if arguments.json:
-        return print_json(status)
-    print(headline(status), *_room(status), sep="\n", end="\n\n")
+        print_json(status)
+    else:
+        _print_status(status, is_one_user=arguments.uid is not None)
+    return 0
+
+
+def _print_status(status: Status, is_one_user: bool) -> None:
+    print(headline(status))
+    if room := status["room"]:
+        print(printable(_describe_room(status, room)))
+    print()
     print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(status["host"]["breakdown"]))
     print()
     if status["processes"]:
-        on = bool(discrete_gpus(status))
-        columns = (">PID", "NAME", "USER", ">JOB", ">GPU", *["ON"] * on, ">GROWTH", ">AGE", ">IDLE", "UNIT")
-        print_table(columns, (_row(process, on) for process in status["processes"]))
+        _print_processes(status)
+    elif is_one_user:
+        print("No process of this user is using a GPU.")
     else:
-        print(f"No process{' of this user' * (arguments.uid is not None)} is using a GPU.")
-    if users := status.get("users"):
+        print("No process is using a GPU.")
+    if status["users"]:
         print()
-        rows = ((u["user"], u["jobs"], format_size(u["gpu_bytes"]), format_size(u["host_bytes"])) for u in users)
-        print_table(("USER", ">JOBS", ">GPU", ">RAM"), rows)
-    if notes := [note for process in status["processes"] for note in _notes(process)] + _other_notes(status):
-        print("", *map(printable, notes), sep="\n")
-    return None
+        _print_users(status)
+    if notes := list(_notes(status)):
+        print()
+        for note in notes:
+            print(printable(note))
 
 
 def only_user(status: Status, uid: int | None) -> Status:
-    """The host's own figures stay whole."""
+    """Keep only one user's processes and jobs, or with None everyone's. The host's own figures stay whole."""
     if uid is None:
         return status
     shown = status.copy()
     shown["processes"] = [process for process in status["processes"] if process["uid"] == uid]
     roots = {process["job"] for process in shown["processes"]}
     shown["jobs"] = [job for job in status["jobs"] if job["uid"] == uid or job["pid"] in roots]
-    shown["users"] = [user for user in status.get("users", ()) if user["uid"] == uid]
-    if (room := status.get("room")) and room["uid"] != uid:
-        shown["room"] = None  # it is the asker's
+    shown["users"] = [user for user in status["users"] if user["uid"] == uid]
+    room = status["room"]
+    if room and room["uid"] != uid:
+        shown["room"] = None  # the daemon worked it out for whoever asked
     return shown
 
 
 def headline(status: Status) -> str:
+    """Sum up the host's memory and the daemon's state in one line."""
     host = status["host"]
-    state = "gate armed" if status["gate"]["armed"] else "no gate"
-    if status["dry_run"] or status["paused"]:
-        state = "dry run" if status["dry_run"] else "paused"
+    if status["dry_run"]:
+        state = "dry run"
+    elif status["paused"]:
+        state = "paused"
+    elif status["gate"]["armed"]:
+        state = "gate armed"
+    else:
+        state = "no gate"
     return (
         f"{format_size(host['available_bytes'])} of {format_size(host['total_bytes'])} available, "
         f"reserve {format_size(host['reserve_bytes'])}, {host['memory_model']} memory, {state}"
     )
 
 
-def _room(status: Status) -> list[str]:
-    if not (room := status.get("room")):
-        return []
-    source = "the host" if status["host"]["memory_model"] == "unified" else "the emptiest GPU"
-    why = f"all that {source} has to give"
-    if room["limit"]:
-        why = f"what is left of {limit_of(room['limit'])}. T{source[1:]} has {format_room(room['free_bytes'])} to give"
-    most = room["process_limit_bytes"]
-    each = f" One process may have {format_room(most)}." if most and most < room["bytes"] else ""
-    off = f" Nothing is refused in a {'dry run' if status['dry_run'] else 'pause'}." * bool(
-        status["dry_run"] or status["paused"]
-    )
-    return [printable(f"You can allocate {format_room(room['bytes'])} now, {why}.{each}{off}")]
-
-
 def discrete_gpus(status: Status) -> list[DeviceStatus]:
-    discrete = status["host"]["memory_model"] == "discrete"
-    return [gpu for gpu in status["nvml"]["devices"] if discrete and gpu["total_bytes"]]
+    """List the GPUs that have memory of their own, and whose size is known."""
+    if status["host"]["memory_model"] != "discrete":
+        return []
+    return [gpu for gpu in status["nvml"]["devices"] if gpu["total_bytes"]]
 
 
 def gpu_outlook(gpu: DeviceStatus) -> str:
-    seconds = gpu.get("seconds_to_exhaustion")
-    return "" if seconds is None else f"Job {gpu['growing_job']} fills it in {format_duration(seconds)}."
+    """Say which job is filling a GPU and how soon, or return an empty string."""
+    seconds = gpu["seconds_to_exhaustion"]
+    if seconds is None:
+        return ""
+    return f"Job {gpu['growing_job']} fills it in {format_duration(seconds)}."
 
 
-def _row(process: ProcessStatus, on: bool) -> tuple[object, ...]:
-    size = format_size(process["gpu_bytes"]) + "+" * (not process["exact"])
-    name = title_of(process).removesuffix(f" in {place_title(process)}")  # which has a column
+def _describe_room(status: Status, room: RoomStatus) -> str:
+    source = "host" if status["host"]["memory_model"] == "unified" else "emptiest GPU"
+    text = f"You can allocate {format_room(room['bytes'])} now, "
+    if room["limit"]:
+        text += f"what is left of {limit_of(room['limit'])}."
+        text += f" The {source} has {format_room(room['free_bytes'])} to give."
+    else:
+        text += f"all that the {source} has to give."
+    process_limit = room["process_limit_bytes"]
+    if process_limit and process_limit < room["bytes"]:
+        text += f" One process may have {format_room(process_limit)}."
+    if status["dry_run"]:
+        text += " Nothing is refused in a dry run."
+    elif status["paused"]:
+        text += " Nothing is refused in a pause."
+    return text
+
+
+def _print_processes(status: Status) -> None:
+    columns = [">PID", "NAME", "USER", ">JOB", ">GPU", "ON", ">GROWTH", ">AGE", ">IDLE", "UNIT"]
+    if not discrete_gpus(status):
+        columns.remove("ON")
+    rows = []
+    for process in status["processes"]:
+        cells = _process_cells(process)
+        rows.append([cells[column.lstrip(">")] for column in columns])
+    print_table(columns, rows)
+
+
+def _process_cells(process: ProcessStatus) -> dict[str, object]:
+    name = process["title"].removesuffix(f" in {place_title(process)}")  # the place has a column of its own
     if process["protected"]:
         name += " (protected)"
-    return (
-        process["pid"],
-        name,
-        process["user"],
-        process["job"],
-        size,
-        *[gpus_of(process) or None] * on,
-        rate(process["growth_bytes_per_s"]),
-        age(process.get("age_s")),
-        idleness(process.get("idle_s")),
-        place_of(process),
-    )
+    size = format_size(process["gpu_bytes"])
+    if not process["exact"]:
+        size += "+"
+    return {
+        "PID": process["pid"],
+        "NAME": name,
+        "USER": process["user"],
+        "JOB": process["job"],
+        "GPU": size,
+        "ON": gpus_of(process) or None,
+        "GROWTH": rate(process["growth_bytes_per_s"]),
+        "AGE": format_duration(process["age_s"]),
+        "IDLE": _idleness(process["idle_s"]),
+        "UNIT": place_of(process),
+    }
 
 
-def _notes(process: ProcessStatus) -> list[str]:
-    touched = {"managed": f" ({format_size(process['managed_resident_bytes'])} touched)"}
-    sizes = ((kind, size) for kind, size in process["kinds"].items() if size)
-    kinds = ", ".join(f"{kind} {format_size(size)}{touched.get(kind, '')}" for kind, size in sizes)
-    notes = [f"{process['pid']}: {kinds}"] if kinds else []
-    if torch := process["torch"]:
-        tensors, cache, outside = (format_size(torch[f"{part}_bytes"]) for part in ("tensors", "cache", "outside"))
-        notes.append(f"{process['pid']}: torch's tensors {tensors}, torch's cache {cache}, outside torch {outside}")
-    return notes
+def _idleness(idle_s: int | None) -> str | None:
+    if idle_s is None:
+        return None
+    return format_duration(idle_s) if idle_s else "busy"
 
 
-def _other_notes(status: Status) -> list[str]:
-    notes = [
-        f"Job {job['pid']} ({title_of(job)}) reaches the reserve in {format_duration(seconds)} at this rate."
-        for job in status["jobs"]
-        if (seconds := job["seconds_to_exhaustion"]) is not None
+def _print_users(status: Status) -> None:
+    rows = [
+        (user["user"], user["jobs"], format_size(user["gpu_bytes"]), format_size(user["host_bytes"]))
+        for user in status["users"]
     ]
-    if cma := status["host"].get("cma_free_bytes"):
-        notes.append(f"Another {format_size(cma)} is free in the CMA area, which the GPU cannot use.")
-    if arc := status["host"].get("arc_bytes"):
-        notes.append(f"Another {format_size(arc)} could come from ZFS's ARC.")
-    if swap := status["host"].get("swap_room_bytes"):
-        notes.append(f"Another {format_size(swap)} could go to swap.")
+    print_table(("USER", ">JOBS", ">GPU", ">RAM"), rows)
+
+
+def _notes(status: Status) -> Iterator[str]:
+    """Yield the lines that follow the tables."""
+    for process in status["processes"]:
+        yield from _process_notes(process)
+    for job in status["jobs"]:
+        seconds = job["seconds_to_exhaustion"]
+        if seconds is not None:
+            yield f"Job {job['pid']} ({job['title']}) reaches the reserve in {format_duration(seconds)} at this rate."
+    host = status["host"]
+    if host["cma_free_bytes"]:
+        yield f"Another {format_size(host['cma_free_bytes'])} is free in the CMA area, which the GPU cannot use."
+    if host["arc_bytes"]:
+        yield f"Another {format_size(host['arc_bytes'])} could come from ZFS's ARC."
+    if host["swap_room_bytes"]:
+        yield f"Another {format_size(host['swap_room_bytes'])} could go to swap."
     for gpu in discrete_gpus(status):
         used = f"{format_size(gpu['used_bytes'] or 0)} of {format_size(gpu['total_bytes'] or 0)} used"
-        notes.append(f"GPU {gpu['index']} ({gpu['name']}): {used}. {gpu_outlook(gpu)}".rstrip())
-    notes += [
-        f"Limit on {title_of(limit)}: {format_size(limit['used_bytes'])} of {format_size(limit['limit_bytes'])} used."
-        for limit in status["gate"]["limits"]
-    ]
-    return notes + list(status["missing"].values())
+        yield f"GPU {gpu['index']} ({gpu['name']}): {used}. {gpu_outlook(gpu)}".rstrip()
+    for limit in status["gate"]["limits"]:
+        used = f"{format_size(limit['used_bytes'])} of {format_size(limit['limit_bytes'])} used"
+        yield f"Limit on {limit['title']}: {used}."
+    yield from status["missing"].values()
+
+
+def _process_notes(process: ProcessStatus) -> Iterator[str]:
+    """Split a process's GPU memory by kind, and by what torch knows of it."""
+    kinds = []
+    for kind, size in process["kinds"].items():
+        if not size:
+            continue
+        text = f"{kind} {format_size(size)}"
+        if kind == "managed":
+            text += f" ({format_size(process['managed_resident_bytes'])} touched)"
+        kinds.append(text)
+    if kinds:
+        yield f"{process['pid']}: {', '.join(kinds)}"
+    if torch := process["torch"]:
+        yield (
+            f"{process['pid']}: torch's tensors {format_size(torch['tensors_bytes'])}, "
+            f"torch's cache {format_size(torch['cache_bytes'])}, outside torch {format_size(torch['outside_bytes'])}"
+        )

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 import msgspec
 
 FORMAT_VERSION = 1
-PARTS = (
-    *("gpu_device", "gpu_other", "gpu_pinned", "gpu_managed", "driver_pool"),
-    *("anonymous", "shared", "cache", "kernel", "unexplained", "free"),
-)
-_GPU_PARTS = 4  # the first of them
+_GPU_PARTS = ("gpu_device", "gpu_other", "gpu_pinned", "gpu_managed")
+PARTS = (*_GPU_PARTS, "driver_pool", "anonymous", "shared", "cache", "kernel", "unexplained", "free")
 # 0xFF is never in UTF-8, so a process's name cannot pose as a record.
 _MARK = b"\xffGW\n"
-_HEADER = struct.Struct("<4sII")
-_MAX_BYTES = 1 << 20
+_HEADER = struct.Struct("<4sII")  # the mark, the body's length and the body's CRC-32
+_MAX_BYTES = 1 << 20  # of one record, so that a damaged one cannot take much memory
+# zlib's defaults would take 256 KiB of the daemon's locked memory for each record.
+_WINDOW_BITS = 11
+_MEMORY_LEVEL = 3
 
 
 class JobSample(msgspec.Struct, array_like=True):
@@ -34,7 +34,7 @@ class ProcessSample(msgspec.Struct, array_like=True):
     job: int
     gpu_bytes: int
     host_bytes: int
-    gpus: tuple[int, ...] = ()  # the numbers of those that it is on
+    gpus: tuple[int, ...] = ()  # the indexes of the GPUs that it uses
     title: str = ""
 
 
@@ -58,7 +58,7 @@ class Call(msgspec.Struct, array_like=True):
 
 
 class Sample(msgspec.Struct, array_like=True):
-    """Fields are only ever added, at the end and with a default."""
+    """The host at one moment. Records are stored as arrays, so a new field goes at the end, with a default."""
 
     time: float
     uptime_s: float  # unlike `time`, it never jumps
@@ -89,14 +89,21 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def device_bytes(self) -> int:
-        """GPU memory that is not RAM. On unified memory the breakdown has the device's share, and else it has none."""
-        if self.parts[:1] != (0,):
+        """GPU memory that is not RAM, which only a discrete GPU has."""
+        if self.has_device_memory_in_ram:
             return 0
-        return max(0, sum(job.gpu_bytes for job in self.jobs) - sum(self.parts[:_GPU_PARTS]))
+        held_bytes = sum(job.gpu_bytes for job in self.jobs)
+        in_ram_bytes = sum(self.parts[: len(_GPU_PARTS)])
+        return max(0, held_bytes - in_ram_bytes)
+
+    @property
+    def has_device_memory_in_ram(self) -> bool:
+        """Whether the breakdown of RAM has a `gpu_device` part, as it does only on unified memory."""
+        return not self.parts or self.parts[0] != 0
 
     @property
     def slack_bytes(self) -> int:
-        """Least at the worst moment, whichever memory is scarce."""
+        """A score that is lowest at the worst moment, whether RAM or a discrete GPU's memory is scarce."""
         return self.available_bytes - self.device_bytes
 
     @property
@@ -108,14 +115,13 @@ _decoder = msgspec.msgpack.Decoder(Sample)
 
 
 def encode(sample: Sample) -> bytes:
-    # zlib's defaults would take 256 KiB of locked memory for each record.
-    deflate = zlib.compressobj(wbits=-11, memLevel=3)
+    deflate = zlib.compressobj(wbits=-_WINDOW_BITS, memLevel=_MEMORY_LEVEL)  # negative for raw deflate
     body = deflate.compress(msgspec.msgpack.encode(sample)) + deflate.flush()
     return _HEADER.pack(_MARK, len(body), zlib.crc32(body)) + body
 
 
 def decode(data: bytes) -> Iterator[Sample]:
-    """Every whole record. A torn or corrupt one costs only itself."""
+    """Yield every whole record, and skip any that is torn or corrupt."""
     start = data.find(_MARK)
     while 0 <= start <= len(data) - _HEADER.size:
         sample, end = _record_at(data, start)
@@ -125,19 +131,32 @@ def decode(data: bytes) -> Iterator[Sample]:
 
 
 def decode_last(data: bytes) -> Sample | None:
-    start = len(data) - _HEADER.size + 1
-    while start > 0 and (start := data.rfind(_MARK, 0, start + len(_MARK) - 1)) >= 0:
-        if sample := _record_at(data, start)[0]:
+    """Return the last whole record, without decoding the others."""
+    if len(data) < _HEADER.size:
+        return None
+    latest_start = len(data) - _HEADER.size
+    start = data.rfind(_MARK, 0, latest_start + len(_MARK))
+    while start >= 0:
+        sample, _ = _record_at(data, start)
+        if sample:
             return sample
+        start = data.rfind(_MARK, 0, start)
     return None
 
 
 def _record_at(data: bytes, start: int) -> tuple[Sample | None, int]:
+    """Decode the record at a mark. Return it, or None if it is damaged, and where to search for the next mark."""
+    damaged = (None, start + 1)
     _, size, checksum = _HEADER.unpack_from(data, start)
-    end = start + _HEADER.size + size
-    if size <= _MAX_BYTES and end <= len(data) and zlib.crc32(body := data[end - size : end]) == checksum:
-        try:
-            return _decoder.decode(zlib.decompressobj(-15).decompress(body, _MAX_BYTES)), end
-        except (zlib.error, ValueError, RecursionError):
-            pass
-    return None, start + 1
+    body_start = start + _HEADER.size
+    end = body_start + size
+    if size > _MAX_BYTES or end > len(data):
+        return damaged
+    body = data[body_start:end]
+    if zlib.crc32(body) != checksum:
+        return damaged
+    try:
+        packed = zlib.decompressobj(-zlib.MAX_WBITS).decompress(body, _MAX_BYTES)
+        return _decoder.decode(packed), end
+    except (zlib.error, ValueError, RecursionError):
+        return damaged

@@ -1,4 +1,4 @@
-"""The control socket: one JSON line in, and one out."""
+"""The client of the control socket. A request is one line of JSON, and so is its answer."""
 
 import contextlib
 import math
@@ -13,23 +13,28 @@ import msgspec
 
 from watchdogd import NAME
 from watchdogd.base.errors import WatchdogError
+from watchdogd.base.units import LARGEST_SIZE
 from watchdogd.protocol.status import Status
 
 SOCKET = "control.sock"
-# A flood can fill the other socket's queue, which the kernel shares among all users.
+# Root has a socket of its own, because any user can flood the queue of the public one.
 ROOT_SOCKET = "control-root.sock"
+_DEADLINE_S = 10.0
+_LARGEST_PID = 1 << 22  # the kernel's PID_MAX_LIMIT
 
 
 class Request(msgspec.Struct, omit_defaults=True):
+    """A command for the daemon. Any user may send one, so each figure is bounded."""
+
     command: str
-    pid: Annotated[int, msgspec.Meta(ge=0, le=1 << 22)] = 0
+    pid: Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_PID)] = 0
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
-    size: Annotated[int, msgspec.Meta(ge=0, le=1 << 52)] = 0
+    size: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SIZE)] = 0
 
 
 @contextlib.contextmanager
 def short_path(folder: Path, name: str) -> Iterator[str]:
-    """A socket's address may have only 108 bytes, however deep its folder."""
+    """Give an address for a socket that fits the kernel's 108 bytes, however deep its folder."""
     fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{fd}/{name}"
@@ -38,27 +43,20 @@ def short_path(folder: Path, name: str) -> Iterator[str]:
 
 
 class NoDaemon(WatchdogError):
-    pass
+    """No daemon listens in the runtime folder."""
 
 
-def ask(runtime_dir: Path, request: Request, deadline_s: float = 10.0) -> dict[str, Any]:
-    with socket.socket(socket.AF_UNIX) as connection:
-        # Not settimeout() yet: a non-blocking connect fails at a full queue, where this one waits its turn.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("2q", math.ceil(deadline_s), 0))
-        try:
-            with short_path(runtime_dir, SOCKET if os.geteuid() else ROOT_SOCKET) as address:
-                connection.connect(address)
-            connection.settimeout(deadline_s)
-            with contextlib.suppress(BrokenPipeError):  # turned away, and the reason is waiting
-                connection.sendall(msgspec.json.encode(request) + b"\n")
-            answer = connection.makefile("rb").readline()
-        except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
-            remedy = f"Run `sudo {NAME} install` or `sudo systemctl start {NAME}`, or give its --runtime-dir."
-            raise NoDaemon(f"no daemon is running in {runtime_dir}", remedy) from None
-        except PermissionError:
-            raise WatchdogError(f"this user may not enter {runtime_dir}", "Run as root.") from None
-        except OSError:
-            answer = b""
+def ask(runtime_dir: Path, request: Request, deadline_s: float = _DEADLINE_S) -> dict[str, Any]:
+    """Send a request to the daemon and return its answer. Raise WatchdogError if it refuses or does not answer."""
+    try:
+        answer = _exchange(runtime_dir, msgspec.json.encode(request) + b"\n", deadline_s)
+    except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError):
+        remedy = f"Run `sudo {NAME} install` or `sudo systemctl start {NAME}`, or give its --runtime-dir."
+        raise NoDaemon(f"no daemon is running in {runtime_dir}", remedy) from None
+    except PermissionError:
+        raise WatchdogError(f"this user may not enter {runtime_dir}", "Run as root.") from None
+    except OSError:
+        answer = b""
     if not answer.endswith(b"\n"):
         raise WatchdogError(f"the daemon in {runtime_dir} did not answer", f"See `journalctl -u {NAME}`.")
     result: dict[str, Any] = msgspec.json.decode(answer)
@@ -67,12 +65,26 @@ def ask(runtime_dir: Path, request: Request, deadline_s: float = 10.0) -> dict[s
     return result
 
 
-def ask_status(runtime_dir: Path, deadline_s: float = 10.0) -> Status:
+def _exchange(runtime_dir: Path, line: bytes, deadline_s: float) -> bytes:
+    name = ROOT_SOCKET if os.geteuid() == 0 else SOCKET
+    with socket.socket(socket.AF_UNIX) as connection:
+        # settimeout() would make connect() fail at once on a full queue. With SO_SNDTIMEO it waits its turn.
+        timeval = struct.pack("2q", math.ceil(deadline_s), 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+        with short_path(runtime_dir, name) as address:
+            connection.connect(address)
+        connection.settimeout(deadline_s)
+        with contextlib.suppress(BrokenPipeError):  # the daemon turned us away, and its reason can still be read
+            connection.sendall(line)
+        return connection.makefile("rb").readline()
+
+
+def ask_status(runtime_dir: Path, deadline_s: float = _DEADLINE_S) -> Status:
     return cast(Status, ask(runtime_dir, Request("status"), deadline_s))
 
 
 def status_if_any(runtime_dir: Path) -> Status | None:
-    """For a command that can do without a daemon."""
+    """Ask for the status, and return None if no daemon gives one."""
     try:
         return ask_status(runtime_dir)
     except WatchdogError:

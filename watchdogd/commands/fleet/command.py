@@ -1,5 +1,6 @@
+"""`fleet`: its flags, and the choice of output."""
+
 import argparse
-import contextlib
 import math
 import os
 import shutil
@@ -19,7 +20,7 @@ from watchdogd.commands.options import add_json, add_value, typed
 from watchdogd.commands.render import clock, print_json
 from watchdogd.config import Config, values
 
-_duration = values.duration(3600, positive=True)
+_duration = values.duration(3600, positive=True)  # up to an hour
 
 
 def _program(text: object) -> str:
@@ -48,29 +49,45 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
         raise WatchdogError("fleet needs `ssh`, which is not in PATH", "Install openssh-client.")
     if arguments.ssh_config:
         arguments.ssh_config.open().close()  # one error, and not one for each host
-    given = vars(arguments)
     question = Question(
         program=arguments.remote_command,
-        flags=tuple(
-            f"--{name.replace('_', '-')}={given[name]}" for name in ("state_dir", "runtime_dir") if name in given
-        ),
-        since_s=max(0, math.ceil(time.time() - arguments.since)),  # an age, since the hosts' clocks may differ
-        most=arguments.rows,
+        flags=_folder_flags(arguments),
+        since_s=max(0, math.ceil(time.time() - arguments.since)),
+        rows=arguments.rows,
         timeout_s=arguments.timeout,
         ssh_config=arguments.ssh_config,
     )
-    names = list(dict.fromkeys(arguments.hosts))
+    names = list(dict.fromkeys(arguments.hosts))  # each host once, in the order given
     if arguments.watch:
-        printer = _print_line if arguments.json else _print_frame
-        with view.screen() if _can_redraw() and not arguments.json else contextlib.nullcontext(printer) as show:
-            survey.watch(names, question, arguments.interval, show)
+        _watch(names, question, arguments)
         return 0
     reports = survey.once(names, question)
     if arguments.json:
         print_json(_document(reports))
     else:
         view.print_reports(reports)
-    return int(any(report.state != "ok" for report in reports))
+    all_answered = all(report.state == "ok" for report in reports)
+    return 0 if all_answered else 1
+
+
+def _folder_flags(arguments: argparse.Namespace) -> tuple[str, ...]:
+    """Pass on the folders that were given as flags. The local config says nothing of the hosts' folders."""
+    flags = []
+    if "state_dir" in arguments:
+        flags.append(f"--state-dir={arguments.state_dir}")
+    if "runtime_dir" in arguments:
+        flags.append(f"--runtime-dir={arguments.runtime_dir}")
+    return tuple(flags)
+
+
+def _watch(names: list[str], question: Question, arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        survey.watch(names, question, arguments.interval, _print_line)
+    elif _can_redraw():
+        with view.screen() as redraw:
+            survey.watch(names, question, arguments.interval, redraw)
+    else:
+        survey.watch(names, question, arguments.interval, _print_frame)
 
 
 def _can_redraw() -> bool:

@@ -1,13 +1,19 @@
-"""What `fleet` says of a host, made from what the host printed. docs/fleet.md explains the fields.
+"""What `fleet` says of a host, which is also what `fleet --json` prints.
 
-The host may run any release, or something else altogether, so its JSON is checked for the fields that are used.
+A host may run another release, or something else altogether. Its answer must fit the one schema of status, and the
+figures that are shown must be within bounds.
 """
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
 
+from watchdogd import __version__
+from watchdogd.commands.status import discrete_gpus
 from watchdogd.evidence.incidents import Line
+from watchdogd.protocol.limits import limited_uid
+from watchdogd.protocol.status import RoomStatus, Status
 
 State = Literal["ok", "waiting", "unreachable", "slow", "not_installed", "no_daemon", "failed"]
 _Number = Annotated[int, msgspec.Meta(ge=-(1 << 62), le=1 << 62)]
@@ -36,10 +42,12 @@ class Job(msgspec.Struct):
     host_bytes: _Number
     growth_bytes_per_s: _Number
     seconds_to_exhaustion: Annotated[float, msgspec.Meta(ge=0)] | None
-    title: str | None = None
+    title: str
 
 
 class Process(msgspec.Struct):
+    """The process of an incident. A shortage has none."""
+
     name: str | None = None
     title: str | None = None
     user: str | None = None
@@ -61,7 +69,7 @@ class Incident(msgspec.Struct):
 
 class Daemon(msgspec.Struct):
     version: str
-    older_release: bool
+    older_release: bool  # than the one that asks
     gate_armed: bool
     dry_run: bool
     paused: bool
@@ -69,6 +77,8 @@ class Daemon(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
+    """All that is known of one host."""
+
     host: str
     state: State
     problem: str | None = None
@@ -85,69 +95,54 @@ class Report(msgspec.Struct):
     room_limit_title: str | msgspec.UnsetType = msgspec.UNSET  # for the table, and left out of the JSON
 
 
-class _Gate(msgspec.Struct):
-    armed: bool
-
-
-class _Nvml(msgspec.Struct):
-    devices: list[Gpu]
-
-
-class _Room(msgspec.Struct):
-    bytes: _Number
-    limit: str | None = None
-    uid: _Number | None = None
-
-
-class _User(msgspec.Struct):
-    uid: _Number
-    user: str
-
-
-class _Status(msgspec.Struct):
-    version: str
-    dry_run: bool
-    paused: bool
-    host: Memory
-    jobs: list[Job]
-    gate: _Gate
-    nvml: _Nvml
-    missing: dict[str, str]
-    room: _Room | None = None
-    users: list[_User] | None = None
-
-
 def from_status(host: str, printed: bytes, most_jobs: int) -> Report:
-    status = msgspec.json.decode(printed, type=_Status)
-    memory = status.host
-    gpus = [gpu for gpu in status.nvml.devices if memory.memory_model == "discrete" and gpu.total_bytes]
-    free = ((gpu.total_bytes or 0) - (gpu.used_bytes or 0) for gpu in gpus)
-    room = status.room or _Room(max(free, default=memory.available_bytes - memory.reserve_bytes))
-    known = status.room or gpus or memory.memory_model != "discrete"  # RAM is no measure of a discrete GPU
-    jobs = sorted(status.jobs, key=lambda job: (job.gpu_bytes if gpus else 0, job.host_bytes), reverse=True)
-    older = status.users is None  # the version number does not tell the first release from the next
-    return Report(
-        host,
-        "ok",
-        daemon=Daemon(status.version, older, status.gate.armed, status.dry_run, status.paused, status.missing),
-        room_bytes=max(0, room.bytes) if known else None,
-        room_limit=room.limit,
-        memory=memory,
-        gpus=gpus,
-        job_count=len(jobs),
-        jobs=jobs[:most_jobs],
-        room_limit_title=_limit_title(room, status.users or []),
+    """Make a report from a host's `status --json`. Raise msgspec's error if that does not fit the schema."""
+    status = msgspec.json.decode(printed, type=Status)
+    gpus = msgspec.convert(discrete_gpus(status), list[Gpu])
+    jobs = msgspec.convert(status["jobs"], list[Job])
+    if gpus:
+        jobs.sort(key=lambda job: (job.gpu_bytes, job.host_bytes), reverse=True)
+    else:
+        jobs.sort(key=lambda job: job.host_bytes, reverse=True)
+    daemon = Daemon(
+        version=status["version"],
+        older_release=_release(status["version"]) < _release(__version__),
+        gate_armed=status["gate"]["armed"],
+        dry_run=status["dry_run"],
+        paused=status["paused"],
+        missing=status["missing"],
     )
-
-
-def _limit_title(room: _Room, users: list[_User]) -> str:
-    """A uid may be someone else's here, so the name is the host's. It gives one only for a user with a job."""
-    if room.limit != f"user {room.uid}":
-        return room.limit or ""
-    return next((f"user {each.user}" for each in users if each.uid == room.uid), "your user")
+    memory = msgspec.convert(status["host"], Memory)
+    report = Report(host, "ok", daemon=daemon, memory=memory, gpus=gpus, job_count=len(jobs), jobs=jobs[:most_jobs])
+    if room := status.get("room"):
+        report.room_bytes = max(0, msgspec.convert(room["bytes"], _Number))
+        report.room_limit = room["limit"]
+        report.room_limit_title = _limit_title(room, status)
+    return report
 
 
 def with_incidents(report: Report, printed: bytes, most: int) -> Report:
+    """Add the latest incidents from a host's `incidents --json` to a copy of its report."""
     found = msgspec.json.decode(printed, type=list[Incident])
     found.sort(key=lambda incident: incident.last_time or incident.time, reverse=True)
     return msgspec.structs.replace(report, incident_count=len(found), incidents=found[:most])
+
+
+def _release(version: str) -> list[int]:
+    """Return a version's major, minor and patch numbers, which compare in order."""
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)[:3]]
+
+
+def _limit_title(room: RoomStatus, status: Status) -> str:
+    """Name the limit that sets the room.
+
+    A uid may be someone else's on this machine, so a user's name must come from the host. The host gives one only for
+    a user with a job.
+    """
+    name = room["limit"] or ""
+    if limited_uid(name) != room["uid"]:
+        return name
+    for user in status["users"]:
+        if user["uid"] == room["uid"]:
+            return f"user {user['user']}"
+    return "your user"

@@ -1,4 +1,4 @@
-"""Asking all hosts side by side, once or again and again. No host waits for another."""
+"""Ask all hosts side by side, once or again and again. No host waits for another."""
 
 import asyncio
 import signal
@@ -10,6 +10,8 @@ from watchdogd.commands.fleet.reports import Report
 
 # Each login is a line in the host's log, and with a wrong key a step towards a ban.
 _LONGEST_RETRY_S = 60.0
+_FIRST_ANSWERS_S = 1.0  # between updates while a host has yet to answer, however long the interval
+_CANCEL_AGAIN_S = 0.1
 _Result = TypeVar("_Result")
 
 
@@ -19,7 +21,7 @@ def once(names: Sequence[str], question: Question) -> list[Report]:
 
 
 def watch(names: Sequence[str], question: Question, interval_s: float, show: Callable[[list[Report]], None]) -> None:
-    """Shows the latest of each host after every interval, until a signal ends it."""
+    """Show the latest report of each host after every interval, until a signal ends it."""
     hosts = [Host(name, question) for name in names]
     latest = [Report(name, "waiting") for name in names]
 
@@ -34,15 +36,20 @@ def watch(names: Sequence[str], question: Question, interval_s: float, show: Cal
     async def present() -> None:
         while True:
             show(latest)
-            # The first answers should not wait for a long interval.
-            waiting = any(report.state == "waiting" for report in latest)
-            await asyncio.sleep(min(interval_s, 1) if waiting else interval_s)
+            if any(report.state == "waiting" for report in latest):
+                await asyncio.sleep(min(interval_s, _FIRST_ANSWERS_S))
+            else:
+                await asyncio.sleep(interval_s)
 
-    _run(hosts, [*map(follow, range(len(hosts))), present()])
+    followers = [follow(index) for index in range(len(hosts))]
+    _run(hosts, [*followers, present()])
 
 
 def _run(hosts: list[Host], work: list[Coroutine[Any, Any, _Result]]) -> list[_Result]:
-    """Each ssh has a session of its own, which the terminal's signals do not reach. So they are ended here."""
+    """Run coroutines side by side until all end, one fails or a signal comes, and then close every connection.
+
+    Each ssh has a session of its own, which the terminal's signals do not reach, so it must be ended here.
+    """
     received: list[int] = []
 
     async def main() -> list[_Result]:
@@ -54,18 +61,24 @@ def _run(hosts: list[Host], work: list[Coroutine[Any, Any, _Result]]) -> list[_R
             outcome.cancel()
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 asyncio.get_running_loop().add_signal_handler(number, stop, number)
         try:
             done, _ = await outcome
             return [task.result() for task in tasks if task in done]
         finally:
-            # Again and again: before Python 3.12, wait_for can swallow a cancellation.
-            while pending := [task for task in tasks if task.cancel()]:
-                await asyncio.wait(pending, timeout=0.1)
+            await _cancel(tasks)
             await asyncio.gather(*(host.close() for host in hosts))
 
     try:
         return asyncio.run(main())
     except asyncio.CancelledError:
         raise SystemExit(128 + received[0]) from None
+
+
+async def _cancel(tasks: list[asyncio.Task[_Result]]) -> None:
+    """Cancel tasks until all have ended. Once is not enough: before Python 3.12, wait_for can swallow it."""
+    while not all(task.done() for task in tasks):
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_CANCEL_AGAIN_S)

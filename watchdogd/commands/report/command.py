@@ -1,3 +1,5 @@
+"""`report`: its flags, the choice of what to cover, and saving the file."""
+
 import argparse
 import contextlib
 import os
@@ -16,9 +18,10 @@ from watchdogd.commands.report.page import NO_HISTORY, render
 from watchdogd.commands.report.redact import redact
 from watchdogd.commands.show import find
 from watchdogd.config import Config
-from watchdogd.evidence.incidents import withheld
+from watchdogd.evidence.incidents import Incident, withheld
 
-_YEAR_9000 = 7030 * 365 * 86400
+_DAY_S = 86400
+_YEAR_9000 = (9000 - 1970) * 365 * _DAY_S  # safely within what datetime takes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,43 +36,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    since, until = arguments.since, arguments.until
-    if until is not None and not 0 < until < _YEAR_9000:
-        raise WatchdogError("--until is outside the years 1970 to 9000")
-    if since is not None and since >= (time.time() if until is None else until):
-        raise WatchdogError(f"--since is not before {'now' if until is None else '--until'}")
+    since = arguments.since
+    until = arguments.until
+    _check_range(since, until)
     stored = list(readable(config.state_dir))
-    focus = find(config.state_dir, arguments.id) if arguments.id is not None else None
-    if not focus and since is None and until is None:
-        if stored:
-            focus = stored[0]
-        else:
-            text = f"There is no incident, so the report is of the last day. {withheld(config.state_dir)}"
-            print(text.rstrip(), file=sys.stderr)
-            since = time.time() - 86400
+    has_range = since is not None or until is not None
+    focus = None
+    if arguments.id is not None:
+        focus = find(config.state_dir, arguments.id)
+    elif stored and not has_range:
+        focus = stored[0]
+    elif not has_range:
+        text = f"There is no incident, so the report is of the last day. {withheld(config.state_dir)}"
+        print(text.rstrip(), file=sys.stderr)
+        since = time.time() - _DAY_S
     report = gather(config.state_dir, stored, focus, since, until)
     if report.since >= report.until:
         raise WatchdogError("that time range leaves out the incident", "Give both --since and --until, or neither.")
     if not report.timeline.runs:
         print(NO_HISTORY, file=sys.stderr)
-    page = render(redact(report) if arguments.redact else report).encode()
+    if arguments.redact:
+        report = redact(report)
+    page = render(report).encode()
     if arguments.output == "-":
         sys.stdout.buffer.write(page)
         return
-    name = f"{NAME}-{focus.id if focus else 'range'}{'-redacted' * arguments.redact}.html"
-    path = Path(arguments.output or name)
+    path = Path(arguments.output or _default_name(focus, arguments.redact))
     _save(path, page, 0o644 if arguments.redact else 0o600)
     print(path)
 
 
+def _check_range(since: float | None, until: float | None) -> None:
+    if until is not None and not 0 < until < _YEAR_9000:
+        raise WatchdogError("--until is outside the years 1970 to 9000")
+    if since is None:
+        return
+    if until is None and since >= time.time():
+        raise WatchdogError("--since is not before now")
+    if until is not None and since >= until:
+        raise WatchdogError("--since is not before --until")
+
+
+def _default_name(focus: Incident | None, redacted: bool) -> str:
+    subject = focus.id if focus else "range"
+    suffix = "-redacted" if redacted else ""
+    return f"{NAME}-{subject}{suffix}.html"
+
+
 def _id_from(variable: str) -> int:
-    """-1 leaves a file's as it is."""
+    """Read a uid or a gid from the environment. Without one, return -1, which chown takes as no change."""
     value = os.environ.get(variable, "")
     return int(value) if value.isdecimal() else -1
 
 
 def _save(path: Path, page: bytes, mode: int) -> None:
-    """A new file renamed into place: an old one might be readable by others, or be a link that someone planted."""
+    """Write a new file and rename it into place. An old one might be readable by others, or be a planted link.
+
+    The owner is set on the open file, since a chown by name could be diverted in a folder that others can write.
+    """
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISREG(path.lstat().st_mode):
             raise WatchdogError(f"{path} exists and is not a plain file", "Give --output a file's name, or -.")
@@ -80,7 +104,7 @@ def _save(path: Path, page: bytes, mode: int) -> None:
                 file.flush()
                 os.fchmod(file.fileno(), mode)
                 # Under sudo the browser runs as the user, who could not open root's private file.
-                if not os.geteuid():
+                if os.geteuid() == 0:
                     os.fchown(file.fileno(), _id_from("SUDO_UID"), _id_from("SUDO_GID"))
                 os.replace(file.name, path)
             finally:

@@ -7,18 +7,26 @@ from watchdogd.base.text import printable
 
 
 def tag(name: str, style: str = "", /, *children: Element | str | None, **attributes: object) -> Element:
-    """`style` is the class. An underscore in an attribute's name stands for a hyphen."""
-    element = Element(name, {key.replace("_", "-"): printable(str(value)) for key, value in attributes.items()})
+    """Make an element whose class is `style`. An underscore in an attribute's name stands for a hyphen."""
+    element = Element(name)
+    for key, value in attributes.items():
+        element.set(key.replace("_", "-"), printable(str(value)))
     if style:
         element.set("class", printable(style))
     for child in children:
         if isinstance(child, Element):
             element.append(child)
-        elif child and len(element):
-            element[-1].tail = (element[-1].tail or "") + printable(child, keep="\n\t")
         elif child:
-            element.text = (element.text or "") + printable(child, keep="\n\t")
+            _append_text(element, printable(child, keep="\n\t"))
     return element
+
+
+def _append_text(element: Element, text: str) -> None:
+    """Add text at an element's end. ElementTree keeps text that follows a child as that child's tail."""
+    if len(element):
+        element[-1].tail = (element[-1].tail or "") + text
+    else:
+        element.text = (element.text or "") + text
 
 
 def document(root: Element) -> str:

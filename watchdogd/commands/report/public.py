@@ -7,6 +7,7 @@ from collections import defaultdict
 from watchdogd.evidence.incidents import Line
 from watchdogd.host.sensors.kernel_log import KINDS
 
+# Programs, packages and libraries whose names say nothing of the user.
 _PROGRAM = re.compile(
     r"python(3(\.\d\d?)?)?|pt_main_thread|pt_data_worker|pt_elastic|torchrun|vllm|ollama|llama-server|tritonserver"
     r"|VLLM::(EngineCore|Worker|APIServer)(_[DTPE]P\d+)*|sglang::(scheduler|detokenizer)(_[DTPE]P\d+)*|raylet"
@@ -25,6 +26,7 @@ _LIBRARY = re.compile(
 )
 _SYMBOL = re.compile(r"[\w.<>]+(\+0x[0-9a-f]+)?", re.ASCII)
 
+# The lines of stacks and of the kernel's log that are understood.
 _PYTHON_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}),? in (.*)')
 _NATIVE_FRAME = re.compile(r"  (#\d{1,4}) (\S+) \((.*)\)")
 _THREAD = re.compile(
@@ -38,14 +40,15 @@ REMOVED = "[removed]"
 
 
 class Aliases:
-    """The same name gets the same stand-in throughout a report, so it can still be followed."""
+    """Replaces private names. A name gets the same stand-in throughout a report, so it can still be followed."""
 
     def __init__(self) -> None:
         self._numbers: defaultdict[str, dict[object, int]] = defaultdict(dict)
 
     def _alias(self, kind: str, secret: object) -> str:
         numbers = self._numbers[kind]
-        return f"{kind}-{numbers.setdefault(secret, len(numbers) + 1)}"
+        number = numbers.setdefault(secret, len(numbers) + 1)
+        return f"{kind}-{number}"
 
     def program(self, name: str) -> str:
         return name if _PROGRAM.fullmatch(name) else self._alias("program", name)
@@ -55,38 +58,58 @@ class Aliases:
         return Line(file, line.line, function, "", line.bytes)
 
     def text(self, text: str) -> str:
-        """Each line is written anew from the parts that are understood."""
+        """Rewrite stacks or a kernel log from the parts that are understood, and remove every other line."""
         return "\n".join(map(self._text_line, text.split("\n")))
 
     def _frame(self, path: str, function: str) -> tuple[str, str]:
-        public = _public_file(path)
-        if not (public and _SYMBOL.fullmatch(function)) and function != "<module>":
+        """Return the file and the function to show for a frame."""
+        public_file = _public_file(path)
+        is_public_function = public_file and _SYMBOL.fullmatch(function)
+        if not is_public_function and function != "<module>":
             function = self._alias("function", (path, function))
-        return public or self._alias("file", path), function
+        return public_file or self._alias("file", path), function
 
     def _text_line(self, line: str) -> str:
         if not line.strip(" .") or _KERNEL_FRAME.fullmatch(line):
             return line
         if found := _PYTHON_FRAME.fullmatch(line):
-            file, function = self._frame(found[1], found[3])
-            return f'  File "{file}", line {found[2]} in {function}'
+            path, number, function = found.groups()
+            file, function = self._frame(path, function)
+            return f'  File "{file}", line {number} in {function}'
         if found := _NATIVE_FRAME.fullmatch(line):
-            file, function = self._frame(found[3], found[2])
-            return f"  {found[1]} {function} ({file})"
+            depth, function, path = found.groups()
+            file, function = self._frame(path, function)
+            return f"  {depth} {function} ({file})"
         if found := _THREAD.fullmatch(line):
-            return f"{found[1]} {found[2]}{found[3] or ''} (most recent call first):"
+            role, thread_id, state = found.groups(default="")
+            return f"{role} {thread_id}{state} (most recent call first):"
         if found := _KERNEL_LINE.fullmatch(line):
-            kind = next((kind for kind, pattern in KINDS.items() if pattern.search(line)), "kernel")
-            return " ".join([found[1], kind, *_XID.findall(line)[:1], *_DRIVER_CODE.findall(line)[:1], REMOVED])
+            return _kernel_line(found[1], line)
         return REMOVED
 
 
+def _kernel_line(timestamp: str, line: str) -> str:
+    """Reduce a line of the kernel's log to its time, its kind and the driver's error codes."""
+    kinds = [kind for kind, pattern in KINDS.items() if pattern.search(line)]
+    words = [timestamp, kinds[0] if kinds else "kernel"]
+    if xid := _XID.search(line):
+        words.append(xid[1])
+    if code := _DRIVER_CODE.search(line):
+        words.append(code[0])
+    return " ".join([*words, REMOVED])
+
+
 def _public_file(path: str) -> str | None:
-    """A file of a well-known package, of Python or of the system, without the place where it is installed."""
-    if "/models/" in path.rpartition("-packages")[2]:
+    """Strip the install folder from a file of a well-known package, Python or the system. Any other gives None."""
+    within_package = path.rpartition("-packages")[2]
+    if "/models/" in within_package:
         return None  # where private forks of vLLM and transformers keep what is private
     if found := _PACKAGE_FILE.search(path) or _LIBRARY.search(path):
         return found[1]
-    if (found := _STANDARD_FILE.search(path)) and found[2] in sys.stdlib_module_names:
-        return found[1]
-    return path if (found := _FROZEN.fullmatch(path)) and found[1] in sys.stdlib_module_names else None
+    standard = _STANDARD_FILE.search(path)
+    if standard and standard[2] in sys.stdlib_module_names:
+        return standard[1]
+    frozen = _FROZEN.fullmatch(path)
+    if frozen and frozen[1] in sys.stdlib_module_names:
+        return path
+    return None

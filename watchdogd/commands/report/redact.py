@@ -6,6 +6,7 @@ a field that is not named here does not survive.
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from watchdogd.base.units import format_duration, format_size
@@ -26,6 +27,7 @@ _VERDICTS = {
     "fine": "Memory was fine.",
     "unknown": "The end was not recorded.",
 }
+_ROLES = {"orphan": "was an orphan", "stopped": "was the cause", "postmortem": "was the cause"}
 
 
 def redact(report: Report) -> Report:
@@ -46,7 +48,7 @@ def redact(report: Report) -> Report:
 
 def _evidence(evidence: Evidence, aliases: Aliases) -> Evidence:
     texts = {name: aliases.text(text) for name, text in evidence.texts.items() if _ARTEFACT.fullmatch(name)}
-    watch = evidence.watch and _watch(evidence.watch, aliases)
+    watch = _watch(evidence.watch, aliases) if evidence.watch else None
     return Evidence(_incident(evidence.incident, aliases), list(map(aliases.line, evidence.sites)), texts, watch)
 
 
@@ -56,26 +58,38 @@ def _watch(watch: Watch, aliases: Aliases) -> Watch:
         seconds=watch.seconds,
         tensors=watch.tensors,
         driver_calls=watch.driver_calls,
-        sites=[Site(aliases.line(s.line), s.blocks, s.growth_bytes_per_s, s.stacks) for s in watch.sites],
+        sites=[
+            Site(aliases.line(site.line), site.blocks, site.growth_bytes_per_s, site.stacks) for site in watch.sites
+        ],
         frames=list(map(aliases.line, watch.frames)),
     )
 
 
 def _numbers(record: dict[str, Any]) -> dict[str, Any]:
+    """Keep only a record's numbers and flags, less the uid."""
     return {name: value for name, value in record.items() if isinstance(value, int | float) and name != "uid"}
 
 
 def _incident(incident: Incident, aliases: Aliases) -> Incident:
-    process, host, details = map(_numbers, (incident.process, incident.host, incident.details))
+    process = _numbers(incident.process)
     if "name" in incident.process:
         process["name"] = aliases.program(incident.process["name"])
     process["torch"] = _numbers(incident.process.get("torch") or {})
+
+    host = _numbers(incident.host)
     host["breakdown"] = {name: size for name, size in incident.host.get("breakdown", {}).items() if name in PARTS}
+
+    details = _numbers(incident.details)
     if incident.details.get("verdict") in _VERDICTS:
         details["verdict"] = incident.details["verdict"]
     if incident.details.get("killer") in (KERNEL, *RIVALS):
         details["killer"] = incident.details["killer"]
-    action = incident.action if _OWN_WORDS.fullmatch(incident.action) else ""
+
+    artefacts = [
+        Artefact(artefact.name, artefact.state, artefact.bytes)
+        for artefact in incident.artefacts
+        if _ARTEFACT.fullmatch(artefact.name)
+    ]
     public = Incident(
         id=incident.id,
         kind=incident.kind,
@@ -83,7 +97,7 @@ def _incident(incident: Incident, aliases: Aliases) -> Incident:
         uid=0,
         time=incident.time,
         summary="",
-        action="It was still there after SIGKILL." if incident.details.get("unkillable") and not action else action,
+        action=_action(incident),
         dry_run=incident.dry_run,
         line=aliases.line(incident.line) if incident.line else None,
         count=incident.count,
@@ -91,46 +105,74 @@ def _incident(incident: Incident, aliases: Aliases) -> Incident:
         process=process,
         host=host,
         details=details,
-        artefacts=[Artefact(a.name, a.state, a.bytes) for a in incident.artefacts if _ARTEFACT.fullmatch(a.name)],
+        artefacts=artefacts,
     )
-    public.summary = " ".join(_retold(public))
+    public.summary = " ".join(_summary(public))
     return public
 
 
-def _retold(incident: Incident) -> list[str]:
-    """The daemon's own summary names processes, users, units and containers, in any wording."""
-    process, details, sentences = incident.process, incident.details, []
+def _action(incident: Incident) -> str:
+    """Keep what the daemon did, unless its wording may name a process."""
+    if incident.action and _OWN_WORDS.fullmatch(incident.action):
+        return incident.action
+    if incident.details.get("unkillable"):
+        return "It was still there after SIGKILL."
+    return ""
+
+
+def _summary(incident: Incident) -> Iterator[str]:
+    """Write a summary from a redacted incident's figures. The daemon's own names processes, users and containers."""
+    details = incident.details
     if incident.kind == "postmortem":
-        reset = details.get("watchdog_reset")
-        sentences.append("The hardware watchdog reset the host." if reset else "The host did not shut down cleanly.")
-        sentences += [_VERDICTS[details["verdict"]]] if "verdict" in details else []
-    if "name" in process:
-        role = {"orphan": "was an orphan, and ", "stopped": "was the cause, and ", "postmortem": "was the cause, and "}
-        held = f"held {format_size(process.get('gpu_bytes', 0))} of GPU memory"
-        sentences.append(f"{process['name']} (PID {incident.pid}) {role.get(incident.kind, '')}{held}.")
-    if incident.kind == "failed" and "size_bytes" in details:
-        sentences.append(f"It asked for {format_size(details['size_bytes'])}, and the driver had no memory for it.")
-    elif "size_bytes" in details:
-        bound = f"its {format_size(limit)} limit" if (limit := details.get("limit_bytes")) else "the host's reserve"
-        left = format_size(details.get("headroom_bytes", 0))
-        sentences.append(f"It asked for {format_size(details['size_bytes'])}, with {left} left before {bound}.")
+        if details.get("watchdog_reset"):
+            yield "The hardware watchdog reset the host."
+        else:
+            yield "The host did not shut down cleanly."
+        if "verdict" in details:
+            yield _VERDICTS[details["verdict"]]
+    if "name" in incident.process:
+        yield _process_sentence(incident)
+    if "size_bytes" in details:
+        yield _request_sentence(incident)
     if incident.kind == "killed":
-        sentences.append(f"It was killed by {details.get('killer', 'another program')}.")
+        yield f"It was killed by {details.get('killer', 'another program')}."
     if incident.kind == "shortage":
-        sentences.append("The host was short of memory, and no one job explained it.")
+        yield "The host was short of memory, and no one job explained it."
     if "touched_bytes" in details:
-        sentences.append(f"It touched managed memory past its {format_size(details.get('limit_bytes', 0))} limit.")
+        yield f"It touched managed memory past its {format_size(details.get('limit_bytes', 0))} limit."
     if "gpu" in details:
-        sentences.append(f"This was on GPU {details['gpu']}.")
+        yield f"This was on GPU {details['gpu']}."
     if "growth_bytes_per_s" in details:
-        left_s = details.get("seconds_to_exhaustion")
-        end = "a full GPU" if "gpu" in details else "the reserve"
-        outlook = f", {format_duration(left_s)} from {end}" if left_s else ""
-        sentences.append(f"Its job was growing by {format_size(details['growth_bytes_per_s'])}/s{outlook}.")
+        yield _growth_sentence(details)
     if details.get("last_dump"):
-        sentences.append("This was a last dump, as the host was stalling or about to be reset.")
+        yield "This was a last dump, as the host was stalling or about to be reset."
     if details.get("stalled"):
-        sentences.append("The host was stalling in reclaim.")
+        yield "The host was stalling in reclaim."
     if "available_bytes" in incident.host:
-        sentences.append(f"{format_size(incident.host['available_bytes'])} was available.")
-    return sentences
+        yield f"{format_size(incident.host['available_bytes'])} was available."
+
+
+def _process_sentence(incident: Incident) -> str:
+    who = f"{incident.process['name']} (PID {incident.pid})"
+    held = f"held {format_size(incident.process.get('gpu_bytes', 0))} of GPU memory"
+    if incident.kind in _ROLES:
+        return f"{who} {_ROLES[incident.kind]}, and {held}."
+    return f"{who} {held}."
+
+
+def _request_sentence(incident: Incident) -> str:
+    details = incident.details
+    asked = f"It asked for {format_size(details['size_bytes'])}"
+    if incident.kind == "failed":
+        return f"{asked}, and the driver had no memory for it."
+    limit = details.get("limit_bytes")
+    bound = f"its {format_size(limit)} limit" if limit else "the host's reserve"
+    return f"{asked}, with {format_size(details.get('headroom_bytes', 0))} left before {bound}."
+
+
+def _growth_sentence(details: dict[str, Any]) -> str:
+    text = f"Its job was growing by {format_size(details['growth_bytes_per_s'])}/s"
+    if left_s := details.get("seconds_to_exhaustion"):
+        end = "a full GPU" if "gpu" in details else "the reserve"
+        text += f", {format_duration(left_s)} from {end}"
+    return f"{text}."

@@ -1,18 +1,20 @@
-"""Any length of history, reduced as it is read to what a chart can show."""
+"""Reduce a history of any length, as it is read, to what a chart can show."""
 
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
 
 from watchdogd.base.users import user_name
+from watchdogd.evidence.digest import Bucket, bucketed, doubling
 from watchdogd.evidence.samples import JobSample, Sample
 
-MOST_COLUMNS = 720
-MOST_JOBS = 7
-# The recorder is silent for at most 60 s.
-_GAP_S = 150.0
-_THINNEST_BAND = 250  # of all RAM, which is about a pixel
+MOST_COLUMNS = 720  # a little over a pixel each
+MOST_JOBS = 7  # style.css has a colour for each
+_FINEST_STEP_S = 1 / 64  # well below the recorder's fastest rate
+_GAP_S = 150.0  # a longer silence is a gap, since a running recorder writes at least every 60 s
+_CHART_PIXELS = 250  # about its height. A job that would not fill one gets no band.
 
 JobKey = tuple[int, int]  # PID and user. A job may change its name.
 
@@ -32,6 +34,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Band:
+    """A job that has a colour of its own in the chart."""
+
     pid: int
     name: str
     peak_host_bytes: int
@@ -44,63 +48,58 @@ class Band:
 class Timeline:
     runs: list[list[Point]] = field(default_factory=list)  # nothing was recorded between them
     jobs: list[Band] = field(default_factory=list)
-    lowest_time: float = 0
+    lowest_time: float = 0  # when least memory was available
     lowest_bytes: int = 0
     lowest_parts: dict[str, int] = field(default_factory=dict)
     has_device_memory: bool = False  # GPU memory that is not host RAM
 
-
-@dataclass
-class _Column:
-    start: float
-    end: float
-    restart: bool
-    slack_bytes: int
-    worst: Sample
-
-    def absorb(self, other: "_Column") -> None:
-        if other.start < self.start:
-            self.start, self.restart = other.start, other.restart
-        self.end = max(self.end, other.end)
-        if other.slack_bytes < self.slack_bytes:
-            self.slack_bytes, self.worst = other.slack_bytes, other.worst
+    @property
+    def points(self) -> list[Point]:
+        return list(itertools.chain.from_iterable(self.runs))
 
 
-def _place(columns: dict[int, _Column], column: _Column, width_s: float) -> None:
-    if (held := columns.setdefault(int(column.start // width_s), column)) is not column:
-        held.absorb(column)
+class _Survey:
+    """What must be learned from every sample, since thinning keeps only a few."""
+
+    def __init__(self, focus: Set[int], named: Set[int]) -> None:
+        self._focus = focus
+        self._named = named
+        self.focus_roots = set(focus)
+        self.named_roots = set(named)
+        self.lowest: Sample | None = None
+
+    def observe(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Pass samples through, less their processes and calls, which the chart does not need."""
+        for sample in samples:
+            # A job's root changes as the daemon learns more, so the one that an incident has may be in no record.
+            for process in sample.processes:
+                if process.pid in self._focus:
+                    self.focus_roots.add(process.job)
+                if process.pid in self._named:
+                    self.named_roots.add(process.job)
+            if not self.lowest or sample.available_bytes <= self.lowest.available_bytes:
+                self.lowest = sample
+            sample.processes = []
+            sample.calls = []
+            yield sample
 
 
 def reduce(samples: Iterable[Sample], focus: Set[int] = frozenset(), named: Set[int] = frozenset()) -> Timeline:
-    """`focus` are the PIDs that the report is about, and `named` those of its other incidents."""
-    focus_roots, named_roots = set(focus), set(named)
-    columns: dict[int, _Column] = {}
-    width_s, lowest = 1 / 64, None
-    for sample in samples:
-        # A job's root changes as the daemon learns more, so the one that an incident has may be in no record.
-        focus_roots.update(process.job for process in sample.processes if process.pid in focus)
-        named_roots.update(process.job for process in sample.processes if process.pid in named)
-        sample.processes, sample.calls = [], []
-        _place(columns, _Column(sample.time, sample.time, sample.event == "start", sample.slack_bytes, sample), width_s)
-        if not lowest or sample.available_bytes <= lowest.available_bytes:
-            lowest = sample
-        while len(columns) > MOST_COLUMNS:
-            narrow, columns, width_s = columns, {}, width_s * 2
-            for column in narrow.values():
-                _place(columns, column, width_s)
-    if not lowest:
+    """Make the timeline of a history. `focus` are the PIDs of the report's incident, and `named` those of others."""
+    survey = _Survey(focus, named)
+    steps_s = doubling(_FINEST_STEP_S)
+    columns, _ = bucketed(survey.observe(samples), MOST_COLUMNS, lambda sample: sample.slack_bytes, steps_s)
+    if not survey.lowest:
         return Timeline()
-    ordered = [columns[index] for index in sorted(columns)]
-    bands = _bands(ordered, focus_roots, named_roots)
-    on_device = any(column.worst.device_bytes for column in ordered)
-    unified = any(column.worst.parts[:1] != (0,) for column in ordered)
+    bands = _choose_bands(columns, survey.focus_roots, survey.named_roots)
+    is_unified = any(column.worst.has_device_memory_in_ram for column in columns)
     return Timeline(
-        _runs(ordered, list(bands)),
-        list(bands.values()),
-        lowest.time,
-        lowest.available_bytes,
-        lowest.breakdown,
-        on_device and not unified,
+        runs=_runs(columns, list(bands)),
+        jobs=list(bands.values()),
+        lowest_time=survey.lowest.time,
+        lowest_bytes=survey.lowest.available_bytes,
+        lowest_parts=survey.lowest.breakdown,
+        has_device_memory=not is_unified and any(column.worst.device_bytes for column in columns),
     )
 
 
@@ -108,43 +107,76 @@ def _key(job: JobSample) -> JobKey:
     return job.pid, job.uid
 
 
-def _bands(columns: list[_Column], focus: Set[int], named: Set[int]) -> dict[JobKey, Band]:
-    """The focus however small, those that held most for longest, and the highest peaks, first of jobs with incidents.
-
-    The steadiest come first, and so lie flat.
-    """
-    seen: dict[JobKey, Band] = {}
-    area: defaultdict[JobKey, float] = defaultdict(float)
-    for column, after in zip(columns, [*columns[1:], columns[-1]], strict=True):
+def _all_bands(columns: list[Bucket], focus: Set[int]) -> dict[JobKey, Band]:
+    """Make a band for every job, with its peaks and its latest name."""
+    bands: dict[JobKey, Band] = {}
+    for column in columns:
         for job in column.worst.jobs:
-            old = seen.get(_key(job), Band(0, "", 0, 0))
-            peaks = max(old.peak_host_bytes, job.host_bytes), max(old.peak_gpu_bytes, job.gpu_bytes)
-            title = f"{job.title or job.name} of {user_name(job.uid)}"
-            seen[_key(job)] = Band(job.pid, job.name, *peaks, title, job.pid in focus)
-            held_s = column.end - column.start + min(_GAP_S, max(0, after.start - column.end))
-            area[_key(job)] += max(job.host_bytes, job.gpu_bytes) * held_s
-    peak = {key: max(1, band.peak_host_bytes, band.peak_gpu_bytes) for key, band in seen.items()}
-    visible = [key for key in seen if peak[key] >= columns[-1].worst.total_bytes // _THINNEST_BAND]
-    ranked = [key for key in seen if seen[key].pid in focus]
-    ranked += heapq.nlargest(MOST_JOBS // 2, visible, key=lambda key: area[key])
-    ranked += heapq.nlargest(MOST_JOBS, visible, key=lambda key: (seen[key].pid in named, peak[key]))
+            so_far = bands.get(_key(job), Band(job.pid, job.name, 0, 0))
+            bands[_key(job)] = Band(
+                pid=job.pid,
+                name=job.name,
+                peak_host_bytes=max(so_far.peak_host_bytes, job.host_bytes),
+                peak_gpu_bytes=max(so_far.peak_gpu_bytes, job.gpu_bytes),
+                title=f"{job.title or job.name} of {user_name(job.uid)}",
+                is_focus=job.pid in focus,
+            )
+    return bands
+
+
+def _byte_seconds(columns: list[Bucket]) -> dict[JobKey, float]:
+    """Sum each job's size over time, which is its area in the chart."""
+    areas: defaultdict[JobKey, float] = defaultdict(float)
+    for column, following in itertools.zip_longest(columns, columns[1:]):
+        held_s = column.end - column.start
+        if following:
+            held_s += min(_GAP_S, max(0, following.start - column.end))
+        for job in column.worst.jobs:
+            areas[_key(job)] += max(job.host_bytes, job.gpu_bytes) * held_s
+    return areas
+
+
+def _choose_bands(columns: list[Bucket], focus: Set[int], named: Set[int]) -> dict[JobKey, Band]:
+    """Choose the jobs that get a band, and order them with the steadiest first, so that those lie flat.
+
+    The focus gets one however small it is. Next come the jobs that held most for longest, then the jobs that have
+    incidents, and then the highest peaks.
+    """
+    bands = _all_bands(columns, focus)
+    areas = _byte_seconds(columns)
+    peaks = {key: max(1, band.peak_host_bytes, band.peak_gpu_bytes) for key, band in bands.items()}
+    pixel_bytes = columns[-1].worst.total_bytes // _CHART_PIXELS
+    visible = [key for key in bands if peaks[key] >= pixel_bytes]
+
+    ranked = [key for key, band in bands.items() if band.is_focus]
+    ranked += heapq.nlargest(MOST_JOBS // 2, visible, key=lambda key: areas[key])
+    ranked += heapq.nlargest(MOST_JOBS, visible, key=lambda key: (bands[key].pid in named, peaks[key]))
     chosen = list(dict.fromkeys(ranked))[:MOST_JOBS]
-    return {key: seen[key] for key in sorted(chosen, key=lambda key: -area[key] / peak[key])}
+    chosen.sort(key=lambda key: areas[key] / peaks[key], reverse=True)
+    return {key: bands[key] for key in chosen}
 
 
-def _runs(columns: list[_Column], keys: list[JobKey]) -> list[list[Point]]:
-    places = {key: index for index, key in enumerate(keys)}
-    runs: list[list[Point]] = [[]]
-    for column, after in zip(columns, [*columns[1:], None], strict=True):
-        sample, host, gpu = column.worst, [0] * (len(keys) + 1), [0] * (len(keys) + 1)
-        for job in sample.jobs:
-            host[places.get(_key(job), -1)] += job.host_bytes
-            gpu[places.get(_key(job), -1)] += job.gpu_bytes
-        joined = after and not after.restart and after.start - column.end < _GAP_S
-        end = after.start if after and joined else column.end
-        runs[-1].append(
-            Point(column.start, end, sample.total_bytes, sample.available_bytes, sample.reserve_bytes, host, gpu)
-        )
-        if after and not joined:
-            runs.append([])
+def _runs(columns: list[Bucket], keys: list[JobKey]) -> list[list[Point]]:
+    """Turn the columns into points, and start a new run after each gap or restart of the daemon."""
+    runs = []
+    run = []
+    for column, following in itertools.zip_longest(columns, columns[1:]):
+        if following and following.first_event != "start" and following.start - column.end < _GAP_S:
+            run.append(_point(column, following.start, keys))
+        else:
+            run.append(_point(column, column.end, keys))
+            runs.append(run)
+            run = []
     return runs
+
+
+def _point(column: Bucket, end: float, keys: list[JobKey]) -> Point:
+    sample = column.worst
+    others = len(keys)  # the place of the jobs that have no band
+    host = [0] * (others + 1)
+    gpu = [0] * (others + 1)
+    for job in sample.jobs:
+        place = keys.index(_key(job)) if _key(job) in keys else others
+        host[place] += job.host_bytes
+        gpu[place] += job.gpu_bytes
+    return Point(column.start, end, sample.total_bytes, sample.available_bytes, sample.reserve_bytes, host, gpu)

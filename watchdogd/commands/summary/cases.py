@@ -1,18 +1,25 @@
-"""Grouping incidents into cases: one thing that befell one user's program, however often."""
+"""Group incidents into cases. A case is one thing that happened to one user's program, however often."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from watchdogd.commands.render import title_of
 from watchdogd.commands.summary.advice import Advice, advise
 from watchdogd.evidence.incidents import Incident
+from watchdogd.protocol import limits
 
-_ACTIONS = ("stopped", "refused", "orphan")
+_FIRST_KINDS = ("stopped", "refused", "orphan")  # the daemon's actions, gravest first
+# Outside a dry run too, an orphan is left alone if reap.enabled is off or MPS makes a signal unsafe. A stored incident
+# has no field for that, only the start of its `action`.
+_LEFT_ALONE = ("It would have been", "It is left running")
 
 
 @dataclass(frozen=True)
 class Case:
+    """One row of `summary`, and one entry of its JSON."""
+
     kind: str
     only_reported: bool
     user: str | None
@@ -20,29 +27,53 @@ class Case:
     limit: str | None
     count: int
     last_time: float
-    incidents: list[str]
+    incidents: list[str]  # their ids, newest first
     advice: Advice | None
 
 
+class _Key(NamedTuple):
+    """What the incidents of one case have in common."""
+
+    kind: str
+    only_reported: bool
+    user: str | None
+    title: str | None
+    limit: str | None
+
+
 def cases(incidents: Iterable[Incident]) -> list[Case]:
-    """Actions first, and then the most frequent."""
-    groups: defaultdict[tuple[str, bool, str | None, str | None, str | None], list[Incident]] = defaultdict(list)
-    for each in incidents:
-        if each.kind != "snapshot":  # somebody asked for it
-            limit, title = each.details.get("limit"), title_of(each.process) if each.process else None
-            if limit and limit.startswith("the job of PID"):
-                limit = "the job"  # each run has another PID
-            # Outside a dry run too, an orphan stays if reap.enabled is off or MPS makes a signal unsafe.
-            reported = each.dry_run or each.action.startswith(("It would have been", "It is left running"))
-            groups[each.kind, reported, each.process.get("user"), title, limit].append(each)
+    """Group incidents, given newest first. The daemon's actions come first, and then the most frequent."""
+    groups: defaultdict[_Key, list[Incident]] = defaultdict(list)
+    for incident in incidents:
+        if incident.kind != "snapshot":  # a snapshot only shows that somebody asked for one
+            groups[_key(incident)].append(incident)
     found = [
         Case(
             *key,
-            count=sum(each.count for each in group),
-            last_time=max(each.last_time or each.time for each in group),
-            incidents=[each.id for each in group],
+            count=sum(incident.count for incident in group),
+            last_time=max(incident.last_time or incident.time for incident in group),
+            incidents=[incident.id for incident in group],
             advice=advise(group),
         )
         for key, group in groups.items()
     ]
-    return sorted(found, key=lambda case: ((*_ACTIONS, case.kind).index(case.kind), -case.count))
+    return sorted(found, key=_rank)
+
+
+def _key(incident: Incident) -> _Key:
+    limit = incident.details.get("limit")
+    if limit and limit.startswith(limits.JOB_PREFIX):
+        limit = "the job"  # each run has another PID
+    return _Key(
+        kind=incident.kind,
+        only_reported=incident.dry_run or incident.action.startswith(_LEFT_ALONE),
+        user=incident.process.get("user"),
+        title=title_of(incident.process) if incident.process else None,
+        limit=limit,
+    )
+
+
+def _rank(case: Case) -> tuple[int, int]:
+    if case.kind in _FIRST_KINDS:
+        return _FIRST_KINDS.index(case.kind), -case.count
+    return len(_FIRST_KINDS), -case.count

@@ -1,3 +1,5 @@
+"""`summary`: its flags and its output."""
+
 import argparse
 import os
 from collections.abc import Sequence
@@ -6,14 +8,15 @@ from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.commands.incidents import add_since
 from watchdogd.commands.options import add_json
-from watchdogd.commands.render import clock, print_json, print_table
+from watchdogd.commands.render import clock, counted, print_json, print_table
 from watchdogd.commands.summary import period
 from watchdogd.commands.summary.cases import Case, cases
 from watchdogd.config import Config
 from watchdogd.protocol.control import status_if_any
 from watchdogd.protocol.status import Status
 
-_WHAT = {
+# What the table calls a kind of incident, where the kind's own name would not do.
+_OUTCOMES = {
     "orphan": "reaped",
     "warning": "warned",
     "failed": "failed by the driver",
@@ -29,55 +32,87 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    read, status = period.read(config.state_dir, arguments.since), status_if_any(config.runtime_dir)
-    found = cases(read.incidents)
+    stored = period.read(config.state_dir, arguments.since)
+    status = status_if_any(config.runtime_dir)
+    found = cases(stored.incidents)
     if arguments.json:
-        gaps = {"unreadable": read.unreadable, "pruned_at_most": read.pruned_at_most}
-        return print_json({"since": arguments.since, "dry_run": status and status["dry_run"], **gaps, "cases": found})
-    print(f"Since {clock(arguments.since)}. {_daemon(status)}", *_gaps(read), sep="\n")
+        document = {
+            "since": arguments.since,
+            "dry_run": status["dry_run"] if status else None,
+            "unreadable": stored.unreadable,
+            "pruned_at_most": stored.pruned_at_most,
+            "cases": found,
+        }
+        print_json(document)
+        return
     observing = status is not None and status["dry_run"]
-    if reported := [case for case in found if case.only_reported]:
+    reported = [case for case in found if case.only_reported]
+    happened = [case for case in found if not case.only_reported]
+
+    print(f"Since {clock(arguments.since)}. {_daemon_state(status)}")
+    _print_gaps(stored)
+    if reported:
         _print_cases("WOULD HAVE BEEN", reported)
-    elif not found or observing:
-        among = ", by the incidents that are left" * bool(read.unreadable or read.pruned_at_most)
-        print(f"\nNothing {'would have been' if observing else 'was'} refused, stopped or reaped{among}.")
-    if happened := [case for case in found if not case.only_reported]:
+    elif observing or not found:
+        _print_no_actions(stored, observing)
+    if happened:
         _print_cases("HAPPENED", happened)
-    if advice := [f"- {case.user}'s {case.title}: {case.advice.text}" for case in found if case.advice]:
-        print("\nIf these jobs should have run on:", *map(printable, dict.fromkeys(advice)), sep="\n")
-    steps = [f"`{NAME} show ID` tells of one."] * bool(found)
-    if observing:
-        steps.append(f"`sudo {NAME} install --no-observe` has the daemon act.")
-    if steps:
-        print("", " ".join(steps), sep="\n")
-    return None
+    _print_advice(found)
+    _print_next_steps(found, observing)
 
 
-def _daemon(status: Status | None) -> str:
+def _daemon_state(status: Status | None) -> str:
     if not status:
         return "No daemon answers now."
-    mode = "only observes" if status["dry_run"] else "is paused" if status["paused"] else "acts"
+    if status["dry_run"]:
+        mode = "only observes"
+    elif status["paused"]:
+        mode = "is paused"
+    else:
+        mode = "acts"
     return f"The daemon {mode}, and last started at {clock(status['started'])}."
 
 
-def _gaps(read: period.Period) -> list[str]:
-    gaps = []
-    if read.unreadable:
-        why = "Run as root to see other users'." if os.geteuid() else f"`{NAME} incidents` says why."
-        gaps.append(f"Left out: {_incidents(read.unreadable)} that could not be read. {why}")
-    if read.pruned_at_most:
+def _print_gaps(stored: period.Period) -> None:
+    if stored.unreadable:
+        why = f"`{NAME} incidents` says why." if os.geteuid() == 0 else "Run as root to see other users'."
+        print(f"Left out: {counted(stored.unreadable, 'incident')} that could not be read. {why}")
+    if stored.pruned_at_most:
         remedy = "Raise incidents.max_count and incidents.max_size to keep more."
-        gaps.append(f"Left out: up to {_incidents(read.pruned_at_most)} no longer kept. {remedy}")
-    return gaps
+        print(f"Left out: up to {counted(stored.pruned_at_most, 'incident')} no longer kept. {remedy}")
 
 
-def _incidents(count: int) -> str:
-    return f"{count} incident{'s' * (count != 1)}"
+def _print_no_actions(stored: period.Period, observing: bool) -> None:
+    verb = "would have been" if observing else "was"
+    text = f"Nothing {verb} refused, stopped or reaped"
+    if stored.unreadable or stored.pruned_at_most:
+        text += ", by the incidents that are left"
+    print(f"\n{text}.")
 
 
 def _print_cases(heading: str, found: Sequence[Case]) -> None:
+    rows = []
+    for case in found:
+        outcome = _OUTCOMES.get(case.kind, case.kind)
+        rows.append((outcome, case.user, case.title, case.count, clock(case.last_time), case.incidents[0]))
     print()
-    print_table(
-        (heading, "USER", "NAME", ">TIMES", "LAST", ">ID"),
-        ((_WHAT.get(c.kind, c.kind), c.user, c.title, c.count, clock(c.last_time), c.incidents[0]) for c in found),
-    )
+    print_table((heading, "USER", "NAME", ">TIMES", "LAST", ">ID"), rows)
+
+
+def _print_advice(found: Sequence[Case]) -> None:
+    lines = [f"- {case.user}'s {case.title}: {case.advice.text}" for case in found if case.advice]
+    if lines:
+        print("\nIf these jobs should have run on:")
+    for line in dict.fromkeys(lines):  # each once
+        print(printable(line))
+
+
+def _print_next_steps(found: Sequence[Case], observing: bool) -> None:
+    steps = []
+    if found:
+        steps.append(f"`{NAME} show ID` tells of one.")
+    if observing:
+        steps.append(f"`sudo {NAME} install --no-observe` has the daemon act.")
+    if steps:
+        print()
+        print(" ".join(steps))

@@ -1,6 +1,5 @@
 """The incidents of a period, and how many more it had that cannot be read."""
 
-import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,18 +15,37 @@ class Period(NamedTuple):
 
 
 def read(state_dir: Path, since: float) -> Period:
-    found, unreadable = [], 0
-    began: dict[int, float] = {}  # at the latest
+    """Read the incidents that began or were repeated after a Unix time."""
+    found = []
+    unreadable = 0
+    start_times: dict[int, float] = {}  # by id
     for name in incidents.stored_ids(state_dir):
         try:
             incident = incidents.read(state_dir, name)
         except (OSError, WatchdogError):
-            with contextlib.suppress(OSError):  # pruned just now
-                began[int(name)] = (incidents.incidents_dir(state_dir) / name).stat().st_mtime
-                unreadable += began[int(name)] >= since
-        else:
-            began[int(name)] = incident.time
-            found += [incident] * ((incident.last_time or incident.time) >= since)
-    # Ids count up, so each that is missing after the last from before the period may have been in it.
-    before = max((number for number, time in began.items() if time < since), default=0)
-    return Period(found, unreadable, max(began, default=0) - before - sum(number > before for number in began))
+            modified = _modified_time(incidents.incidents_dir(state_dir) / name)
+            if modified is not None:
+                start_times[int(name)] = modified  # it began no later than this
+                if modified >= since:
+                    unreadable += 1
+            continue
+        start_times[int(name)] = incident.time
+        if (incident.last_time or incident.time) >= since:
+            found.append(incident)
+    return Period(found, unreadable, _pruned_at_most(start_times, since))
+
+
+def _modified_time(folder: Path) -> float | None:
+    try:
+        return folder.stat().st_mtime
+    except OSError:  # it was pruned just now
+        return None
+
+
+def _pruned_at_most(start_times: dict[int, float], since: float) -> int:
+    """Count the ids that are missing after the last one from before the period. Ids count up, so any may be in it."""
+    earlier = [number for number, time in start_times.items() if time < since]
+    last_earlier = max(earlier, default=0)
+    kept = [number for number in start_times if number > last_earlier]
+    issued = max(start_times, default=0) - last_earlier
+    return issued - len(kept)

@@ -1,3 +1,5 @@
+"""`top`: its flags and its start."""
+
 import argparse
 import sys
 
@@ -7,11 +9,13 @@ from watchdogd.commands.options import add_user, typed
 from watchdogd.commands.top.jobs import ORDERS, JobList
 from watchdogd.config import Config, values
 
-_FASTEST_S = 0.1
+_FASTEST_S = 0.1  # the daemon builds a user's status no more often
+_SLOWEST_S = 3600
 
 
 def _interval(text: str) -> float:
-    if (seconds := float(values.duration(3600)(text))) < _FASTEST_S:
+    seconds = float(values.duration(_SLOWEST_S)(text))
+    if seconds < _FASTEST_S:
         raise ValueError(f"{text!r} is less than 100ms")
     return seconds
 
@@ -25,10 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
+    # Imported here, so that --help and completion need neither curses nor rich.
     from watchdogd.commands.top.feed import Feed
     from watchdogd.commands.top.screen import show
 
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise WatchdogError("top needs a terminal", f"Use `ssh -t`, or `{NAME} status` in a script.")
     feed = Feed(config, arguments.interval, arguments.uid)
-    show(feed, JobList(arguments.sort or ("gpu" if feed.status["host"]["memory_model"] == "discrete" else "ram")))
+    is_discrete = feed.status["host"]["memory_model"] == "discrete"
+    default_order = "gpu" if is_discrete else "ram"
+    show(feed, JobList(arguments.sort or default_order))

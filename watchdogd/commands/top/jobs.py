@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from watchdogd.commands.render import gpus_of, title_of
-from watchdogd.protocol.status import JobStatus, ProcessStatus, Status
+from watchdogd.commands.render import gpus_of
+from watchdogd.protocol.status import JobStatus, MemberStatus, ProcessStatus, Status
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Row:
-    job: int
-    member: bool  # one process, under its job
+    """A line of the list: a job, or one process under its open job."""
+
+    job: int  # the PID of the job's root
+    is_member: bool
     pid: int
     name: str
-    user: str
+    user: str = ""
     gpu_bytes: int
     host_bytes: int
-    growth_bytes_per_s: int | None
+    growth_bytes_per_s: int | None = None
     seconds_left: float | None = None
     processes: int = 0
     gpus: str = ""
@@ -28,9 +30,10 @@ class Row:
 
     @property
     def identity(self) -> tuple[int, int, bool]:
-        return self.job, self.pid, self.member
+        return self.job, self.pid, self.is_member
 
 
+# The sort key for each column. The arrow keys step through them in this order.
 ORDERS: dict[str, Callable[[Row], Any]] = {
     "ram": lambda row: (-row.host_bytes, -row.gpu_bytes),
     "growth": lambda row: (-(row.growth_bytes_per_s or 0), -row.host_bytes),
@@ -49,30 +52,46 @@ class JobList:
         self.opened: set[int] = set()
         self.cursor = 0
         self._members: dict[int, list[Row]] = {}
-        self._first = 0
+        self._first_visible = 0
 
     @property
     def selected(self) -> Row | None:
         return self.rows[self.cursor] if self.rows else None
 
     def update(self, status: Status) -> None:
-        """The cursor stays with its row, so a key meant for one job cannot land on another."""
-        before, key = self.selected, ORDERS[self.order]
+        """Rebuild the rows. The cursor stays with its row, so a key meant for one job cannot land on another."""
+        previous = self.selected
         processes = {process["pid"]: process for process in status["processes"]}
-        self._members = {job["pid"]: _member_rows(job, processes) for job in status["jobs"]}
+        self._members = {}
+        for job in status["jobs"]:
+            self._members[job["pid"]] = [_member_row(job, member, processes) for member in job["members"]]
         self.opened &= self._members.keys()
+
+        sort_key = ORDERS[self.order]
+        job_rows = [_job_row(job, status) for job in status["jobs"]]
         self.rows = []
-        for row in sorted((_job_row(job, status) for job in status["jobs"]), key=key):
-            self.rows += [row, *sorted(self._members[row.job], key=key)] if row.job in self.opened else [row]
-        places = {row.identity: index for index, row in enumerate(self.rows)}
-        if before:
-            self.cursor = places.get(before.identity, places.get((before.job, before.job, False), self.cursor))
+        for row in sorted(job_rows, key=sort_key):
+            self.rows.append(row)
+            if row.job in self.opened:
+                self.rows.extend(sorted(self._members[row.job], key=sort_key))
+        if previous:
+            self._follow(previous)
         self.move(0)
+
+    def _follow(self, previous: Row) -> None:
+        """Put the cursor on the row that it was on, or if that has gone, on the row of its job."""
+        for index, row in enumerate(self.rows):
+            if row.identity == previous.identity:
+                self.cursor = index
+                return
+            if row.job == previous.job and not row.is_member:
+                self.cursor = index
 
     def move(self, steps: int) -> None:
         self.cursor = max(0, min(self.cursor + steps, len(self.rows) - 1))
 
     def toggle(self) -> None:
+        """Open or close the selected job."""
         if self.selected:
             self.opened ^= {self.selected.job}
 
@@ -81,36 +100,68 @@ class JobList:
         self.order = names[(names.index(self.order) + steps) % len(names)]
 
     def snapshot_target(self) -> int | None:
-        """A job's root is often a launcher, so for a job it is the process that holds most."""
-        if not (row := self.selected):
+        """Choose the PID to snapshot. For a job it is the process that holds most, as the root is often a launcher."""
+        row = self.selected
+        if not row:
             return None
-        return row.pid if row.member else min(self._members[row.job], key=ORDERS["gpu"], default=row).pid
+        if row.is_member:
+            return row.pid
+        return min(self._members[row.job], key=ORDERS["gpu"], default=row).pid
 
     def visible(self, height: int) -> range:
-        """The rows that fit, scrolled no more than the cursor needs."""
-        first = max(min(self._first, self.cursor, len(self.rows) - height), self.cursor - height + 1, 0)
-        self._first = first
+        """Return the indexes of the rows that fit, scrolling no more than the cursor needs."""
+        first = min(self._first_visible, self.cursor, len(self.rows) - height)
+        first = max(first, self.cursor - height + 1, 0)
+        self._first_visible = first
         return range(first, min(len(self.rows), first + height))
 
 
 def _job_row(job: JobStatus, status: Status) -> Row:
-    sizes = job["gpu_bytes"], job["host_bytes"], job["growth_bytes_per_s"]
-    filling = (gpu for gpu in status["nvml"]["devices"] if gpu.get("growing_job") == job["pid"])
-    ends = (job["seconds_to_exhaustion"], *(gpu["seconds_to_exhaustion"] for gpu in filling))
-    left_s = min((seconds for seconds in ends if seconds is not None), default=None)
-    who, times = (job["pid"], title_of(job), job["user"]), (job.get("age_s"), job.get("idle_s"))
     on_gpu = [process for process in status["processes"] if process["job"] == job["pid"]]
-    protected = bool(on_gpu) and all(process["protected"] for process in on_gpu)
-    return Row(job["pid"], False, *who, *sizes, left_s, len(job["members"]), gpus_of(job), *times, protected)
+    return Row(
+        job=job["pid"],
+        is_member=False,
+        pid=job["pid"],
+        name=job["title"],
+        user=job["user"],
+        gpu_bytes=job["gpu_bytes"],
+        host_bytes=job["host_bytes"],
+        growth_bytes_per_s=job["growth_bytes_per_s"],
+        seconds_left=_seconds_left(job, status),
+        processes=len(job["members"]),
+        gpus=gpus_of(job),
+        age_s=job["age_s"],
+        idle_s=job["idle_s"],
+        protected=bool(on_gpu) and all(process["protected"] for process in on_gpu),
+    )
 
 
-def _member_rows(job: JobStatus, processes: dict[int, ProcessStatus]) -> list[Row]:
-    rows = []
-    for member in job["members"]:
-        known = processes.get(member["pid"])  # only GPU processes have more than sizes
-        sizes = member["gpu_bytes"], member["host_bytes"], known["growth_bytes_per_s"] if known else None
-        user, gpus = (known["user"], gpus_of(known)) if known else ("", "")
-        title = title_of(known or member)
-        protected = bool(known and known["protected"])
-        rows.append(Row(job["pid"], True, member["pid"], title, user, *sizes, gpus=gpus, protected=protected))
-    return rows
+def _seconds_left(job: JobStatus, status: Status) -> float | None:
+    """Return the time until the job exhausts RAM or fills a GPU, whichever comes first."""
+    forecasts = [job["seconds_to_exhaustion"]]
+    for gpu in status["nvml"]["devices"]:
+        if gpu["growing_job"] == job["pid"]:
+            forecasts.append(gpu["seconds_to_exhaustion"])
+    return min((seconds for seconds in forecasts if seconds is not None), default=None)
+
+
+def _member_row(job: JobStatus, member: MemberStatus, processes: dict[int, ProcessStatus]) -> Row:
+    row = Row(
+        job=job["pid"],
+        is_member=True,
+        pid=member["pid"],
+        name=member["title"],
+        gpu_bytes=member["gpu_bytes"],
+        host_bytes=member["host_bytes"],
+    )
+    process = processes.get(member["pid"])
+    if not process:  # only of GPU processes does the daemon tell more
+        return row
+    return replace(
+        row,
+        name=process["title"],
+        user=process["user"],
+        growth_bytes_per_s=process["growth_bytes_per_s"],
+        gpus=gpus_of(process),
+        protected=process["protected"],
+    )

@@ -9,39 +9,49 @@ import sys
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.top.feed import Feed
 from watchdogd.commands.top.jobs import JobList
-from watchdogd.commands.top.view import Line, frame
+from watchdogd.commands.top.view import Line, Messages, frame
 
-_POLL_MS = 200
+_POLL_MS = 200  # how long to wait for a key before looking for a new status
 _COLOURS = ("red", "green", "yellow", "blue", "magenta", "cyan")
-_PAGE = 10
+_PAGE = 10  # rows
 _MOVES = {
-    **dict.fromkeys((curses.KEY_UP, ord("k")), -1),
-    **dict.fromkeys((curses.KEY_DOWN, ord("j")), 1),
+    curses.KEY_UP: -1,
+    ord("k"): -1,
+    curses.KEY_DOWN: 1,
+    ord("j"): 1,
     curses.KEY_PPAGE: -_PAGE,
     curses.KEY_NPAGE: _PAGE,
     curses.KEY_HOME: -sys.maxsize,
     curses.KEY_END: sys.maxsize,
 }
 _SHIFTS = {curses.KEY_LEFT: -1, ord("<"): -1, curses.KEY_RIGHT: 1, ord(">"): 1}
+_TOGGLES = (curses.KEY_ENTER, ord("\n"), ord("\r"), ord(" "))
 
 
 def show(feed: Feed, jobs: JobList) -> None:
-    try:
-        curses.setupterm()
-        capable = curses.tigetstr("cup")
-    except curses.error:
-        capable = None
-    if not capable:
+    """Run the live view until the user quits or the terminal closes."""
+    if not _can_move_cursor():
         raise WatchdogError(f"top cannot draw on a terminal of type {os.environ.get('TERM')!r}", "Try TERM=xterm.")
     curses.wrapper(_interact, feed, jobs)
 
 
+def _can_move_cursor() -> bool:
+    try:
+        curses.setupterm()
+        return bool(curses.tigetstr("cup"))
+    except curses.error:
+        return False
+
+
 def _styles() -> dict[str, int]:
+    """Set up the colours, and map each word of a span's style to its curses attribute."""
     styles = {"bold": curses.A_BOLD, "reverse": curses.A_REVERSE}
-    if curses.has_colors():
-        with contextlib.suppress(curses.error):  # with no default colours, it stays plain
-            curses.use_default_colors()
-            for number, name in enumerate(() if os.environ.get("NO_COLOR") else _COLOURS, 1):
+    if not curses.has_colors():
+        return styles
+    with contextlib.suppress(curses.error):  # a terminal with no default colours stays plain
+        curses.use_default_colors()
+        if not os.environ.get("NO_COLOR"):
+            for number, name in enumerate(_COLOURS, 1):
                 curses.init_pair(number, getattr(curses, f"COLOR_{name.upper()}"), -1)
                 styles[name] = curses.color_pair(number)
     return styles
@@ -58,25 +68,29 @@ def _draw(window: curses.window, lines: list[Line], styles: dict[str, int]) -> N
 
 
 def _hung_up() -> bool:
-    """With SIGHUP ignored, reading a closed terminal looks like a timeout that takes no time."""
+    """Tell whether the terminal has closed. With SIGHUP ignored, reading it would only look like an instant timeout."""
     poll = select.poll()
     poll.register(sys.stdin, select.POLLHUP)
     return bool(poll.poll(0))
 
 
 def _interact(window: curses.window, feed: Feed, jobs: JobList) -> None:
-    styles, drawn = _styles(), None
+    styles = _styles()
+    drawn = None
     with contextlib.suppress(curses.error):  # a vt100 cannot hide its cursor
         curses.curs_set(0)
     window.timeout(_POLL_MS)
     while not _hung_up():
-        status, incidents, problem, notice = state = feed.status, feed.incidents, feed.problem, feed.notice
-        if state != drawn:
+        status = feed.status
+        incidents = feed.incidents
+        messages = Messages(feed.problem, feed.notice, feed.withheld)
+        if (status, incidents, messages) != drawn:
             jobs.update(status)
             height, width = window.getmaxyx()
-            _draw(window, frame(status, jobs, incidents, (width, height), problem, notice, feed.withheld), styles)
-            drawn = state
-        if (key := window.getch()) == ord("q"):
+            _draw(window, frame(status, jobs, incidents, (width, height), messages), styles)
+            drawn = (status, incidents, messages)
+        key = window.getch()
+        if key == ord("q"):
             return
         if key != curses.ERR:
             _press(key, window, feed, jobs)
@@ -84,14 +98,14 @@ def _interact(window: curses.window, feed: Feed, jobs: JobList) -> None:
 
 
 def _press(key: int, window: curses.window, feed: Feed, jobs: JobList) -> None:
-    feed.notice = ""
+    feed.dismiss_notice()
     if key in _MOVES:
         jobs.move(_MOVES[key])
     elif key in _SHIFTS:
         jobs.shift_order(_SHIFTS[key])
-    elif key in (curses.KEY_ENTER, *b"\n\r "):
+    elif key in _TOGGLES:
         jobs.toggle()
     elif key == ord("s") and (pid := jobs.snapshot_target()):
         feed.snapshot(pid)
-    elif key == ord("\f"):
+    elif key == ord("\f"):  # Ctrl-L
         window.clear()
