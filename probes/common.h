@@ -7,6 +7,7 @@ DECLARE_MAP(rules)
 DECLARE_MAP(terms)
 DECLARE_MAP(budgets)
 DECLARE_MAP(members)
+DECLARE_MAP(slots)
 DECLARE_MAP(entries)
 DECLARE_MAP(released)
 DECLARE_MAP(exports)
@@ -96,6 +97,17 @@ INLINE int remove_entry(struct actor *who, u64 table, u64 id)
 	struct key key = { who->process->id, table, id };
 
 	return !map_remove(MAP(entries), &key);
+}
+
+/* Remove an entry and copy it to `taken`. Returns 0 if there is none. */
+INLINE int take_entry(struct actor *who, u64 table, u64 id, struct entry *taken)
+{
+	struct entry *entry = find_entry(who, table, id);
+
+	if (!entry)
+		return 0;
+	*taken = *entry;
+	return remove_entry(who, table, id);
 }
 
 INLINE void announce(u32 type, u32 pid)

@@ -25,6 +25,7 @@
 #define RING_WAKE 2
 #define KILL_SIGNAL 9
 #define OUT_OF_MEMORY 2
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15ULL /* 2^64 / phi. A product with it mixes every bit into the top ones. */
 #define MOST_LOOPS (1 << 23) /* the kernel's limit */
 
 /* Keeps clang from replacing a check with an equivalent that the verifier cannot follow. */

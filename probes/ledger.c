@@ -11,6 +11,7 @@
 #include "meters.h"
 #include "terms.h"
 #include "gate.h"
+#include "allocations.h"
 #include "memory.h"
 #include "request.h"
 
@@ -125,22 +126,6 @@ INLINE void measure(struct actor *who, struct call *call)
 	call->host_size = host_size(who, call->kind, size - call->from_pool);
 }
 
-/* Taken on entry, as another thread may be given the same address or handle before our return probe runs. */
-INLINE void take(struct actor *who, struct call *call, u64 table)
-{
-	struct entry *entry = find_entry(who, table, call->args[0]);
-
-	if (!entry)
-		return;
-	call->taken = *entry;
-	call->took = remove_entry(who, table, call->args[0]);
-}
-
-INLINE u64 table_of(u64 op)
-{
-	return op == OP_FREE ? T_ALLOCATION : T_CONTEXT;
-}
-
 INLINE void cap_pool(struct actor *who, u64 most)
 {
 	s64 spare = who->process->pool_spare;
@@ -154,8 +139,10 @@ INLINE void undo(struct actor *who, struct call *call)
 	land(who, call, 0);
 	if (call->took && call->op == OP_RELEASE)
 		reference_handle(who, call->args[0], call->taken.handle.block);
+	else if (call->took && call->op == OP_FREE)
+		put_allocation(who, call->args[0], &call->taken);
 	else if (call->took)
-		put_entry(who, table_of(call->op), call->args[0], &call->taken);
+		put_entry(who, T_CONTEXT, call->args[0], &call->taken);
 	else if (call->size)
 		add(who->process->failed, 1);
 }
@@ -213,8 +200,15 @@ INLINE void enter(u64 *regs, u64 cookie)
 	call->args[3] = regs[R_ARG4];
 	call->size = call->kind = call->host_size = call->from_pool = call->took = 0;
 	add(who.process->calls, 1);
-	if (op == OP_FREE || op == OP_CTX_DESTROY)
-		return take(&who, call, table_of(op));
+	/* Taken on entry, as another thread may be given the same address or handle before our return probe runs. */
+	if (op == OP_FREE) {
+		call->took = take_allocation(&who, call->args[0], &call->taken);
+		return;
+	}
+	if (op == OP_CTX_DESTROY) {
+		call->took = take_entry(&who, T_CONTEXT, call->args[0], &call->taken);
+		return;
+	}
 	if (op == OP_RELEASE)
 		return begin_release(&who, call);
 	measure(&who, call);

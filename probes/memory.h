@@ -118,7 +118,7 @@ INLINE int record_allocation(struct actor *who, struct call *call, u64 address, 
 		entry.allocation.context = handle;
 		entry.allocation.epoch = context ? context->context.epoch : 0;
 	}
-	if (!put_entry(who, T_ALLOCATION, address, &entry))
+	if (!put_allocation(who, address, &entry))
 		return 0;
 	if (context)
 		count_in_context(context, kind, size);

@@ -49,7 +49,7 @@ enum turn {
 enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD }; /* higher bits are a mark, which forks inherit */
 enum table { T_ALLOCATION, T_HANDLE, T_BLOCK, T_MAPPING, T_CONTEXT, T_PRIMARY, T_POOL };
 enum limit { METERS = 1024, METERS_PER_TERMS = 3, METERS_PER_PROCESS = 2 * METERS_PER_TERMS, CONTEXT_DEPTH = 8 };
-enum { BLANK_WORDS = 64 };
+enum { BLANK_WORDS = 64, SLOT_BITS = 12 };
 
 /* Both totals only rise, so the daemon can bracket a reading of its own between two of theirs. */
 struct meter {
@@ -154,6 +154,15 @@ struct entry {
 		struct { u64 context; s64 references; } primary;
 		struct { u64 kind; } pool; /* only of host and managed pools */
 	};
+};
+
+/* Room for one allocation, in one cache line. See allocations.h. */
+struct slot {
+	u64 version;
+	u64 owner; /* the process's id */
+	u64 pid;
+	u64 address;
+	struct entry entry;
 };
 
 /* A thread's latest call. The record lasts as long as the thread, which spares each call two map updates. */

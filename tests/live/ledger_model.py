@@ -1,8 +1,10 @@
 """Random driver calls, beside a plain model of what each should leave allocated. Runs inside a worker."""
 
+import queue
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tests.cuda import CudaError
@@ -140,6 +142,28 @@ def together(players, count):
     if errors:
         raise errors[0]
     return dict(+sum((player.live() for player in players), Counter()))
+
+
+def swap_allocations(cuda, live_count, swaps):
+    """Have four threads each free the oldest allocation and make another, many times. Return the live bytes."""
+    live = queue.SimpleQueue()
+
+    def allocate():
+        size = random.randrange(1, 512)
+        live.put((cuda.alloc(size), size))
+
+    def swap():
+        for _ in range(swaps):
+            address, _ = live.get()
+            cuda.free(address)
+            allocate()
+
+    for _ in range(live_count):
+        allocate()
+    with ThreadPoolExecutor() as pool:
+        for future in [pool.submit(swap) for _ in range(4)]:
+            future.result()
+    return sum(live.get()[1] for _ in range(live_count))
 
 
 class Glutton(Player):

@@ -1,19 +1,21 @@
 """The kernel's ledger, with real probes on the stand-in libcuda."""
 
+import contextlib
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import wait_for
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon import startup
 from watchdogd.kernel.canary import return_probes_are_safe
-from watchdogd.kernel.layout import Flag
+from watchdogd.kernel.layout import SLOTS, Flag
 from watchdogd.kernel.ledger import Ledger
 
-MODEL = f"sys.path.insert(0, {str(Path(__file__).parent)!r}); from ledger_model import Player, together"
+MODEL = f"sys.path.insert(0, {str(Path(__file__).parent)!r}); from ledger_model import *"
 
 
 def kinds(rig, worker):
@@ -115,7 +117,7 @@ def test_a_flood_loses_nothing_and_a_full_map_says_so(rig):
     worker.run("for _ in range(19000): cuda.alloc(512)")
     entry = rig.process(worker.pid)
     assert (entry["kinds"]["device"], entry["exact"]) == (19000 * 512, True)
-    worker.run("for _ in range(2000): cuda.alloc(512)")
+    worker.run(f"for _ in range(2000 + {SLOTS}): cuda.alloc(512)")
     assert not rig.process(worker.pid)["exact"]
     assert "max_allocations" in wait_for(lambda: rig.status()["missing"].get("ledger"))
 
@@ -165,18 +167,59 @@ def test_libraries_are_found_before_and_after_the_start_and_probed_once(rig):
         assert kinds(rig, worker) == {"device": 5 * MIB}
 
 
+@contextlib.contextmanager
+def ledger_alone(rig, max_entries, attachments=1):
+    """Probe the rig's libcuda with no daemon, so that nothing is swept."""
+    with contextlib.ExitStack() as stack:
+        ledger = Ledger(max_entries=max_entries)
+        stack.callback(ledger.close)
+        library = stack.enter_context(open(rig.simulate().libcuda, "rb"))
+        for _ in range(attachments):
+            links, _ = ledger.attach(library.fileno())
+            for link in links:
+                stack.callback(os.close, link)
+        yield ledger
+
+
 def test_one_file_probed_twice_counts_once(rig):
-    ledger = Ledger(max_entries=64)
-    with open(rig.simulate().libcuda, "rb") as library:
-        links = [link for _ in range(2) for link in ledger.attach(library.fileno())[0]]
-    try:
+    with ledger_alone(rig, max_entries=64, attachments=2) as ledger:
         worker = rig.worker()
         worker.run("cuda.alloc(3 * MIB); cuda.free(cuda.alloc(MIB))")
-        assert ledger.account(worker.pid).live_bytes == ledger.account(worker.pid).counted == 3 * MIB
-    finally:
-        for link in links:
-            os.close(link)
-        ledger.close()
+        account = ledger.account(worker.pid)
+        assert account.live_bytes == account.counted == 3 * MIB
+
+
+def test_threads_that_free_each_others_allocations_are_counted_exactly_when_slots_collide(rig):
+    with ledger_alone(rig, max_entries=8 * SLOTS) as ledger:
+        workers = [rig.worker(), rig.worker()]  # they use the same addresses
+        for worker in workers:
+            worker.start(f"{MODEL}; swap_allocations(cuda, live_count={SLOTS}, swaps=3000)")
+        for worker in workers:
+            live_bytes = worker.result()
+            account = ledger.account(worker.pid)
+            assert account.device == account.counted == live_bytes > 0
+            assert account.unknown_frees == account.lost == 0
+
+
+def test_the_slots_of_a_forgotten_process_are_reused_and_those_of_a_live_one_are_not(rig):
+    def slots_of(worker):
+        owner = ledger.account(worker.pid).id.to_bytes(8, "little")
+        return sum(slot[8:16] == owner for _, slot in ledger.maps["slots"].items())
+
+    flood = f"for _ in range({SLOTS}): cuda.alloc(512)"
+    with ledger_alone(rig, max_entries=8 * SLOTS) as ledger:
+        first = rig.worker()
+        first.run(flood)
+        first_slots = slots_of(first)
+        second = rig.worker()
+        second.run(flood)
+        assert slots_of(first) == first_slots > SLOTS / 2 > slots_of(second)
+
+        first.process.kill()
+        first.process.wait()
+        ledger.forget(first.pid, ledger.account(first.pid).id)
+        second.run(flood)
+        assert slots_of(second) > SLOTS / 2
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -201,10 +244,12 @@ def test_the_canary_tells_a_kernel_that_kills_from_one_that_does_not(rig):
         ledger.close()
 
 
+def make_return_probes_unsafe():
+    replace(startup, "return_probes_are_safe", lambda programs: False)
+
+
 def test_without_return_probes_nvml_gives_the_sizes_and_the_gate_still_refuses(rig):
-    unsafe = "import sys, watchdogd.commands, watchdogd.daemon.startup as s; s.return_probes_are_safe = lambda _: False"
-    script = rig.write("unsafe.py", f"{unsafe}; sys.exit(watchdogd.commands.main(sys.argv[4:]))")
-    status = rig.start(prefix=[sys.executable, script])
+    status = rig.start(prefix=rig.altered(make_return_probes_unsafe))
     assert "6.12.14" in status["missing"]["returns"]
     worker = rig.worker()
     assert worker.run("[code_of(cuda.alloc, size * GIB) for size in (60, 60, 10, 400)]") == [0, 2, 0, 2]

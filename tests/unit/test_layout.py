@@ -18,6 +18,8 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         "sizeof(struct terms)": layout.TERMS.size,
         "sizeof(struct budget)": layout.BUDGET.size,
         "sizeof(struct entry)": layout.ENTRY_BYTES,
+        "sizeof(struct slot)": layout.SLOT_BYTES,
+        "1 << SLOT_BITS": layout.SLOTS,
         "offsetof(struct call, started_ns)": 24,
         **{f"offsetof(struct call, {name})": 240 + 8 * i for i, name in enumerate(layout.Call._fields[5:])},
         "offsetof(struct call, turn)": 32,

@@ -216,6 +216,8 @@ BUDGET = struct.Struct("4q")
 KEY = struct.Struct("3Q")
 CALL = struct.Struct("5Q200x4Q")
 ENTRY_BYTES = 32
+SLOT_BYTES = 64
+SLOTS = 4096
 
 
 def create_maps(max_entries: int, undo: contextlib.ExitStack, kept: Mapping[str, int] = {}) -> dict[str, bpf.Map]:
@@ -227,6 +229,7 @@ def create_maps(max_entries: int, undo: contextlib.ExitStack, kept: Mapping[str,
         "terms": (bpf.HASH, PLACE.size, TERMS.size, MAX_PLACES),
         "budgets": (bpf.HASH, ID.size, BUDGET.size, MAX_PROCESSES),  # for the next daemon alone
         "members": (bpf.HASH, ID.size, MEMBER.size, 32768),
+        "slots": (bpf.ARRAY, ID.size, SLOT_BYTES, SLOTS, bpf.MMAPABLE),
         "entries": (bpf.HASH, KEY.size, ENTRY_BYTES, max_entries),
         "released": (bpf.LRU_HASH, KEY.size, 8, 16384),
         "exports": (bpf.HASH, KEY.size, 8, 4096),
