@@ -13,9 +13,9 @@
 enum slot_state { SLOT_EMPTY, SLOT_FILLING, SLOT_FULL };
 #define SLOT_STATE_MASK 3ULL
 
-INLINE struct slot *find_slot(struct actor *who, u64 address)
+INLINE struct slot *find_slot(struct thread *self, u64 address)
 {
-	u32 index = (address + who->process->id) * GOLDEN_RATIO >> (64 - SLOT_BITS);
+	u32 index = (address + self->process->id) * GOLDEN_RATIO >> (64 - SLOT_BITS);
 
 	return map_find(MAP(slots), &index);
 }
@@ -31,15 +31,15 @@ INLINE u64 next_version(u64 version, u64 state)
 	return (version | SLOT_STATE_MASK) + 1 + state;
 }
 
-INLINE int slot_matches(struct actor *who, struct slot *slot, u64 address)
+INLINE int slot_matches(struct thread *self, struct slot *slot, u64 address)
 {
-	return slot->owner == who->process->id && slot->address == address;
+	return slot->owner == self->process->id && slot->address == address;
 }
 
 /* Tell whether a full slot is out of date: its process has ended, or the driver has given out its address again. */
-INLINE int is_stale(struct actor *who, struct slot *slot, u64 address)
+INLINE int is_stale(struct thread *self, struct slot *slot, u64 address)
 {
-	if (slot->owner == who->process->id)
+	if (slot->owner == self->process->id)
 		return slot->address == address;
 
 	u32 pid = slot->pid;
@@ -48,9 +48,9 @@ INLINE int is_stale(struct actor *who, struct slot *slot, u64 address)
 	return !owner || owner->id != slot->owner;
 }
 
-INLINE int put_in_slot(struct actor *who, u64 address, struct entry *entry)
+INLINE int put_in_slot(struct thread *self, u64 address, struct entry *entry)
 {
-	struct slot *slot = find_slot(who, address);
+	struct slot *slot = find_slot(self, address);
 
 	if (!slot)
 		return 0;
@@ -61,41 +61,41 @@ INLINE int put_in_slot(struct actor *who, u64 address, struct entry *entry)
 
 	if (state == SLOT_FILLING)
 		return 0;
-	if (state == SLOT_FULL && !is_stale(who, slot, address))
+	if (state == SLOT_FULL && !is_stale(self, slot, address))
 		return 0;
 	if (!replace(slot->version, version, filling))
 		return 0;
-	slot->owner = who->process->id;
-	slot->pid = who->pid;
+	slot->owner = self->process->id;
+	slot->pid = self->pid;
 	slot->address = address;
 	slot->entry = *entry;
 	/* This cannot fail. It is atomic so that other CPUs see the fields before the version. */
 	return replace(slot->version, filling, next_version(filling, SLOT_FULL));
 }
 
-INLINE int take_from_slot(struct actor *who, u64 address, struct entry *taken)
+INLINE int take_from_slot(struct thread *self, u64 address, struct entry *taken)
 {
-	struct slot *slot = find_slot(who, address);
+	struct slot *slot = find_slot(self, address);
 
 	if (!slot)
 		return 0;
 
 	u64 version = read_version(slot);
 
-	if ((version & SLOT_STATE_MASK) != SLOT_FULL || !slot_matches(who, slot, address))
+	if ((version & SLOT_STATE_MASK) != SLOT_FULL || !slot_matches(self, slot, address))
 		return 0;
 	*taken = slot->entry;
 	return replace(slot->version, version, next_version(version, SLOT_EMPTY));
 }
 
 /* Store an allocation. Returns 0 if there is no room. */
-INLINE int put_allocation(struct actor *who, u64 address, struct entry *entry)
+INLINE int put_allocation(struct thread *self, u64 address, struct entry *entry)
 {
-	return put_in_slot(who, address, entry) || put_entry(who, T_ALLOCATION, address, entry);
+	return put_in_slot(self, address, entry) || put_entry(self, T_ALLOCATION, address, entry);
 }
 
 /* Remove an allocation and copy it to `taken`. Returns 0 if it is not on record. */
-INLINE int take_allocation(struct actor *who, u64 address, struct entry *taken)
+INLINE int take_allocation(struct thread *self, u64 address, struct entry *taken)
 {
-	return take_from_slot(who, address, taken) || take_entry(who, T_ALLOCATION, address, taken);
+	return take_from_slot(self, address, taken) || take_entry(self, T_ALLOCATION, address, taken);
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* The ledger's maps, and how its programs reach them. */
+/* The ledger's maps, and the functions through which its programs reach them. layout.py says what each map holds. */
 
 DECLARE_MAP(shared)
 DECLARE_MAP(processes)
@@ -15,13 +15,16 @@ DECLARE_MAP(calls)
 DECLARE_MAP(events)
 DECLARE_MAP(hold_events)
 
-/* The calling thread, and what is known of its process. */
-struct actor {
+/* Sizes are capped at this, which keeps the meters' signed arithmetic from wrapping. */
+#define LARGEST_SIZE (1ULL << 52)
+
+/* The thread for which a program runs, with the records that nearly every function needs. */
+struct thread {
 	u32 pid;
 	u32 tid;
 	struct shared *shared;
 	struct process *process;
-	s64 raised; /* how far the host's ceiling rose during the call that is now returning */
+	s64 ceiling_rise; /* how far the daemon raised the host's ceiling during the call that is now returning */
 };
 
 INLINE struct shared *find_shared(void)
@@ -31,18 +34,25 @@ INLINE struct shared *find_shared(void)
 	return map_find(MAP(shared), &zero);
 }
 
-INLINE int find_actor(struct actor *who, u64 ids)
+/* Fill in `self` from a value of pid_and_tid(). Returns whether the ledger knows the process. */
+INLINE int find_thread(struct thread *self, u64 ids)
 {
 	u32 pid = ids >> 32;
 
-	who->pid = pid;
-	who->tid = ids;
-	who->raised = 0;
-	who->shared = find_shared();
-	who->process = map_find(MAP(processes), &pid);
-	return who->shared && who->process;
+	self->pid = pid;
+	self->tid = ids;
+	self->ceiling_rise = 0;
+	self->shared = find_shared();
+	self->process = map_find(MAP(processes), &pid);
+	return self->shared && self->process;
 }
 
+INLINE struct call *find_call(u32 tid)
+{
+	return map_find(MAP(calls), &tid);
+}
+
+/* Tell whether the daemon may act on a process. With --only-under, it may act only on that root's descendants. */
 INLINE int in_scope(struct shared *shared, u32 pid)
 {
 	if (!(shared->flags & F_SCOPED))
@@ -50,82 +60,90 @@ INLINE int in_scope(struct shared *shared, u32 pid)
 
 	struct member *member = map_find(MAP(members), &pid);
 
-	return member && member->scope & IN_SCOPE;
+	return member && (member->scope & IN_SCOPE);
 }
 
-INLINE struct rules *find_rules(struct actor *who)
+/* Find the process's rules. Those of an earlier process with the same PID do not count. */
+INLINE struct rules *find_rules(struct thread *self)
 {
-	u32 pid = who->pid;
+	u32 pid = self->pid;
 	struct rules *rules = map_find(MAP(rules), &pid);
 
-	if (rules && rules->id != who->process->id)
+	if (rules && rules->id != self->process->id)
 		rules = 0;
 	opaque(rules);
 	return rules;
 }
 
+/* Return a number that is not 0 and has never been returned before. */
 INLINE u64 new_id(struct shared *shared)
 {
 	return add(shared->next_id, 1) + 1;
 }
 
-INLINE void note_loss(struct actor *who)
+/* Record that an update was dropped, so that the process's figures are no longer shown as exact. */
+INLINE void note_loss(struct thread *self)
 {
-	add(who->shared->lost, 1);
-	add(who->process->lost, 1);
+	add(self->shared->lost, 1);
+	add(self->process->lost, 1);
 }
 
-INLINE struct entry *find_entry(struct actor *who, u64 table, u64 id)
+INLINE struct entry *find_entry(struct thread *self, u64 table, u64 id)
 {
-	struct key key = { who->process->id, table, id };
+	struct key key = { self->process->id, table, id };
 
 	return map_find(MAP(entries), &key);
 }
 
-INLINE int put_entry(struct actor *who, u64 table, u64 id, struct entry *entry)
+/* Store an entry. Returns 0 if the map is full. */
+INLINE int put_entry(struct thread *self, u64 table, u64 id, struct entry *entry)
 {
-	struct key key = { who->process->id, table, id };
+	struct key key = { self->process->id, table, id };
+	long error = map_put(MAP(entries), &key, entry, PUT_ANY);
 
-	if (!map_put(MAP(entries), &key, entry, PUT_ANY))
-		return 1;
-	note_loss(who);
-	return 0;
+	if (error) {
+		note_loss(self);
+		return 0;
+	}
+	return 1;
 }
 
-INLINE int remove_entry(struct actor *who, u64 table, u64 id)
+/* Remove an entry. Returns 0 if there is none. */
+INLINE int remove_entry(struct thread *self, u64 table, u64 id)
 {
-	struct key key = { who->process->id, table, id };
+	struct key key = { self->process->id, table, id };
 
-	return !map_remove(MAP(entries), &key);
+	return map_remove(MAP(entries), &key) == 0;
 }
 
 /* Remove an entry and copy it to `taken`. Returns 0 if there is none. */
-INLINE int take_entry(struct actor *who, u64 table, u64 id, struct entry *taken)
+INLINE int take_entry(struct thread *self, u64 table, u64 id, struct entry *taken)
 {
-	struct entry *entry = find_entry(who, table, id);
+	struct entry *entry = find_entry(self, table, id);
 
 	if (!entry)
 		return 0;
 	*taken = *entry;
-	return remove_entry(who, table, id);
+	return remove_entry(self, table, id);
 }
 
-INLINE void announce(u32 type, u32 pid)
+/* Wake the daemon with an event that carries only a PID. */
+INLINE void wake_daemon(u32 type, u32 pid)
 {
 	struct hold event = { .type = type, .pid = pid };
 
 	ring_put(MAP(events), &event, sizeof(event), RING_WAKE);
 }
 
-/* Whether a call of this process may be kept waiting. Nothing waits for a daemon that has died or hangs. */
-INLINE int may_wait(struct actor *who, struct call *call)
+/* Tell whether a call may be kept waiting. The lease runs out if the daemon dies or hangs, and then nothing waits. */
+INLINE int may_wait(struct thread *self, struct call *call)
 {
-	return call->started_ns < who->shared->lease_until_ns && in_scope(who->shared, who->pid);
+	return call->started_ns < self->shared->lease_until_ns && in_scope(self->shared, self->pid);
 }
 
 /*
  * Let other threads have this CPU. Reading a task's memory calls cond_resched(), under every preemption model.
- * It needs the kernel's BTF. A fully preemptible kernel does without, since it takes the CPU away by itself.
+ * That read needs the kernel's BTF. A fully preemptible kernel does without, since it takes the CPU away by itself.
  */
 INLINE void yield_cpu(u64 mapped_address)
 {

@@ -6,6 +6,7 @@
  * The tracer sends the thread there. With STEERING, for kernels that let a probe write registers, so can the probe.
  */
 
+/* From the lowest bit: the op (5), BTI (1), the probe's offset in its page (12), the attachment (14), the exit (32). */
 #define OP_OF(cookie) ((cookie) & 0x1f)
 #define IS_GUARDED(cookie) ((cookie) >> 5 & 1)
 #define PAGE_OFFSET_OF(cookie) ((cookie) >> 6 & 0xfff)
@@ -17,13 +18,16 @@ INLINE u64 exit_address(u64 *regs, u64 cookie)
 	return regs[R_IP] + EXIT_DISTANCE_OF(cookie);
 }
 
-/* Where two links meet on one function, the second is called with what the first has written. */
+/* Tell whether another probe on the same function has just sent the thread to the exit. */
 INLINE int is_steered(u64 *regs, u64 cookie)
 {
 	return (regs[R_IP] & 0xfff) != PAGE_OFFSET_OF(cookie);
 }
 
-/* Under BTI the `ret` would fault unless pstate were changed too, which from Linux 7.3.8 a probe may not do. */
+/*
+ * Tell whether the probe itself can make the call fail. Under aarch64's BTI the `ret` would fault unless pstate were
+ * changed too, which from Linux 7.3.8 a probe may not do.
+ */
 INLINE int may_steer(u64 cookie)
 {
 #ifdef STEERING
@@ -33,13 +37,14 @@ INLINE int may_steer(u64 cookie)
 #endif
 }
 
+/* Make the call return CUDA_ERROR_OUT_OF_MEMORY without running the function. */
 INLINE void steer_out(u64 *regs, u64 cookie)
 {
 #ifdef STEERING
 	/* The verifier takes a write only at a fixed offset, which `volatile` keeps clang from computing. */
-	volatile u64 *own = regs;
+	volatile u64 *writable = regs;
 
-	own[R_IP] = exit_address(regs, cookie);
-	own[R_RESULT] = OUT_OF_MEMORY;
+	writable[R_IP] = exit_address(regs, cookie);
+	writable[R_RESULT] = OUT_OF_MEMORY;
 #endif
 }

@@ -1,16 +1,24 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Lifetimes: allocations by address, the contexts that own them, and cuMemCreate's blocks. */
+/* Follows each piece of GPU memory until it is freed: allocations, their contexts, and pools. */
 
-#define VMM_GRANULE (2ULL << 20)
-#define LONG_AGO (1LL << 62) /* as `raised`: the pages may have come back before this call, so the host gets no credit */
+/* A `ceiling_rise` that covers any free. The pages may have come back before this call, so the host gets no credit. */
+#define ALREADY_IN_CEILING (1LL << 62)
+/* This handle stands for every context that was made before the probes attached. */
+#define UNKNOWN_CONTEXT 0
 
-/* The masks are for verifiers before 6.6, which forget a comparison once its register has been spilled. */
-INLINE void count_bytes(struct actor *who, u64 kind, s64 change)
+/* From cuda.h */
+#define ALLOCATION_TYPE_MANAGED 2
+#define LOCATION_HOST 2
+#define LOCATION_HOST_NUMA_CURRENT 4
+#define LOCATION_OFFSET 8 /* in CUmemAllocationProp and CUmemPoolProps */
+
+/* The masks in these two are for verifiers before 6.6, which forget a comparison once its register has been spilled. */
+INLINE void count_bytes(struct thread *self, u64 kind, s64 change)
 {
 	if (kind >= KINDS)
 		return;
 	opaque(kind);
-	add(who->process->bytes[kind & 7], change);
+	add(self->process->bytes[kind & 7], change);
 }
 
 INLINE void count_in_context(struct entry *context, u64 kind, s64 change)
@@ -21,35 +29,79 @@ INLINE void count_in_context(struct entry *context, u64 kind, s64 change)
 	add(context->context.bytes[kind & 3], change);
 }
 
-/* A free takes time. Pages that the daemon may have seen come back meanwhile are in the ceiling already. */
-INLINE void credit_freed(struct actor *who, u64 size, u64 host)
+/* Credit freed memory. A free takes time, and pages that the daemon saw come back meanwhile must not count twice. */
+INLINE void credit_freed(struct thread *self, u64 size, u64 host_bytes)
 {
-	u64 seen = who->raised <= 0 ? 0 : who->raised < host ? who->raised : host;
+	u64 already_seen = from_zero_to(self->ceiling_rise, host_bytes);
 
-	who->raised -= seen;
-	credit(who, size, host - seen);
+	self->ceiling_rise -= already_seen;
+	credit(self, size, host_bytes - already_seen);
 }
 
-INLINE void give_back(struct actor *who, u64 kind, u64 size)
+/* Take freed memory off the process's figures and its meters. */
+INLINE void count_free(struct thread *self, u64 kind, u64 size)
 {
-	u64 kept = 0;
+	u64 kept_in_pool = 0;
 
-	count_bytes(who, kind, -size);
+	count_bytes(self, kind, -size);
 	if (kind == K_POOL) {
-		/* Beyond its release threshold, 0 by default, a pool gives memory back at the next synchronise. */
-		s64 room = who->process->pool_keep - who->process->pool_spare;
+		/* A pool keeps memory up to its release threshold, 0 by default. The rest goes at the next synchronise. */
+		s64 room = self->process->pool_keep - self->process->pool_spare;
 
-		kept = room <= 0 ? 0 : room < size ? room : size;
-		add(who->process->pool_spare, kept);
+		kept_in_pool = from_zero_to(room, size);
+		add(self->process->pool_spare, kept_in_pool);
 	}
 	if (kind != K_MANAGED)
-		credit_freed(who, size, host_size(who, kind, size - kept));
+		credit_freed(self, size, host_size(self, kind, size - kept_in_pool));
 }
 
-/* Context 0 stands for every context that was made before the probes attached. */
-INLINE struct entry *open_context(struct actor *who, u64 handle)
+/* Pools */
+
+/* Tell whether the CUmemLocation at this address is the host or one of its NUMA nodes. Other types are on a device. */
+INLINE int is_on_host(u64 location)
 {
-	struct key key = { who->process->id, T_CONTEXT, handle };
+	u32 type = user_word(location);
+
+	return type >= LOCATION_HOST && type <= LOCATION_HOST_NUMA_CURRENT;
+}
+
+/* Record a pool of managed or host memory. A device's pool needs no record. */
+INLINE void record_pool(struct thread *self, u64 handle, u32 allocation_type, u64 location)
+{
+	struct entry entry = {};
+
+	if (allocation_type == ALLOCATION_TYPE_MANAGED)
+		entry.pool.kind = K_MANAGED;
+	else if (is_on_host(location))
+		entry.pool.kind = K_PINNED;
+	else
+		return;
+	put_entry(self, T_POOL, handle, &entry);
+}
+
+/* Return the kind of a pool's memory. cuMemAllocAsync passes a stream instead, and uses the device's pool. */
+INLINE u64 kind_of_pool(struct thread *self, u64 handle)
+{
+	struct entry *entry = find_entry(self, T_POOL, handle);
+
+	return entry ? entry->pool.kind : K_POOL;
+}
+
+/* Lower the estimate of the freed memory that the process's pools keep to at most this. */
+INLINE void cap_pool_spare(struct thread *self, u64 most)
+{
+	s64 spare = self->process->pool_spare;
+
+	if (spare > 0 && spare > most)
+		add(self->process->pool_spare, most - spare);
+}
+
+/* Contexts */
+
+/* Find a context's record, or make one. */
+INLINE struct entry *open_context(struct thread *self, u64 handle)
+{
+	struct key key = { self->process->id, T_CONTEXT, handle };
 	struct entry *context = map_find(MAP(entries), &key);
 
 	if (context)
@@ -57,16 +109,19 @@ INLINE struct entry *open_context(struct actor *who, u64 handle)
 
 	struct entry fresh = {};
 
-	fresh.context.epoch = new_id(who->shared);
-	if (!map_put(MAP(entries), &key, &fresh, PUT_NEW) && handle)
-		add(who->process->contexts, 1);
+	fresh.context.epoch = new_id(self->shared);
+
+	long error = map_put(MAP(entries), &key, &fresh, PUT_NEW);
+
+	if (!error && handle != UNKNOWN_CONTEXT)
+		add(self->process->contexts, 1);
 	return map_find(MAP(entries), &key);
 }
 
-/* A new epoch disowns the context's allocations, so that none has to be visited. */
-INLINE void empty_context(struct actor *who, struct entry *context)
+/* Count all of a context's allocations as freed. A new epoch marks their records as void, so none has to be visited. */
+INLINE void empty_context(struct thread *self, struct entry *context)
 {
-	context->context.epoch = new_id(who->shared);
+	context->context.epoch = new_id(self->shared);
 
 	s64 device = context->context.bytes[K_DEVICE];
 	s64 managed = context->context.bytes[K_MANAGED];
@@ -75,37 +130,114 @@ INLINE void empty_context(struct actor *who, struct entry *context)
 	count_in_context(context, K_DEVICE, -device);
 	count_in_context(context, K_MANAGED, -managed);
 	count_in_context(context, K_PINNED, -pinned);
-	count_bytes(who, K_DEVICE, -device);
-	count_bytes(who, K_MANAGED, -managed);
-	count_bytes(who, K_PINNED, -pinned);
-	credit_freed(who, device + pinned, host_size(who, K_DEVICE, device) + pinned);
+	count_bytes(self, K_DEVICE, -device);
+	count_bytes(self, K_MANAGED, -managed);
+	count_bytes(self, K_PINNED, -pinned);
+	credit_freed(self, device + pinned, host_size(self, K_DEVICE, device) + pinned);
 }
 
-/* A context has ended. Context 0's allocations went with it, if there is no other that could own them. */
-INLINE void empty_unknown_context(struct actor *who, s64 still_counted)
+/*
+ * After a context has ended, empty UNKNOWN_CONTEXT too, unless another context is left that could own its memory.
+ * `still_counted` is 1 if the context that ended is still among the process's `contexts`.
+ */
+INLINE void empty_unknown_context(struct thread *self, s64 still_counted)
 {
-	struct entry *context = find_entry(who, T_CONTEXT, 0);
+	struct entry *context = find_entry(self, T_CONTEXT, UNKNOWN_CONTEXT);
 
-	who->raised = LONG_AGO;
-	if (context && who->process->contexts <= still_counted)
-		empty_context(who, context);
+	self->ceiling_rise = ALREADY_IN_CEILING;
+	if (context && self->process->contexts <= still_counted)
+		empty_context(self, context);
 }
 
+/* Find the top of the thread's stack of current contexts. */
 INLINE u64 *current_context(struct call *call)
 {
 	return &call->contexts[call->depth & (CONTEXT_DEPTH - 1)];
 }
 
-/* Follow the thread's stack of current contexts: `step` is 1 for a push, 0 for a set, -1 for a pop. */
-INLINE void switch_context(struct call *call, u64 handle, int step)
+INLINE void set_context(struct call *call, u64 handle)
 {
-	call->depth += step;
-	if (step >= 0)
-		*current_context(call) = handle;
+	*current_context(call) = handle;
 }
 
-INLINE int record_allocation(struct actor *who, struct call *call, u64 address, u64 kind, u64 size)
+INLINE void push_context(struct call *call, u64 handle)
 {
+	call->depth++;
+	set_context(call, handle);
+}
+
+INLINE void pop_context(struct call *call)
+{
+	call->depth--;
+}
+
+INLINE void destroy_context(struct thread *self, struct call *call)
+{
+	if (*current_context(call) == call->args[0])
+		pop_context(call); /* as the driver does, when the current context is destroyed */
+	if (call->took) {
+		empty_context(self, &call->taken);
+		add(self->process->contexts, -1);
+	}
+	empty_unknown_context(self, 0);
+}
+
+INLINE void retain_primary_context(struct thread *self, u32 device, u64 handle)
+{
+	struct key key = { self->process->id, T_PRIMARY, device };
+	struct entry fresh = {};
+
+	map_put(MAP(entries), &key, &fresh, PUT_NEW);
+
+	struct entry *primary = map_find(MAP(entries), &key);
+
+	if (primary) {
+		primary->primary.context = handle;
+		add(primary->primary.references, 1);
+	}
+	open_context(self, handle);
+}
+
+/* Drop a reference to a primary context. Returns whether it is known to be the last. */
+INLINE int drop_primary_reference(struct thread *self, struct entry *primary)
+{
+	struct rules *rules = find_rules(self);
+
+	/* Only a count from the start of the process can tell. */
+	if (!primary || !self->process->seen_whole)
+		return 0;
+	if (rules && rules->older)
+		return 0;
+	return add(primary->primary.references, -1) == 1;
+}
+
+/* Follow a reset of a device's primary context, or a release, which resets it if it drops the last reference. */
+INLINE void end_primary_context(struct thread *self, u32 device, int is_release)
+{
+	struct entry *primary = find_entry(self, T_PRIMARY, device);
+	struct entry *context = 0;
+
+	if (is_release && !drop_primary_reference(self, primary))
+		return;
+
+	u64 handle = primary ? primary->primary.context : UNKNOWN_CONTEXT;
+
+	if (handle != UNKNOWN_CONTEXT)
+		context = find_entry(self, T_CONTEXT, handle);
+	if (context) {
+		empty_context(self, context);
+		empty_unknown_context(self, 1);
+	} else {
+		empty_unknown_context(self, 0);
+	}
+}
+
+/* Allocations */
+
+/* Record a new allocation under the thread's current context. Returns 0 if there is no room. */
+INLINE int record_allocation(struct thread *self, struct call *call, u64 address, u64 kind, u64 size)
+{
+	struct process *process = self->process;
 	u64 handle = *current_context(call);
 	struct entry entry = {};
 	struct entry *context = 0;
@@ -113,201 +245,35 @@ INLINE int record_allocation(struct actor *who, struct call *call, u64 address, 
 	entry.allocation.size = size;
 	entry.allocation.kind = kind;
 	if (call->op != OP_ALLOC_POOL) { /* pool memory outlives its context */
-		if (!(context = find_entry(who, T_CONTEXT, handle)))
-			context = open_context(who, handle = 0);
+		context = find_entry(self, T_CONTEXT, handle);
+		if (!context) {
+			handle = UNKNOWN_CONTEXT;
+			context = open_context(self, handle);
+		}
 		entry.allocation.context = handle;
 		entry.allocation.epoch = context ? context->context.epoch : 0;
 	}
-	if (!put_allocation(who, address, &entry))
+	if (!put_allocation(self, address, &entry))
 		return 0;
 	if (context)
 		count_in_context(context, kind, size);
-	count_bytes(who, kind, size);
-	if (kind == K_POOL && who->process->bytes[K_POOL] > who->process->pool_peak)
-		who->process->pool_peak = who->process->bytes[K_POOL];
+	count_bytes(self, kind, size);
+	if (kind == K_POOL && process->bytes[K_POOL] > process->pool_peak)
+		process->pool_peak = process->bytes[K_POOL];
 	return 1;
 }
 
-INLINE void free_allocation(struct actor *who, struct entry *entry)
+INLINE void free_allocation(struct thread *self, struct entry *entry)
 {
-	u64 kind = entry->allocation.kind, size = entry->allocation.size;
+	u64 kind = entry->allocation.kind;
+	u64 size = entry->allocation.size;
 
 	if (entry->allocation.epoch) {
-		struct entry *context = find_entry(who, T_CONTEXT, entry->allocation.context);
+		struct entry *context = find_entry(self, T_CONTEXT, entry->allocation.context);
 
 		if (!context || context->context.epoch != entry->allocation.epoch)
-			return; /* it went with its context */
+			return; /* it was counted as freed when its context ended */
 		count_in_context(context, kind, -size);
 	}
-	give_back(who, kind, size);
-}
-
-/*
- * A block is cuMemCreate's physical memory. Each handle reference, mapping and exported descriptor is one
- * user of it. It has an id of ours, because the driver may reuse a handle before our return probe has run.
- */
-INLINE int use_block(struct actor *who, u64 id)
-{
-	struct entry *block = find_entry(who, T_BLOCK, id);
-
-	if (block)
-		add(block->block.users, 1);
-	return block != 0;
-}
-
-INLINE void drop_block(struct actor *who, u64 id)
-{
-	struct entry *block = find_entry(who, T_BLOCK, id);
-
-	if (!block || add(block->block.users, -1) != 1)
-		return;
-
-	u64 kind = block->block.kind, size = block->block.size;
-
-	remove_entry(who, T_BLOCK, id);
-	give_back(who, kind, size);
-}
-
-INLINE int put_handle(struct actor *who, u64 handle, u64 block)
-{
-	struct entry entry = {};
-
-	entry.handle.block = block;
-	entry.handle.references = 1;
-	return put_entry(who, T_HANDLE, handle, &entry);
-}
-
-INLINE int record_block(struct actor *who, u64 handle, u64 kind, u64 size)
-{
-	u64 id = new_id(who->shared);
-	struct entry entry = {};
-
-	entry.block.size = size;
-	entry.block.kind = kind;
-	entry.block.users = 1;
-	if (!put_entry(who, T_BLOCK, id, &entry))
-		return 0;
-	if (!put_handle(who, handle, id)) {
-		remove_entry(who, T_BLOCK, id);
-		return 0;
-	}
-	count_bytes(who, kind, size);
-	return 1;
-}
-
-INLINE u64 block_of(struct actor *who, u64 handle)
-{
-	struct entry *entry = find_entry(who, T_HANDLE, handle);
-
-	return entry ? entry->handle.block : 0;
-}
-
-/* Give a handle one more reference, reviving it if it had none. */
-INLINE void reference_handle(struct actor *who, u64 handle, u64 block)
-{
-	struct entry *entry = find_entry(who, T_HANDLE, handle);
-
-	if (entry)
-		add(entry->handle.references, 1);
-	else
-		put_handle(who, handle, block);
-}
-
-INLINE void begin_release(struct actor *who, struct call *call)
-{
-	struct key key = { who->process->id, T_HANDLE, call->args[0] };
-	struct entry *entry = map_find(MAP(entries), &key);
-
-	if (!entry)
-		return;
-	call->took = 1;
-	call->taken.handle.block = entry->handle.block;
-	if (add(entry->handle.references, -1) == 1) {
-		/* While it is still mapped, cuMemRetainAllocationHandle can bring the handle back. */
-		map_put(MAP(released), &key, &call->taken.handle.block, PUT_ANY);
-		map_remove(MAP(entries), &key);
-	}
-}
-
-INLINE void retain_handle(struct actor *who, u64 handle, int may_revive)
-{
-	struct key key = { who->process->id, T_HANDLE, handle };
-	u64 block = block_of(who, handle);
-
-	if (!block && may_revive) {
-		u64 *former = map_find(MAP(released), &key);
-
-		block = former ? *former : 0;
-	}
-	if (use_block(who, block))
-		reference_handle(who, handle, block);
-}
-
-INLINE void record_mapping(struct actor *who, u64 address, u64 size, u64 handle)
-{
-	struct entry entry = {};
-
-	/* An imported handle has no block, but its mapping still guides the walk in unmap_range(). */
-	entry.mapping.size = size;
-	entry.mapping.block = block_of(who, handle);
-	if (put_entry(who, T_MAPPING, address, &entry))
-		use_block(who, entry.mapping.block);
-}
-
-struct walk {
-	struct actor who;
-	u64 next;
-	u64 end;
-};
-
-STEP(unmap_next)(u32 index, struct walk *walk)
-{
-	if (walk->next >= walk->end)
-		return 1;
-
-	u64 address = walk->next;
-	struct entry *entry = find_entry(&walk->who, T_MAPPING, address);
-
-	if (!entry) {
-		walk->next += VMM_GRANULE; /* mapped before the probes attached */
-		return 0;
-	}
-
-	u64 block = entry->mapping.block;
-
-	walk->next += entry->mapping.size;
-	remove_entry(&walk->who, T_MAPPING, address);
-	drop_block(&walk->who, block);
-	return 0;
-}
-
-INLINE void unmap_range(struct actor *who, u64 address, u64 size)
-{
-	struct walk walk = { *who, address, address + size };
-
-	REPEAT(unmap_next, &walk);
-	if (walk.next < walk.end)
-		note_loss(who);
-}
-
-/* No probe sees close(). The daemon watches these descriptors, and reports back with CMD_CLOSE_EXPORT. */
-INLINE void close_export(struct actor *who, u64 fd, u64 only_block)
-{
-	struct key key = { who->process->id, 0, fd };
-	u64 *found = map_find(MAP(exports), &key);
-	u64 block = found ? *found : 0;
-
-	who->raised = LONG_AGO;
-	if (block && (!only_block || block == only_block) && !map_remove(MAP(exports), &key))
-		drop_block(who, block);
-}
-
-INLINE void record_export(struct actor *who, u64 fd, u64 handle)
-{
-	struct key key = { who->process->id, 0, fd };
-	u64 block = block_of(who, handle);
-
-	close_export(who, fd, 0);
-	if (block && !map_put(MAP(exports), &key, &block, PUT_ANY))
-		use_block(who, block);
+	count_free(self, kind, size);
 }

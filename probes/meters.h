@@ -1,99 +1,143 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* The meters, which count the bytes that calls take and give back against the host and against each limit. */
+/*
+ * The meters count the bytes that calls take (debits) and give back (credits), for the host and for each limit.
+ * The daemon sets each meter's ceiling. A call fits if no meter that applies to it would pass its ceiling.
+ */
 
-INLINE struct meter *group_meter(struct actor *who, struct rules *rules, int slot)
+enum check { LOOK_ONLY, AND_DEBIT };
+
+/* Find one of the meters of the groups that a process belongs to. Returns 0 at the end of its list. */
+INLINE struct meter *group_meter(struct thread *self, struct rules *rules, int position)
 {
-	u64 index = rules->meters[slot] & (METERS - 1);
+	u64 index = rules->meters[position] & (METERS - 1);
 
-	return index ? &who->shared->meters[index] : 0;
+	if (index == HOST_METER)
+		return 0;
+	return &self->shared->meters[index];
 }
 
-/* 1 if the meter is past its ceiling. A sign bit, not a branch, which keeps the verifier's work small. */
-INLINE u64 past(struct meter *meter, u64 debited)
+/* Return 1 if `used` is more than `limit`. This takes a sign bit and no branch, to keep the verifier's work small. */
+INLINE u64 exceeds(u64 used, u64 limit)
 {
-	return (meter->ceiling - (debited - meter->credited)) >> 63;
+	return (limit - used) >> 63;
 }
 
-INLINE u64 host_size(struct actor *who, u64 kind, u64 size)
+INLINE u64 is_past_ceiling(struct meter *meter, u64 debited)
+{
+	return exceeds(debited - meter->credited, meter->ceiling);
+}
+
+/* Return how many bytes of an allocation come out of the host's RAM. */
+INLINE u64 host_size(struct thread *self, u64 kind, u64 size)
 {
 	if (kind == K_MANAGED)
-		return 0; /* takes pages only when touched */
-	return kind == K_PINNED || who->shared->flags & F_UNIFIED ? size : 0;
+		return 0; /* it takes pages only when it is touched */
+	if (kind == K_PINNED || (self->shared->flags & F_UNIFIED))
+		return size;
+	return 0;
 }
 
-/* Debit a call if `take` is 1, or only look if it is 0. Either way, say whether it is over any limit. */
-INLINE u64 judge(struct actor *who, struct rules *rules, struct call *call, const int take)
+/* Return a counter's value with `amount` added. Only AND_DEBIT changes the counter. */
+INLINE u64 total_with(u64 *counter, u64 amount, const enum check check)
 {
-	struct shared *shared = who->shared;
-	u64 size = call->size, host = call->host_size, over = 0;
-	/* The process first and its groups after, the reverse of credit(): the daemon's reading relies on it. */
-	u64 counted = (take ? add(who->process->counted, size) : who->process->counted) + size;
+	if (check == AND_DEBIT)
+		return add(*counter, amount) + amount;
+	return *counter + amount;
+}
 
-	if (shared->process_limit)
-		over |= (shared->process_limit - counted - (rules ? rules->unseen : 0)) >> 63;
-	if (host) {
-		struct meter *meter = &shared->meters[0];
+/* Tell whether a call takes its process, the host or any of its groups over a limit. AND_DEBIT debits it either way. */
+INLINE u64 is_over_a_limit(struct thread *self, struct rules *rules, struct call *call, const enum check check)
+{
+	struct shared *shared = self->shared;
+	u64 size = call->size;
+	u64 host_bytes = call->host_size;
+	u64 over = 0;
+
+	/* Debit the process first and its groups after, the reverse of credit(). The daemon's reading relies on that. */
+	u64 counted = total_with((u64 *)&self->process->counted, size, check);
+
+	if (shared->process_limit) {
+		u64 unseen = rules ? rules->unseen : 0;
+
+		over |= exceeds(counted + unseen, shared->process_limit);
+	}
+	if (host_bytes) {
+		struct meter *meter = &shared->meters[HOST_METER];
 		u64 margin = rules ? rules->margin : shared->default_margin;
 
-		if (take)
-			add(shared->host_in_flight, host);
-		over |= past(meter, (take ? add(meter->debited, host) : meter->debited) + host + margin);
+		if (check == AND_DEBIT)
+			add(shared->host_in_flight, host_bytes);
+
+		u64 debited = total_with(&meter->debited, host_bytes, check);
+
+		over |= is_past_ceiling(meter, debited + margin);
 	}
 	if (!rules)
 		return over;
-	for (int slot = 0; slot < METERS_PER_PROCESS; slot++) {
-		struct meter *meter = group_meter(who, rules, slot);
+	for (int position = 0; position < METERS_PER_PROCESS; position++) {
+		struct meter *meter = group_meter(self, rules, position);
 
 		if (!meter)
 			break;
-		over |= past(meter, (take ? add(meter->debited, size) : meter->debited) + size);
+
+		u64 debited = total_with(&meter->debited, size, check);
+
+		over |= is_past_ceiling(meter, debited);
 	}
 	return over;
 }
 
-INLINE void credit(struct actor *who, u64 size, u64 host)
+/* Give `size` bytes back to the process and its groups, and `host_bytes` to the host. */
+INLINE void credit(struct thread *self, u64 size, u64 host_bytes)
 {
-	struct rules *rules = find_rules(who);
+	struct rules *rules = find_rules(self);
 
-	add(who->shared->meters[0].credited, host);
-	for (int slot = 0; rules && slot < METERS_PER_PROCESS; slot++) {
-		struct meter *meter = group_meter(who, rules, slot);
+	add(self->shared->meters[HOST_METER].credited, host_bytes);
+	for (int position = 0; rules && position < METERS_PER_PROCESS; position++) {
+		struct meter *meter = group_meter(self, rules, position);
 
 		if (!meter)
 			break;
 		add(meter->credited, size);
 	}
-	add(who->process->counted, -size);
+	add(self->process->counted, -size);
 }
 
-INLINE u64 debit(struct actor *who, struct rules *rules, struct call *call)
+/* Debit a call, which is then in flight until settle(). Returns whether the debit went over a limit. */
+INLINE u64 debit(struct thread *self, struct rules *rules, struct call *call)
 {
-	u64 over = judge(who, rules, call, 1);
+	u64 over = is_over_a_limit(self, rules, call, AND_DEBIT);
 
 	call->debited = 1;
-	add(who->process->in_flight, call->size);
+	add(self->process->in_flight, call->size);
 	if (call->from_pool)
-		add(who->process->pool_spare, -call->from_pool);
+		add(self->process->pool_spare, -call->from_pool);
 	return over;
 }
 
-/* The call is no longer in flight. If it allocated nothing, it gets its debit back. */
-INLINE void land(struct actor *who, struct call *call, int allocated)
+/* Stop counting a call as in flight. If it allocated nothing, refund its debit. */
+INLINE void settle(struct thread *self, struct call *call, int allocated)
 {
 	if (!call->debited)
 		return;
 	call->debited = 0;
 	if (!allocated) {
-		credit(who, call->size, call->host_size);
-		add(who->process->pool_spare, call->from_pool);
+		credit(self, call->size, call->host_size);
+		add(self->process->pool_spare, call->from_pool);
 	}
-	add(who->process->in_flight, -call->size);
-	add(who->shared->host_in_flight, -call->host_size);
+	add(self->process->in_flight, -call->size);
+	add(self->shared->host_in_flight, -call->host_size);
 }
 
-/* The process has ended or run another program. Its limits have the room at once, for the job that comes next. */
-INLINE void credit_everything(struct actor *who)
+/* Take back a call's debit, if it has one. */
+INLINE void refund(struct thread *self, struct call *call)
 {
-	/* Not the host: a forked child may still pin the pages, and /proc/meminfo tells when they are back. */
-	credit(who, who->process->counted, 0);
+	settle(self, call, 0);
+}
+
+/* Credit all that a process holds, as it exits or execs. Its limits then have room at once for the next job. */
+INLINE void credit_everything(struct thread *self)
+{
+	/* The host gets no credit. A forked child may still pin the pages, and /proc/meminfo tells when they are back. */
+	credit(self, self->process->counted, 0);
 }

@@ -36,9 +36,27 @@ enum op {
 	OP_POOL_GET,
 };
 
-enum flag { F_SCOPED = 1, F_REPORT_ONLY = 2, F_NO_RETURNS = 4, F_UNIFIED = 8, F_NEEDS_RULES = 16 };
+enum flag {
+	F_SCOPED = 1, /* act only on the members that are IN_SCOPE */
+	F_REPORT_ONLY = 2, /* observe mode */
+	F_NO_RETURNS = 4, /* return probes are unsafe on this kernel, and are not attached */
+	F_UNIFIED = 8, /* device memory comes out of the host's RAM */
+	F_NEEDS_RULES = 16, /* some limit depends on a process's cgroup or user */
+};
+
+/* layout.py says what each event and command means. */
 enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_HELD, EV_PLACE, EV_GRANTED, EV_MEMBERS, EV_FAILED };
-enum command { CMD_ADMIT, CMD_CLOSE_EXPORT, CMD_CAP_POOL, CMD_PARK, CMD_REFUSE, CMD_LET_GO, CMD_REFUSE_REPEATS, CMD_LEAVE_ALONE };
+enum command {
+	CMD_ADMIT,
+	CMD_CLOSE_EXPORT,
+	CMD_CAP_POOL,
+	CMD_PARK,
+	CMD_REFUSE,
+	CMD_LET_GO,
+	CMD_REFUSE_REPEATS,
+	CMD_LEAVE_ALONE,
+};
+
 /* Where a call stands with the gate. */
 enum turn {
 	RUNNING,
@@ -46,27 +64,39 @@ enum turn {
 	PARKED, /* it will stop for a tracer after the function's first instruction */
 	REFUSED, /* the entry probe is to make it fail */
 };
-enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD }; /* higher bits are a mark, which forks inherit */
-enum table { T_ALLOCATION, T_HANDLE, T_BLOCK, T_MAPPING, T_CONTEXT, T_PRIMARY, T_POOL };
-enum limit { METERS = 1024, METERS_PER_TERMS = 3, METERS_PER_PROCESS = 2 * METERS_PER_TERMS, CONTEXT_DEPTH = 8 };
-enum { BLANK_WORDS = 64, SLOT_BITS = 12 };
 
-/* Both totals only rise, so the daemon can bracket a reading of its own between two of theirs. */
+/* A member's place under --only-under. The higher bits are a mark of the daemon's, which forks inherit. */
+enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD };
+
+/* The tables that share the `entries` map. */
+enum table { T_ALLOCATION, T_HANDLE, T_BLOCK, T_MAPPING, T_CONTEXT, T_PRIMARY, T_POOL };
+
+enum {
+	HOST_METER = 0, /* counts the host's RAM. The other meters are limits on groups. */
+	METERS = 1024,
+	METERS_PER_TERMS = 3,
+	METERS_PER_PROCESS = 2 * METERS_PER_TERMS, /* those of its budget, and those of its place */
+	CONTEXT_DEPTH = 8, /* a deeper stack of current contexts wraps round */
+	BLANK_WORDS = 64, /* enough for a `struct process` or a `struct call` */
+	SLOT_BITS = 12, /* 4,096 slots, in 256 KiB */
+};
+
+/* Both totals only rise, so the daemon can read them before and after a measurement to bound what changed meanwhile. */
 struct meter {
 	u64 debited;
 	u64 credited;
-	u64 ceiling; /* the daemon's: debited - credited may rise to this */
+	u64 ceiling; /* set by the daemon: debited - credited may rise to this */
 };
 
-/* Mapped into the daemon. Meter 0 is the host's RAM, and the others are limits on groups. */
+/* Settings and totals for the whole host. The daemon maps this into its own memory. */
 struct shared {
 	u64 flags;
-	u64 lease_until_ns;
-	u64 process_limit;
-	u64 default_margin;
-	u64 large_bytes;
+	u64 lease_until_ns; /* calls may be held until then. The daemon keeps renewing it. */
+	u64 process_limit; /* in bytes, or 0 for none */
+	u64 default_margin; /* for a process that has no rules yet */
+	u64 large_bytes; /* a call of this size is reported as EV_LARGE */
 	s64 wake_after; /* host bytes still to be debited before the daemon is woken */
-	s64 host_in_flight;
+	s64 host_in_flight; /* host bytes of the calls that are debited and have not returned */
 	u64 next_id;
 	u64 lost; /* updates that a full map or a long walk dropped */
 	struct meter meters[METERS];
@@ -83,16 +113,17 @@ struct place {
 	u64 owner; /* the uid, or the budget */
 };
 
+/* One process's account. layout.py calls it Account. */
 struct process {
 	u64 id; /* new with each exec, so that entries left behind are never mistaken for live ones */
 	s64 bytes[KINDS];
 	s64 counted; /* what limits count: all but managed bytes, calls in flight included */
 	s64 in_flight;
 	s64 pool_spare; /* freed async bytes that a release threshold keeps in its pools */
-	s64 pool_keep;
+	s64 pool_keep; /* the release threshold that it last set */
 	s64 pool_peak;
 	u64 seen_whole; /* its first call was cuInit, so nothing that it holds predates the probes */
-	u64 unknown_frees;
+	u64 unknown_frees; /* of memory that was not on record */
 	s64 contexts;
 	u64 calls;
 	u64 failed;
@@ -100,28 +131,33 @@ struct process {
 	u64 graph_nodes;
 	u64 held;
 	u64 lost;
-	u64 left_alone_until_ns; /* in observe mode */
+	u64 left_alone_until_ns; /* in observe mode, no call is held before then */
 	u64 refused; /* by the probe alone */
-	/* The daemon has just refused such a call for good, so until then the probe need not ask about its like. */
-	u64 hopeless_kind, hopeless_size, hopeless_until_ns;
-	u64 failures_paid_ns;
+	/* The daemon has just refused a call of this kind and size for good. The probe may refuse repeats by itself. */
+	u64 repeat_kind;
+	u64 repeat_size;
+	u64 repeat_until_ns;
+	u64 next_failure_report_ns; /* the rate limit of EV_FAILED */
 	struct place place; /* as of its first call, or if a limit depends on it its last allocating one */
 	u64 leader_exited;
 	/* The last SIGTERM, or the first SIGKILL, that was sent to it. The PID is 0 for the kernel. */
-	u64 killed_signal, killed_ns, killer_pid;
+	u64 killed_signal;
+	u64 killed_ns;
+	u64 killer_pid;
 	u64 killer_name[2];
 };
 
-/* The daemon's terms for one process. */
+/* The limits that apply to one process. */
 struct rules {
-	u64 id;
+	u64 id; /* the process's */
 	u64 unseen; /* bytes that no probed call has taken */
-	u64 margin;
-	u64 older; /* than the daemon */
+	u64 margin; /* host bytes that must be left after a call of this process */
+	u64 older; /* whether the process started before the daemon */
 	struct place place; /* for which the meters were chosen */
-	u32 meters[METERS_PER_PROCESS];
+	u32 meters[METERS_PER_PROCESS]; /* indices into shared.meters. 0 ends the list. */
 };
 
+/* The meters that apply to a place or a budget. */
 struct terms {
 	u32 ready; /* 0 while the daemon has only been asked */
 	u32 meters[METERS_PER_TERMS];
@@ -129,21 +165,25 @@ struct terms {
 
 /* An `exec --limit`, by its PID. No probe reads it: it is here to outlast the daemon. */
 struct budget {
-	s64 start, user, limit, outer;
+	s64 start;
+	s64 user;
+	s64 limit;
+	s64 outer;
 };
 
-/* Inherited over fork. */
+/* What a process inherits from its parent. */
 struct member {
 	u32 scope;
 	u32 budget;
 };
 
 struct key {
-	u64 owner;
+	u64 owner; /* the process's id */
 	u64 table;
-	u64 id;
+	u64 id; /* an address, a handle, a block's id or a device's number */
 };
 
+/* A row of one of the tables. */
 struct entry {
 	union {
 		struct { u64 size, kind, context, epoch; } allocation;
@@ -167,7 +207,7 @@ struct slot {
 
 /* A thread's latest call. The record lasts as long as the thread, which spares each call two map updates. */
 struct call {
-	u64 owner;
+	u64 owner; /* the process's id */
 	u64 op;
 	u64 sp;
 	u64 started_ns; /* 0 once it has returned */
@@ -177,8 +217,8 @@ struct call {
 	u64 size;
 	u64 kind;
 	u64 host_size; /* the part of size that is new to the host's RAM */
-	u64 from_pool;
-	u64 debited;
+	u64 from_pool; /* the part of size that a pool's spare memory covers */
+	u64 debited; /* whether the meters count it as in flight */
 	u64 ceiling; /* the host's, as the call began */
 	u64 took; /* whether `taken` holds an entry that the entry probe removed */
 	struct entry taken;

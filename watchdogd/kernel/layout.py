@@ -153,10 +153,10 @@ class Account(NamedTuple):
     lost: int = 0
     left_alone_until_ns: int = 0
     refused: int = 0
-    hopeless_kind: int = 0
+    repeat_kind: int = 0
     hopeless_size: int = 0
-    hopeless_until_ns: int = 0
-    failures_paid_ns: int = 0
+    repeat_until_ns: int = 0
+    next_failure_report_ns: int = 0
     place_cgroup: int = 0
     place_owner: int = 0
     leader_exited: int = 0
