@@ -193,7 +193,7 @@ INLINE void enter_call(u64 *regs, u64 cookie)
 		call->took = take_allocation(&self, call->args[0], &call->taken);
 		return;
 	case OP_CTX_DESTROY:
-		call->took = take_entry(&self, T_CONTEXT, call->args[0], &call->taken);
+		call->took = take_context(&self, call->args[0], &call->taken);
 		return;
 	case OP_RELEASE:
 		begin_release(&self, call);

@@ -5,6 +5,8 @@
 #define ALREADY_IN_CEILING (1LL << 62)
 /* This handle stands for every context that was made before the probes attached. */
 #define UNKNOWN_CONTEXT 0
+/* A `first_context_tag` that stands for no real handle. The record is not used again. */
+#define FIRST_CONTEXT_GONE 1
 
 /* From cuda.h */
 #define ALLOCATION_TYPE_MANAGED 2
@@ -98,24 +100,60 @@ INLINE void cap_pool_spare(struct thread *self, u64 most)
 
 /* Contexts */
 
+/* Return the `first_context_tag` that stands for a handle. It is not 0, even for UNKNOWN_CONTEXT. */
+INLINE u64 context_tag(u64 handle)
+{
+	return ~handle;
+}
+
+INLINE struct entry *find_context(struct thread *self, u64 handle)
+{
+	if (read_once(self->process->first_context_tag) == context_tag(handle))
+		return &self->process->first_context;
+	return find_entry(self, T_CONTEXT, handle);
+}
+
+/* Make this the process's first context, unless it has had one. Returns whether this thread did so. */
+INLINE int claim_first_context(struct thread *self, u64 handle, u64 epoch)
+{
+	struct process *process = self->process;
+
+	/* The epoch is set before the tag, so that no thread finds the record without one. */
+	__sync_val_compare_and_swap(&process->first_context.context.epoch, 0, epoch);
+	return replace(process->first_context_tag, 0, context_tag(handle));
+}
+
 /* Find a context's record, or make one. */
 INLINE struct entry *open_context(struct thread *self, u64 handle)
 {
-	struct key key = { self->process->id, T_CONTEXT, handle };
-	struct entry *context = map_find(MAP(entries), &key);
+	struct entry *context = find_context(self, handle);
 
 	if (context)
 		return context;
 
+	struct key key = { self->process->id, T_CONTEXT, handle };
 	struct entry fresh = {};
 
 	fresh.context.epoch = new_id(self->shared);
 
-	long error = map_put(MAP(entries), &key, &fresh, PUT_NEW);
+	int added = claim_first_context(self, handle, fresh.context.epoch);
 
-	if (!error && handle != UNKNOWN_CONTEXT)
+	/* Another thread may just have made this same context the first. */
+	if (!added && read_once(self->process->first_context_tag) != context_tag(handle))
+		added = map_put(MAP(entries), &key, &fresh, PUT_NEW) == 0;
+	if (added && handle != UNKNOWN_CONTEXT)
 		add(self->process->contexts, 1);
-	return map_find(MAP(entries), &key);
+	return find_context(self, handle);
+}
+
+/* Remove a context's record and copy it to `taken`. Returns 0 if there is none. */
+INLINE int take_context(struct thread *self, u64 handle, struct entry *taken)
+{
+	if (replace(self->process->first_context_tag, context_tag(handle), FIRST_CONTEXT_GONE)) {
+		*taken = self->process->first_context;
+		return 1;
+	}
+	return take_entry(self, T_CONTEXT, handle, taken);
 }
 
 /* Count all of a context's allocations as freed. A new epoch marks their records as void, so none has to be visited. */
@@ -142,7 +180,7 @@ INLINE void empty_context(struct thread *self, struct entry *context)
  */
 INLINE void empty_unknown_context(struct thread *self, s64 still_counted)
 {
-	struct entry *context = find_entry(self, T_CONTEXT, UNKNOWN_CONTEXT);
+	struct entry *context = find_context(self, UNKNOWN_CONTEXT);
 
 	self->ceiling_rise = ALREADY_IN_CEILING;
 	if (context && self->process->contexts <= still_counted)
@@ -223,7 +261,7 @@ INLINE void end_primary_context(struct thread *self, u32 device, int is_release)
 	u64 handle = primary ? primary->primary.context : UNKNOWN_CONTEXT;
 
 	if (handle != UNKNOWN_CONTEXT)
-		context = find_entry(self, T_CONTEXT, handle);
+		context = find_context(self, handle);
 	if (context) {
 		empty_context(self, context);
 		empty_unknown_context(self, 1);
@@ -245,7 +283,7 @@ INLINE int record_allocation(struct thread *self, struct call *call, u64 address
 	entry.allocation.size = size;
 	entry.allocation.kind = kind;
 	if (call->op != OP_ALLOC_POOL) { /* pool memory outlives its context */
-		context = find_entry(self, T_CONTEXT, handle);
+		context = find_context(self, handle);
 		if (!context) {
 			handle = UNKNOWN_CONTEXT;
 			context = open_context(self, handle);
@@ -269,7 +307,7 @@ INLINE void free_allocation(struct thread *self, struct entry *entry)
 	u64 size = entry->allocation.size;
 
 	if (entry->allocation.epoch) {
-		struct entry *context = find_entry(self, T_CONTEXT, entry->allocation.context);
+		struct entry *context = find_context(self, entry->allocation.context);
 
 		if (!context || context->context.epoch != entry->allocation.epoch)
 			return; /* it was counted as freed when its context ended */

@@ -113,6 +113,25 @@ struct place {
 	u64 owner; /* the uid, or the budget */
 };
 
+struct key {
+	u64 owner; /* the process's id */
+	u64 table;
+	u64 id; /* an address, a handle, a block's id or a device's number */
+};
+
+/* A row of one of the tables. */
+struct entry {
+	union {
+		struct { u64 size, kind, context, epoch; } allocation;
+		struct { u64 block; s64 references; } handle;
+		struct { u64 size, kind; s64 users; } block;
+		struct { u64 size, block; } mapping;
+		struct { s64 bytes[K_POOL]; u64 epoch; } context;
+		struct { u64 context; s64 references; } primary;
+		struct { u64 kind; } pool; /* only of host and managed pools */
+	};
+};
+
 /* One process's account. layout.py calls it Account. */
 struct process {
 	u64 id; /* new with each exec, so that entries left behind are never mistaken for live ones */
@@ -145,6 +164,9 @@ struct process {
 	u64 killed_ns;
 	u64 killer_pid;
 	u64 killer_name[2];
+	/* Most processes have one context. To keep its record here saves a look-up in each allocation and free. */
+	u64 first_context_tag; /* 0 before there is one, and then see context_tag() */
+	struct entry first_context;
 };
 
 /* The limits that apply to one process. */
@@ -175,25 +197,6 @@ struct budget {
 struct member {
 	u32 scope;
 	u32 budget;
-};
-
-struct key {
-	u64 owner; /* the process's id */
-	u64 table;
-	u64 id; /* an address, a handle, a block's id or a device's number */
-};
-
-/* A row of one of the tables. */
-struct entry {
-	union {
-		struct { u64 size, kind, context, epoch; } allocation;
-		struct { u64 block; s64 references; } handle;
-		struct { u64 size, kind; s64 users; } block;
-		struct { u64 size, block; } mapping;
-		struct { s64 bytes[K_POOL]; u64 epoch; } context;
-		struct { u64 context; s64 references; } primary;
-		struct { u64 kind; } pool; /* only of host and managed pools */
-	};
 };
 
 /* Room for one allocation, in one cache line. See allocations.h. */

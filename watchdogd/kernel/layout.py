@@ -207,7 +207,7 @@ class Hold(NamedTuple):
 
 
 ID = struct.Struct("I")
-ACCOUNT = struct.Struct("32q16s")
+ACCOUNT = struct.Struct("32q16s40x")
 HOLD = struct.Struct("4I10Q")
 MEMBER = struct.Struct("2I")
 PLACE = struct.Struct("2Q")
