@@ -4,87 +4,120 @@ import contextlib
 import os
 import shutil
 import statistics
-import struct
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.common import PIPES, Row, bench_rig, native_worker
+from tests.live.rig import Rig
 from watchdogd.kernel import bpf, perf
 from watchdogd.kernel.layout import Op
 from watchdogd.kernel.loaders import uprobe_attach_type
 from watchdogd.kernel.placement.points import find_points
 
-_PAIRS = 5000
+_CALLS_PER_ROUND = 5000
 _ROUNDS = 60
-_MOST_DEARER = 1.2
-_NVIDIAS = Path(__file__).parents[1] / ".cache/cuda/libcuda.so.1"
+_MAX_RATIO = 1.2
+_NVIDIAS_LIBCUDA = Path(__file__).parents[1] / ".cache/cuda/libcuda.so.1"
+
+Worker = subprocess.Popen[str]
+Timer = Callable[[Worker], float]
 
 
-def _pair_ns(worker: "subprocess.Popen[str]", count: int = _PAIRS) -> float:
-    print(count, file=worker.stdin)
+def _pair_ns(worker: Worker) -> float:
+    """Time one round of allocating and freeing, and return the mean for a pair."""
+    print(_CALLS_PER_ROUND, file=worker.stdin)
+    return float(worker.stdout.readline())
+
+
+def _set_context_ns(worker: Worker) -> float:
+    """Time one round of setting a context, and return the mean for a call."""
+    print(-_CALLS_PER_ROUND, file=worker.stdin)
     return float(worker.stdout.readline())
 
 
 @contextlib.contextmanager
 def _empty_probes(library: str) -> Iterator[None]:
+    """Attach a program that does nothing, at the points where ours would fire."""
     with open(library, "rb") as file:
         ops = find_points(file.fileno()).ops
-    multi, path = uprobe_attach_type(), os.fsencode(library)
-    fds = [program := bpf.load_program("empty", bpf.KPROBE, struct.pack("QQ", 0xB7, 0x95), multi)]
-    for returns, wanted in ((False, (Op.ALLOC, Op.FREE, Op.CTX_SET)), (True, (Op.ALLOC, Op.FREE))):
-        points = [(at, 0) for at, op in ops.items() if op in wanted]
-        if multi:
-            fds.append(bpf.attach_uprobes(program, path, points, returns, 0))
+    entries = [(offset, 0) for offset, op in ops.items() if op in (Op.ALLOC, Op.FREE, Op.CTX_SET)]
+    returns = [(offset, 0) for offset, op in ops.items() if op in (Op.ALLOC, Op.FREE)]
+    path = os.fsencode(library)
+    attach_type = uprobe_attach_type()
+    program = bpf.load_program("empty", bpf.KPROBE, bpf.RETURN_ZERO, attach_type)
+    fds = [program]
+    for points, at_return in ((entries, False), (returns, True)):
+        if attach_type == bpf.ATTACH_UPROBE_MULTI:
+            fds.append(bpf.attach_uprobes(program, path, points, at_return, pid=0))
         else:
-            fds += [bpf.attach_perf_event(program, perf.open_uprobe(path, at, returns, 0)) for at, _ in points]
+            for offset, _ in points:
+                event = perf.open_uprobe(path, offset, at_return, pid=0)
+                fds.append(bpf.attach_perf_event(program, event))
     yield
     for fd in fds:
         os.close(fd)
 
 
 def _empty_probes_on_nvidias_us() -> float:
-    """With no GPU its calls fail at once, which changes nothing in what a probe costs."""
+    """Time empty probes on NVIDIA's library. With no GPU its calls fail at once, but a probe costs the same."""
     with bench_rig() as rig:
-        library = shutil.copy(_NVIDIAS, rig.folder)
+        library = shutil.copy(_NVIDIAS_LIBCUDA, rig.folder)
         worker = native_worker(rig, env={"LD_LIBRARY_PATH": str(rig.folder)})
-        added = []
+        added_ns = []
         for _ in range(_ROUNDS):
-            bare = _pair_ns(worker)
+            bare_ns = _pair_ns(worker)
             with _empty_probes(library):
-                added.append(_pair_ns(worker) - bare)
-    return statistics.median(added) / 1000
+                added_ns.append(_pair_ns(worker) - bare_ns)
+    return statistics.median(added_ns) / 1000
+
+
+def _start_probed_worker(rig: Rig) -> Worker:
+    """Start a daemon and a worker under it. With its own scope and proc root, it leaves the other rigs alone."""
+    proc_root = rig.folder / "proc"
+    proc_root.mkdir()
+    (proc_root / "meminfo").symlink_to("/proc/meminfo")
+    shell = rig.spawn(["sh", "-c", "read _; ./worker 0; exit"], cwd=rig.folder, **PIPES)
+    rig.start(f"--proc-root={proc_root}", only_under=shell.pid)
+    native_worker(rig)  # to compile ./worker
+    print(file=shell.stdin)
+    assert shell.stdout.readline() == "ready\n"
+    while not _counted_calls(rig):  # a confined daemon attaches a moment after the library is mapped
+        _pair_ns(shell)
+    return shell
+
+
+def _counted_calls(rig: Rig) -> int:
+    return max((process["calls"]["calls"] for process in rig.status()["processes"]), default=0)
+
+
+def _compare(name: str, timer: Timer, bare: Worker, empty: Worker, probed: Worker) -> Row:
+    """Time the three workers in turns, so that they share any drift."""
+    samples_ns: dict[Worker, list[float]] = {bare: [], empty: [], probed: []}
+    for _ in range(_ROUNDS):
+        for worker, samples in samples_ns.items():
+            samples.append(timer(worker))
+    median_us = {worker: statistics.median(samples) / 1000 for worker, samples in samples_ns.items()}
+    ours_us = median_us[probed] - median_us[bare]
+    empty_us = median_us[empty] - median_us[bare]
+    ratio = ours_us / empty_us
+    value = f"ours add {ours_us:.2f} us, empty ones {empty_us:.2f} us: {ratio:.2f} times"
+    return Row(name, value, f"at most {_MAX_RATIO} times", ratio <= _MAX_RATIO)
 
 
 def measure() -> Iterator[Row]:
-    # Three copies of the library, so that the three cases can take turns and share any drift.
-    with contextlib.ExitStack() as stack:
-        bare, empty, probed = (stack.enter_context(bench_rig(total=None)) for _ in range(3))
-        (proc_root := probed.folder / "proc").mkdir()
-        (proc_root / "meminfo").symlink_to("/proc/meminfo")
-        # With its own scope and proc root, the daemon leaves the other two copies alone.
-        scope = probed.spawn(["sh", "-c", "read _; ./worker 0; exit"], cwd=probed.folder, **PIPES)
-        probed.start(f"--proc-root={proc_root}", only_under=scope.pid)
-        workers = [native_worker(rig) for rig in (bare, empty, probed)][:2]
-        print(file=scope.stdin)
-        assert scope.stdout.readline() == "ready\n"
-        workers.append(scope)
-        stack.enter_context(_empty_probes(str(empty.gpu.libcuda)))
-
-        def counted() -> int:
-            return max((process["calls"]["calls"] for process in probed.status()["processes"]), default=0)
-
-        while not counted():  # a confined daemon attaches a moment after the library is mapped
-            _pair_ns(scope)
-        before = counted()
-        rounds = [[_pair_ns(worker) for worker in workers] for _ in range(_ROUNDS)]
-        context_rounds = [[_pair_ns(worker, -_PAIRS) for worker in workers] for _ in range(_ROUNDS)]
-        assert counted() - before == 2 * _PAIRS * _ROUNDS
-        assert len(probed.status()["probes"]["libraries"]) == 1
-    for name, times in (("allocating and freeing", rounds), ("setting a context", context_rounds)):
-        none, baseline, ours = (statistics.median(column) / 1000 for column in zip(*times, strict=True))
-        ratio = (ours - none) / (baseline - none)
-        value = f"ours add {ours - none:.2f} us, empty ones {baseline - none:.2f} us: {ratio:.2f} times"
-        yield Row(name, value, f"at most {_MOST_DEARER} times", ratio <= _MOST_DEARER)
-    if _NVIDIAS.exists():
+    # Each rig has its own copy of the library, since probes belong to a file.
+    with bench_rig(total=None) as bare_rig, bench_rig(total=None) as empty_rig, bench_rig(total=None) as probed_rig:
+        probed = _start_probed_worker(probed_rig)
+        bare = native_worker(bare_rig)
+        empty = native_worker(empty_rig)
+        calls_before = _counted_calls(probed_rig)
+        with _empty_probes(str(empty_rig.gpu.libcuda)):
+            pairs = _compare("allocating and freeing", _pair_ns, bare, empty, probed)
+            contexts = _compare("setting a context", _set_context_ns, bare, empty, probed)
+        assert _counted_calls(probed_rig) - calls_before == 2 * _CALLS_PER_ROUND * _ROUNDS
+        assert len(probed_rig.status()["probes"]["libraries"]) == 1
+    yield pairs
+    yield contexts
+    if _NVIDIAS_LIBCUDA.exists():
         yield Row("on NVIDIA's libcuda, empty probes add to a pair", f"{_empty_probes_on_nvidias_us():.2f} us")

@@ -23,34 +23,48 @@ PROBES = {
     "ledger-preemptible": ["probes/ledger.c", "-DPREEMPTIBLE"],
     "watch": ["probes/watch.c"],
 }
+COMPILER = [sys.executable, "-m", "ziglang", "cc", "-O2", "-Wall", "-Werror"]
+OLDEST_GLIBC = "2.28"
 
 
-def commands(arch: str) -> list[list[str]]:
-    native = ROOT / "watchdogd" / "demo" / "native"
-    cc = [sys.executable, "-m", "ziglang", "cc", "-O2", "-Wall", "-Werror"]
-    bpf = ["-target", "bpfel-freestanding", "-mcpu=v3", f"-DARCH_{arch}"]
-    bpf += ["-g", "-fdebug-compilation-dir=.", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
-    shared = ["-target", f"{arch}-linux-gnu.2.28", "-shared", "-fPIC", "-g0"]
-    ordering = ["-nostdlib", "watchdogd/kernel/ordering.c", "-o", str(BUILT / arch / "ordering.so")]
-    result = [[*cc, *shared, *ordering]]
-    for name, source in PROBES.items():
-        output = str(BUILT / arch / f"{name}.bpf.o")
-        result.append([*cc, *bpf, "-include", "probes/libbpf.h", "-c", *source, "-o", output])
+def probe_commands(arch: str) -> list[list[str]]:
+    """List the commands that compile the probes for one architecture."""
+    compiler = [*COMPILER, "-target", "bpfel-freestanding", "-mcpu=v3", f"-DARCH_{arch}", "-include", "probes/libbpf.h"]
+    # libbpf needs the BTF that -g adds. The folder's path is left out, so that every build is the same.
+    compiler += ["-g", "-fdebug-compilation-dir=.", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
+    commands = []
+    for name, arguments in PROBES.items():
+        output = BUILT / arch / f"{name}.bpf.o"
+        commands.append([*compiler, "-c", *arguments, "-o", str(output)])
+    return commands
+
+
+def library_commands(arch: str) -> list[list[str]]:
+    """List the commands that compile ordering.so and the simulated GPU's libraries for one architecture."""
+    compiler = [*COMPILER, "-target", f"{arch}-linux-gnu.{OLDEST_GLIBC}", "-shared", "-fPIC", "-g0"]
+    commands = [[*compiler, "-nostdlib", "watchdogd/kernel/ordering.c", "-o", str(BUILT / arch / "ordering.so")]]
+    folder = ROOT / "watchdogd" / "demo" / "native"
     for name, pattern in LIBRARIES.items():
-        sources = sorted([*native.glob(pattern), *native.glob("common*.c")])
-        result.append([*cc, *shared, f"-Wl,-soname,{name}", *map(str, sources), "-o", str(BUILT / arch / name)])
-    return result
+        paths = sorted([*folder.glob(pattern), *folder.glob("common*.c")])
+        sources = [str(path) for path in paths]
+        commands.append([*compiler, f"-Wl,-soname,{name}", *sources, "-o", str(BUILT / arch / name)])
+    return commands
 
 
 def build() -> None:
     subprocess.run([sys.executable, ROOT / "scripts/fetch_libbpf.py", BUILT], check=True)
-    for arch in ARCHITECTURES:
-        (BUILT / arch).mkdir(parents=True, exist_ok=True)
+    # BCC compiles the probes' source on the host, and `install` copies the units.
     for folder in ("probes", "systemd"):
         shutil.copytree(ROOT / folder, BUILT / folder, dirs_exist_ok=True)
-    work = [command for arch in ARCHITECTURES for command in commands(arch)]
+    commands = []
+    for arch in ARCHITECTURES:
+        (BUILT / arch).mkdir(parents=True, exist_ok=True)
+        commands += probe_commands(arch)
+        commands += library_commands(arch)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda command: subprocess.run(command, cwd=ROOT, check=True), work))
+        runs = [pool.submit(subprocess.run, command, cwd=ROOT, check=True) for command in commands]
+    for run in runs:
+        run.result()  # raises if the compiler failed
 
 
 class NativeBuild(BuildHookInterface):

@@ -57,14 +57,17 @@ PACKAGES = (
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpu-watchdogd", "debs")
+    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache_home, "gpu-watchdogd", "debs")
 
 
 def fetch(pool_path: str, sha256: str, cache: Path, archives: tuple[str, ...] = ARCHIVES) -> bytes:
     """Return the file from the cache, or else from the first archive that has it with this hash."""
     cached = cache / Path(pool_path).name
     failures = []
-    for url in (cached.absolute().as_uri(), *(f"{archive}/{pool_path}" for archive in archives)):
+    urls = [cached.absolute().as_uri()]
+    urls += [f"{archive}/{pool_path}" for archive in archives]
+    for url in urls:
         try:
             with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response:
                 content: bytes = response.read()
@@ -100,9 +103,11 @@ def replace(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def carry(package: Package, arch: str, folder: Path) -> None:
+def unpack_library(package: Package, arch: str, folder: Path) -> None:
+    """Put a package's library and its copyright file into the folder."""
     pool_path = f"{package.pool_folder}/{package.name}_{package.version}_{DEBIAN_ARCHITECTURES[arch]}.deb"
-    with open_payload(fetch(pool_path, package.sha256[arch], cache_folder())) as files:
+    deb = fetch(pool_path, package.sha256[arch], cache_folder())
+    with open_payload(deb) as files:
         library = files.extractfile(f"./usr/lib/{arch}-linux-gnu/{package.soname}").read()
         notice = files.extractfile(f"./usr/share/doc/{package.name}/copyright").read()
     origin = (
@@ -118,7 +123,7 @@ def main() -> None:
         sys.exit(__doc__)
     for arch in DEBIAN_ARCHITECTURES:
         for package in PACKAGES:
-            carry(package, arch, Path(sys.argv[1], arch))
+            unpack_library(package, arch, Path(sys.argv[1], arch))
 
 
 if __name__ == "__main__":

@@ -18,12 +18,14 @@ PACKAGE = f"cuda-compat-impl-{VERSION}-h676940d_0"
 URL = f"https://conda.anaconda.org/conda-forge/linux-64/{PACKAGE}.conda"
 SHA256 = "501d1ba0dff19f595f5f5de5d7683b0741aa2e33097310bb53043d7ba0f0b549"
 MEMBER = f"cuda-compat/libcuda.so.{VERSION}"
+TIMEOUT_S = 60
 
 
 def fetch(library: Path) -> None:
-    with urllib.request.urlopen(URL, timeout=60) as response:
+    with urllib.request.urlopen(URL, timeout=TIMEOUT_S) as response:
         package = response.read()
-    if (digest := hashlib.sha256(package).hexdigest()) != SHA256:
+    digest = hashlib.sha256(package).hexdigest()
+    if digest != SHA256:
         raise ValueError(f"its sha256 is {digest}, not {SHA256}")
     archive = zipfile.ZipFile(io.BytesIO(package)).read(f"pkg-{PACKAGE}.tar.zst")
     library.parent.mkdir(parents=True, exist_ok=True)

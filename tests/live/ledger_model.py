@@ -25,20 +25,24 @@ class Player:
     """One thread's calls. It owns what it allocates, but shares addresses and handles with the others."""
 
     def __init__(self, cuda, seed, contexts=True):
-        self.cuda, self.random = cuda, random.Random(seed)
+        self.cuda = cuda
+        self.random = random.Random(seed)
         self.allocations = {}  # address: (kind, size, context)
         self.blocks = []
         self.ranges = []  # (address, [block])
         self.stack = []
         self.moves = [self.allocate] * 5 + [self.free] * 4 + [self.create] * 2 + [self.release] * 3
-        self.moves += [self.map, self.unmap, self.retain, self.fail] + [self.push, self.destroy] * contexts
+        self.moves += [self.map, self.unmap, self.retain, self.fail]
+        if contexts:
+            self.moves += [self.push, self.destroy]
 
     def live(self):
         total = Counter()
         for kind, size, _ in self.allocations.values():
             total[kind] += size
         for block in self.blocks:
-            total[block.kind] += block.size * bool(block.references or block.mappings)
+            if block.references or block.mappings:
+                total[block.kind] += block.size
         return total
 
     def play(self, count):
@@ -46,15 +50,20 @@ class Player:
             self.random.choice(self.moves)()
 
     def allocate(self):
-        cuda, size = self.cuda, self.random.randrange(1, 4 * MIB)
+        cuda = self.cuda
+        size = self.random.randrange(1, 4 * MIB)
         kind = self.random.choice(["device", "pitched", "managed", "pinned", "pool"])
         if kind == "pitched":
             address, pitch = cuda.pitched(size // 64 + 1, 7)
-            kind, size = "device", pitch * 7
+            kind = "device"
+            size = pitch * 7
         else:
             calls = {"device": cuda.alloc, "managed": cuda.managed, "pinned": cuda.pinned, "pool": cuda.alloc_async}
             address = calls[kind](size)
-        self.allocations[address] = (kind, size, self.stack[-1] if self.stack and kind != "pool" else None)
+        context = None
+        if self.stack and kind != "pool":
+            context = self.stack[-1]
+        self.allocations[address] = (kind, size, context)
 
     def free(self):
         if self.allocations:
@@ -65,7 +74,8 @@ class Player:
             del self.allocations[address]
 
     def create(self):
-        size, on_host = 2 * MIB * self.random.randint(1, 3), self.random.random() < 0.2
+        size = 2 * MIB * self.random.randint(1, 3)
+        on_host = self.random.random() < 0.2
         self.blocks = [block for block in self.blocks if block.references or block.mappings]
         handle = self.cuda.create(size, None if on_host else 0)
         self.blocks.append(Block("pinned" if on_host else "vmm", size, handle))
@@ -122,7 +132,7 @@ class Player:
 
 
 def together(players, count):
-    """Each player makes `count` moves on a thread of its own. Returns the bytes that should be live, by kind."""
+    """Have each player make `count` moves on a thread of its own. Return the bytes that should be live, by kind."""
     errors = []
 
     def run(player):
@@ -141,7 +151,10 @@ def together(players, count):
         thread.join()
     if errors:
         raise errors[0]
-    return dict(+sum((player.live() for player in players), Counter()))
+    total = Counter()
+    for player in players:
+        total += player.live()
+    return dict(total)
 
 
 def swap_allocations(cuda, live_count, swaps):
@@ -180,7 +193,8 @@ class Glutton(Player):
             super().play(1)
 
     def overreach(self):
-        cuda, size = self.cuda, self.random.choice([70, 400]) << 30
+        cuda = self.cuda
+        size = self.random.choice([70, 400]) << 30
         take, give = self.random.choice(
             [
                 (cuda.alloc, cuda.free),

@@ -34,11 +34,12 @@ class Patchers:
         return ctypes.CDLL(AIMDO, ctypes.RTLD_GLOBAL)
 
     def start_aimdo(self):
-        """It looks up the driver's functions, and wipes them when cuInit finds no device. They are put back."""
+        """Start aimdo. It wipes its table of the driver's functions when cuInit finds no device, so put that back."""
         before = self._first_bytes()
         aimdo = self.load_aimdo()
         with open(AIMDO, "rb") as file:
-            size = next(size for name, _, _, size in Elf(file.fileno(), MIB).symbols(True) if name == "g_cuda")
+            symbols = Elf(file.fileno(), MIB).symbols(exported_only=True)
+            size = next(symbol.size for symbol in symbols if symbol.name == "g_cuda")
         functions = (ctypes.c_char * size).in_dll(aimdo, "g_cuda")
         copies = []
         self._on_log = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p)(lambda *_: copies.append(functions.raw))
@@ -48,10 +49,11 @@ class Patchers:
         if not started:
             functions.raw = copies[-1]
             started = aimdo.plat_init()
-        return int(not started), self._changed_since(before)
+        status = 0 if started else 1
+        return status, self._changed_since(before)
 
     def _first_bytes(self):
-        """A breakpoint may come or go meanwhile, so its bytes are left out."""
+        """Read the start of each export, without the bytes that a breakpoint may change meanwhile."""
         skipped = ARCHITECTURES[MACHINE].breakpoint_bytes
         names = [name for name in SYMBOLS if hasattr(self._driver, name)]
         return {name: ctypes.string_at(getattr(self._driver, name), 8)[skipped:] for name in names}

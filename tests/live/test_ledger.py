@@ -35,7 +35,7 @@ def test_random_calls_from_several_threads_match_the_model(rig):
         assert entry["exact"] and entry["in_flight_bytes"] == 0 and entry["calls"]["failed"] > 0
 
 
-def test_each_librarys_way_with_cu_mem_create(rig):
+def test_a_block_counts_until_its_last_handle_mapping_and_export_are_gone(rig):
     rig.start()
     worker = rig.worker()
     worker.run("""
@@ -77,7 +77,7 @@ def test_ending_a_primary_context_frees_only_what_it_owns(rig, ending):
     assert kinds(rig, worker) == {"device": 7 * MIB, "pool": 3 * MIB, "vmm": 4 * MIB}
 
 
-def test_fork_exec_and_exit(rig):
+def test_a_child_has_its_own_account_and_exec_starts_a_new_one(rig):
     rig.start()
     worker = rig.worker()
     child = worker.run("""
@@ -106,7 +106,8 @@ def test_arrays_and_graphs_are_counted_and_their_bytes_left_to_nvml(rig):
         cuda.get("cuArrayCreate_v2", ctypes.byref(ArrayShape(1024, 1024, 1, 4)))
         cuda.get("cuGraphAddMemAllocNode", 1, None, 0, ctypes.byref(AllocNodeParameters(Properties(1, 0, 1), size=MIB)))
     """)
-    entry = wait_for(lambda: (entry := rig.process(worker.pid))["kinds"]["other"] and entry)
+    wait_for(lambda: rig.process(worker.pid)["kinds"]["other"])
+    entry = rig.process(worker.pid)
     assert (entry["calls"]["arrays"], entry["calls"]["graph_nodes"]) == (1, 1)
     assert entry["gpu_bytes"] == entry["kinds"]["other"] == entry["nvml_bytes"] >= 4 * MIB
 
@@ -153,14 +154,17 @@ def test_libraries_are_found_before_and_after_the_start_and_probed_once(rig):
         return worker
 
     rig.simulate()
-    early = user_of(deleted := copy("early"))
+    deleted = copy("early")
+    early = user_of(deleted)
     deleted.unlink()
     rig.start()
-    late = user_of(path := copy("late"))
-    (link := rig.folder / "libcuda.so.1").symlink_to(path)
+    path = copy("late")
+    late = user_of(path)
+    link = rig.folder / "libcuda.so.1"
+    link.symlink_to(path)
     same = user_of(link)
-    probed = wait_for(lambda: str(path) in (found := rig.status()["probes"]["libraries"]) and found)
-    assert probed.count(str(path)) == 1
+    wait_for(lambda: str(path) in rig.status()["probes"]["libraries"])
+    assert rig.status()["probes"]["libraries"].count(str(path)) == 1
     for worker in (early, late, same):
         wait_for(lambda w=worker: w.run("code_of(lambda: cuda.free(cuda.alloc(400 * GIB)))") == 2, "its probes")
         worker.run("cuda.alloc(5 * MIB)")
@@ -187,6 +191,28 @@ def test_one_file_probed_twice_counts_once(rig):
         worker.run("cuda.alloc(3 * MIB); cuda.free(cuda.alloc(MIB))")
         account = ledger.account(worker.pid)
         assert account.live_bytes == account.counted == 3 * MIB
+
+
+def test_destroying_the_first_context_frees_only_its_memory_and_a_failed_attempt_frees_none(rig):
+    with ledger_alone(rig, max_entries=64) as ledger:
+        worker = rig.worker(gpu=False)
+        worker.run(f"""
+            cuda = Cuda({str(rig.gpu.libcuda)!r})
+            cuda.call("cuInit", 0)
+            first = cuda.create_context()
+            cuda.alloc(MIB)
+            second = cuda.create_context()
+            cuda.alloc(2 * MIB)
+            cuda.fail_next(999)
+        """)
+        assert worker.run("code_of(cuda.destroy_context, first)") == 999
+        assert ledger.account(worker.pid).device == 3 * MIB
+        worker.run("cuda.destroy_context(first)")
+        assert ledger.account(worker.pid).device == 2 * MIB
+        worker.run("cuda.destroy_context(second); cuda.create_context(); cuda.alloc(4 * MIB)")
+        account = ledger.account(worker.pid)
+        assert account.device == account.counted == 4 * MIB
+        assert account.contexts == 1
 
 
 def test_threads_that_free_each_others_allocations_are_counted_exactly_when_slots_collide(rig):
@@ -263,7 +289,8 @@ def test_real_pages_that_no_rss_shows_are_explained(rig):
     rig.start("--memory-model=unified")
     worker = rig.worker()
     worker.run("cuda.alloc(128 * MIB), cuda.pinned(32 * MIB)")
-    entry = wait_for(lambda: (entry := rig.known(worker.pid))["kinds"]["other"] == 16 * MIB and entry)
+    wait_for(lambda: rig.known(worker.pid)["kinds"]["other"] == 16 * MIB)
+    entry = rig.known(worker.pid)
     assert entry["gpu_bytes"] == 176 * MIB and entry["anonymous_bytes"] < 64 * MIB
     assert (entry["user"], entry["job"]) == ("root", worker.pid)
     host = rig.status()["host"]

@@ -97,7 +97,8 @@ def test_ucx_and_aimdo_each_keeps_its_hooks_and_the_gate_still_refuses(rig, shap
     assert [job.run(SMALL_AND_HUGE) for job in jobs] == [UNGATED] * 2
     rig.start(f"--libcuda={libcuda}")
     jobs += [start_patcher(rig, libcuda, name) for name in AS_WITH_NO_DAEMON]
-    jobs.append(both := start_patcher(rig, libcuda, "ucx"))
+    both = start_patcher(rig, libcuda, "ucx")
+    jobs.append(both)
     assert both.run("patchers.start_aimdo()")[0] == 0
     for job in jobs:
         assert job.run(SMALL_AND_HUGE) == GATED
@@ -110,12 +111,14 @@ def test_ucx_and_aimdo_each_keeps_its_hooks_and_the_gate_still_refuses(rig, shap
 def test_with_no_stubs_patchers_are_left_whole_and_named_and_all_others_are_gated(rig):
     libcuda = make_libcuda(rig.folder, "EARLY_FRAME")
     patchers = [start_patcher(rig, libcuda, name) for name in AS_WITH_NO_DAEMON]
-    patchers.append(unknown := start_job(rig, libcuda))
+    unknown = start_job(rig, libcuda)
+    patchers.append(unknown)
     unknown.run(PATCH_BY_HAND)
     earlier = start_job(rig, libcuda)
     rig.start(f"--libcuda={libcuda}")
     for name, expected in AS_WITH_NO_DAEMON.items():
-        patchers.append(job := start_job(rig, libcuda))
+        job = start_job(rig, libcuda)
+        patchers.append(job)
         wait_for(lambda job=job: job.run(SMALL_AND_HUGE) == GATED, "the gate")
         job.run(f"patchers.load_{name}()")
         wait_for(lambda job=job: not job.run("has_breakpoint()"), "the probes to go")

@@ -21,7 +21,10 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         "sizeof(struct slot)": layout.SLOT_BYTES,
         "1 << SLOT_BITS": layout.SLOTS,
         "offsetof(struct call, started_ns)": 24,
-        **{f"offsetof(struct call, {name})": 240 + 8 * i for i, name in enumerate(layout.Call._fields[5:])},
+        "offsetof(struct call, run)": 240,
+        "offsetof(struct call, piece)": 248,
+        "offsetof(struct call, refused_ns)": 256,
+        "offsetof(struct call, freed)": 264,
         "offsetof(struct call, turn)": 32,
         **{turn.name: turn.value for turn in layout.Turn},
         "IN_SCOPE": layout.IN_SCOPE,
@@ -39,6 +42,7 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
     probes = Path(__file__).parents[2] / "probes"
     lines = ["#include <stddef.h>", '#include "libbpf.h"', '#include "types.h"']
     lines += [f'_Static_assert({text} == {value}, "{text}");' for text, value in expected.items()]
-    (source := tmp_path / "check.c").write_text("\n".join(lines))
+    source = tmp_path / "check.c"
+    source.write_text("\n".join(lines))
     result = subprocess.run(["cc", "-fsyntax-only", f"-I{probes}", source], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

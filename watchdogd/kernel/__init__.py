@@ -1,1 +1,1 @@
-"""Thin bindings to the kernel: system calls, BPF objects and the probes' layout."""
+"""Loads and attaches the probes, reads their ledger, and binds the kernel's bpf, perf and ptrace calls."""

@@ -1,4 +1,4 @@
-"""Run by the distribution's Python: compile the probes with BCC and print their bytecode."""
+"""Compiles the probes with BCC. loaders.py runs this with the distribution's Python, and they exchange JSON."""
 
 import json
 import sys
@@ -8,4 +8,5 @@ if __name__ == "__main__":
 
     request = json.load(sys.stdin)
     module = BPF(text=f'#include "bcc.h"\n#include "{request["source"]}.c"\n', cflags=request["flags"])
-    json.dump({name: module.dump_func(name).hex() for name in request["functions"]}, sys.stdout)
+    bytecode = {name: module.dump_func(name).hex() for name in request["functions"]}
+    json.dump(bytecode, sys.stdout)

@@ -1,4 +1,4 @@
-"""Function symbols, code and pointers of a 64-bit ELF file. The file may be anyone's, so every read is capped."""
+"""Reads the symbols, code and pointers of a 64-bit ELF file. The file may be anyone's, so every read is capped."""
 
 import functools
 import os
@@ -9,15 +9,33 @@ from typing import NamedTuple
 from watchdogd.base.libc import MACHINE
 from watchdogd.base.text import decode
 
+# The formats skip the fields that are not needed. Constants are those of <elf.h>.
+_FILE_HEADER = struct.Struct("<6s12xH12xQQ8xH2xH2x")
+_SEGMENT_HEADER = struct.Struct("<IIQQ8xQ16x")
+_SECTION_HEADER = struct.Struct("<4xI16xQQI20x")
+_SYMBOL = struct.Struct("<IBxHQQ")  # its name's offset, info, section, address and size
+_RELOCATION = struct.Struct("<8xIIq")  # its type, symbol and addend
+_POINTER = struct.Struct("<Q")
+
+_MAGIC = b"\x7fELF"
+_64_BIT_LITTLE_ENDIAN = _MAGIC + b"\x02\x01"
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 # The relocations that store a pointer: relative to the load address, and two kinds that are relative to a symbol.
 _POINTER_RELOCATIONS = {"x86_64": (8, 1, 6), "aarch64": (1027, 257, 1025)}
-_MAGIC = b"\x7fELF"
-_64_BIT_LITTLE_ENDIAN = _MAGIC + b"\x02\x01"
-_RELOCATION = struct.Struct("<8xIIq")  # its type, symbol and addend
-_SYMBOL = struct.Struct("<IBxHQQ")
-_SYMTAB, _RELA, _DYNSYM, _LOAD, _FUNCTION, _EXECUTABLE = 2, 4, 11, 1, 2, 1
-_CODE_BYTES = 4 << 20
+_PT_LOAD = 1
+_PF_X = 1
+_SHT_SYMTAB = 2
+_SHT_RELA = 4
+_SHT_DYNSYM = 11
+_SHN_UNDEF = 0
+_STT_FUNC = 2
+_SYMBOL_TYPE_MASK = 0xF
+
+# Caps on what a hostile file can make us read.
+_MAX_SEGMENTS = 16
+_MAX_NAME_BYTES = 256
+_MAX_CODE_BYTES = 4 << 20
+_MAX_OFFSET = 1 << 62  # pread() takes a signed offset
 
 
 class Function(NamedTuple):
@@ -26,11 +44,30 @@ class Function(NamedTuple):
     size: int
 
 
+class Symbol(NamedTuple):
+    name: str
+    kind: int
+    address: int
+    size: int
+
+
 class _Segment(NamedTuple):
+    kind: int
     flags: int
     offset: int
     address: int
+    size: int  # in the file
+
+    @property
+    def is_executable(self) -> bool:
+        return bool(self.flags & _PF_X)
+
+
+class _Section(NamedTuple):
+    kind: int
+    offset: int
     size: int
+    link: int  # for a symbol table, the index of the section that has the names
 
 
 class OtherMachine(ValueError):
@@ -38,109 +75,146 @@ class OtherMachine(ValueError):
 
 
 class Elf:
-    """Raises ValueError for anything but a whole ELF file for that machine."""
+    """An open ELF file. Raises ValueError for anything but a whole file for that machine."""
 
     def __init__(self, fd: int, max_table_bytes: int, machine: str = MACHINE) -> None:
         self._fd = fd
-        self._max_bytes = max_table_bytes
+        self._max_table_bytes = max_table_bytes
         self.machine = machine
-        magic, machine_id, segments_at, sections_at, segment_count, section_count = struct.unpack(
-            "<6s12xH12xQQ8xH2xH2x", self.read(0, 64)
-        )
+        header = self.read(0, _FILE_HEADER.size)
+        magic, machine_id, segments_at, sections_at, segment_count, section_count = _FILE_HEADER.unpack(header)
         if not magic.startswith(_MAGIC):
             raise ValueError(f"it is not an ELF library for {machine}")
         if magic != _64_BIT_LITTLE_ENDIAN or machine_id != _MACHINES[machine]:
             raise OtherMachine(f"it is not an ELF library for {machine}")
-        headers = struct.iter_unpack("<IIQQ8xQ16x", self.read(segments_at, segment_count * 56))
-        self._segments = [_Segment(*header[1:]) for header in headers if header[0] == _LOAD][:16]
-        self._sections = list(struct.iter_unpack("<4xI16xQQI20x", self.read(sections_at, section_count * 64)))
+
+        table = self.read(segments_at, segment_count * _SEGMENT_HEADER.size)
+        segments = [_Segment(*fields) for fields in _SEGMENT_HEADER.iter_unpack(table)]
+        loaded = [segment for segment in segments if segment.kind == _PT_LOAD]
+        self._segments = loaded[:_MAX_SEGMENTS]
+        table = self.read(sections_at, section_count * _SECTION_HEADER.size)
+        self._sections = [_Section(*fields) for fields in _SECTION_HEADER.iter_unpack(table)]
 
     def read(self, offset: int, size: int) -> bytes:
-        if size > self._max_bytes or offset >> 62 or len(data := os.pread(self._fd, size, offset)) != size:
-            raise ValueError("it is cut short, or a table in it is too large")
-        return data
+        """Read exactly `size` bytes, or raise ValueError."""
+        if size <= self._max_table_bytes and 0 <= offset < _MAX_OFFSET:
+            data = os.pread(self._fd, size, offset)
+            if len(data) == size:
+                return data
+        raise ValueError("it is cut short, or a table in it is too large")
 
     def functions(self, exported_only: bool) -> Iterator[Function]:
-        for name, kind, address, size in self.symbols(exported_only):
-            if kind == _FUNCTION and (offset := self._offset_of(address)) is not None:
-                yield Function(name, offset, size)
-
-    def symbols(self, exported_only: bool) -> Iterator[tuple[str, int, int, int]]:
-        """The name, type, address and size of each that the file defines."""
-        for wanted in (_DYNSYM,) if exported_only else (_DYNSYM, _SYMTAB):
-            table = self._section(wanted)
-            if not table or table[3] >= len(self._sections):
+        for symbol in self.symbols(exported_only):
+            if symbol.kind != _STT_FUNC:
                 continue
-            names = self.read(*self._sections[table[3]][1:3])
-            rows = _SYMBOL.iter_unpack(self.read(table[1], table[2] // _SYMBOL.size * _SYMBOL.size))
-            for name, info, section, address, size in rows:
-                if section:
-                    yield decode(names[name : name + 256].partition(b"\0")[0]), info & 15, address, size
+            offset = self._offset_of(symbol.address)
+            if offset is not None:
+                yield Function(symbol.name, offset, symbol.size)
+
+    def symbols(self, exported_only: bool) -> Iterator[Symbol]:
+        """Yield the symbols that the file defines."""
+        yield from self._symbols_in(_SHT_DYNSYM)
+        if not exported_only:
+            yield from self._symbols_in(_SHT_SYMTAB)
+
+    def _symbols_in(self, section_kind: int) -> Iterator[Symbol]:
+        table = self._find_section(section_kind)
+        if table is None or table.link >= len(self._sections):
+            return
+        strings = self._sections[table.link]
+        names = self.read(strings.offset, strings.size)
+        for name_at, info, section, address, size in _SYMBOL.iter_unpack(self._read_rows(table, _SYMBOL)):
+            if section != _SHN_UNDEF:
+                name, _, _ = names[name_at : name_at + _MAX_NAME_BYTES].partition(b"\0")
+                yield Symbol(decode(name), info & _SYMBOL_TYPE_MASK, address, size)
 
     def address_of(self, offset: int, executable: bool = False) -> int:
-        """A mapping of code starts at a page, which may be before its segment does."""
-        fits = (s for s in self._segments if offset < s.offset + s.size and s.flags & _EXECUTABLE >= executable)
-        return next(s.address + offset - s.offset for s in fits)
+        """Convert an offset in the file to an address. It may lie just before a segment, as a mapping's start does."""
+        segments = self._loaded_segments(executable)
+        segment = next(segment for segment in segments if offset < segment.offset + segment.size)
+        return segment.address + offset - segment.offset
 
     def code_around(self, offset: int) -> tuple[int, bytes]:
-        """The start of the segment that holds it, where the linker puts its stubs, and the first bytes from there."""
-        segment = next(s for s in self._segments if 0 <= offset - s.offset < s.size)
-        return segment.offset, self.read(segment.offset, min(segment.size, _CODE_BYTES))
+        """Return the offset and the first bytes of the segment that holds `offset`. The linker puts its stubs there."""
+        segment = next(segment for segment in self._segments if 0 <= offset - segment.offset < segment.size)
+        return segment.offset, self.read(segment.offset, min(segment.size, _MAX_CODE_BYTES))
 
     def code_offset(self, address: int) -> int | None:
-        return self._offset_of(address, _EXECUTABLE)
+        """Convert an address to an offset in the file, if there is code at it."""
+        return self._offset_of(address, executable=True)
 
     def code_at(self, address: int, size: int) -> bytes:
         """Read up to `size` bytes of code. There are none outside the executable segments."""
         offset = self.code_offset(address)
-        if offset is None or offset >> 62:
+        if offset is None or offset >= _MAX_OFFSET:
             return b""
         return os.pread(self._fd, size, offset)
 
     def pointer_at(self, address: int) -> int:
         """Return where the pointer at `address` points once the file is loaded. Raises ValueError if not into it."""
         offset = self._offset_of(address)
-        if offset is None or address >> 62:
+        if offset is None or address >= _MAX_OFFSET:
             raise ValueError("a pointer is set only at run time")
-        row, misalignment = divmod(self._relocated_addresses.find(struct.pack("<Q", address)), 8)
-        if not misalignment:
+        position = self._relocated_addresses.find(_POINTER.pack(address))
+        if position >= 0 and position % _POINTER.size == 0:
+            row = position // _POINTER.size
             kind, symbol, addend = _RELOCATION.unpack_from(self._relocations, row * _RELOCATION.size)
             if kind not in _POINTER_RELOCATIONS[self.machine]:
                 raise ValueError("a pointer is set only at run time")
             return self._symbol_address(symbol) + int(addend)
         # A packed relocation (RELR) keeps its addend in the pointer itself.
-        if pointer := int.from_bytes(self.read(offset, 8), "little"):
-            return pointer
-        raise ValueError("a pointer is set only at run time")
+        (pointer,) = _POINTER.unpack(self.read(offset, _POINTER.size))
+        if not pointer:
+            raise ValueError("a pointer is set only at run time")
+        return int(pointer)
 
     def _symbol_address(self, index: int) -> int:
-        if not index:
+        if index == 0:  # the relocation is relative to the load address
             return 0
-        if table := self._section(_DYNSYM):
-            _, _, section, address, _ = _SYMBOL.unpack(self.read(table[1] + index * _SYMBOL.size, _SYMBOL.size))
-            if section:
+        table = self._find_section(_SHT_DYNSYM)
+        if table is not None:
+            row = self.read(table.offset + index * _SYMBOL.size, _SYMBOL.size)
+            _, _, section, address, _ = _SYMBOL.unpack(row)
+            if section != _SHN_UNDEF:
                 return int(address)
         raise ValueError("a pointer leads to another library")
 
     @functools.cached_property
     def _relocations(self) -> bytes:
-        table = self._section(_RELA)
-        if not table:
+        table = self._find_section(_SHT_RELA)
+        if table is None:
             return b""
-        return self.read(table[1], table[2] // _RELOCATION.size * _RELOCATION.size)
+        return self._read_rows(table, _RELOCATION)
 
     @functools.cached_property
     def _relocated_addresses(self) -> bytes:
-        """The table's first column, which is quick to search."""
-        return memoryview(self._relocations).cast("Q")[::3].tobytes()
+        """Copy the first column of the relocations, which is quick to search."""
+        words = memoryview(self._relocations).cast("Q")
+        words_per_row = _RELOCATION.size // _POINTER.size
+        return words[::words_per_row].tobytes()
 
-    def _section(self, kind: int) -> tuple[int, ...] | None:
-        return next((section for section in self._sections if section[0] == kind), None)
+    def _read_rows(self, table: _Section, row: struct.Struct) -> bytes:
+        """Read a table, without any partial row at its end."""
+        return self.read(table.offset, table.size - table.size % row.size)
 
-    def _offset_of(self, address: int, flags: int = 0) -> int | None:
-        within = (s for s in self._segments if s.flags & flags == flags and 0 <= address - s.address < s.size)
-        return next((s.offset + address - s.address for s in within), None)
+    def _find_section(self, kind: int) -> _Section | None:
+        for section in self._sections:
+            if section.kind == kind:
+                return section
+        return None
+
+    def _loaded_segments(self, executable_only: bool) -> list[_Segment]:
+        if executable_only:
+            return [segment for segment in self._segments if segment.is_executable]
+        return self._segments
+
+    def _offset_of(self, address: int, executable: bool = False) -> int | None:
+        for segment in self._loaded_segments(executable):
+            if 0 <= address - segment.address < segment.size:
+                return segment.offset + address - segment.address
+        return None
 
 
 def functions(fd: int, exported_only: bool, max_table_bytes: int) -> Iterator[Function]:
+    """Yield the functions of an open file for this machine."""
     yield from Elf(fd, max_table_bytes).functions(exported_only)

@@ -1,4 +1,4 @@
-"""The Python side of probes/types.h, and the maps that hold it."""
+"""The maps that the probes share with the daemon. probes/types.h has the same structs, and explains their fields."""
 
 import contextlib
 import ctypes
@@ -16,15 +16,29 @@ KINDS = ("device", "managed", "pinned", "pool", "vmm")
 METERS = 1024
 METERS_PER_TERMS = 3
 METERS_PER_PROCESS = 2 * METERS_PER_TERMS
+BLANK_WORDS = 64
+
+# A member's place under --only-under
+IN_SCOPE = 1
+SCOPE_ROOT = 2
+ROOTS_CHILD = 3
+MARK_UNIT = 4  # a member's scope has its mark in the bits from here up
+
+# The sizes of the maps
 RING_BYTES = 1 << 16
 HOLD_RING_BYTES = 1 << 17  # 1,260 calls that the tracer has yet to hear of
+SLOTS = 4096
 MAX_PROCESSES = 4096
 MAX_PLACES = 2048
-IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD = 1, 2, 3
-MARK_UNIT = 4  # a member's scope has its mark in the bits from here up
+MAX_MEMBERS = 32768
+MAX_THREADS = 16384
+MAX_RELEASED_HANDLES = 16384
+MAX_EXPORTS = 4096
 
 
 class Op(enum.IntEnum):
+    """What a probed function does. placement/symbols.py lists the functions."""
+
     INIT = 0
     ALLOC = enum.auto()
     ALLOC_PITCH = enum.auto()
@@ -57,40 +71,46 @@ class Op(enum.IntEnum):
 
 
 class Flag(enum.IntFlag):
-    SCOPED = 1
-    REPORT_ONLY = 2
-    NO_RETURNS = 4
-    UNIFIED = 8
-    NEEDS_RULES = 16
+    SCOPED = 1  # act only on the members that are IN_SCOPE
+    REPORT_ONLY = 2  # observe mode
+    NO_RETURNS = 4  # return probes are unsafe on this kernel, and are not attached
+    UNIFIED = 8  # device memory comes out of the host's RAM
+    NEEDS_RULES = 16  # some limit depends on a process's cgroup or user
 
 
 class Event(enum.IntEnum):
-    PROCESS = 0
-    WAKE = 1
-    LARGE = 2
-    HELD = 3
-    PLACE = 4  # a program has started in the cgroup `size` as the user `host_size`, and they have no terms yet
+    """What the probes report. Every event is a `Hold`, and some put other figures in its fields."""
+
+    PROCESS = 0  # a process has made its first call, or has run another program since
+    WAKE = 1  # `wake_after` bytes of the host have been debited
+    LARGE = 2  # a call of at least `large_bytes` has gone to the driver
+    HELD = 3  # a call waits in the entry probe
+    PLACE = 4  # the cgroup `size` and the user `host_size` have no terms yet
     GRANTED = 5  # the first request to succeed after the call of `time_ns` failed. `host_size` is a run's total
-    MEMBERS = 6  # many have been added, or one could not be
+    MEMBERS = 6  # many members have been added, or one could not be
     FAILED = 7  # the driver had no memory for a call that the gate let through. `host_size` is the run before it
 
 
 class Command(enum.IntEnum):
-    ADMIT = 0
-    CLOSE_EXPORT = 1
-    CAP_POOL = 2
+    """An update that the probes' `on_command` makes. For one about a call, `first` is the time that the call began."""
+
+    ADMIT = 0  # debit a held call
+    CLOSE_EXPORT = 1  # the descriptor `first`, which exported the block `second`, has been closed
+    CAP_POOL = 2  # the process's pools keep at most `first` spare bytes
     PARK = 3  # a tracer has asked the thread to stop, so it may leave the probe
-    REFUSE = 4
-    LET_GO = 5
-    REFUSE_REPEATS = 6
-    LEAVE_ALONE = 7
+    REFUSE = 4  # have the probe itself make the call fail
+    LET_GO = 5  # end the call's hold
+    REFUSE_REPEATS = 6  # let the probe refuse calls of the same kind and size until the time `second`
+    LEAVE_ALONE = 7  # in observe mode, hold none of the process's calls until the time `first`
 
 
 class Turn(enum.IntEnum):
+    """Where a call stands with the gate."""
+
     RUNNING = 0
-    WAITING = 1
-    PARKED = 2
-    REFUSED = 3
+    WAITING = 1  # in the entry probe
+    PARKED = 2  # it will stop for the tracer after the function's first instruction
+    REFUSED = 3  # the entry probe is to make it fail
 
 
 class Meter(ctypes.Structure):
@@ -113,7 +133,7 @@ class Shared(ctypes.Structure):
         ("attachments", c_uint64),
         ("members_added", c_uint64),
         ("members_lost", c_uint64),
-        ("blank", c_uint64 * 64),
+        ("blank", c_uint64 * BLANK_WORDS),
     ]
 
 
@@ -171,12 +191,12 @@ class Account(NamedTuple):
 
     @property
     def place(self) -> tuple[int, int]:
-        """The cgroup's id and the uid of its first call or, where a limit depends on them, its last allocating one."""
+        """Return the cgroup's id and the uid at the first call or, if a limit depends on them, the last allocation."""
         return self.place_cgroup, self.place_owner
 
 
 class Call(NamedTuple):
-    """The ends of struct call: a thread's latest call, and the request that it is part of."""
+    """The first and last fields of struct call: a thread's latest call, and the request that it is part of."""
 
     owner: int = 0
     op: int = 0
@@ -190,6 +210,8 @@ class Call(NamedTuple):
 
 
 class Hold(NamedTuple):
+    """struct hold: a call that the gate holds, or any other event."""
+
     type: int
     pid: int
     tid: int
@@ -206,8 +228,9 @@ class Hold(NamedTuple):
     steerable: int = 0
 
 
-ID = struct.Struct("I")
-ACCOUNT = struct.Struct("32q16s40x")
+ID = struct.Struct("I")  # a PID, a thread's id or an array's index
+BLOCK_ID = struct.Struct("Q")
+ACCOUNT = struct.Struct("32q16s40x")  # the record of the first context is skipped
 HOLD = struct.Struct("4I10Q")
 MEMBER = struct.Struct("2I")
 PLACE = struct.Struct("2Q")
@@ -217,37 +240,62 @@ KEY = struct.Struct("3Q")
 CALL = struct.Struct("5Q200x4Q")
 ENTRY_BYTES = 32
 SLOT_BYTES = 64
-SLOTS = 4096
+
+
+class _MapShape(NamedTuple):
+    kind: int
+    key_size: int
+    value_size: int
+    capacity: int
+    flags: int = 0
+
+
+def _map_shapes(max_entries: int) -> dict[str, _MapShape]:
+    """Describe the maps. All are preallocated, since they must work on a host with no page to spare."""
+    return {
+        "shared": _MapShape(bpf.ARRAY, ID.size, ctypes.sizeof(Shared), 1, bpf.MMAPABLE),
+        # By PID: a process's account, the limits that apply to it, and what it inherited.
+        "processes": _MapShape(bpf.HASH, ID.size, ACCOUNT.size, MAX_PROCESSES),
+        "rules": _MapShape(bpf.HASH, ID.size, ctypes.sizeof(Rules), MAX_PROCESSES),
+        "members": _MapShape(bpf.HASH, ID.size, MEMBER.size, MAX_MEMBERS),
+        # The meters of each place and budget.
+        "terms": _MapShape(bpf.HASH, PLACE.size, TERMS.size, MAX_PLACES),
+        # No probe reads the budgets. They are kept here for the next daemon.
+        "budgets": _MapShape(bpf.HASH, ID.size, BUDGET.size, MAX_PROCESSES),
+        # Live allocations. Nothing maps this array, but the flag aligns each slot to a cache line.
+        "slots": _MapShape(bpf.ARRAY, ID.size, SLOT_BYTES, SLOTS, bpf.MMAPABLE),
+        # Allocations that found no slot, and handles, blocks, mappings, contexts and pools.
+        "entries": _MapShape(bpf.HASH, KEY.size, ENTRY_BYTES, max_entries),
+        # The blocks of handles that were released, and of descriptors that were exported.
+        "released": _MapShape(bpf.LRU_HASH, KEY.size, BLOCK_ID.size, MAX_RELEASED_HANDLES),
+        "exports": _MapShape(bpf.HASH, KEY.size, BLOCK_ID.size, MAX_EXPORTS),
+        # Each thread's latest call.
+        "calls": _MapShape(bpf.HASH, ID.size, CALL.size, MAX_THREADS),
+        # The daemon reads the first ring, and the tracer the second.
+        "events": _MapShape(bpf.RING, 0, 0, RING_BYTES),
+        "hold_events": _MapShape(bpf.RING, 0, 0, HOLD_RING_BYTES),
+    }
 
 
 def create_maps(max_entries: int, undo: contextlib.ExitStack, kept: Mapping[str, int] = {}) -> dict[str, bpf.Map]:
-    """Makes them, or takes those `kept`. `undo` closes them. All are preallocated, for a host with no page to spare."""
-    specifications = {
-        "shared": (bpf.ARRAY, ID.size, ctypes.sizeof(Shared), 1, bpf.MMAPABLE),
-        "processes": (bpf.HASH, ID.size, ACCOUNT.size, MAX_PROCESSES),
-        "rules": (bpf.HASH, ID.size, ctypes.sizeof(Rules), MAX_PROCESSES),
-        "terms": (bpf.HASH, PLACE.size, TERMS.size, MAX_PLACES),
-        "budgets": (bpf.HASH, ID.size, BUDGET.size, MAX_PROCESSES),  # for the next daemon alone
-        "members": (bpf.HASH, ID.size, MEMBER.size, 32768),
-        "slots": (bpf.ARRAY, ID.size, SLOT_BYTES, SLOTS, bpf.MMAPABLE),
-        "entries": (bpf.HASH, KEY.size, ENTRY_BYTES, max_entries),
-        "released": (bpf.LRU_HASH, KEY.size, 8, 16384),
-        "exports": (bpf.HASH, KEY.size, 8, 4096),
-        "calls": (bpf.HASH, ID.size, CALL.size, 16384),
-        "events": (bpf.RING, 0, 0, RING_BYTES),
-        "hold_events": (bpf.RING, 0, 0, HOLD_RING_BYTES),
-    }
+    """Create the maps, or reuse the descriptors in `kept` if it has every one. `undo` closes them."""
+    shapes = _map_shapes(max_entries)
+    reuse = kept.keys() == shapes.keys()
     maps = {}
-    for name, specification in specifications.items():
-        whole = kept.keys() == specifications.keys()
-        maps[name] = bpf.Map(os.dup(kept[name]), *specification[1:3]) if whole else bpf.Map.create(name, *specification)
+    for name, shape in shapes.items():
+        if reuse:
+            maps[name] = bpf.Map(os.dup(kept[name]), shape.key_size, shape.value_size)
+        else:
+            maps[name] = bpf.Map.create(name, *shape)
         undo.callback(os.close, maps[name].fd)
     return maps
 
 
 def read_call(calls: bpf.Map, tid: int) -> Call | None:
     value = calls.get(ID.pack(tid))
-    return Call(*CALL.unpack(value)) if value else None
+    if value is None:
+        return None
+    return Call(*CALL.unpack(value))
 
 
 def turn_of(calls: bpf.Map, hold: Hold) -> Turn | None:
@@ -260,8 +308,10 @@ def turn_of(calls: bpf.Map, hold: Hold) -> Turn | None:
 
 def run_command(program: int, command: Command, pid: int, tid: int = 0, first: int = 0, second: int = 0) -> bool:
     """Run the probes' `on_command`, and return whether it could carry the command out."""
-    return bool(bpf.run_program(program, command, pid << 32 | tid, first, second))
+    pid_and_tid = (pid << 32) | tid
+    return bool(bpf.run_program(program, command, pid_and_tid, first, second))
 
 
 def map_shared(fd: int) -> Shared:
+    """Map the `shared` map into this process. The probes see each write to it at once."""
     return Shared.from_buffer(mmap.mmap(fd, ctypes.sizeof(Shared)))

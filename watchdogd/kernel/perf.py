@@ -1,4 +1,4 @@
-"""perf events: single uprobes, tracepoints, and news of executable mappings."""
+"""Opens perf events: single uprobes, tracepoints, and a feed of the executable mappings that processes make."""
 
 import contextlib
 import ctypes
@@ -10,67 +10,87 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from watchdogd import ARCH_DIR
 from watchdogd.base.libc import syscall
 from watchdogd.kernel.bpf import address
+from watchdogd.kernel.ordering import Ordering
 
-_SOFTWARE, _TRACEPOINT, _DUMMY, _CLOEXEC = 1, 2, 9, 8
-_MMAP, _WATERMARK = 1 << 8, 1 << 14
-_RECORD_MMAP, _RECORD_LOST, _RECORD_FORK = 1, 2, 7
+# From <linux/perf_event.h>
+_TYPE_SOFTWARE = 1
+_TYPE_TRACEPOINT = 2
+_SOFTWARE_DUMMY = 9
+_FD_CLOEXEC = 8
+_REPORT_MMAP = 1 << 8
+_WAKE_BY_BYTES = 1 << 14  # `watermark`
+_RECORD_MMAP = 1
+_RECORD_LOST = 2
+_RECORD_FORK = 7
+_ATTRIBUTES = struct.Struct("IIQ24xQI4xQQ40x")  # type, size, config, flags, wakeup, config1, config2
+_RECORD_START = struct.Struct("I2xHII")  # its type, its size, a PID, and in a fork the parent's PID
+_WAKE_AT_ONCE = 1
+_ANY_PROCESS = -1
+_ANY_CPU = -1
+_NO_GROUP = -1
+
+# From <linux/mount.h>
+_MOUNT_CLOEXEC = 1
+_FSCONFIG_CMD_CREATE = 6
 
 
 def _open(kind: int, config: int, pid: int, cpu: int, flags: int = 0, path: int = 0, offset: int = 0) -> int:
-    attributes = struct.pack("IIQ24xQI4xQQ40x", kind, 112, config, flags, 1, path, offset)
-    return syscall("perf_event_open", attributes, pid, cpu, -1, _CLOEXEC)
+    attributes = _ATTRIBUTES.pack(kind, _ATTRIBUTES.size, config, flags, _WAKE_AT_ONCE, path, offset)
+    return syscall("perf_event_open", attributes, pid, cpu, _NO_GROUP, _FD_CLOEXEC)
 
 
 def open_uprobe(path: bytes, offset: int, returns: bool, pid: int) -> int:
+    """Open a uprobe on a function's entry or return, in one process, or in all if `pid` is 0."""
     kind = int(Path("/sys/bus/event_source/devices/uprobe/type").read_text())
-    # A BPF program on a uprobe runs on every CPU, whichever one the event names.
-    return _open(kind, int(returns), pid or -1, -1 if pid else 0, path=address(path), offset=offset)
+    config = 1 if returns else 0
+    if pid:
+        return _open(kind, config, pid, _ANY_CPU, path=address(path), offset=offset)
+    # An event for every process must name a CPU, but its BPF program runs on all of them.
+    return _open(kind, config, _ANY_PROCESS, cpu=0, path=address(path), offset=offset)
 
 
 def open_tracepoint(name: str, offsets: Mapping[str, int]) -> int:
-    """Raises OSError unless its fields are at those offsets."""
-    # A mount of our own, attached nowhere, since many hosts leave tracefs unmounted.
-    with contextlib.ExitStack() as stack:
-        context = syscall("fsopen", b"tracefs", 1)
-        stack.callback(os.close, context)
-        syscall("fsconfig", context, 6)
-        mount = syscall("fsmount", context, 1)
-        stack.callback(os.close, mount)
-        layout = Path(f"/proc/self/fd/{mount}/events/{name}/format").read_text()
+    """Open a tracepoint. Raises OSError unless its record has these fields, in this order and at these offsets."""
     fields = "".join(rf".* {field};\s+offset:{offset};" for field, offset in offsets.items())
-    if not (found := re.search(rf"ID: (\d+){fields}", layout, re.DOTALL)):
+    found = re.search(rf"ID: (\d+){fields}", _read_tracepoint_format(name), re.DOTALL)
+    if not found:
         raise OSError(f"this kernel's {name} tracepoint has an unknown layout")
-    return _open(_TRACEPOINT, int(found[1]), -1, 0)
+    return _open(_TYPE_TRACEPOINT, int(found[1]), _ANY_PROCESS, cpu=0)
+
+
+def _read_tracepoint_format(name: str) -> str:
+    """Read through a mount of our own that is attached nowhere, since many hosts leave tracefs unmounted."""
+    with contextlib.ExitStack() as stack:
+        context = syscall("fsopen", b"tracefs", _MOUNT_CLOEXEC)
+        stack.callback(os.close, context)
+        syscall("fsconfig", context, _FSCONFIG_CMD_CREATE)
+        mount = syscall("fsmount", context, _MOUNT_CLOEXEC)
+        stack.callback(os.close, mount)
+        return Path(f"/proc/self/fd/{mount}/events/{name}/format").read_text()
 
 
 class Mappings(NamedTuple):
     mapped: list[tuple[int, bytes]]  # a PID, and the part of the path that matched
     forked: list[int]  # new PIDs
-    lost: bool
+    lost: bool  # whether the ring overflowed
 
 
 class MappingFeed:
     """Reports each executable mapping that any process makes on one CPU."""
 
-    _SIZE = 65536
+    _RING_BYTES = 65536
     # Of data_head and data_tail in perf_event_mmap_page.
     _HEAD_OFFSET = 1024
     _TAIL_OFFSET = 1032
     _PATH_OFFSET = 40  # in a record of a mapping
 
     def __init__(self, cpu: int) -> None:
-        self.fd = _open(_SOFTWARE, _DUMMY, -1, cpu, _MMAP | _WATERMARK)
-        self._memory = mmap.mmap(self.fd, mmap.PAGESIZE + self._SIZE)
+        self.fd = _open(_TYPE_SOFTWARE, _SOFTWARE_DUMMY, _ANY_PROCESS, cpu, _REPORT_MMAP | _WAKE_BY_BYTES)
+        self._memory = mmap.mmap(self.fd, mmap.PAGESIZE + self._RING_BYTES)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        ordering = ctypes.PyDLL(f"{ARCH_DIR}/ordering.so")
-        self._acquire = ordering.load_acquire
-        self._acquire.argtypes = [ctypes.c_void_p]
-        self._acquire.restype = ctypes.c_uint64
-        self._release = ordering.store_release
-        self._release.argtypes = [ctypes.c_void_p, ctypes.c_uint64]
+        self._ordering = Ordering()
 
     def read(self, paths: re.Pattern[bytes]) -> Mappings:
         """Take what has happened since the last call, keeping the mappings whose paths match."""
@@ -80,23 +100,26 @@ class MappingFeed:
         lost = False
         position = 0
         while position < len(data):
-            kind, _, size, pid, parent = struct.unpack_from("IHHII", data, position)
+            kind, size, pid, parent = _RECORD_START.unpack_from(data, position)
             if kind == _RECORD_LOST:
                 lost = True
-            elif kind == _RECORD_FORK and pid != parent:
+            elif kind == _RECORD_FORK and pid != parent:  # a process, and not a thread
                 forked.append(pid)
-            elif kind == _RECORD_MMAP and (found := paths.search(data, position + self._PATH_OFFSET, position + size)):
-                mapped.append((pid, found[0]))
+            elif kind == _RECORD_MMAP:
+                found = paths.search(data, position + self._PATH_OFFSET, position + size)
+                if found:
+                    mapped.append((pid, found[0]))
             position += size
         return Mappings(mapped, forked, lost)
 
     def _drain(self) -> bytes:
         """Copy the records only after reading the head, and give their room back only after that."""
-        head = self._acquire(self._address + self._HEAD_OFFSET)
-        tail = self._acquire(self._address + self._TAIL_OFFSET)
-        start = mmap.PAGESIZE + tail % self._SIZE
+        head = self._ordering.load_acquire(self._address + self._HEAD_OFFSET)
+        tail = self._ordering.load_acquire(self._address + self._TAIL_OFFSET)
+        start = mmap.PAGESIZE + tail % self._RING_BYTES
         length = head - tail
         data = self._memory[start : start + length]
-        data += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + length - len(data)]
-        self._release(self._address + self._TAIL_OFFSET, head)
+        wrapped_bytes = length - len(data)
+        data += self._memory[mmap.PAGESIZE : mmap.PAGESIZE + wrapped_bytes]
+        self._ordering.store_release(self._address + self._TAIL_OFFSET, head)
         return data

@@ -18,13 +18,18 @@ from watchdogd.kernel.placement.abstract import (
 
 _LR = 30
 _SP = 31  # also the zero register, by the instruction
-_EQUAL, _NOT_EQUAL = 0, 1
-_POST_INDEX, _PRE_INDEX = 1, 3
-_UNSCALED = 0b0110
+_EQUAL = 0
+_NOT_EQUAL = 1
+_POST_INDEX = 1
+_PRE_INDEX = 3
+_UNSCALED = 0b0110  # `option` and `S` of an offset register that is neither extended nor shifted
+_PAGE_BITS = 12  # of adrp
 _INSTRUCTION_BYTES = 4
 
 
 class _Instruction:
+    """Decodes the fields of one instruction, and reads and writes its registers."""
+
     def __init__(self, state: State, word: int) -> None:
         self.state = state
         self.word = word
@@ -35,13 +40,16 @@ class _Instruction:
         self.width = WORD_BYTES if self.bits(31, 1) else 4
 
     def bits(self, first: int, count: int) -> int:
-        return self.word >> first & (1 << count) - 1
+        mask = (1 << count) - 1
+        return (self.word >> first) & mask
 
     def matches(self, mask: int, pattern: int) -> bool:
-        return self.word & mask == pattern
+        return (self.word & mask) == pattern
 
     def target(self, first: int, count: int) -> Value:
-        return Value(FILE, self.address + _INSTRUCTION_BYTES * signed(self.bits(first, count), count))
+        """Return the address that a field leads to, as a signed count of instructions from this one."""
+        distance = signed(self.bits(first, count), count)
+        return Value(FILE, self.address + _INSTRUCTION_BYTES * distance)
 
     def read(self, register: int) -> Value | None:
         if register == _SP:
@@ -58,7 +66,7 @@ def _execute(state: State, code: bytes) -> Branch | None:
         raise Unsupported
     instruction = _Instruction(state, int.from_bytes(code[:_INSTRUCTION_BYTES], "little"))
     state.address += _INSTRUCTION_BYTES
-    if instruction.matches(0xFFFFFF1F, 0xD503231F):  # paciasp, autiasp and their kin
+    if instruction.matches(0xFFFFFF1F, 0xD503231F):  # paciasp, autiasp and the like
         state.write(_LR, None)
     elif instruction.word == 0xD503201F or instruction.matches(0xFFFFFF3F, 0xD503241F):  # nop, bti
         pass
@@ -82,11 +90,12 @@ def _branch(instruction: _Instruction) -> Branch:
     if instruction.matches(0xFC000000, 0x94000000):  # bl
         return Branch("call", instruction.target(0, 26))
     if instruction.matches(0xFF000000, 0x54000000):  # b.cond
-        taken = {_EQUAL: state.zero_flag, _NOT_EQUAL: negate(state.zero_flag)}.get(instruction.bits(0, 4))
+        conditions = {_EQUAL: state.zero_flag, _NOT_EQUAL: negate(state.zero_flag)}
+        taken = conditions.get(instruction.bits(0, 4))
         return Branch("jump", instruction.target(5, 19), taken)
     if instruction.matches(0x7E000000, 0x34000000):  # cbz, cbnz
         taken = is_zero(instruction.read(instruction.rd), instruction.width)
-        if instruction.bits(24, 1):
+        if instruction.bits(24, 1):  # cbnz
             taken = negate(taken)
         return Branch("jump", instruction.target(5, 19), taken)
     if instruction.matches(0x7E000000, 0x36000000):  # tbz, tbnz
@@ -104,15 +113,20 @@ def _branch(instruction: _Instruction) -> Branch:
 def _compute_with_immediate(instruction: _Instruction) -> None:
     state = instruction.state
     if instruction.matches(0x1F000000, 0x10000000):  # adr, adrp
-        distance = signed(instruction.bits(5, 19) << 2 | instruction.bits(29, 2), 21)
+        immhi = instruction.bits(5, 19)
+        immlo = instruction.bits(29, 2)
+        distance = signed((immhi << 2) | immlo, 21)
         address = instruction.address + distance
-        if instruction.bits(31, 1):
-            address = (instruction.address >> 12) + distance << 12
+        if instruction.bits(31, 1):  # adrp counts in pages
+            page = instruction.address >> _PAGE_BITS
+            address = (page + distance) << _PAGE_BITS
         instruction.width = WORD_BYTES
         instruction.write(instruction.rd, Value(FILE, address))
     elif instruction.matches(0x1F800000, 0x11000000):  # add, sub, cmp
-        amount = number(instruction.bits(10, 12) << 12 * instruction.bits(22, 1))
-        _add_or_subtract(instruction, state.read(instruction.rn), amount)
+        imm12 = instruction.bits(10, 12)
+        if instruction.bits(22, 1):  # lsl #12
+            imm12 <<= 12
+        _add_or_subtract(instruction, state.read(instruction.rn), number(imm12))
     elif instruction.matches(0x1F800000, 0x12800000):
         _move_wide(instruction)
     else:  # logic and bit fields
@@ -132,14 +146,19 @@ def _move_wide(instruction: _Instruction) -> None:
         value = number(~part)
     elif not instruction.bits(29, 1):  # movz
         value = number(part)
-    elif (kept := instruction.read(instruction.rd)) and kept.base == NUMBER:  # movk
-        value = number(kept.offset & ~(0xFFFF << shift) | part)
+    else:  # movk
+        old = instruction.read(instruction.rd)
+        if old is not None and old.base == NUMBER:
+            kept_bits = old.offset & ~(0xFFFF << shift)
+            value = number(kept_bits | part)
     instruction.write(instruction.rd, value)
 
 
 def _add_or_subtract(instruction: _Instruction, left: Value | None, right: Value | None) -> None:
-    result = add(left, right, -1 if instruction.bits(30, 1) else 1)
-    if instruction.bits(29, 1):
+    sign = -1 if instruction.bits(30, 1) else 1
+    result = add(left, right, sign)
+    sets_flags = instruction.bits(29, 1)
+    if sets_flags:
         instruction.state.zero_flag = is_zero(result, instruction.width)
         instruction.write(instruction.rd, result)
     else:
@@ -166,7 +185,7 @@ def _load_or_store(instruction: _Instruction) -> None:
     registers = [instruction.rd]
     size = 1 << instruction.bits(30, 2)
     loads = instruction.bits(22, 2) != 0
-    extends_sign = instruction.bits(23, 1)
+    extends_sign = instruction.bits(23, 1) != 0
     indexing = 0
     offset: Value | None
     if instruction.matches(0x7E000000, 0x28000000):  # ldp, stp
@@ -178,10 +197,10 @@ def _load_or_store(instruction: _Instruction) -> None:
         offset = number(size * signed(instruction.bits(15, 7), 7))
     elif instruction.matches(0x3F000000, 0x39000000):  # an unsigned offset
         offset = number(size * instruction.bits(10, 12))
-    elif instruction.matches(0x3F200000, 0x38000000):  # a signed one
+    elif instruction.matches(0x3F200000, 0x38000000):  # a signed offset
         indexing = instruction.bits(10, 2)
         offset = number(signed(instruction.bits(12, 9), 9))
-    elif instruction.matches(0x3F200C00, 0x38200800):  # one in a register
+    elif instruction.matches(0x3F200C00, 0x38200800):  # an offset in a register
         instruction.width = WORD_BYTES
         offset = instruction.read(instruction.rm)
         if instruction.bits(12, 4) != _UNSCALED:

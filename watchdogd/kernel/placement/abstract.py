@@ -1,12 +1,15 @@
-"""What is known of a thread's registers and stack while a function is executed on paper."""
+"""What is known of a thread's registers and stack while a function is executed symbolically."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+# The bases of a Value that are no register's number
 NUMBER = -1
 FILE = -2
+
 WORD_BYTES = 8
+_MIN_KNOWN_BYTES = 4  # no argument or result of libcuda's is narrower
 # The longest chain that a compiler makes: the GOT, a pointer to a table, and the table's slot.
 _MAX_POINTERS = 3
 _MAX_STACK_SLOTS = 32  # each step copies them
@@ -37,25 +40,31 @@ def number(value: int) -> Value:
 
 def signed(value: int, bits: int) -> int:
     """Read the low bits of a value as two's complement."""
-    sign = 1 << bits - 1
-    return (value & 2 * sign - 1 ^ sign) - sign
+    modulus = 1 << bits
+    value %= modulus
+    if value >= modulus // 2:
+        return value - modulus
+    return value
 
 
 def truncate(value: Value | None, width: int) -> Value | None:
-    if value is None or width < 4:
+    """Keep only the low `width` bytes of a value."""
+    if value is None or width < _MIN_KNOWN_BYTES:
         return None
     if value.base == NUMBER:
-        return number(value.offset % (1 << 8 * width))
+        return number(value.offset % (1 << (8 * width)))
     return value._replace(width=min(value.width, width))
 
 
 def add(value: Value | None, amount: Value | None, sign: int = 1) -> Value | None:
+    """Add a plain number to a value, or subtract it if `sign` is -1. Any other sum is unknown."""
     if value is None or amount is None or amount.base != NUMBER:
         return None
     return value._replace(offset=value.offset + sign * signed(amount.offset, 64))
 
 
 def is_zero(value: Value | None, width: int) -> bool | None:
+    """Tell whether the low `width` bytes are zero, or return None if that is not known."""
     value = truncate(value, width)
     if value is None or value.base != NUMBER:
         return None
@@ -77,7 +86,7 @@ class State:
     registers: list[Value | None]
     stack: dict[int, tuple[int, Value | None]] = dataclasses.field(default_factory=dict)  # width and value, by offset
     zero_flag: bool | None = None
-    has_worked: bool = False  # it has called a function, or written outside its own frame
+    has_side_effects: bool = False  # it has called a function, or written outside its own frame
     unread: frozenset[int] = frozenset()  # registers that were written, and not read since
 
     def copy(self) -> "State":
@@ -95,6 +104,7 @@ class State:
         return truncate(self.registers[register], width) == Value(register, width=width)
 
     def load(self, address: Value | None, width: int) -> Value | None:
+        """Read memory. Only the stack, and pointers in the library's own data, are known."""
         if address is None or address.width < WORD_BYTES:
             return None
         if address.base == self.stack_pointer:
@@ -106,11 +116,13 @@ class State:
         return None
 
     def store(self, address: Value | None, value: Value | None, width: int) -> None:
+        """Write memory. A write anywhere but in the function's own frame is a side effect."""
         if address is None or address.base != self.stack_pointer or address.offset + width > 0:
-            self.has_worked = True
+            self.has_side_effects = True
             return
         for offset, (stored_width, _) in list(self.stack.items()):
-            if -stored_width < offset - address.offset < width:
+            overlaps = address.offset - stored_width < offset < address.offset + width
+            if overlaps:
                 del self.stack[offset]
         if len(self.stack) >= _MAX_STACK_SLOTS:
             raise Unsupported
@@ -128,6 +140,8 @@ class State:
 
 
 class Architecture(NamedTuple):
+    """An instruction set and its calling convention. Registers are given by their numbers."""
+
     # Executes the instruction at the start of the bytes, and moves the state's address past it.
     execute: Callable[[State, bytes], Branch | None]
     register_count: int

@@ -1,6 +1,21 @@
-"""Which of libcuda's functions are probed, and as what."""
+"""The functions of libcuda that are probed: what each does, its arguments, and who else patches it."""
+
+from collections.abc import Mapping
+from typing import TypeVar
 
 from watchdogd.kernel.layout import Op
+
+_Key = TypeVar("_Key")
+
+
+def _by_name(table: Mapping[_Key, str]) -> dict[str, _Key]:
+    """Invert a table whose values are names with spaces between them."""
+    inverted = {}
+    for key, names in table.items():
+        for name in names.split():
+            inverted[name] = key
+    return inverted
+
 
 _NAMES = {
     Op.INIT: "cuInit",
@@ -34,10 +49,11 @@ _NAMES = {
     Op.PRIMARY_RELEASE: "cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2",
     Op.PRIMARY_RESET: "cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2",
 }
-SYMBOLS = {name: op for op, names in _NAMES.items() for name in names.split()}
+SYMBOLS = _by_name(_NAMES)
+# These get no return probe.
 ENTRY_ONLY = {Op.INIT, Op.CTX_SET, Op.CTX_PUSH, Op.CTX_POP}
 # By the widths of their arguments in bytes, as cuda.h declares them.
-_SIGNATURES = {
+_SIGNATURES: dict[tuple[int, ...], str] = {
     (4,): "cuInit cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 "
     "cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2",
     (8,): "cuMemFree_v2 cuMemFreeHost cuMemPoolDestroy cuMemRelease cuCtxDestroy cuCtxDestroy_v2 cuCtxSetCurrent "
@@ -57,19 +73,35 @@ _SIGNATURES = {
     (8, 8, 8, 8, 4): "cuMemAllocPitch_v2",
     (8, 8, 8, 8, 8): "cuMemMap cuGraphAddMemAllocNode",
 }
-ARGUMENT_WIDTHS = {name: widths for widths, names in _SIGNATURES.items() for name in names.split()}
+ARGUMENT_WIDTHS = _by_name(_SIGNATURES)
 # UCX and comfy-aimdo overwrite the first instructions of these. Neither can relocate a breakpoint, and one that is set
 # over a patch crashes the job.
 PATCHED_BY_UCX = {
-    *("cuMemAlloc_v2", "cuMemAllocPitch_v2", "cuMemAllocManaged", "cuMemAllocAsync", "cuMemAllocFromPoolAsync"),
-    *("cuMemFree_v2", "cuMemFreeHost", "cuMemFreeAsync", "cuMemMap", "cuMemUnmap"),
+    "cuMemAlloc_v2",
+    "cuMemAllocPitch_v2",
+    "cuMemAllocManaged",
+    "cuMemAllocAsync",
+    "cuMemAllocFromPoolAsync",
+    "cuMemFree_v2",
+    "cuMemFreeHost",
+    "cuMemFreeAsync",
+    "cuMemMap",
+    "cuMemUnmap",
 }
 PATCHED_BY_AIMDO = {
-    *("cuMemAlloc_v2", "cuMemAllocAsync", "cuMemAllocAsync_ptsz"),
-    *("cuMemFree_v2", "cuMemFreeAsync", "cuMemFreeAsync_ptsz"),
+    "cuMemAlloc_v2",
+    "cuMemAllocAsync",
+    "cuMemAllocAsync_ptsz",
+    "cuMemFree_v2",
+    "cuMemFreeAsync",
+    "cuMemFreeAsync_ptsz",
 }
 PATCHED = PATCHED_BY_UCX | PATCHED_BY_AIMDO
 UNDONE_BY = {
-    **dict.fromkeys((Op.ALLOC, Op.ALLOC_PITCH, Op.ALLOC_MANAGED, Op.ALLOC_PINNED, Op.ALLOC_POOL), Op.FREE),
+    Op.ALLOC: Op.FREE,
+    Op.ALLOC_PITCH: Op.FREE,
+    Op.ALLOC_MANAGED: Op.FREE,
+    Op.ALLOC_PINNED: Op.FREE,
+    Op.ALLOC_POOL: Op.FREE,
     Op.MAP: Op.UNMAP,
 }

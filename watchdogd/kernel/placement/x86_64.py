@@ -1,4 +1,4 @@
-"""The effects of x86-64's common integer instructions on an abstract state."""
+"""The effects of x86-64's common integer instructions on an abstract state. Opcodes are those of Intel's manual."""
 
 from watchdogd.kernel.placement.abstract import (
     FILE,
@@ -14,13 +14,25 @@ from watchdogd.kernel.placement.abstract import (
     number,
 )
 
+# Registers and arithmetic operations, in the order of their encodings
 _RAX, _RCX, _RDX, _RBX, _RSP, _RBP, _RSI, _RDI = range(8)
 _ADD, _OR, _ADC, _SBB, _AND, _SUB, _XOR, _CMP = range(8)
-_REX_B, _REX_X, _REX_R, _REX_W = 1, 2, 4, 8
+_REX_B = 1
+_REX_X = 2
+_REX_R = 4
+_REX_W = 8
+_REX_PREFIXES = range(0x40, 0x50)
+_TWO_BYTE_ESCAPE = 0x0F
 _OPERAND_SIZE = 0x66
 _FS = 0x64
 _PREFIXES = (_OPERAND_SIZE, _FS, 0x2E, 0x3E, 0xF2, 0xF3)  # the rest are padding and hints to these instructions
-_EQUAL, _NOT_EQUAL = 4, 5
+_EQUAL = 4  # the low four bits of je
+_NOT_EQUAL = 5
+_REGISTER_MODE = 3  # the ModRM mode that names a register, and no memory
+_DISPLACEMENT_BYTES = (0, 1, 4)  # by the other modes
+# The ModRM extensions of opcode 0xFF
+_INDIRECT_CALL = 2
+_INDIRECT_JUMP = 4
 
 # A register's number, or an address in memory.
 Operand = int | Value | None
@@ -34,14 +46,16 @@ class _Instruction:
         self._code = code
         self._start = state.address
         self._prefixes = set()
-        while (opcode := self._byte()) in _PREFIXES:
+        opcode = self._byte()
+        while opcode in _PREFIXES:
             self._prefixes.add(opcode)
+            opcode = self._byte()
         self._rex = 0
-        if opcode >> 4 == 4:
+        if opcode in _REX_PREFIXES:
             self._rex = opcode
             opcode = self._byte()
-        if opcode == 0x0F:
-            opcode = 0x0F00 | self._byte()
+        if opcode == _TWO_BYTE_ESCAPE:
+            opcode = (opcode << 8) | self._byte()
         self.opcode = opcode
         self.width = 4
         if self._rex & _REX_W:
@@ -66,6 +80,7 @@ class _Instruction:
         return int.from_bytes(self._code[position : position + size], "little", signed=True)
 
     def target(self, size: int) -> Value:
+        """Consume a distance from the next instruction, and return the address that it leads to."""
         distance = self.take(size)
         return Value(FILE, self.state.address + distance)
 
@@ -74,28 +89,37 @@ class _Instruction:
         modrm = self._byte()
         mode = modrm >> 6
         register = self._extend(modrm >> 3, _REX_R)
-        if mode == 3:
+        if mode == _REGISTER_MODE:
             return register, self._extend(modrm, _REX_B)
-        if mode == 0 and modrm & 7 == _RBP:
-            return register, add(self.target(4), number(immediate_bytes))
-        base = modrm
+        return register, self._memory_address(modrm, immediate_bytes)
+
+    def _memory_address(self, modrm: int, immediate_bytes: int) -> Value | None:
+        """Consume the rest of a memory operand. Its address is unknown if it has an index or is thread-local."""
+        mode = modrm >> 6
+        if mode == 0 and (modrm & 7) == _RBP:  # relative to %rip
+            return add(self.target(4), number(immediate_bytes))
+        base_field = modrm
         is_known = _FS not in self._prefixes
-        if modrm & 7 == _RSP:
-            base = self._byte()
-            if (index := self._extend(base >> 3, _REX_X)) != _RSP:
+        if (modrm & 7) == _RSP:  # a SIB byte follows
+            base_field = self._byte()
+            index = self._extend(base_field >> 3, _REX_X)
+            if index != _RSP:  # which stands for no index
                 self.state.read(index)
                 is_known = False
-            if mode == 0 and base & 7 == _RBP:
+            if mode == 0 and (base_field & 7) == _RBP:  # no base
                 self.take(4)
-                return register, None
-        address = add(self.state.read(self._extend(base, _REX_B)), number(self.take((0, 1, 4)[mode])))
-        return register, address if is_known else None
+                return None
+        base = self.state.read(self._extend(base_field, _REX_B))
+        displacement = self.take(_DISPLACEMENT_BYTES[mode])
+        if not is_known:
+            return None
+        return add(base, number(displacement))
 
     def extension(self) -> int:
         """Look ahead at the ModRM field that picks one of a group of instructions."""
         modrm = self._byte()
         self.state.address -= 1
-        return modrm >> 3 & 7
+        return (modrm >> 3) & 7
 
     def read(self, operand: Operand) -> Value | None:
         if isinstance(operand, int):
@@ -114,27 +138,32 @@ class _Instruction:
         return self.take(1) & 0xFF
 
     def _extend(self, field: int, rex_bit: int) -> int:
+        """Make a register's number of the low three bits of a field, and one bit of the REX prefix."""
         if self._rex & rex_bit:
-            return field & 7 | 8
+            return (field & 7) | 8
         return field & 7
 
 
 def _execute(state: State, code: bytes) -> Branch | None:
     instruction = _Instruction(state, code)
-    if branch := _branch(instruction):
+    branch = _branch(instruction)
+    if branch:
         return branch
-    if not (_use_stack(instruction) or _move(instruction) or _compute(instruction) or _clobber(instruction)):
-        raise Unsupported
-    return None
+    # Each of these executes the instruction if it is of its kind, and returns whether it was.
+    for try_to_execute in (_use_stack, _move, _compute, _clobber):
+        if try_to_execute(instruction):
+            return None
+    raise Unsupported
 
 
 def _branch(instruction: _Instruction) -> Branch | None:
     opcode = instruction.opcode
     zero_flag = instruction.state.zero_flag
-    taken = {_EQUAL: zero_flag, _NOT_EQUAL: negate(zero_flag)}.get(opcode & 15)
-    if 0x70 <= opcode <= 0x7F:
+    conditions = {_EQUAL: zero_flag, _NOT_EQUAL: negate(zero_flag)}
+    taken = conditions.get(opcode & 0xF)
+    if 0x70 <= opcode <= 0x7F:  # short jcc
         return Branch("jump", instruction.target(1), taken)
-    if 0x0F80 <= opcode <= 0x0F8F:
+    if 0x0F80 <= opcode <= 0x0F8F:  # near jcc
         return Branch("jump", instruction.target(4), taken)
     if opcode == 0xEB:
         return Branch("jump", instruction.target(1))
@@ -144,11 +173,17 @@ def _branch(instruction: _Instruction) -> Branch | None:
         return Branch("call", instruction.target(4))
     if opcode == 0xC3:
         return Branch("return")
-    if opcode == 0xFF and (extension := instruction.extension()) in (2, 4):
-        instruction.width = WORD_BYTES
-        _, operand = instruction.operands()
-        return Branch("call" if extension == 2 else "jump", instruction.read(operand))
-    return None
+    if opcode != 0xFF:
+        return None
+    extension = instruction.extension()
+    if extension not in (_INDIRECT_CALL, _INDIRECT_JUMP):
+        return None
+    instruction.width = WORD_BYTES
+    _, operand = instruction.operands()
+    target = instruction.read(operand)
+    if extension == _INDIRECT_CALL:
+        return Branch("call", target)
+    return Branch("jump", target)
 
 
 def _use_stack(instruction: _Instruction) -> bool:
@@ -159,7 +194,7 @@ def _use_stack(instruction: _Instruction) -> bool:
         value = state.read(instruction.register_in_opcode)
         state.write(_RSP, add(state.read(_RSP), number(-WORD_BYTES)))
         state.store(state.read(_RSP), value, WORD_BYTES)
-    elif 0x58 <= instruction.opcode <= 0x5F:
+    elif 0x58 <= instruction.opcode <= 0x5F:  # pop
         _pop(state, instruction.register_in_opcode)
     elif instruction.opcode == 0xC9:  # leave
         state.write(_RSP, state.read(_RBP))
@@ -180,17 +215,19 @@ def _move(instruction: _Instruction) -> bool:
     opcode = instruction.opcode
     if opcode in (0x88, 0x8A, 0xC6):
         instruction.width = 1
-    if opcode in (0x88, 0x89):
+    if opcode in (0x88, 0x89):  # mov from a register
         register, operand = instruction.operands()
         instruction.write(operand, instruction.read(register))
-    elif opcode in (0x8A, 0x8B):
+    elif opcode in (0x8A, 0x8B):  # mov to a register
         register, operand = instruction.operands()
         instruction.write(register, instruction.read(operand))
-    elif opcode in (0xC6, 0xC7) and instruction.extension() == 0:
+    elif opcode in (0xC6, 0xC7) and instruction.extension() == 0:  # mov of an immediate
         _, operand = instruction.operands(instruction.immediate_bytes)
-        instruction.write(operand, number(instruction.take(instruction.immediate_bytes)))
-    elif 0xB8 <= opcode <= 0xBF:
-        instruction.write(instruction.register_in_opcode, number(instruction.take(instruction.width)))
+        immediate = instruction.take(instruction.immediate_bytes)
+        instruction.write(operand, number(immediate))
+    elif 0xB8 <= opcode <= 0xBF:  # mov of an immediate to a register
+        immediate = instruction.take(instruction.width)
+        instruction.write(instruction.register_in_opcode, number(immediate))
     elif opcode == 0x8D:  # lea
         register, operand = instruction.operands()
         if isinstance(operand, int):
@@ -207,24 +244,25 @@ def _compute(instruction: _Instruction) -> bool:
     """Execute add, or, adc, sbb, and, sub, xor, cmp or test, in any of their forms."""
     opcode = instruction.opcode
     is_test = opcode in (0x84, 0x85, 0xA8, 0xA9) or (opcode in (0xF6, 0xF7) and instruction.extension() == 0)
-    if not (is_test or opcode in (0x80, 0x81, 0x83) or (opcode < 0x40 and opcode & 7 < 6)):
+    is_basic_form = opcode < 0x40 and (opcode & 7) < 6
+    if not (is_test or is_basic_form or opcode in (0x80, 0x81, 0x83)):
         return False
-    if not opcode & 1:
+    if not opcode & 1:  # even opcodes work on bytes
         instruction.width = 1
     operation = opcode >> 3
     destination: Operand
     same_operands = False
-    if opcode in (0x80, 0x81, 0x83, 0xF6, 0xF7):
+    if opcode in (0x80, 0x81, 0x83, 0xF6, 0xF7):  # with an immediate
         size = 1 if opcode == 0x83 else instruction.immediate_bytes
         operation = instruction.extension()
         _, destination = instruction.operands(size)
         right: Value | None = number(instruction.take(size))
-    elif opcode in (0xA8, 0xA9) or (opcode < 0x40 and opcode & 4):
+    elif opcode in (0xA8, 0xA9) or (is_basic_form and opcode & 4):  # %rax with an immediate
         destination = _RAX
         right = number(instruction.take(instruction.immediate_bytes))
     else:
         source: Operand
-        if opcode & 2:
+        if opcode & 2:  # the direction bit
             destination, source = instruction.operands()
         else:
             source, destination = instruction.operands()
@@ -255,10 +293,11 @@ def _clobber(instruction: _Instruction) -> bool:
     destination: Operand
     if opcode == 0x0FA3 or (opcode == 0x0FBA and instruction.extension() == 4):  # bt, which leaves the zero flag
         size = {0x0FA3: 0, 0x0FBA: 1}[opcode]
-        instruction.read(instruction.operands(size)[1])
+        _, operand = instruction.operands(size)
+        instruction.read(operand)
         instruction.take(size)
         return True
-    if opcode in (0xC0, 0xD0, 0xD2, 0xF6, 0xFE) or 0x0F90 <= opcode <= 0x0F9F:
+    if opcode in (0xC0, 0xD0, 0xD2, 0xF6, 0xFE) or 0x0F90 <= opcode <= 0x0F9F:  # the forms that work on bytes
         instruction.width = 1
     if opcode in (0x63, 0x69, 0x6B, 0x0FAF, 0x0FB6, 0x0FB7, 0x0FBE, 0x0FBF) or 0x0F40 <= opcode <= 0x0F4F:
         size = {0x69: instruction.immediate_bytes, 0x6B: 1}.get(opcode, 0)  # movsx, movzx, imul, cmov
