@@ -1,4 +1,4 @@
-"""Finding the cause of a fall that no figure explains, by pausing the suspects."""
+"""Find the cause of a fall that no figure explains, by pausing the suspects."""
 
 from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple
@@ -6,11 +6,15 @@ from typing import NamedTuple
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.host.model import Job
 
-_SHORTEST_S, _SHORT_S, _LONGEST_S = 0.3, 2.0, 20.0
+# The bounds of one trial. Innocent jobs are paused too, so only a host below half its floor justifies the longest.
+_SHORTEST_S = 0.3
+_USUAL_LONGEST_S = 2.0
+_CRITICAL_LONGEST_S = 20.0
+_LEAST_SHARE_OF_NOISE = 1 / 8  # a smaller loss says nothing of whether the fall goes on
 
 
 class Trial(NamedTuple):
-    """The fall goes on if the host loses this much within this time."""
+    """One pause. The fall goes on if the host loses this much within this time."""
 
     bytes: int
     seconds: float
@@ -22,28 +26,42 @@ class Finding(NamedTuple):
 
 
 def trial_for(bytes_per_s: float, trend: Trend) -> Trial | None:
-    """None if the fall is too slow to show in a pause that the danger justifies."""
-    thresholds = trend.thresholds
-    longest_s = _LONGEST_S if trend.level.available < thresholds.floor_bytes / 2 else _SHORT_S
-    seconds = min(longest_s, max(_SHORTEST_S, 2 * thresholds.noise_bytes / bytes_per_s))
-    size = min(thresholds.noise_bytes // 2, int(bytes_per_s * seconds / 2))
-    return Trial(size, seconds) if size >= thresholds.noise_bytes / 8 else None
+    """Size a trial for a fall of this speed. Return None if it is too slow to show in a pause that is justified."""
+    noise_bytes = trend.thresholds.noise_bytes
+    critically_low = trend.level.available < trend.thresholds.floor_bytes / 2
+    longest_s = _CRITICAL_LONGEST_S if critically_low else _USUAL_LONGEST_S
+    ample_s = 2 * noise_bytes / bytes_per_s
+    seconds = min(longest_s, max(_SHORTEST_S, ample_s))
+    expected_bytes = bytes_per_s * seconds
+    size = min(noise_bytes // 2, int(expected_bytes / 2))
+    if size < noise_bytes * _LEAST_SHARE_OF_NOISE:
+        return None
+    return Trial(size, seconds)
 
 
 def likeliest_first(jobs: Iterable[Job], growers: Iterable[tuple[Job, int]]) -> list[Job]:
+    """Sort suspects by their measured growth, and then by their size."""
     grown = dict(growers)
     return sorted(jobs, key=lambda job: (-grown.get(job, 0), -job.host_bytes))
 
 
 def inquire(suspects: Sequence[Job], guess: Job | None) -> Generator[Sequence[Job], bool, Finding]:
-    """Yields whom to pause, and is told whether the fall went on. The likeliest suspect comes first.
+    """Bisect the suspects, the likeliest of which comes first. Yield whom to pause, and be told if the fall went on.
 
-    All are paused at once, which saves the host, and let go by halves. `guess` is whose managed pages it may be.
+    All are paused at first, which saves the host. If the fall goes on even so, the finding is `guess`: the job whose
+    managed pages it may be, since a queued GPU kernel can touch those while its process is paused.
     """
-    if (yield suspects):
-        return Finding(guess, falls_while_paused=True)  # as a queued GPU kernel does
+    falls = yield suspects
+    if falls:
+        return Finding(guess, falls_while_paused=True)
     while len(suspects) > 1:
-        likelier, others = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-        suspects = others if (yield likelier) else likelier
-    # Twice, since a cause outside the suspects may have begun again by chance.
-    return Finding(suspects[0] if (yield ()) and not (yield suspects) and (yield ()) else None)
+        half = len(suspects) // 2
+        falls = yield suspects[:half]
+        suspects = suspects[half:] if falls else suspects[:half]
+
+    # Let the last suspect run twice, since a cause outside the suspects may have begun again by chance.
+    for paused, should_fall in (((), True), (suspects, False), ((), True)):
+        falls = yield paused
+        if falls != should_fall:
+            return Finding(None)
+    return Finding(suspects[0])

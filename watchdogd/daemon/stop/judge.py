@@ -1,4 +1,9 @@
-"""Whom to warn about and whom to stop. docs/decisions.md gives the reasons."""
+"""The rules that decide which job to warn about and which to stop. They only read the figures, and never act.
+
+Blame goes to growth, not to size, so a host that is low but flat is left alone. At the floor there are two questions.
+The jobs that are taking the last of the memory are frozen, which saves the host. The job that used up the room is the
+one to stop (see blame.py). If there is no such job, the one that grew most in the last stretch of the fall is stopped.
+"""
 
 import enum
 import itertools
@@ -14,10 +19,18 @@ from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Footprint, Job, Process
 from watchdogd.host.runs import Run
 
-RECLAIM_TAKES_S = 5.0
-EPISODE_S = 600.0
-_LULL_S = 2.0
-_WHILE_SWAPPING_SHARE = 0.8
+RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
+EPISODE_S = 600.0  # the least time between two warnings about one job
+_EPISODE_ENDS_AFTER_S = 60.0  # this long above the warning level makes the next shortage a new one
+_RECLAIM_AGAIN_S = 6 * STALL_WINDOW_S  # a stall after this long is a new one, so reclaim is tried first again
+_STALL_GOES_ON_S = 2.0  # the window that shows whether a stall has outlasted the reclaim
+_RATE_WINDOW_S = 0.25  # for the speed that raises the floor
+_LULL_S = 2.0  # swap is taken in batches and NVML answers late, so a job's growth can lag the fall by this much
+_WHILE_SWAPPING_SHARE = 0.8  # writing to swap stalls the writer, so it is left alone up to this share of stall
+_BYSTANDER_SHARE = 1 / 4  # a job with less of the host's fall is not warned about
+_FREEZE_SHARE = 1 / 8  # a job with this much of the fall's last stretch is frozen during another's stop
+_CLOSE_SECOND_SHARE = 1 / 2  # a runner-up with more of the first job's growth makes the blame unclear
+_MAX_CANDIDATES = 8  # a shortage keeps the stacks of each
 
 
 class Action(enum.Enum):
@@ -26,7 +39,7 @@ class Action(enum.Enum):
     RECLAIM = "reclaim"
     STOP = "stop"
     UNEXPLAINED = "unexplained"  # the floor is reached, and no measured growth did it
-    INQUIRE = "inquire"  # and it falls on
+    INQUIRE = "inquire"  # an unexplained fall goes on, so the suspects are to be paused in turn
 
 
 @dataclass(frozen=True)
@@ -40,23 +53,29 @@ class Decision:
     stalled: bool = False
     candidates: tuple[tuple[Job, int], ...] = ()  # each one's growth in the fall's last stretch
     unclear: bool = False  # several are growing, and none is the main cause
-    otherwise: "Decision | None" = None  # if this job may not be stopped
+    otherwise: "Decision | None" = None  # what to do if this job may not be stopped
     bytes_per_s: float = 0.0  # of an unexplained fall
     until: float | None = None  # the last rise of a job that is blamed for its history
 
     @property
     def growers_since(self) -> float:
-        """Of a history only the last third picks the processes, which spares a sibling that loaded earlier in it."""
-        return self.since if self.until is None else self.until - (self.until - self.since) / 3
+        """Return the time from which growth marks a process of the job as a victim.
+
+        Of a long history only the last third counts, which spares a sibling that loaded earlier in it.
+        """
+        if self.until is None:
+            return self.since
+        return self.until - (self.until - self.since) / 3
 
     @property
     def movers(self) -> list[Job]:
-        """The other jobs that are taking the last of the memory."""
-        return [job for job, grown in self.candidates if job is not self.job and grown >= self.fall_bytes / 8]
+        """List the other jobs that are taking the last of the memory."""
+        least_bytes = self.fall_bytes * _FREEZE_SHARE
+        return [job for job, grown in self.candidates if job is not self.job and grown >= least_bytes]
 
 
 class Episode(NamedTuple):
-    """A job that has been warned about stays quiet until it has grown well past where it settled."""
+    """The warnings about one job. It gets no more until it has grown well past the size at which it settled."""
 
     warned_at: float = -math.inf
     noted_at: float = -math.inf
@@ -73,8 +92,37 @@ class Past(NamedTuple):
     reported_at: float = -math.inf
 
     def after_stop(self, now: float) -> "Past":
-        """Blames no other job for memory lost before this stop, whether or not it comes back."""
+        """Blame no other job for memory lost before this stop, whether or not it comes back."""
         return self._replace(blame_from=now, reclaimed_at=now)
+
+
+class _Grower(NamedTuple):
+    job: Job
+    grown: Footprint
+
+
+class _Fall(NamedTuple):
+    """A loss of the host's memory, and the jobs that grew meanwhile, the largest growth first."""
+
+    since: float
+    bytes: int
+    growers: list[_Grower]
+
+    @property
+    def measured_bytes(self) -> int:
+        return sum(grower.grown.measured for grower in self.growers)
+
+    def on_largest_grower(self, stalled: bool = False) -> Decision:
+        """Decide to stop the job that grew most."""
+        job, grown = self.growers[0]
+        return replace(self.on_nobody(stalled), action=Action.STOP, job=job, grown_bytes=grown.total)
+
+    def on_nobody(self, stalled: bool = False) -> Decision:
+        """Decide to report the fall as unexplained."""
+        candidates = tuple((job, grown.total) for job, grown in self.growers[:_MAX_CANDIDATES])
+        return Decision(
+            Action.UNEXPLAINED, since=self.since, fall_bytes=self.bytes, stalled=stalled, candidates=candidates
+        )
 
 
 class Judge(NamedTuple):
@@ -88,193 +136,271 @@ class Judge(NamedTuple):
     phantoms: Mapping[Process, int] = {}  # in a dry run, the bytes that a refusal or a stop would have taken away
 
     def decide(self) -> list[Decision]:
-        return [decision for decision in (self.emergency(), *map(self._warning, self.jobs)) if decision]
+        """List what is to be done now, the most urgent first."""
+        decisions = [self.emergency()]
+        decisions += [self._warning(job) for job in self.jobs]
+        return [decision for decision in decisions if decision]
 
     def remember(self, carried_out: Iterable[Decision]) -> Past:
-        now, past, level = self.now, self.past, self.trend.level
+        """Return the past for the next judge, given the decisions that were acted on."""
+        past = self.past
         episodes = {job: self._episode(job) for job in self.jobs if job in past.episodes}
-        if level.available >= self.trend.thresholds.reserve_bytes:
+        if self.trend.level.available >= self.trend.thresholds.reserve_bytes:
             past = past._replace(reported_spare=math.inf)
         for decision in carried_out:
             while decision.otherwise:
                 decision = decision.otherwise
-            job, action = decision.job, decision.action
-            if job and action == Action.NOTE:
-                episodes[job] = self._episode(job)._replace(noted_at=now)
-            elif job and action == Action.WARN:
-                episodes[job] = self._episode(job)._replace(warned_at=now, peak=job.growth.total)
-            elif action == Action.RECLAIM:
-                past = past._replace(reclaimed_at=now)
-            elif action in (Action.UNEXPLAINED, Action.INQUIRE) and not decision.stalled:
+            job = decision.job
+            if job and decision.action == Action.NOTE:
+                episodes[job] = self._episode(job)._replace(noted_at=self.now)
+            elif job and decision.action == Action.WARN:
+                episodes[job] = self._episode(job)._replace(warned_at=self.now, peak=job.growth.total)
+            elif decision.action == Action.RECLAIM:
+                past = past._replace(reclaimed_at=self.now)
+            elif decision.action in (Action.UNEXPLAINED, Action.INQUIRE) and not decision.stalled:
                 spare = self.trend.room_for_growth(decision.since, decision.fall_bytes)
-                past = past._replace(reported_spare=spare, reported_at=now)
+                past = past._replace(reported_spare=spare, reported_at=self.now)
         return past._replace(episodes=episodes)
 
+    # Warnings
+
     def _episode(self, job: Job) -> Episode:
-        """The job's episode as of now. A minute with room to spare ends it."""
+        """Bring the job's episode up to date."""
         episode = self.past.episodes.get(job) or Episode()
-        if self.now - self.trend.low_at > 60:
+        if self.now - self.trend.low_at > _EPISODE_ENDS_AFTER_S:
             return episode._replace(warned_at=-math.inf)
         if self.now - episode.warned_at < EPISODE_S:
             return episode._replace(peak=max(episode.peak, job.growth.total))
         return episode
 
     def _warning(self, job: Job) -> Decision | None:
-        now, trend, thresholds = self.now, self.trend, self.trend.thresholds
-        outlook = forecast(now, job, trend)
+        """Decide whether the job's growth deserves a warning, or only a note in the log."""
+        thresholds = self.trend.thresholds
+        outlook = forecast(self.now, job, self.trend)
         if not outlook or outlook.seconds_left > thresholds.warn_horizon_s:
             return None
-        episode, since = self._episode(job), now - outlook.window_s
-        if now - episode.warned_at < EPISODE_S:
+        episode = self._episode(job)
+        if self.now - episode.warned_at < EPISODE_S:
             return None
-        if 4 * outlook.grown_bytes < trend.fall_since(since):
-            return None  # a bystander in another job's fall
+        since = self.now - outlook.window_s
+        if outlook.grown_bytes < _BYSTANDER_SHARE * self.trend.fall_since(since):
+            return None
         if any(self.phantoms.get(member) for member in job.members):
-            return None
+            return None  # outside a dry run it would not have grown
+
         if outlook.room_bytes + sum(self.phantoms.values()) >= thresholds.warn_bytes:
-            return Decision(Action.NOTE, job, outlook, since) if now - episode.noted_at >= EPISODE_S else None
-        if episode.warned_at > -math.inf and job.growth.total < episode.peak + 2 * thresholds.margin_bytes:
+            if self.now - episode.noted_at < EPISODE_S:
+                return None
+            return Decision(Action.NOTE, job, outlook, since)
+        was_warned = episode.warned_at > -math.inf
+        if was_warned and job.growth.total < episode.peak + self._half_reserve_bytes:
             return None
         return Decision(Action.WARN, job, outlook, since)
 
+    # The floor
+
     def emergency(self) -> Decision | None:
-        now, trend = self.now, self.trend
-        thresholds, level = trend.thresholds, trend.level
-        phantom = sum(self.phantoms.values())
-        if (
-            phantom
-            and level.available < thresholds.reserve_bytes
-            and level.available + phantom >= thresholds.floor_bytes
-        ):
-            return None  # live, it would not have come to this
-        if trend.stalled(now):
+        """Decide what to do if the host is stalling or has fallen to its floor."""
+        if self._is_short_only_in_dry_run():
+            return None
+        if self.trend.stalled(self.now):
             return self._stall()
-        fall_rate = max(0, trend.fall_since(now - 0.25)) / 0.25
-        if level.available >= trend.floor_at(fall_rate):
+        fall_rate = max(0, self.trend.fall_since(self.now - _RATE_WINDOW_S)) / _RATE_WINDOW_S
+        if self.trend.level.available >= self.trend.floor_at(fall_rate):
             return None
-        since, fall = self._last_stretch()
-        if fall < thresholds.noise_bytes / 2:
+        since, fall_bytes = self._last_stretch()
+        if fall_bytes < self.trend.thresholds.noise_bytes / 2:
             return None  # low, but flat
-        ranked = self._ranked(since, 0 if self.gated else fall)
-        if not explains(sum(grown.measured for _, grown in ranked), fall):
-            # Swap is taken in batches and NVML answers late, so a moment's fall can outrun the job behind it.
-            earlier = max(now - _LULL_S, self.past.blame_from)
-            longer, ranked_then = max(trend.fall_since(earlier), thresholds.noise_bytes), self._ranked(earlier, 0)
-            if not explains(sum(self._ungated(grown) for _, grown in ranked_then), longer):
-                known = explains(sum(grown.measured for _, grown in ranked_then), longer)
-                return None if known else self._unexplained(since, fall, ranked, fall_rate)
-            since, fall, ranked = earlier, longer, ranked_then
-        measured = sorted((pair for pair in ranked if pair[1].measured > 0), key=lambda pair: -pair[1].measured)
-        if not any(self._still_grows(job, now - RECENT_S) for job, _ in measured[:1]):
+
+        # The gate has already admitted any call in flight, so such a call is blamed only where there is no gate.
+        in_flight_cap = 0 if self.gated else fall_bytes
+        fall = _Fall(since, fall_bytes, self._growers(since, in_flight_cap))
+        if explains(fall.measured_bytes, fall.bytes):
+            return self._explained(fall, fall_rate)
+        longer = self._fall_across_lull()
+        if explains(self._ungated_sum(longer.growers), longer.bytes):
+            return self._explained(longer, fall_rate)
+        if explains(longer.measured_bytes, longer.bytes):
+            return None  # the gate admitted that growth, and will refuse what does not fit
+        return self._unexplained(fall, fall_rate)
+
+    def _is_short_only_in_dry_run(self) -> bool:
+        """Tell whether the refusals and stops that were only reported would have kept the host above its floor."""
+        phantom_bytes = sum(self.phantoms.values())
+        available = self.trend.level.available
+        if not phantom_bytes or available >= self.trend.thresholds.reserve_bytes:
+            return False
+        return available + phantom_bytes >= self.trend.thresholds.floor_bytes
+
+    def _last_stretch(self) -> tuple[float, int]:
+        """Find when the host last had half a reserve more than now, or else the most since the last stop.
+
+        Return that time, and the fall since.
+        """
+        spare = self.trend.spare
+        newest_first = zip(reversed(spare.times), reversed(spare.values), strict=True)
+        since_last_stop = itertools.takewhile(lambda point: point[0] >= self.past.blame_from, newest_first)
+        enough_bytes = max(self._half_reserve_bytes, self.trend.thresholds.noise_bytes)
+        since, fall_bytes = last_stretch(since_last_stop, spare.latest, enough_bytes)
+        return since or self.now, fall_bytes
+
+    def _fall_across_lull(self) -> _Fall:
+        """Look further back, since a moment's fall can outrun the figures of the job behind it."""
+        since = max(self.now - _LULL_S, self.past.blame_from)
+        fall_bytes = max(self.trend.fall_since(since), self.trend.thresholds.noise_bytes)
+        return _Fall(since, fall_bytes, self._growers(since, 0))
+
+    def _explained(self, fall: _Fall, fall_rate: float) -> Decision | None:
+        """Choose the job to stop for a fall that measured growth explains, unless the danger has passed."""
+        growers = [grower for grower in fall.growers if grower.grown.measured > 0]
+        growers.sort(key=lambda grower: -grower.grown.measured)
+        if not growers or not self._still_grows(growers[0].job, self.now - RECENT_S):
             return None  # it landed above the floor, and noise did the rest
-        lately = sum(self._ungated_rate(job) for job, _ in measured)
+
         # The gate may have swapped to admit a call. Pages that come back then are not that call's doing.
-        ungated = sum(self._ungated(grown) for _, grown in measured)
-        if trend.room_for_growth(since, ungated) >= trend.floor_at(min(lately, fall_rate)):
+        ungated_bytes = self._ungated_sum(growers)
+        ungated_rate = sum(self._ungated_rate(grower.job) for grower in growers)
+        floor_bytes = self.trend.floor_at(min(ungated_rate, fall_rate))
+        if self.trend.room_for_growth(fall.since, ungated_bytes) >= floor_bytes:
             return None
-        if explains(ungated, thresholds.reserve_bytes - level.available):  # the gate admits nothing below the reserve
-            fall, measured = min(fall, ungated), [(job, Footprint(driver=self._ungated(g))) for job, g in measured]
-            measured.sort(key=lambda pair: -pair[1].total)
-        last_straw = _blame(Action.STOP, measured[0][0], since, fall, measured)
-        last_straw = replace(last_straw, unclear=len(measured) > 1 and 2 * measured[1][1].total > measured[0][1].total)
-        return self._by_history(last_straw, users_of_room(now, self.jobs, trend))
 
-    def _ungated(self, grown: Footprint) -> int:
-        return grown.measured - (grown.gated if self.gated else 0)
+        # The gate admits nothing below the reserve. If ungated growth took the host from there, only that is blamed.
+        fall_bytes = fall.bytes
+        below_reserve_bytes = self.trend.thresholds.reserve_bytes - self.trend.level.available
+        if explains(ungated_bytes, below_reserve_bytes):
+            fall_bytes = min(fall_bytes, ungated_bytes)
+            growers = [_Grower(job, Footprint(driver=self._ungated(grown))) for job, grown in growers]
+            growers.sort(key=lambda grower: -grower.grown.total)
 
-    def _ungated_rate(self, job: Job) -> float:
-        """Nothing if it has since grown through the gate alone, as a loader does once its staging is over."""
-        growth, since = job.growth, self.now - 0.25
-        lately = self._ungated(growth.since(min(growth.gated_at, self.now - REACTION_S)))
-        is_over = self.gated and growth.gated_at > since and lately <= 0
-        return 0 if is_over else self._ungated(growth.since(since)) / 0.25
+        decision = _Fall(fall.since, fall_bytes, growers).on_largest_grower()
+        if len(growers) > 1 and growers[1].grown.total > _CLOSE_SECOND_SHARE * growers[0].grown.total:
+            decision = replace(decision, unclear=True)
+        return self._by_history(decision, users_of_room(self.now, self.jobs, self.trend))
 
-    def _by_history(self, last_straw: Decision, users: Sequence[tuple[Job, Run]]) -> Decision:
-        """Puts the jobs that used up the room before the one that took the last of it."""
-        decision = last_straw
-        for rank, (job, run) in reversed(list(enumerate(users))):
+    def _unexplained(self, fall: _Fall, fall_rate: float) -> Decision | None:
+        """Report a fall that no measured growth explains, and ask for an inquiry if it has gone on since."""
+        guess = next((job for job, grown in fall.growers if explains(grown.guessed, fall.bytes)), None)
+        floor_bytes = self.trend.floor_at(fall_rate) if guess else self.trend.thresholds.floor_bytes
+        new_low_bytes = self.past.reported_spare - self.trend.thresholds.noise_bytes / 2
+        spare = self.trend.room_for_growth(fall.since, fall.bytes)
+        if spare >= min(floor_bytes, new_low_bytes):
+            return None
+
+        decision = fall.on_nobody()
+        was_reported = self.past.reported_spare < math.inf and self.now > self.past.reported_at
+        if was_reported:
+            rate = (self.past.reported_spare - spare) / (self.now - self.past.reported_at)
+            decision = replace(decision, action=Action.INQUIRE, job=guess, bytes_per_s=rate)
+        users = users_of_room(self.now, self.jobs, self.trend)
+        main_causes = [(job, run) for job, run in users if explains(run.bytes, self.trend.fall_since(run.since))]
+        return self._by_history(decision, main_causes)
+
+    def _by_history(self, fallback: Decision, users: Sequence[tuple[Job, Run]]) -> Decision:
+        """Chain a stop of each job that used up the room, in their order, ahead of the fallback."""
+        decision = fallback
+        for rank in reversed(range(len(users))):
+            job, run = users[rank]
+            has_close_second = any(other.weight > _CLOSE_SECOND_SHARE * run.weight for _, other in users[rank + 1 :])
             decision = replace(
-                last_straw,
+                fallback,
                 action=Action.STOP,
                 job=job,
                 since=run.since,
                 until=run.until,
                 grown_bytes=int(job.growth.measured.since(run.since)),
-                unclear=any(2 * other.weight > run.weight for _, other in users[rank + 1 :]),
+                unclear=has_close_second,
                 otherwise=decision,
             )
         return decision
 
-    def _unexplained(
-        self, since: float, fall: int, ranked: list[tuple[Job, Footprint]], fall_rate: float
-    ) -> Decision | None:
-        now, trend, past = self.now, self.trend, self.past
-        guess = next((job for job, grown in ranked if explains(grown.guessed, fall)), None)
-        floor = trend.floor_at(fall_rate) if guess else trend.thresholds.floor_bytes
-        spare = trend.room_for_growth(since, fall)
-        if spare >= min(floor, past.reported_spare - trend.thresholds.noise_bytes / 2):
-            return None
-        shortage = _blame(Action.UNEXPLAINED, None, since, fall, ranked)
-        if past.reported_spare < math.inf and now > past.reported_at:
-            rate = (past.reported_spare - spare) / (now - past.reported_at)
-            shortage = replace(shortage, action=Action.INQUIRE, job=guess, bytes_per_s=rate)
-        users = users_of_room(now, self.jobs, trend)
-        return self._by_history(
-            shortage, [(j, run) for j, run in users if explains(run.bytes, trend.fall_since(run.since))]
-        )
+    # Stalls
 
     def _stall(self) -> Decision | None:
-        now, trend, past = self.now, self.trend, self.past
-        if now - past.reclaimed_at > 6 * STALL_WINDOW_S:
+        """Reclaim first. If the stall goes on, stop the job that caused most of the recent fall and still grows."""
+        level = self.trend.level
+        thresholds = self.trend.thresholds
+        since_reclaim_s = self.now - self.past.reclaimed_at
+        if since_reclaim_s > _RECLAIM_AGAIN_S:
             return Decision(Action.RECLAIM, stalled=True)
-        waited = now - past.reclaimed_at >= RECLAIM_TAKES_S and trend.stall_share(now, 2) > STALL_SHARE
-        if not waited and trend.level.available + swap_room(trend.level) >= trend.thresholds.floor_bytes:
+        goes_on = self.trend.stall_share(self.now, _STALL_GOES_ON_S) > STALL_SHARE
+        reclaim_failed = goes_on and since_reclaim_s >= RECLAIM_TAKES_S
+        if not reclaim_failed and level.available + swap_room(level) >= thresholds.floor_bytes:
             return None
-        since = max(now - RECENT_S, past.blame_from)
-        fall = trend.fall_since(since)
-        ranked = self._ranked(since, fall)
-        for job, grown in ranked[:1]:
-            # A load that ended before the stall began did not cause it.
-            guilty = explains(grown.total, fall) and self._still_grows(job, now - STALL_WINDOW_S - RECLAIM_TAKES_S)
-            if guilty and self._is_only_swapping(since, grown):
+
+        since = max(self.now - RECENT_S, self.past.blame_from)
+        fall_bytes = self.trend.fall_since(since)
+        fall = _Fall(since, fall_bytes, self._growers(since, fall_bytes))
+        if fall.growers and self._caused_stall(fall.growers[0], fall_bytes):
+            grown = fall.growers[0].grown
+            if self._is_only_swapping(since, grown):
                 return None
-            if guilty and grown.total >= trend.thresholds.noise_bytes:
-                low = trend.level.available < trend.thresholds.warn_bytes
-                users = users_of_room(now, self.jobs, trend) if low else []
-                return self._by_history(_blame(Action.STOP, job, since, fall, ranked, stalled=True), users)
-        return _blame(Action.UNEXPLAINED, None, since, fall, ranked, stalled=True) if waited else None
+            if grown.total >= thresholds.noise_bytes:
+                decision = fall.on_largest_grower(stalled=True)
+                if level.available >= thresholds.warn_bytes:
+                    return decision  # nobody has used up the room
+                return self._by_history(decision, users_of_room(self.now, self.jobs, self.trend))
+        return fall.on_nobody(stalled=True) if reclaim_failed else None
+
+    def _caused_stall(self, grower: _Grower, fall_bytes: int) -> bool:
+        """Tell whether the job explains the fall. A load that ended before the stall began did not cause it."""
+        stall_began = self.now - STALL_WINDOW_S - RECLAIM_TAKES_S
+        return explains(grower.grown.total, fall_bytes) and self._still_grows(grower.job, stall_began)
 
     def _is_only_swapping(self, since: float, grown: Footprint) -> bool:
-        """Writing to swap stalls the writer. That ends with its load, or at the floor once the swap is full."""
-        trend = self.trend
-        swap = trend.room_for_growth(since, self._ungated(grown)) - trend.level.available
-        is_writing = trend.level.available < trend.thresholds.warn_bytes and swap > trend.thresholds.reserve_bytes
-        return is_writing and trend.stall_share(self.now, STALL_WINDOW_S) < _WHILE_SWAPPING_SHARE
+        """Tell whether the stall is a job writing to swap, which ends with its load, or once the swap is full."""
+        available = self.trend.level.available
+        thresholds = self.trend.thresholds
+        swap_bytes = self.trend.room_for_growth(since, self._ungated(grown)) - available
+        is_writing = available < thresholds.warn_bytes and swap_bytes > thresholds.reserve_bytes
+        return is_writing and self.trend.stall_share(self.now, STALL_WINDOW_S) < _WHILE_SWAPPING_SHARE
 
-    def _last_stretch(self) -> tuple[float, int]:
-        """When the host last had half a reserve more than now, or else the most since the last stop."""
-        spare, thresholds = self.trend.spare, self.trend.thresholds
-        points = zip(reversed(spare.times), reversed(spare.values), strict=True)
-        unpaid = itertools.takewhile(lambda point: point[0] >= self.past.blame_from, points)
-        since, fall = last_stretch(unpaid, spare.latest, max(2 * thresholds.margin_bytes, thresholds.noise_bytes))
-        return since or self.now, fall
+    # Growth
+
+    @property
+    def _half_reserve_bytes(self) -> int:
+        return 2 * self.trend.thresholds.margin_bytes
+
+    def _growers(self, since: float, fall_bytes: int) -> list[_Grower]:
+        """List the jobs that grew, most first.
+
+        A call in flight is in no job's growth yet, so it is charged with whatever part of `fall_bytes` is left over.
+        """
+        growths = [(job, job.growth.since(since)) for job in self.jobs]
+        left_over_bytes = fall_bytes - sum(max(0, grown.total) for _, grown in growths)
+        growers = []
+        for job, grown in growths:
+            if left_over_bytes > 0:
+                grown = grown._replace(gated=grown.gated + min(left_over_bytes, self._in_flight(job)))
+            if grown.total > 0:
+                growers.append(_Grower(job, grown))
+        return sorted(growers, key=lambda grower: -grower.grown.total)
 
     def _still_grows(self, job: Job, since: float) -> bool:
         return job.growth.since(since).total > 0 or self._in_flight(job) > 0
 
     def _in_flight(self, job: Job) -> int:
+        """Count the bytes of RAM that the job's unfinished calls have asked for."""
         return job.in_flight_bytes if self.trend.thresholds.unified else 0
 
-    def _ranked(self, since: float, fall: int) -> list[tuple[Job, Footprint]]:
-        """The jobs that grew, most first. A call in flight is in no job's growth, and answers for the rest."""
-        grown = [(job, job.growth.since(since)) for job in self.jobs]
-        if (rest := fall - sum(max(0, growth.total) for _, growth in grown)) > 0:
-            grown = [(job, g._replace(gated=g.gated + min(rest, self._in_flight(job)))) for job, g in grown]
-        return sorted((pair for pair in grown if pair[1].total > 0), key=lambda pair: -pair[1].total)
+    def _ungated(self, grown: Footprint) -> int:
+        """Count the measured growth that the gate cannot refuse."""
+        if self.gated:
+            return grown.measured - grown.gated
+        return grown.measured
 
+    def _ungated_sum(self, growers: Iterable[_Grower]) -> int:
+        return sum(self._ungated(grower.grown) for grower in growers)
 
-def _blame(
-    action: Action, job: Job | None, since: float, fall: int, ranked: list[tuple[Job, Footprint]], stalled: bool = False
-) -> Decision:
-    candidates = tuple((candidate, grown.total) for candidate, grown in ranked[:8])
-    return Decision(action, job, None, since, candidates[0][1] if job else 0, fall, stalled, candidates)
+    def _ungated_rate(self, job: Job) -> float:
+        """Measure how fast the job grows outside the gate.
+
+        The rate is 0 once it grows through the gate alone. So a loader that has finished staging its weights is
+        refused, and not stopped.
+        """
+        growth = job.growth
+        since = self.now - _RATE_WINDOW_S
+        if self.gated and growth.gated_at > since:
+            after_last_call = growth.since(min(growth.gated_at, self.now - REACTION_S))
+            if self._ungated(after_last_call) <= 0:
+                return 0
+        return self._ungated(growth.since(since)) / _RATE_WINDOW_S

@@ -13,7 +13,7 @@ UNSEEN_ALLOWANCE_BYTES = 512 * MIB
 def missed_bytes(gpu: GpuUse) -> int:
     """Return what NVML shows beyond the ledger if only unseen allocator calls explain it, and otherwise 0.
 
-    It holds for a compute process that has been in the probes' sight from its start.
+    The result is valid only for a compute process that has been probed since its start.
     """
     account = gpu.account
     # The ledger does not know how much the driver keeps for these.

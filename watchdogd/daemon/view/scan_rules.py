@@ -1,4 +1,4 @@
-"""When to look beyond the GPU jobs for a culprit."""
+"""When to look beyond the GPU jobs for a culprit. A scan reads every process, and a host may sit low for weeks."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -6,10 +6,14 @@ from typing import NamedTuple
 from watchdogd.daemon.view.trend import RECENT_S, Trend
 from watchdogd.host.model import Job
 
-_EVERY_S = 1.0
+_EVERY_S = 1.0  # the most often that a fall causes a scan
+_STEP_PERCENT_OF_RAM = 1  # with room to spare, a new low is this much lower: early enough to have a leak's history
+_TRAILING_STEPS = 8  # the low follows a rise only at this distance, so that a workload's own swings make no new lows
 
 
 class Low(NamedTuple):
+    """The lowest that the host's spare memory has lately been, and when."""
+
     spare_bytes: int | None = None
     at: float = -_EVERY_S
 
@@ -19,16 +23,20 @@ def has_room(trend: Trend) -> bool:
 
 
 def follow(low: Low, now: float, trend: Trend, jobs: Iterable[Job]) -> tuple[Low, bool]:
-    """The next low, and whether to scan: only at a new one that the jobs do not explain, as a host may sit low.
-
-    With room to spare it must be a hundredth of RAM lower. That is early enough to have a leak's history.
-    """
-    spare, noise = int(trend.spare.latest), trend.thresholds.noise_bytes
-    step = trend.thresholds.total_bytes // 100 if has_room(trend) else noise
+    """Return the next low, and whether to scan: only at a new low that the known jobs do not explain."""
+    spare_bytes = int(trend.spare.latest)
     if low.spare_bytes is None:
-        return Low(spare, low.at), False
-    if spare < low.spare_bytes - step and now - low.at >= _EVERY_S:
-        since = max(low.at, now - RECENT_S)
-        explained = sum(max(0, job.growth.since(since).total) for job in jobs)
-        return Low(spare, now), 2 * explained < max(trend.fall_since(since), noise)
-    return Low(max(low.spare_bytes, spare - 8 * step), low.at), False
+        return Low(spare_bytes, low.at), False
+    noise_bytes = trend.thresholds.noise_bytes
+    step_bytes = noise_bytes
+    if has_room(trend):
+        step_bytes = trend.thresholds.total_bytes * _STEP_PERCENT_OF_RAM // 100
+
+    is_new_low = spare_bytes < low.spare_bytes - step_bytes and now - low.at >= _EVERY_S
+    if not is_new_low:
+        trailing_bytes = spare_bytes - _TRAILING_STEPS * step_bytes
+        return Low(max(low.spare_bytes, trailing_bytes), low.at), False
+    since = max(low.at, now - RECENT_S)
+    fall_bytes = max(trend.fall_since(since), noise_bytes)
+    grown_bytes = sum(max(0, job.growth.since(since).total) for job in jobs)
+    return Low(spare_bytes, now), grown_bytes < fall_bytes / 2

@@ -12,48 +12,73 @@ from watchdogd.host.thresholds import Thresholds
 
 T = TypeVar("T")
 REACTION_S = 0.05  # from a sample to the freeze, on a loaded host
+# A host can stall in reclaim with gigabytes available. A stall is PSI `full` above this share in each half of a window.
 STALL_SHARE = 0.2
 STALL_WINDOW_S = 10.0
-RECENT_S = 30.0
+RECENT_S = 30.0  # growth or a fall that is older than this has ended
+
+# How long the loop sleeps between passes. The probes and PSI wake it early.
 CALM_PAUSE_S = 1.0
-SHORTEST_PAUSE_S = 0.004
-# Close to the floor. A host that has been flat for a while may stay there for weeks, and must stay cheap.
-_FLAT_PAUSE_S, _UNSETTLED_PAUSE_S = 0.1, 0.01
+_FLAT_PAUSE_S = 0.1  # close to the floor. A host that is flat may stay there for weeks, and must stay cheap.
+_UNSETTLED_PAUSE_S = 0.01  # close to the floor, after a recent fall
+SHORTEST_PAUSE_S = 0.004  # during a fall
+_RATE_WINDOWS_S = (0.1, 1.0)  # the first shows a burst, and the second a fall that comes in steps
+_PASSES_BEFORE_FLOOR = 4  # so that a fall which speeds up is still seen in time
+_FALLING_SHARE_OF_NOISE = 1 / 4  # lost within a second, this much is a fall
 # What several processes can fault in together. The probes report anything faster.
 _FASTEST_UNGATED_BYTES_PER_S = 8 * GIB
 
 
 def explains(grown_bytes: float, fall_bytes: float) -> bool:
-    """Whether a job's growth is the cause of the host's fall."""
+    """Tell whether growth is the cause of the host's fall, by being more than half of it."""
     return 2 * grown_bytes > fall_bytes
 
 
 def last_stretch(newest_first: Iterable[tuple[T, float]], spare: float, enough: float) -> tuple[T | None, int]:
-    """Where the fall to `spare` began, and its size: the last point with `enough` more, or else the highest."""
-    start, fall = None, 0.0
+    """Find where the fall to `spare` began: at the last point with `enough` more, or else at the highest.
+
+    Return that point and the size of the fall.
+    """
+    start = None
+    fall = 0.0
     for point, value in newest_first:
         if value - spare > fall:
-            start, fall = point, value - spare
+            start = point
+            fall = value - spare
         if fall >= enough:
             break
     return start, int(fall)
 
 
+def _swappable_beyond_swap(level: Level) -> int:
+    """Return a figure that rises with swappable memory, but which a page that goes to swap leaves unchanged."""
+    return level.swappable - level.swap_free
+
+
+def _record_change(series: Series, now: float, value: float) -> None:
+    if value != series.latest:
+        series.record(now, value)
+
+
 class Trend:
     def __init__(self, thresholds: Thresholds, level: Level, pressure: Pressure) -> None:
-        self.thresholds, self.level = thresholds, level
+        stalled_s, reclaims = pressure
+        self.thresholds = thresholds
+        self.level = level
         self.spare = Series(level.spare)
-        self._swappable = Series(level.swappable - level.swap_free)  # a page that goes to swap leaves it unchanged
-        self._stalled_s, self._reclaims = map(Series, pressure)
-        self.low_at = self._fell_at = -math.inf
+        self.low_at = -math.inf  # when the host was last below the warning level
+        self._fell_at = -math.inf
+        self._swappable = Series(_swappable_beyond_swap(level))
+        self._stalled_s = Series(stalled_s)
+        self._reclaims = Series(reclaims)
 
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
+        stalled_s, reclaims = pressure
         self.level = level
         self.spare.record(now, level.spare)
-        values = (level.swappable - level.swap_free, *pressure)
-        for series, value in zip((self._swappable, self._stalled_s, self._reclaims), values, strict=True):
-            if value != series.latest:
-                series.record(now, value)
+        _record_change(self._swappable, now, _swappable_beyond_swap(level))
+        _record_change(self._stalled_s, now, stalled_s)
+        _record_change(self._reclaims, now, reclaims)
         if self.fall_since(now - 1) > self.thresholds.noise_bytes:
             self._fell_at = now
         if level.available < self.thresholds.warn_bytes:
@@ -63,38 +88,51 @@ class Trend:
         return -int(self.spare.since(then))
 
     def room_for_growth(self, since: float, taken: int) -> int:
-        """What is left for growth like that which has `taken` these bytes."""
-        return room_for_growth(self.level, min(taken, self.fall_since(since)), int(self._swappable.since(since)))
+        """Estimate the room for more of the growth that has `taken` these bytes. Swap counts if it can go there."""
+        fall_bytes = min(taken, self.fall_since(since))
+        return room_for_growth(self.level, fall_bytes, int(self._swappable.since(since)))
 
     def stall_share(self, now: float, window_s: float) -> float:
         return self._stalled_s.since(now - window_s) / window_s
 
     def stalled(self, now: float) -> bool:
-        half = STALL_WINDOW_S / 2
-        recent = self.stall_share(now, half)
-        earlier = 2 * self.stall_share(now, STALL_WINDOW_S) - recent
-        return min(recent, earlier) > STALL_SHARE and bool(self._reclaims.since(now - half))
+        """Tell whether the host is stalling. That takes host-wide reclaim, so one thrashing cgroup does not count."""
+        half_s = STALL_WINDOW_S / 2
+        second_half = self.stall_share(now, half_s)
+        first_half = 2 * self.stall_share(now, STALL_WINDOW_S) - second_half
+        return min(first_half, second_half) > STALL_SHARE and bool(self._reclaims.since(now - half_s))
 
     def pause_s(self, now: float) -> float:
-        """How long the loop may sleep and still reach the floor first."""
-        level, floor = self.level, self.thresholds.floor_bytes
-        distance = level.available - floor
-        if distance <= 0:
-            distance += swap_room(level)
-        rate = max(self.fall_since(now - window) / window for window in (0.1, 1.0))
-        fell = now - self._fell_at < RECENT_S or self.fall_since(now - RECENT_S) > self.thresholds.noise_bytes
-        unsettled = fell and level.available < self.thresholds.warn_bytes
-        pause = max(_UNSETTLED_PAUSE_S if unsettled else _FLAT_PAUSE_S, abs(distance) / _FASTEST_UNGATED_BYTES_PER_S)
-        if rate > self.thresholds.noise_bytes / 4:
-            pause = min(pause, abs(distance + floor - self.floor_at(rate)) / rate / 4)
-        return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause))
+        """Work out how long the loop may sleep and still wake before the host reaches its floor."""
+        floor_bytes = self.thresholds.floor_bytes
+        distance_bytes = self.level.available - floor_bytes
+        if distance_bytes <= 0:
+            distance_bytes += swap_room(self.level)
+        least_s = _UNSETTLED_PAUSE_S if self._is_unsettled(now) else _FLAT_PAUSE_S
+        pause_s = max(least_s, abs(distance_bytes) / _FASTEST_UNGATED_BYTES_PER_S)
+
+        rate = max(self.fall_since(now - window_s) / window_s for window_s in _RATE_WINDOWS_S)
+        if rate > self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE:
+            to_floor_s = abs(distance_bytes + floor_bytes - self.floor_at(rate)) / rate
+            pause_s = min(pause_s, to_floor_s / _PASSES_BEFORE_FLOOR)
+        return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause_s))
+
+    def _is_unsettled(self, now: float) -> bool:
+        """Tell whether the host is low, and has fallen lately."""
+        if self.level.available >= self.thresholds.warn_bytes:
+            return False
+        return now - self._fell_at < RECENT_S or self.fall_since(now - RECENT_S) > self.thresholds.noise_bytes
 
     def nears_floor(self, now: float) -> bool:
-        """Whether the last second's fall would reach it in another."""
-        return self.fall_since(now - 1) > max(
-            self.level.available - self.thresholds.floor_bytes, self.thresholds.noise_bytes / 4
-        )
+        """Tell whether the last second's fall would reach the floor in another second."""
+        distance_bytes = self.level.available - self.thresholds.floor_bytes
+        least_bytes = self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE
+        return self.fall_since(now - 1) > max(distance_bytes, least_bytes)
 
     def floor_at(self, bytes_per_s: float) -> float:
-        """The floor for growth this fast. Never above the reserve: one large step in NVML looks like a huge rate."""
-        return min(self.thresholds.reserve_bytes, self.thresholds.floor_bytes + max(0, bytes_per_s) * REACTION_S)
+        """Raise the floor by what growth this fast takes before it can be frozen.
+
+        The result is never above the reserve, since one large step in NVML looks like a huge rate.
+        """
+        reaction_bytes = max(0, bytes_per_s) * REACTION_S
+        return min(self.thresholds.reserve_bytes, self.thresholds.floor_bytes + reaction_bytes)
