@@ -9,7 +9,10 @@ from watchdogd.base.tasks import report_loop_error
 
 
 class _ImpatientSelector(selectors.EpollSelector):
-    """Runs the loop's callbacks under `impatient`, since they read and close untrusted sockets, but not its waits."""
+    """Runs the loop's callbacks under `impatient`, since they read and close untrusted sockets.
+
+    The loop's own waits are left out, so that an idle daemon is not woken.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from watchdogd.base import proc
 from watchdogd.host.sensors.subuids import QuotaOwner
@@ -16,92 +17,149 @@ from watchdogd.protocol.control import short_path
 # Stands in for the uid of a container's root, who must not get the host's root's rights by a mount of our folder.
 CONTAINED_ROOT = -1
 
-
-def _is_contained(pid: int) -> bool:
-    """PID 0 is a peer in a namespace above ours. One that has already gone gets no benefit of the doubt."""
-    theirs, ours = (len(proc.status_field(f"/proc/{name}/status", b"NSpid")) for name in (pid, "self"))
-    return bool(pid) and theirs != ours
+_MAX_BUCKETS = 4096  # bounds a throttle's memory, however many uids it sees
+_CONNECTIONS_PER_S = 50  # for each user
+_USERS_AT_THEIR_CAP = 8  # the cap on all open connections, as a number of users who have reached their own
+# Refusing takes the GIL too, which the decision loop needs. Past this rate the listener rests between refusals.
+_REFUSALS_PER_S = 1000
+_REFUSALS_BURST = 200
+_REST_S = 0.02
+_BACKLOG = 128
+_UCRED = struct.Struct("iI4x")  # the PID and uid, without the gid
 
 
 class Throttle:
-    """A token bucket for each user."""
+    """A rate limit for each user, as a token bucket."""
 
     def __init__(self, per_s: float, burst: float) -> None:
-        self._per_s, self._burst = per_s, burst
-        self._buckets: dict[int, tuple[float, float]] = {}
+        self._per_s = per_s
+        self._burst = burst
+        self._buckets: dict[int, tuple[float, float]] = {}  # the tokens, and when they were counted
 
     def allows(self, uid: int) -> bool:
+        """Take one of the user's tokens. Return False if there is none."""
         now = time.monotonic()
-        tokens, then = self._buckets.get(uid, (self._burst, now))
-        tokens = min(self._burst, tokens + (now - then) * self._per_s)
-        if len(self._buckets) > 4096:
+        tokens, counted_at = self._buckets.get(uid, (self._burst, now))
+        tokens = min(self._burst, tokens + (now - counted_at) * self._per_s)
+        allowed = tokens >= 1
+        if allowed:
+            tokens -= 1
+        if len(self._buckets) > _MAX_BUCKETS:
             self._buckets.clear()
-        self._buckets[uid] = (tokens - (tokens >= 1), now)
-        return tokens >= 1
+        self._buckets[uid] = (tokens, now)
+        return allowed
+
+
+class Limits(NamedTuple):
+    per_user: int  # open connections
+    quota_owner: QuotaOwner
+    refusal: bytes = b""  # sent to a client that is over a limit
+
+
+class Peer(NamedTuple):
+    """An accepted connection, and who the kernel says made it."""
+
+    connection: socket.socket
+    pid: int
+    uid: int  # or CONTAINED_ROOT
+
+
+def bind(path: Path, kind: int, mode: int = 0o666) -> socket.socket:
+    """Make a listening socket, in place of any that an earlier daemon left."""
+    server = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+    path.unlink(missing_ok=True)
+    with short_path(path.parent, path.name) as address:
+        server.bind(address)
+    path.chmod(mode)
+    server.listen(_BACKLOG)
+    return server
 
 
 class Listener:
-    """Caps the open connections and the rate of each user but the host's root."""
+    """Accepts connections, and caps the number and the rate of those of each user but the host's root."""
 
     def __init__(
         self,
         loop: asyncio.AbstractEventLoop,
         path: Path,
-        kind: int,
-        per_user: int,
-        quota_owner: QuotaOwner,
-        accepted: Callable[[socket.socket, int, int], object],
-        refusal: bytes = b"",
-        mode: int = 0o666,
+        server: socket.socket,
+        limits: Limits,
+        accepted: Callable[["Listener", Peer], object],
     ) -> None:
-        self._loop, self._path, self._accepted, self._refusal = loop, path, accepted, refusal
-        self._per_user, self._quota_owner = per_user, quota_owner
-        self._shares: dict[socket.socket, int] = {}
-        self._open: collections.Counter[int] = collections.Counter()
-        self._throttle = Throttle(per_s=50, burst=2 * per_user)
-        self._flood = Throttle(per_s=1000, burst=200)
-        self._socket = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
-        path.unlink(missing_ok=True)
-        with short_path(path.parent, path.name) as address:
-            self._socket.bind(address)
-        path.chmod(mode)
-        self._socket.listen(128)
+        """`accepted` is called on `loop`, and must see to it that the connection is dropped in the end."""
+        self._loop = loop
+        self._path = path
+        self._socket = server
+        self._limits = limits
+        self._accepted = accepted
+        self._owners: dict[socket.socket, int] = {}
+        self._open: collections.Counter[int] = collections.Counter()  # by owner
+        self._connection_rate = Throttle(per_s=_CONNECTIONS_PER_S, burst=2 * limits.per_user)
+        self._refusal_rate = Throttle(per_s=_REFUSALS_PER_S, burst=_REFUSALS_BURST)
         self._listen()
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
 
     def drop(self, connection: socket.socket) -> None:
-        if connection.fileno() >= 0:
-            self._loop.remove_reader(connection.fileno())
-            self._loop.remove_writer(connection.fileno())
-            connection.close()
-            self._open -= collections.Counter([self._shares.pop(connection)])
+        """Close a connection, unless it is closed already, and take it off its user's count."""
+        if connection.fileno() < 0:
+            return
+        self._loop.remove_reader(connection.fileno())
+        self._loop.remove_writer(connection.fileno())
+        connection.close()
+        owner = self._owners.pop(connection)
+        self._open[owner] -= 1
+        if not self._open[owner]:
+            del self._open[owner]
 
     def _listen(self) -> None:
         self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _rest(self) -> None:
         self._loop.remove_reader(self._socket.fileno())
-        self._loop.call_later(0.02, self._listen)
+        self._loop.call_later(_REST_S, self._listen)
 
     def _accept(self) -> None:
         try:
             connection, _ = self._socket.accept()
-        except OSError:
-            return self._rest()  # out of descriptors
+        except OSError:  # out of descriptors
+            self._rest()
+            return
         connection.setblocking(False)
-        pid, uid = struct.unpack("iI4x", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if not uid and _is_contained(pid):
-            uid = CONTAINED_ROOT
-        share = self._quota_owner(uid)
-        crowded = self._open[share] >= self._per_user or self._open.total() >= 8 * self._per_user
-        if uid and (crowded or not self._throttle.allows(share)):
-            with connection, contextlib.suppress(OSError):
-                connection.send(self._refusal)
-            # Refusing takes the GIL too, which the decision loop needs.
-            return None if self._flood.allows(0) else self._rest()
-        self._shares[connection] = share
-        self._open[share] += 1
-        self._accepted(connection, pid, uid)
-        return None
+        peer = _identify(connection)
+        owner = self._limits.quota_owner(peer.uid)
+        if peer.uid != 0 and not self._admits(owner):
+            self._refuse(connection)
+            return
+        self._owners[connection] = owner
+        self._open[owner] += 1
+        self._accepted(self, peer)
+
+    def _admits(self, owner: int) -> bool:
+        per_user = self._limits.per_user
+        if self._open[owner] >= per_user or self._open.total() >= _USERS_AT_THEIR_CAP * per_user:
+            return False
+        return self._connection_rate.allows(owner)
+
+    def _refuse(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.send(self._limits.refusal)
+        if not self._refusal_rate.allows(0):  # one bucket for everybody
+            self._rest()
+
+
+def _identify(connection: socket.socket) -> Peer:
+    pid, uid = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
+    if uid == 0 and _is_contained(pid):
+        uid = CONTAINED_ROOT
+    return Peer(connection, pid, uid)
+
+
+def _is_contained(pid: int) -> bool:
+    """Tell whether a peer is in a PID namespace below ours. One that has already gone counts as contained."""
+    if pid == 0:
+        return False  # it is in a namespace above ours
+    their_ids = proc.status_field(f"/proc/{pid}/status", b"NSpid")
+    our_ids = proc.status_field("/proc/self/status", b"NSpid")
+    return len(their_ids) != len(our_ids)

@@ -14,15 +14,18 @@ from typing import Annotated
 import msgspec
 
 from watchdogd.base import libc, proc
-from watchdogd.daemon.sockets.server import CONTAINED_ROOT, Listener, Throttle
+from watchdogd.base.units import MIB
+from watchdogd.daemon.sockets.server import CONTAINED_ROOT, Limits, Listener, Peer, Throttle, bind
 from watchdogd.host.sensors.subuids import QuotaOwner
 
 SOCKET = "shim.sock"
+# Any local user may connect. A shim that passes a limit is dropped, and a real one reconnects.
 MAX_PACKET = 4096
 MAX_SHIMS_PER_USER = 256
-RESCUE_BYTES = 1 << 20
+_MESSAGES_PER_SHIM_BURST = 4  # after that, a user's shims may send one message a second each
 _HELLO_WITHIN_S = 5.0
-_REPEAT_NOTE_S = 0.5  # a shim keeps one for 2 s, and a retry loop must not fill its socket
+RESCUE_BYTES = MIB  # of the memory file to which faulthandler writes a stuck worker's stacks
+_REPEAT_NOTE_S = 0.5  # a shim keeps a note for 2 s, and a retry loop must not fill its socket
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 60)]
 
@@ -38,31 +41,36 @@ class Message(msgspec.Struct):
 
 @dataclass(eq=False)
 class Link:
+    """The connection to one worker's shim, and what the shim has told us."""
+
     socket: socket.socket
     stat: proc.Stat
     peer: int  # a uid, or CONTAINED_ROOT
     rescue_fd: int  # open for as long as the link exists, since a dump may outlast the connection
-    hello_timer: asyncio.TimerHandle | None = None
-    tid: int = 0  # the shim's thread, in the worker's own PID namespace
+    tid: int = 0  # the shim's thread, in the worker's own PID namespace. It is 0 until the shim's hello.
     rescue_signal: int = 0
     torch: tuple[int, int] | None = None  # allocated and reserved
     out_of_memory: tuple[float, int] = (0.0, 0)  # when torch last raised that error, and for how many bytes
-    _noted: tuple[float, str] = (0.0, "")
+    _last_note: str = ""
+    _last_note_at: float = 0.0
 
     @property
     def uid(self) -> int:
         return 0 if self.peer == CONTAINED_ROOT else self.peer
 
     def send_note(self, note: str) -> None:
-        """For the error that torch may be about to raise."""
-        if note != self._noted[1] or time.monotonic() - self._noted[0] > _REPEAT_NOTE_S:
-            self._noted = (time.monotonic(), note)
-            with contextlib.suppress(OSError):
-                self.socket.send(msgspec.json.encode({"type": "refused", "note": note}))
+        """Give the shim a note to add to the error that torch may be about to raise."""
+        now = time.monotonic()
+        if note == self._last_note and now - self._last_note_at <= _REPEAT_NOTE_S:
+            return
+        self._last_note = note
+        self._last_note_at = now
+        with contextlib.suppress(OSError):
+            self.socket.send(msgspec.json.encode({"type": "refused", "note": note}))
 
 
 class Shims:
-    """Runs on the clients' loop. The callbacks are called there too."""
+    """The connected shims. It runs on the clients' loop, and calls its callbacks there."""
 
     def __init__(
         self,
@@ -72,46 +80,54 @@ class Shims:
         registered: Callable[[Link], object],
         signalled: Callable[[Link], object],
     ) -> None:
-        self._loop, self._registered, self._signalled = loop, registered, signalled
+        self._loop = loop
         self._quota_owner = quota_owner
-        self._links: dict[int, Link] = {}
-        self._throttle = Throttle(per_s=MAX_SHIMS_PER_USER, burst=4 * MAX_SHIMS_PER_USER)
-        self.listener = Listener(
-            loop, runtime_dir / SOCKET, socket.SOCK_SEQPACKET, MAX_SHIMS_PER_USER, quota_owner, self._accept
-        )
+        self._registered = registered
+        self._signalled = signalled
+        self._links: dict[int, Link] = {}  # by PID
+        self._hello_timers: dict[Link, asyncio.TimerHandle] = {}
+        self._throttle = Throttle(per_s=MAX_SHIMS_PER_USER, burst=_MESSAGES_PER_SHIM_BURST * MAX_SHIMS_PER_USER)
+        path = runtime_dir / SOCKET
+        limits = Limits(MAX_SHIMS_PER_USER, quota_owner)
+        self.listener = Listener(loop, path, bind(path, socket.SOCK_SEQPACKET), limits, self._accept)
 
     def link(self, stat: proc.Stat) -> Link | None:
         link = self._links.get(stat.pid)
         return link if link and link.stat.start == stat.start else None
 
-    def _accept(self, connection: socket.socket, pid: int, uid: int) -> None:
+    def _accept(self, listener: Listener, peer: Peer) -> None:
         # The PID is the kernel's word, not the worker's. The owner check catches one that has been reused.
-        stat = proc.stat(pid)
-        if not stat or (uid not in (0, CONTAINED_ROOT) and proc.owner(pid) != uid):
-            return self.listener.drop(connection)
-        rescue = libc.memfd_create("stacks")
-        os.ftruncate(rescue, RESCUE_BYTES)
-        libc.seal_size(rescue)
-        link = Link(connection, stat, uid, rescue)
-        weakref.finalize(link, os.close, rescue)
-        self._loop.add_reader(connection.fileno(), lambda: self._read(link))
-        link.hello_timer = self._loop.call_later(_HELLO_WITHIN_S, lambda: self._drop(link))
-        return None
+        stat = proc.stat(peer.pid)
+        is_root = peer.uid in (0, CONTAINED_ROOT)
+        if not stat or (not is_root and proc.owner(peer.pid) != peer.uid):
+            listener.drop(peer.connection)
+            return
+        rescue_fd = libc.memfd_create("stacks")
+        os.ftruncate(rescue_fd, RESCUE_BYTES)
+        libc.seal_size(rescue_fd)
+        link = Link(peer.connection, stat, peer.uid, rescue_fd)
+        weakref.finalize(link, os.close, rescue_fd)
+        self._loop.add_reader(peer.connection.fileno(), self._read, link)
+        self._hello_timers[link] = self._loop.call_later(_HELLO_WITHIN_S, self._drop, link)
 
     def _read(self, link: Link) -> None:
         try:
             packet = link.socket.recv(MAX_PACKET + 1)
-            if len(packet) > MAX_PACKET or (link.peer and not self._throttle.allows(self._quota_owner(link.peer))):
-                raise ValueError
-            self._handle(link, msgspec.json.decode(packet, type=Message))
+            if len(packet) > MAX_PACKET or self._is_flooding(link):
+                self._drop(link)
+            else:
+                self._handle(link, msgspec.json.decode(packet, type=Message))
         except BlockingIOError:
             pass
         except (OSError, ValueError, RecursionError):
             self._drop(link)
 
+    def _is_flooding(self, link: Link) -> bool:
+        return link.peer != 0 and not self._throttle.allows(self._quota_owner(link.peer))
+
     def _handle(self, link: Link, message: Message) -> None:
         if message.type == "hello" and message.tid and not link.tid:
-            self._stop_waiting(link)
+            self._cancel_hello_timer(link)
             link.tid = message.tid
             socket.send_fds(link.socket, [b'{"type":"welcome"}'], [link.rescue_fd])
             self._links[link.stat.pid] = link
@@ -125,13 +141,12 @@ class Shims:
         elif message.type == "signalled" and link.tid:
             self._signalled(link)
 
-    @staticmethod
-    def _stop_waiting(link: Link) -> None:
-        if link.hello_timer:
-            link.hello_timer.cancel()
+    def _cancel_hello_timer(self, link: Link) -> None:
+        if timer := self._hello_timers.pop(link, None):
+            timer.cancel()
 
     def _drop(self, link: Link) -> None:
-        self._stop_waiting(link)
+        self._cancel_hello_timer(link)
         self.listener.drop(link.socket)
         if self._links.get(link.stat.pid) is link:
             del self._links[link.stat.pid]
