@@ -15,22 +15,22 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from watchdogd.base import libc, proc
-from watchdogd.daemon.tracer.memory import Memory
-from watchdogd.daemon.tracer.threads import Threads, tracer_of, until
+from watchdogd.daemon.tracer.threads import Memory, Threads, tracer_of, until
 from watchdogd.kernel import ptrace
 from watchdogd.kernel.layout import Hold
 
 # Each step takes microseconds, unless the debugger is starved of CPU or makes no system call.
 _WITHIN_S = 5.0
-_LOOK_EVERY_S = 0.001  # only the debugger is told when its tracee stops
-_RED_ZONE_BYTES = 128
+_POLL_EVERY_S = 0.001  # only the debugger is told when its tracee stops
+_RED_ZONE_BYTES = 128  # below the stack pointer, which x86-64 lets a function use
 # Programs ignore these unless they ask for them, and gdb passes them on without a word.
 _QUIET_SIGNALS = (signal.SIGURG, signal.SIGWINCH, signal.SIGCHLD)
 
 
 class Debuggers:
-    """Several held threads may have one debugger. On Linux 6.1 one of them can even block another in the probe.
+    """Makes ptrace requests through the debuggers of held threads.
 
+    Several held threads may have one debugger, and on Linux 6.1 one of them can even block another in the probe.
     So the debugger stays stopped for as long as any of them needs it, and they take turns for each request.
     """
 
@@ -42,17 +42,17 @@ class Debuggers:
     async def refuse(self, debugger: int, hold: Hold, park: Callable[[], bool]) -> None:
         """Make the held call fail. `park` lets its thread leave the probe. Raises OSError if it cannot be done."""
         tracee_id = _id_as_seen_by(hold.tid, debugger)
-        with contextlib.ExitStack() as kept:
+        with contextlib.ExitStack() as cleanup:
             async with self._turn(debugger):
                 if not self._threads.seize(debugger):
                     raise OSError(errno.EPERM, "it cannot be traced")
-                kept.callback(self._threads.release, debugger)
+                cleanup.callback(self._threads.release, debugger)
                 await self._await_stop(debugger, _WITHIN_S)
                 signature_mask = ptrace.signature_mask(debugger)
                 await self._interrupt(debugger, tracee_id, hold)
             if not park():
                 return
-            await until(lambda: _is_stopped_or_gone(hold.tid), math.inf, _LOOK_EVERY_S)
+            await until(lambda: _is_stopped_or_gone(hold.tid), math.inf, _POLL_EVERY_S)
             async with self._turn(debugger):
                 registers = ptrace.Registers()
                 await self._transfer(debugger, ptrace.GETREGSET, tracee_id, registers)
@@ -61,7 +61,8 @@ class Debuggers:
 
     @contextlib.asynccontextmanager
     async def _turn(self, debugger: int) -> AsyncIterator[None]:
-        await until(lambda: debugger not in self._in_use, math.inf, _LOOK_EVERY_S)
+        """Have the debugger to ourselves."""
+        await until(lambda: debugger not in self._in_use, math.inf, _POLL_EVERY_S)
         self._in_use.add(debugger)
         try:
             yield
@@ -124,10 +125,11 @@ def _is_stopped_or_gone(tid: int) -> bool:
 
 
 def _unnoticed_signal(tid: int) -> int:
+    """Choose a signal that stops a traced thread, and which the thread neither blocks nor handles."""
     status = f"/proc/{tid}/status"
     noticed = proc.signal_mask(status, b"SigBlk") | proc.signal_mask(status, b"SigCgt")
     for number in _QUIET_SIGNALS:
-        if not noticed >> number & 1:
+        if not noticed & (1 << number):
             return number
     raise OSError(errno.EIO, "it has no way to stop the thread")
 

@@ -12,16 +12,19 @@ from watchdogd.base import tasks
 from watchdogd.base.children import spawn
 from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Workers
-from watchdogd.daemon.tracer.messages import MAX_BYTES, Freeze, HeldCall, Verdict, encode, from_tracer
+from watchdogd.daemon.tracer.messages import MAX_BYTES, READY, Freeze, HeldCall, Verdict, encode, from_tracer
 from watchdogd.kernel.layout import Command, Hold
 from watchdogd.kernel.ledger import Ledger
 
-_RESTART_AFTER_S = 0.4
-_SEND_AGAIN_S = 0.005
+_RESTART_AFTER_S = 0.4  # short, since the gate is open meanwhile, but a tracer that cannot start must not spin
+_SEND_AGAIN_S = 0.005  # when the channel is full
+_EXIT_WITHIN_S = 1.0  # the tracer first finishes what it is in the middle of
 log = logging.getLogger(__name__)
 
 
 class TracerLink:
+    """Gives the gate each held call, and takes verdicts and freezes to the tracer."""
+
     def __init__(self, ledger: Ledger | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._ledger = ledger
@@ -73,12 +76,13 @@ class TracerLink:
             self._channel.close()
         if self._child:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(1)
+                self._child.wait(_EXIT_WITHIN_S)
 
     async def _keep_running(self) -> None:
         while True:
             try:
-                await self._listen(await self._worker.run(self._start))
+                channel = await self._worker.run(self._start)
+                await self._listen(channel)
                 log.warning("The tracer has ended, and is being started again. The gate is open meanwhile.")
             except Exception as error:
                 log.warning(f"Cannot start the tracer: {error!r}.")
@@ -93,6 +97,7 @@ class TracerLink:
                 self._ledger.command_call(Command.LET_GO, hold)
 
     def _start(self) -> socket.socket:
+        """Start a tracer, once the last has ended, and return our end of its channel. It blocks."""
         if self._child:
             self._child.wait()
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -102,33 +107,33 @@ class TracerLink:
                 fds += [self._ledger.maps[name].fd for name in ("shared", "hold_events", "calls")]
                 fds.append(self._ledger.programs.fds["on_command"])
             # It needs only the standard library, and whatever site-packages would run is locked in memory with it.
-            self._child = spawn(
-                [sys.executable, "-S", "-m", "watchdogd.daemon.tracer.main", *map(str, fds)], pass_fds=fds
-            )
+            command = [sys.executable, "-S", "-m", "watchdogd.daemon.tracer.main", *map(str, fds)]
+            self._child = spawn(command, pass_fds=fds)
             ours.setblocking(False)
             return ours.dup()
 
     async def _listen(self, channel: socket.socket) -> None:
+        """Take the tracer's messages until it ends."""
         closed = Latch()
-
-        def read() -> None:
-            message = b""
-            with contextlib.suppress(OSError):
-                message = channel.recv(MAX_BYTES)
-            if not message:
-                closed.set()
-            elif self.ready:  # its first message says only that
-                self._take(from_tracer(message))
-            self.ready = bool(message)
-
         with channel:
-            self._loop.add_reader(channel.fileno(), read)
+            self._loop.add_reader(channel.fileno(), self._read, channel, closed)
             self._channel = channel
             await closed
             self._channel = None
             self._loop.remove_reader(channel.fileno())
 
-    def _take(self, call: HeldCall) -> None:
-        self.unanswered.add(call.hold)
-        self._calls.append(call)
-        self._arrived.set()
+    def _read(self, channel: socket.socket, closed: Latch) -> None:
+        try:
+            message = channel.recv(MAX_BYTES)
+        except OSError:
+            message = b""
+        if not message:
+            self.ready = False
+            closed.set()
+        elif message == READY:
+            self.ready = True
+        else:
+            call = from_tracer(message)
+            self.unanswered.add(call.hold)
+            self._calls.append(call)
+            self._arrived.set()

@@ -1,32 +1,195 @@
-"""The tracer's process, which sees held calls through and freezes jobs.
+"""The tracer's process. It keeps each held thread until the daemon's verdict, carries that out, and freezes jobs.
 
-It is not a thread of the daemon because only its death frees the threads that a stuck tracer has stopped.
-A kernel timer sees to that.
+A hold goes like this, in `Holds.handle`:
+
+1. The probe keeps the thread, and reports it on a ring.
+2. We seize the thread with ptrace and tell the probe to release it, so that it parks in a ptrace stop.
+3. We send the daemon a HeldCall, and wait for its Verdict. link.py is the daemon's end.
+4. To refuse the call, we set its result and send the thread to a `ret`. Either way we then detach.
+
+The tracer is not a thread of the daemon, because only its death frees the threads that a stuck tracer has stopped.
+A kernel timer sees to that. It schedules its own coroutines, because asyncio would add to its locked memory of about
+9 MiB and to the delay of every hold.
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import signal
 import sys
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 
 from watchdogd.base import libc, proc
-from watchdogd.daemon.tracer.holds import Holds
-from watchdogd.daemon.tracer.memory import Memory
-from watchdogd.daemon.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, Verdict, from_daemon
-from watchdogd.daemon.tracer.threads import Threads, until
+from watchdogd.daemon.tracer.debugger import Debuggers
+from watchdogd.daemon.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, HeldCall, Verdict, encode, from_daemon
+from watchdogd.daemon.tracer.threads import Memory, Threads, next_turn, tracer_of, until
+from watchdogd.kernel import bpf, layout, ptrace
+from watchdogd.kernel.layout import Command, Flag, Hold, Turn
 
-_STUCK_AFTER_S = 1.5
-_IDLE_TURN_S = 1.0  # only to set the timer again
-_TASKS_PER_TIMER = 16
-_FINISH_WITHIN_S = 0.5
+_LONGEST_HOLD_S = 150.0  # the daemon answers within its own deadlines, which the config caps well below this
+_DEBUGGER_EXIT_S = 1.0  # a debugger that is being killed lets go of its thread only at the end of its exit
+_STUCK_AFTER_S = 1.5  # the kernel kills the tracer if a turn of its loop is this late
+_IDLE_TURN_S = 1.0  # an idle turn only sets that timer again
+_TASKS_PER_TIMER = 16  # the timer is also set within a turn, since a long turn on a slow host is not a stuck one
+_FINISH_WITHIN_S = 0.5  # less than the daemon waits for our exit
 _NICENESS_STEP = -5  # ahead of the daemon, since a held thread uses a CPU until it is seized
+_SIGNAL_INFO_BYTES = 4096  # enough to empty the signalfd
+
 Task = Coroutine[float, None, None]  # it yields how long it may be left waiting
 
 
+class Holds:
+    """The calls that the probes are holding."""
+
+    def __init__(self, threads: Threads, memory: Memory, send: Callable[[bytes], bool], ledger_fds: list[int]) -> None:
+        """`send` gives the daemon a message, and returns False if the channel is full."""
+        shared, ring, calls, commands = ledger_fds
+        self._threads = threads
+        self._memory = memory
+        self._debuggers = Debuggers(threads, memory)
+        self._send = send
+        self._shared = layout.map_shared(shared)
+        self._calls = bpf.Map(calls, layout.ID.size, layout.CALL.size)
+        self._commands = commands
+        self._verdicts: dict[tuple[int, int], bool | None] = {}  # by thread and time. None until it has come.
+        self.ring = bpf.Ring(ring, layout.HOLD_RING_BYTES)
+
+    def new_holds(self) -> list[Hold]:
+        return [Hold(*layout.HOLD.unpack(record)) for record in self.ring.drain()]
+
+    def take_verdict(self, verdict: Verdict) -> None:
+        key = (verdict.tid, verdict.time_ns)
+        if key in self._verdicts:
+            self._verdicts[key] = verdict.refused
+
+    def end_lease(self) -> None:
+        """Let every call go, once the daemon has gone."""
+        self._shared.lease_until_ns = 0
+
+    async def handle(self, hold: Hold) -> None:
+        """Keep the thread until the daemon has judged its call. Unless that is a refusal, the call runs."""
+        refused = False
+        with contextlib.ExitStack() as cleanup:
+            try:
+                if await self._park(hold, cleanup):
+                    call = HeldCall(hold, ptrace.thread_pointer(hold.tid))
+                    refused = await self._is_refused(call)
+                    if refused:
+                        await self._refuse_parked(hold)
+                elif self._is_waiting(hold):
+                    refused = await self._handle_unparked(hold, cleanup)
+            finally:
+                if not refused:
+                    self._command(Command.LET_GO, hold)
+
+    async def _park(self, hold: Hold, cleanup: contextlib.ExitStack) -> bool:
+        """Move the thread from the probe, where it uses a CPU, to a ptrace stop. Return False if that fails."""
+        if not self._is_waiting(hold):
+            return False
+        seized = self._threads.seize(hold.tid)
+        if not seized and not tracer_of(hold.tid):
+            seized = self._threads.seize(hold.tid)  # its debugger may have died in between
+        if not seized:
+            return False
+        cleanup.callback(self._threads.release, hold.tid)
+        if not self._command(Command.PARK, hold):
+            return False
+        return await self._threads.await_stop(hold.tid, _LONGEST_HOLD_S)
+
+    async def _refuse_parked(self, hold: Hold) -> None:
+        """Make the call of a thread in a ptrace stop return an error, without entering the driver."""
+        await self._zero_result(hold)
+        with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
+            registers = ptrace.Registers.of(hold.tid)
+            registers.fail_call(hold, ptrace.signature_mask(hold.tid))
+            registers.write_to(hold.tid)
+
+    async def _handle_unparked(self, hold: Hold, cleanup: contextlib.ExitStack) -> bool:
+        """Get a verdict for a thread that we cannot seize, which waits in the probe. Return whether it was refused."""
+        if self._shared.flags & Flag.REPORT_ONLY:
+            self._command(Command.LET_GO, hold)  # a report is not worth a busy CPU
+        call = _describe_unparked(hold)
+        while await self._is_refused(call):
+            failure = await self._refuse_unparked(call)
+            if not failure:
+                return True
+            if await self._park(hold, cleanup):  # its debugger has gone
+                await self._refuse_parked(hold)
+                return True
+            if tracer_of(hold.tid) in (call.debugger, 0):
+                obstacle = f"PID {call.debugger} is already tracing it, and could not be used: {failure}"
+                call = call._replace(obstacle=obstacle)  # the daemon may have to end the job instead
+            else:
+                call = _describe_unparked(hold)
+        return False
+
+    async def _refuse_unparked(self, call: HeldCall) -> str:
+        """Have the probe or the thread's debugger make the call fail. Return what went wrong, if anything did."""
+        hold = call.hold
+        if self._is_waiting(hold):
+            await self._zero_result(hold)
+        if hold.steerable:
+            self._command(Command.REFUSE, hold)
+            return ""
+        if tracer_of(hold.tid) != call.debugger:
+            return "it has left"
+        try:
+            await self._debuggers.refuse(call.debugger, hold, lambda: self._command(Command.PARK, hold))
+        except OSError as error:
+            await until(lambda: tracer_of(hold.tid) != call.debugger, _DEBUGGER_EXIT_S)
+            return str(error.strerror)
+        return ""
+
+    async def _zero_result(self, hold: Hold) -> None:
+        """Clear the caller's pointer, as the driver does when it fails. A bad address is the caller's own affair."""
+        if hold.result_pointer:
+            null = (ctypes.c_uint64 * 1)()
+            with contextlib.suppress(OSError):
+                await self._memory.copy(hold.tid, hold.result_pointer, null, write=True)
+
+    async def _is_refused(self, call: HeldCall) -> bool:
+        """Ask the daemon. A call that it does not judge in time is not refused."""
+        key = (call.hold.tid, call.hold.time_ns)
+        message = encode(call)
+        self._verdicts[key] = None
+
+        def try_to_send() -> bool:
+            return not self._is_leased() or self._send(message)
+
+        def is_settled() -> bool:
+            return not self._is_leased() or self._verdicts[key] is not None
+
+        await until(try_to_send, _LONGEST_HOLD_S)
+        await until(is_settled, _LONGEST_HOLD_S)
+        return bool(self._verdicts.pop(key))
+
+    def _is_leased(self) -> bool:
+        """Tell whether the daemon is alive and judging. It renews its lease at each pass."""
+        return bool(time.monotonic_ns() < self._shared.lease_until_ns)
+
+    def _is_waiting(self, hold: Hold) -> bool:
+        """Tell whether the thread is still in the probe."""
+        return layout.turn_of(self._calls, hold) == Turn.WAITING
+
+    def _command(self, command: Command, hold: Hold) -> bool:
+        return layout.run_command(self._commands, command, hold.pid, hold.tid, hold.time_ns)
+
+
+def _describe_unparked(hold: Hold) -> HeldCall:
+    """Say how the call of a thread that we cannot seize could be refused: by the probe, its debugger, or not at all."""
+    if hold.steerable:
+        return HeldCall(hold)
+    debugger = tracer_of(hold.tid)
+    if not debugger:
+        return HeldCall(hold, obstacle="ptrace is not permitted")
+    return HeldCall(hold, debugger=debugger)
+
+
 class Tracer:
+    """The tracer's loop. Each turn waits for news, and then runs every task as far as its next wait."""
+
     def __init__(self, channel: int, ledger_fds: list[int]) -> None:
         """A daemon with no probes gives no descriptors, and asks only for freezes."""
         self._channel = channel
@@ -50,8 +213,8 @@ class Tracer:
             self._poll.register(self._holds.ring.fd, select.POLLIN)
         self._send(READY)
         while True:
-            self._await_news()
-            if not self._read_mail():
+            self._wait_for_news()
+            if not self._read_messages():
                 break
             self._step_tasks()
         self._finish()
@@ -65,29 +228,31 @@ class Tracer:
         deadline = time.monotonic() + _FINISH_WITHIN_S
         self._step_tasks()
         while self._tasks and time.monotonic() < deadline:
-            self._await_news()
+            self._wait_for_news()
             self._step_tasks()
 
-    def _await_news(self) -> None:
+    def _wait_for_news(self) -> None:
         self._timer.set(self._wait_s + _STUCK_AFTER_S)
         ready = dict(self._poll.poll(self._wait_s * 1000))
         if self._memory.wake_fd in ready:
             os.eventfd_read(self._memory.wake_fd)
         if self._stops in ready:
-            os.read(self._stops, 4096)
+            os.read(self._stops, _SIGNAL_INFO_BYTES)
             self._threads.collect_stops()
         if self._holds and self._holds.ring.fd in ready:
-            self._tasks += map(self._holds.see_through, self._holds.new_holds())
+            for hold in self._holds.new_holds():
+                self._tasks.append(self._holds.handle(hold))
 
     def _step_tasks(self) -> None:
         """Run each task as far as its next wait, and note how soon the next turn is due."""
         self._wait_s = _IDLE_TURN_S
         waiting = []
         for index, task in enumerate(self._tasks, 1):
-            if index % _TASKS_PER_TIMER == 0:  # a long turn on a slow host is not a stuck one
+            if index % _TASKS_PER_TIMER == 0:
                 self._timer.set(_STUCK_AFTER_S)
             with contextlib.suppress(StopIteration):
-                self._wait_s = min(self._wait_s, task.send(None))
+                may_wait_s = task.send(None)
+                self._wait_s = min(self._wait_s, may_wait_s)
                 waiting.append(task)
         self._tasks = waiting
 
@@ -98,8 +263,8 @@ class Tracer:
             return False
         return True
 
-    def _read_mail(self) -> bool:
-        """Take every message that has come. Returns False once the daemon has gone."""
+    def _read_messages(self) -> bool:
+        """Take every message that has come. Return False once the daemon has gone."""
         try:
             while data := os.read(self._channel, MAX_BYTES):
                 self._take(from_daemon(data))
@@ -110,11 +275,12 @@ class Tracer:
         return False
 
     def _take(self, message: Verdict | Freeze) -> None:
-        if not isinstance(message, Verdict):
+        if isinstance(message, Freeze):
             self._to_freeze = set(message.processes)
             self._thaw_at = time.monotonic() + LEASE_S
-            self._tasks += map(self._freeze, self._to_freeze - self._frozen)
-            self._frozen |= self._to_freeze
+            for process in self._to_freeze - self._frozen:
+                self._frozen.add(process)
+                self._tasks.append(self._freeze(process))
         elif self._holds:
             self._holds.take_verdict(message)
 
@@ -122,14 +288,11 @@ class Tracer:
         """Keep every thread of the process stopped, new ones too, for as long as the daemon asks."""
         pid, start = process
         seized: set[int] = set()
-
-        def is_over() -> bool:
-            if process not in self._to_freeze or time.monotonic() >= self._thaw_at or not proc.is_running(pid, start):
-                return True
-            seized.update([tid for tid in proc.threads(pid) if tid not in seized and self._threads.seize(tid)])
-            return False
-
-        await until(is_over, float("inf"))
+        while process in self._to_freeze and time.monotonic() < self._thaw_at and proc.is_running(pid, start):
+            for tid in proc.threads(pid):
+                if tid not in seized and self._threads.seize(tid):
+                    seized.add(tid)
+            await next_turn()
         self._frozen.remove(process)
         for tid in seized:
             self._threads.release(tid)

@@ -1,12 +1,12 @@
-"""What the daemon and the tracer say to each other."""
+"""What the daemon and the tracer say to each other. It goes as marshal, which the tracer has without an import."""
 
 import marshal
 from typing import NamedTuple
 
 from watchdogd.kernel.layout import Hold
 
-MAX_BYTES = 1 << 17
-READY = marshal.dumps(None)
+MAX_BYTES = 1 << 17  # of one message. Only a Freeze of thousands of processes comes near it.
+READY = marshal.dumps(None)  # the tracer's first message
 LEASE_S = 2.5  # how long a hold or a freeze outlasts the daemon's last pass
 
 
@@ -20,7 +20,7 @@ class HeldCall(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """From the daemon."""
+    """From the daemon: whether the call that this thread began at this time is refused."""
 
     tid: int
     time_ns: int
@@ -45,4 +45,6 @@ def from_tracer(data: bytes) -> HeldCall:
 
 def from_daemon(data: bytes) -> Verdict | Freeze:
     kind, fields = marshal.loads(data)
-    return Verdict(*fields) if kind == Verdict.__name__ else Freeze(*fields)
+    if kind == Verdict.__name__:
+        return Verdict(*fields)
+    return Freeze(*fields)

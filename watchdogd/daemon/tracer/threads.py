@@ -1,12 +1,16 @@
-"""The threads that the tracer has seized, and the waiting for them to stop."""
+"""The tracer's tools: waiting, seizing threads, and reading and writing their memory."""
 
+import _thread
 import collections
+import ctypes
+import errno
+import math
 import os
 import time
 import types
 from collections.abc import Callable, Generator
 
-from watchdogd.base import proc
+from watchdogd.base import libc, proc
 from watchdogd.kernel import ptrace
 
 # Stops and messages each begin a turn. Nothing announces that the lease or a deadline has run out.
@@ -15,7 +19,7 @@ _TURN_S = 0.25
 
 @types.coroutine
 def until(condition: Callable[[], object], within_s: float, every_s: float = _TURN_S) -> Generator[float, None, bool]:
-    """Wait for the condition, which is tried at each turn of the tracer's loop. Returns False if the time runs out."""
+    """Wait for the condition, which is tried at each turn of the tracer's loop. Return False if the time runs out."""
     deadline = time.monotonic() + within_s
     while not condition():
         if time.monotonic() >= deadline:
@@ -24,20 +28,27 @@ def until(condition: Callable[[], object], within_s: float, every_s: float = _TU
     return True
 
 
+@types.coroutine
+def next_turn() -> Generator[float, None, None]:
+    """Wait for the next turn of the tracer's loop."""
+    yield _TURN_S
+
+
 def tracer_of(tid: int) -> int:
     """Return the thread that traces this one, or 0."""
-    return int(b"".join(proc.status_field(f"/proc/{tid}/status", b"TracerPid")) or 0)
+    words = proc.status_field(f"/proc/{tid}/status", b"TracerPid")
+    return int(words[0]) if words else 0
 
 
 class Threads:
-    """A hold and a freeze may keep the same thread. It runs on once each that seized it has released it."""
+    """The seized threads. A hold and a freeze may keep the same one, which runs on once both have released it."""
 
     def __init__(self) -> None:
-        self._keepers: collections.Counter[int] = collections.Counter()
+        self._references: collections.Counter[int] = collections.Counter()
         self._statuses: dict[int, int] = {}  # of those that have stopped or ended
 
     def seize(self, tid: int) -> bool:
-        """Ask the thread to stop, which neither its parent nor its siblings can see. False if it cannot be traced."""
+        """Ask the thread to stop, which neither its parent nor its siblings can see. Return False if that fails."""
         try:
             if not ptrace.request(ptrace.SEIZE, tid, ptrace.MARK_SYSCALL_STOPS):
                 return False
@@ -47,30 +58,32 @@ class Threads:
                 return False
         if tid not in self._statuses:
             ptrace.request(ptrace.INTERRUPT, tid)
-        self._keepers[tid] += 1
+        self._references[tid] += 1
         return True
 
     def release(self, tid: int) -> None:
         """Let the thread run on. One that has yet to stop is detached when it does."""
-        self._keepers[tid] -= 1
-        if self._keepers[tid]:
+        self._references[tid] -= 1
+        if self._references[tid]:
             return
-        del self._keepers[tid]
+        del self._references[tid]
         if tid in self._statuses:
             self._detach(tid, self._statuses.pop(tid))
 
     async def await_stop(self, tid: int, within_s: float) -> bool:
-        """Wait for the thread to stop. Returns False if it has ended, or is late."""
-        return await until(lambda: tid in self._statuses, within_s) and os.WIFSTOPPED(self._statuses[tid])
+        """Wait for the thread to stop. Return False if it has ended, or is late."""
+        has_status = await until(lambda: tid in self._statuses, within_s)
+        return has_status and os.WIFSTOPPED(self._statuses[tid])
 
     def run_to_syscall(self, tid: int) -> None:
         """Resume a stopped thread until it enters or leaves a system call, or stops for another reason."""
         ptrace.request(ptrace.SYSCALL, tid, ptrace.signal_in(self._statuses.pop(tid)))
 
     def collect_stops(self) -> None:
+        """Take the kernel's reports of threads that have stopped or ended, and detach those no longer wanted."""
         while stop := ptrace.next_stop():
             tid, status = stop
-            if tid in self._keepers:
+            if tid in self._references:
                 self._statuses[tid] = status
             else:
                 self._detach(tid, status)
@@ -79,3 +92,33 @@ class Threads:
     def _detach(tid: int, status: int) -> None:
         if os.WIFSTOPPED(status):
             ptrace.request(ptrace.DETACH, tid, ptrace.signal_in(status))
+
+
+class Memory:
+    """Copies to and from other processes. That waits for their mmap lock, so each copy gets a thread of its own."""
+
+    def __init__(self) -> None:
+        self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when a copy has ended
+
+    async def copy(self, tid: int, address: int, data: "ctypes.Array[ctypes.c_uint64]", write: bool) -> None:
+        """Write `data` to the thread's memory, or fill it from there. Raises OSError.
+
+        There is no deadline, since a write must never land after its thread has moved on.
+        """
+        outcome: list[OSError | None] = []
+
+        def work() -> None:
+            try:
+                libc.copy_memory(tid, address, data, write)
+                outcome.append(None)
+            except OSError as error:
+                outcome.append(error)
+            os.eventfd_write(self.wake_fd, 1)
+
+        try:
+            _thread.start_new_thread(work, ())
+        except RuntimeError:
+            raise OSError(errno.EAGAIN, "the host has no thread to give") from None
+        await until(lambda: outcome, math.inf)
+        if outcome[0]:
+            raise outcome[0]
