@@ -1,8 +1,11 @@
-"""Writing incidents: atomic, synced, private to root and the worker's owner, and capped."""
+"""The incidents on disk: written atomically, synced, readable only by root and the job's owner, and capped.
+
+An incident is a folder that appears by one rename. Each file gets an ACL before its content, so `write_atomically`
+is not used here.
+"""
 
 import contextlib
 import os
-import shutil
 import struct
 import threading
 from collections import Counter
@@ -18,8 +21,18 @@ from watchdogd.evidence.incidents import RECORD, Incident
 from watchdogd.host.sensors.subuids import QuotaOwner
 
 _STAGING = ".new-"
-_GRAVE_KINDS = ("postmortem", "stopped")
-_GRAVE_SHARE = 0.75
+# These kinds give way only to each other, but leave the rest of the store to the other kinds.
+_SEVERE_KINDS = ("postmortem", "stopped")
+_SEVERE_SHARE = 0.75
+
+# From linux/posix_acl.h and linux/posix_acl_xattr.h.
+_ACL_VERSION = 2
+_ACL_USER_OBJ = 0x01
+_ACL_USER = 0x02
+_ACL_GROUP_OBJ = 0x04
+_ACL_MASK = 0x10
+_ACL_OTHER = 0x20
+_ACL_NO_ID = 0xFFFFFFFF
 
 
 class _Stored(NamedTuple):
@@ -38,35 +51,54 @@ def _likeness(incident: Incident) -> int:
 
 
 def _let_read(target: int | Path, uid: int, owner_mode: int) -> None:
-    """An ACL, not a change of owner: a user who could write here could plant links for root to follow."""
-    nobody, read = 0xFFFFFFFF, owner_mode & 5
+    """Let a user read, by an ACL. As the owner they could write here, and plant links for root to follow."""
+    if uid == os.geteuid():
+        return
+    user_mode = owner_mode & ~os.W_OK
     entries = (
-        (1, owner_mode, nobody),
-        (2, read, uid),
-        (4, 0, nobody),
-        (0x10, read, nobody),
-        (0x20, 0, nobody),
+        (_ACL_USER_OBJ, owner_mode, _ACL_NO_ID),
+        (_ACL_USER, user_mode, uid),
+        (_ACL_GROUP_OBJ, 0, _ACL_NO_ID),
+        (_ACL_MASK, user_mode, _ACL_NO_ID),
+        (_ACL_OTHER, 0, _ACL_NO_ID),
     )
-    if uid != os.geteuid():
-        with contextlib.suppress(OSError):  # with no ACLs on this file system, it stays root's alone
-            acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
-            os.setxattr(target, "system.posix_acl_access", acl)
+    acl = struct.pack("<I", _ACL_VERSION) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    with contextlib.suppress(OSError):  # with no ACLs on this file system, it stays root's alone
+        os.setxattr(target, "system.posix_acl_access", acl)
+
+
+def _remove_folder(folder: Path) -> None:
+    """Remove as much as possible of an incident's folder, and follow no link.
+
+    shutil.rmtree would bring three compression libraries into the daemon's locked memory.
+    """
+    with contextlib.suppress(OSError):
+        if folder.is_symlink():
+            return
+        for entry in list(os.scandir(folder)):
+            with contextlib.suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    _remove_folder(Path(entry.path))
+                else:
+                    os.unlink(entry.path)
+        folder.rmdir()
 
 
 class Store:
-    """Everything here but new_id() and has() blocks on the disk."""
+    """Writes incidents, and removes old ones. Every method but new_id() and has() blocks on the disk."""
 
     def __init__(
         self, state_dir: Path, max_count: int, max_bytes: int, quota_owner: QuotaOwner = lambda uid: uid
     ) -> None:
         self.folder = incidents.incidents_dir(state_dir)
-        self.max_count, self.max_bytes = max_count, max_bytes
+        self.max_count = max_count
+        self.max_bytes = max_bytes
         self._quota_owner = quota_owner
         self._lock = threading.Lock()
         self._stored: dict[str, _Stored] = {}
         self._last_id = 0
         for leftover in self.folder.glob(f"{_STAGING}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+            _remove_folder(leftover)
         with contextlib.suppress(OSError):
             self._last_id = max(map(int, incidents.stored_ids(state_dir)), default=0)
             for incident in incidents.readable(state_dir):
@@ -81,15 +113,15 @@ class Store:
         return incident_id in self._stored
 
     def create(self, incident: Incident, name: str) -> BinaryIO:
-        """A new file of the incident, which stays out of sight until the first commit()."""
+        """Open a new file of the incident, which stays out of sight until the first commit()."""
         folder = self.folder / incident.id
         if not folder.exists():
-            folder = self.folder / f"{_STAGING}{incident.id}"
+            folder = self._staging(incident)
             self.folder.mkdir(0o755, parents=True, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)
-            _let_read(folder, incident.uid, 7)
+            _let_read(folder, incident.uid, os.R_OK | os.W_OK | os.X_OK)
         fd = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
-        _let_read(fd, incident.uid, 6)
+        _let_read(fd, incident.uid, os.R_OK | os.W_OK)
         return open(fd, "wb")
 
     def write(self, incident: Incident, name: str, data: bytes) -> None:
@@ -99,15 +131,18 @@ class Store:
             os.fsync(file.fileno())
 
     def discard(self, incident: Incident, name: str = "") -> None:
-        staging = self.folder / f"{_STAGING}{incident.id}"
+        """Remove one file, or with no name all files, of an incident that has not been committed."""
         if name:
-            (staging / name).unlink(missing_ok=True)
+            (self._staging(incident) / name).unlink(missing_ok=True)
         else:
-            shutil.rmtree(staging, ignore_errors=True)
+            _remove_folder(self._staging(incident))
 
     def commit(self, incident: Incident) -> None:
-        final, staging = self.folder / incident.id, self.folder / f"{_STAGING}{incident.id}"
-        self.write(incident, f".{RECORD}", msgspec.json.format(msgspec.json.encode(incident)) + b"\n")
+        """Write the incident's record, make its folder visible, and remove older incidents that no longer fit."""
+        final = self.folder / incident.id
+        staging = self._staging(incident)
+        record = msgspec.json.format(msgspec.json.encode(incident)) + b"\n"
+        self.write(incident, f".{RECORD}", record)
         folder = final if final.exists() else staging
         os.replace(folder / f".{RECORD}", folder / RECORD)
         sync_folder(folder)
@@ -119,24 +154,28 @@ class Store:
             self._prune(incident.id)
 
     def update(self, incident: Incident, texts: Mapping[str, bytes]) -> None:
-        """Commits it again with more files, unless it has been pruned."""
+        """Commit an incident again with more files, unless it has been pruned."""
         if incident.id in self._stored:
             for name, data in texts.items():
                 self.write(incident, name, data)
             self.commit(incident)
+
+    def _staging(self, incident: Incident) -> Path:
+        return self.folder / f"{_STAGING}{incident.id}"
 
     def _index(self, incident: Incident) -> None:
         size = sum(entry.stat().st_size for entry in (self.folder / incident.id).iterdir())
         self._stored[incident.id] = _Stored(incident.uid, size, incident.kind, _likeness(incident))
 
     def _prune(self, keep: str) -> None:
-        """Stops and post-mortems give way only to each other, and leave a share of the store to the other kinds."""
-        if self._stored[keep].kind in _GRAVE_KINDS:
-            self._shrink(self._of_kinds(grave=True), set(), _GRAVE_SHARE, keep)
-        self._shrink(self._of_kinds(grave=False), self._of_kinds(grave=True), 1, keep)
+        """Bring the store within its caps, but keep the incident that has just been written."""
+        if self._stored[keep].kind in _SEVERE_KINDS:
+            self._shrink(self._severe(), set(), _SEVERE_SHARE, keep)
+        severe = self._severe()
+        self._shrink(self._stored.keys() - severe, severe, 1, keep)
 
-    def _of_kinds(self, grave: bool) -> set[str]:
-        return {name for name, entry in self._stored.items() if (entry.kind in _GRAVE_KINDS) == grave}
+    def _severe(self) -> set[str]:
+        return {name for name, entry in self._stored.items() if entry.kind in _SEVERE_KINDS}
 
     def _shrink(self, names: set[str], spared: set[str], share: float, keep: str) -> None:
         """Remove some of `names`, until they fit that share of the caps together with the `spared`."""
@@ -151,7 +190,7 @@ class Store:
             name = self._least_missed(names, costs, keep)
             names.remove(name)
             del self._stored[name]
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+            _remove_folder(self.folder / name)
 
     def _least_missed(self, names: set[str], costs: Mapping[str, int], keep: str) -> str:
         """Choose the incident to remove, such that nobody can push out the incidents of a user who has fewer."""
@@ -163,15 +202,16 @@ class Store:
             latest[users[name], self._stored[name].likeness] = name
 
         def rank(name: str) -> tuple[int, ...]:
+            """Order incidents by these tests in turn. The highest is removed."""
             entry = self._stored[name]
             is_repeat = latest[users[name], entry.likeness] != name
             return (
-                is_repeat and users[name] == users[keep],
+                is_repeat and users[name] == users[keep],  # a user's new incident first pushes out their repeats
                 entry.kind != "postmortem",
                 shares[users[name]],
                 entry.kind == "snapshot",
                 is_repeat,
-                -int(name),
+                -int(name),  # the oldest
             )
 
         return max(names - {keep}, key=rank)

@@ -12,10 +12,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode
 
 _FILE = re.compile(r".*/ipykernel_\d+/(\d{1,10})\.py")
-_SEED, _FACTOR, _WORD = 0xC70F6907, 0x5BD1E995, 0xFFFFFFFF
+_SEED = 0xC70F6907  # ipykernel's
+_FACTOR = 0x5BD1E995  # MurmurHash2's
+_WORD = 0xFFFFFFFF
+_MAX_NAME_BYTES = 512  # the job chooses its environment
 _LATEST = "SELECT line, source_raw FROM history ORDER BY rowid DESC LIMIT 1000"
 
 
@@ -27,7 +31,7 @@ class Cell(NamedTuple):
 
     @property
     def rows(self) -> list[bytes]:
-        """IPython drops a cell's leading blank lines before it compiles it."""
+        """Split the text as a frame's line number counts it. IPython drops leading blank lines before it compiles."""
         return list(itertools.dropwhile(lambda row: not row.strip(), self.text.encode().splitlines()))
 
 
@@ -40,48 +44,73 @@ class _Notebook(msgspec.Struct):
 
 
 def number_of(file: str) -> int | None:
-    return int(found[1]) if (found := _FILE.fullmatch(file)) else None
+    """Return the hash in a file's name, or None if the file is no cell."""
+    found = _FILE.fullmatch(file)
+    return int(found[1]) if found else None
 
 
 def notebook_of(pid: int) -> str:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
-        return decode((b"\0" + file.read()).partition(b"\0JPY_SESSION_NAME=")[2].partition(b"\0")[0][:512])
+    """Return the notebook's name that Jupyter's server gave a kernel, or an empty string."""
+    for entry in read_or_empty(f"/proc/{pid}/environ").split(b"\0"):
+        name, _, value = entry.partition(b"=")
+        if name == b"JPY_SESSION_NAME":
+            return decode(value[:_MAX_NAME_BYTES])
     return ""
 
 
 def find(files: Collection[str], notebooks: Mapping[str, mmap.mmap], history: mmap.mmap | None) -> dict[str, Cell]:
-    """The history has cells that were never saved, and their true counts. A saved notebook has their places."""
+    """Find the cell behind each file name.
+
+    IPython's history has cells that were never saved, and their true counts. A saved notebook has their positions.
+    """
     wanted = {number_of(file): file for file in files}
+    found = _find_in_history(wanted, history) if history else {}
+    for path, data in notebooks.items():
+        with contextlib.suppress(ValueError, RecursionError):
+            notebook = msgspec.json.decode(data, type=_Notebook)
+            for position, saved in enumerate(notebook.cells, 1):
+                text = "".join(saved.source)
+                if file := wanted.pop(_murmur2(text.encode()), None):
+                    cell = found.get(file, Cell(text))
+                    found[file] = cell._replace(notebook=path, position=position)
+    return found
+
+
+def _find_in_history(wanted: Mapping[int | None, str], history: mmap.mmap) -> dict[str, Cell]:
     found: dict[str, Cell] = {}
-    for count, text in _ran(history) if history else ():
+    for count, text in _latest_runs(history):
         for ending in ("", "\n", "\n\n"):  # which the history strips
             if file := wanted.get(_murmur2((text + ending).encode())):
                 found.setdefault(file, Cell(text, count))
         if len(found) == len(wanted):
             break
-    for path, data in notebooks.items():
-        with contextlib.suppress(ValueError, RecursionError):
-            for position, saved in enumerate(msgspec.json.decode(data, type=_Notebook).cells, 1):
-                if file := wanted.pop(_murmur2((text := "".join(saved.source)).encode()), None):
-                    found[file] = found.get(file, Cell(text))._replace(notebook=path, position=position)
     return found
 
 
-def _ran(history: mmap.mmap) -> Iterator[tuple[int, str]]:
-    """From a copy, so that the kernel's own writes meet no lock."""
+def _latest_runs(history: mmap.mmap) -> Iterator[tuple[int, str]]:
+    """Yield each run's count and text, the newest first. A copy is read, so that the job's writes meet no lock."""
     with contextlib.suppress(OSError, sqlite3.Error):
         with tempfile.NamedTemporaryFile(buffering=0) as copy:
             copy.write(history)
             rows = sqlite3.connect(f"file:{copy.name}?immutable=1", uri=True).execute(_LATEST)
-        yield from ((count, text) for count, text in rows if isinstance(count, int) and isinstance(text, str))
+        for count, text in rows:
+            if isinstance(count, int) and isinstance(text, str):
+                yield count, text
 
 
 def _murmur2(data: bytes) -> int:
-    whole, state = len(data) & ~3, _SEED ^ len(data)
-    for (word,) in struct.iter_unpack("<I", data[:whole]):
-        word = word * _FACTOR & _WORD
-        state = (state * _FACTOR ^ (word ^ word >> 24) * _FACTOR) & _WORD
-    if tail := data[whole:]:
-        state = (state ^ int.from_bytes(tail, "little")) * _FACTOR & _WORD
-    state = (state ^ state >> 13) * _FACTOR & _WORD
-    return state ^ state >> 15
+    """Compute the 32-bit MurmurHash2, as ipykernel does."""
+    whole_words_end = len(data) // 4 * 4
+    state = _SEED ^ len(data)
+    for (word,) in struct.iter_unpack("<I", data[:whole_words_end]):
+        word = _multiply(word)
+        word = _multiply(word ^ (word >> 24))
+        state = _multiply(state) ^ word
+    if tail := data[whole_words_end:]:
+        state = _multiply(state ^ int.from_bytes(tail, "little"))
+    state = _multiply(state ^ (state >> 13))
+    return state ^ (state >> 15)
+
+
+def _multiply(word: int) -> int:
+    return (word * _FACTOR) & _WORD

@@ -1,4 +1,4 @@
-"""Gathering one incident's artefacts. It blocks, so it runs on a worker thread."""
+"""Collect one incident's stacks and snapshot. It all blocks, so it runs on a worker thread."""
 
 import contextlib
 import enum
@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from watchdogd.base import proc
@@ -29,12 +30,18 @@ from watchdogd.evidence.incidents import Artefact, Incident, Line
 from watchdogd.kernel.layout import Hold
 
 KERNEL_STACK = "kernel-stack.txt"
-_CAPS = {STACKS: MIB, COUNTERS: 256 * KIB, SUMMARY: 256 * KIB}
+_CAPS = {STACKS: MIB, COUNTERS: 256 * KIB, SUMMARY: 256 * KIB}  # these are kept in the daemon's locked memory
+# Shares of a dump's time. The rest is kept for reading from outside, should the shim fall silent.
 _FIRST_ANSWER_SHARE = 0.25
-_SOURCE_WITHIN_S = (1.0, 3.0)  # the first comes out of the disk's time, after a dump that took all of its own
+_WHOLE_DUMP_SHARE = 0.85
+_RESCUE_WITHIN_S = 1.0  # faulthandler needs no GIL, so it answers at once or never
+_SOURCE_LEAST_S = 1.0  # taken from the disk's time, after a dump that used all of its own
+_SOURCE_MOST_S = 3.0
 
 
 class Depth(enum.Enum):
+    """How much the process's shim is asked for."""
+
     OUTSIDE = "the process was not asked"  # it is stopped, or must not be touched
     STACKS = "stacks"
     FULL = "full"
@@ -42,6 +49,8 @@ class Depth(enum.Enum):
 
 @dataclass(frozen=True)
 class Target:
+    """A process whose stacks are wanted."""
+
     stat: proc.Stat
     link: Link | None = None
     held: Hold | None = None
@@ -56,6 +65,8 @@ class OtherLine(NamedTuple):
 
 
 class Collection:
+    """The artefacts of one incident, and the reason for each that is missing."""
+
     def __init__(
         self,
         store: Store,
@@ -63,95 +74,110 @@ class Collection:
         snapshot_cap: int,
         signal: Callable[[Link, int], bool],
         may_read_source: Callable[[], bool] = lambda: True,
+        *,
+        asked: Callable[[], object] = lambda: None,
     ) -> None:
-        self._store, self._incident, self._signal = store, incident, signal
+        self._store = store
+        self._incident = incident
+        self._signal = signal
         self._may_read_source = may_read_source
         self._caps = _CAPS | {SNAPSHOT: snapshot_cap}
+        self._snapshot: BinaryIO | None = None
+        self._file_access: sources.FileAccess | None = None
+        self.asked = asked  # called once the shim has the request
         self.texts: dict[str, bytes] = {}
         self.problems: dict[str, str] = {}
         self.only_native: dict[str, str] = {}  # stacks that lack their Python frames, and why
-        self.asked: Callable[[], object] = lambda: None  # called once the shim has the request
-        self._snapshot: BinaryIO | None = None
-        self._standpoint: sources.Standpoint | None = None
-        self.has_its_stacks = False
+        self.has_its_stacks = False  # they were taken earlier, and are not to be replaced
         self.other_line: OtherLine | None = None  # only if the first target gave no line
 
     def keep_stacks(self, earlier: "Collection") -> None:
-        """Takes over the stacks of the moment that the incident is about. By now the process is somewhere else."""
+        """Take over the stacks of the moment that the incident is about. By now the process is somewhere else."""
         self.texts |= earlier.texts
         self.only_native |= earlier.only_native
-        self.problems |= {name: why for name, why in list(earlier.problems.items()) if name not in self.texts}
-        self._standpoint, self.has_its_stacks = earlier._standpoint, True
+        for name, why in list(earlier.problems.items()):  # a copy, since its thread may still be running
+            if name not in self.texts:
+                self.problems[name] = why
+        self._file_access = earlier._file_access
         self.other_line = earlier.other_line
+        self.has_its_stacks = True
 
     def gather(self, targets: Sequence[Target], depth: Depth, deadline: float) -> Line | None:
-        """Dumps the first target, takes the others' stacks, and returns the guilty line unless that was known."""
-        own = self._incident.pid is not None  # a shortage has only suspects
-        for target in targets[:own]:
-            if not self._standpoint and proc.is_running(*target.stat.identity):
-                notebook = self._incident.process.get("notebook") or ""
-                self._standpoint = sources.standpoint_of(target.stat.pid, self._incident.uid, notebook)
-            self._dump(target, depth, deadline)
-        for target in targets[own:]:
-            if time.monotonic() < deadline:
-                name = f"stacks-{target.stat.pid}.txt"
-                self.read_from_outside(name, target, deadline)
-                if own and not self.other_line and not self.line():
-                    self._take_other_line(name, target.stat.pid)
+        """Dump the first target, and take the others' stacks. Return the first's line, unless that was known."""
+        has_culprit = self._incident.pid is not None  # a shortage has only suspects
+        others = targets
+        if has_culprit and targets:
+            self._dump(targets[0], depth, deadline)
+            others = targets[1:]
+        for target in others:
+            if time.monotonic() >= deadline:
+                break
+            name = f"stacks-{target.stat.pid}.txt"
+            self.read_from_outside(name, target, deadline)
+            if has_culprit and not self.other_line and not self.line():
+                self._take_other_line(name, target.stat.pid)
         return None if self.has_its_stacks else self.line()
 
-    def _take_other_line(self, name: str, pid: int) -> None:
-        """Keep a further target's line, for when the first has already ended, as a compiler's child soon does."""
-        line = stacks.guilty_line(printable(decode(self.texts.get(name, b"")), keep="\n"))
-        if line:
-            self.other_line = OtherLine(pid, line)
-            self._standpoint = sources.standpoint_of(pid, self._incident.uid) or self._standpoint
+    def line(self) -> Line | None:
+        """Find the line to name: the one that holds most by torch's history, or else the one in the stacks."""
+        if not self.has_its_stacks and (sites := self._sites()):
+            return sites[0]
+        return self._line_in(STACKS)
 
-    def _dump(self, target: Target, depth: Depth, deadline: float) -> None:
-        """Only the snapshot touches the disk, and it comes last."""
-        link = target.link
-        if link and depth != Depth.OUTSIDE:
-            now = time.monotonic()
-            # The rest is kept for reading from outside, should the shim fall silent.
-            limits = (now + (deadline - now) * _FIRST_ANSWER_SHARE, now + (deadline - now) * 0.85)
-            problems = request_dump(
-                link, depth == Depth.FULL, limits, lambda n: self._signal(link, n), self._take, self._caps, self.asked
-            )
-            self.problems.pop(SNAPSHOT, None)
-            self.problems |= {n: why for n, why in problems.items() if not (n == STACKS and self.has_its_stacks)}
-        else:
-            self.problems[SNAPSHOT] = (
-                "the process was stopped, or left untouched" if link else "the process has no shim"
-            )
-            if not proc.is_running(target.stat.pid, target.stat.start):
-                self.problems[SNAPSHOT] = "the process had ended"
-            if link and self._incident.dry_run:
-                self.problems[SNAPSHOT] = "this is a dry run"
-        if self.has_its_stacks:
-            return
-        if not self.texts.get(STACKS):
-            self.read_from_outside(STACKS, target, deadline, may_rescue=depth != Depth.OUTSIDE)
-        if kernel := stacks.kernel_stacks(target.stat.pid):
-            self.texts[KERNEL_STACK] = kernel.encode()
+    def with_source(self, line: Line, deadline: float) -> Line:
+        """Add the line's text and notebook cell. This needs only the job's files, so the job is not held for it."""
+        if not self._may_read_source():  # asked only now, since the job may have grown while its stack was read
+            return line
+        left_s = max(deadline - time.monotonic(), 0)
+        allowed_s = min(left_s + _SOURCE_LEAST_S, _SOURCE_MOST_S)
+        line, *sites = sources.read_from(self._file_access, [line, *self._sites()], allowed_s)
+        with contextlib.suppress(KeyError, ValueError, RecursionError):
+            self.texts[SUMMARY] = with_cells(self.texts[SUMMARY], sites)
+        return line
+
+    def save(self) -> list[Artefact]:
+        """Write what was collected to the store, and list every artefact as present, truncated or missing."""
+        sizes = {}
+        snapshot_bytes = self._finish_snapshot()
+        if snapshot_bytes is not None:
+            sizes[SNAPSHOT] = snapshot_bytes
+        for name, data in self.texts.items():
+            if name.endswith(".txt"):
+                data = printable(decode(data), keep="\n\t").encode()
+            self._store.write(self._incident, name, data)
+            sizes[name] = len(data)
+
+        artefacts = {name: Artefact(name, "present", size) for name, size in sizes.items()}
+        for name, why in (self.only_native | self.problems).items():
+            artefacts[name] = Artefact(name, "truncated" if name in sizes else "missing", sizes.get(name, 0), why)
+        order = [*NAMES, *sorted(artefacts.keys() - set(NAMES))]
+        return [artefacts[name] for name in order if name in artefacts]
 
     def read_from_outside(self, name: str, target: Target, deadline: float, may_rescue: bool = False) -> None:
-        pid, link, failures, text = target.stat.pid, target.link, [], ""
+        """Take a process's stacks without its help: with py-spy, or else its faulthandler, or else as native frames."""
+        pid = target.stat.pid
+        failures = []
+        text = ""
         try:
             text = stacks.python_stacks(pid, deadline - time.monotonic(), target.held, target.thread_pointer)
         except ChildFailed as error:
             failures.append(str(error))
-        if not text and link and may_rescue:
-            text = decode(rescue_stacks(link, lambda n: self._signal(link, n), min(deadline, time.monotonic() + 1)))
+        if not text and target.link and may_rescue:
+            rescue_deadline = min(deadline, time.monotonic() + _RESCUE_WITHIN_S)
+            text = decode(rescue_stacks(target.link, partial(self._signal, target.link), rescue_deadline))
         if not text and stacks.runs_python(pid):
             self.only_native[name] = printable(failures[0])
-        if not text or (target.held and not text.startswith((stacks.ALLOCATING, stacks.WAITING))):
+
+        lacks_held_thread = target.held and not text.startswith((stacks.ALLOCATING, stacks.WAITING))
+        if not text or lacks_held_thread:
             try:
                 native = stacks.native_stacks(pid, deadline - time.monotonic(), target.held)
                 # With no thread pointer, the allocating thread may well be among the Python ones.
                 text = native + text if target.thread_pointer else f"{text}\n{native}".lstrip()
             except ChildFailed as error:
                 failures.append(str(error))
-        if not proc.is_running(pid, target.stat.start):
+
+        if not proc.is_running(*target.stat.identity):
             self.problems[name] = "the process had ended"
         elif text:
             self.texts[name] = text.encode()[: _CAPS[STACKS]]
@@ -159,50 +185,77 @@ class Collection:
         else:
             self.problems[name] = printable("; ".join(failures))
 
-    def line(self) -> Line | None:
-        if not self.has_its_stacks and (sites := parse_sites(self.texts.get(SUMMARY, b""))):
-            return sites[0]
-        return stacks.guilty_line(printable(decode(self.texts.get(STACKS, b"")), keep="\n"))
+    def _dump(self, target: Target, depth: Depth, deadline: float) -> None:
+        """Take all that `depth` allows from the incident's own process."""
+        if not self._file_access and proc.is_running(*target.stat.identity):
+            notebook = self._incident.process.get("notebook") or ""
+            self._file_access = sources.standpoint_of(target.stat.pid, self._incident.uid, notebook)
+        may_touch = depth != Depth.OUTSIDE
+        if target.link and may_touch:
+            self._ask_shim(target.link, depth, deadline)
+        else:
+            self.problems[SNAPSHOT] = self._why_not_asked(target)
+        if self.has_its_stacks:
+            return
+        if not self.texts.get(STACKS):
+            self.read_from_outside(STACKS, target, deadline, may_rescue=may_touch)
+        if kernel := stacks.kernel_stacks(target.stat.pid):
+            self.texts[KERNEL_STACK] = kernel.encode()
 
-    def with_source(self, line: Line, deadline: float) -> Line:
-        """The process is not needed for this, so it is neither held nor spared meanwhile."""
-        if not self._may_read_source():  # asked only now, since the job may have grown while its stack was read
-            return line
-        least_s, most_s = _SOURCE_WITHIN_S
-        allowed_s = min(max(deadline - time.monotonic(), 0) + least_s, most_s)
-        line, *sites = sources.read_from(
-            self._standpoint, [line, *parse_sites(self.texts.get(SUMMARY, b""))], allowed_s
-        )
-        with contextlib.suppress(KeyError, ValueError, RecursionError):
-            self.texts[SUMMARY] = with_cells(self.texts[SUMMARY], sites)
-        return line
+    def _ask_shim(self, link: Link, depth: Depth, deadline: float) -> None:
+        now = time.monotonic()
+        left_s = deadline - now
+        deadlines = (now + left_s * _FIRST_ANSWER_SHARE, now + left_s * _WHOLE_DUMP_SHARE)
+        send_signal = partial(self._signal, link)
+        problems = request_dump(link, depth == Depth.FULL, deadlines, send_signal, self._take, self._caps, self.asked)
+        if self.has_its_stacks:
+            problems.pop(STACKS, None)
+        self.problems.pop(SNAPSHOT, None)
+        self.problems |= problems
 
-    def save(self) -> list[Artefact]:
-        sizes = {}
-        if self._snapshot:
-            try:
-                with self._snapshot as file:
-                    file.flush()
-                    os.fsync(file.fileno())
-                    sizes[SNAPSHOT] = file.tell()
-            except OSError as error:
-                self.problems[SNAPSHOT] = str(error)
-            if SNAPSHOT in self.problems:  # half a pickle is of no use
-                sizes.pop(SNAPSHOT, None)
-                self._store.discard(self._incident, SNAPSHOT)
-        for name, data in self.texts.items():
-            if name.endswith(".txt"):
-                data = printable(decode(data), keep="\n\t").encode()
-            self._store.write(self._incident, name, data)
-            sizes[name] = len(data)
-        found = {name: Artefact(name, "present", size) for name, size in sizes.items()}
-        for name, why in (self.only_native | self.problems).items():
-            found[name] = Artefact(name, "truncated" if name in sizes else "missing", sizes.get(name, 0), why)
-        return [found[name] for name in (*NAMES, *sorted(found.keys() - set(NAMES))) if name in found]
+    def _why_not_asked(self, target: Target) -> str:
+        if target.link and self._incident.dry_run:
+            return "this is a dry run"
+        if not proc.is_running(*target.stat.identity):
+            return "the process had ended"
+        if target.link:
+            return "the process was stopped, or left untouched"
+        return "the process has no shim"
 
     def _take(self, name: str, data: bytes) -> None:
+        """Keep a chunk from the shim. Only the snapshot touches the disk, and the shim sends it last."""
         if name == SNAPSHOT:
-            self._snapshot = self._snapshot or self._store.create(self._incident, name)
+            if not self._snapshot:
+                self._snapshot = self._store.create(self._incident, name)
             self._snapshot.write(data)
-        elif not (name == STACKS and self.has_its_stacks):
+        elif name != STACKS or not self.has_its_stacks:
             self.texts[name] = self.texts.get(name, b"") + data
+
+    def _finish_snapshot(self) -> int | None:
+        """Sync the snapshot, and return its size. Discard an incomplete one, since half a pickle is of no use."""
+        if not self._snapshot:
+            return None
+        try:
+            with self._snapshot as file:
+                file.flush()
+                os.fsync(file.fileno())
+                size = file.tell()
+        except OSError as error:
+            self.problems[SNAPSHOT] = str(error)
+        if SNAPSHOT in self.problems:
+            self._store.discard(self._incident, SNAPSHOT)
+            return None
+        return size
+
+    def _take_other_line(self, name: str, pid: int) -> None:
+        """Keep a further target's line, for when the first has already ended, as a compiler's child soon does."""
+        if line := self._line_in(name):
+            self.other_line = OtherLine(pid, line)
+            self._file_access = sources.standpoint_of(pid, self._incident.uid) or self._file_access
+
+    def _line_in(self, name: str) -> Line | None:
+        text = decode(self.texts.get(name, b""))
+        return stacks.guilty_line(printable(text, keep="\n"))
+
+    def _sites(self) -> list[Line]:
+        return parse_sites(self.texts.get(SUMMARY, b""))

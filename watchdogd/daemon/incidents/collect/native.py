@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from watchdogd.base import proc, sandbox
 from watchdogd.base.libc import MACHINE
@@ -18,16 +19,33 @@ from watchdogd.base.text import printable
 from watchdogd.host.sensors.image import Code, Image
 from watchdogd.kernel import elf
 
+# The target chooses its stacks and files, so the work on each is bounded.
 _SCAN_BYTES = 32768
 _MAX_FRAMES = 32
 _MAX_THREADS = 16
 _MAX_FILES = 900  # under the usual limit of 1024 descriptors
 _LONGEST_S = 60  # the most that gate.stack_deadline allows
 _MAX_SYMBOL_BYTES = 8 << 20
+_MAX_CACHED_WORDS = 1 << 14
+_WORD_BYTES = 8
 ADDRESS_BITS = (1 << 48) - 1  # above them aarch64 keeps a signature
+# The encodings of `call`, direct and indirect, at the end of the bytes before a return address.
 _X86_CALL = re.compile(
     rb"(\xe8....|\xff[\x10-\x17\xd0-\xd7]|\xff[\x14\x50-\x57].|\xff\x54..|\xff[\x15\x90-\x97]....)\Z", re.S
 )
+_ARM_BL_OPCODE = 0b100101  # in the top six bits
+_ARM_BLR_MASK = 0xFEFFF000  # also takes in the forms that authenticate a pointer
+_ARM_BLR = 0xD63F0000
+
+
+class Location(NamedTuple):
+    function: str  # empty if it has no name
+    offset: int  # in the function, or else in the file
+    path: str
+
+
+def label(function: str, offset: int) -> str:
+    return f"{function}+{offset:#x}" if function else f"{offset:#x}"
 
 
 class OpenImage(Image):
@@ -48,45 +66,56 @@ class OpenImage(Image):
 
 
 class Scanned:
+    """Finds the return addresses on a process's stacks, and names them."""
+
     def __init__(self, image: Image) -> None:
         self._image = image
         self._functions = functools.cache(self._read_functions)
-        self._is_return = functools.lru_cache(1 << 14)(
-            lambda word: bool(self._mapping(word)) and self._follows_call(word)
-        )
+        self._is_return_address = functools.lru_cache(_MAX_CACHED_WORDS)(self._follows_call)
 
     def frames(self, sp: int, known: list[int]) -> Iterator[str]:
-        for index, address in enumerate(self.callers(self._image.read(sp, _SCAN_BYTES), known)):
-            if found := self.locate(address):
-                name, offset, path = found
-                yield f"  #{index} {name}{'+' * bool(name)}{offset:#x} ({path})"
+        """Yield a line of text for each frame of the stack at `sp`."""
+        stack = self._image.read(sp, _SCAN_BYTES)
+        for index, address in enumerate(self.callers(stack, known)):
+            if place := self.locate(address):
+                yield f"  #{index} {label(place.function, place.offset)} ({place.path})"
 
     def callers(self, stack: bytes, known: list[int]) -> list[int]:
-        words: Iterable[int] = filter(None, memoryview(stack[: len(stack) // 8 * 8]).cast("Q"))
+        """List the `known` addresses, which come from registers, and then the return addresses in the stack."""
+        whole_words = stack[: len(stack) // _WORD_BYTES * _WORD_BYTES]
+        words: Iterable[int] = filter(None, memoryview(whole_words).cast("Q"))
         if MACHINE == "aarch64":
             words = (word & ADDRESS_BITS for word in words)
-        return [*known, *filter(self._is_return, words)][:_MAX_FRAMES]
+        return [*known, *filter(self._is_return_address, words)][:_MAX_FRAMES]
 
-    def locate(self, address: int) -> tuple[str, int, str] | None:
-        """Its function if that has a name, its offset in the function or else in the file, and the file."""
-        if not (code := self._mapping(address)):
+    def locate(self, address: int) -> Location | None:
+        code = self._mapping(address)
+        if not code:
             return None
-        offset, functions = address - code.start + code.offset, self._functions(code)
+        offset = address - code.start + code.offset
+        functions = self._functions(code)
         index = bisect.bisect_right(functions, offset, key=lambda function: function.offset) - 1
-        if index >= 0 and offset <= functions[index].offset + functions[index].size:
-            return printable(functions[index].name), offset - functions[index].offset, code.path
-        return "", offset, code.path
+        if index >= 0:
+            function = functions[index]
+            if offset <= function.offset + function.size:
+                return Location(printable(function.name), offset - function.offset, code.path)
+        return Location("", offset, code.path)
 
     def _mapping(self, address: int) -> Code | None:
-        index = bisect.bisect_right(self._image.code, address, key=lambda code: code.start) - 1
-        return self._image.code[index] if index >= 0 and address < self._image.code[index].end else None
+        mappings = self._image.code
+        index = bisect.bisect_right(mappings, address, key=lambda code: code.start) - 1
+        if index >= 0 and address < mappings[index].end:
+            return mappings[index]
+        return None
 
     def _follows_call(self, address: int) -> bool:
-        before = self._image.read(address - 8, 8)
+        if not self._mapping(address):
+            return False
+        before = self._image.read(address - _WORD_BYTES, _WORD_BYTES)
         if MACHINE == "x86_64":
             return _X86_CALL.search(before) is not None
         instruction = int.from_bytes(before[4:], "little")
-        return instruction >> 26 == 0b100101 or instruction & 0xFEFFF000 == 0xD63F0000  # bl, blr
+        return instruction >> 26 == _ARM_BL_OPCODE or instruction & _ARM_BLR_MASK == _ARM_BLR
 
     def _read_functions(self, code: Code) -> list[elf.Function]:
         found: list[elf.Function] = []
@@ -95,21 +124,41 @@ class Scanned:
         return sorted(found, key=lambda function: function.offset)
 
 
+class _Thread(NamedTuple):
+    title: str
+    tid: int
+    sp: int
+    known: list[int]  # the innermost addresses, from its registers
+
+
+def _resting_threads(pid: int) -> list[_Thread]:
+    """List the threads that are asleep or stopped. Only for those does the `syscall` file end with the sp and ip."""
+    threads = []
+    for tid in proc.threads(pid):
+        words = proc.read(f"/proc/{pid}/task/{tid}/syscall").split()
+        if len(words) > 2:
+            *_, sp, ip = words
+            threads.append(_Thread("Thread", tid, int(sp, 16), [int(ip, 16)]))
+    return threads[:_MAX_THREADS]
+
+
 def main(pid: int, *held: int) -> None:
+    """Print the stack of the held thread, given as its id, sp and innermost addresses, or else of every thread."""
     sandbox.cap(_LONGEST_S)
     target = Scanned(OpenImage(pid))
     if held:
-        starts = [("Allocating thread", held[0], held[1], list(held[2:]))]
+        tid, sp, *known = held
+        threads = [_Thread("Allocating thread", tid, sp, known)]
     else:
-        # For a thread that is asleep or stopped, this file ends with its sp and ip.
-        rows = ((tid, proc.read(f"/proc/{pid}/task/{tid}/syscall").split()) for tid in proc.threads(pid))
-        starts = [("Thread", tid, int(r[-2], 16), [int(r[-1], 16)]) for tid, r in rows if len(r) > 2][:_MAX_THREADS]
-    if not starts:
+        threads = _resting_threads(pid)
+    if not threads:
         sys.exit("every thread is running")
     sandbox.drop_rights()
-    for title, tid, sp, known in starts:
-        print(f"{title} {tid} (native frames found by scanning, most recent call first):")
-        print(*target.frames(sp, known), "", sep="\n")
+    for thread in threads:
+        print(f"{thread.title} {thread.tid} (native frames found by scanning, most recent call first):")
+        for frame in target.frames(thread.sp, thread.known):
+            print(frame)
+        print()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import mmap
 import os
 import stat
 import sys
-from collections.abc import Iterator
 
 import msgspec
 
@@ -18,74 +17,92 @@ from watchdogd.base.masking import masked_source
 from watchdogd.base.text import decode, printable
 from watchdogd.base.units import MIB
 from watchdogd.daemon.incidents.collect import cells
-from watchdogd.daemon.incidents.collect.sources import Standpoint, root_of
+from watchdogd.daemon.incidents.collect.sources import FileAccess, root_of
 from watchdogd.evidence.incidents import Line
 
-_MAX_SOURCE_BYTES, _MAX_BYTES = 4 * MIB, 128 * MIB
-_MAX_SOURCE_CHARS = 200
-_LONGEST_S = 10
-_MAX_STEPS = 256
+# The job chooses its files, so every step has a bound.
+_MAX_FILE_BYTES = 128 * MIB  # a notebook with its outputs can be large, and is only mapped
+_MAX_SOURCE_BYTES = 4 * MIB  # of a script
+_MAX_SOURCE_CHARS = 200  # of a line as it is shown
+_MAX_MASKED_CHARS = 8 * _MAX_SOURCE_CHARS  # more than is shown, so that a secret is masked before it is cut
+_MAX_PATH_STEPS = 256  # ends a loop of links
 _MAX_NOTEBOOKS = 32
+_LONGEST_S = 10
 
 
 class Files:
-    """The job's tree. The unit forbids chroot and openat2, so each path is walked here."""
+    """The file tree as the job sees it. The unit forbids chroot and openat2, so each path is walked here."""
 
-    def __init__(self, job: Standpoint) -> None:
+    def __init__(self, job: FileAccess) -> None:
         self._cwd = job.cwd
-        self._root = next(_roots(job))
+        self._root = _open_root(job)
 
-    def _find(self, path: str) -> tuple[int, str]:
-        """The folder, and the name in it that is no link."""
-        folders, left = [self._root], os.path.join("/", self._cwd, path).split("/")
-        for _ in range(_MAX_STEPS):
-            if (name := left.pop(0)) == "..":
-                folders = folders[:-1] or folders
+    def content(self, path: str, suffix: str) -> mmap.mmap | None:
+        """Map a plain file, if it has this suffix or is a script. A job's security module may hide any other."""
+        try:
+            folder, name = self._resolve(path)
+            info = os.lstat(name, dir_fd=folder)
+            if not stat.S_ISREG(info.st_mode) or info.st_size > _MAX_FILE_BYTES:
+                return None
+            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            with open(fd, "rb") as file:
+                data = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+            return data if name.endswith(suffix) or data[:2] == b"#!" else None
+        except (OSError, ValueError):
+            return None
+
+    def notebooks(self, named: str) -> list[str]:
+        """List the paths that a kernel's notebook may have. It starts in that folder, but may not know the name."""
+        if named:
+            return [named, os.path.join(self._cwd, os.path.basename(named))]
+        try:
+            folder, _ = self._resolve(".")
+            names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=folder))
+        except OSError:
+            return []
+        paths = [os.path.join(self._cwd, name) for name in names if name.endswith(".ipynb")]
+        return paths[:_MAX_NOTEBOOKS]
+
+    def _resolve(self, path: str) -> tuple[int, str]:
+        """Follow a path, links and all, without leaving the job's root. Return the last folder and the name in it."""
+        folders = [self._root]
+        names = os.path.join("/", self._cwd, path).split("/")
+        for _ in range(_MAX_PATH_STEPS):
+            if not names:
+                break
+            name = names.pop(0)
+            if name == "..":
+                if len(folders) > 1:
+                    folders.pop()
             elif name and stat.S_ISLNK(os.lstat(name, dir_fd=folders[-1]).st_mode):
-                left[:0] = os.readlink(name, dir_fd=folders[-1]).split("/")
-                folders = folders if left[0] else [self._root]
-            elif not left:
+                target = os.readlink(name, dir_fd=folders[-1])
+                names = target.split("/") + names
+                if target.startswith("/"):
+                    folders = [self._root]
+            elif not names:
                 return folders[-1], name
             elif name not in ("", "."):
                 folders.append(os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folders[-1]))
-            if not left:
-                break
         raise FileNotFoundError(path)
 
-    def content(self, path: str, suffix: str) -> mmap.mmap | None:
-        """Only of a plain file that is what it should be, or a script: a job's security module may hide the rest."""
-        try:
-            folder, name = self._find(path)
-            if stat.S_ISREG((found := os.lstat(name, dir_fd=folder)).st_mode) and found.st_size <= _MAX_BYTES:
-                with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
-                    data = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-                return data if name.endswith(suffix) or data[:2] == b"#!" else None
-        except (OSError, ValueError):
-            pass
-        return None
 
-    def notebooks(self, named: str) -> list[str]:
-        """A kernel starts in its notebook's folder. Only Jupyter's server tells it which that is."""
-        if named:
-            return [named, os.path.join(self._cwd, os.path.basename(named))]
-        with contextlib.suppress(OSError):
-            names = os.listdir(os.open(".", os.O_RDONLY, dir_fd=self._find(".")[0]))
-            return [os.path.join(self._cwd, name) for name in names if name.endswith(".ipynb")][:_MAX_NOTEBOOKS]
-        return []
+def _open_root(job: FileAccess) -> int:
+    """Open the job's root folder, or once the job has ended, that of an older process with the same root.
 
-
-def _roots(job: Standpoint) -> Iterator[int]:
-    """Its own, or once it has ended that of an older process. A younger one's namespace may reuse the number."""
+    A younger process will not do, since its namespace may have reused the number.
+    """
     for pid in (job.pid, job.parent, *reversed(proc.pids())):
         with contextlib.suppress(OSError):
-            if root_of(pid) == job.root:
-                root = os.open(f"/proc/{proc.live_thread(pid)}/root", os.O_PATH)
-                found = proc.stat(pid)
-                if found and found.start <= job.start and not found.in_kernel and root_of(pid) == job.root:
-                    yield root
+            if root_of(pid) != job.root:
+                continue
+            root = os.open(f"/proc/{proc.live_thread(pid)}/root", os.O_PATH)
+            found = proc.stat(pid)
+            if found and found.start <= job.start and not found.in_kernel and root_of(pid) == job.root:
+                return root
+    raise FileNotFoundError("no process has the job's root")
 
 
-def _open_files_as(job: Standpoint) -> None:
+def _open_files_as(job: FileAccess) -> None:
     if os.geteuid() == 0:
         os.setgroups(job.groups)
         os.setresgid(job.gid, job.gid, job.gid)
@@ -99,11 +116,13 @@ def _add_text(rows: list[bytes], lines: list[Line]) -> None:
     blank_rows = blanked(decode(b"\n".join(rows[:last]))).split("\n")
     for line in lines:
         text = decode(rows[line.line - 1]).strip()
-        line.source = line.source or printable(masked_source(text[: 8 * _MAX_SOURCE_CHARS])[:_MAX_SOURCE_CHARS])
+        if not line.source:
+            line.source = printable(masked_source(text[:_MAX_MASKED_CHARS])[:_MAX_SOURCE_CHARS])
         line.blanked_source = printable(blank_rows[line.line - 1].strip()[:_MAX_SOURCE_CHARS])
 
 
-def fill(job: Standpoint, lines: list[Line]) -> None:
+def fill(job: FileAccess, lines: list[Line]) -> None:
+    """Add the text, and the notebook cell, to each line for which they can be found."""
     files = Files(job)
     in_cells = [line for line in lines if cells.number_of(line.file) is not None]
     named = job.notebook
@@ -113,11 +132,14 @@ def fill(job: Standpoint, lines: list[Line]) -> None:
             named = ""
 
     _open_files_as(job)
-    scripts = {path: files.content(path, ".py") for path in {line.file for line in lines if line.line}}
+    script_paths = {line.file for line in lines if line.line}
+    scripts = {path: files.content(path, ".py") for path in script_paths}
     notebooks = {}
     history = None
     if in_cells:
-        notebooks = {path: data for path in files.notebooks(named) if (data := files.content(path, ".ipynb"))}
+        for path in files.notebooks(named):
+            if data := files.content(path, ".ipynb"):
+                notebooks[path] = data
         history = files.content(job.history, ".sqlite")
 
     sandbox.drop_rights()
@@ -135,6 +157,6 @@ def fill(job: Standpoint, lines: list[Line]) -> None:
 
 if __name__ == "__main__":
     sandbox.cap(_LONGEST_S)
-    standpoint, asked = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[Standpoint, list[Line]])
-    fill(standpoint, asked)
+    access, asked = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[FileAccess, list[Line]])
+    fill(access, asked)
     sys.stdout.buffer.write(msgspec.json.encode(asked))

@@ -1,4 +1,4 @@
-"""The text of a job's lines, and for a notebook's their cell. It blocks, so it runs on a worker thread."""
+"""Add the source text to a job's lines, and their cell if they are a notebook's. source_reader.py does the reading."""
 
 import contextlib
 import os
@@ -11,8 +11,10 @@ from watchdogd.base.children import ChildFailed, module_command, output_of
 from watchdogd.base.sandbox import CAP_DAC_OVERRIDE, NOBODY
 from watchdogd.evidence.incidents import Line
 
+_MAX_DESCRIPTORS = 256  # searched for IPython's history, which a kernel opens early
 
-class Standpoint(msgspec.Struct):
+
+class FileAccess(msgspec.Struct):
     """Where a process looks for files, and as whom. It outlasts the process, which a stop or a refusal ends."""
 
     pid: int
@@ -28,42 +30,69 @@ class Standpoint(msgspec.Struct):
 
 
 def root_of(pid: int) -> tuple[str, str]:
-    """Its mount namespace, and its root folder there. Reading the links asks no file system."""
+    """Return a process's mount namespace, and its root folder there. Reading these links asks no file system."""
     task = proc.live_thread(pid)
     return os.readlink(f"/proc/{task}/ns/mnt"), os.readlink(f"/proc/{task}/root")
 
 
-def standpoint_of(pid: int, owner: int = 0, notebook: str = "") -> Standpoint | None:
-    """None if it has ended or is setuid, or is no longer `owner`'s. Nothing here can block."""
-    stat, folder = proc.stat(pid), f"/proc/{proc.live_thread(pid)}"
-    uids, gids, groups, powers = (
-        proc.status_field(f"{folder}/status", name) for name in (b"Uid", b"Gid", b"Groups", b"CapEff")
-    )
-    if not (stat and powers) or len({*uids}) != 1 or len({*gids}) != 1 or owner not in (0, int(uids[0])):
+def standpoint_of(pid: int, owner: int = 0, notebook: str = "") -> FileAccess | None:
+    """Note how a process finds files, without blocking. Return None if it has ended, is setuid or is not `owner`'s."""
+    stat = proc.stat(pid)
+    folder = f"/proc/{proc.live_thread(pid)}"
+    uids = set(proc.status_field(f"{folder}/status", b"Uid"))
+    gids = set(proc.status_field(f"{folder}/status", b"Gid"))
+    groups = proc.status_field(f"{folder}/status", b"Groups")
+    capabilities = proc.status_field(f"{folder}/status", b"CapEff")
+    if not stat or not capabilities or len(uids) != 1 or len(gids) != 1:
+        return None
+    uid = int(uids.pop())
+    if owner not in (0, uid):
         return None
     try:
-        root, cwd, history = root_of(pid), os.readlink(f"{folder}/cwd"), ""
-        for number in os.listdir(f"{folder}/fd")[:256]:
-            with contextlib.suppress(OSError):
-                history = (
-                    path if (path := os.readlink(f"{folder}/fd/{number}")).endswith("/history.sqlite") else history
-                )
-        as_ours = os.readlink(f"{folder}/ns/user") == os.readlink("/proc/self/ns/user")
+        namespace, root_folder = root_of(pid)
+        cwd = os.readlink(f"{folder}/cwd")
+        history = _open_history(folder)
+        in_our_user_namespace = os.readlink(f"{folder}/ns/user") == os.readlink("/proc/self/ns/user")
     except OSError:
         return None
+
     # A reader with uid 0 keeps the daemon's capabilities, which a confined root has given up.
-    uid = int(uids[0]) or (0 if as_ours and int(powers[0], 16) & CAP_DAC_OVERRIDE else NOBODY)
-    cwd, history = (path.removeprefix(root[1].rstrip("/")) for path in (cwd, history))
-    return Standpoint(pid, stat.ppid, stat.start, uid, int(gids[0]), [*map(int, groups)], root, cwd, history, notebook)
+    reads_any_file = in_our_user_namespace and int(capabilities[0], 16) & CAP_DAC_OVERRIDE
+    if uid == 0 and not reads_any_file:
+        uid = NOBODY
+    root_prefix = root_folder.rstrip("/")
+    return FileAccess(
+        pid=pid,
+        parent=stat.ppid,
+        start=stat.start,
+        uid=uid,
+        gid=int(gids.pop()),
+        groups=[int(group) for group in groups],
+        root=(namespace, root_folder),
+        cwd=cwd.removeprefix(root_prefix),
+        history=history.removeprefix(root_prefix),
+        notebook=notebook,
+    )
 
 
-def read_from(standpoint: Standpoint | None, lines: Sequence[Line], deadline_s: float) -> list[Line]:
-    """The same lines, with what could be read in time."""
-    if standpoint and deadline_s > 0 and any(line.line for line in lines):
-        with contextlib.suppress(ChildFailed, ValueError):
-            question = msgspec.json.encode((standpoint, lines))
-            answer = output_of(
-                module_command("watchdogd.daemon.incidents.collect.source_reader"), deadline_s, question, True
-            )
-            return msgspec.json.decode(answer, type=list[Line])
-    return list(lines)
+def _open_history(proc_folder: str) -> str:
+    """Return the path of the IPython history that a process has open, or an empty string."""
+    history = ""
+    for number in os.listdir(f"{proc_folder}/fd")[:_MAX_DESCRIPTORS]:
+        with contextlib.suppress(OSError):
+            path = os.readlink(f"{proc_folder}/fd/{number}")
+            if path.endswith("/history.sqlite"):
+                history = path
+    return history
+
+
+def read_from(access: FileAccess | None, lines: Sequence[Line], deadline_s: float) -> list[Line]:
+    """Return the same lines, with whatever text could be read in time. It blocks."""
+    if not access or deadline_s <= 0 or not any(line.line for line in lines):
+        return list(lines)
+    command = module_command("watchdogd.daemon.incidents.collect.source_reader")
+    try:
+        answer = output_of(command, deadline_s, msgspec.json.encode((access, lines)), expendable=True)
+        return msgspec.json.decode(answer, type=list[Line])
+    except (ChildFailed, ValueError):
+        return list(lines)

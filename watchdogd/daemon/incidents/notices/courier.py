@@ -30,33 +30,61 @@ from watchdogd.daemon.incidents.notices.owner import Owner, has_open, has_opened
 from watchdogd.daemon.incidents.notices.protocol import ERRAND_S, FAILURE_WITHIN_S, IF_IT_FAILS, TRIED
 
 WRITE_WITHIN_S = 10
-_OUTSTAY_S = 3.0  # a pipe's reader sees no end of file while we hold it
-_LOOK_EVERY_S = 0.05
-_RECENT_S = 10.0
-_NEXT_COMMAND_WITHIN_S = 0.25
+_AFTER_EXIT_S = 3.0  # how long to wait for a notice once the job has ended. Its pipe has no end while we hold it.
+_POLL_EVERY_S = 0.05
+_RECENT_S = 10.0  # a notice that has waited longer than this says how old it is
+_NEXT_COMMAND_WITHIN_S = 0.25  # for a script to start its next command, which may open the same file
+_DAEMON = 0  # our stdin, which is a socket
 _JOURNAL = re.compile(r".*/systemd/journal(\.[^/]+)?/stdout")
 _PTY_MASTER = os.makedev(5, 2)  # what is written there is typed
 _LINE_BREAKS = termios.OPOST | termios.ONLCR  # curses clears the second, and raw mode the first
 
 
 class Unfit(Exception):
-    """It is no place for a message."""
+    """The job's stderr is no place for a message."""
+
+
+def _is_readable(fd: int, within_s: float = 0) -> bool:
+    readable, _, _ = select.select([fd], [], [], within_s)
+    return bool(readable)
+
+
+def _ids(pid: int, field: bytes) -> list[int]:
+    return [int(word) for word in proc.status_field(f"/proc/{pid}/status", field)]
+
+
+def _has_writable_stderr(pid: int) -> bool:
+    words = proc.status_field(f"/proc/{pid}/fdinfo/2", b"flags")
+    flags = int(words[0], 8) if words else 0
+    if flags & os.O_CLOEXEC:
+        return False  # it is a file of the job's own, which took the number of a closed stderr
+    return flags & os.O_ACCMODE != os.O_RDONLY
+
+
+def _file_size_limit(pid: int) -> int | None:
+    found = re.search(rb"Max file size +(\d+)", proc.read(f"/proc/{pid}/limits"))
+    return int(found[1]) if found else None
 
 
 class Stderr:
+    """Our copy of a job's stderr."""
+
     def __init__(self, pidfd: int, pid: int, start: int, uid: int) -> None:
-        self._pidfd, self._pid, self._uid = pidfd, pid, uid
+        """Take the descriptor from the process. Raises Unfit."""
+        self._pidfd = pidfd
+        self._pid = pid
+        self._uid = uid
         self.fd = libc.syscall("pidfd_getfd", pidfd, 2)
-        status, stat = f"/proc/{pid}/status", proc.stat(pid)
-        uids, gids, self._groups = (list(map(int, proc.status_field(status, n))) for n in (b"Uid", b"Gid", b"Groups"))
-        flags = int(b"".join(proc.status_field(f"/proc/{pid}/fdinfo/2", b"flags")) or b"0", 8)
-        limit = re.search(rb"Max file size +(\d+)", proc.read(f"/proc/{pid}/limits"))
-        # With close-on-exec it is a file of the job's own, which took the number of a closed stderr.
-        if not stat or stat.start != start or set(uids) != {uid} or flags & os.O_CLOEXEC or not flags & os.O_ACCMODE:
+        stat = proc.stat(pid)
+        gids = _ids(pid, b"Gid")
+        self._groups = _ids(pid, b"Groups")
+        size_limit = _file_size_limit(pid)
+        if not stat or stat.start != start or set(_ids(pid, b"Uid")) != {uid} or not _has_writable_stderr(pid):
             raise Unfit
-        self._gid, self._in_background = gids[0], stat.terminal_group not in (-1, stat.group)
-        if limit:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (int(limit[1]),) * 2)
+        self._gid = gids[0]
+        self._in_background = stat.terminal_group not in (-1, stat.group)
+        if size_limit is not None:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size_limit, size_limit))
         self._is_file = False
         self._socket = self._as_socket()
         if not self._socket:
@@ -73,13 +101,16 @@ class Stderr:
         return os.isatty(self.fd)
 
     def _as_socket(self) -> socket.socket | None:
-        """A local stream, as the journal's is. One that is also the job's input carries a conversation."""
-        if not (name := os.readlink(f"/proc/self/fd/{self.fd}")).startswith("socket:"):
+        """Return the stream as a socket, if it is one. Raise Unfit unless it is local and only for output."""
+        name = os.readlink(f"/proc/self/fd/{self.fd}")
+        if not name.startswith("socket:"):
             return None
-        found, stdin = socket.socket(fileno=self.fd), f"/proc/{self._pid}/fd/0"
-        local = (found.family, found.type) == (socket.AF_UNIX, socket.SOCK_STREAM)
-        if not local or (os.path.islink(stdin) and os.readlink(stdin) == name):
+        found = socket.socket(fileno=self.fd)
+        if found.family != socket.AF_UNIX or found.type != socket.SOCK_STREAM:
             raise Unfit
+        stdin = f"/proc/{self._pid}/fd/0"
+        if os.path.islink(stdin) and os.readlink(stdin) == name:
+            raise Unfit  # it carries a conversation
         return found
 
     def become_the_job(self) -> None:
@@ -89,6 +120,7 @@ class Stderr:
             self._check_kind()
 
     def _check_kind(self) -> None:
+        """Raise Unfit unless the stream is an ordinary file, a pipe or a terminal."""
         info = os.fstat(self.fd)
         self._is_file = S_ISREG(info.st_mode)
         if self._is_file:
@@ -100,23 +132,32 @@ class Stderr:
             raise Unfit
 
     def is_ready(self) -> bool:
-        """Not if it is full or stopped, a program is drawing on it, or the job may not write there just now."""
+        """Tell whether a write would neither block, nor spoil a program's screen, nor stop a background job."""
         if not self._socket and os.isatty(self.fd):
-            _, output, _, local, *_ = termios.tcgetattr(self.fd)
-            if output & _LINE_BREAKS != _LINE_BREAKS or (local & termios.TOSTOP and self._in_background):
+            _, output_modes, _, local_modes, *_ = termios.tcgetattr(self.fd)
+            if output_modes & _LINE_BREAKS != _LINE_BREAKS:
                 return False
-        return bool(select.select([], [self.fd], [], 0)[1])
+            if local_modes & termios.TOSTOP and self._in_background:
+                return False
+        _, writable, _ = select.select([], [self.fd], [], 0)
+        return bool(writable)
 
     def write(self, data: bytes) -> None:
         if self._socket:
-            # The journal files a line under its sender's unit, so the job is named as the sender while it lives.
-            sender = os.getpid() if select.select([self._pidfd], [], [], 0)[0] or os.getuid() else self._pid
-            credentials = (socket.SOL_SOCKET, socket.SCM_CREDENTIALS, struct.pack("iII", sender, self._uid, self._gid))
-            self._socket.sendmsg([data], [credentials], socket.MSG_DONTWAIT)
+            credentials = struct.pack("iII", self._sender_pid(), self._uid, self._gid)
+            ancillary = [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, credentials)]
+            self._socket.sendmsg([data], ancillary, socket.MSG_DONTWAIT)
         elif not self._is_file:
             os.write(self.fd, data)
         elif self._writes_at_the_end():
             libc.append(self.fd, data)
+
+    def _sender_pid(self) -> int:
+        """Name the job as the sender if we can, since the journal files a line under its sender's unit."""
+        has_ended = _is_readable(self._pidfd)
+        if has_ended or os.getuid() != 0:
+            return os.getpid()
+        return self._pid
 
     def has_passed_to_another_job(self) -> bool:
         """Tell whether the ended job's file has been opened anew, as by `big >out || small >out`."""
@@ -132,17 +173,26 @@ class Stderr:
         return bool(fcntl.fcntl(self.fd, fcntl.F_GETFL) & os.O_APPEND)
 
     def _writes_at_the_end(self) -> bool:
-        """Otherwise the notice would move the job's place in the file."""
+        """Tell whether the job writes at its file's end. Otherwise the notice would move its place in the file."""
         size = os.fstat(self.fd).st_size  # first, as the job may be writing
         return self._appends() or os.lseek(self.fd, 0, os.SEEK_CUR) >= size
 
 
 def _say(word: bytes) -> None:
     with contextlib.suppress(OSError):  # a daemon that is stopping has left its last notice behind
-        os.write(0, word)
+        os.write(_DAEMON, word)
+
+
+def _receive(pidfd: int) -> bytes:
+    """Wait for the daemon's message, but only briefly once the process has ended. Return it, or nothing."""
+    select.select([_DAEMON, pidfd], [], [])
+    if not _is_readable(_DAEMON, _AFTER_EXIT_S):
+        return b""
+    return os.read(_DAEMON, select.PIPE_BUF)
 
 
 def main(uid: int, kernel: int, in_job: int, lineage: list[proc.Identity]) -> None:
+    """Take the job's stderr, wait for the daemon's notice, and write it when that is safe."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     sandbox.cap(ERRAND_S + FAILURE_WITHIN_S)
     pid, start = lineage[0]
@@ -153,16 +203,17 @@ def main(uid: int, kernel: int, in_job: int, lineage: list[proc.Identity]) -> No
         owner = Owner(stderr.fd, lineage, in_job)
     _say(str(owner.pid if owner else 0).encode())
 
-    select.select([0, owner.pidfd if owner else pidfd], [], [])
-    if not select.select([0], [], [], _OUTSTAY_S)[0] or not (message := os.read(0, select.PIPE_BUF)):
+    message = _receive(owner.pidfd if owner else pidfd)
+    if not message:
         return
     notice = message[1:]
     if owner and message.startswith(IF_IT_FAILS):
         _say(TRIED)
-        since = time.monotonic()
-        if not owner.fails(called_off=0):
+        received_at = time.monotonic()
+        if not owner.fails(called_off=_DAEMON):
             return
-        if (age_s := time.monotonic() - since) > _RECENT_S:
+        age_s = time.monotonic() - received_at
+        if age_s > _RECENT_S:
             notice += f"{NAME}: That was {format_duration(age_s)} before the job failed.\n".encode()
 
     signal.alarm(WRITE_WITHIN_S)
@@ -172,7 +223,7 @@ def main(uid: int, kernel: int, in_job: int, lineage: list[proc.Identity]) -> No
     if not stderr.is_ready():
         _say(TRIED)
         while not stderr.is_ready():
-            time.sleep(_LOOK_EVERY_S)
+            time.sleep(_POLL_EVERY_S)
     stderr.write(notice)
     _say(TRIED)
 

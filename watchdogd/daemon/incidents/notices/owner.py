@@ -15,7 +15,7 @@ from watchdogd.base import libc, proc
 from watchdogd.daemon.incidents.notices.protocol import FAILURE_WITHIN_S
 from watchdogd.host.sensors.wait_status import wait_status
 
-_LOOK_EVERY_S = 0.25
+_POLL_EVERY_S = 0.25  # nothing announces that a process has closed a descriptor
 _EVENT_WITHIN_S = 0.1  # the kernel wakes a pidfd just before it sends the event
 _PF_EXITING = 0x4
 _KCMP_FILE = 0
@@ -23,9 +23,10 @@ _KCMP_FILE = 0
 _NETLINK_CONNECTOR = 11
 _CN_IDX_PROC = 1
 _SO_ATTACH_FILTER = 26
+# Classic BPF's instructions.
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15
-_ACCEPT = 0x06
+_RETURN = 0x06
 _PROC_EVENT_EXIT = 0x80000000
 # Offsets in an exit event, behind its nlmsghdr and cn_msg.
 _KIND_AT = 36
@@ -41,7 +42,10 @@ def has_open(pid: int, stream: int, writing: bool) -> bool:
     with contextlib.suppress(OSError), os.scandir(f"/proc/{proc.live_thread(pid)}/fd") as links:
         for link in links:
             with contextlib.suppress(OSError):
-                if os.readlink(link.path) == name and bool(os.lstat(link.path).st_mode & S_IWUSR) == writing:
+                if os.readlink(link.path) != name:
+                    continue
+                is_for_writing = bool(os.lstat(link.path).st_mode & S_IWUSR)
+                if is_for_writing == writing:
                     return True
     return False
 
@@ -65,6 +69,7 @@ def has_opened_anew(pid: int, stream: int) -> bool:
 
 
 def _outputs_to(pid: int, stream: int) -> Iterator[int]:
+    """Yield those of the process's stdout and stderr that are our descriptor's file."""
     name = os.readlink(f"/proc/self/fd/{stream}")
     for fd in (1, 2):
         with contextlib.suppress(OSError):
@@ -84,8 +89,10 @@ class Owner:
         The first `in_job` of them belong to its job. The rest are the scripts that run the job.
         """
         self._stream = stream
-        writers = [index for index, (pid, _) in enumerate(lineage) if index == 0 or has_open(pid, stream, writing=True)]
-        outermost = writers[-1]
+        outermost = 0
+        for index, (pid, _) in enumerate(lineage[1:], 1):
+            if has_open(pid, stream, writing=True):
+                outermost = index
         self.pid, self._start = lineage[outermost]
         lends = outermost > 0 and not is_output_of(self.pid, stream)  # as a sweep opens a log for each trial
         # A script may be lending it too: dash makes a command's redirections its own while that command runs.
@@ -107,14 +114,14 @@ class Owner:
         """
         if self._inner and not self._inner.fails(called_off):
             return False
-        left_as = self._last_write()
+        after_child = self._last_write()
         deadline = time.monotonic() + FAILURE_WITHIN_S
         while True:
-            ready = select.select([self.pidfd, called_off], [], [], _LOOK_EVERY_S)[0]
+            ready, _, _ = select.select([self.pidfd, called_off], [], [], _POLL_EVERY_S)
             if self.pidfd in ready:
                 return self._has_failed()
             if self._has_closed_the_stream():
-                return self._inner is not None and self._last_write() == left_as
+                return self._inner is not None and self._last_write() == after_child
             if ready or time.monotonic() > deadline:
                 return False
 
@@ -125,6 +132,7 @@ class Owner:
         return status != 0
 
     def _last_write(self) -> tuple[int, int] | None:
+        """Return the stream's size and time of change, by which a later write shows."""
         try:
             info = os.fstat(self._stream)
         except PermissionError:  # a FUSE file system answers only its user
@@ -137,7 +145,7 @@ class Owner:
         return bool(select.select([self.pidfd], [], [], 0)[0])
 
     def _has_closed_the_stream(self) -> bool:
-        """Its reader would see no end of file while we kept our copy."""
+        """Tell whether the owner runs on without the stream. We must then let go, or its reader would see no end."""
         if has_open(self.pid, self._stream, writing=True):
             return False
         stat = proc.stat(proc.live_thread(self.pid))
@@ -149,6 +157,7 @@ def listen_for_failure(pid: int) -> socket.socket:
 
     The kernel's process connector serves the host's network namespace only, and before Linux 6.6 needs CAP_NET_ADMIN.
     """
+    # A filter that passes only this process's failure. A step is (instruction, skip if true, skip if false, value).
     steps = (
         (_LOAD, 0, 0, _KIND_AT),
         (_JUMP_IF_EQUAL, 0, 5, socket.htonl(_PROC_EVENT_EXIT)),
@@ -156,12 +165,13 @@ def listen_for_failure(pid: int) -> socket.socket:
         (_JUMP_IF_EQUAL, 0, 3, socket.htonl(pid)),
         (_LOAD, 0, 0, _EXIT_CODE_AT),
         (_JUMP_IF_EQUAL, 1, 0, 0),
-        (_ACCEPT, 0, 0, _EXIT_CODE_AT),  # that many bytes of it
-        (_ACCEPT, 0, 0, 0),
+        (_RETURN, 0, 0, _EXIT_CODE_AT),  # keep that many bytes of the event
+        (_RETURN, 0, 0, 0),  # drop it
     )
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     events = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_CONNECTOR)
-    events.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code)))
+    program = struct.pack("HP", len(steps), ctypes.addressof(code))
+    events.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
     events.bind((0, _CN_IDX_PROC))
     events.send(_LISTEN)
     return events
