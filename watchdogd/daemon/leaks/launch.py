@@ -1,4 +1,4 @@
-"""Runs a leak watch as a child, and adds the source text to what it finds. It blocks."""
+"""Run a leak watch as a child, and add the source text to what it finds. It blocks."""
 
 import msgspec
 
@@ -15,12 +15,11 @@ _SOURCES_WITHIN_S = 3.0
 def watch(pid: int, seconds: float, loader: str = "auto", owner: int = 0, notebook: str = "") -> Watch:
     """Watch a process on behalf of `owner`, the user who will see the result. Raises WatchdogError."""
     stat = proc.stat(pid)
-    standpoint = sources.standpoint_of(pid, owner, notebook)
+    file_access = sources.standpoint_of(pid, owner, notebook)
     question = msgspec.json.encode((pid, seconds, loader, owner))
+    command = module_command("watchdogd.daemon.leaks.watch")
     try:
-        answer = output_of(
-            module_command("watchdogd.daemon.leaks.watch"), seconds + START_WITHIN_S, question, expendable=True
-        )
+        answer = output_of(command, seconds + START_WITHIN_S, question, expendable=True)
     except ChildFailed as error:
         raise WatchdogError(str(error)) from None
     result: Watch | str = msgspec.json.decode(answer, type=Watch | str)
@@ -28,7 +27,9 @@ def watch(pid: int, seconds: float, loader: str = "auto", owner: int = 0, notebo
         raise WatchdogError(result)
     if stat and proc.is_running(*stat.identity):
         check_owner(pid, owner)
-    lines = sources.read_from(standpoint, [*(site.line for site in result.sites), *result.frames], _SOURCES_WITHIN_S)
+
+    site_lines = [site.line for site in result.sites]
+    lines = sources.read_from(file_access, site_lines + result.frames, _SOURCES_WITHIN_S)
     for site, line in zip(result.sites, lines, strict=False):
         site.line = line
     result.frames = lines[len(result.sites) :]
@@ -36,5 +37,6 @@ def watch(pid: int, seconds: float, loader: str = "auto", owner: int = 0, notebo
 
 
 def check_owner(pid: int, owner: int) -> None:
+    """Raise WatchdogError unless the process is `owner`'s. Root may watch any."""
     if owner and proc.owner(pid) != owner:
         raise WatchdogError(f"process {pid} has ended, or become another user's")

@@ -11,7 +11,11 @@ from watchdogd.evidence.incidents import Line
 from watchdogd.host.sensors.image import Image
 from watchdogd.kernel.elf import Elf
 
-_MOST_THREADS, _MOST_CHARACTERS = 4096, 512
+# The job's memory may hold anything, so every walk and read is bounded.
+_MAX_THREADS = 4096
+_MAX_CHARACTERS = 512
+_MAX_LINE_TABLE_BYTES = MIB
+_MAX_SYMBOL_BYTES = 16 * MIB
 _NOT_PYTHONS = ("<shim>", "__init__")  # the file names of frames that the interpreter puts in for itself
 
 
@@ -34,78 +38,163 @@ LAYOUTS = {
     13: Layout(40, 72, 152, (72,), (8, 0, 56), (68, 112, 136, 200), (40, 56)),
     14: Layout(40, 72, 152, (72,), (8, 0, 56), (68, 112, 136, 208), (40, 56)),
 }
-NEXT_THREAD = 8
+# Offsets that are the same in all of those versions.
+NEXT_THREAD = 8  # in a thread state
+_MAIN_INTERPRETER = 8  # from the runtime's `interpreters`
+_FREE_THREADED = 16  # in the runtime, from 3.13
+_OBJECT_TYPE = 8
+_OBJECT_LENGTH = 16  # of bytes and of a string
+_BYTES_DATA = 32
+_STRING_STATE = 32
+_FUNCTION_NAME = 8  # from a code object's file name
+_TAG_BITS = 0b111  # 3.14 keeps a tag in a frame's pointer to its code
+_ENCODINGS = {2: "utf-16-le", 4: "utf-32-le"}  # by a string's bytes per character
+
+# The line tables, from CPython's Objects/lnotab_notes.txt and InternalDocs/code_objects.md.
+_CODE_UNIT_BYTES = 2
+_NO_LINE = -128  # in 3.10
+_ENTRY_START = 0x80
+_ONE_LINE_FORMS = (10, 11, 12)  # which move by 0, 1 and 2 lines
+_VARINT_FORMS = (13, 14)  # which give the move as a signed number
+_VARINT_GOES_ON = 0x40
+_VARINT_BITS = 6
+_MAX_VARINT_BYTES = 6
 
 
 class Unsupported(Exception):
-    pass
+    """The process runs a Python whose stacks cannot be read."""
 
 
 class Interpreter:
+    """The CPython in a process."""
+
     def __init__(self, image: Image, symbols: dict[str, int]) -> None:
-        self._image, self._code_type, runtime = image, symbols.get("PyCode_Type"), symbols["_PyRuntime"]
-        minor = image.word(symbols["Py_Version"] + 2, 1) if "Py_Version" in symbols else 10 * ("Py_NewRef" in symbols)
-        if minor not in LAYOUTS or (minor >= 13 and image.word(runtime + 16)):
+        """Raises Unsupported."""
+        self._image = image
+        self._code_type = symbols.get("PyCode_Type")
+        runtime = symbols["_PyRuntime"]
+        minor = _minor_version(image, symbols)
+        has_debug_offsets = minor >= 13
+        if minor not in LAYOUTS or (has_debug_offsets and image.word(runtime + _FREE_THREADED)):
             raise Unsupported("Only native frames are given: its Python is not 3.10 to 3.14, or is free-threaded.")
         self.layout = LAYOUTS[minor]
-        interpreters, threads = (image.word(runtime + at) if minor >= 13 else at for at in self.layout[:2])
-        self.thread_list = image.word(runtime + interpreters + 8) + threads  # of the main interpreter
-        self.main_thread = image.word(self.thread_list)
-        for _ in range(_MOST_THREADS):
-            self.main_thread = image.word(self.main_thread + NEXT_THREAD) or self.main_thread
+        interpreters = self.layout.interpreters
+        threads = self.layout.threads
+        if has_debug_offsets:
+            interpreters = image.word(runtime + interpreters)
+            threads = image.word(runtime + threads)
+        self.thread_list = image.word(runtime + interpreters + _MAIN_INTERPRETER) + threads
+        self.main_thread = self._oldest_thread()
         self.frame = functools.cache(self._frame)
 
+    def _oldest_thread(self) -> int:
+        thread = self._image.word(self.thread_list)
+        for _ in range(_MAX_THREADS):
+            older = self._image.word(thread + NEXT_THREAD)
+            if not older:
+                break
+            thread = older
+        return thread
+
     def _frame(self, code: int, position: int) -> Line | None:
-        word, (first_line, names, table, instructions) = self._image.word, self.layout.in_code
-        code &= ~7  # 3.14 keeps a tag there
-        if word(code + 8) != self._code_type or (file := self._text(word(code + names))) in _NOT_PYTHONS:
+        """Read the line at a position in a code object. Return None if that is no code of the program's."""
+        word = self._image.word
+        _, file_name, _, _ = self.layout.in_code
+        code &= ~_TAG_BITS
+        if word(code + _OBJECT_TYPE) != self._code_type:
             return None
-        entries = self._image.read(word(code + table) + 32, min(word(word(code + table) + 16), MIB))
-        if instructions:
-            steps, offset = _locations(entries), (position - code - instructions) % 2**32
+        file = self._text(word(code + file_name))
+        if file in _NOT_PYTHONS:
+            return None
+        function = self._text(word(code + file_name + _FUNCTION_NAME))
+        return Line(file, self._line_number(code, position), function)
+
+    def _line_number(self, code: int, position: int) -> int:
+        word = self._image.word
+        first_line, _, line_table, instructions = self.layout.in_code
+        table_object = word(code + line_table)
+        table_bytes = min(word(table_object + _OBJECT_LENGTH), _MAX_LINE_TABLE_BYTES)
+        table = self._image.read(table_object + _BYTES_DATA, table_bytes)
+        if instructions:  # from 3.11 the position is an address within the code object
+            steps = _line_steps(table)
+            offset = (position - code - instructions) % 2**32
         else:
-            steps, offset = _line_steps(entries), 2 * position
+            steps = _line_steps_of_3_10(table)
+            offset = _CODE_UNIT_BYTES * position
         line = word(code + first_line, 4)
         for length, change in steps:
-            line, offset = line + change, offset - length
+            line += change
+            offset -= length
             if offset < 0:
                 break
-        return Line(file, max(line, 1), self._text(word(code + names + 8)))
+        return max(line, 1)
 
     def _text(self, address: int) -> str:
-        length, state = min(self._image.word(address + 16), _MOST_CHARACTERS), self._image.word(address + 32, 1)
-        width, is_ascii = state >> 2 & 7, state >> 6 & 1
-        data = self._image.read(address + self.layout.text[not is_ascii], length * width)
-        return printable(data.decode({2: "utf-16-le", 4: "utf-32-le"}.get(width, "latin-1"), "replace"))
+        """Read a string object."""
+        length = min(self._image.word(address + _OBJECT_LENGTH), _MAX_CHARACTERS)
+        state = self._image.word(address + _STRING_STATE, 1)  # bits 2 to 4 are `kind`, and bit 6 is `ascii`
+        width = (state >> 2) & 0b111
+        is_ascii = (state >> 6) & 1
+        ascii_data, other_data = self.layout.text
+        start = address + (ascii_data if is_ascii else other_data)
+        data = self._image.read(start, length * width)
+        return printable(data.decode(_ENCODINGS.get(width, "latin-1"), "replace"))
 
 
 def find_interpreter(image: Image) -> Interpreter | None:
-    """In the program or in libpython. Raises Unsupported."""
-    for code in dict.fromkeys([*image.files(r"/(lib)?python[^/]*$"), *image.code[:1]]):
+    """Look for CPython in libpython and in the program. Raises Unsupported."""
+    candidates = [*image.files(r"/(lib)?python[^/]*$"), *image.code[:1]]
+    for code in dict.fromkeys(candidates):
         with contextlib.suppress(OSError, ValueError, StopIteration), image.opened(code) as fd:
-            library = Elf(fd, 16 * MIB)
+            library = Elf(fd, _MAX_SYMBOL_BYTES)
             base = code.start - library.address_of(code.offset, executable=True)
-            symbols = {name: base + address for name, _, address, _ in library.symbols(True) if "Py" in name[:3]}
+            symbols = {}
+            for name, _, address, _ in library.symbols(True):
+                if name.startswith(("Py", "_Py")):
+                    symbols[name] = base + address
             if "_PyRuntime" in symbols:
                 return Interpreter(image, symbols)
     return None
 
 
+def _minor_version(image: Image, symbols: dict[str, int]) -> int:
+    """Return the x of Python 3.x, or 0 before 3.10."""
+    if "Py_Version" in symbols:  # new in 3.11
+        return image.word(symbols["Py_Version"] + 2, 1)
+    if "Py_NewRef" in symbols:  # new in 3.10
+        return 10
+    return 0
+
+
+def _line_steps_of_3_10(table: bytes) -> Iterator[tuple[int, int]]:
+    """Yield the bytes of code that each entry of a line table covers, and its change of line."""
+    lengths = table[::2]
+    changes = memoryview(table[1::2]).cast("b")
+    for length, change in zip(lengths, changes, strict=False):
+        yield length, 0 if change == _NO_LINE else change
+
+
 def _line_steps(table: bytes) -> Iterator[tuple[int, int]]:
-    """3.10's table, as the bytes of code that each entry covers and its change of line."""
-    for length, change in zip(table[::2], memoryview(table[1::2]).cast("b"), strict=False):
-        yield length, change * (change != -128)
+    """Yield the bytes of code that each entry of a line table covers, and its change of line, from 3.11 on."""
+    for index, head in enumerate(table):
+        if not head & _ENTRY_START:
+            continue
+        form = (head >> 3) & 0b1111
+        code_units = (head & 0b111) + 1
+        change = 0
+        if form in _ONE_LINE_FORMS:
+            change = _ONE_LINE_FORMS.index(form)
+        elif form in _VARINT_FORMS:
+            change = _signed_varint(table[index + 1 : index + 1 + _MAX_VARINT_BYTES])
+        yield code_units * _CODE_UNIT_BYTES, change
 
 
-def _locations(table: bytes) -> Iterator[tuple[int, int]]:
-    """The same from 3.11, where only an entry's first byte has its top bit set."""
-    for at, head in enumerate(table):
-        if head & 128:
-            form, change = head >> 3 & 15, 0
-            if form in (13, 14):  # a signed number follows, six bits at a time
-                for shift, byte in enumerate(table[at + 1 : at + 7]):
-                    change |= (byte & 63) << 6 * shift
-                    if not byte & 64:
-                        break
-                change = -(change >> 1) if change & 1 else change >> 1
-            yield 2 * (head & 7) + 2, form - 10 if 10 <= form <= 12 else change
+def _signed_varint(data: bytes) -> int:
+    """Decode a number that comes with its lowest bits first, and its sign in the lowest of all."""
+    value = 0
+    for index, byte in enumerate(data):
+        value |= (byte % _VARINT_GOES_ON) << (_VARINT_BITS * index)
+        if not byte & _VARINT_GOES_ON:
+            break
+    magnitude = value >> 1
+    return -magnitude if value & 1 else magnitude
