@@ -6,6 +6,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from watchdogd.base.units import MIB
+from watchdogd.daemon.libraries import libraries
 
 # Patched code is a private copy of the file's page, and a probe that was hit leaves a mapping for good.
 IS_TOUCHED = """
@@ -47,15 +48,17 @@ class Insider:
 
 
 def as_the_systems(rig):
+    """Make a prefix with which the daemon takes the simulated libcuda for the one that the host has installed."""
     folder = str(rig.simulate().libcuda.parent)
-    return rig.patched(f"from watchdogd.daemon.libraries import libraries; libraries._HOST_FOLDERS = [{folder!r}]")
+    return rig.with_figures(libraries, HOST_FOLDERS=[folder])
 
 
 @pytest.mark.parametrize("named", [False, True])
 def test_the_hosts_libcuda_is_probed_only_in_the_scopes_own_processes(rig, named):
     prefix = as_the_systems(rig)
     earlier, insider = outsider_of(rig), Insider(rig)
-    rig.start(*[f"--libcuda={rig.gpu.libcuda}"] * named, only_under=insider.root, prefix=prefix)
+    flags = [f"--libcuda={rig.gpu.libcuda}"] if named else []
+    rig.start(*flags, only_under=insider.root, prefix=prefix)
     insider.await_gate()
     later = outsider_of(rig)
     assert [worker.run("is_touched()") for worker in (earlier, later)] == [False, False]

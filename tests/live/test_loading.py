@@ -41,16 +41,20 @@ def test_a_compiler_that_hangs_is_an_error_with_a_remedy_and_leaves_no_maps(rig,
 
 
 def test_a_process_whose_scan_ends_before_it_is_marked_as_queued_is_scanned_again(rig, monkeypatch):
-    scanned, scan = [], libraries.Libraries._scan
-    monkeypatch.setattr(Workers, "submit", lambda _, work: work() or True)  # the thread wins every race
+    pid = rig.worker(gpu=False).pid
+    scans = []
+
+    def finish_at_once(workers, scan):
+        scans.append(scan)
+        scan()
+        return True
+
+    monkeypatch.setattr(Workers, "submit", finish_at_once)  # the thread wins every race
     monkeypatch.setattr(libraries, "start_thread", lambda *_: None)
     monkeypatch.setattr(libraries, "host_libraries", list)
-    monkeypatch.setattr(libraries.proc, "pids", lambda: [os.getpid()])
-    monkeypatch.setattr(libraries.Libraries, "_scan", lambda *given, **options: scanned.append(scan(*given, **options)))
-    found = libraries.Libraries(None, Config(), Scope(rig.worker(gpu=False).pid), int)
-    before = len(scanned)
-    found._scan_all()
-    assert len(scanned) == before + 1
+    monkeypatch.setattr(libraries.proc, "pids", lambda: [pid, pid])
+    libraries.Libraries(None, Config(), Scope(pid), int)
+    assert len(scans) == 4  # twice in the search for outsiders, and twice by way of the queue
 
 
 def test_on_aarch64_the_ring_is_read_with_acquire_and_given_back_with_release():

@@ -12,8 +12,26 @@ from watchdogd.config import Config
 from watchdogd.daemon.systemd import Notifier
 from watchdogd.kernel.ledger import Ledger
 
-_FIRST_FD, _FDS_PER_MESSAGE = 3, 253
-_LINK = "link"
+_FIRST_FD = 3  # systemd's SD_LISTEN_FDS_START
+_FDS_PER_MESSAGE = 253  # the kernel's SCM_MAX_FD
+_LINK = "link"  # the name under which every probe's link is stored
+
+
+def _take_inherited() -> dict[int, str]:
+    """Return the name of each descriptor that systemd passed, and hide its variables from our children."""
+    names = os.environ.pop("LISTEN_FDNAMES", "")
+    pid = os.environ.pop("LISTEN_PID", "")
+    os.environ.pop("LISTEN_FDS", "")
+    if not names or pid != str(os.getpid()):
+        return {}
+    return dict(enumerate(names.split(":"), _FIRST_FD))
+
+
+def _map_prefix(config: Config) -> str:
+    """Make a prefix for the maps' names, such that only a daemon which reads them in the same way takes them over."""
+    types = Path(BUILT_DIR, "probes/types.h").read_bytes()
+    settings = repr((config.max_allocations, config.only_under)).encode()
+    return f"{zlib.crc32(types + settings):08x}-"
 
 
 class Handover:
@@ -21,35 +39,35 @@ class Handover:
 
     def __init__(self, notifier: Notifier, config: Config) -> None:
         self._notifier = notifier
-        names, pid, _ = (os.environ.pop(f"LISTEN_{name}", "") for name in ("FDNAMES", "PID", "FDS"))
-        self._inherited = dict(enumerate(names.split(":"), _FIRST_FD)) if names and pid == str(os.getpid()) else {}
-        # Maps are taken over only by a daemon that reads them in the same way.
-        layout = (
-            Path(BUILT_DIR, "probes/types.h").read_bytes() + repr((config.max_allocations, config.only_under)).encode()
-        )
-        self._prefix = f"{zlib.crc32(layout):08x}-"
-        self._stored: Collection[Hashable] | None = None
+        self._inherited = _take_inherited()
+        self._prefix = _map_prefix(config)
+        self._stored: Collection[Hashable] | None = None  # the links in the store. None until take_over().
 
     @property
     def maps(self) -> dict[str, int]:
-        """None without their probes, since they would have missed calls."""
-        found = {
-            name.removeprefix(self._prefix): fd for fd, name in self._inherited.items() if name.startswith(self._prefix)
-        }
-        return found if _LINK in self._inherited.values() else {}
+        """Return the last daemon's maps by name. Without its probes there are none, as they would have missed calls."""
+        if _LINK not in self._inherited.values():
+            return {}
+        maps = {}
+        for fd, name in self._inherited.items():
+            if name.startswith(self._prefix):
+                maps[name.removeprefix(self._prefix)] = fd
+        return maps
 
     def take_over(self, ledger: Ledger | None) -> None:
-        """Once our probes are attached. Lets go of the last daemon's, and stores our maps."""
+        """Let go of the last daemon's probes, and store our maps. Call it once our own probes are attached."""
         for name in set(self._inherited.values()):
             self._remove(name)
         for fd in self._inherited:
-            start_thread("detach", partial(os.close, fd))
-        self._inherited, self._stored = {}, ()
-        for name, table in ledger.maps.items() if ledger else ():
-            self._store(self._prefix + name, [table.fd])
+            start_thread("detach", partial(os.close, fd))  # in parallel, since each link waits out a grace period
+        self._inherited = {}
+        self._stored = ()
+        if ledger:
+            for name, table in ledger.maps.items():
+                self._store(self._prefix + name, [table.fd])
 
     def follow(self, links: Mapping[Hashable, int]) -> None:
-        """Keeps the store's links the same as ours, so that they outlast a crash too."""
+        """Keep the store's links the same as ours, so that they outlast a crash too."""
         if self._stored is not None and self._stored != links.keys():
             self._remove(_LINK)
             self._store(_LINK, list(links.values()))

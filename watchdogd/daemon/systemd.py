@@ -9,8 +9,12 @@ from functools import partial
 
 from watchdogd.base.workers import Workers
 
+_FLUSH_WITHIN_S = 1.0  # at exit, which a systemd that does not read must not delay for long
+
 
 class Notifier:
+    """Sends messages to systemd. It does nothing if systemd did not start the daemon."""
+
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")  # our helpers must not inherit it
         self._address = "\0" + address[1:] if address.startswith("@") else address
@@ -23,20 +27,26 @@ class Notifier:
         return bool(self._sender)
 
     def send(self, message: str, fds: Sequence[int] = ()) -> None:
-        if self._sender:
-            copies = array.array("i", map(os.dup, fds))
-            if not self._sender.submit(partial(self._send, message, copies)):
-                self._send("", copies)
+        """Queue a message, with copies of these descriptors. It is dropped if the queue is full."""
+        if not self._sender:
+            return
+        copies = [os.dup(fd) for fd in fds]
+        if not self._sender.submit(partial(self._send, message, copies)):
+            _close_all(copies)
 
     def flush(self) -> None:
         if self._sender:
-            self._sender.drain(1)
+            self._sender.drain(_FLUSH_WITHIN_S)
 
-    def _send(self, message: str, fds: "array.array[int]") -> None:
-        """With no message it only closes the descriptors."""
+    def _send(self, message: str, fds: list[int]) -> None:
+        ancillary = []
+        if fds:
+            ancillary.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds)))
         with contextlib.suppress(OSError):
-            if message:
-                rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)] * bool(fds)
-                self._socket.sendmsg([message.encode()], rights, 0, self._address)
-        for fd in fds:
-            os.close(fd)
+            self._socket.sendmsg([message.encode()], ancillary, 0, self._address)
+        _close_all(fds)
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -11,13 +11,15 @@ from watchdogd.host.sensors.thermal import Temperature, Zones
 from watchdogd.host.sensors.watchdog import Watchdog
 
 _EVERY_S = 5.0
+_READINGS_PER_TIMEOUT = 10  # of a watchdog that tells its time left, so that a coming reset is seen in time
 
 
 class HardwareMonitor:
     def __init__(self, sys_root: Path, changed: Callable[[], object]) -> None:
         """`changed` runs on the loop: after the first reading, and then whenever the watchdog's state changes."""
         self._loop = asyncio.get_running_loop()
-        self._sys_root, self._changed = sys_root, changed
+        self._sys_root = sys_root
+        self._changed = changed
         self.temperature: Temperature | None = None
         self.watchdog: Watchdog | None = None
 
@@ -26,20 +28,34 @@ class HardwareMonitor:
 
     def _follow(self) -> None:
         zones = Zones(self._sys_root)
-        known: object = ()
         self.watchdog = watchdog.find(self._sys_root)
-        due_at = 0.0
+        reported_state: object = object()  # unlike any state, so that the first reading is reported
+        temperature_due_at = 0.0
         while True:
-            dog, now = self.watchdog, time.monotonic()
-            if dog and dog.folder:
-                # Someone may arm it, or another, at any time.
-                dog = self.watchdog = watchdog.read(dog.folder) if dog.armed else watchdog.from_sysfs(self._sys_root)
-            elif not dog:
-                dog = self.watchdog = watchdog.from_sysfs(self._sys_root)  # its module may be loaded later
-            if (state := dog and (dog.armed, dog.timeout_s, dog.reset_is_near)) != known:
-                known = state
+            now = time.monotonic()
+            self.watchdog = self._read_again(self.watchdog)
+            state = _state_of(self.watchdog)
+            if state != reported_state:
+                reported_state = state
                 self._loop.call_soon_threadsafe(self._changed)
-            if now >= due_at:
-                self.temperature, due_at = zones.hottest(), now + _EVERY_S
-            counting_down = dog and dog.left_s is not None and dog.timeout_s
-            time.sleep(min(_EVERY_S, counting_down / 10) if counting_down else _EVERY_S)
+            if now >= temperature_due_at:
+                self.temperature = zones.hottest()
+                temperature_due_at = now + _EVERY_S
+            time.sleep(_pause_s(self.watchdog))
+
+    def _read_again(self, known: Watchdog | None) -> Watchdog | None:
+        if known and not known.folder:
+            return known  # it is known only from systemd's settings
+        if known and known.folder and known.armed:
+            return watchdog.read(known.folder)
+        return watchdog.from_sysfs(self._sys_root)  # at any time a module may be loaded, or a watchdog armed
+
+
+def _state_of(dog: Watchdog | None) -> object:
+    return (dog.armed, dog.timeout_s, dog.reset_is_near) if dog else None
+
+
+def _pause_s(dog: Watchdog | None) -> float:
+    if dog and dog.left_s is not None and dog.timeout_s:
+        return min(_EVERY_S, dog.timeout_s / _READINGS_PER_TIMEOUT)
+    return _EVERY_S

@@ -1,4 +1,4 @@
-"""Asking journald to sync. Left alone it waits minutes, and a reset would lose the kernel's last lines."""
+"""Ask journald to sync. Left alone it waits minutes, and a reset would lose the kernel's last lines."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ import socket
 # What `journalctl --sync` sends. A starved host may not be able to start that.
 _ADDRESS = "/run/systemd/journal/io.systemd.journal"
 _REQUEST = b'{"method":"io.systemd.Journal.Synchronize"}\0'
-_EVERY_S = 2.0
+_EVERY_S = 2.0  # a rate limit, since each sync writes to the disk of a host that is in trouble
 
 
 class JournalSync:
@@ -16,7 +16,7 @@ class JournalSync:
         self._connection: socket.socket | None = None
 
     def ask(self, now: float) -> None:
-        """Never waits. The connection stays open until the next, in case journald has yet to read it."""
+        """Send the request without waiting. Its connection stays open until the next, in case it is still unread."""
         if now - self._asked_at < _EVERY_S:
             return
         self._asked_at = now

@@ -1,4 +1,7 @@
-"""What the last samples of a boot say about its end. The kernel's lines are evidence, and have no say."""
+"""Diagnose how a boot ended, from its last samples.
+
+The kernel's log has no part in the verdict, since healthy start-ups log NV_ERR_NO_MEMORY too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +15,10 @@ from watchdogd.host.thresholds import noise_bytes
 
 # When calm, the slowest record and the kernel's write-back together leave less than this unrecorded.
 _BLIND_AFTER_S = 120.0
+_FALL_SPANS_S = (1, 5, LINGER_S)  # from a burst to the whole time for which danger lasts
+_LEAST_LATE_SHARE = 1 / 16  # with less of a fall in its last quarter, the growth had ended
+_LEAST_EARLY_SHARE = 1 / 8  # with less of it before that, it was one step, which with room to spare is no trend
+_SHORTAGES = ("exhausted", "falling")
 
 
 @dataclass(frozen=True)
@@ -30,32 +37,51 @@ class Diagnosis:
 
 
 def diagnose(samples: Sequence[Sample], outlived_s: float = 0) -> Diagnosis:
-    """`outlived_s` is how long the journal goes on after the last sample."""
+    """Say how the boot ended, and who is to blame. `outlived_s` is how long the journal goes on after the samples."""
     last = samples[-1]
-    recent = [index for index, sample in enumerate(samples) if sample.uptime_s >= last.uptime_s - LINGER_S]
-    short = [index for index in recent if _is_short(samples[index])]
-    end = min(reversed(short), key=lambda index: samples[index].available_bytes) if short else recent[-1]
-    name, text = _condition(samples[: end + 1])
-    if short and not _is_short(last):
-        later = format_duration(last.uptime_s - samples[end].uptime_s)
-        text += f" {later} later, at the last record, {format_size(last.available_bytes)} was available."
-    job = process = None
-    if name in ("exhausted", "falling"):
-        job, process, blame = _blame(samples[: end + 1])
-        text += f" {blame}"
+    until_worst = samples[: _index_of_worst(samples) + 1]
+    worst = until_worst[-1]
+    name, condition = _condition(until_worst)
+    sentences = [condition]
+    has_recovered = _is_short(worst) and not _is_short(last)
+    if has_recovered:
+        later = format_duration(last.uptime_s - worst.uptime_s)
+        sentences.append(f"{later} later, at the last record, {format_size(last.available_bytes)} was available.")
+
+    job = None
+    process = None
+    if name in _SHORTAGES:
+        job, process, blame = _blame(until_worst)
+        sentences.append(blame)
+
     if outlived_s > _BLIND_AFTER_S:
         gap = f"The journal goes on for {format_duration(outlived_s)} after the last record."
-        if name in ("fine", "low") or (name == "exhausted" and not _is_short(last)):
-            name, job, process = "unknown", None, None
-            text = f"The end was not recorded. {gap} {format_size(last.available_bytes)} was available then."
+        if name in _SHORTAGES and not has_recovered:
+            sentences.append(gap)
         else:
-            text += f" {gap}"
-    return Diagnosis(name, text + _circumstances(last, name), _growers(samples), job, process)
+            name = "unknown"
+            job = None
+            process = None
+            sentences = ["The end was not recorded.", gap, f"{format_size(last.available_bytes)} was available then."]
+    sentences += _circumstances(last, name)
+    return Diagnosis(name, " ".join(sentences), _growers(samples), job, process)
+
+
+def _index_of_worst(samples: Sequence[Sample]) -> int:
+    """Find the recent sample in which memory was shortest, the latest among equals. With none short, take the last."""
+    recent_from_s = samples[-1].uptime_s - LINGER_S
+    short = [index for index, sample in enumerate(samples) if sample.uptime_s >= recent_from_s and _is_short(sample)]
+    return min(reversed(short), key=lambda index: samples[index].available_bytes, default=len(samples) - 1)
 
 
 def _oversized(sample: Sample) -> Call | None:
-    calls = (c for c in sample.calls if c.in_flight and c.host_bytes > max(0, c.available_bytes - sample.reserve_bytes))
-    return max(calls, key=lambda call: call.host_bytes, default=None)
+    """Find the largest call in flight that could not fit above the reserve."""
+    oversized = []
+    for call in sample.calls:
+        room_bytes = max(0, call.available_bytes - sample.reserve_bytes)
+        if call.in_flight and call.host_bytes > room_bytes:
+            oversized.append(call)
+    return max(oversized, key=lambda call: call.host_bytes, default=None)
 
 
 def _is_short(sample: Sample) -> bool:
@@ -63,86 +89,121 @@ def _is_short(sample: Sample) -> bool:
 
 
 def _fall(samples: Sequence[Sample], span_s: float) -> tuple[int, float]:
-    """From the latest sample that is at least this old, and over how long."""
+    """Return the fall since the latest sample that is at least `span_s` old, and how long it took."""
     last = samples[-1]
-    then = next((s for s in reversed(samples) if s.uptime_s <= last.uptime_s - span_s), samples[0])
-    return then.spare_bytes - last.spare_bytes, last.uptime_s - then.uptime_s
+    old_enough = (sample for sample in reversed(samples) if sample.uptime_s <= last.uptime_s - span_s)
+    start = next(old_enough, samples[0])
+    return start.spare_bytes - last.spare_bytes, last.uptime_s - start.uptime_s
 
 
 def _condition(samples: Sequence[Sample]) -> tuple[str, str]:
+    """Name the state of memory at the last of these samples, and put it in a sentence."""
     last = samples[-1]
     level = f"{format_size(last.available_bytes)} of {format_size(last.total_bytes)} was available"
+    if last.stalled:
+        return "exhausted", f"The host ran out of memory: {level}, and it was stalling in reclaim."
     if _is_short(last):
-        return "exhausted", f"The host ran out of memory: {level}{', and it was stalling in reclaim' * last.stalled}."
-    low, room = last.available_bytes < last.warn_bytes, last.available_bytes - last.reserve_bytes
-    for span_s in (1, 5, LINGER_S):
-        fall, took_s = _fall(samples, span_s)
-        lately = _fall(samples, span_s / 4)[0]
-        # Growth that has ended is no trend, and with room to spare nor is one step.
-        trend = last.danger and fall > noise_bytes(last.total_bytes) and lately > fall / 16
-        if trend and (low or (fall - lately > fall / 8 and fall * HORIZON_S > room * took_s)):
-            rate = format_size(fall / max(took_s, 0.001))
-            return "falling", f"Memory was running out: {level}, and that was falling by {rate}/s."
-    if low:
+        return "exhausted", f"The host ran out of memory: {level}."
+    if rate := _dangerous_fall_rate(samples):
+        return "falling", f"Memory was running out: {level}, and that was falling by {format_size(rate)}/s."
+    if last.available_bytes < last.warn_bytes:
         return "low", f"Memory was low but steady: {level}."
     return "fine", f"Memory was fine: {level}."
 
 
-def _blame(samples: Sequence[Sample]) -> tuple[JobSample | None, ProcessSample | None, str]:
+def _dangerous_fall_rate(samples: Sequence[Sample]) -> float | None:
+    """Return the bytes per second of a fall that was still going on, with the host low or close to its reserve."""
     last = samples[-1]
-    jobs = {job.pid: job for job in last.jobs}
-    if (call := _oversized(last)) and (process := next((p for p in last.processes if p.pid == call.pid), None)):
-        job = jobs.get(process.job)
-        asked = f"{format_size(call.size_bytes)}, begun with {format_size(call.available_bytes)} available"
-        return job, process, f"{_label(job, process)} was in one allocation of {asked}."
+    if not last.danger:
+        return None
+    is_low = last.available_bytes < last.warn_bytes
+    room_bytes = last.available_bytes - last.reserve_bytes
+    for span_s in _FALL_SPANS_S:
+        fall, took_s = _fall(samples, span_s)
+        late_fall, _ = _fall(samples, span_s / 4)
+        if fall <= noise_bytes(last.total_bytes) or late_fall <= fall * _LEAST_LATE_SHARE:
+            continue
+        is_steady = fall - late_fall > fall * _LEAST_EARLY_SHARE
+        nears_reserve = fall * HORIZON_S > room_bytes * took_s
+        if is_low or (is_steady and nears_reserve):
+            return fall / max(took_s, 0.001)  # two samples may bear the same time
+    return None
+
+
+def _blame(samples: Sequence[Sample]) -> tuple[JobSample | None, ProcessSample | None, str]:
+    """Blame the process in a call that could not fit, or else the job that made most of the end of the fall."""
+    last = samples[-1]
+    if call := _oversized(last):
+        caller = next((process for process in last.processes if process.pid == call.pid), None)
+        if caller:
+            callers_job = next((job for job in last.jobs if job.pid == caller.job), None)
+            asked = f"{format_size(call.size_bytes)}, begun with {format_size(call.available_bytes)} available"
+            return callers_job, caller, f"{_label(callers_job, caller)} was in one allocation of {asked}."
+
     stretch = _last_stretch(samples)
-    fall, took_s = stretch[0].spare_bytes - last.spare_bytes, last.uptime_s - stretch[0].uptime_s
-    # A sample reads the host before its jobs, so a call's growth can show one sample ahead of its fall.
-    longer = samples[-len(stretch) - 1 :]
-    was_flat = longer[0].spare_bytes - stretch[0].spare_bytes < noise_bytes(last.total_bytes)
-    growers = _growers(stretch) or _growers(longer if was_flat else stretch)
-    if not growers or not explains(growers[0].grown_bytes, fall):
+    first = stretch[0]
+    growers = _growers(stretch)
+    if not growers:
+        # A sample reads the host before its jobs, so a call's growth can show one sample ahead of its fall.
+        longer = samples[-len(stretch) - 1 :]
+        was_flat = longer[0].spare_bytes - first.spare_bytes < noise_bytes(last.total_bytes)
+        if was_flat:
+            growers = _growers(longer)
+    if not growers or not explains(growers[0].grown_bytes, first.spare_bytes - last.spare_bytes):
         return None, None, "No one job explains it."
-    job, before = growers[0].job, {process.pid: process.host_bytes for process in stretch[0].processes}
-    members = (process for process in last.processes if process.job == job.pid)
-    process = max(members, key=lambda p: p.host_bytes - before.get(p.pid, 0), default=None)
-    grown = f"{format_size(growers[0].grown_bytes)} in {format_duration(took_s)}, to {format_size(job.host_bytes)}"
+    job = growers[0].job
+    process = _member_that_grew_most(job, first, last)
+    took = format_duration(last.uptime_s - first.uptime_s)
+    grown = f"{format_size(growers[0].grown_bytes)} in {took}, to {format_size(job.host_bytes)}"
     return job, process, f"{_label(job, process)} is the cause: the job grew by {grown}."
 
 
+def _member_that_grew_most(job: JobSample, first: Sample, last: Sample) -> ProcessSample | None:
+    before = {process.pid: process.host_bytes for process in first.processes}
+    members = [process for process in last.processes if process.job == job.pid]
+    return max(members, key=lambda member: member.host_bytes - before.get(member.pid, 0), default=None)
+
+
 def _last_stretch(samples: Sequence[Sample]) -> Sequence[Sample]:
-    """The end of the fall. A server that loaded earlier, and left room, is not to blame."""
-    points = ((index, samples[index].spare_bytes) for index in reversed(range(len(samples))))
-    return samples[last_stretch(points, samples[-1].spare_bytes, samples[-1].warn_bytes)[0] :]
+    """Return the samples of the end of the fall. A server that loaded earlier, and left room, is not to blame."""
+    last = samples[-1]
+    newest_first = ((index, samples[index].spare_bytes) for index in reversed(range(len(samples))))
+    start, _ = last_stretch(newest_first, last.spare_bytes, last.warn_bytes)
+    return samples[start:]
 
 
 def _growers(samples: Sequence[Sample]) -> list[Grower]:
-    """Of the jobs in the last sample. Each run of the daemon counts growth from zero."""
+    """List the last sample's jobs that grew over these samples, most first."""
     grown: dict[int, int] = {}
     counted = {job.pid: job.grown_bytes for job in samples[0].jobs}
     for sample in samples[1:]:
         if sample.event == "start":
-            counted = {}
+            counted = {}  # each run of the daemon counts growth from zero
         for job in sample.jobs:
-            grown[job.pid] = grown.get(job.pid, 0) + job.grown_bytes - counted.get(job.pid, 0)
+            step = job.grown_bytes - counted.get(job.pid, 0)
+            grown[job.pid] = grown.get(job.pid, 0) + step
             counted[job.pid] = job.grown_bytes
-    found = (Grower(job, grown.get(job.pid, 0)) for job in samples[-1].jobs)
-    noise = max(1, noise_bytes(samples[-1].total_bytes))
-    return sorted((grower for grower in found if grower.grown_bytes >= noise), key=lambda g: -g.grown_bytes)
+    last = samples[-1]
+    least_bytes = max(1, noise_bytes(last.total_bytes))
+    growers = [Grower(job, grown[job.pid]) for job in last.jobs if grown.get(job.pid, 0) >= least_bytes]
+    return sorted(growers, key=lambda grower: -grower.grown_bytes)
 
 
 def _label(job: JobSample | None, process: ProcessSample | None) -> str:
     names = [f"{who.title or who.name} (PID {who.pid})" for who in (process, job) if who]
-    return names[0] if job and process and job.pid == process.pid else " in job ".join(names)
+    if job and process and job.pid == process.pid:
+        return names[0]
+    return " in job ".join(names)
 
 
-def _circumstances(last: Sample, name: str) -> str:
-    text = ""
-    if name in ("exhausted", "falling") and not last.acting:
-        text += " The daemon's actions were off."
+def _circumstances(last: Sample, name: str) -> list[str]:
+    """List the sentences on what else bears on the verdict."""
+    sentences = []
+    if name in _SHORTAGES and not last.acting:
+        sentences.append("The daemon's actions were off.")
     if last.temperature_c is not None and Temperature(last.temperature_c, last.critical_c).hot:
         limit = f", where {last.critical_c:.0f} °C is critical" if last.critical_c else ""
-        text += f" The host was hot: {last.temperature_c:.0f} °C{limit}."
+        sentences.append(f"The host was hot: {last.temperature_c:.0f} °C{limit}.")
     elif name == "fine":
-        text += " Look to power, heat, firmware or the kernel."
-    return text
+        sentences.append("Look to power, heat, firmware or the kernel.")
+    return sentences

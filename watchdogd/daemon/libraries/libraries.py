@@ -1,6 +1,5 @@
 """Finds every libcuda, the host's and the containers', now and later, and probes each real file once."""
 
-import collections
 import contextlib
 import glob
 import logging
@@ -13,6 +12,7 @@ import time
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
@@ -29,8 +29,11 @@ from watchdogd.kernel.ledger import Ledger
 from watchdogd.kernel.perf import MappingFeed
 from watchdogd.kernel.placement.points import MAX_TABLE_BYTES, find_points
 
-MAX_LIBRARIES_PER_USER = 32
-_UNUSED_FOR_S = 600
+MAX_LIBRARIES_PER_USER = 32  # each takes descriptors of ours, and any user can make more
+_UNUSED_FOR_S = 600  # after this long with no process, a container's library is let go
+_SCAN_THREADS = 3  # several, because a process's maps or a file's pages may take for ever to read
+_SCAN_BACKLOG = 1 << 16  # room for a scan of every process
+_FIRST_SCAN_WITHIN_S = 3.0  # a scan that is stuck must not keep the daemon from starting
 _NAME = b"libcuda.so"
 _MAPPING = re.compile(
     rb"0*(?P<start>\w+)-0*(?P<end>\w+) ..x. (?P<offset>\w+) \S+ \d+ +(?P<path>.*/libcuda\.so[.\d]*)(?: \(deleted\))?$"
@@ -38,14 +41,37 @@ _MAPPING = re.compile(
 _WATCHED = re.compile(b"|".join(map(re.escape, (_NAME, *PATCHER_NAMES))))
 # A parallel build maps thousands of files a second, so they are read in batches, unless a patcher must be outrun.
 _BATCH_S = 0.01
-_HOST_FOLDERS = (
-    *(f"/usr/lib/*-linux-gnu{below}" for below in ("", "/tegra", "/nvidia", "/nvidia/current")),
-    *("/usr/lib", "/usr/lib64", "/usr/local/cuda/compat"),
+HOST_FOLDERS = (
+    "/usr/lib/*-linux-gnu",
+    "/usr/lib/*-linux-gnu/tegra",
+    "/usr/lib/*-linux-gnu/nvidia",
+    "/usr/lib/*-linux-gnu/nvidia/current",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/local/cuda/compat",
 )
 log = logging.getLogger(__name__)
 
-# Not the device: overlayfs gives each mount its own, over one real inode.
+# Tells one real file from another. The device is left out: overlayfs gives each mount its own.
 Identity = tuple[int, int, int, int]
+
+
+class _Mapping(NamedTuple):
+    """The code of a libcuda in a process."""
+
+    task: int  # a live thread of the process
+    source: str  # opens the file, even if it is in a container or has been deleted
+    path: str
+    base: int  # the address of the file's first byte
+
+
+def _parse_mapping(task: int, line: bytes) -> _Mapping | None:
+    found = _MAPPING.match(line)
+    if not found:
+        return None
+    source = f"/proc/{task}/map_files/{decode(found['start'])}-{decode(found['end'])}"
+    base = int(found["start"], 16) - int(found["offset"], 16)
+    return _Mapping(task, source, printable(decode(found["path"])), base)
 
 
 def _identity(info: os.stat_result) -> Identity:
@@ -57,7 +83,7 @@ def _identities(paths: Iterable[str | Path]) -> set[Identity]:
 
 
 def _is_for_another_machine(path: str) -> bool:
-    """Drivers come with a 32-bit libcuda too. A file that is wrong in any other way is reported when it is probed."""
+    """Recognise the 32-bit libcuda that drivers also bring. Any other fault is reported when the file is probed."""
     try:
         with open(path, "rb") as file:
             Elf(file.fileno(), MAX_TABLE_BYTES)
@@ -72,35 +98,58 @@ def _libraries_in(folders: Iterable[str]) -> list[str]:
 
 
 def _system_libraries() -> list[str]:
-    return _libraries_in(folder for pattern in _HOST_FOLDERS for folder in glob.glob(pattern))
+    folders = []
+    for pattern in HOST_FOLDERS:
+        folders += glob.glob(pattern)
+    return _libraries_in(folders)
 
 
 def host_libraries() -> list[str]:
+    """List each libcuda on LD_LIBRARY_PATH or in the system's folders."""
     return _libraries_in(os.environ.get("LD_LIBRARY_PATH", "").split(":")) + _system_libraries()
 
 
 def _installed_drivers() -> list[str]:
-    """Wherever a driver is installed, libcuda.so.1 is a link to the file of its version. A private copy is not."""
+    """List the host's libraries but for private copies. An installed libcuda.so.1 is a link to its version's file."""
     return _system_libraries() + list(filter(os.path.islink, host_libraries()))
 
 
 class Libraries:
-    """A probe on a file changes the code of every process that maps it. So a confined daemon probes its own
+    """Every libcuda that has been found.
+
+    A probe on a file changes the code of every process that maps it. So a daemon with --only-under probes its own
     processes one by one, once it has seen them. Only a private copy that it was told of is probed from the start.
     """
 
     def __init__(self, ledger: Ledger, config: Config, scope: Scope, quota_owner: QuotaOwner) -> None:
-        self._ledger, self._config, self._scope, self._quota_owner = ledger, config, scope, quota_owner
+        """Probe the libraries that are known or in use now, which blocks, and start to watch for more."""
+        self._ledger = ledger
+        self._config = config
+        self._scope = scope
+        self._quota_owner = quota_owner
         self._lock = threading.Lock()
         self._known: dict[Identity, Library] = {}
-        self._queued: set[int] = set()
-        # Several, because a process's maps or a file's pages may take for ever to read.
-        self._workers = Workers("libraries", threads=3, backlog=1 << 16)
+        self._queued: set[int] = set()  # the PIDs that wait for a scan
+        self._workers = Workers("libraries", threads=_SCAN_THREADS, backlog=_SCAN_BACKLOG)
         self._feeds = []
         for cpu in range(os.sysconf("SC_NPROCESSORS_CONF")):
             with contextlib.suppress(OSError):  # offline
                 self._feeds.append(MappingFeed(cpu))
-        for path in config.libcuda:
+
+        given = self._add_configured_and_installed()
+        start_thread("mappings", self._follow)
+        if scope.root:  # to learn first which of them others use
+            for pid in proc.pids():
+                self._workers.submit(partial(self._scan, pid, others_only=True))
+            self._workers.drain(_FIRST_SCAN_WITHIN_S)
+        for library in given:
+            with _reporting(library.path):
+                library.attach()
+        self._scan_all()
+        self._workers.drain(_FIRST_SCAN_WITHIN_S)
+
+    def _add_configured_and_installed(self) -> list[Library]:
+        for path in self._config.libcuda:
             try:
                 self._add(str(path), str(path), None)
             except (OSError, ValueError) as error:
@@ -108,17 +157,7 @@ class Libraries:
         for found in host_libraries():
             with _reporting(found):
                 self._add(found, found, None)
-        given = list(self._known.values())
-        start_thread("mappings", self._follow)
-        if scope.root:  # to learn first which of them others use
-            for pid in proc.pids():
-                self._workers.submit(partial(self._scan, pid, others_only=True))
-            self._workers.drain(3)
-        for library in given:
-            with _reporting(library.path):
-                library.attach()
-        self._scan_all()
-        self._workers.drain(3)
+        return list(self._known.values())
 
     @property
     def attached(self) -> list[Library]:
@@ -130,7 +169,7 @@ class Libraries:
         return [library for library in list(self._known.values()) if library.points.exposed]
 
     def retire_unused(self) -> None:
-        """A probe pins its file, and with it a removed container's layer. Slow, so not for the loop."""
+        """Let go of unused libraries, since a probe pins its file, and with it a container's layer. It blocks."""
         now = time.monotonic()
         for identity, library in list(self._known.items()):
             if library.has_users() or library.uid is None:
@@ -141,13 +180,15 @@ class Libraries:
                 self._scan_all()  # a forked child maps it without telling us
 
     def close(self) -> None:
-        """In parallel: before Linux 6.6 each link waits out a grace period."""
-        for link in [link for library in self.attached for link in library.links]:
-            start_thread("detach", partial(os.close, link))
+        """Detach all probes. It is done in parallel, since before Linux 6.6 each link waits out a grace period."""
+        for library in self.attached:
+            for link in library.links:
+                start_thread("detach", partial(os.close, link))
         for library in self.exposed:
             library.exposed.close()
 
     def _follow(self) -> None:
+        """Read the kernel's news of mapped files and forks, for ever."""
         poll = select.poll()
         for feed in self._feeds:
             poll.register(feed.fd, select.POLLIN)
@@ -158,6 +199,7 @@ class Libraries:
                 time.sleep(_BATCH_S)
 
     def _read_feeds(self) -> None:
+        """Queue a scan of each process that may need probes, or need them taken out."""
         exposed = self.exposed
         # A probe for one process does not pass to its children.
         follows_forks = self._scope.root is not None or any(library.exposed.in_use for library in exposed)
@@ -184,55 +226,68 @@ class Libraries:
     def _queue(self, pid: int) -> None:
         if pid not in self._queued:
             self._queued.add(pid)  # first, since the scan may be over before submit() returns
-            if not self._workers.submit(lambda: self._scan(pid)):
+            if not self._workers.submit(partial(self._scan, pid)):
                 self._queued.discard(pid)
 
     def _scan(self, pid: int, others_only: bool = False) -> None:
+        """Probe each libcuda that a process has mapped. With `others_only`, only note those outside the scope."""
         self._queued.discard(pid)
         task = proc.live_thread(pid)
-        with contextlib.suppress(OSError), open(f"/proc/{task}/maps", "rb") as maps:
-            lines = [line for line in maps if _WATCHED.search(line)]
-            has_patcher = any(name in line for line in lines for name in PATCHER_NAMES)
-            for found in filter(None, map(_MAPPING.match, lines)):
-                source = f"/proc/{task}/map_files/{decode(found['start'])}-{decode(found['end'])}"
-                path = printable(decode(found["path"]))
-                with _reporting(path):
-                    if not self._scope.contains(pid):
-                        self._spare(pid, source)
-                    elif not others_only and (user := proc.stat(pid)) and (usage := proc.usage(pid)):
-                        library = self._add(source, path, self._quota_owner(usage.uid))
-                        library.attach(user)
-                        if exposed := library.points.exposed:
-                            base = int(found["start"], 16) - int(found["offset"], 16)
-                            library.update_exposed(user, has_patcher or is_patched(task, base, exposed))
+        try:
+            with open(f"/proc/{task}/maps", "rb") as maps:
+                lines = [line for line in maps if _WATCHED.search(line)]
+        except OSError:
+            return
+        all_lines = b"".join(lines)
+        has_patcher = any(name in all_lines for name in PATCHER_NAMES)
+        for line in lines:
+            mapping = _parse_mapping(task, line)
+            if not mapping:
+                continue
+            with _reporting(mapping.path):
+                if not self._scope.contains(pid):
+                    self._spare_outsider(pid, mapping.source)
+                elif not others_only:
+                    self._probe(pid, mapping, has_patcher)
 
-    def _spare(self, pid: int, source: str) -> None:
-        own = (os.getpid(), self._scope.root and self._scope.root.pid)
-        if pid not in own and (library := self._known.get(_identity(os.stat(source)))):
+    def _probe(self, pid: int, mapping: _Mapping, has_patcher: bool) -> None:
+        user = proc.stat(pid)
+        usage = proc.usage(pid)
+        if not user or not usage:
+            return
+        library = self._add(mapping.source, mapping.path, self._quota_owner(usage.uid))
+        library.attach(user)
+        if exposed := library.points.exposed:
+            library.update_exposed(user, has_patcher or is_patched(mapping.task, mapping.base, exposed))
+
+    def _spare_outsider(self, pid: int, source: str) -> None:
+        """Take a library's probes out of a process that is outside --only-under."""
+        is_scope_root = self._scope.root and pid == self._scope.root.pid
+        if pid == os.getpid() or is_scope_root:
+            return
+        if library := self._known.get(_identity(os.stat(source))):
             library.narrow()
 
     def _add(self, source: str, path: str, uid: int | None) -> Library:
-        with contextlib.ExitStack() as stack:
-            handle = os.open(source, os.O_PATH)
-            stack.callback(os.close, handle)
+        """Return the library that opens at `source`, and read it if it is new. `path` is its name for people."""
+        with contextlib.ExitStack() as cleanup:
+            handle = os.open(source, os.O_PATH)  # to open a device or a pipe for reading could act on it, or block
+            cleanup.callback(os.close, handle)
             info = os.fstat(handle)
             if not stat.S_ISREG(info.st_mode):
                 raise ValueError("it is not a plain file")
-            identity, library = _identity(info), Library(self._ledger, path, uid)
+            identity = _identity(info)
+            library = Library(self._ledger, path, uid)
             if identity in _identities(self._config.skip_libcuda):
                 return library  # never opened, so never attached
             if self._scope.root:
                 library.per_process = uid is not None or identity in _identities(_installed_drivers())
-            with self._lock:
-                if identity in self._known:
-                    return self._known[identity]
-                counts = collections.Counter(other.uid for other in self._known.values())
-                if uid and counts[uid] >= MAX_LIBRARIES_PER_USER:
-                    raise ValueError(f"user {uid} already has {MAX_LIBRARIES_PER_USER} libraries probed")
-                self._known[identity] = library
+            registered = self._register(identity, library)
+            if registered is not library:
+                return registered
             try:
-                fd = stack.enter_context(open(f"/proc/self/fd/{handle}", "rb")).fileno()
-                library.open(fd, find_points(fd, self._config.spare_ucx))
+                with open(f"/proc/self/fd/{handle}", "rb") as file:
+                    library.open(file.fileno(), find_points(file.fileno(), self._config.spare_ucx))
             except OSError:
                 del self._known[identity]  # it may pass, so the next process to map it tries again
                 raise
@@ -241,9 +296,21 @@ class Libraries:
             self._scan_all()  # other scans may have come upon the library before it had been read
         return library
 
+    def _register(self, identity: Identity, library: Library) -> Library:
+        """Record a library within its user's cap, or return the one that is already known for the same file."""
+        with self._lock:
+            if identity in self._known:
+                return self._known[identity]
+            of_same_user = [other for other in self._known.values() if other.uid == library.uid]
+            if library.uid and len(of_same_user) >= MAX_LIBRARIES_PER_USER:
+                raise ValueError(f"user {library.uid} already has {MAX_LIBRARIES_PER_USER} libraries probed")
+            self._known[identity] = library
+            return library
+
 
 @contextlib.contextmanager
 def _reporting(path: str) -> Iterator[None]:
+    """Log a failure to probe this library, and carry on."""
     try:
         yield
     except (FileNotFoundError, ProcessLookupError):

@@ -1,6 +1,7 @@
 """One libcuda file, and the probes in it: for every process, or for some."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -10,11 +11,11 @@ from watchdogd.daemon.libraries.patchers import ExposedProbes
 from watchdogd.kernel.ledger import Ledger
 from watchdogd.kernel.placement.points import Points
 
-_EVERYONE = (0, 0)
+_EVERYONE: proc.Identity = (0, 0)  # to the kernel, PID 0 means every process
 
 
 class Library:
-    """Its methods block, and may be called from any worker thread."""
+    """A file and its probes. The methods block, and may be called from any worker thread."""
 
     def __init__(self, ledger: Ledger, path: str, uid: int | None) -> None:
         self.path = path
@@ -22,24 +23,28 @@ class Library:
         self.points = Points({}, [])
         self.exposed = ExposedProbes(ledger)
         self.used_at = time.monotonic()
-        self._ledger, self._lock = ledger, threading.Lock()
+        self._ledger = ledger
+        self._lock = threading.Lock()
         self._fd: int | None = None
-        self._users: set[tuple[int, int]] = set()  # PID and start
-        self._links: dict[tuple[int, int], list[int]] = {}
+        self._users: set[proc.Identity] = set()  # the processes that were seen to map it
+        self._links: dict[proc.Identity, list[int]] = {}
         self.per_process = False
 
     @property
     def links(self) -> list[int]:
-        return [link for links in list(self._links.values()) for link in links]
+        """List the descriptors that keep the probes attached. It takes no lock, so the loop may call it."""
+        return list(itertools.chain.from_iterable(list(self._links.values())))
 
     def open(self, fd: int, points: Points) -> None:
         with self._lock:
-            self._fd, self.points = os.dup(fd), points
+            self._fd = os.dup(fd)
+            self.points = points
 
     def attach(self, user: proc.Stat | None = None) -> None:
+        """Note a process that maps the file, and attach whatever probes are still missing."""
         with self._lock:
             if user:
-                self._users.add((user.pid, user.start))
+                self._users.add(user.identity)
             self._attach()
 
     def update_exposed(self, user: proc.Stat, patches: bool) -> None:
@@ -49,7 +54,7 @@ class Library:
                 self.exposed.update(self._fd, self.points, user, patches)
 
     def narrow(self) -> None:
-        """From here on only its known users are probed, and no other process's code is touched."""
+        """Probe only the known users from now on, so that no other process's code is touched."""
         with self._lock:
             self.per_process = True
             try:
@@ -58,7 +63,7 @@ class Library:
                 self._detach(_EVERYONE)
 
     def has_users(self) -> bool:
-        """Forgets those that have ended."""
+        """Forget the users that have ended, and tell whether any is left."""
         self.exposed.forget_ended()
         with self._lock:
             for user in [user for user in self._users if not proc.is_running(*user)]:
@@ -76,13 +81,15 @@ class Library:
                 self._fd = None
 
     def _attach(self) -> None:
-        if not self.points.ops:
+        if self._fd is None or not self.points.ops:
             return
-        for user in (self._users if self.per_process else {_EVERYONE}) - self._links.keys():
-            if self._fd is not None and (user == _EVERYONE or proc.is_running(*user)):
+        wanted = self._users if self.per_process else {_EVERYONE}
+        for user in wanted - self._links.keys():
+            if user == _EVERYONE or proc.is_running(*user):
+                pid, _ = user
                 with contextlib.suppress(ProcessLookupError):
-                    self._links[user] = self._ledger.attach(self._fd, self.points, user[0])[0]
+                    self._links[user] = self._ledger.attach(self._fd, self.points, pid)[0]
 
-    def _detach(self, user: tuple[int, int]) -> None:
+    def _detach(self, user: proc.Identity) -> None:
         for link in self._links.pop(user, ()):
             os.close(link)

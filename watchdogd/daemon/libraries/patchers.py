@@ -23,11 +23,11 @@ REMEDY = "If no job here starts UCX (as NIXL and Open MPI do) or ComfyUI, switch
 
 def is_patched(task: int, base: int, functions: list[Exposed]) -> bool:
     """Compare a process's code with the file's, which is mapped at `base`. This finds patchers of any name."""
-    ours = ARCHITECTURES[MACHINE].breakpoint_bytes
+    skipped = ARCHITECTURES[MACHINE].breakpoint_bytes  # our own probe may be there
     with contextlib.suppress(OSError, OverflowError), open(f"/proc/{task}/mem", "rb", buffering=0) as memory:
         for function in functions:
             code = os.pread(memory.fileno(), len(function.code), base + function.offset)
-            if len(code) == len(function.code) and code[ours:] != function.code[ours:]:
+            if len(code) == len(function.code) and code[skipped:] != function.code[skipped:]:
                 return True
     return False
 
@@ -71,7 +71,7 @@ class ExposedProbes:
         """Attach to a process, or withdraw from it for good. A slow scan must not undo what a later one found."""
         pid = process.pid
         with self._lock:
-            if self._starts.get(pid, process.start) != process.start:
+            if self._starts.get(pid, process.start) != process.start:  # the PID has been reused
                 self._forget(pid)
             if len(self._links) >= MAX_PROCESSES:
                 self._forget_ended()
@@ -79,15 +79,16 @@ class ExposedProbes:
             if patches:
                 self._patchers.add(pid)
             try:
-                if pid not in self._patchers and pid not in self._links and len(self._links) < MAX_PROCESSES:
+                needs_probes = pid not in self._patchers and pid not in self._links
+                if needs_probes and len(self._links) < MAX_PROCESSES:
                     self._links[pid] = self._ledger.attach(fd, points.for_exposed(), pid)[0]
             finally:
                 if pid in self._patchers:  # perhaps only since the attachment began
                     self._detach(pid)
-                if pid not in self._links:
-                    self._ungated[pid] = process.start
-                else:
+                if pid in self._links:
                     self._ungated.pop(pid, None)
+                else:
+                    self._ungated[pid] = process.start
 
     def withdraw(self, pid: int) -> None:
         """Start to remove the probes from a process that is about to patch. Does not wait."""
@@ -108,7 +109,8 @@ class ExposedProbes:
             start_thread("detach", partial(os.close, link))
 
     def _forget_ended(self) -> None:
-        for pid in self._patchers.copy() - self._starts.keys():
+        never_scanned = self._patchers.copy() - self._starts.keys()
+        for pid in never_scanned:
             if not proc.stat(pid):
                 self._patchers.discard(pid)
         for pid, start in list(self._starts.items()):

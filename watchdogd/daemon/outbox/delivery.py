@@ -1,4 +1,4 @@
-"""Hands a message to a sender process. The URL goes on its input, where `ps` does not show it."""
+"""Hand a message to a sender process. The URL goes on its input, where `ps` does not show it."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from watchdogd.config.values import Url
 from watchdogd.daemon.outbox.messages import Message
 
 MOST_AT_ONCE = 4  # each is a Python process, on a host that may be short of memory
-_WITHIN_S = 60.0
+WITHIN_S = 60.0  # for three tries, each with a plainer text, at a slow server
 
 
 class Outcome(msgspec.Struct):
@@ -16,10 +16,11 @@ class Outcome(msgspec.Struct):
 
 
 def deliver(url: Url, message: Message) -> Outcome:
-    """Blocks."""
-    feed = msgspec.json.encode((url.secret, message))
+    """Send the message, and block until the sender has ended."""
+    command = module_command("watchdogd.daemon.outbox.sender")
+    request = msgspec.json.encode((url.secret, message))
     try:
-        answer = output_of(module_command("watchdogd.daemon.outbox.sender"), _WITHIN_S, feed, expendable=True)
+        answer = output_of(command, WITHIN_S, request, expendable=True)
         return msgspec.json.decode(answer, type=Outcome)
     except (ChildFailed, msgspec.DecodeError) as error:
         return Outcome(str(error), again=True)

@@ -13,12 +13,11 @@ import msgspec
 
 from watchdogd import NAME
 from watchdogd.base import sandbox
-from watchdogd.daemon.outbox.delivery import Outcome
+from watchdogd.daemon.outbox.delivery import WITHIN_S, Outcome
 from watchdogd.daemon.outbox.messages import Message
 
-_LONGEST_S = 60
 _ANSWER_WITHIN_S = 20.0  # Apprise's 4 s would have a slow server, which did take the message, sent it again
-_NOT_NOW = (408, 429)
+_NOT_NOW = (408, 429)  # a timeout and a rate limit, which say nothing against the text
 _BAD_LOGIN = 401
 _TOO_LARGE = 413
 _UNREACHED = "the server cannot be reached, did not answer, or refused the login"
@@ -29,11 +28,12 @@ def _service(url: str) -> apprise.NotifyBase | None:
     service = apprise.Apprise.instantiate(url, asset=asset)
     if service is not None and service.service_name == "Discord" and "format=" not in url:
         # Discord renders even plain text as Markdown, and Apprise escapes only what it sends as Markdown.
-        return apprise.Apprise.instantiate(f"{url}{'&' if '?' in url else '?'}format=markdown", asset=asset)
+        separator = "&" if "?" in url else "?"
+        return apprise.Apprise.instantiate(f"{url}{separator}format=markdown", asset=asset)
     return service
 
 
-def _mood(message: Message) -> str:
+def _notify_type(message: Message) -> str:
     if message.good_news:
         return "success"
     if message.priority <= syslog.LOG_ERR:
@@ -41,7 +41,7 @@ def _mood(message: Message) -> str:
     return "warning" if message.priority == syslog.LOG_WARNING else "info"
 
 
-def _plainer_and_plainer(message: Message) -> list[tuple[str, str]]:
+def _texts_to_try(message: Message) -> list[tuple[str, str]]:
     """List the title and body to send, and those to fall back on. The last has nothing that a job chose."""
     pointer = f"This service rejected an alert's text. See `sudo {NAME} incidents`."
     return [(message.title, message.body), (message.title, pointer), (os.uname().nodename, pointer)]
@@ -52,37 +52,43 @@ def send(url: str, message: Message) -> Outcome:
 
     If even the plainest text is rejected, the fault is the URL's, and the message is kept for when that is mended.
     """
-    if (service := _service(url)) is None:
+    service = _service(url)
+    if service is None:
         return Outcome("Apprise cannot read this URL (a plain webhook starts with jsons://)", again=True)
     service.socket_read_timeout = max(service.socket_read_timeout, _ANSWER_WITHIN_S)
     if "overflow=" not in url:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
-    for title, body in _plainer_and_plainer(message):
-        if result := apprise.Apprise(service).notify(body, title, _mood(message), body_format="text"):
+    has_several_recipients = len(service) > 1
+    for title, body in _texts_to_try(message):
+        result = apprise.Apprise(service).notify(body, title, _notify_type(message), body_format="text")
+        if result:
             return Outcome()
-        said = " ".join(entry.message for entry in result.logs())
-        if found := re.search(r"error=(\d{3})\b", said):
-            status = int(found[1])
-            error = f"the server answered with HTTP status {status}"
-            if not 400 <= status < 500 or status in _NOT_NOW:
-                break
-            # Apprise does not say which of several recipients is barred, and the others must not get it over and over.
-            if len(service) > 1 and status != _TOO_LARGE:
-                return Outcome(error)
-            if status == _BAD_LOGIN:
-                break
-        elif "connection" in said.lower():
-            error = _UNREACHED
+        logged = " ".join(entry.message for entry in result.logs())
+        outcome, may_be_the_text = _interpret_failure(logged, has_several_recipients)
+        if not may_be_the_text:
             break
-        else:
-            error = "it was not accepted"
-            if len(service) > 1:
-                break
-    return Outcome(error, again=True)
+    return outcome
+
+
+def _interpret_failure(logged: str, has_several_recipients: bool) -> tuple[Outcome, bool]:
+    """Turn Apprise's log of a failure into an outcome, and tell whether a plainer text is worth a try."""
+    found = re.search(r"error=(\d{3})\b", logged)
+    if not found:
+        if "connection" in logged.lower():
+            return Outcome(_UNREACHED, again=True), False
+        return Outcome("it was not accepted", again=True), not has_several_recipients
+
+    status = int(found[1])
+    error = f"the server answered with HTTP status {status}"
+    is_rejection = 400 <= status < 500 and status not in _NOT_NOW
+    if is_rejection and has_several_recipients and status != _TOO_LARGE:
+        # Apprise does not say which recipient is barred, and the others must not get the message over and over.
+        return Outcome(error), False
+    return Outcome(error, again=True), is_rejection and status != _BAD_LOGIN
 
 
 if __name__ == "__main__":
-    sandbox.cap(_LONGEST_S)
+    sandbox.cap(WITHIN_S)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    outcome = send(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Message]))
-    sys.stdout.buffer.write(msgspec.json.encode(outcome))
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Message])
+    sys.stdout.buffer.write(msgspec.json.encode(send(*request)))

@@ -1,44 +1,53 @@
 """The alerts that each URL still waits for, and the file that keeps them. docs/formats.md gives the format."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from watchdogd.base.files import sync_folder
+from watchdogd.base.files import sync_folder, write_atomically
 from watchdogd.config.values import Url
 from watchdogd.daemon.outbox.messages import Alert
 from watchdogd.evidence.stored import read_json
 
-MAX_WAITING = 100
+MAX_WAITING = 100  # for each URL, so that one that is down for weeks cannot fill the daemon's memory
 
 
 def key_of(url: Url) -> str:
+    """Hash a URL, so that the file holds no secret."""
     import hashlib  # it brings 3.5 MiB of OpenSSL, which a daemon with no URLs need not lock in memory
 
     return hashlib.sha256(url.secret.encode()).hexdigest()
 
 
 class Queue(msgspec.Struct):
+    """The alerts that one URL has yet to get, the oldest first."""
+
     alerts: list[Alert] = []
     dropped: int = 0
 
     def add(self, alert: Alert) -> None:
         self.alerts.append(alert)
         if len(self.alerts) > MAX_WAITING:
-            self.alerts.remove(max(self.alerts, key=lambda each: each.priority))  # the oldest of the least severe
+            least_severe = max(self.alerts, key=lambda each: each.priority)  # and of those the oldest
+            self.alerts.remove(least_severe)
             self.dropped += 1
 
     def next_batch(self) -> tuple[list[Alert], int]:
-        """With the count of those dropped. A post-mortem goes alone, since no other alert says why the host died."""
-        reset = next((alert for alert in self.alerts if alert.kind == "postmortem"), None)
-        return ([reset], 0) if reset else (list(self.alerts), self.dropped)
+        """Return the alerts for the next message, and the count of dropped ones that it should mention."""
+        for alert in self.alerts:
+            if alert.kind == "postmortem":
+                return [alert], 0  # it goes alone, since no other alert says why the host died
+        return list(self.alerts), self.dropped
 
     def remove(self, alerts: list[Alert], dropped: int) -> None:
+        """Forget a batch that has been sent."""
         self.alerts = [alert for alert in self.alerts if alert not in alerts]
-        self.dropped = self.dropped - dropped if self.alerts else 0
+        if self.alerts:
+            self.dropped -= dropped
+        else:
+            self.dropped = 0
 
 
 class Spool(msgspec.Struct, kw_only=True):
@@ -47,10 +56,18 @@ class Spool(msgspec.Struct, kw_only=True):
     in_danger: bool = False  # an all-clear is owed
 
     def follow(self, urls: Iterable[Url]) -> None:
-        """A new URL inherits what a removed one waited for, since it is probably that one, corrected."""
-        keys = list(map(key_of, urls))
-        left = [queue for key, queue in self.queues.items() if key not in keys and queue.alerts]
-        self.queues = {key: self.queues.get(key) or (left.pop(0) if left else Queue()) for key in keys}
+        """Keep a queue for each URL. A new URL inherits a removed one's, since it is probably that one, corrected."""
+        keys = [key_of(url) for url in urls]
+        abandoned = [queue for key, queue in self.queues.items() if key not in keys and queue.alerts]
+        queues = {}
+        for key in keys:
+            if key in self.queues:
+                queues[key] = self.queues[key]
+            elif abandoned:
+                queues[key] = abandoned.pop(0)
+            else:
+                queues[key] = Queue()
+        self.queues = queues
 
 
 def path_of(state_dir: Path) -> Path:
@@ -65,11 +82,6 @@ def read(state_dir: Path) -> Spool:
 
 
 def write(state_dir: Path, data: bytes) -> None:
-    """Synced, since the next thing to happen may be the reset that the alert warns of."""
-    draft = path_of(state_dir).with_suffix(".new")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path_of(state_dir))
+    """Replace the file and sync it, since the next thing to happen may be the reset that the alert warns of."""
+    write_atomically(path_of(state_dir), data, mode=0o600)
     sync_folder(state_dir)
