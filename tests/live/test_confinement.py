@@ -56,7 +56,8 @@ def as_the_systems(rig):
 @pytest.mark.parametrize("named", [False, True])
 def test_the_hosts_libcuda_is_probed_only_in_the_scopes_own_processes(rig, named):
     prefix = as_the_systems(rig)
-    earlier, insider = outsider_of(rig), Insider(rig)
+    earlier = outsider_of(rig)
+    insider = Insider(rig)
     flags = [f"--libcuda={rig.gpu.libcuda}"] if named else []
     rig.start(*flags, only_under=insider.root, prefix=prefix)
     insider.await_gate()
@@ -78,7 +79,8 @@ def test_a_forked_child_and_its_threads_are_probed_too(rig):
 
 
 def test_a_named_copy_that_others_already_use_is_not_probed_in_them(rig):
-    outsider, insider = outsider_of(rig), Insider(rig)
+    outsider = outsider_of(rig)
+    insider = Insider(rig)
     rig.start(f"--libcuda={rig.gpu.libcuda}", only_under=insider.root)
     insider.await_gate()
     assert not outsider.run("is_touched()")
@@ -111,10 +113,12 @@ def test_a_driver_installed_off_the_usual_paths_is_not_probed_in_others_either(r
 
 
 def test_a_skipped_copy_is_never_probed_while_the_usual_one_is(rig):
-    (folder := rig.folder / "unprobed").mkdir()
+    folder = rig.folder / "unprobed"
+    folder.mkdir()
     copy = shutil.copy(rig.simulate().libcuda, folder)
     rig.start(config=f"probes.skip_libcuda = [{copy!r}]")
-    exempt, usual = rig.worker(env={"LD_LIBRARY_PATH": str(folder)}), rig.worker()
+    exempt = rig.worker(env={"LD_LIBRARY_PATH": str(folder)})
+    usual = rig.worker()
     exempt.run("cuda.alloc(64 * MIB)")
     wait_for(lambda: rig.process(exempt.pid).get("gpu_bytes") == 64 * MIB, "NVML's figure")
     for worker in (exempt, usual):

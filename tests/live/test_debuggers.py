@@ -16,6 +16,9 @@ from watchdogd.kernel.loaders import may_write_registers
 from watchdogd.protocol.control import Request, ask
 
 BY_PTRACE = "gate.registers = false\n"
+METHODS = {"ptrace": BY_PTRACE}  # the config for each way in which this kernel can refuse a call
+if may_write_registers():
+    METHODS["probe"] = ""
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
 STRACE = ["strace", "-f", "-o", "/dev/null"]
 TOOLS = {
@@ -55,7 +58,7 @@ def needs(tool):
         pytest.skip(f"{tool} is not installed")
 
 
-@pytest.mark.parametrize("config", [BY_PTRACE, *[""] * may_write_registers()], ids=lambda c: "ptrace" if c else "probe")
+@pytest.mark.parametrize("config", METHODS.values(), ids=METHODS)
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
     needs(tool.split()[0].replace("py-spy", py_spy_path()))
@@ -66,8 +69,11 @@ def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
         assert b"Sampling process" in run.stdout.readline()
     output = run.communicate(b"\n")[0]
     assert result.read_text() == "30 of {3}"
-    # py-spy races its own child's exit, with no daemon too, and then ends with "No child process".
-    assert b"Samples: " in output if tool == "py-spy" else run.returncode == 0
+    if tool == "py-spy":
+        # py-spy races its own child's exit, with no daemon too, and then ends with "No child process".
+        assert b"Samples: " in output
+    else:
+        assert run.returncode == 0
     assert rig.incident("refused", action="was refused").line.file.endswith("job.py")
     assert {incident.kind for incident in rig.incidents()} == {"refused"}
     assert rig.status()["gate"]["refused"] == 30
@@ -77,7 +83,8 @@ def test_a_healthy_job_under_a_limit_is_never_traced(rig):
     rig.start(config='[[limit]]\nuser = "*"\nsize = "60GiB"')
     worker = rig.worker()
     worker.run("cuda.alloc(GIB)")
-    assert not tracer_of(worker.pid) and not rig.status()["gate"]["held"]
+    assert not tracer_of(worker.pid)
+    assert not rig.status()["gate"]["held"]
     assert b"serve" in subprocess.check_output([py_spy_path(), "dump", "--pid", str(worker.pid)])
 
 
@@ -102,14 +109,16 @@ def test_a_debugger_that_leaves_during_the_hold_is_waited_out(rig):
 
 def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
     tracer = rig.start(config=BY_PTRACE)["helpers"]["tracer"]
-    worker, debugger = rig.worker(), rig.worker(gpu=False)
+    worker = rig.worker()
+    debugger = rig.worker(gpu=False)
     debugger.start(f"from watchdogd.kernel import ptrace; ptrace.request(ptrace.SEIZE, {worker.pid})\nwhile True: pass")
     wait_for(lambda: tracer_of(worker.pid) == debugger.pid, "the debugger")
     worker.start("code_of(cuda.alloc, 400 * GIB)")
     wait_for(lambda: tracer_of(debugger.pid) == tracer, "the tracer to wait for the debugger's next system call")
     debugger.process.kill()
     assert worker.result() == 2
-    assert rig.incident("refused", worker.pid) and len(rig.incidents()) == 1
+    assert rig.incident("refused", worker.pid)
+    assert len(rig.incidents()) == 1
 
 
 def test_a_call_that_gets_through_as_strace_is_killed_is_warned_of(rig):
@@ -152,7 +161,8 @@ def test_a_call_that_can_be_neither_refused_nor_survived_ends_its_job_first(rig)
     assert worker.run("code_of(cuda.alloc, 90 * GIB)") == 0
     worker.start(f"code_of(cuda.alloc, 400 * GIB), open({str(rig.folder / 'ran')!r}, 'w')")
     assert "is being traced itself" in rig.incident("stopped", worker.pid, "SIGKILL").summary
-    assert worker.process.wait() == -signal.SIGKILL and not (rig.folder / "ran").exists()
+    assert worker.process.wait() == -signal.SIGKILL
+    assert not (rig.folder / "ran").exists()
 
 
 def test_with_stopping_off_such_a_call_goes_ahead_and_the_next_that_can_be_refused_is(rig):
@@ -174,4 +184,5 @@ def test_a_pause_while_the_evidence_is_taken_saves_a_job_whose_call_cannot_be_re
     ask(rig.runtime, Request("pause" if paused else "resume"))
     end_hold(rig)
     rig.incident("stopped", worker.pid, "not killed, because actions are paused" if paused else "ended on SIGKILL")
-    assert not paused or worker.result() == 0
+    if paused:
+        assert worker.result() == 0

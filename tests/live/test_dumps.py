@@ -39,7 +39,8 @@ TORCH = """
     from tests.shim_support import simulated_cuda
     gpu = simulated_cuda.install(total_bytes=100 * GIB)
 """
-OWNER, STRANGER = 54321, 54322
+OWNER = 54321
+OTHER_USER = 54322
 BECOME_OWNER = f"""
     import worker_shim.arming  # the interpreter and the checkout may be out of this user's reach
     os.setgroups([]), os.setgid({OWNER}), os.setuid({OWNER})
@@ -48,7 +49,8 @@ BECOME_OWNER = f"""
 
 
 def start_worker(rig, *snippets, env=None, **options):
-    (scratch := rig.folder / "tmp").mkdir(exist_ok=True)
+    scratch = rig.folder / "tmp"
+    scratch.mkdir(exist_ok=True)
     scratch.chmod(0o1777)
     worker = rig.worker(env={"TMPDIR": str(scratch)} | (env or {}), **options)
     for snippet in snippets:
@@ -85,8 +87,11 @@ def why_missing(incident, name="snapshot.pickle"):
 
 
 def pending_signals(pid):
-    files = [f"/proc/{pid}/task/{tid}/status" for tid in proc.threads(pid)]
-    return [mask for file in files for field in (b"SigPnd", b"ShdPnd") if (mask := proc.signal_mask(file, field))]
+    masks = []
+    for tid in proc.threads(pid):
+        status = f"/proc/{pid}/task/{tid}/status"
+        masks += [proc.signal_mask(status, b"SigPnd"), proc.signal_mask(status, b"ShdPnd")]
+    return [mask for mask in masks if mask]
 
 
 def test_a_shim_gets_sigusr1_from_the_daemon(rig):
@@ -94,7 +99,8 @@ def test_a_shim_gets_sigusr1_from_the_daemon(rig):
     worker = shimmed(rig, NOTE_SIGNALS_TAKEN)
     incident = snapshot(rig, worker.pid)
     assert worker.run("taken") == [[signal.SIGUSR1, rig.daemon.pid]]
-    assert "in serve" in stacks(rig, incident) and "torch" in why_missing(incident)
+    assert "in serve" in stacks(rig, incident)
+    assert "torch" in why_missing(incident)
     assert len(rig.incidents()) == 1
 
 
@@ -110,7 +116,8 @@ def test_a_process_with_no_shim_gets_no_signal_and_is_read_from_outside(rig, his
     # Blocked, any signal would stay pending.
     worker.run("cuda.alloc(MIB); signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())")
     incident = snapshot(rig, worker.pid)
-    assert "in serve" in stacks(rig, incident) and why_missing(incident) == "the process has no shim"
+    assert "in serve" in stacks(rig, incident)
+    assert why_missing(incident) == "the process has no shim"
     assert pending_signals(worker.pid) == []
     os.kill(worker.pid, signal.SIGUSR1)
     assert pending_signals(worker.pid)
@@ -126,16 +133,19 @@ def test_an_exec_is_safe_even_while_a_child_keeps_the_shims_socket_open(rig):
     """)
     wait_for(lambda: proc.stat(worker.pid).comm == "sleep")
     incident = snapshot(rig, worker.pid)
-    assert "did not answer" in why_missing(incident) and "sleep" in stacks(rig, incident)
-    assert worker.alive and pending_signals(worker.pid) == []
+    assert "did not answer" in why_missing(incident)
+    assert "sleep" in stacks(rig, incident)
+    assert worker.alive
+    assert pending_signals(worker.pid) == []
 
 
-@pytest.mark.parametrize("steps", [(ARM, HANDLER), (HANDLER, ARM)], ids=["s1_replaced", "s4_set_earlier"])
+@pytest.mark.parametrize("steps", [(ARM, HANDLER), (HANDLER, ARM)], ids=["set after arming", "set before arming"])
 def test_an_applications_own_handler_works_and_is_never_set_off_by_the_daemon(rig, steps):
     rig.start()
     worker = shimmed(rig, NOTE_SIGNALS_TAKEN, *steps)
     assert "in serve" in stacks(rig, snapshot(rig, worker.pid))
-    assert worker.run("handled + taken") == [] and pending_signals(worker.pid) == []
+    assert worker.run("handled + taken") == []
+    assert pending_signals(worker.pid) == []
     os.kill(worker.pid, signal.SIGUSR1)
     wait_for(lambda: worker.run("handled") == [1])
 
@@ -150,7 +160,7 @@ def test_the_daemon_sends_the_signal_that_the_shim_was_given(rig):
 @pytest.mark.parametrize("reader", ["py-spy", "rescue signal"])
 def test_stacks_arrive_while_the_gil_is_stuck(rig, reader):
     # Without that capability py-spy cannot read the worker.
-    rig.start(prefix=["setpriv", "--bounding-set=-sys_ptrace"] * (reader != "py-spy"))
+    rig.start(prefix=[] if reader == "py-spy" else ["setpriv", "--bounding-set=-sys_ptrace"])
     worker = shimmed(rig)
     snapshot(rig, worker.pid)  # once the shim has answered, it has named its rescue signal too
     snippet = worker.start(HOLD_THE_GIL)
@@ -158,7 +168,8 @@ def test_stacks_arrive_while_the_gil_is_stuck(rig, reader):
     incident = snapshot(rig, worker.pid)
     assert str(incident.line) == f"{snippet}:2 in stuck"
     assert ("[MainThread]" in stacks(rig, incident)) == (reader == "py-spy")
-    assert "holding the GIL" in why_missing(incident) and worker.alive
+    assert "holding the GIL" in why_missing(incident)
+    assert worker.alive
 
 
 def test_stacks_arrive_while_torchs_allocator_is_stuck(rig):
@@ -168,7 +179,8 @@ def test_stacks_arrive_while_torchs_allocator_is_stuck(rig):
         snippet = worker.start(f"gpu.allocate(MIB); gpu.stall_in_allocator({fifo!r})")
         wait_for(lambda: psutil.Process(worker.pid).children(), "the stall, which waits on a child")
         incident = snapshot(rig, worker.pid)
-    assert str(snippet) in stacks(rig, incident) and "allocator lock" in why_missing(incident)
+    assert str(snippet) in stacks(rig, incident)
+    assert "allocator lock" in why_missing(incident)
 
 
 def test_a_forked_child_answers_for_itself(rig):
@@ -198,7 +210,8 @@ def test_armed_twice_off_the_main_thread_before_cuda_and_before_the_daemon(rig):
     rig.start()
     registered(rig, worker.pid)
     incident = snapshot(rig, worker.pid)
-    assert "in serve" in stacks(rig, incident) and "has not initialised CUDA" in why_missing(incident)
+    assert "in serve" in stacks(rig, incident)
+    assert "has not initialised CUDA" in why_missing(incident)
     assert worker.run("[gpu.initialised_in, *gpu.contexts]") == [None]
     snippet = worker.start("block = gpu.allocate(4 * MIB)")
     worker.result()
@@ -211,8 +224,10 @@ def test_a_plain_kill_becomes_an_incident(rig):
     worker = shimmed(rig)
     subprocess.run(["kill", "-USR1", str(worker.pid)], check=True)
     incident = rig.incident("snapshot", worker.pid)
-    assert "after a signal" in incident.summary and "in serve" in stacks(rig, incident)
-    assert worker.run("1 + 1") == 2 and len(rig.incidents()) == 1
+    assert "after a signal" in incident.summary
+    assert "in serve" in stacks(rig, incident)
+    assert worker.run("1 + 1") == 2
+    assert len(rig.incidents()) == 1
 
 
 def test_sigusr1_to_the_daemon_snapshots_every_gpu_process(rig):
@@ -222,11 +237,12 @@ def test_sigusr1_to_the_daemon_snapshots_every_gpu_process(rig):
     wait_for(lambda: all(rig.process(worker.pid) for worker in workers))
     rig.daemon.send_signal(signal.SIGUSR1)
     for worker in workers:
-        assert "in serve" in stacks(rig, rig.incident("snapshot", worker.pid)) and worker.alive
+        assert "in serve" in stacks(rig, rig.incident("snapshot", worker.pid))
+        assert worker.alive
     assert not rig.incidents(pid=bystander.pid)
 
 
-def test_snapshot_incidents_and_show(rig):
+def test_a_snapshot_is_listed_and_shown_even_with_no_daemon(rig):
     rig.start()
     worker = shimmed(rig, "cuda.alloc(64 * MIB)")
     assert json.loads(rig.cli("incidents", "--json").stdout) == []
@@ -243,20 +259,24 @@ def test_snapshot_incidents_and_show(rig):
 
     rig.stop()  # incidents are read from the disk
     shown = rig.cli("show", listed[1]["id"], check=True).stdout
-    assert listed[1]["path"] in shown and "in serve" in shown and "missing" in shown
+    assert listed[1]["path"] in shown
+    assert "in serve" in shown
+    assert "missing" in shown
 
 
 def test_each_mistake_gets_one_line(rig):
     def complaint(*words):
         result = rig.cli(*words)
-        assert result.returncode and not result.stdout
+        assert result.returncode
+        assert not result.stdout
         (line,) = result.stderr.splitlines()
         return line
 
     assert "no daemon is running" in complaint("snapshot", os.getpid(), "--json")
     assert "no incidents" in complaint("show")
     rig.start()
-    (ended := rig.spawn(["true"])).wait()
+    ended = rig.spawn(["true"])
+    ended.wait()
     assert f"there is no process {ended.pid}" in complaint("snapshot", ended.pid)
     assert "outside the daemon's --only-under" in complaint("snapshot", os.getpid())
     assert "--help" in complaint("snapshot", "python")
@@ -268,16 +288,18 @@ def test_each_mistake_gets_one_line(rig):
 def test_an_unprivileged_workers_evidence_is_for_root_and_its_owner_only(rig, contained):
     rig.start()
     # Like a container, it cannot see the state folder, and has the runtime folder somewhere else.
-    (inside := rig.folder / "inside").mkdir()
+    inside = rig.folder / "inside"
+    inside.mkdir()
     mounts = f'mount -t tmpfs none {rig.state} && mount --bind {rig.runtime} {inside} && exec "$@"'
-    prefix = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", mounts, "sh"] * contained
+    prefix = ["unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", mounts, "sh"] if contained else []
     env = {"GPU_WATCHDOGD_RUNTIME_DIR": str(inside if contained else rig.runtime)}
     worker = start_worker(rig, NOTE_SIGNALS_TAKEN, "cuda.alloc(MIB)", BECOME_OWNER, ARM, prefix=prefix, env=env)
     (pid,) = wait_for(lambda: [process["pid"] for process in rig.status()["processes"] if process["shim"]])
     assert worker.pid == (1 if contained else pid)
 
     incident = snapshot(rig, pid)
-    assert incident.uid == OWNER and "torch" in why_missing(incident)
+    assert incident.uid == OWNER
+    assert "torch" in why_missing(incident)
     assert [number for number, _ in worker.run("taken")] == [signal.SIGUSR1]
     path = rig.artefact(incident, "stacks.txt")
 
@@ -285,12 +307,15 @@ def test_an_unprivileged_workers_evidence_is_for_root_and_its_owner_only(rig, co
         return subprocess.run(command, user=uid, group=uid, extra_groups=[], capture_output=True).returncode == 0
 
     for file in (path, path.with_name("incident.json")):
-        assert succeeds(OWNER, "cat", file) and not succeeds(STRANGER, "cat", file)
-    assert "in serve" in path.read_text() and not succeeds(STRANGER, "ls", path.parent)
-    assert not succeeds(OWNER, "truncate", "-s0", path) and not succeeds(OWNER, "touch", path.with_name("new"))
+        assert succeeds(OWNER, "cat", file)
+        assert not succeeds(OTHER_USER, "cat", file)
+    assert "in serve" in path.read_text()
+    assert not succeeds(OTHER_USER, "ls", path.parent)
+    assert not succeeds(OWNER, "truncate", "-s0", path)
+    assert not succeeds(OWNER, "touch", path.with_name("new"))
 
 
-def test_torchs_snapshot_guilty_line_and_split(rig):
+def test_a_torch_job_gives_its_snapshot_its_largest_line_and_its_split(rig):
     rig.start()
     worker = torch_worker(rig)
     snippet = worker.start("""
@@ -339,5 +364,6 @@ def test_a_worker_that_dies_during_its_dump_still_leaves_an_incident(rig):
     wait_for(lambda: rig.process(worker.pid).get("shim"))
     worker.run("answer_dump(link, lambda _: os._exit(1))")
     record = json.loads(rig.cli("snapshot", worker.pid, "--json", check=True).stdout)
-    assert record["artefacts"][0]["state"] == "missing" and "ended" in record["artefacts"][0]["reason"]
+    assert record["artefacts"][0]["state"] == "missing"
+    assert "ended" in record["artefacts"][0]["reason"]
     wait_for(lambda: "memfd:stacks" not in subprocess.getoutput(f"ls -l /proc/{rig.daemon.pid}/fd"))

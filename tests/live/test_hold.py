@@ -16,7 +16,8 @@ from watchdogd.kernel.placement.points import find_points
 
 HUGE = "code_of(cuda.alloc, 400 * GIB)"
 USERFAULTFD = {"x86_64": 323, "aarch64": 282}[MACHINE]
-UFFDIO_API, UFFDIO_REGISTER = 0xC018AA3F, 0xC020AA00
+UFFDIO_API = 0xC018AA3F
+UFFDIO_REGISTER = 0xC020AA00
 SIBLING = """
     import select
     seen, poll, (reader, writer) = [], select.epoll(), os.pipe()
@@ -103,7 +104,8 @@ def test_a_held_call_runs_if_its_guard_dies_or_hangs(rig, whom, number):
     await_hold(rig)
     for name in whom:
         os.kill(pids[name], number)
-    assert worker.result() == [2 * GIB, None] and state_of(worker.pid) in "RS"
+    assert worker.result() == [2 * GIB, None]
+    assert state_of(worker.pid) in "RS"
     end_hold(rig)
 
 
@@ -154,7 +156,8 @@ def test_a_containers_first_process_is_still_gated_after_a_sigkill_that_it_survi
 
 def test_a_job_whose_pointer_cannot_be_written_for_a_while_keeps_nobody_else_from_a_verdict(rig):
     tracer = rig.start("--process-limit=1G", config="dump.enabled = false")["helpers"]["tracer"]
-    stuck, neighbour = rig.worker(), rig.worker()
+    stuck = rig.worker()
+    neighbour = rig.worker()
     # Touching this page waits until the job itself answers the fault, or closes the descriptor.
     stuck.run(f"""
         import fcntl, mmap, struct

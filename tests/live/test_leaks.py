@@ -12,12 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.live.altered import replace
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.incidents.collect.collection import Collection
 from watchdogd.daemon.leaks.launch import watch as watch_here
 
 LOOP = """
@@ -54,7 +56,7 @@ NATIVE = r"""
 
 
 def looping(rig, leaks=True, size=MIB, in_thread=False, **options):
-    """A worker in its loop, and the file that has the loop."""
+    """Start a worker in its loop. Return it, and the file that has the loop."""
     worker = rig.worker(**options)
     file = worker.start(LOOP.format(size=size, most=10**9 if leaks else 4))
     worker.result()
@@ -81,7 +83,7 @@ def probes_of(process):
 
 
 def begin_long_watch(rig, worker):
-    """The command, and the daemon's child once it has attached."""
+    """Start a watch. Return the command, and the daemon's child once it has attached."""
     command = [sys.executable, "-m", "watchdogd", "leaks", *rig.folders, "--for=100s", worker.pid]
     client = rig.spawn(command, stdout=subprocess.PIPE, text=True)
     (watcher,) = wait_for(lambda: watchers(rig), "the watch")
@@ -93,12 +95,17 @@ def begin_long_watch(rig, worker):
 @pytest.mark.parametrize("in_thread", [False, True], ids=["main", "thread"])
 def test_the_line_that_keeps_its_blocks_is_named_and_a_bounded_cache_is_not(rig, in_thread):
     rig.start()
-    (leaker, file), (healthy, _) = (looping(rig, leaks, in_thread=in_thread) for leaks in (True, False))
+    leaker, file = looping(rig, leaks=True, in_thread=in_thread)
+    healthy, _ = looping(rig, leaks=False, in_thread=in_thread)
     (line,) = leaking(watch(rig, leaker.pid))
     assert (line["file"], line["line"], line["function"]) == (file, 3, "remember")
     assert line["source"].startswith("kept.append(cuda.alloc(")
-    assert leaking(found := watch(rig, healthy.pid)) == [] and found["driver_calls"]
-    assert leaker.alive and healthy.alive and not watchers(rig)
+    found = watch(rig, healthy.pid)
+    assert leaking(found) == []
+    assert found["driver_calls"]
+    assert leaker.alive
+    assert healthy.alive
+    assert not watchers(rig)
 
 
 def test_a_thread_with_a_small_stack_is_not_taken_for_its_neighbour(rig):
@@ -118,7 +125,8 @@ def test_a_native_programs_frames_are_demangled(rig):
     rig.start()
     program = rig.folder / "native"
     subprocess.run(["c++", "-O1", rig.write("native.cc", NATIVE), rig.gpu.libcuda, "-o", program], check=True)
-    leaker, healthy = (rig.spawn([program, *words], stdout=subprocess.PIPE) for words in ((), ("free",)))
+    leaker = rig.spawn([program], stdout=subprocess.PIPE)
+    healthy = rig.spawn([program, "free"], stdout=subprocess.PIPE)
     assert leaker.stdout.readline() == healthy.stdout.readline() == b"ready\n"
     assert leaking(watch(rig, leaker.pid))[0]["function"].startswith("model::Cache::grow(int)+0x")
     assert leaking(watch(rig, healthy.pid)) == []
@@ -128,12 +136,14 @@ def test_a_watch_is_stored_for_show_and_for_a_flame_graph(rig):
     rig.start()
     worker, file = looping(rig)
     printed = rig.cli("leaks", worker.pid, "--for=2s", check=True).stdout
-    assert f"{file}:3 in remember" in printed and f"called from {file}:8 in loop" in printed
+    assert f"{file}:3 in remember" in printed
+    assert f"called from {file}:8 in loop" in printed
     (incident,) = rig.incidents()
     assert printed in rig.cli("show", incident.id, check=True).stdout
     pages = []
     for flags in ((), ("--redact",)):
-        rig.cli("report", incident.id, "--output", page := rig.folder / f"report{len(flags)}.html", *flags, check=True)
+        page = rig.folder / f"report{len(flags)}.html"
+        rig.cli("report", incident.id, "--output", page, *flags, check=True)
         pages.append(page.read_text())
     assert all('class="leaking"' in page and "<b>" not in page for page in pages)
     assert ["remember" in page or file in page for page in pages] == [True, False]
@@ -148,11 +158,14 @@ def test_root_needs_no_daemon(rig):
 
 def test_a_user_may_watch_only_their_own(rig):
     rig.start()
-    own, other = looping(rig, prefix=as_user(12345))[0], looping(rig)[0]
+    own = looping(rig, prefix=as_user(12345))[0]
+    other = looping(rig)[0]
     command = [*as_user(12345), sys.executable, "-m", "watchdogd", "leaks", *rig.folders, "--for=2s"]
-    allowed, refused = (subprocess.run([*command, str(w.pid)], capture_output=True, text=True) for w in (own, other))
+    allowed = subprocess.run([*command, str(own.pid)], capture_output=True, text=True)
+    refused = subprocess.run([*command, str(other.pid)], capture_output=True, text=True)
     assert "in remember" in allowed.stdout, allowed.stderr
-    assert refused.returncode == 1 and "another user's" in refused.stderr
+    assert refused.returncode == 1
+    assert "another user's" in refused.stderr
 
 
 @pytest.mark.parametrize(("uid", "cause"), [(12345, "has not loaded CUDA"), (23456, "another user's")])
@@ -172,7 +185,8 @@ def test_a_process_that_has_changed_hands_since_the_request_is_not_looked_into(r
 def test_a_watch_that_cannot_be_made_says_why(rig, words, status, cause):
     rig.start()
     result = rig.cli("leaks", rig.spawn(["sleep", "600"]).pid, *words)
-    assert (result.returncode, result.stdout) == (status, "") and cause in result.stderr
+    assert (result.returncode, result.stdout) == (status, "")
+    assert cause in result.stderr
     assert not rig.incidents()
 
 
@@ -184,9 +198,11 @@ def test_either_side_may_die_during_a_watch(rig, who):
     client, watcher = begin_long_watch(rig, worker)
     (watcher if who == "watcher" else worker.process).kill()
     if who == "job":
-        assert "too short to tell. The process ended" in client.stdout.read() and client.wait() == 0
+        assert "too short to tell. The process ended" in client.stdout.read()
+        assert client.wait() == 0
     else:
-        assert client.wait() == 1 and worker.run("code_of(cuda.alloc, MIB)") == 0
+        assert client.wait() == 1
+        assert worker.run("code_of(cuda.alloc, MIB)") == 0
 
 
 @pytest.mark.parametrize("let_run", [False, True], ids=["refused", "let run"])
@@ -196,10 +212,13 @@ def test_a_call_that_is_held_during_a_watch_gets_its_verdict_and_is_counted_righ
     begin_long_watch(rig, worker)
     worker.start("code_of(cuda.alloc, 128 * MIB)")
     await_hold(rig)
-    psutil.Process(tracer).kill() if let_run else end_hold(rig)
+    if let_run:
+        psutil.Process(tracer).kill()
+    else:
+        end_hold(rig)
     assert worker.result() == (0 if let_run else 2)
     end_hold(rig)
-    counted = {"gpu_bytes": 128 * MIB * let_run, "in_flight_bytes": 0}
+    counted = {"gpu_bytes": 128 * MIB if let_run else 0, "in_flight_bytes": 0}
     wait_for(lambda: counted.items() <= rig.process(worker.pid).items(), "the count")
 
 
@@ -228,26 +247,29 @@ def test_a_warning_that_waits_for_its_watch_is_sent_once_and_before_what_follows
         watcher.resume()
         wait_for(rig.artefact(rig.incident("warning"), "leaks.json").exists, "the watch's result")
     rig.stop()
-    assert re.findall(" (warning|refused): ", rig.log) == ["warning", *["refused"] * (event == "refusal")]
+    expected = ["warning", "refused"] if event == "refusal" else ["warning"]
+    assert re.findall(" (warning|refused): ", rig.log) == expected
+
+
+def delay_first_dump(dumping, go_on):
+    """In the daemon, have the first dump make the file `dumping`, and wait for the file `go_on`."""
+
+    def gather(*arguments):
+        if not os.path.exists(dumping):
+            Path(dumping).touch()
+            wait_for(Path(go_on).exists, "the test to let the dump go on", 600)
+        return real_gather(*arguments)
+
+    real_gather = replace(Collection, "gather", gather)
 
 
 @pytest.mark.parametrize("refused", ["leaker", "neighbour"])
 @pytest.mark.parametrize("watch", ["2s", "0"])
 def test_a_warning_that_its_jobs_refusal_overtakes_points_to_it(rig, watch, refused):
-    dumping, go_on = rig.folder / "dumping", rig.folder / "go-on"
-    slow_dump = f"""
-import os, time
-from watchdogd.daemon.incidents.collect.collection import Collection
-def gather(self, *rest, gather=Collection.gather):
-    if not os.path.exists({str(dumping)!r}):
-        open({str(dumping)!r}, "w").close()
-        while not os.path.exists({str(go_on)!r}):
-            time.sleep(0.02)
-    return gather(self, *rest)
-Collection.gather = gather
-"""
+    dumping = rig.folder / "dumping"
+    go_on = rig.folder / "go-on"
     rig.simulate(available=8 * GIB)
-    rig.start(config=f"warn.watch = '{watch}'", prefix=rig.patched(slow_dump))
+    rig.start(config=f"warn.watch = '{watch}'", prefix=rig.altered(delay_first_dump, str(dumping), str(go_on)))
     neighbour = rig.worker()
     leaker, _ = looping(rig, size=6 * MIB, in_thread=True)
     leaker.result()

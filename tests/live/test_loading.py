@@ -58,9 +58,11 @@ def test_a_process_whose_scan_ends_before_it_is_marked_as_queued_is_scanned_agai
 
 
 def test_on_aarch64_the_ring_is_read_with_acquire_and_given_back_with_release():
-    ldar_x0_x0, stlr_x1_x0 = struct.pack("<I", 0xC8DFFC00), struct.pack("<I", 0xC89FFC01)
+    ldar_x0_x0 = struct.pack("<I", 0xC8DFFC00)
+    stlr_x1_x0 = struct.pack("<I", 0xC89FFC01)
     code = Path(BUILT_DIR, "aarch64/ordering.so").read_bytes()
-    assert ldar_x0_x0 in code and stlr_x1_x0 in code
+    assert ldar_x0_x0 in code
+    assert stlr_x1_x0 in code
 
 
 def holds_a_call(rig, ledger):
@@ -87,7 +89,8 @@ def test_a_kernel_that_passes_the_trial_and_rejects_the_register_writes_still_ha
     monkeypatch.setattr(loaders, "ARCH_DIR", built)
     monkeypatch.setattr(loaders, "may_write_registers", lambda: True)
     with contextlib.closing(Ledger("libbpf", 64, steer=True)) as ledger:
-        assert ledger.method == "ptrace" and holds_a_call(rig, ledger)
+        assert ledger.method == "ptrace"
+        assert holds_a_call(rig, ledger)
 
 
 @pytest.mark.parametrize(

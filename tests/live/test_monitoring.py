@@ -17,7 +17,8 @@ pytestmark = pytest.mark.optional
 
 ROOT = Path(__file__).parents[2]
 RULES = f"{ROOT}/monitoring/alerts.yml"
-UP, TEXTFILE = 'up{job="gpu-watchdogd"}', 'node_textfile_mtime_seconds{file="/x/gpu-watchdogd.prom"}'
+UP = 'up{job="gpu-watchdogd"}'
+TEXTFILE = 'node_textfile_mtime_seconds{file="/x/gpu-watchdogd.prom"}'
 # A value for each minute, in promtool's notation.
 HEALTHY = {
     "exhaustion_seconds": "1e9x70",
@@ -81,18 +82,22 @@ def test_each_rule_fires_for_its_own_trouble_and_none_for_a_healthy_host(program
 
     assert set(TROUBLE) == set(re.findall(r"alert: (\w+)", Path(RULES).read_text()))
     scenes = [scene({}), scene(LOADING), *(scene(changes, alert) for alert, changes in TROUBLE.items())]
-    (path := tmp_path / "scenes.yml").write_text(json.dumps({"rule_files": [RULES], "tests": scenes}))
+    path = tmp_path / "scenes.yml"
+    path.write_text(json.dumps({"rule_files": [RULES], "tests": scenes}))
     subprocess.run([programs[1], "check", "rules", RULES], check=True)
     subprocess.run([programs[1], "test", "rules", path], check=True)
 
 
 def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig, programs):
     prometheus, promtool = programs
-    port, discrete_port, web = free_port(), free_port(), free_port()
+    port = free_port()
+    discrete_port = free_port()
+    web = free_port()
     rig.start(config=f"[metrics]\nenabled = true\nport = {port}")
     worker = hostile_worker(rig)
     subprocess.run([promtool, "check", "metrics"], input=fetch(port, "/metrics"), text=True, check=True)
-    unified, discrete = f"127.0.0.1:{port}", f"127.0.0.1:{discrete_port}"
+    unified = f"127.0.0.1:{port}"
+    discrete = f"127.0.0.1:{discrete_port}"
     scrape = {"job_name": "gpu-watchdogd", "static_configs": [{"targets": [unified, discrete]}]}
     timing = {"scrape_interval": "200ms", "evaluation_interval": "200ms"}
     settings = {"global": timing, "scrape_configs": [scrape], "rule_files": [RULES]}
@@ -130,7 +135,8 @@ def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig, 
             "--dry-run", config=f"gate.process_limit = '1GiB'\n[metrics]\nenabled = true\nport = {discrete_port}"
         )
         wait_for(lambda: len(shown("Discrete GPUs, in use", discrete)[0]) == 2)
-        assert stat("Gate", discrete) == "1" and shown("Incidents in the last 5 minutes", discrete) == [[]]
+        assert stat("Gate", discrete) == "1"
+        assert shown("Incidents in the last 5 minutes", discrete) == [[]]
         observing.worker().run("cuda.alloc(2 * GIB)")
         (first,) = wait_for(lambda: shown("Incidents in the last 5 minutes", discrete)[0])
         assert first["metric"]["kind"] == "refused, only reported"

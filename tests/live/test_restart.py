@@ -17,7 +17,10 @@ import fcntl, os, socket, sys
 with socket.socket(socket.AF_UNIX) as store:
     store.connect(sys.argv[1])
     names, fds, _, _ = socket.recv_fds(store, 1 << 16, 253)
-for number, fd in enumerate([(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 300), os.close(fd))[0] for fd in fds], 3):
+moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 300) for fd in fds]
+for fd in fds:
+    os.close(fd)
+for number, fd in enumerate(moved, 3):
     os.dup2(fd, number)
 given = {"LISTEN_PID": str(os.getpid()), "LISTEN_FDS": str(len(fds)), "LISTEN_FDNAMES": names.decode()[1:]}
 os.execve(sys.argv[2], sys.argv[2:], os.environ | given)
@@ -26,7 +29,9 @@ os.execve(sys.argv[2], sys.argv[2:], os.environ | given)
 
 class Manager:
     def __init__(self, rig):
-        self.rig, self.stored, self.ready = rig, [], threading.Event()
+        self.rig = rig
+        self.stored = []
+        self.ready = threading.Event()
         self.notify = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.notify.bind(str(rig.folder / "notify"))
         self.store = socket.create_server(str(rig.folder / "store"), family=socket.AF_UNIX)
@@ -59,11 +64,14 @@ class Manager:
         self.store.close()
 
     def _listen(self):
-        while (message := socket.recv_fds(self.notify, 4096, 253))[0]:
-            fields = dict(line.split("=") for line in message[0].decode().split())
+        while True:
+            message, fds, _, _ = socket.recv_fds(self.notify, 4096, 253)
+            if not message:
+                return
+            fields = dict(line.split("=") for line in message.decode().split())
             if "FDSTOREREMOVE" in fields:
                 self.remove(fields["FDNAME"])
-            self.stored += [(fields["FDNAME"], fd) for fd in message[1]]
+            self.stored += [(fields["FDNAME"], fd) for fd in fds]
             if "READY" in fields:
                 self.ready.set()
 
@@ -82,7 +90,10 @@ def test_the_ledger_and_a_jobs_limit_outlast_the_daemon_with_no_help_from_nvml(r
     worker = rig.worker(prefix=[sys.executable, "-m", "watchdogd", "exec", *rig.folders, "--limit=8G", "--"])
     worker.run("first = cuda.alloc(3 * GIB); cuda.alloc(4 * GIB)")
     rig.gpu.hang()
-    rig.daemon.kill() if crash else rig.daemon.terminate()
+    if crash:
+        rig.daemon.kill()
+    else:
+        rig.daemon.terminate()
     rig.daemon.wait()
     worker.run("cuda.free(first); cuda.alloc(2 * GIB)")  # while there is no daemon
     status = manager.start()
@@ -105,7 +116,8 @@ def test_maps_of_another_shape_are_left_behind_and_nvml_stands_in(rig, manager):
 
 def test_a_launcher_that_the_last_daemon_saw_die_still_makes_an_orphan(rig):
     rig.start("--orphan-grace=1h")
-    tree, healthy = (Tree(rig, STACKS["jupyter"]).seen_by(rig) for _ in range(2))
+    tree = Tree(rig, STACKS["jupyter"]).seen_by(rig)
+    healthy = Tree(rig, STACKS["jupyter"]).seen_by(rig)
     tree["top"].kill()
     wait_for(lambda: str(tree["kernel"].pid) in (rig.state / "parentage.json").read_text(), "the loss")
     rig.stop()

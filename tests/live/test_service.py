@@ -15,7 +15,8 @@ from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.alerts import KINDS
 
 SYSTEMD = Path(__file__).parents[2] / "systemd"
-CATALOG, UNIT = SYSTEMD / "gpu-watchdogd.catalog", SYSTEMD / "gpu-watchdogd.service"
+CATALOG = SYSTEMD / "gpu-watchdogd.catalog"
+UNIT = SYSTEMD / "gpu-watchdogd.service"
 JOURNALD = Path("/lib/systemd/systemd-journald")
 # With no kernel log and no audit, it changes nothing outside its namespace.
 START_JOURNALD = r"""
@@ -82,17 +83,20 @@ def test_alerts_reach_journald_with_their_fields_and_catalog_entries(rig):
     assert alert["MESSAGE"].startswith(incident.story())
     assert str(snippet) in rig.artefact(incident, "stacks.txt").read_text()
     explained = journal.read("--catalog", match)
-    assert f"(PID {worker.pid}) was refused" in explained and f"gpu-watchdogd show {incident.id}" in explained
+    assert f"(PID {worker.pid}) was refused" in explained
+    assert f"gpu-watchdogd show {incident.id}" in explained
 
     rig.cli("snapshot", worker.pid, check=True)
     wait_for(lambda: f"A snapshot of GPU process {worker.pid} was" in journal.read("--catalog", "GPU_ALERT=snapshot"))
     everything = journal.read("--identifier=gpu-watchdogd")
-    assert "Ready." in everything and "internal error" not in everything
+    assert "Ready." in everything
+    assert "internal error" not in everything
 
 
 @needs_systemd
 def test_every_kind_of_alert_has_its_own_catalog_entry(tmp_path):
-    (folder := tmp_path / "usr/lib/systemd/catalog").mkdir(parents=True)
+    folder = tmp_path / "usr/lib/systemd/catalog"
+    folder.mkdir(parents=True)
     (folder / CATALOG.name).write_bytes(CATALOG.read_bytes())
     subprocess.run(["journalctl", f"--root={tmp_path}", "--update-catalog"], check=True)
     listed = subprocess.check_output(["journalctl", f"--root={tmp_path}", "--list-catalog"], text=True)
@@ -129,6 +133,8 @@ def test_the_daemon_is_locked_in_memory_and_safe_from_the_oom_killer_or_says_not
     missing = rig.start()["missing"]
     maps = Path(f"/proc/{rig.daemon.pid}/smaps").read_text()
     private = re.findall(r"^\w+-\w+ rw-p .*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
-    assert private and all("lo" in flags.split() for flags in private) and "mlock" not in missing
+    assert private
+    assert all("lo" in flags.split() for flags in private)
+    assert "mlock" not in missing
     # Lowering the score needs CAP_SYS_RESOURCE, which root may lack.
     assert (int(proc.read(f"/proc/{rig.daemon.pid}/oom_score_adj")) == -1000) != ("oom" in missing)

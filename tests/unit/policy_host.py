@@ -28,18 +28,24 @@ def new_process(name, parent=None, gpu=False):
 class Host:
     def __init__(self, available, total=SPARK_BYTES, swap=0, zram=0, unified=True, **settings):
         self.thresholds = Thresholds.of(dataclasses.replace(Config(), **settings), total, unified)
-        self.available, self.swap, self.zram, self.swappable = available, swap, zram, 0
+        self.available = available
+        self.swap = swap
+        self.zram = zram
+        self.swappable = 0
         self.trend = Trend(self.thresholds, self._level(), Pressure(0.0, 0))
-        self.past, self.gated = Past(), True
-        self.stall_share, self.reclaiming = 0.0, True
+        self.past = Past()
+        self.gated = True
+        self.stall_share = 0.0
+        self.reclaiming = True
         self.now = 1000.0
-        self.jobs, self.log = [], []
+        self.jobs = []
+        self.log = []
         self._pressure = Pressure(0.0, 0)
         self._due = self.now
         self._counted = {}
 
     def job(self, name, gpu=True, device=0, anonymous=0):
-        """What it starts with was there before the daemon."""
+        """Add a job of one process. What it starts with was there before the daemon, and so is no growth."""
         process = new_process(name, gpu=gpu)
         process.usage = Usage(anonymous=anonymous)
         self.swappable += anonymous
@@ -57,7 +63,7 @@ class Host:
         return process
 
     def allocate(self, process, size, kind="device", **headroom):
-        """A call through the gate."""
+        """Make a call through the gate, and return its outcome."""
         thresholds = self.thresholds
         host_size = size if thresholds.unified or kind == "pinned" else 0
         margin = margin_bytes("normal", is_growing(self.now, process.job, thresholds), thresholds)
@@ -71,28 +77,34 @@ class Host:
         return outcome
 
     def fault(self, process, size, locked=False):
-        """Anonymous growth. Once RAM is gone, it pushes out whatever is not locked."""
+        """Grow by anonymous memory. Once RAM is gone, it pushes out whatever is not locked."""
         process.usage = process.usage._replace(anonymous=process.usage.anonymous + size)
-        self.swappable += 0 if locked else size
+        if not locked:
+            self.swappable += size
         spilled = min(self.swap, self.swappable, max(0, size - self.available))
         self.available += spilled - size
-        self.swap, self.swappable = self.swap - spilled, self.swappable - spilled
+        self.swap = self.swap - spilled
+        self.swappable = self.swappable - spilled
 
     def run(self, seconds, step=lambda: None, every=0.01, until=None):
-        """Calls `step` at each interval, until it returns true or the judge decides `until`."""
+        """Call `step` at each interval, until it returns true or the judge decides `until`."""
         for _ in range(round(seconds / every)):
-            if self.now >= self._due and (found := [d for d in self._pass() if d.action == until]):
-                return found[0]
+            if self.now >= self._due:
+                for decision in self._pass():
+                    if decision.action == until:
+                        return decision
             self.now += every
             stalled_s, reclaims = self._pressure
             if self.stall_share:
-                self._pressure = Pressure(stalled_s + every * self.stall_share, reclaims + self.reclaiming)
+                if self.reclaiming:
+                    reclaims += 1
+                self._pressure = Pressure(stalled_s + every * self.stall_share, reclaims)
             if step() is True:
                 break
         return None
 
     def decisions(self, *actions):
-        """By default, all that would reach a person."""
+        """List the decisions so far with these actions, or by default all that would reach a person."""
         return [d for d in self.log if d.action in (actions or set(Action) - {Action.NOTE})]
 
     def _level(self):

@@ -1,4 +1,7 @@
-"""Blame by history and the pace of a leak, on a clock of their own."""
+"""Blame by history and the pace of a leak, on a clock of their own.
+
+The drawn days use the seeds that the rule was tuned on.
+"""
 
 import random
 
@@ -24,7 +27,8 @@ def leak_until_refused(host, process, size, every):
 @pytest.mark.parametrize(("size", "every"), [(256 * MIB, 0.1), (2 * GIB, 60), (13 * GIB, 600)])
 def test_a_refused_leak_answers_for_a_later_shortage_for_as_long_as_it_keeps_the_memory(size, every, lets_go):
     host = Host(54 * GIB)
-    trainer, notebook = host.job("trainer", device=60 * GIB), host.job("notebook")
+    trainer = host.job("trainer", device=60 * GIB)
+    notebook = host.job("notebook")
     leak_until_refused(host, notebook, size, every)
     if lets_go:
         host.allocate(notebook, -50 * GIB)
@@ -36,7 +40,8 @@ def test_a_refused_leak_answers_for_a_later_shortage_for_as_long_as_it_keeps_the
 @pytest.mark.parametrize("load_s", [3, 60, 300])
 def test_a_load_that_finished_a_minute_ago_is_not_a_leak(load_s):
     host = Host(103 * GIB)
-    server, small = host.job("server"), host.job("small")
+    server = host.job("server")
+    small = host.job("small")
     host.run(load_s, lambda: host.allocate(server, GIB // 4), every=load_s / 400)
     host.run(60, every=0.5)
     assert forecast(host.now, server.job, host.trend) is None
@@ -45,13 +50,16 @@ def test_a_load_that_finished_a_minute_ago_is_not_a_leak(load_s):
 
 @pytest.mark.parametrize("every", [0.01, 0.1, 0.7, 3])
 def test_a_steady_leaks_rate_and_time_left_are_right_within_a_tenth(every):
-    host, rng = Host(20 * GIB), random.Random(1)
-    job, jitter = host.job("leak", anonymous=GIB), [0]
+    host = Host(20 * GIB)
+    rng = random.Random(1)
+    job = host.job("leak", anonymous=GIB)
+    jitter = [0]
     host.allocate(job, 7 * GIB)  # its model
 
     def leak():
         host.allocate(job, int(100 * MIB * every))
-        host.fault(job, (change := rng.randrange(8 * MIB)) - jitter[0])
+        change = rng.randrange(8 * MIB)
+        host.fault(job, (change) - jitter[0])
         jitter[0] = change
 
     outlook = host.run(200, leak, every=every, until=Action.WARN).forecast
@@ -70,20 +78,24 @@ def test_an_inquiry_finds_the_job_whose_pause_stops_the_fall_and_no_other(cause)
 
 
 def test_on_drawn_days_history_ends_fewer_innocent_jobs_than_the_last_growth_does():
-    ours, last = ([Day(draw(seed)).play(RULES[name]) for seed in range(20)] for name in ("gpu-watchdogd", "grew last"))
-    assert not any(day.lost or day.innocent for day in ours) and any(day.innocent for day in last)
+    ours = [Day(draw(seed)).play(RULES["gpu-watchdogd"]) for seed in range(20)]
+    last = [Day(draw(seed)).play(RULES["grew last"]) for seed in range(20)]
+    assert not any(day.lost or day.innocent for day in ours)
+    assert any(day.innocent for day in last)
 
 
 def test_a_runaway_is_blamed_before_a_job_that_has_crept_up_a_little_for_hours():
     host = Host(24 * GIB)
-    trainer, runaway = host.job("trainer"), host.job("runaway")
+    trainer = host.job("trainer")
+    runaway = host.job("runaway")
     host.run(6 * 3600, lambda: host.fault(trainer, 15 * MIB), every=60)
     assert host.run(60, lambda: host.fault(runaway, 5 * MIB), until=Action.STOP).job is runaway.job
 
 
 def test_a_stall_near_the_reserve_is_also_blamed_on_the_job_that_used_up_the_room():
     host = Host(54 * GIB)
-    trainer, notebook = host.job("trainer", device=60 * GIB), host.job("notebook")
+    trainer = host.job("trainer", device=60 * GIB)
+    notebook = host.job("notebook")
     leak_until_refused(host, notebook, 256 * MIB, 0.1)
     host.run(40, every=0.5)
     host.stall_share = 0.3

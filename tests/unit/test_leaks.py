@@ -17,11 +17,13 @@ class Job:
     """Its loop runs `step` and then makes a larger tensor that it soon drops."""
 
     def __init__(self):
-        self.tally, self._addresses = Tally(), itertools.count(1 << 40, 1 << 32)
+        self.tally = Tally()
+        self._addresses = itertools.count(1 << 40, 1 << 32)
         self.sites = {name: [self.tally.new_holder()] for name in ("step", "scratch")} | {"?": [self.tally.unknown]}
 
     def make(self, size, site="step"):
-        self.tally.allocated(address := next(self._addresses), size, True, self.sites[site][0])
+        address = next(self._addresses)
+        self.tally.allocated(address, size, True, self.sites[site][0])
         return address, size
 
     def made_earlier(self, size):
@@ -58,7 +60,8 @@ def test_one_block_that_is_replaced_by_ever_larger_ones_leaks():
 
 
 def test_a_load_that_ends_is_no_leak():
-    job, left = Job(), iter(range(TICKS // 3))
+    job = Job()
+    left = iter(range(TICKS // 3))
     assert job.growth(lambda: next(left, None) is None or job.make(MIB)) == {}
 
 
@@ -66,7 +69,8 @@ def test_a_load_that_ends_is_no_leak():
 @pytest.mark.parametrize("spread", [0, MIB], ids=["equal", "mixed"])
 def test_a_full_buffer_that_turns_over_is_no_leak(length, spread):
     for seed in range(40):
-        job, rng = Job(), random.Random(seed)
+        job = Job()
+        rng = random.Random(seed)
         buffer = deque(job.made_earlier(MIB + rng.randint(0, spread)) for _ in range(length))
 
         def step(job=job, rng=rng, buffer=buffer):

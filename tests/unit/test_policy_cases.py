@@ -50,7 +50,8 @@ def test_a_fast_load_that_fits_pages_nobody(chunk):
 
 
 def test_a_server_that_lives_near_the_reserve_gets_one_notice():
-    host, rng = Host(int(116.5 * GIB), swap=16 * GIB), random.Random(4)
+    host = Host(int(116.5 * GIB), swap=16 * GIB)
+    rng = random.Random(4)
     server = host.job("vllm")
     host.run(115 / 45, refused(host, server, 256 * MIB), every=0.25 / 45)
     assert host.available == 1.5 * GIB
@@ -120,7 +121,8 @@ def test_all_the_compilers_go_and_their_server_stays(swap):
 def test_a_worker_that_loaded_while_its_sibling_leaked_stays(load_gib, after_s):
     host = Host(60 * GIB)
     pool = host.job("pool")
-    leaker, loader = host.child(pool, "one"), host.child(pool, "other")
+    leaker = host.child(pool, "one")
+    loader = host.child(pool, "other")
     host.run(after_s, lambda: host.fault(leaker, 5 * MIB))
     host.fault(loader, load_gib * GIB)
     stop = run_to_the_floor(host, leaker, 500 * MIB)
@@ -129,12 +131,16 @@ def test_a_worker_that_loaded_while_its_sibling_leaked_stays(load_gib, after_s):
 
 def test_short_lived_compilers_go_and_not_the_server_that_grew_a_little_throughout():
     host = Host(60 * GIB)
-    server, compilers, stop = host.job("server"), [], None
+    server = host.job("server")
+    compilers = []
+    stop = None
     while not stop:
         compilers.append(host.child(server, "cicc"))
         step = lambda: (host.fault(compilers[-1], 5 * MIB), host.fault(server, MIB // 4))  # noqa: E731
         stop = host.run(10, step, until=Action.STOP)
-    assert stop.until and compilers[-1] in ended_by(host, stop) and server not in ended_by(host, stop)
+    assert stop.until
+    assert compilers[-1] in ended_by(host, stop)
+    assert server not in ended_by(host, stop)
 
 
 def test_a_stall_brings_reclaim_and_then_stops_the_grower():
@@ -167,7 +173,8 @@ def test_a_stall_that_is_not_the_growers_doing_stops_nobody(relief):
     grower = host.job("trainer")
     host.run(3, refused(host, grower, 10 * MIB))
     host.run(5)
-    host.stall_share, host.reclaiming = 0.5, relief != "one cgroup thrashes"
+    host.stall_share = 0.5
+    host.reclaiming = relief != "one cgroup thrashes"
     step = refused(host, grower, 0 if relief == "the load had ended" else MIB // 4)
     reclaim = host.run(20, step, until=Action.RECLAIM)
     assert bool(reclaim) == host.reclaiming
@@ -177,7 +184,8 @@ def test_a_stall_that_is_not_the_growers_doing_stops_nobody(relief):
 
 def test_the_pool_is_reclaimed_before_a_refusal_and_a_kill_that_frees_nothing_is_the_last():
     host = Host(2 * GIB)
-    neighbour, culprit = host.job("server", device=40 * GIB), host.job("trainer", device=64 * GIB)
+    neighbour = host.job("server", device=40 * GIB)
+    culprit = host.job("trainer", device=64 * GIB)
     assert run_to_the_floor(host, culprit).job is culprit.job
     host.past = host.past.after_stop(host.now)
     host.jobs.remove(culprit.job)
@@ -210,7 +218,8 @@ def test_a_discrete_gpu_is_filled_freely_and_only_pinned_memory_counts():
 @pytest.mark.parametrize("neighbour_grows", [False, True])
 def test_no_second_victim_while_the_first_lingers_unless_it_grows_itself(neighbour_grows):
     host = Host(4 * GIB)
-    neighbour, culprit = host.job("server", device=40 * GIB), host.job("trainer")
+    neighbour = host.job("server", device=40 * GIB)
+    culprit = host.job("trainer")
     host.run(1, lambda: host.fault(neighbour, 10 * MIB))
     assert run_to_the_floor(host, culprit).job is culprit.job
     host.past = host.past.after_stop(host.now)
@@ -220,7 +229,8 @@ def test_no_second_victim_while_the_first_lingers_unless_it_grows_itself(neighbo
 
 def test_a_load_that_landed_at_the_reserve_is_not_blamed_for_a_later_fall():
     host = Host(101 * GIB)
-    server, culprit = host.job("server"), host.job("trainer")
+    server = host.job("server")
+    culprit = host.job("trainer")
     host.run(1)
     assert host.allocate(server, 100 * GIB) == Outcome.ADMIT
     host.run(0.1)
@@ -231,7 +241,8 @@ def test_one_large_step_from_nvml_is_not_taken_for_a_rate():
     host = Host(100 * GIB)
     server = host.job("server")
     host.run(1)
-    server.gpu.other_bytes, host.available = 95 * GIB, 5 * GIB
+    server.gpu.other_bytes = 95 * GIB
+    host.available = 5 * GIB
     assert host.run(5, until=Action.STOP) is None
 
 
@@ -294,9 +305,11 @@ def test_swap_is_room_only_for_pages_that_can_go_there(locked):
     loader = host.job("loader")
     stop = host.run(35, lambda: host.fault(loader, 20 * MIB, locked), until=Action.STOP)  # 68 GiB in all
     if locked:
-        assert stop.job is loader.job and host.available >= host.thresholds.floor_bytes * 0.9
+        assert stop.job is loader.job
+        assert host.available >= host.thresholds.floor_bytes * 0.9
     else:
-        assert not stop and host.available == 0 < host.swap
+        assert not stop
+        assert host.available == 0 < host.swap
 
 
 def test_pages_that_come_back_from_swap_do_not_stop_the_load_that_the_gate_sent_them_there_for():
@@ -306,10 +319,12 @@ def test_pages_that_come_back_from_swap_do_not_stop_the_load_that_the_gate_sent_
     assert host.allocate(loader, 7 * GIB + 900 * MIB) == Outcome.ADMIT
 
     def read_back():
-        host.available, host.swappable = host.available - 10 * MIB, host.swappable + 10 * MIB
+        host.available = host.available - 10 * MIB
+        host.swappable = host.swappable + 10 * MIB
 
     host.run(1, read_back)
-    assert host.available < host.thresholds.floor_bytes and not host.decisions(Action.STOP, Action.UNEXPLAINED)
+    assert host.available < host.thresholds.floor_bytes
+    assert not host.decisions(Action.STOP, Action.UNEXPLAINED)
 
 
 @pytest.mark.parametrize(("stall_share", "stopped"), [(0.5, False), (0.95, True)])
@@ -340,13 +355,15 @@ def test_a_buffer_that_follows_a_large_call_and_ends_above_the_floor_is_left_alo
     host.run(0.02)
     host.run(0.05, lambda: host.fault(server, 60 * MIB))
     host.run(3)
-    assert host.available == 740 * MIB and not host.decisions(Action.STOP)
+    assert host.available == 740 * MIB
+    assert not host.decisions(Action.STOP)
 
 
 def test_small_calls_through_the_gate_do_not_hide_a_runaways_speed():
     host = Host(12 * GIB)
     trainer = host.job("trainer")
-    leaker, sizes = host.child(trainer, "loader"), itertools.cycle((2 * MIB, 0))
+    leaker = host.child(trainer, "loader")
+    sizes = itertools.cycle((2 * MIB, 0))
 
     def step():
         host.fault(leaker, 80 * MIB)

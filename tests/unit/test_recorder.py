@@ -43,7 +43,9 @@ def busy_sample(uptime_s, rng, processes):
 
 
 def record_calm(state, max_bytes, span_s, processes):
-    recorder, rng, now = Recorder(state, BOOTS[0], max_bytes), random.Random(1), 0.0
+    recorder = Recorder(state, BOOTS[0], max_bytes)
+    rng = random.Random(1)
+    now = 0.0
     while now < span_s:
         recorder.write([busy_sample(now, rng, processes)], sync=False)
         now += recorder.calm_every_s + 0.001
@@ -107,7 +109,9 @@ def test_long_danger_stays_in_bounds_and_leaves_the_slow_series(tmp_path):
         recorder.write([sample(step / 5, danger=True)], sync=False)
     times = [s.uptime_s for s in history.read(tmp_path)]
     assert disk_use(tmp_path) <= 512 * KIB
-    assert times == sorted(set(times)) and times[0] == 0 and len(times) < 2000
+    assert times == sorted(set(times))
+    assert times[0] == 0
+    assert len(times) < 2000
     assert times[-300:] == [step / 5 for step in range(9700, 10000)]
 
 
@@ -169,21 +173,25 @@ def test_history_says_when_there_is_nothing_or_another_format(tmp_path, printed)
     history.history_dir(tmp_path).mkdir()
     (history.history_dir(tmp_path) / f"000001-{BOOTS[0]}-slow-000000.v2").write_bytes(samples.encode(sample(0)))
     out, err = printed()
-    assert not out and "another format" in err and "No records" in err
+    assert not out
+    assert "another format" in err
+    assert "No records" in err
 
 
 def half_an_hour(folder):
     """A dip of the host's at 700 s, a peak of PID 7's at 701 s, and a restart."""
     series = [sample(t, jobs=[(7, "train", GIB, 0)]) for t in range(1800)]
     series[700] = sample(700, 2 * GIB, [(8, "spike", 58 * GIB, 0), (7, "train", GIB, 0)])
-    series[701], series[702].event = sample(701, jobs=[(7, "train", 3 * GIB, 0)]), "start"
+    series[701] = sample(701, jobs=[(7, "train", 3 * GIB, 0)])
+    series[702].event = "start"
     Recorder(folder, BOOTS[0], 100 * MIB).write(series, True)
 
 
 def test_a_long_history_is_a_short_table_that_keeps_its_worst_moment_and_sums_up(tmp_path, printed):
     half_an_hour(tmp_path)
     (_, *rows), summary = (part.splitlines() for part in printed().out.split("\n\n"))
-    assert 30 <= len(rows) <= 60 and rows == sorted(rows)
+    assert 30 <= len(rows) <= 60
+    assert rows == sorted(rows)
     assert [sum(text in row for row in rows) for text in ("spike (8, ", "daemon started")] == [1, 1]
     assert summary == [
         f"1,800 records, from {clock(EPOCH)} to {clock(EPOCH + 1799)}.",

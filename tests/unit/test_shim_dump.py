@@ -49,12 +49,14 @@ def test_summary_fits_its_limit_and_is_valid_unicode_whatever_the_names():
     paths = ["/" + "🦀" * 4000 + "\udcff.py"] * 100
     encoded = summary_of(*(block(1, *paths, line=line, name="🦀" * 999) for line in range(1, 40)))
     sites = json.loads(encoded)["sites"]
-    assert len(encoded) <= MAX_SUMMARY_BYTES and len(sites) == 20
+    assert len(encoded) <= MAX_SUMMARY_BYTES
+    assert len(sites) == 20
     assert sites[0]["file"].encode().endswith(b"\\udcff.py")
 
 
 def test_large_artefact_crosses_the_channel_in_bounded_chunks():
-    data, dump = os.urandom(5 << 19), Dump(0)
+    data = os.urandom(5 << 19)
+    dump = Dump(0)
     ours, theirs = socket.socketpair()
     with ours, theirs, ours.makefile("rb") as reader, ThreadPoolExecutor(1) as pool:
         reading = pool.submit(read_artefact, reader, "big", dump)

@@ -38,11 +38,13 @@ def test_ids_go_on_after_a_restart_and_half_written_incidents_go(tmp_path):
 @pytest.mark.parametrize(("max_count", "size"), [(5, 0), (1000, 20000)])
 def test_one_user_cannot_push_out_anothers_incidents(tmp_path, max_count, size):
     store = Store(tmp_path, max_count, 90000)
-    victim, own = add(store, uid=1), add(store, uid=2)
+    victim = add(store, uid=1)
+    own = add(store, uid=2)
     for _ in range(20):
         latest = add(store, uid=2, kind="snapshot", size=size)
     kept = incidents.stored_ids(tmp_path)
-    assert {victim.id, own.id, latest.id} <= set(kept) and len(kept) <= 6
+    assert {victim.id, own.id, latest.id} <= set(kept)
+    assert len(kept) <= 6
 
 
 def test_a_damaged_or_newer_record_costs_only_itself(tmp_path, capsys):
@@ -65,7 +67,8 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys, command):
     add(Store(tmp_path, 10, 1 << 20), summary=hostile, process={"name": hostile, "command": hostile})
     assert main([command, f"--state-dir={tmp_path}"]) == 0
     out = capsys.readouterr().out
-    assert "\\x1b[2J[bold]\\u202e\\rx" in out and out.replace("\n", "").isprintable()
+    assert "\\x1b[2J[bold]\\u202e\\rx" in out
+    assert out.replace("\n", "").isprintable()
 
 
 def refusal_of(store, program, uid=0):
