@@ -69,7 +69,8 @@ def test_the_number_of_series_is_bounded_and_shared_out(rig):
     def named(uid, count, now=0):
         job = {"user": f"u{uid}", "uid": uid, "gpu_bytes": 1, "host_bytes": 1, "seconds_to_exhaustion": None}
         job["gpus"] = []
-        text = exposition.render(status | {"jobs": [job | {"name": str(i)} for i in range(count)]}, now).decode()
+        jobs = [job | {"name": str(i), "public_title": str(i)} for i in range(count)]
+        text = exposition.render(status | {"jobs": jobs}, now).decode()
         rows = [line.rsplit(" ", 1) for line in text.splitlines() if line.startswith("gpu_watchdogd_job_gpu_bytes")]
         assert sum(int(value) for _, value in rows) == count
         assert text.count("\ngpu_watchdogd_title_gpu_bytes") == len(rows)
