@@ -68,7 +68,7 @@ def test_the_post_mortem_names_the_culprit_with_its_stack_once(rig):
     assert rig.artefact(incident, "").stat().st_mode & 0o077 == 0
     text = rig.cli("postmortem").stdout
     assert f"(PID {culprit.pid}) is the cause" in text and "actions were off" in text and "puppet.py" in text
-    wait_for(lambda: "postmortem: The host did not shut down cleanly" in rig.log, "the alert")
+    wait_for(lambda: "postmortem: the host went down | why: The host did not shut down cleanly" in rig.log, "the alert")
     rows = json.loads(rig.cli("history", "--json", f"--pid={culprit.pid}").stdout)
     assert max(p["gpu_bytes"] for row in rows for p in row["processes"]) == 29.5 * GIB
 

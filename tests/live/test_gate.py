@@ -308,7 +308,7 @@ details.inspect = inspect
     assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
     wait_for(lambda: "refused:" in rig.log, "the alert")
     (rig.folder / "go").touch()
-    assert "It is root's" in rig.log
+    assert ", user root)" in rig.log
     assert "--marker" in wait_for(lambda: rig.incident("refused", worker.pid).process["command"], "its command")
     assert rig.incident("refused", worker.pid).process["user"] == "root"
 

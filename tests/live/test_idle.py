@@ -16,7 +16,7 @@ def holder(rig, size=20 * GIB):
 
 
 def reminders(rig, worker):
-    return re.findall(rf"idle: .*\(PID {worker.pid}\).*", rig.log)
+    return re.findall(rf"idle: .*\(PID {worker.pid},.*", rig.log)
 
 
 def idles_for(rig, worker, seconds):
@@ -29,7 +29,7 @@ def test_an_idle_holder_is_reminded_once_a_spell_and_left_alone(rig):
     busy.start(SPIN)
     idle = holder(rig)
     (said,) = wait_for(lambda: reminders(rig, idle), "the reminder")
-    assert "holds 20.0 GiB of GPU memory and has been idle for" in said and "It is root's." in said
+    assert "holds 20.0 GiB of GPU memory and has been idle for" in said and ", user root) is idle" in said
     idles_for(rig, idle, 7)
     assert len(reminders(rig, idle)) == 1
     rows = {line.split()[0]: line for line in rig.cli("status").stdout.splitlines() if "puppet.py" in line}

@@ -148,7 +148,7 @@ def test_only_its_owner_and_root_learn_a_notebook_s_name(rig):
     assert "ipykernel" not in json.dumps(for_user(rig.status(), CONTAINED_ROOT))
     assert "merger.ipynb" in rig.cli("history").stdout and "merger" not in repr(list(history.read(rig.state)))
     incident = refuse(rig, worker)
-    assert "merger" not in incident.summary and "It is nobody's merger.ipynb." in rig.log
+    assert "merger" not in incident.summary and f"merger.ipynb (PID {worker.pid}, user nobody)" in rig.log
     assert "merger.ipynb of nobody" in rig.cli("report", "-o", "-").stdout
 
 
@@ -163,7 +163,7 @@ def test_a_host_that_hides_processes_keeps_scripts_from_other_users(rig):
 def test_doctor_and_the_incident_say_that_py_spy_is_missing(rig):
     rig.start(prefix=rig.patched(NO_PY_SPY))
     incident = refuse(rig, rig.worker())
-    assert "No Python stack: py-spy is not at /none/py-spy." in incident.story() in rig.log
+    assert "no Python stack: py-spy is not at /none/py-spy" in incident.story() in rig.log
     assert ("stacks.txt", "truncated") in [(artefact.name, artefact.state) for artefact in incident.artefacts]
     check = doctor(rig)["stacks"]
     assert check["status"] == "warn" and "/none/py-spy" in check["detail"] and "pip install" in check["detail"]
@@ -173,12 +173,12 @@ def test_the_incident_says_why_py_spy_failed(rig):
     broken = rig.write("py-spy", "#!/bin/sh\necho 'Unsupported version of Python' >&2; exit 1")
     broken.chmod(0o755)
     rig.start(prefix=rig.patched(NO_PY_SPY.replace("/none/py-spy", str(broken))))
-    assert "No Python stack: py-spy: Unsupported version of Python" in refuse(rig, rig.worker()).story()
+    assert "no Python stack: py-spy: Unsupported version of Python" in refuse(rig, rig.worker()).story()
 
 
 def test_doctor_and_the_incident_say_that_dumping_is_off(rig):
     rig.start(config="dump.enabled = false")
-    assert "No Python stack: dumping is switched off." in refuse(rig, rig.worker()).story()
+    assert "no Python stack: dumping is switched off" in refuse(rig, rig.worker()).story()
     assert "Dumping is switched off" in doctor(rig)["stacks"]["detail"]
 
 
@@ -189,4 +189,4 @@ def test_with_no_py_spy_the_shim_names_the_line(rig):
     wait_for(lambda: rig.process(worker.pid).get("shim"), "the shim")
     assert rig.cli("snapshot", worker.pid).returncode == 0
     assert rig.incident("snapshot", worker.pid).line.source == "for line in sys.stdin:"
-    assert "No Python stack" not in rig.log
+    assert "no Python stack" not in rig.log

@@ -57,12 +57,12 @@ def couriers(rig):
 
 def settled(rig, alerts=1):
     """Whatever was to be written has been."""
-    wait_for(lambda: rig.log.count("Evidence: ") >= alerts and rig.status() and not couriers(rig), "the couriers")
+    wait_for(lambda: rig.log.count("evidence: /") >= alerts and rig.status() and not couriers(rig), "the couriers")
 
 
 def read_notice(fd):
     text = b""
-    while b"who held the memory" not in text:
+    while b"  next:  " not in text or not text.endswith(b"\n"):
         assert select.select([fd], [], [], DEADLINE_S)[0], text
         text += os.read(fd, 65536)
     return text.decode()
@@ -115,7 +115,7 @@ def test_a_refusal_gives_its_limit_its_line_and_a_command_that_works(rig, pair, 
     assert "`call(*arguments)`" in notice
     assert all(line.startswith("gpu-watchdogd: ") for line in notice.strip().splitlines())
     shown = rig.spawn(
-        [*as_user(USER), sys.executable, "-m", "watchdogd", *notice.split("`")[-2].split()[1:]], stdout=PIPE
+        [*as_user(USER), sys.executable, "-m", "watchdogd", *notice.split("next:")[1].split()[1:]], stdout=PIPE
     )
     assert f"Incident {incident.id}: refused".encode() in shown.communicate()[0]
     assert os.get_blocking(pair[1])
@@ -153,7 +153,7 @@ def test_a_failed_jobs_log_ends_with_the_notice_although_its_user_cannot_open_it
     worker.run("os.write(2, b', 60% done')")
     end(worker, 3), settled(rig)
     first, notice, *_ = log.text().splitlines()
-    assert first == "50% done, 60% done" and notice.startswith("gpu-watchdogd: refused: ")
+    assert first == "50% done, 60% done" and notice.startswith("gpu-watchdogd: refused ")
 
 
 def test_the_output_of_jobs_that_succeed_is_their_own(rig, log):
@@ -168,7 +168,7 @@ def test_the_output_of_jobs_that_succeed_is_their_own(rig, log):
         for worker in workers:
             worker.run("os.write(2, b'[1, ')")
             refuse(rig, worker)
-        wait_for(lambda: rig.log.count("Evidence: ") == len(workers), "the alerts")
+        wait_for(lambda: rig.log.count("evidence: /") == len(workers), "the alerts")
         for worker in workers:
             worker.run("os.write(2, b'2]')")
             end(worker, 0)
@@ -187,15 +187,15 @@ def test_a_worker_that_fails_is_told_of_only_if_its_job_fails_too(rig, log, stre
     if stream == "stdout":
         parent.run("os.dup2(os.open(os.devnull, os.O_WRONLY), 2)")
     assert parent.run(f"subprocess.call({command}, stderr=output)") == 3
-    wait_for(lambda: "Evidence: " in rig.log, "the alert")
+    wait_for(lambda: "evidence: /" in rig.log, "the alert")
     end(parent, status), settled(rig)
-    assert ("refused: " in log.text()) if status else log.text() == ""
+    assert (": refused " in log.text()) if status else log.text() == ""
 
 
 def test_a_parent_that_captures_a_failed_workers_stderr_gets_the_notice_and_its_end(rig):
     rig.start()
     command = [sys.executable, str(rig.write("job.py", DIE_OF_A_REFUSAL))]
-    assert "refused: " in rig.worker().run(f"subprocess.run({command}, capture_output=True, text=True).stderr")
+    assert ": refused " in rig.worker().run(f"subprocess.run({command}, capture_output=True, text=True).stderr")
 
 
 def test_a_job_that_closes_its_pipe_and_runs_on_gives_its_reader_the_end(rig):
@@ -215,7 +215,7 @@ def test_a_kernel_is_told_at_once_only_on_the_pipe_that_leads_to_its_cell(rig, r
         kernel.run("cell, captured = os.pipe(); os.dup2(captured, 2)")
     refuse(rig, kernel)
     if reads_it:
-        assert "refused: " in kernel.run("os.read(cell, 4096).decode()")
+        assert ": refused " in kernel.run("os.read(cell, 4096).decode()")
     end(kernel, 0)
     assert kernel.process.stderr.read() == b""
 
@@ -234,7 +234,7 @@ def test_a_scripts_output_is_told_of_a_failed_command_only_if_the_script_fails(r
     rig.start()
     script = f"{sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)} || {{ sleep 1; {fallback}; }}"
     output = rig.spawn(["sh", "-c", script], stderr=PIPE, text=True).communicate()[1]
-    assert ("refused: " in output) if fallback == "false" else output == ""
+    assert (": refused " in output) if fallback == "false" else output == ""
 
 
 @pytest.mark.parametrize("said", ["", "failing"])
@@ -269,7 +269,7 @@ def test_a_commands_own_log_goes_by_its_status_and_not_its_parents(rig, parent, 
         command = [parent, "-c", f"{sys.executable} {job} >out 2>&1 && exit 1; sleep 1"]
     assert rig.spawn(command, cwd=rig.folder).wait() == (not status)
     settled(rig)
-    assert ("refused: " in (rig.folder / "out").read_text()) == bool(status)
+    assert (": refused " in (rig.folder / "out").read_text()) == bool(status)
 
 
 def test_a_log_that_a_fallback_has_gone_on_writing_is_left_to_it(rig):
@@ -292,7 +292,7 @@ def test_a_failed_trials_own_log_is_told_while_its_sweep_goes_on(rig):
     """)
         == 3
     )
-    wait_for(lambda: "refused: " in trial_log.read_text(), "the notice")
+    wait_for(lambda: ": refused " in trial_log.read_text(), "the notice")
 
 
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
@@ -317,7 +317,7 @@ def test_an_orphan_that_is_reaped_is_told_unless_its_launcher_succeeded(rig, log
     rig.known(launcher.pid), caught_up(rig)
     launcher.start(f"os._exit({launcher_status})")  # it stays a zombie, whose status any kernel shows
     rig.incident("orphan", loader, "ended"), settled(rig)
-    assert ("gpu-watchdogd: orphan: " in log.text()) if launcher_status else log.text() == ""
+    assert ("gpu-watchdogd: found an orphan" in log.text()) if launcher_status else log.text() == ""
 
 
 @pytest.mark.parametrize("guarded", [False, True], ids=["plain", "under exec"])
@@ -470,7 +470,7 @@ def test_a_job_that_is_refused_again_and_again_is_told_three_times(rig, pair):
     for gibibytes in (400, 400, 401, 402, 403, 404):
         refuse(rig, worker, gibibytes)
     wait_for(lambda: len(rig.incidents()) == 5), settled(rig, 5)
-    assert os.read(pair[0], 65536).count(b"refused: ") == 3
+    assert os.read(pair[0], 65536).count(b": refused ") == 3
 
 
 def test_a_job_that_fails_after_many_refusals_is_told_of_the_last(rig, log):
@@ -478,9 +478,9 @@ def test_a_job_that_fails_after_many_refusals_is_told_of_the_last(rig, log):
     worker = rig.worker(stderr=log)
     for gibibytes in range(400, 405):
         refuse(rig, worker, gibibytes)
-    wait_for(lambda: rig.log.count("Evidence: ") == 5 and len(couriers(rig)) == 1, "the earlier couriers to go")
+    wait_for(lambda: rig.log.count("evidence: /") == 5 and len(couriers(rig)) == 1, "the earlier couriers to go")
     end(worker, 3), settled(rig)
-    assert log.text().count("refused: ") == 1 and "asked for 404.0 GiB" in log.text()
+    assert log.text().count(": refused ") == 1 and "asked for 404.0 GiB" in log.text()
 
 
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
@@ -490,7 +490,7 @@ def test_a_leak_is_warned_of_and_its_flat_neighbour_hears_nothing(rig, pair):
     neighbour, leaker = rig.worker(stderr=PIPE), rig.worker(stderr=pair[1])
     script = leaker.start("[(cuda.alloc(64 * MIB), time.sleep(0.02)) for _ in range(40)], time.sleep(600)")
     notice = read_notice(pair[0])
-    assert "warning: " in notice and "at its reserve" in notice and f"{script}:1" in notice
+    assert ": memory warning " in notice and "at its reserve" in notice and f"{script}:1" in notice
     end(neighbour, 3)
     assert neighbour.process.stderr.read() == b""
 
@@ -508,7 +508,7 @@ def test_a_warnings_courier_leaves_a_job_that_only_just_fits_its_room(rig, log, 
     if waits:
         end(server, 3)
     settled(rig)
-    assert ("warning: " in log.text()) == waits
+    assert (": memory warning " in log.text()) == waits
 
 
 def test_a_stop_with_no_grace_period_is_told_too(rig, log):
@@ -516,7 +516,7 @@ def test_a_stop_with_no_grace_period_is_told_too(rig, log):
     culprit = grower(rig, stderr=log)
     grow_to_the_floor(rig, culprit.pid)
     assert culprit.process.wait(DEADLINE_S) == -signal.SIGKILL
-    wait_for(lambda: "stopped: The host is down to" in log.text())
+    wait_for(lambda: "why:    The host is down to" in log.text())
 
 
 def test_a_stop_is_told_before_the_signal(rig, log):
@@ -526,7 +526,7 @@ def test_a_stop_is_told_before_the_signal(rig, log):
     culprit.start("time.sleep(600)")
     grow_to_the_floor(rig, culprit.pid)
     assert culprit.process.wait(DEADLINE_S) == 3
-    assert "stopped: The host is down to" in log.text() and log.text().endswith("`.\nbye")
+    assert "why:    The host is down to" in log.text() and log.text().endswith(f"--state-dir={rig.state}\nbye")
     assert "`time.sleep(600)`" in log.text()
 
 
@@ -540,7 +540,7 @@ def test_notices_that_are_waiting_do_not_crowd_out_a_stops(rig, pair, log):
     refuse(rig, neighbour)
     couriers(rig)[0].suspend()  # as a hung disk would keep it
     grow_to_the_floor(rig, culprit.pid)
-    wait_for(lambda: "stopped: " in log.text())
+    wait_for(lambda: ": stopped " in log.text())
 
 
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
@@ -560,18 +560,20 @@ def test_couriers_leave_the_last_of_the_memory_alone(rig, pair, available, count
 
 def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):
     late = """
+from watchdogd.base import tasks
 from watchdogd.daemon.leaks.watches import Watches
+from watchdogd.evidence.facts import Result
 async def conclude(self, incident, grower, _):
-    await self._loop.until(lambda: grower.ending, float("inf"), 0.02)
-    self._incidents.conclude(incident, "Nothing has been stopped.")
-Watches.conclude_warning = lambda self, *rest: self._loop.spawn(conclude(self, *rest))
+    await tasks.until(lambda: grower.ending, float("inf"), 0.02)
+    self._incidents.conclude(incident, Result.NOTHING_STOPPED)
+Watches.conclude_warning = lambda self, *rest: tasks.spawn(conclude(self, *rest))
 """
     rig.simulate(total=TOTAL, available=AVAILABLE)
     rig.start(config="stop.grace = '60s'", prefix=rig.patched(late))
     culprit = grower(rig, "signal.signal(signal.SIGTERM, signal.SIG_IGN) and None", stderr=log)
     grow_to_the_floor(rig, culprit.pid)
     wait_for(lambda: "Nothing has been stopped" in rig.log), settled(rig)
-    assert "stopped: " in log.text() and "warning: " not in log.text()
+    assert ": stopped " in log.text() and ": memory warning " not in log.text()
 
 
 def test_a_job_that_is_being_stopped_gets_no_warning(rig):
@@ -595,7 +597,7 @@ Judge._warning = only_late
 @pytest.mark.parametrize("paused", [False, True])
 def test_the_interrupt_of_a_cell_is_on_record_as_part_of_its_stop(rig, log, paused):
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    slow = "from watchdogd.daemon.ending import ender; ender._CELL_S = 3"
+    slow = "from watchdogd.daemon.ending import terminator; terminator._CELL_S = 3"
     rig.start(config="warn.enabled = false\nstop.grace = '3s'", prefix=rig.patched(slow))
     kernel = rig.worker("-m", "ipykernel_launcher", stderr=log)
     kernel.run(f"{GROW}; signal.signal(signal.SIGINT, lambda *_: os.write(2, b'interrupted')) and None")

@@ -44,18 +44,18 @@ def assert_owner(rig, job, uid, words):
     assert job.wait() == 2
     incident = rig.incident("refused", job.pid, "refused")
     assert incident.process["uid"] == uid
-    assert f"It is {words}'s" in incident.story()
-    alert = wait_for(lambda: [line for line in rig.log.splitlines() if f"(PID {job.pid})," in line])[0]
-    assert f"It is {words}'s" in alert
+    assert f"(PID {job.pid}, user {words})" in incident.story()
+    alert = wait_for(lambda: [line for line in rig.log.splitlines() if f"(PID {job.pid}," in line])[0]
+    assert f"(PID {job.pid}, user {words})" in alert
 
 
 def test_a_program_that_is_refused_at_once_has_its_owner_named(rig, one_call):
-    for uid, words in ((0, "root"), (NOBODY, "nobody"), (NO_ACCOUNT, f"user {NO_ACCOUNT}")):
+    for uid, words in ((0, "root"), (NOBODY, "nobody"), (NO_ACCOUNT, NO_ACCOUNT)):
         assert_owner(rig, rig.spawn([one_call], user=uid), uid, words)
 
 
 def test_a_program_that_has_just_left_root_is_its_new_users(rig, one_call):
-    for uid, words in ((0, "root"), (NOBODY, "nobody"), (NO_ACCOUNT, f"user {NO_ACCOUNT}")):
+    for uid, words in ((0, "root"), (NOBODY, "nobody"), (NO_ACCOUNT, NO_ACCOUNT)):
         job = rig.spawn([one_call, uid], stdin=subprocess.PIPE)
         assert rig.known(job.pid)["user"] == "root"
         job.stdin.close()

@@ -292,7 +292,7 @@ def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):
     """)
     wait_for(lambda: "The hook was skipped" in rig.log)
     alice.run("code_of(cuda.alloc, 400 * GIB)")
-    wait_for(lambda: f"(PID {alice.pid})" in rig.log)
+    wait_for(lambda: f"(PID {alice.pid}," in rig.log)
     turnstile.touch()
     wait_for(lambda: out.exists() and out.read_text().count("\n") >= 3)
     assert [json.loads(line)["uid"] for line in out.read_text().splitlines()[:3]] == [BOB, BOB, ALICE]
@@ -383,7 +383,7 @@ def test_with_nowhere_to_keep_evidence_it_still_protects(rig):
     rig.state.write_text("a file, where a folder should be")
     assert "no evidence is kept" in rig.start()["missing"]["evidence"]
     assert is_guarding(rig)
-    wait_for(lambda: "No evidence was stored" in rig.log and "in code_of" in rig.log)
+    wait_for(lambda: "evidence: none was stored" in rig.log and "in code_of" in rig.log)
 
 
 def test_a_fault_in_one_part_leaves_the_gate_working(rig):

@@ -19,6 +19,7 @@ from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.gate.second_look import SecondLook
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim import free_lists, reclaimer
+from watchdogd.daemon.view.tracker import Listeners
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS
 from watchdogd.host.actions.scope import Scope
@@ -60,7 +61,8 @@ def parts(rig, monkeypatch):
 
         async def build():
             mode, alerts, orphan = Mode(config), Alerts(False), Orphan()
-            view = HostView(config, Host(gpu.proc_root), ledger, Scope(os.getpid()), alerts, lambda: None)
+            listeners = Listeners(wake=lambda: None, gpu_process_died=lambda process: None)
+            view = HostView(config, Host(gpu.proc_root), ledger, Scope(os.getpid()), alerts, listeners)
             monkeypatch.setattr(view, "ask_driver", lambda busy: None)
             giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
             limits = KernelLimits(mode, view, ledger, Budgets(view, ledger, Scope(None)))

@@ -167,9 +167,10 @@ def test_what_a_process_takes_before_the_daemon_knows_its_cgroup_counts_against_
     placed = rig.folder / "placed"
     slow = f"""
 import os
+from watchdogd.base import tasks
 from watchdogd.daemon.view.inspector import Inspector
 async def place(self, process, place=Inspector._place):
-    await self._loop.until(lambda: os.path.exists({str(placed)!r}), float("inf"), 0.02)
+    await tasks.until(lambda: os.path.exists({str(placed)!r}), float("inf"), 0.02)
     await place(self, process)
 Inspector._place = place
 """

@@ -1,6 +1,8 @@
 """Whom the real daemon ends on a shared host. Processes and signals are real, the GPU and the host simulated."""
 
 import contextlib
+import os
+import signal
 import sys
 import threading
 import time
@@ -8,9 +10,11 @@ import time
 import psutil
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
 from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.incidents.collect.collection import Collection
 
 # A host of 4 GiB: the reserve is 102 MiB, the floor 51 MiB, and 164 MiB is enough to have used up the room.
 TOTAL = 4 * GIB
@@ -19,9 +23,9 @@ LEAK_GPU = "while not code_of(cuda.alloc, 32 * MIB): time.sleep(0.05)"
 TAKE = "kept = []\nfor _ in range({}): kept.append(b'x' * MIB); time.sleep({})"
 
 
-def start(rig, available, config="", *flags):
+def start(rig, available, config="", *flags, prefix=()):
     rig.simulate(total=TOTAL, available=available)
-    rig.start(*flags, config=config)
+    rig.start(*flags, config=config, prefix=prefix)
 
 
 @contextlib.contextmanager
@@ -193,6 +197,36 @@ def test_compilers_under_shells_of_their_own_are_one_cause(rig):
         incident = rig.incident("stopped", action="ended")
     assert incident.process["job"] == make.pid and set(incident.details["ended"]) == set(pids)
     assert incident.host["available_bytes"] > 0 and make.wait() and server.run("1")
+
+
+def end_the_first_target_before_it_is_read():
+    def gather_late(self, targets, depth, deadline):
+        os.kill(targets[0].stat.pid, signal.SIGKILL)
+        while proc.is_running(*targets[0].stat.identity):
+            time.sleep(0.01)
+        return gather(self, targets, depth, deadline)
+
+    gather = replace(Collection, "gather", gather_late)
+
+
+@pytest.mark.parametrize("compiler_ends", [False, True])
+def test_a_warning_names_the_servers_line_if_its_compiler_has_ended(rig, compiler_ends):
+    prefix = rig.altered(end_the_first_target_before_it_is_read) if compiler_ends else ()
+    start(rig, 330 * MIB, prefix=prefix)
+    server = rig.worker()
+    go = rig.folder / "go"
+    source = f"import os, time\nMIB = 1 << 20\nwhile not os.path.exists('{go}'): time.sleep(0.02)\n"
+    compiler = rig.write("compiler.py", source + TAKE.format(140, 0.01) + "\ntime.sleep(600)")
+    pid = server.run(f"import subprocess; subprocess.Popen([sys.executable, '{compiler}']).pid")
+    server.run("cuda.alloc(MIB)")
+    serving = server.start("time.sleep(600)")
+    rig.known(server.pid)
+    with follows(rig, rss(pid)):
+        go.touch()
+        incident = rig.incident("warning", pid)
+    assert incident.line.file == str(serving if compiler_ends else compiler)
+    assert (f"(PID {server.pid})" in incident.details.get("line_of", "")) == compiler_ends
+    assert (", in the job's " in incident.story()) == compiler_ends
 
 
 @pytest.mark.parametrize("apart_by", ["a session", "the GPU"])

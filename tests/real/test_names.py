@@ -38,12 +38,12 @@ def test_a_notebook_s_incident_has_its_name_cell_and_text_saved_or_not(rig, cach
     replies = [browser.ask(json.dumps(cell)) for cell in CELLS]
     assert [reply["error"] for reply in replies] == [None, None, "CudaError"]
     wait_for(lambda: "refused: " in rig.log, "the alert")
-    assert f"It was at {notebook}, cell 3, In[2], line 3 in load: `return cuda.alloc(size)`." in rig.log
+    assert f"call: {notebook}, cell 3, In[2], line 3 in load: `return cuda.alloc(size)`" in rig.log
     assert rig.process(replies[0]["pid"])["title"] == "sweep.ipynb" and "sweep.ipynb" in rig.cli("incidents").stdout
 
     assert browser.ask(json.dumps("size = 600 << 30\nunsaved = cuda.alloc(size)"))["error"] == "CudaError"
     wait_for(lambda: rig.log.count("refused: ") == 2, "the second alert")
-    assert f"It was at {notebook}, In[4], line 2 in <module>: `unsaved = cuda.alloc(size)`." in rig.log
+    assert f"call: {notebook}, In[4], line 2 in <module>: `unsaved = cuda.alloc(size)`" in rig.log
 
 
 def test_an_actor_is_called_by_its_class_even_within_a_method(rig, cache):

@@ -40,7 +40,7 @@ def test_a_refused_script_leaves_the_limit_and_its_line_in_its_log(bench, alloca
     assert "of its 1.0 GiB limit" in job.errors and place in job.errors
     if shim:
         error, _, ending = job.errors.partition("torch.OutOfMemoryError")[2].partition("the job exited with status 1")
-        assert "gpu-watchdogd: refused: " in error and place in error and command in ending
+        assert "gpu-watchdogd: refused " in error and place in error and command in ending
 
 
 @pytest.mark.parametrize("shim", [False, True])
@@ -84,7 +84,7 @@ def test_a_warning_shows_in_the_cell_that_is_running(bench, notebook):
     wait_for(lambda: "who held the memory" in kernel.errors, "the kernel's own copy")
     over.touch()
     cell = kernel.said()
-    assert not cell["error"] and "gpu-watchdogd: warning: " in cell["shown"]
+    assert not cell["error"] and "gpu-watchdogd: memory warning for " in cell["shown"]
 
 
 def test_a_stop_shows_in_the_cell_before_the_kernel_ends(bench, notebook):
@@ -97,5 +97,9 @@ def test_a_stop_shows_in_the_cell_before_the_kernel_ends(bench, notebook):
     grow_to_the_floor(bench, kernel.pid)
     shown = kernel.said()["shown"]
     incident = bench.incident("stopped", kernel.pid, "came back")
-    assert "stopped: The host is down to" in shown and f"gpu-watchdogd show {incident.id} " in shown
+    assert (
+        "gpu-watchdogd: stopped " in shown
+        and "The host is down to" in shown
+        and f"gpu-watchdogd show {incident.id} " in shown
+    )
     assert state_of(kernel.pid) is None

@@ -68,4 +68,4 @@ def test_an_error_with_no_cache_to_free_is_one_refusal(bench):
     job = bench.job("tensors.py", "survive", 50 * 1024)
     assert job.said()["error"]
     assert only_refusal(bench).details["size_bytes"] == 50 * GIB
-    assert "It has happened" not in bench.log
+    assert "| count: " not in bench.log

@@ -102,4 +102,4 @@ def test_titles_tables_and_stories_say_where_a_job_runs(names, place, fact):
     assert place_of(entry) == place
     assert place_facts(entry)[0] == fact
     incident = Incident(id="1", kind="refused", pid=1, uid=0, time=0, summary="python asked.", process=entry)
-    assert incident.story() == f"python asked. It is ana's. It runs in {place}."
+    assert incident.story() == f"refused memory to python in {place} (PID 1, user ana) | why: python asked."

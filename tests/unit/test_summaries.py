@@ -4,8 +4,9 @@ import pytest
 
 from tests.unit.test_limits import process
 from watchdogd.base.units import GIB
-from watchdogd.daemon.stop.summaries import of_growth
+from watchdogd.daemon.stop.causes import of_growth
 from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.evidence.wording import sentences
 from watchdogd.host.model import Job
 
 
@@ -18,5 +19,5 @@ from watchdogd.host.model import Job
 )
 def test_a_process_is_said_to_hold_only_its_own_memory(others_gib, text):
     actor, other = process(held=2 * GIB), process(held=others_gib * GIB)
-    summary, _ = of_growth(Job(other, [other, actor]), actor, Forecast(4, 4 * GIB, GIB, 5, 6 * GIB), 6 * GIB)
-    assert text in summary
+    cause = of_growth(Job(other, [other, actor]), actor, Forecast(4, 4 * GIB, GIB, 5, 6 * GIB), 6 * GIB)
+    assert text in sentences.summary(cause)

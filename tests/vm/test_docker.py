@@ -55,7 +55,7 @@ def test_a_container_is_attributed_limited_refused_and_named(boot, kernel):
         assert incident["details"]["limit"] == "container lab-ada" and incident["line"]["file"].endswith("asker.py")
         assert incident["process"]["container"] == guest.run("docker inspect -f {{.Id}} lab-ada").stdout.strip()
         assert ask(containers["production"], 400 << 10) == 2
-        wait_for(lambda: "Its container is production." in scene.journal(), "the alert")
+        wait_for(lambda: " in production (PID " in scene.journal(), "the alert")
         assert guest.run("journalctl -q GPU_CONTAINER_NAME=lab-ada").stdout
         assert "container production" in guest.run(f"/usr/local/bin/{OURS} status").stdout
         for container in containers.values():

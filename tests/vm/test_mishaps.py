@@ -42,7 +42,7 @@ def test_a_bad_disk_costs_only_the_evidence(stage, fault, cause):
             guest.run(fault)
             assert_protected(scene)
             wait_for(lambda: scene.journal().count(cause) >= 2, "the alerts")
-            assert "No evidence was stored" in scene.journal()
+            assert "evidence: none was stored" in scene.journal()
             scene.assert_unharmed()
     finally:
         guest.run(f"fsfreeze -u {STATE}; systemctl stop {OURS}; umount {STATE}", check=False)

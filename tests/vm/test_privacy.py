@@ -45,7 +45,7 @@ def test_a_users_pipe_gets_the_notice_only_if_the_job_fails(stage, status):
         assert 'len("***")' in wait_for(lambda: "refused.py:" in (text := scene.journal()) and text, "the alert")
         assert "S3CRET" not in output + scene.journal()
         if status:
-            assert f"{OURS}: refused: " in output
+            assert f"{OURS}: refused " in output
         else:
             assert output == "caught\n"
 

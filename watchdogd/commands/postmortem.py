@@ -19,6 +19,7 @@ from watchdogd.evidence.artefacts import text_artefacts
 from watchdogd.evidence.incidents import Incident
 from watchdogd.evidence.postmortem import KERNEL_LOG, last_minutes
 from watchdogd.evidence.samples import Call, Sample
+from watchdogd.evidence.wording import layout
 
 _SECONDS_BEFORE_THE_END = (600, 300, 120, 60, 30, 15, 10, 5, 3, 2, 1, 0)
 
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.json:
         return print_json(as_json(config.state_dir, incident) | {"samples": list(map(history.as_json, series))})
     verdict = printable(details.get("verdict", "unknown"))
-    print(f"Post-mortem {incident.id}, verdict: {verdict}\n\n{printable(incident.story())}\n")
+    print(f"Post-mortem {incident.id}, verdict: {verdict}\n\n{layout.for_terminal(incident)}\n")
     if series:
         history.print_series(_highlights(series))
         print()

@@ -13,6 +13,7 @@ from watchdogd.config import Config
 from watchdogd.evidence import incidents, leaks
 from watchdogd.evidence.artefacts import call_sites, text_artefacts
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.wording import layout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +44,7 @@ def print_incident(state_dir: Path, incident: Incident) -> None:
     folder, process = incidents.incidents_dir(state_dir) / incident.id, incident.process
     repeats = f", until {clock(incident.last_time)}" if incident.last_time else ""
     print(f"Incident {incident.id}: {incident.label} at {clock(incident.time)}{repeats}\n")
-    print(printable(incident.story()), end="\n\n")
+    print(layout.for_terminal(incident), end="\n\n")
     facts = [(name.capitalize(), process[name]) for name in ("command", "user", "job") if process.get(name) is not None]
     for label, value in facts + place_facts(process):
         print(f"{label:<10} {printable(str(value))}")

@@ -7,6 +7,7 @@ from watchdogd.commands.options import add_json, pid
 from watchdogd.commands.render import print_json
 from watchdogd.config import Config
 from watchdogd.evidence import incidents
+from watchdogd.evidence.wording import layout
 from watchdogd.protocol.control import Request, ask
 
 
@@ -20,9 +21,10 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     state_dir = Path(answer["state_dir"])
     incident = incidents.read(state_dir, answer["id"])
     if arguments.json:
-        return print_json(as_json(state_dir, incident))
-    print(incident.story(), file=sys.stderr)
+        print_json(as_json(state_dir, incident))
+        return
+    print(layout.for_terminal(incident), file=sys.stderr)
     for artefact in incident.artefacts:
         if artefact.state != "present":
             print(f"{artefact.name} is {artefact.state}: {artefact.reason}", file=sys.stderr)
-    return print(incidents.incidents_dir(state_dir) / incident.id)
+    print(incidents.incidents_dir(state_dir) / incident.id)

@@ -1,5 +1,6 @@
 """Alerts and log lines: to journald or stderr, from a thread, so that a stalled reader stalls nothing."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -7,7 +8,9 @@ import sys
 import syslog
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
 
 from watchdogd import NAME
 from watchdogd.base.text import printable
@@ -24,7 +27,15 @@ def _stderr_is_the_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{info.st_dev}:{info.st_ino}"
 
 
+class SentAlert(NamedTuple):
+    kind: str
+    phone_text: str
+    fields: Mapping[str, object]
+
+
 class Alerts(logging.Handler):
+    """Writes alerts and log lines, from any thread, and queues each alert for the outbox."""
+
     def __init__(self, journal: bool | None) -> None:
         super().__init__()
         self._writer = Workers("alerts", backlog=1024)
@@ -33,7 +44,9 @@ class Alerts(logging.Handler):
         self._pruned_at = 0.0
         self._to_journal: Callable[..., None] | None = None
         self.missing: dict[str, str] = {}
-        self.on_alert: Callable[[str, str, Mapping[str, object]], object] = lambda kind, message, fields: None
+        self._loop = asyncio.get_running_loop()
+        self._for_outbox: deque[SentAlert] = deque()
+        self._has_news = asyncio.Event()
         if _stderr_is_the_journal() if journal is None else journal:
             try:
                 from systemd.journal import send
@@ -53,16 +66,31 @@ class Alerts(logging.Handler):
         if record.levelno == logging.INFO or self._is_due(message) is not None:
             self._write(_PRIORITIES.get(record.levelno, syslog.LOG_ERR), message, {})
 
-    def send(self, kind: str, message: str, fields: Mapping[str, object] = {}, key: Hashable = None) -> None:
-        """Alerts with the same `key` are sent once a minute at most."""
+    def send(
+        self, kind: str, message: str, fields: Mapping[str, object] = {}, key: Hashable = None, phone_text: str = ""
+    ) -> None:
+        """Send an alert. Those with the same `key` go once a minute at most. A phone gets `message` by default."""
         skipped = 0 if key is None else self._is_due((kind, key))
         if skipped is None:
             return
         named = {f"GPU_{name.upper()}": printable(str(value)) for name, value in fields.items() if value is not None}
         named |= {"MESSAGE_ID": KINDS[kind].message_id, "GPU_ALERT": kind}
-        message += f" ({skipped} more like it.)" * bool(skipped)
-        self._write(KINDS[kind].priority, message, named)
-        self.on_alert(kind, message, fields)
+        more = f" ({skipped} more like it.)" if skipped else ""
+        self._write(KINDS[kind].priority, message + more, named)
+        self._for_outbox.append(SentAlert(kind, (phone_text or printable(message)) + more, fields))
+        self._loop.call_soon_threadsafe(self._has_news.set)
+
+    async def wait_for_sent(self) -> None:
+        await self._has_news.wait()
+        self._has_news.clear()
+
+    def take_sent(self) -> list[SentAlert]:
+        """Return the alerts that were sent since the last call."""
+        return [self._for_outbox.popleft() for _ in range(len(self._for_outbox))]
+
+    def show_in_status(self, feature: str, message: str) -> None:
+        """Have `status` list something as missing, with no alert."""
+        self.missing[feature] = message
 
     def degraded(self, feature: str, message: str | None) -> None:
         """Say once what is missing, with its remedy. None means that it is back."""

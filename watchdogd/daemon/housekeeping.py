@@ -44,8 +44,7 @@ class Housekeeping:
             self._report_ungated(self._libraries)
         if ledger.has_exports():
             self._chores.submit(ledger.sweep_exports)
-        if tracker.left_entries:
-            tracker.left_entries = not self._chores.submit(ledger.sweep_entries)
+        tracker.sweep_ledger(self._chores)
         if ledger.shared.lost:
             self._alerts.degraded(
                 "ledger",
@@ -57,7 +56,7 @@ class Housekeeping:
         tracker = self._view.tracker
         tracker.expire(time.monotonic())
         tracker.refresh_details(tracker.members)
-        if (tally := tracker.table.tally()) != self._tally:
+        if (tally := tracker.tally()) != self._tally:
             self._tally = tally
             gc.collect()  # Python rarely would, and ended processes leave cycles. Cheap: start-up's are frozen.
             tasks.spawn(self._prune())
@@ -65,7 +64,7 @@ class Housekeeping:
         if self._driver.is_due(time.monotonic(), 0):
             tasks.spawn(self._ask_for_pools())
         self._view.host.look_for_zfs()
-        self._directory.submit(self._view.subuids.refresh)
+        self._directory.submit(self._view.reload_subuids)
         if self._libraries:
             self._chores.submit(self._libraries.retire_unused)
 
@@ -84,15 +83,15 @@ class Housekeeping:
             if pids := library.exposed.ungated():
                 gaps.append(describe_ungated(library.path, library.points.exposed, pids))
         if gaps and "functions" in self._alerts.missing:
-            self._alerts.missing["functions"] = " ".join(gaps)  # `status` stays true, with no alert for each job
+            self._alerts.show_in_status("functions", " ".join(gaps))  # with no alert for each job
         else:
             self._alerts.degraded("functions", " ".join(gaps) or None)
 
     async def _prune(self) -> None:
-        table = self._view.tracker.table
-        known = set(table.processes)
+        tracker = self._view.tracker
+        known = set(tracker.processes)
         with contextlib.suppress(Busy):
-            table.prune(await self._chores.run(lambda: known - set(proc.pids())))
+            tracker.forget(await self._chores.run(lambda: known - set(proc.pids())))
 
     async def _ask_for_pools(self) -> None:
         self._view.breakdown.set_pools(await self._driver.ask())

@@ -1,4 +1,8 @@
-"""Builds the features, starts them, and stops them."""
+"""The daemon: what is built and in which order, what a pass does, and how it starts and stops.
+
+Every decision is made on one asyncio loop, which never waits. A second loop serves the sockets, and threads do whatever
+may block. Each feature is handed the features that it uses. News that goes the other way comes through a method here.
+"""
 
 import asyncio
 import gc
@@ -23,47 +27,51 @@ from watchdogd.daemon.api.pauses import Pauses
 from watchdogd.daemon.api.snapshots import Snapshots
 from watchdogd.daemon.api.status import StatusSource
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
-from watchdogd.daemon.ending.ender import Ender
+from watchdogd.daemon.ending.terminator import Terminator
+from watchdogd.daemon.gate.gate import EVENTS as GATE_EVENTS
 from watchdogd.daemon.gate.gate import Gate
 from watchdogd.daemon.handover import Handover
 from watchdogd.daemon.idle.reminders import Reminders
-from watchdogd.daemon.incidents.announcer import Announcer
-from watchdogd.daemon.incidents.collect.gatherer import Gatherer
-from watchdogd.daemon.incidents.notices.endings import Endings
-from watchdogd.daemon.incidents.notices.holders import Holders
-from watchdogd.daemon.incidents.notices.notices import Notices
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.libraries.libraries import Libraries
 from watchdogd.daemon.libraries.library import Library
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.orphans.reaper import Reaper
 from watchdogd.daemon.outbox.outbox import Outbox
-from watchdogd.daemon.passes import Bell, Passes
+from watchdogd.daemon.passes import Bell, Passes, Steps
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.reload import LOOK_UP_USERS_EVERY_S, Reloader
 from watchdogd.daemon.sockets import control
+from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.sockets.loop import new_client_loop
 from watchdogd.daemon.sockets.shims import Link, Shims
-from watchdogd.daemon.stop.deaths import Deaths
 from watchdogd.daemon.stop.device_warnings import DeviceWarnings
 from watchdogd.daemon.stop.freezer import Freezer
+from watchdogd.daemon.stop.kills import Kills
 from watchdogd.daemon.stop.stopper import Stopper
 from watchdogd.daemon.systemd import Notifier
 from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.view.non_gpu_scan import NonGpuScan
 from watchdogd.daemon.view.reports import Reports
+from watchdogd.daemon.view.tracker import Listeners
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import parentage
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.actions.signals import Signaller
+from watchdogd.host.model import Process
 from watchdogd.kernel.layout import Event
 from watchdogd.kernel.ledger import Ledger
+from watchdogd.protocol.control import Request
 
+# How long the start waits for NVML's first answer, which tells what kind of GPU the host has.
 _NVML_WAIT_S = 3.0
-_START_WAIT_S = 60.0
-_FILE_WITHIN_S = 2.0
+_TRACER_WAIT_S = 60.0
+# One call can take all of a DGX Spark's memory in this time.
 _LONGEST_CALL_S = 3.0
+# How long a daemon that is stopping goes on filing what it has begun.
+_FILE_WITHIN_S = 2.0
+_POLL_S = 0.01
 log = logging.getLogger(__name__)
 
 
@@ -81,68 +89,113 @@ def run(config: Config, load_config: Callable[[], Config]) -> None:
 
 class Daemon:
     def __init__(self, config: Config, load_config: Callable[[], Config]) -> None:
-        scope, loop, mode, bell = Scope(config.only_under), asyncio.get_running_loop(), Mode(config), Bell()
-        self._loop, self._clients, self._mode, self._bell = loop, new_client_loop(), mode, bell
+        self._loop = asyncio.get_running_loop()
+        self._client_loop = new_client_loop()
+        self._load_config = load_config
+        self._mode = Mode(config)
+        self._bell = Bell()
+        self._is_ready = False
+        self._build_senses(config)
+        self._build_guards(config)
+        self._build_services(config)
+        self._passes = Passes(self._view, self._bell, self._gate, self._recorder, self._steps_of_a_pass())
+
+    def _build_senses(self, config: Config) -> None:
+        """Claim the folders, load the probes, and build the view of the host."""
+        scope = Scope(config.only_under)
         self._notifier = Notifier()
         self._handover = Handover(self._notifier, config)
-        host, alerts = startup.settle_in(config)
-        ledger = startup.load_probes(config, alerts, self._handover.maps)
-        if ledger:
-            scope.enforce_in(ledger)
-        self._alerts, self._ledger = alerts, ledger
-
-        view = self._view = HostView(config, host, ledger, scope, alerts, bell.ring)
-        self._outbox = Outbox(mode, view, alerts)
-        signaller, quota_owner, chores = Signaller(scope), view.subuids.quota_owner, Workers("chores")
+        host, self._alerts = startup.settle_in(config)
+        self._ledger = startup.load_probes(config, self._alerts, self._handover.maps)
+        if self._ledger:
+            scope.enforce_in(self._ledger)
+        listeners = Listeners(wake=self._bell.ring, gpu_process_died=self._gpu_process_died)
+        self._view = HostView(config, host, self._ledger, scope, self._alerts, listeners)
         self._shims = Shims(
-            self._clients,
+            self._client_loop,
             config.runtime_dir,
-            quota_owner,
-            self._on_main(self._registered),
-            self._on_main(self._signalled),
+            self._view.quota_owner,
+            self._on_decision_loop(self._shim_registered),
+            self._on_decision_loop(self._shim_signalled),
         )
-        reports, gatherer = Reports(mode, view, self._shims), Gatherer(mode, view, self._shims, signaller)
-        announcer, notices = (
-            Announcer(mode, alerts, quota_owner),
-            Notices(mode, view, scope, self._shims, gatherer.store, quota_owner),
-        )
-        self._endings = Endings(mode, view, gatherer.store)
-        incidents = self._incidents = Incidents(
-            mode, reports, gatherer, announcer, notices, Holders(view), self._endings
-        )
-        self._reminders = Reminders(mode, view, reports, announcer)
-        self._pauses = Pauses(mode, chores, lambda: self._reconfigure(mode.config))
-        tracer = self._tracer = TracerLink(ledger)
-        self._freezer = Freezer(tracer)
 
-        ender = Ender(mode, view, ledger, signaller, incidents)
-        reaper = self._reaper = Reaper(mode, view, alerts, incidents, ender, Workers("parentage"))
-        reclaimer = self._reclaimer = Reclaimer(mode, view, alerts, reaper)
-        watches = self._watches = Watches(mode, view, scope, incidents, ledger.loader if ledger else "libbpf")
-        self._stopper = Stopper(mode, view, incidents, reclaimer, self._freezer, ender, watches)
+    def _build_guards(self, config: Config) -> None:
+        """Build the features that decide and act. Those that need the probes are None without them."""
+        mode = self._mode
+        view = self._view
+        ledger = self._ledger
+        signaller = Signaller(view.scope)
+        self._chores = Workers("chores")
+        self._outbox = Outbox(mode, view, self._alerts)
+        incidents = Incidents(mode, view, self._alerts, self._shims, signaller)
+        self._incidents = incidents
+        self._pauses = Pauses(mode, self._chores, self._apply_config_again)  # before the gate, which reads the mode
+        self._tracer = TracerLink(ledger)
+        self._freezer = Freezer(self._tracer)
+        terminator = Terminator(mode, view, ledger, signaller, incidents)
+
+        self._reaper = Reaper(mode, view, incidents, terminator)
+        self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
+        self._watches = Watches(mode, view, incidents, ledger.loader if ledger else "libbpf")
+        self._stopper = Stopper(mode, view, incidents, self._reclaimer, self._freezer, terminator, self._watches)
+        self._device_warnings = DeviceWarnings(mode, view, incidents, self._watches)
+        self._non_gpu_scan = NonGpuScan(view)
+        self._reminders = Reminders(mode, view, incidents)
+        self._recorder = FlightRecorder(mode, view, ledger, self._alerts, incidents)
+
+        self._kills: Kills | None = None
+        self._gate: Gate | None = None
+        self._libraries: Libraries | None = None
         if ledger:
-            view.tracker.on_death = Deaths(view, ledger, incidents).died
-        self._scan, self._device_warnings = NonGpuScan(view), DeviceWarnings(mode, view, incidents, watches)
-        gate = self._gate = Gate(mode, view, ledger, incidents, reclaimer, ender, tracer) if ledger else None
-        recorder = self._recorder = FlightRecorder(mode, view, ledger, alerts, incidents)
-        libraries = self._libraries = Libraries(ledger, config, scope, quota_owner) if ledger else None
+            self._kills = Kills(view, ledger, incidents)
+            self._gate = Gate(mode, view, ledger, incidents, self._reclaimer, terminator, self._tracer)
+            self._libraries = Libraries(ledger, config, view.scope, view.quota_owner)
 
-        self._snapshots = Snapshots(mode, view, scope, incidents)
-        self._leaks = LeakRequests(view, scope, incidents, watches)
-        self._status = StatusSource(
-            mode, view, reports, alerts, incidents, reaper, recorder, tracer, ledger, gate, libraries
+    def _build_services(self, config: Config) -> None:
+        """Build what answers commands and scrapes, and what keeps the daemon itself in order."""
+        mode = self._mode
+        view = self._view
+        self._snapshots = Snapshots(mode, view, self._incidents)
+        status = StatusSource(
+            mode=mode,
+            view=view,
+            reports=Reports(mode, view, self._shims),
+            alerts=self._alerts,
+            incidents=self._incidents,
+            reaper=self._reaper,
+            recorder=self._recorder,
+            tracer=self._tracer,
+            ledger=self._ledger,
+            gate=self._gate,
+            libraries=self._libraries,
         )
-        self._exporter = Exporter(self._clients, mode, alerts, quota_owner, self._status.recent)
-        self._handlers: commands.Handlers = {}  # none until the daemon is ready
-        dispatch = self._on_main(lambda *asked: commands.dispatch(self._handlers, *asked))
-        self._listeners = control.serve(self._clients, config.runtime_dir, quota_owner, dispatch)
-        self._reloader = Reloader(
-            mode, alerts, lambda: startup.check_fits(load_config(), host.total), self._reconfigure
+        self._exporter = Exporter(self._client_loop, mode, self._alerts, view.quota_owner, status.recent)
+        self._handlers: commands.Handlers = {
+            "status": status.handle,
+            "snapshot": self._snapshots.handle,
+            "leaks": LeakRequests(view, self._incidents, self._watches).handle,
+            "ending": self._explain_exit,
+            "pause": self._pauses.handle,
+            "resume": self._pauses.handle,
+        }
+        if self._gate:
+            self._handlers["limit"] = self._gate.handle_limit
+        dispatch = self._on_decision_loop(self._dispatch)
+        self._listeners = control.serve(self._client_loop, config.runtime_dir, view.quota_owner, dispatch)
+        self._reloader = Reloader(mode, self._alerts, self._read_config, self._apply_config)
+        self._housekeeping = housekeeping.Housekeeping(view, self._alerts, self._chores, self._ledger, self._libraries)
+
+    def _steps_of_a_pass(self) -> Steps:
+        """List what a pass decides, between sampling the host and updating the gate and the flight recorder."""
+        deciders = (
+            self._follow_memory_model,
+            self._reclaimer.update,  # takes what is free to take
+            self._judge,  # warns of a job that grows, and stops one that takes the host to its floor
+            self._device_warnings.update,  # warns of a job that fills a discrete GPU
+            self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
+            self._reaper.update,  # ends orphans
         )
-        self._housekeeping = housekeeping.Housekeeping(view, alerts, chores, ledger, libraries)
-        self._passes = Passes(
-            view, bell, gate, recorder, self._heartbeat, lambda: reaper.watches or mode.config.cgroup_memory_max
-        )
+        return Steps(deciders, self._heartbeat, self._needs_watching)
 
     async def run(self) -> None:
         try:
@@ -151,35 +204,28 @@ class Daemon:
             self._shut_down()
 
     async def _serve(self) -> None:
-        loop, gate = self._loop, self._gate
         stop = Latch()
-        loop.add_signal_handler(signal.SIGTERM, stop.set)
-        loop.add_signal_handler(signal.SIGINT, stop.set)
-        loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(self._reloader.reload()))
-        loop.add_signal_handler(signal.SIGUSR1, self._snapshots.take_all)
+        self._loop.add_signal_handler(signal.SIGTERM, stop.set)
+        self._loop.add_signal_handler(signal.SIGINT, stop.set)
+        self._loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(self._reloader.reload()))
+        self._loop.add_signal_handler(signal.SIGUSR1, self._snapshots.take_all)
         self._start_sensing()
         starting = tasks.spawn(self._become_ready())
-        if await tasks.within(math.inf, starting, stop):  # a failure to start is raised here
-            await stop
-
-        def all_filed() -> bool:
-            self._watches.give_up_all()
-            settled = not gate or gate.refusals.give_up_all()
-            return settled and not self._tracer.unanswered and not self._incidents.unwritten
-
-        await tasks.until(all_filed, time.monotonic() + _FILE_WITHIN_S, 0.02)
+        await tasks.within(math.inf, starting, stop)  # a failure to start is raised here
+        await stop
+        await tasks.until(self._file_what_is_pending, time.monotonic() + _FILE_WITHIN_S, 2 * _POLL_S)
 
     def _start_sensing(self) -> None:
-        loop, host, ledger = self._loop, self._view.host, self._ledger
-        if ledger and self._gate:
-            loop.add_reader(ledger.events.fd, partial(self._read_events, ledger, self._gate))
+        host = self._view.host
+        if self._ledger:
+            self._loop.add_reader(self._ledger.events.fd, self._read_events)
         if not host.has_pressure:
             self._alerts.degraded("psi", "This kernel has no PSI, so stalls go unseen. Boot with psi=1.")
         elif (trigger := host.pressure_trigger()) is not None:
             # Watched from a thread: polling a trigger consumes its event, and epoll polls twice.
             start_thread("pressure", partial(self._follow_pressure, trigger))
-        start_thread("clients", self._clients.run_forever)
-        parentage.restore(self._mode.config, self._view.tracker.table.processes)
+        start_thread("clients", self._client_loop.run_forever)
+        parentage.restore(self._mode.config, self._view.tracker.processes)
         tasks.spawn(self._view.tracker.watch_holders())
         tasks.every(housekeeping.EVERY_S, self._housekeeping.every_30_s)
         tasks.spawn(self._passes.run())
@@ -187,52 +233,42 @@ class Daemon:
         tasks.spawn(self._outbox.run())
 
     async def _become_ready(self) -> None:
-        gate, nvml, now = self._gate, self._view.devices.nvml, time.monotonic()
-        await tasks.until(lambda: nvml.answered_at > -math.inf, now + _NVML_WAIT_S, 0.01)
-        await tasks.until(lambda: self._tracer.ready, now + _START_WAIT_S, 0.01)
-        self._reconfigure(self._mode.config)
+        view = self._view
+        started_at = time.monotonic()
+        await tasks.until(lambda: view.nvml.answered_at > -math.inf, started_at + _NVML_WAIT_S, _POLL_S)
+        await tasks.until(lambda: self._tracer.ready, started_at + _TRACER_WAIT_S, _POLL_S)
+        self._apply_config_again()
         if self._handover.maps:  # only the probes that saw a call begin see it return
-            await tasks.until(lambda: not self._view.in_flight_bytes, time.monotonic() + _LONGEST_CALL_S, 0.01)
+            await tasks.until(lambda: not view.in_flight_bytes, time.monotonic() + _LONGEST_CALL_S, _POLL_S)
         self._handover.take_over(self._ledger)
         self._hand_over_links()
         self._recorder.start()
-        self._passes.deciders = (
-            self._follow_model,
-            self._reclaimer.update,
-            self._judge,
-            self._device_warnings.update,
-            self._scan.update,
-            self._reaper.update,
-        )
-        self._passes.one(time.monotonic())
-        self._handlers = {
-            "status": lambda *asked: tasks.spawn(self._status.handle(*asked)),
-            "snapshot": lambda *asked: tasks.spawn(self._snapshots.handle(*asked)),
-            "leaks": lambda *asked: tasks.spawn(self._leaks.handle(*asked)),
-            "ending": lambda _, client: tasks.spawn(
-                self._endings.answer(client, gate.refusals.outlive_a_process if gate else bool)
-            ),
-            "pause": self._pauses.handle,
-            "resume": self._pauses.handle,
-            **({"limit": gate.limit} if gate else {}),
-        }
-        log.info(f"Ready. {startup.describe(self._mode.config, self._view.thresholds, self._ledger)}")
+        self._passes.start_deciding()
+        self._is_ready = True
+        log.info(f"Ready. {startup.describe(self._mode.config, view.thresholds, self._ledger)}")
         self._exporter.configure()
         tasks.every(LOOK_UP_USERS_EVERY_S, lambda: tasks.spawn(self._reloader.look_up_users()))
-        if gate:
-            tasks.every(housekeeping.EVERY_S, gate.second_look.pools.calibrate)
+        if self._gate:
+            tasks.every(housekeeping.EVERY_S, self._gate.calibrate_pools)
         gc.freeze()
         self._notifier.send("READY=1")
+
+    def _file_what_is_pending(self) -> bool:
+        """Hurry every incident that waits for something. Return True once all are written."""
+        self._watches.give_up_all()
+        if self._gate and not self._gate.file_pending_refusals():
+            return False
+        return not self._tracer.unanswered and not self._incidents.unwritten
 
     def _shut_down(self) -> None:
         self._hand_over_links()
         self._notifier.send("STOPPING=1")
-        if self._ledger:
-            self._ledger.shared.lease_until_ns = 0
+        if self._gate:
+            self._gate.end_lease()
         for listener in filter(None, (*self._listeners, self._shims.listener)):
             listener.close()
         self._tracer.close()
-        self._view.devices.nvml.close()
+        self._view.nvml.close()
         self._recorder.close()
         if self._libraries:
             self._libraries.close()
@@ -241,72 +277,97 @@ class Daemon:
         self._outbox.flush()
         self._alerts.flush()
 
-    def _reconfigure(self, config: Config) -> None:
-        """After a reload, a pause, or a change in what the driver says of the GPU."""
-        self._mode.config = config
+    def _read_config(self) -> Config:
+        return startup.check_fits(self._load_config(), self._view.host.total)
+
+    def _apply_config(self, config: Config) -> None:
+        self._mode.configure(config)
         self._alerts.degraded("config_patterns", " ".join(doubts(config, for_service=False)) or None)
         self._view.configure(config)
         self._outbox.configure()
         self._reaper.reconsider()
-        self._incidents.gatherer.configure()
+        self._incidents.configure()
         if self._gate:
-            self._gate.limits.configure()
-        if self._handlers:
+            self._gate.configure()
+        if self._is_ready:
             self._exporter.configure()
             log.info(f"{self._view.thresholds.describe()}.")
         self._bell.ring()
 
-    def _follow_model(self, _: float) -> None:
+    def _apply_config_again(self) -> None:
+        """Bring every feature up to date after a pause, or a change in what the driver says of the GPU."""
+        self._apply_config(self._mode.config)
+
+    def _follow_memory_model(self, _now: float) -> None:
         if self._view.devices.unified != self._view.thresholds.unified:
-            self._reconfigure(self._mode.config)
+            self._apply_config_again()
 
     def _judge(self, now: float) -> None:
-        gate = self._gate
-        self._stopper.update(now, bool(gate and gate.armed), gate.dry_run.phantoms() if gate else {})
+        if self._gate:
+            self._stopper.update(now, self._gate.armed, self._gate.phantom_bytes())
+        else:
+            self._stopper.update(now, False, {})
+
+    def _needs_watching(self) -> bool:
+        return self._reaper.is_watching or self._mode.config.cgroup_memory_max
 
     def _heartbeat(self, now: float) -> None:
         self._freezer.renew()
         if self._notifier.watchdog_s:
             self._notifier.send("WATCHDOG=1")
-        if self._ledger and self._gate:
-            self._read_events(self._ledger, self._gate)
+        self._read_events()
         self._housekeeping.on_heartbeat(now)
         self._hand_over_links()
 
     def _hand_over_links(self) -> None:
+        """Give systemd the probes' links to keep, so that the ledger outlives a restart."""
         if self._notifier.supervised and self._ledger and self._libraries:
             owners: list[Ledger | Library] = [self._ledger, *self._libraries.attached]
             self._handover.follow({(owner, link): link for owner in owners for link in owner.links})
 
-    def _read_events(self, ledger: Ledger, gate: Gate) -> None:
-        for event in ledger.drain_events():
-            if event.type == Event.MEMBERS:
+    def _read_events(self) -> None:
+        """Pass each of the probes' events to the feature that it is for."""
+        if not self._ledger or not self._gate:
+            return
+        for event in self._ledger.drain_events():
+            if event.type in GATE_EVENTS:
+                self._gate.handle_event(event)
+            elif event.type == Event.MEMBERS:
                 self._housekeeping.sweep_members()
-            elif event.type == Event.PLACE:
-                tasks.spawn(gate.limits.learn_place(event))
-            elif event.type == Event.GRANTED:
-                gate.refusals.granted(event)
-            elif event.type == Event.FAILED:
-                gate.driver_failed(event)
             elif event.type == Event.LARGE:
                 self._recorder.large_call(event)
             else:
                 self._bell.ring()
 
     def _follow_pressure(self, trigger: int) -> None:
+        """Ask for a pass at each event of the kernel's PSI trigger. This blocks, so it has a thread."""
         poll = select.poll()
         poll.register(trigger, select.POLLPRI)
-        while not poll.poll()[0][1] & select.POLLERR:
+        while True:
+            [(_, events)] = poll.poll()
+            if events & select.POLLERR:
+                return
             self._loop.call_soon_threadsafe(self._bell.ring)
 
-    def _on_main(self, method: Callable[..., object]) -> Callable[..., object]:
-        """Wraps a method for the clients' thread, so that it runs on the decision loop."""
-        return lambda *arguments: self._loop.call_soon_threadsafe(partial(method, *arguments))
+    def _on_decision_loop(self, method: Callable[..., object]) -> Callable[..., object]:
+        """Wrap a method for the clients' thread, so that it runs on the decision loop."""
+        return partial(self._loop.call_soon_threadsafe, method)
 
-    def _registered(self, link: Link) -> None:
-        if process := self._view.tracker.watch(link.stat.pid):
-            process.used_gpu = True
-            self._bell.ring()
+    def _dispatch(self, request: Request, client: Client) -> None:
+        commands.dispatch(self._handlers, self._is_ready, request, client)
 
-    def _signalled(self, link: Link) -> None:
+    async def _explain_exit(self, _request: Request, client: Client) -> None:
+        def is_unfiled() -> bool:
+            return self._gate is not None and self._gate.has_unfiled_refusal_of_ended_process()
+
+        await self._incidents.explain_exit(client, is_unfiled)
+
+    def _gpu_process_died(self, process: Process) -> None:
+        if self._kills:
+            self._kills.examine(process)
+
+    def _shim_registered(self, link: Link) -> None:
+        self._view.tracker.expect_gpu_use(link.stat.pid)
+
+    def _shim_signalled(self, link: Link) -> None:
         self._snapshots.signalled(link)

@@ -2,22 +2,38 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 from watchdogd.config import Config
+from watchdogd.evidence.facts import Reason
 
 
 @dataclass
 class Mode:
-    config: Config  # a reload replaces it
-    paused_until: float | None = None  # api/pauses.py sets it
+    config: Config
+    paused_until: float | None = None
 
     @property
     def acting(self) -> bool:
         return not self.config.dry_run and self.paused_until is None
 
     @property
-    def why_not_acting(self) -> str:
-        return "this is a dry run" if self.config.dry_run else "actions are paused"
+    def why_not_acting(self) -> Reason:
+        return Reason.DRY_RUN if self.config.dry_run else Reason.PAUSED
+
+    @property
+    def unusual_state_dir(self) -> Path | None:
+        """The state folder, if a command would have to be told of it."""
+        return None if self.config.state_dir == Config.state_dir else self.config.state_dir
+
+    def configure(self, config: Config) -> None:
+        self.config = config
+
+    def pause(self, until: float) -> None:
+        self.paused_until = until
+
+    def resume(self) -> None:
+        self.paused_until = None
 
     def resumes_in_s(self, now: float) -> float | None:
         return max(0, self.paused_until - now) if self.paused_until and self.paused_until < math.inf else None

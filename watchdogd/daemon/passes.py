@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import Latch, log_errors
@@ -36,23 +37,31 @@ class Bell:
         return was_rung
 
 
-class Passes:
-    """`needs_watching` says whether something is awaited that no figure of the host would announce."""
+class Steps(NamedTuple):
+    """What a pass does once it has sensed the host."""
 
-    def __init__(
-        self,
-        view: HostView,
-        bell: Bell,
-        gate: Gate | None,
-        recorder: FlightRecorder,
-        heartbeat: Step,
-        needs_watching: Callable[[], object],
-    ) -> None:
-        self._view, self._bell, self._gate, self._recorder = view, bell, gate, recorder
-        self._heartbeat, self._needs_watching = heartbeat, needs_watching
-        self.deciders: Sequence[Step] = ()  # none until the daemon is ready
+    deciders: Sequence[Step]  # in order, whenever something has moved
+    heartbeat: Step  # regularly, even before the daemon is ready
+    needs_watching: Callable[[], bool]  # whether something is awaited that no figure of the host would announce
+
+
+class Passes:
+    """Runs the passes. Until `start_deciding` they only sense, and keep the gate's figures true."""
+
+    def __init__(self, view: HostView, bell: Bell, gate: Gate | None, recorder: FlightRecorder, steps: Steps) -> None:
+        self._view = view
+        self._bell = bell
+        self._gate = gate
+        self._recorder = recorder
+        self._steps = steps
+        self._is_deciding = False
         self._pause_s = self._beat_at = self._full_at = 0.0
         self._tally = b""
+
+    def start_deciding(self) -> None:
+        """Make the first pass that decides, now."""
+        self._is_deciding = True
+        self.one(time.monotonic())
 
     async def run(self) -> None:
         trend = self._view.trend
@@ -69,31 +78,34 @@ class Passes:
         """One pass. While nothing at all moves, it reads only the host. A fault in one step spares the others."""
         view, gate = self._view, self._gate
         rung = self._bell.reset()
-        with gate.limits.following_sample() if gate else contextlib.nullcontext():
+        with gate.following_sample() if gate else contextlib.nullcontext():
             view.sample(now)
-        tally = view.tracker.table.tally()
+        tally = view.tracker.tally()
         if rung or tally != self._tally or not self._is_still(now):
             self._full_at, self._tally = now, tally
             log_errors(view.refresh)
-            for step in (*self.deciders, *([gate.update] if gate else ())):
-                log_errors(partial(step, now))
-        self._pause_s = 0 if view.tracker.table.behind else view.trend.pause_s(now)
+            if self._is_deciding:
+                for step in self._steps.deciders:
+                    log_errors(partial(step, now))
+            if gate:
+                log_errors(partial(gate.update, now))
+        self._pause_s = 0 if view.tracker.is_behind else view.trend.pause_s(now)
         if view.devices.is_filling(now):
             self._pause_s = min(self._pause_s, FILLING_S)
-        if self.deciders:
+        if self._is_deciding:
             log_errors(partial(self._record, now))
             if gate:
                 gate.renew_lease()
         if now - self._beat_at > CALM_PAUSE_S / 2:  # from the pass itself, so that a stuck loop counts as dead
             self._beat_at = now
-            self._heartbeat(now)
+            self._steps.heartbeat(now)
 
     def _record(self, now: float) -> None:
         self._pause_s = min(self._pause_s, self._recorder.update(now))
 
     def _is_still(self, now: float) -> bool:
         view, since = self._view, self._full_at - CALM_PAUSE_S
-        if now - self._full_at >= _SKIM_FOR_S or view.moved_at > since or view.tracker.table.behind:
+        if now - self._full_at >= _SKIM_FOR_S or view.moved_at > since or view.tracker.is_behind:
             return False
         steady = abs(view.trend.fall_since(since)) < view.thresholds.noise_bytes / 8
-        return steady and not view.trend.stall_share(now, 2) and not self._needs_watching()
+        return steady and not view.trend.stall_share(now, 2) and not self._steps.needs_watching()

@@ -64,6 +64,8 @@ class _Details(TypedDict, total=False):
     holders: list[_Holder]
     candidates: list[_Candidate]
     verdict: str
+    why: str
+    line_of: str
 
 
 class _PostmortemDetails(TypedDict, total=False):

@@ -8,10 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 from watchdogd.base.errors import WatchdogError
-from watchdogd.base.units import format_size
 from watchdogd.evidence.incident_fields import check_fields
 from watchdogd.evidence.stored import read_json
-from watchdogd.host.place_title import place_title
+from watchdogd.evidence.wording import layout
 
 FORMAT_VERSION = 1
 RECORD = "incident.json"
@@ -42,10 +41,18 @@ class Line(msgspec.Struct):
     blanked_source: str = ""  # with no string literal or comment, for all but its owner and root
 
     def __str__(self) -> str:
-        cell = (f"cell {self.cell}" * bool(self.cell), f"In[{self.execution_count}]" * bool(self.execution_count))
-        if place := ", ".join(filter(None, (self.notebook, *cell))):
-            return f"{place}, line {self.line}{' of a cell' * (not any(cell))} in {self.function}"
-        return f"{self.file}{f':{self.line}' if self.line else ''} in {self.function}"
+        place = [self.notebook] if self.notebook else []
+        if self.cell:
+            place.append(f"cell {self.cell}")
+        if self.execution_count:
+            place.append(f"In[{self.execution_count}]")
+        if self.cell or self.execution_count:
+            return f"{', '.join(place)}, line {self.line} in {self.function}"
+        if self.notebook:
+            return f"{self.notebook}, line {self.line} of a cell in {self.function}"
+        if self.line:
+            return f"{self.file}:{self.line} in {self.function}"
+        return f"{self.file} in {self.function}"
 
 
 class Incident(msgspec.Struct, kw_only=True):
@@ -68,7 +75,12 @@ class Incident(msgspec.Struct, kw_only=True):
 
     @property
     def label(self) -> str:
-        return self.kind + f" x{self.count}" * (self.count > 1) + " (dry run)" * self.dry_run
+        label: str = self.kind
+        if self.count > 1:
+            label += f" x{self.count}"
+        if self.dry_run:
+            label += " (dry run)"
+        return label
 
     def concerns(self, uid: int | None) -> bool:
         """Whether it is about that user's process. None is anyone."""
@@ -81,23 +93,8 @@ class Incident(msgspec.Struct, kw_only=True):
         return msgspec.structs.replace(self, line=msgspec.structs.replace(self.line, source=self.line.blanked_source))
 
     def story(self) -> str:
-        parts, place = [self.summary], place_title(self.process)
-        if user := self.process.get("user"):
-            # The summary has only the public title, and none if the process was too new.
-            title = self.process.get("title", "").removesuffix(f" in {place}")
-            owner = f"user {user}" if user.isdecimal() else user
-            parts.append(f"It is {owner}'s{f' {title}' * (title not in self.summary)}.")
-        if place:
-            is_container = place == self.process.get("container_name")
-            parts.append(f"Its container is {place}." if is_container else f"It runs in {place}.")
-        if line := self.line:
-            source = f": `{line.source}`" * bool(line.source)
-            rate = self.details.get("leak_bytes_per_s")
-            how = f"It leaks {format_size(rate)}/s at" if rate else "Most is held by" if line.bytes else "It was at"
-            parts.append(f"{how} {line}{source}.")
-        if not (line and line.line) and self.kind != "postmortem":
-            parts += [f"No Python stack: {a.reason}." for a in self.artefacts if a.name == "stacks.txt" and a.reason]
-        return " ".join(filter(None, [*parts, self.action]))
+        """Tell it in one line, with its source text as it is."""
+        return layout.in_one_line(self)
 
 
 def incidents_dir(state_dir: Path) -> Path:

@@ -188,6 +188,20 @@ class Process:
     def holds_gpu(self) -> bool:
         return self.gpu is not None or bool(self.details and self.details.devices)
 
+    def mark_ending(self) -> None:
+        self.ending = True
+
+    def record_exit(self, wait_status: int | None) -> None:
+        self.wait_status = wait_status
+
+    def record_ties(self, ties: Ties | None) -> None:
+        self.ties = ties
+
+    def restore_last_whole(self) -> None:
+        """Go back to the figures from before its death began to unmap its memory."""
+        if self.last_whole:
+            self.usage, self.footprint = self.last_whole
+
     def ancestors(self) -> Iterator[Process]:
         process = self.parent
         # Bounded, since stale links could form a ring.
@@ -267,6 +281,26 @@ class Job:
     @property
     def in_flight_bytes(self) -> int:
         return sum(member.gpu.account.in_flight for member in self.members if member.gpu)
+
+    def record_refusal(self, growth: CutShort | None) -> None:
+        """Keep its growth at a refusal, so that it can be blamed after it has stopped growing."""
+        self.cut_short = growth
+
+    def forget_refusal(self) -> None:
+        self.cut_short = None
+
+    def record_stop(self, now: float) -> None:
+        """Note that it was stopped, so that it is not blamed again for its growth until now."""
+        self.paid_until = now
+
+    def record_activity(self, has_worked: bool, elapsed_s: float) -> None:
+        if has_worked:
+            self.idle_s = 0
+        else:
+            self.idle_s = (self.idle_s or 0) + elapsed_s
+
+    def forget_activity(self) -> None:
+        self.idle_s = None
 
     def growers(self, since: float) -> list[Process]:
         """Its members, those that grew most first."""

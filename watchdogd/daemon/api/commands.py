@@ -1,41 +1,43 @@
 """Who may ask what of the daemon. The handlers run on the decision loop."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from watchdogd.base import proc
+from watchdogd.base import proc, tasks
 from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.sockets.server import CONTAINED_ROOT
 from watchdogd.daemon.view.view import HostView
-from watchdogd.host.actions.scope import Scope
 from watchdogd.host.model import Process
 from watchdogd.protocol.control import Request
 
-Handlers = Mapping[str, Callable[[Request, Client], object]]
+Handlers = dict[str, Callable[[Request, Client], Coroutine[Any, Any, None] | None]]
 
 
-def dispatch(handlers: Handlers, request: Request, client: Client) -> None:
+def dispatch(handlers: Handlers, is_ready: bool, request: Request, client: Client) -> None:
+    """Pass a request to its handler, which may be a coroutine function, or tell the client why not."""
     if client.uid == CONTAINED_ROOT and request.command == "ending":
         client = dataclasses.replace(client, uid=0)  # this concerns only the job of the process that asks
-    if not handlers:
+    if not is_ready:
         client.refuse("the daemon is still starting. Try again in a moment.")
     elif client.uid == CONTAINED_ROOT and request.command not in ("status", "limit"):
         client.refuse("root in a container may only read the status and limit its own job. Run this on the host.")
     elif handler := handlers.get(request.command):
-        handler(request, client)
+        if answering := handler(request, client):
+            tasks.spawn(answering)
     elif request.command == "limit":
         client.refuse("the daemon has no probes, and so no gate.")
     else:
         client.refuse(f"the daemon has no command {request.command[:40]!r}. It may be an older release.")
 
 
-def own_process(view: HostView, scope: Scope, request: Request, client: Client) -> Process | None:
+def own_process(view: HostView, request: Request, client: Client) -> Process | None:
     """The process that the request names, if the client may look into it. If not, the client is told why."""
-    if not (process := view.tracker.table.find(pid := request.pid)):
+    if not (process := view.tracker.find(pid := request.pid)):
         client.refuse(f"there is no process {pid}. `gpu-watchdogd status` lists the GPU processes.")
     elif client.uid and proc.owner(pid) != client.uid:
         client.refuse(f"process {pid} is another user's. Run as root.")
-    elif not scope.contains(pid):
+    elif not view.scope.contains(pid):
         client.refuse(f"process {pid} is outside the daemon's --only-under scope.")
     else:
         return process

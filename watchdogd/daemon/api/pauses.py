@@ -41,14 +41,14 @@ class Pauses:
         return client.reply({"dry_run": self._mode.config.dry_run, "was_paused": was_paused})
 
     def _pause(self, until: float) -> None:
-        self._mode.paused_until = until
+        self._mode.pause(until)
         if until < math.inf:
             tasks.later(until - time.monotonic(), partial(self._resume, until))
 
     def _resume(self, until: float | None) -> None:
         """Ends that pause, unless another has replaced it."""
         if until is not None and self._mode.paused_until == until:
-            self._mode.paused_until = None
+            self._mode.resume()
             log.info("Actions are resumed.")
             self._chores.submit(partial(self._file.unlink, missing_ok=True))
             self._changed()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from watchdogd.base.text import printable
 from watchdogd.daemon.gate.newcomers import Terms
 from watchdogd.daemon.view.view import HostView
-from watchdogd.host.room import free_on_host, grant
+from watchdogd.host.room import free_on_device, free_on_host, grant
 from watchdogd.host.sensors.nvml import Device, Instance
 from watchdogd.protocol.status import RoomStatus
 
@@ -32,8 +32,10 @@ def _free_bytes(view: HostView, margin_bytes: int) -> int | None:
     if view.thresholds.unified:
         kept = view.thresholds.reserve_bytes + margin_bytes + max(0, view.in_flight_bytes)
         return free_on_host(view.trend.level, kept, view.breakdown.pooled_bytes())
-    sizes = [(part.total_bytes, part.used_bytes) for gpu in view.devices.discrete for part in _parts(gpu)]
-    return max((max(0, total - (used or 0)) for total, used in sizes if total), default=None)
+    free = []
+    for gpu in view.devices.discrete:
+        free += [free_on_device(part) for part in _parts(gpu) if part.total_bytes]
+    return max(free, default=None)
 
 
 def _parts(gpu: Device) -> Sequence[Device | Instance]:

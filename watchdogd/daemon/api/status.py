@@ -11,7 +11,7 @@ from watchdogd.daemon.api.room import room_for
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.gate.gate import Gate
 from watchdogd.daemon.gate.newcomers import Terms
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.libraries.libraries import Libraries
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.orphans.reaper import Reaper
@@ -49,7 +49,7 @@ class StatusSource:
 
     async def handle(self, _: Request, client: Client) -> None:
         status = for_user(self.recent(), client.uid) if client.uid else self._build()
-        terms = await self.gate.newcomers.terms(client) if self.gate else Terms()
+        terms = await self.gate.terms_for(client) if self.gate else Terms()
         client.reply({**status, "room": room_for(client.uid, terms, self.view)})
 
     def recent(self) -> Status:
@@ -62,7 +62,7 @@ class StatusSource:
         view, reports, gate, ledger, now = self.view, self.reports, self.gate, self.ledger, time.monotonic()
         view.sample(now)
         view.refresh()
-        shown = [p for p in view.tracker.members if p.gpu or self.incidents.gatherer.target(p).link]
+        shown = [p for p in view.tracker.members if p.gpu or self.incidents.shim_of(p)]
         return {
             "version": __version__,
             "pid": os.getpid(),
@@ -85,12 +85,13 @@ class StatusSource:
             "gate": gate.report() if gate else _NO_GATE,
             "helpers": {
                 "tracer": self.tracer.pid,
-                "nvml": view.devices.nvml.helper_pid,
+                "nvml": view.nvml.helper_pid,
             },
-            "orphans": sum(watch.orphan.certain for watch in self.reaper.watches.values()),
+            "orphans": self.reaper.orphan_count,
             "incident_counts": dict(self.incidents.counts),
             "dry_run_counts": dict(self.incidents.dry_run_counts),
             "missing": dict(self.alerts.missing),
+            "room": None,  # it differs for each client
         }
 
 

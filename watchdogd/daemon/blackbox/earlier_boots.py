@@ -8,7 +8,7 @@ from pathlib import Path
 
 from watchdogd.base import proc
 from watchdogd.base.workers import in_thread
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.evidence import history
 
 log = logging.getLogger(__name__)
@@ -16,21 +16,16 @@ log = logging.getLogger(__name__)
 
 async def examine(incidents: Incidents, state_dir: Path, boot_id: str, by_watchdog: bool) -> None:
     # Incidents are pruned, so they alone cannot say which boots were looked at.
-    mark, store = history.history_dir(state_dir) / "examined", incidents.gatherer.store
+    mark = history.history_dir(state_dir) / "examined"
     off_loop = partial(in_thread, "postmortem")
     try:
         boots = await off_loop(partial(_unexamined, state_dir, boot_id, mark))
         for boot in boots:
             from watchdogd.daemon.blackbox import postmortem  # already loaded, off the loop
 
-            if draft := await off_loop(partial(postmortem.draft, state_dir, boot, by_watchdog and boot == boots[-1])):
-                draft.incident.id = store.new_id()
-                try:
-                    await off_loop(partial(postmortem.save, store, draft))
-                except OSError as error:  # the next start tries again
-                    incidents.announce_stored(draft.incident, f"cannot write to {store.folder}: {error.strerror}")
-                    return
-                incidents.announce_stored(draft.incident, "")
+            draft = await off_loop(partial(postmortem.draft, state_dir, boot, by_watchdog and boot == boots[-1]))
+            if draft and not await incidents.file_finished(draft.incident, draft.files):
+                return  # the next start tries again
             with contextlib.suppress(OSError):
                 await off_loop(partial(mark.write_text, f"{boot.id}\n"))
     except OSError as error:

@@ -17,7 +17,7 @@ from watchdogd.daemon.blackbox.journal_sync import JournalSync
 from watchdogd.daemon.blackbox.last_dump import LastDump
 from watchdogd.daemon.blackbox.recorder import Recorder
 from watchdogd.daemon.blackbox.sampling import take_sample
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.trend import CALM_PAUSE_S
 from watchdogd.daemon.view.view import HostView
@@ -94,7 +94,7 @@ class FlightRecorder:
             "synced_time": self._synced_time,
             "temperature_c": temperature.celsius if temperature else None,
             "watchdog": {key: getattr(watchdog, key) for key in _SHOWN} if watchdog else None,
-            "dump_deadline_s": self._incidents.gatherer.dump_deadline_s,
+            "dump_deadline_s": self._incidents.dump_deadline_s,
         }
 
     def close(self) -> None:

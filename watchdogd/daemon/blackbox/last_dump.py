@@ -4,11 +4,12 @@ import logging
 import math
 
 from watchdogd.daemon.incidents.collect.collection import Depth
-from watchdogd.daemon.incidents.collect.gatherer import DUMP_DEADLINE_S
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.trend import RECENT_S, STALL_WINDOW_S
 from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
+from watchdogd.evidence.facts import Result
 from watchdogd.host.model import Job
 from watchdogd.host.sensors.watchdog import Watchdog
 
@@ -21,7 +22,9 @@ log = logging.getLogger(__name__)
 
 class LastDump:
     def __init__(self, mode: Mode, view: HostView, incidents: Incidents) -> None:
-        self._mode, self._view, self._incidents, self._gatherer = mode, view, incidents, incidents.gatherer
+        self._mode = mode
+        self._view = view
+        self._incidents = incidents
         self._timeout_s: float | None = None
         self._seen_at = {"stall": -math.inf, "reset": -math.inf}
 
@@ -29,9 +32,8 @@ class LastDump:
         timeout_s = watchdog.timeout_s if watchdog and watchdog.armed else None
         if timeout_s != self._timeout_s:
             self._timeout_s = timeout_s
-            deadline_s = self._gatherer.dump_deadline_s = min(
-                DUMP_DEADLINE_S, (timeout_s or math.inf) * _DEADLINE_SHARE
-            )
+            self._incidents.limit_dumps_to((timeout_s or math.inf) * _DEADLINE_SHARE)
+            deadline_s = self._incidents.dump_deadline_s
             state = f"armed with a timeout of {timeout_s:g} s" if timeout_s else "not armed"
             log.info(f"The hardware watchdog is {state}, so a dump gets {deadline_s:g} s.")
 
@@ -44,7 +46,6 @@ class LastDump:
         return occasion if now - seen_at > _EPISODE_ENDS_S else ""
 
     def take(self, now: float, occasion: str, watchdog: Watchdog | None) -> None:
-        why = "the hardware watchdog is about to reset the host" if occasion == "reset" else "the host is stalling"
         if occasion == "reset":
             log.warning("The hardware watchdog is not being fed, and is about to reset the host.")
 
@@ -56,11 +57,11 @@ class LastDump:
         if job and self._mode.config.dump:
             process = job.growers(now - RECENT_S)[0]
             depth = Depth.STACKS if self._mode.acting else Depth.OUTSIDE
-            summary = f"Last dump of {process.label}, since {why}."
             left_s = watchdog.left_s if watchdog and occasion == "reset" else None
-            deadline_s = min(self._gatherer.dump_deadline_s, math.inf if left_s is None else max(0.5, left_s / 2))
-            record = self._incidents.draft("snapshot", process, summary, {"last_dump": True})
-            self._incidents.conclude(self._incidents.open(record, process, depth=depth, deadline_s=deadline_s), "")
+            deadline_s = min(self._incidents.dump_deadline_s, math.inf if left_s is None else max(0.5, left_s / 2))
+            draft = self._incidents.draft("snapshot", process, facts.LastDump(process.label, occasion == "reset"))
+            incident = self._incidents.open(draft, depth=depth, deadline_s=deadline_s)
+            self._incidents.conclude(incident, Result.RECORDED)
 
     def _stalls(self, now: float) -> bool:
         """A short timeout would pass before a stall has lasted long enough to act on."""

@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from watchdogd.base.units import format_duration
 from watchdogd.base.users import user_name
 from watchdogd.daemon.blackbox.rules import Diagnosis, diagnose
 from watchdogd.daemon.incidents.collect.shim_dump import STACKS
-from watchdogd.daemon.incidents.store import Store
-from watchdogd.evidence import history, incidents, samples
+from watchdogd.evidence import facts, history, incidents, samples
 from watchdogd.evidence.artefacts import read_artefact
 from watchdogd.evidence.history import Boot
 from watchdogd.evidence.incidents import Artefact, Incident
 from watchdogd.evidence.postmortem import KERNEL_LOG, LAST_MINUTES
 from watchdogd.evidence.samples import Sample
+from watchdogd.evidence.wording import sentences
 from watchdogd.host.sensors import kernel_log
 
 SPAN_S = 600.0
@@ -40,11 +39,7 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
     if log.shut_down and outlived_s:
         return None
     verdict = diagnose(series, outlived_s)
-    if by_watchdog or any(s.event == "reset" and s.uptime_s > last.uptime_s - 60 for s in series):
-        ending = "The hardware watchdog reset the host"
-    else:
-        ending = "The host did not shut down cleanly"
-    moment = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(last.time))
+    was_reset = by_watchdog or any(s.event == "reset" and s.uptime_s > last.uptime_s - 60 for s in series)
     culprit = verdict.process or verdict.job
     incident = Incident(
         id="",
@@ -52,7 +47,7 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
         pid=culprit.pid if culprit else None,
         uid=0,  # it has the kernel's log, and may have any user's stack
         time=time.time(),
-        summary=f"{ending}. The last record is from {moment}. {verdict.text}",
+        summary="",
         process=_process(verdict),
         host={
             "total_bytes": last.total_bytes,
@@ -78,26 +73,21 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
         incident.artefacts.append(Artefact(KERNEL_LOG, "missing", reason=log.problem))
     else:
         files[KERNEL_LOG] = "".join(f"{line}\n" for line in log.lines or ["No driver or OOM lines."]).encode()
+    stack_age_s = 0.0
     if found := _last_stack(state_dir, last, verdict):
         source, files[STACKS] = found
         incident.line = source.line if culprit else None
         if incident.line and last.time - source.time > SPAN_S:
-            incident.summary += f" Its last stack is from {format_duration(last.time - source.time)} before the end."
+            stack_age_s = last.time - source.time
         incident.details |= {"stack_incident": source.id, "stack_pid": source.pid, "stack_time": source.time}
     else:
         incident.artefacts.append(Artefact(STACKS, "missing", reason="none was taken before the end"))
     incident.artefacts[:0] = [Artefact(name, "present", len(data)) for name, data in files.items()]
+    cause = facts.UncleanEnd(
+        by_watchdog=was_reset, last_record_time=last.time, diagnosis=verdict.text, stack_age_s=stack_age_s
+    )
+    sentences.record_cause(incident, cause)
     return Draft(incident, files)
-
-
-def save(store: Store, finished: Draft) -> None:
-    try:
-        for name, data in finished.files.items():
-            store.write(finished.incident, name, data)
-        store.commit(finished.incident)
-    except OSError:
-        store.discard(finished.incident)
-        raise
 
 
 def _thinned(series: Iterable[Sample]) -> list[Sample]:

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from watchdogd.base import tasks
-from watchdogd.base.units import format_size
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.memory import device_bytes
 from watchdogd.host.model import Process
@@ -20,15 +19,6 @@ class Returned(NamedTuple):
     ram_bytes: int
     gpu_held_bytes: int = 0  # on discrete GPUs
     gpu_bytes: int | None = None  # how much of that came back, if NVML says
-
-    def describe(self) -> str:
-        ram = format_size(self.ram_bytes)
-        if not self.gpu_held_bytes:
-            return f"{ram} came back"
-        if self.gpu_bytes is None:
-            held = format_size(self.gpu_held_bytes)
-            return f"{ram} of RAM came back. NVML does not say whether the {held} of GPU memory did"
-        return f"{format_size(self.gpu_bytes)} of GPU memory and {ram} of RAM came back"
 
 
 class Returns:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from watchdogd.daemon.view.trend import RECENT_S, explains
+from watchdogd.evidence.facts import Reason
 from watchdogd.host.model import Job, Process
 from watchdogd.host.roles import is_shell
 from watchdogd.host.series import Series
@@ -71,12 +72,12 @@ def _above(process: Process, job: Job) -> list[Process]:
     return list(itertools.takewhile(lambda ancestor: ancestor.job is job, process.ancestors()))
 
 
-def obstacle(job: Job, chosen: Sequence[Process], may_stop: bool, any_job: bool, in_scope: bool) -> str:
-    """Why the job cannot be stopped, or nothing if it can."""
+def obstacle(job: Job, chosen: Sequence[Process], may_stop: bool, any_job: bool, in_scope: bool) -> Reason | None:
+    """Say why the job cannot be stopped. Return None if it can."""
     if not may_stop:
-        return "stopping is switched off"
+        return Reason.STOPPING_IS_OFF
     if not job.holds_gpu and not any_job:
-        return "it holds no GPU"
+        return Reason.HOLDS_NO_GPU
     if not chosen:
-        return "it is protected" if in_scope else "it is outside --only-under"
-    return ""
+        return Reason.PROTECTED if in_scope else Reason.OUT_OF_SCOPE
+    return None

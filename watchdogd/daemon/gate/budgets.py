@@ -34,7 +34,7 @@ class Budgets:
     def add(self, request: Request, client: Client) -> str:
         """Limits the client itself, or says why not. Its tree may be running already, if the ledger was lost."""
         self.forget_ended()
-        owner = self._view.tracker.table.find(client.pid)
+        owner = self._view.tracker.find(client.pid)
         # Root in a container has uid 0 in /proc, but a quota as any other user has.
         uid = 0 if client.uid == CONTAINED_ROOT else client.uid
         if not owner or not request.size or (uid and proc.owner(client.pid) != uid):
@@ -42,7 +42,7 @@ class Budgets:
         if not self._scope.contains(client.pid):
             return "this process is outside the daemon's --only-under scope."
         if owner.pid not in self._budgets:
-            user, outer = self._view.subuids.quota_owner(client.uid), self._ledger.member(owner.pid)[1]
+            user, outer = self._view.quota_owner(client.uid), self._ledger.member(owner.pid)[1]
             if user and sum(budget.user == user for budget in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
                 return f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once."
             self._set(owner.pid, _Budget(owner.stat.start, user, request.size, outer if outer != owner.pid else 0))
@@ -97,7 +97,7 @@ class Budgets:
                 tree += process.children or ()
             elif current == process.pid and (inner := self._budgets.get(current)) and inner.outer == outer:
                 self._set(current, inner._replace(outer=owner.pid))  # after a restart, a nested job may ask first
-        return moved or self._view.tracker.table.behind
+        return moved or self._view.tracker.is_behind
 
 
 def _name(pid: int) -> str:

@@ -6,7 +6,7 @@ import time
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.refusal_incidents import Refusal, RefusalIncidents
 from watchdogd.daemon.gate.rules import Headroom, Outcome, verdict
-from watchdogd.daemon.reclaim.evictor import Evictor
+from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.tracer.messages import HeldCall
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Process
@@ -22,9 +22,13 @@ class DryRun:
     """Judges as if the calls that it would have refused had failed. What they took is phantom memory."""
 
     def __init__(
-        self, view: HostView, ledger: Ledger, limits: KernelLimits, records: RefusalIncidents, evictor: Evictor
+        self, view: HostView, ledger: Ledger, limits: KernelLimits, records: RefusalIncidents, reclaimer: Reclaimer
     ) -> None:
-        self._view, self._ledger, self._limits, self._records, self._evictor = view, ledger, limits, records, evictor
+        self._view = view
+        self._ledger = ledger
+        self._limits = limits
+        self._records = records
+        self._reclaimer = reclaimer
         self._refused_at: dict[Process, tuple[int, int]] = {}  # the bytes and the margin that each would have kept
         self._reports: dict[Process, int] = {}
 
@@ -60,7 +64,7 @@ class DryRun:
         before, margin = self._refused_at.setdefault(process, (hold.counted, limits.margin(process, now)))
         own = _beyond(process, before)
         room = limits.read_host().bytes + sum(self.phantoms().values())
-        spare = view.breakdown.pooled_bytes() + sum(self._evictor.sources().values())
+        spare = view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
         allowances = [
             dataclasses.replace(each, used_bytes=each.used_bytes - own) for each in limits.allowances(process)
         ]

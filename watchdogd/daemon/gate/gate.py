@@ -3,21 +3,22 @@
 import asyncio
 import collections
 import time
+from contextlib import AbstractContextManager
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import errors_logged
-from watchdogd.daemon.ending.ender import Ender
+from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.ending.victims import Reach, victims
 from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.dry_run import DryRun
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
-from watchdogd.daemon.gate.newcomers import Newcomers
+from watchdogd.daemon.gate.newcomers import Newcomers, Terms
 from watchdogd.daemon.gate.overdrafts import Overdrafts
 from watchdogd.daemon.gate.refusal_incidents import Refusal, RefusalIncidents
 from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.gate.second_look import LOOK_AGAIN_S, SecondLook
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.sockets.control import Client
@@ -26,8 +27,10 @@ from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.tracer.messages import LEASE_S, HeldCall
 from watchdogd.daemon.tracer.threads import tracer_of
 from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
+from watchdogd.evidence.facts import Reason, Result
 from watchdogd.host.model import Process
-from watchdogd.kernel.layout import Command, Hold
+from watchdogd.kernel.layout import Command, Event, Hold
 from watchdogd.kernel.ledger import Ledger
 from watchdogd.protocol.control import Request
 from watchdogd.protocol.status import GateStatus
@@ -39,6 +42,7 @@ _DETAILS_WITHIN_S = 0.25
 # How long a refusal stands for larger calls. Short, since the probe does not see memory that comes back by other ways.
 _HOPELESS_S = 0.1
 _REFUSALS_UNDER_WAY = 256  # more than the tracer could have in hand through debuggers at once
+EVENTS = (Event.PLACE, Event.GRANTED, Event.FAILED)
 
 
 class Gate:
@@ -49,19 +53,19 @@ class Gate:
         ledger: Ledger,
         incidents: Incidents,
         reclaimer: Reclaimer,
-        ender: Ender,
+        terminator: Terminator,
         tracer: TracerLink,
     ) -> None:
         self._mode, self._view, self._ledger = mode, view, ledger
-        self._incidents, self._ender = incidents, ender
-        self.budgets = Budgets(view, ledger, ender.signaller.scope)
-        self.limits = KernelLimits(mode, view, ledger, self.budgets)
-        self.newcomers = Newcomers(mode, view, self.limits)
-        self.second_look = SecondLook(mode, view, ledger, self.limits, reclaimer)
+        self._incidents, self._terminator = incidents, terminator
+        self._budgets = Budgets(view, ledger, view.scope)
+        self._limits = KernelLimits(mode, view, ledger, self._budgets)
+        self._newcomers = Newcomers(mode, view, self._limits)
+        self._second_look = SecondLook(mode, view, ledger, self._limits, reclaimer)
         self._records = RefusalIncidents(mode, view, incidents)
-        self.refusals = Refusals(ledger, self._records)
-        self.dry_run = DryRun(view, ledger, self.limits, self._records, reclaimer.evictor)
-        self._overdrafts = Overdrafts(mode, view, self.limits, incidents, ender)
+        self._refusals = Refusals(ledger, self._records)
+        self._dry_run = DryRun(view, ledger, self._limits, self._records, reclaimer)
+        self._overdrafts = Overdrafts(mode, view, self._limits, incidents, terminator)
         self._tracer = tracer
         self._waiting: dict[int, collections.deque[tuple[HeldCall, float]]] = {}  # by PID, each with its deadline
         self._throttle = Throttle(_CALLS_PER_S, burst=_CALLS_PER_S)
@@ -76,6 +80,45 @@ class Gate:
 
     def renew_lease(self) -> None:
         self._ledger.shared.lease_until_ns = time.monotonic_ns() + int(LEASE_S * 1e9) if self.armed else 0
+
+    def end_lease(self) -> None:
+        """Have the probes hold no more calls, since the daemon is stopping."""
+        self._ledger.shared.lease_until_ns = 0
+
+    def configure(self) -> None:
+        self._limits.configure()
+
+    def following_sample(self) -> AbstractContextManager[None]:
+        """Set the probes' headroom from the sample of the host that is taken inside this context."""
+        return self._limits.following_sample()
+
+    def calibrate_pools(self) -> None:
+        """Learn how much unexplained RAM is in no process's async pool."""
+        self._second_look.calibrate_pools()
+
+    def phantom_bytes(self) -> dict[Process, int]:
+        """Return the RAM that each process has only because a dry run did not refuse it."""
+        return self._dry_run.phantoms()
+
+    async def terms_for(self, client: Client) -> Terms:
+        """Find what a job would be held to, if the client started one now."""
+        return await self._newcomers.terms(client)
+
+    def has_unfiled_refusal_of_ended_process(self) -> bool:
+        return self._refusals.outlive_a_process()
+
+    def file_pending_refusals(self) -> bool:
+        """Stop waiting for retries, since the daemon is stopping. Return True once no refusal is left."""
+        return self._refusals.give_up_all()
+
+    def handle_event(self, event: Hold) -> None:
+        """Take one of the probes' EVENTS."""
+        if event.type == Event.PLACE:
+            tasks.spawn(self._limits.learn_place(event))
+        elif event.type == Event.GRANTED:
+            self._refusals.granted(event)
+        else:
+            self._driver_failed(event)
 
     async def _serve(self) -> None:
         while True:
@@ -106,12 +149,12 @@ class Gate:
             return False
         await self._await_details(process)
         if not self._mode.acting:
-            await self.dry_run.observe(process, call)
+            await self._dry_run.observe(process, call)
             return False
         self._held += 1
-        if process.uid and not self._throttle.allows(self._view.subuids.quota_owner(process.uid)):
+        if process.uid and not self._throttle.allows(self._view.quota_owner(process.uid)):
             await asyncio.sleep(_DELAY_S)
-        verdict, left_bytes = await self.second_look.judge(process, hold, deadline)
+        verdict, left_bytes = await self._second_look.judge(process, hold, deadline)
         if verdict.outcome == Outcome.ADMIT:
             self._ledger.command_call(Command.ADMIT, hold)
         if verdict.outcome == Outcome.LET_GO and call.obstacle and process.alive:
@@ -127,17 +170,16 @@ class Gate:
         with errors_logged():  # the verdict stands, with or without evidence
             if not refusal.allowance:
                 await self._view.unheld.list_items(self._view.thresholds)
-            await self.refusals.report(process, refusal)
+            await self._refusals.report(process, refusal)
         if hold.steerable and self._records.would_repeat(process, refusal):
             self._ledger.command_call(Command.REFUSE_REPEATS, hold, time.monotonic_ns() + int(_HOPELESS_S * 1e9))
         return True
 
     async def _await_details(self, process: Process) -> None:
         """Give a process that is held as it starts a moment to be read, so that it is known by its program."""
-        inspector = self._view.tracker.inspector
 
         def is_read() -> bool:
-            return process.details is not None or not inspector.is_busy(process)
+            return process.details is not None or not self._view.is_reading_details(process)
 
         await tasks.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, LOOK_AGAIN_S)
 
@@ -147,7 +189,7 @@ class Gate:
             return call.obstacle
         if tracer_of(call.hold.tid) != call.debugger:
             return ""  # it has left, and the tracer will ask again about any other
-        if not self._ender.signaller.may_signal(call.debugger):
+        if not self._terminator.may_signal(call.debugger):
             return f"PID {call.debugger} is already tracing it, and is not ours to touch"
         if tracer_of(call.debugger) not in (0, self._tracer.pid):
             return f"PID {call.debugger} is already tracing it, and is being traced itself"
@@ -155,8 +197,8 @@ class Gate:
 
     async def _stop_instead(self, process: Process, refusal: Refusal, obstacle: str) -> None:
         """Kill the job of a call that cannot be refused and would take the host. Any other such call goes ahead."""
-        thresholds, may_end = self._view.thresholds, self._ender.may_end
-        fatal = refusal.hold.host_size > max(0, self.limits.headroom.bytes)  # and not merely past a limit or a margin
+        thresholds, may_end = self._view.thresholds, self._terminator.may_end
+        fatal = refusal.hold.host_size > max(0, self._limits.headroom.bytes)  # and not merely past a limit or a margin
         stopping = fatal and thresholds.may_stop and may_end(process)
         if not stopping:
             if process in self._excused:
@@ -165,12 +207,19 @@ class Gate:
         incident = self._records.open("stopped" if stopping else "warning", process, refusal, obstacle)
         await incident.gathered
         if not stopping:
-            why = "the process is protected" if thresholds.may_stop else "stopping is switched off"
-            self._incidents.conclude(incident, f"It goes ahead, because {why if fatal else 'the host has room'}.")
+            if not fatal:
+                reason = Reason.HOST_HAS_ROOM
+            elif thresholds.may_stop:
+                reason = Reason.PROTECTED
+            else:
+                reason = Reason.STOPPING_IS_OFF
+            self._incidents.conclude(incident, facts.WentAhead(reason))
             return
         job, now = process.job, time.monotonic()
         chosen = victims(job, set(filter(may_end, job.members)), now, now, 0, Reach.JOB) if job else [process]
-        await self._ender.begin(incident, chosen, grace_s=0)  # a handler for SIGTERM would return into the call
+        await self._terminator.terminate(
+            incident, chosen, grace_s=0
+        )  # a handler for SIGTERM would return into the call
 
     async def _report_escape(self, process: Process, call: HeldCall) -> None:
         """Warn of a call that was to be refused through a debugger, and was set free by that debugger's death."""
@@ -178,24 +227,24 @@ class Gate:
             if refusal.hold == call.hold:
                 incident = self._records.open("warning", process, refusal, call.obstacle)
                 await incident.gathered
-                self._incidents.conclude(incident, "It may have gone ahead, because it had already left the probe.")
+                self._incidents.conclude(incident, Result.ESCAPED)
                 return
 
-    def driver_failed(self, event: Hold) -> None:
+    def _driver_failed(self, event: Hold) -> None:
         """The probe's word that the driver had no memory for a call that the gate let through."""
         if process := self._view.tracker.enrol(event.pid):
-            self.refusals.report_failure(process, Refusal(event, 0, None, by_driver=True).after_run(event.host_size))
+            self._refusals.report_failure(process, Refusal(event, 0, None, by_driver=True).after_run(event.host_size))
 
-    def limit(self, request: Request, client: Client) -> None:
+    def handle_limit(self, request: Request, client: Client) -> None:
         """`exec --limit`. The probes have the budget before the job starts."""
-        if problem := self.budgets.add(request, client):
+        if problem := self._budgets.add(request, client):
             return client.refuse(problem)
-        self.limits.update(time.monotonic())
+        self._limits.update(time.monotonic())
         return client.reply({"enforced": self._mode.config.gate and self._mode.acting})
 
     def update(self, now: float) -> None:
         """Brings the kernel's rules up to date, on each pass of the decision loop."""
-        self.limits.update(now)
+        self._limits.update(now)
         self._records.count_repeats()
         self._overdrafts.update(now)
 
@@ -203,9 +252,9 @@ class Gate:
         return {
             "armed": self.armed and self._ledger.shared.lease_until_ns > time.monotonic_ns(),
             "method": self._ledger.method,
-            "headroom_bytes": self.limits.host_room_bytes,
+            "headroom_bytes": self._limits.host_room_bytes,
             "held": self._held,
             "refused": self._records.count + self._ledger.shared.refused,
-            "recovered": self.refusals.recovered,
-            "limits": self.limits.report(),
+            "recovered": self._refusals.recovered,
+            "limits": self._limits.report(),
         }

@@ -5,12 +5,12 @@ import collections
 import contextlib
 import ctypes
 import itertools
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.text import printable
-from watchdogd.base.workers import Busy
 from watchdogd.daemon.gate import limits as group_limits
 from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.limits import Group, limit_title
@@ -265,14 +265,12 @@ class KernelLimits:
 
     def _used(self, group: Group) -> int:
         for process in group.processes:
-            if process.gpu:
-                account = self._ledger.account(process.pid)  # none after an exec
-                process.gpu.account = process.gpu.account._replace(counted=account.counted if account else 0)
+            self._view.tracker.recount(process)
         return group.charged_bytes + sum(map(group_limits.used_bytes, group.processes))
 
     async def _read_cgroups(self) -> None:
         places = (process.placement for process in (*self._view.tracker.gpu_processes, *self._places.examples.values()))
         paths = {path for place in places if place for path in proc.lineage(place.memory_cgroup)}
-        with contextlib.suppress(Busy):
-            reader = self._view.tracker.inspector.placer
-            self._memory_maxes = await reader.run(lambda: {path: cgroups.memory_max(path) for path in paths})
+        maxes = await self._view.read_cgroups(math.inf, lambda: {path: cgroups.memory_max(path) for path in paths})
+        if maxes is not None:
+            self._memory_maxes = maxes

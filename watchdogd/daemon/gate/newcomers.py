@@ -1,6 +1,7 @@
 """What the gate would hold a new job to, if a client started one now."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from watchdogd.base import proc
@@ -35,11 +36,11 @@ class Newcomers:
             return Terms()
         selectors = (*(rule.selector for rule in config.limits), *(rule.selector for rule in config.priorities))
         if config.cgroup_memory_max or any(s.by not in ("user", "name") for s in (*selectors, *config.protected)):
-            reader = self._view.tracker.inspector.placer
-            place = await reader.attempt(_READ_WITHIN_S, lambda: _place_of(client.pid, config.cgroup_memory_max))
+            read = partial(_place_of, client.pid, config.cgroup_memory_max)
+            place = await self._view.read_cgroups(_READ_WITHIN_S, read)
         placement, maxes = place or (cgroups.Placement(), {})
         example = Process(_UNBORN, usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
-        example.subuid_owner = self._view.subuids.owner(example.uid)
+        example.subuid_owner = self._view.subuid_owner(example.uid)
         margin = limits.margin_if(example, growing=True)  # as any job is while it loads
         allowances = limits.awaiting(example, client.pid, maxes)
         return Terms(margin, allowances, self._view.thresholds.process_limit_bytes)

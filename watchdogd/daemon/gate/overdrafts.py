@@ -2,15 +2,15 @@
 
 from watchdogd.base import tasks
 from watchdogd.base.text import printable
-from watchdogd.base.units import format_size
-from watchdogd.daemon.ending.ender import Ender
+from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.ending.victims import obstacle
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.limits import limit_title
 from watchdogd.daemon.incidents.collect.collection import Depth
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
 from watchdogd.host.model import GpuUse, Job, Process
 from watchdogd.host.room import Allowance, tightest_of
 
@@ -18,9 +18,11 @@ _REPORT_EVERY_S = 600.0
 
 
 class Overdrafts:
-    def __init__(self, mode: Mode, view: HostView, limits: KernelLimits, incidents: Incidents, ender: Ender) -> None:
+    def __init__(
+        self, mode: Mode, view: HostView, limits: KernelLimits, incidents: Incidents, terminator: Terminator
+    ) -> None:
         self._mode, self._view = mode, view
-        self._limits, self._incidents, self._ender = limits, incidents, ender
+        self._limits, self._incidents, self._terminator = limits, incidents, terminator
         self._marks: dict[Process, int] = {}  # what each had touched when it was last within its limits, or first seen
         self._reported_at: dict[Job, float] = {}
 
@@ -46,19 +48,21 @@ class Overdrafts:
                     tasks.spawn(self._stop(process, process.job, allowance, gpu.touched.measured))
 
     async def _stop(self, process: Process, job: Job, allowance: Allowance, touched: int) -> None:
-        config, ender, name = self._mode.config, self._ender, printable(allowance.name)
-        chosen = [process] if ender.may_end(process) else []
-        why = obstacle(job, chosen, self._view.thresholds.may_stop, True, ender.signaller.may_signal(process.pid))
-        summary = (
-            f"{process.label} has touched {format_size(touched)} of managed memory, which takes "
-            f"{limit_title(name, process)} to {format_size(allowance.used_bytes)}, "
-            f"past its {format_size(allowance.limit_bytes)} limit."
+        config, terminator, name = self._mode.config, self._terminator, printable(allowance.name)
+        chosen = [process] if terminator.may_end(process) else []
+        why = obstacle(job, chosen, self._view.thresholds.may_stop, True, terminator.may_signal(process.pid))
+        cause = facts.TouchedPastLimit(
+            who=process.label,
+            touched_bytes=touched,
+            limit=name,
+            limit_title=limit_title(name, process),
+            limit_bytes=allowance.limit_bytes,
+            used_bytes=allowance.used_bytes,
         )
-        details = {"touched_bytes": touched, "limit": name, "limit_bytes": allowance.limit_bytes}
-        record = self._incidents.draft("warning" if why else "stopped", process, summary, details)
-        incident = self._incidents.open(record, process, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
+        draft = self._incidents.draft("warning" if why else "stopped", process, cause)
+        incident = self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
         await incident.gathered
         if why or not self._mode.acting:
-            self._incidents.conclude(incident, f"It is not stopped, because {why or self._mode.why_not_acting}.")
+            self._incidents.conclude(incident, facts.NotStopped(why or self._mode.why_not_acting))
         else:
-            await ender.begin(incident, chosen, config.stop_grace_s)
+            await terminator.terminate(incident, chosen, config.stop_grace_s)

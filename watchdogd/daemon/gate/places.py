@@ -28,12 +28,12 @@ class Places:
         return {key: process for key, (process, _) in self._known.items()}
 
     async def learn(self, event: Hold) -> None:
-        key, reader = PLACE.pack(event.size, event.host_size), self._view.tracker.inspector.placer
+        key = PLACE.pack(event.size, event.host_size)
         stat = proc.stat(event.pid)
-        placement = await reader.attempt(_READ_WITHIN_S, lambda: _placement_in(event.size, event.pid))
+        placement = await self._view.read_cgroups(_READ_WITHIN_S, lambda: _placement_in(event.size, event.pid))
         if stat and placement and proc.is_running(*stat.identity):
             example = Process(stat, usage=proc.Usage(uid=event.host_size), placement=placement)
-            example.subuid_owner = self._view.subuids.owner(example.uid)
+            example.subuid_owner = self._view.subuid_owner(example.uid)
             self._known[key] = (example, time.monotonic())
         else:
             self._terms.remove(key)  # it ended or moved too soon, so let the next one ask
@@ -52,10 +52,10 @@ class Places:
 
     async def _read_again(self, process: Process, place: tuple[int, int]) -> None:
         tracker = self._view.tracker
-        placement = await tracker.inspector.placer.attempt(_READ_WITHIN_S, lambda: cgroups.placement(process.pid))
+        placement = await self._view.read_cgroups(_READ_WITHIN_S, lambda: cgroups.placement(process.pid))
         self._reading.remove(process)
         if placement and process.alive:
-            process.placement = placement
+            tracker.record_placement(process, placement)
             self._view.refresh()  # which reads its uid
             self._read_for[process] = place
             tracker.wake()

@@ -5,22 +5,23 @@ import dataclasses
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.text import printable
-from watchdogd.base.units import format_size
 from watchdogd.daemon.gate.limits import limit_title
 from watchdogd.daemon.gate.requests import RETRIED_KINDS, TORCH_ALLOCATOR, Ask, errors_of_torch
 from watchdogd.daemon.gate.rules import stage_above
-from watchdogd.daemon.incidents.collect.collection import Collection, Depth, Target
-from watchdogd.daemon.incidents.collect.shim_dump import STACKS
-from watchdogd.daemon.incidents.notices.notices import WAIT_S
-from watchdogd.daemon.incidents.open_incidents import Incidents, OpenIncident
+from watchdogd.daemon.incidents.collect.collection import Collection, Depth
+from watchdogd.daemon.incidents.collect.gatherer import HeldThread, has_python_stacks
+from watchdogd.daemon.incidents.incidents import Incidents
+from watchdogd.daemon.incidents.open_incidents import Draft, OpenIncident
 from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.sockets.shims import Link
 from watchdogd.daemon.stop.blame import cut_short
 from watchdogd.daemon.view.view import HostView
-from watchdogd.evidence.incidents import Incident, IncidentKind, Line
+from watchdogd.evidence import facts
+from watchdogd.evidence.facts import Result
+from watchdogd.evidence.incidents import IncidentKind, Line
 from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance
@@ -54,6 +55,10 @@ class Refusal:
     def kind(self) -> IncidentKind:
         return "failed" if self.by_driver else "refused"
 
+    @property
+    def thread(self) -> HeldThread:
+        return HeldThread(self.hold, self.thread_pointer)
+
     def after_run(self, run_bytes: int) -> "Refusal":
         return dataclasses.replace(self, run_bytes=run_bytes if KINDS[self.hold.kind] in ("vmm", "pinned") else 0)
 
@@ -64,7 +69,7 @@ class Report:
 
     process: Process
     refusal: Refusal
-    draft: Incident | None  # none if it will only be a repeat
+    draft: Draft | None  # none if it will only be a repeat
     stacks: Collection | None = None
     source: asyncio.Future[Line | None] | None = None  # its line with the text, for the notice
     is_rehearsal: bool = False  # and so never filed
@@ -80,6 +85,7 @@ class Report:
 @dataclass
 class _Fold:
     incident: OpenIncident
+    outcome: facts.Outcome
     last_at: float
     call_bytes: int
     line: Line | None
@@ -93,7 +99,7 @@ class _Fold:
 class RefusalIncidents:
     def __init__(self, mode: Mode, view: HostView, incidents: Incidents) -> None:
         self._mode, self._view = mode, view
-        self._incidents, self._gatherer, self._notices = incidents, incidents.gatherer, incidents.notices
+        self._incidents = incidents
         self._folds: dict[tuple[Process, str, bool], list[_Fold]] = {}
         self._repeating: dict[Process, tuple[_Fold, int]] = {}  # with the probe's count so far
         self._uses_torch: dict[Process, asyncio.Future[bool | None]] = {}
@@ -110,7 +116,7 @@ class RefusalIncidents:
             report.is_rehearsal = True
             return report
         if process.job and not (refusal.allowance or refusal.by_driver or self.dry):
-            process.job.cut_short = cut_short(now, process.job, self._view.trend)
+            process.job.record_refusal(cut_short(now, process.job, self._view.trend))
         self._look_for_torch(process)
         fold = self._fold_of(report)
         if not fold or self._is_due_a_look(report, fold):
@@ -134,8 +140,7 @@ class RefusalIncidents:
         if process not in self._uses_torch:
             self._uses_torch = {known: answer for known, answer in self._uses_torch.items() if known.alive}
             look = partial(smaps.maps_library, process.pid, TORCH_ALLOCATOR)
-            readers = self._view.tracker.inspector.readers
-            self._uses_torch[process] = tasks.spawn(readers.attempt(_MAPS_WITHIN_S, look))
+            self._uses_torch[process] = tasks.spawn(self._view.read_processes(_MAPS_WITHIN_S, look))
 
     def _lacks_its_gpu(self, process: Process, refusal: Refusal) -> bool:
         devices = self._view.devices
@@ -152,12 +157,13 @@ class RefusalIncidents:
         """`held` is the call that the thread is held in now."""
         if report.draft and not report.stacks:
             if not self._fold_of(report):
-                self._notices.expect(report.process, report.draft)
-            report.stacks = await self._gatherer.stacks(report.draft, self._target(report.process, held))
-            line = report.draft.line = report.stacks.line()
-            if line and self._notices.is_expected(report.process):
-                report.source = tasks.spawn(self._gatherer.with_source(report.stacks, line, WAIT_S))
-            await self._notices.until_taken(report.process)
+                self._incidents.prepare_notice(report.process, report.draft)
+            report.stacks = await self._incidents.take_held_stacks(report.draft, report.process, held.thread)
+            line = report.stacks.line()
+            report.draft.found(line)
+            if line and self._incidents.is_notice_prepared(report.process):
+                report.source = tasks.spawn(self._incidents.read_source(report.stacks, line))
+            await self._incidents.wait_for_stderr(report.process)
 
     async def confirm(self, report: Report, held: Refusal) -> None:
         """Files it while a thread is held, so that the shim takes its snapshot before torch raises the error."""
@@ -165,19 +171,21 @@ class RefusalIncidents:
         if report.source:
             await report.source
         if incident := self.file(report, held=True):
-            if self._gatherer.target(report.process).link:
+            if self._incidents.shim_of(report.process):
                 await tasks.within(_ASK_SHIM_WITHIN_S, incident.asked)
             if incident.told:
                 await incident.told
 
     def explain(self, report: Report) -> None:
         """To the shim, whether or not the refusal is final: only torch knows if it will retry."""
-        if record := fold.incident.record if (fold := self._fold_of(report)) else report.draft:
-            self._notices.tell_shim(report.process, record)
+        fold = self._fold_of(report)
+        refusal = fold.incident if fold else report.draft
+        if refusal:
+            self._incidents.tell_shim(report.process, refusal)
 
     def drop(self, report: Report) -> None:
         """There is nothing new to tell of it."""
-        self._notices.call_off(report.process)
+        self._incidents.cancel_notice(report.process)
 
     def file(self, report: Report, held: bool = False) -> OpenIncident | None:
         """Opens the incident and has it announced. None for a repeat, which is counted in the first."""
@@ -188,25 +196,28 @@ class RefusalIncidents:
             tasks.spawn(self._repeat(fold, 1, report.calls, report.refusal.ask.total_bytes))
             self.drop(report)
             return None
-        refusal, target = report.refusal, self._gatherer.target(process)
+        refusal = report.refusal
+        shim = incidents.shim_of(process)
         draft = report.draft or self._draft(refusal.kind, process, refusal)
-        stacks = report.stacks or self._gatherer.collection(draft)
-        if not report.stacks:
-            stacks.problems[STACKS] = "the job had moved on"
-        ask_shim = held and target.link and (STACKS not in stacks.texts or stacks.only_native)  # it is at its line
-        depth = Depth.FULL if target.link else Depth.OUTSIDE
-        draft.line = (report.source and report.source.done() and report.source.result()) or stacks.line()
-        incident = incidents.open(draft, process, depth=depth, stacks=None if ask_shim else stacks)
-        tasks.spawn(self._learn_size(incident, refusal, target))
-        action = f"The call {'failed' if refusal.by_driver else 'was refused'} with CUDA_ERROR_OUT_OF_MEMORY."
-        action = f"It would have been refused, but {mode.why_not_acting}." if draft.dry_run else action
-        is_retried = KINDS[refusal.hold.kind] in RETRIED_KINDS and not draft.dry_run
+        stacks = report.stacks or incidents.no_stacks(draft, "the job had moved on")
+        ask_shim = held and shim and not has_python_stacks(stacks)  # it is at its line
+        depth = Depth.FULL if shim else Depth.OUTSIDE
+        with_source = report.source.result() if report.source and report.source.done() else None
+        draft.found(with_source or stacks.line())
+        incident = incidents.open(draft, depth=depth, stacks=None if ask_shim else stacks)
+        tasks.spawn(self._learn_size(incident, refusal, shim))
+        outcome: facts.Outcome = Result.FAILED if refusal.by_driver else Result.REFUSED
+        if draft.record.dry_run:
+            outcome = facts.WouldHave("refused", mode.why_not_acting)
+        is_retried = KINDS[refusal.hold.kind] in RETRIED_KINDS and not draft.record.dry_run
         uses_torch = self._uses_torch.get(process) if is_retried else None
-        fold = _Fold(incident, now, refusal.hold.size, stacks.line(), now, calls=report.calls, uses_torch=uses_torch)
+        fold = _Fold(
+            incident, outcome, now, refusal.hold.size, stacks.line(), now, calls=report.calls, uses_torch=uses_torch
+        )
         folds = [*self._folds_of(report), fold]
         self._folds = {key: kept for key, kept in self._folds.items() if key[0].alive}
         self._folds[(*report.topic, mode.acting)] = folds
-        incidents.conclude(incident, action, key=draft.id)
+        incidents.conclude(incident, outcome, key=incident.record.id)
         if not ask_shim:  # the line is known, or never will be
             incidents.tell_owner(incident)
         return incident
@@ -231,12 +242,10 @@ class RefusalIncidents:
 
     def open(self, kind: IncidentKind, process: Process, refusal: Refusal, obstacle: str) -> OpenIncident:
         """Opens the incident of a call that could not be refused."""
-        draft, targets = self._draft(kind, process, refusal), [self._target(process, refusal)]
-        draft.summary += f" The call cannot be refused, because {obstacle}."
-        return self._incidents.open(draft, process, targets, Depth.OUTSIDE, self._mode.config.stack_deadline_s)
-
-    def _target(self, process: Process, refusal: Refusal) -> Target:
-        return Target(process.stat, self._gatherer.target(process).link, refusal.hold, refusal.thread_pointer)
+        draft = self._draft(kind, process, refusal)
+        draft.amend(obstacle=obstacle)
+        deadline_s = self._mode.config.stack_deadline_s
+        return self._incidents.open(draft, held=refusal.thread, depth=Depth.OUTSIDE, deadline_s=deadline_s)
 
     def _folds_of(self, report: Report) -> list[_Fold]:
         folds = self._folds.get((*report.topic, self._mode.acting), ())
@@ -253,58 +262,71 @@ class RefusalIncidents:
         due = fold.looks < _FREE_LOOKS or time.monotonic() - fold.looked_at > _LOOK_EVERY_S
         return due and fold.line is not None and len(self._folds_of(report)) < _MOST_AT_ONCE
 
-    def _draft(self, kind: IncidentKind, process: Process, refusal: Refusal) -> Incident:
-        view, hold, allowance, run = self._view, refusal.hold, refusal.allowance, refusal.run_bytes
-        view.refresh()
-        left = max(0, (allowance.left_bytes if allowance else refusal.headroom_bytes) + run)
-        extra: tuple[str, dict[str, Any]] = ("", {})
+    def _draft(self, kind: IncidentKind, process: Process, refusal: Refusal) -> Draft:
+        self._view.refresh()
+        hold = refusal.hold
+        shortfall: facts.HostFull | facts.OverLimit | facts.DriverFull
+        unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None
         if refusal.by_driver:
-            cause = "the driver had no memory for it"
-            if KINDS[hold.kind] == "pinned" or view.thresholds.unified:
-                extra = self._explain_ram(process, hold.size - view.trend.level.available)
-            elif gpu := view.devices.fullest_of(process):
-                several = len(view.devices.bytes_by_index(process)) > 1
-                cause += f"{', probably' * several} on GPU {gpu.index}"
-                unheld, items = view.unheld.explain_gpu(gpu, hold.size)
-                extra = (unheld, items | {"gpu": gpu.index, "gpu_uuid": gpu.uuid})
-        elif allowance:
-            limit = format_size(allowance.limit_bytes)
-            cause = f"{limit_title(allowance.name, process)} has {format_size(left)} left of its {limit} limit"
+            shortfall, unheld = self._explain_driver(process, hold)
+        elif allowance := refusal.allowance:
+            left_bytes = max(0, allowance.left_bytes + refusal.run_bytes)
+            title = limit_title(allowance.name, process)
+            shortfall = facts.OverLimit(printable(allowance.name), title, allowance.limit_bytes, left_bytes)
         else:
-            reserve = format_size(view.thresholds.reserve_bytes)
-            cause = f"the host has {format_size(left)} to give above its {reserve} reserve"
-            level = view.trend.level
-            if (cma := level.cma_free + level.cma_cache) >= view.thresholds.noise_bytes:
-                cause += f" ({format_size(cma)} of MemAvailable is CMA, which the GPU cannot use)"
-            if 0 < hold.host_size - refusal.headroom_bytes <= (more := level.arc + swap_room(level)):
-                cause += f" (another {format_size(more)} in ZFS's ARC or for swap could not, or may not, be had)"
-            extra = self._explain_ram(process, hold.host_size - refusal.headroom_bytes)
-        details = {
-            "size_bytes": refusal.ask.total_bytes,
-            "size_is_exact": not run,
-            "call_bytes": hold.size,
-            "headroom_bytes": None if refusal.by_driver else left,
-            "allocation": KINDS[hold.kind],
-            "tid": hold.tid,
-            "limit": printable(allowance.name) if allowance else None,
-            "limit_bytes": allowance.limit_bytes if allowance else None,
-        }
-        holding = format_size(max(0, process.gpu_bytes - run - refusal.phantom_bytes))
-        summary = f"{process.label}, holding {holding}, {_asked_for(refusal.ask, exact=not run)}, and {cause}."
-        return self._incidents.draft(kind, process, summary + extra[0], details | extra[1])
+            shortfall = self._explain_host(refusal)
+            unheld = self._unheld_ram(process, hold.host_size - refusal.headroom_bytes)
+        cause = facts.Allocation(
+            who=process.label,
+            held_bytes=max(0, process.gpu_bytes - refusal.run_bytes - refusal.phantom_bytes),
+            size_bytes=refusal.ask.total_bytes,
+            size_is_exact=not refusal.run_bytes,
+            call_bytes=hold.size,
+            kind=KINDS[hold.kind],
+            tid=hold.tid,
+            shortfall=shortfall,
+            unheld=unheld,
+        )
+        return self._incidents.draft(kind, process, cause)
 
-    def _explain_ram(self, process: Process, short_bytes: int) -> tuple[str, dict[str, Any]]:
+    def _explain_driver(
+        self, process: Process, hold: Hold
+    ) -> tuple[facts.DriverFull, facts.UnheldRam | facts.UnheldOnGpu | None]:
+        """Find where the driver ran out of memory, and what is there that no job holds."""
+        view = self._view
+        if KINDS[hold.kind] == "pinned" or view.thresholds.unified:
+            return facts.DriverFull(), self._unheld_ram(process, hold.size - view.trend.level.available)
+        gpu = view.devices.fullest_of(process)
+        if not gpu:
+            return facts.DriverFull(), None
+        uses_several = len(view.devices.bytes_by_index(process)) > 1
+        return facts.DriverFull(facts.Gpu(gpu.index, gpu.uuid), uses_several), view.unheld.explain_gpu(gpu, hold.size)
+
+    def _explain_host(self, refusal: Refusal) -> facts.HostFull:
+        level = self._view.trend.level
+        thresholds = self._view.thresholds
+        cma_bytes = level.cma_free + level.cma_cache
+        evictable_bytes = level.arc + swap_room(level)
+        short_bytes = refusal.hold.host_size - refusal.headroom_bytes
+        return facts.HostFull(
+            left_bytes=max(0, refusal.headroom_bytes + refusal.run_bytes),
+            reserve_bytes=thresholds.reserve_bytes,
+            cma_bytes=cma_bytes if cma_bytes >= thresholds.noise_bytes else 0,
+            unevicted_bytes=evictable_bytes if 0 < short_bytes <= evictable_bytes else 0,
+        )
+
+    def _unheld_ram(self, process: Process, short_bytes: int) -> facts.UnheldRam | None:
         held_bytes = process.job.host_bytes if process.job else 0
         return self._view.unheld.explain(short_bytes, held_bytes, self._view.thresholds)
 
-    async def _learn_size(self, incident: OpenIncident, refusal: Refusal, target: Target) -> None:
-        """Gives a refused run its true size. Only torch knows it, and its shim has said so once it has dumped."""
+    async def _learn_size(self, incident: OpenIncident, refusal: Refusal, shim: Link | None) -> None:
+        """Give a refused run its true size. Only torch knows it, and its shim has said so once it has dumped."""
         await incident.filed
-        record, (said_at, size) = incident.record, target.link.out_of_memory if target.link else (0.0, 0)
-        if refusal.run_bytes and said_at * 1e9 > refusal.hold.time_ns and size > refusal.run_bytes:
-            whole = _asked_for(refusal.ask._replace(total_bytes=size), exact=True)
-            record.summary = record.summary.replace(_asked_for(refusal.ask, exact=False), whole)
-            record.details |= {"size_bytes": size, "size_is_exact": True}
+        if not shim or not refusal.run_bytes:
+            return
+        said_at, size_bytes = shim.out_of_memory
+        if said_at * 1e9 > refusal.hold.time_ns and size_bytes > refusal.run_bytes:
+            incident.amend(size_bytes=size_bytes, size_is_exact=True)
             self._incidents.save(incident)
 
     async def _repeat(self, fold: _Fold, requests: int, calls: int, size_bytes: int) -> None:
@@ -316,17 +338,10 @@ class RefusalIncidents:
             requests = errors_of_torch(fold.calls) - record.count
         if requests <= 0:
             return
-        record.last_time = time.time()
-        record.count += requests
-        record.details["last_size_bytes"] = size_bytes
+        fold.incident.add_repeats(requests, size_bytes, time.time())
         if not fold.saving:
             fold.saving = True
             # Ever less often, as a retry loop may go on for days.
             await asyncio.sleep(min(FOLD_WITHIN_S, 0.5 + (time.time() - record.time) / 4))
             fold.saving = False
-            self._incidents.conclude(fold.incident, record.action, key=record.id)
-
-
-def _asked_for(ask: Ask, exact: bool) -> str:
-    pieces = f" in pieces of {format_size(ask.call_bytes)}" * (ask.total_bytes != ask.call_bytes)
-    return f"asked for {'' if exact else 'at least '}{format_size(ask.total_bytes)}{pieces}"
+            self._incidents.conclude(fold.incident, fold.outcome, key=record.id)

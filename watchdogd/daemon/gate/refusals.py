@@ -97,7 +97,7 @@ class Refusals:
             return
         self._records.drop(report)
         if report.process.job:
-            report.process.job.cut_short = None
+            report.process.job.forget_refusal()
         self.recovered += not report.refusal.by_driver
         if report.stacks:
             self._stack_wasted_at = {p: at for p, at in self._stack_wasted_at.items() if p.alive}

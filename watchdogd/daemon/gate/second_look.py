@@ -22,14 +22,18 @@ class SecondLook:
     def __init__(self, mode: Mode, view: HostView, ledger: Ledger, limits: KernelLimits, reclaimer: Reclaimer) -> None:
         self._mode, self._view, self._ledger = mode, view, ledger
         self._limits, self._reclaimer = limits, reclaimer
-        self.pools = PoolGauge(view)
+        self._pools = PoolGauge(view)
         self._frees_checked: dict[Process, int] = {}
+
+    def calibrate_pools(self) -> None:
+        self._pools.calibrate()
 
     async def judge(self, process: Process, hold: Hold, deadline: float) -> tuple[Verdict, int]:
         """Returns the verdict, and what the job could still have of the host."""
         await self._limits.learn(process, deadline)
-        free_lists, drained, reclaimed = self._reclaimer.free_lists, False, False
-        evictor, evict_by = self._reclaimer.evictor, hold.time_ns / 1e9 + self._mode.config.evict_deadline_s
+        drained = False
+        reclaimed = False
+        evict_by = hold.time_ns / 1e9 + self._mode.config.evict_deadline_s
 
         def is_waiting() -> bool:
             return process.alive and self._mode.acting and self._ledger.is_held(hold)
@@ -38,23 +42,25 @@ class SecondLook:
             margin, listed = self._limits.margin(process, time.monotonic()), 0
             headroom = self._limits.read_host()
             if headroom.bytes < hold.host_size + margin and 0 < hold.host_size <= self._view.host.total:
-                listed = 0 if reclaimed else await free_lists.drainable_bytes(deadline)
+                listed = 0 if reclaimed else await self._reclaimer.drainable_bytes(deadline)
                 headroom = self._with_all_that_is_spare(process, hold, margin, listed, reclaimed)
                 if time.monotonic() < evict_by:
-                    headroom = dataclasses.replace(headroom, evictable=sum(evictor.sources().values()))
+                    headroom = dataclasses.replace(headroom, evictable=self._reclaimer.evictable_bytes())
             if not is_waiting():
                 return Verdict(Outcome.LET_GO), 0
             can_wait, left = time.monotonic() < deadline, headroom.bytes - margin
             decision = verdict(hold.size, hold.host_size, margin, headroom, self._limits.allowances(process), can_wait)
             if decision.outcome == Outcome.RECLAIM and listed and not drained:
                 drained = True  # that alone may do, and it costs nobody anything
-                await free_lists.drain(self._view.trend.level.available + hold.host_size - left, deadline)
+                await self._reclaimer.drain_free_lists(
+                    self._view.trend.level.available + hold.host_size - left, deadline
+                )
             elif decision.outcome == Outcome.RECLAIM:
                 reclaimed = True
                 await self._reclaimer.reclaim(hold.host_size - left - self._view.trend.level.arc, deadline=deadline)
                 self._view.refresh()
             elif decision.outcome == Outcome.EVICT:
-                await evictor.evict(hold.host_size - left - headroom.pooled, evict_by, is_waiting)
+                await self._reclaimer.evict(hold.host_size - left - headroom.pooled, evict_by, is_waiting)
                 await asyncio.sleep(LOOK_AGAIN_S)
             elif decision.outcome == Outcome.WAIT or (decision.allowance and can_wait and self._awaits_nvml(hold)):
                 await asyncio.sleep(LOOK_AGAIN_S)
@@ -66,7 +72,7 @@ class SecondLook:
     ) -> Headroom:
         self._view.read_ledger()
         headroom, spare = self._limits.read_host(), self._reclaimer.spare()
-        own = self.pools.held_bytes(process) - (hold.size - hold.host_size) if hold.kind == _POOL else 0
+        own = self._pools.held_bytes(process) - (hold.size - hold.host_size) if hold.kind == _POOL else 0
         headroom = dataclasses.replace(
             headroom, reclaimable=0 if reclaimed else listed + spare.total, pooled=self._view.breakdown.pooled_bytes()
         )
@@ -74,7 +80,7 @@ class SecondLook:
 
     def _awaits_nvml(self, hold: Hold) -> bool:
         """When a process frees what it had before the daemon started, only NVML can say how much that was."""
-        view, nvml = self._view, self._view.devices.nvml
+        view, nvml = self._view, self._view.nvml
         view.read_ledger()
         uses = {process: process.gpu for process in view.tracker.gpu_processes if process.gpu}
         frees = {

@@ -15,6 +15,7 @@ from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.mode import Mode
 from watchdogd.evidence.incidents import Incident, incidents_dir
+from watchdogd.evidence.wording import layout
 from watchdogd.host.sensors.subuids import QuotaOwner
 
 MAX_WAITING = 32
@@ -56,25 +57,27 @@ class Announcer:
         # Apart, so that snapshots, which any user can ask for, cannot hold up the news of a refusal or a stop.
         self._routine, self._urgent = _Turns(), _Turns()
 
-    def alert(self, record: Incident, failure: str, kind: str = "", key: object = None) -> None:
-        record = record.for_others()
+    def alert(
+        self, record: Incident, failure: str, kind: str = "", key: object = None, gpu_bytes: int | None = None
+    ) -> None:
+        """Send the alert. `kind` and `gpu_bytes` are the record's by default, and `key` limits the rate."""
+        kind = kind or record.kind
         path = self._path(record, failure)
-        repeats = f" It has happened {record.count} times." if record.count > 1 else ""
-        where = f" Evidence: {path}" if path else f" No evidence was stored: {failure}." * bool(failure)
         identity = ("name", "title", "user", "job", "unit", "container", "container_name", "slurm_job", "pod")
         fields = {name: record.process.get(name) for name in identity}
         fields |= {name: value for name, value in record.details.items() if isinstance(value, int | float)}
         fields |= {
             "incident": record.id if path else None,
             "pid": record.pid,
-            "bytes": record.process.get("gpu_bytes"),
+            "bytes": record.process.get("gpu_bytes") if gpu_bytes is None else gpu_bytes,
             "available_bytes": record.host.get("available_bytes"),
-            "line": record.line,
+            "line": record.for_others().line,
             "action": record.action or None,
             "evidence": path,
             "dry_run": record.dry_run or None,
         }
-        self._alerts.send(kind or record.kind, f"{record.story()}{repeats}{where}", fields, key)
+        message = layout.for_journal(record, kind, path, failure)
+        self._alerts.send(kind, message, fields, key, layout.for_phone(record, kind, failure))
 
     def run_hook(self, record: Incident, failure: str) -> None:
         if not (config := self._mode.config).hook_command:

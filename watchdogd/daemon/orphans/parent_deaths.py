@@ -13,7 +13,7 @@ from watchdogd.host.sensors.wait_status import wait_status
 _MOST = 512  # each costs a descriptor, and an end that goes unseen only makes a verdict more careful
 
 
-class Deaths:
+class ParentDeaths:
     def __init__(self, tracker: Tracker, changed: Callable[[], object]) -> None:
         self._loop = asyncio.get_running_loop()
         self._tracker, self._changed = tracker, changed
@@ -33,11 +33,11 @@ class Deaths:
         # The tracker samples only the members of jobs, which a shell above a job is not.
         for relative in (*(process.children or ()), process):
             if relative not in self._tracker.members:
-                self._tracker.table.find(relative.pid)
+                self._tracker.find(relative.pid)
         self._changed()
 
     def _drop(self, process: Process) -> None:
         pidfd = self._pidfds.pop(process)
-        process.wait_status = wait_status(*process.stat.identity, pidfd)
+        process.record_exit(wait_status(*process.stat.identity, pidfd))
         self._loop.remove_reader(pidfd)
         os.close(pidfd)

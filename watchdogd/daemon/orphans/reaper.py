@@ -8,16 +8,16 @@ from functools import partial
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import Latch
-from watchdogd.base.units import format_duration, format_size
 from watchdogd.base.workers import Workers
-from watchdogd.daemon.alerts import Alerts
-from watchdogd.daemon.ending.ender import Ender
+from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.incidents.collect.collection import Depth
-from watchdogd.daemon.incidents.open_incidents import Incidents, OpenIncident
+from watchdogd.daemon.incidents.incidents import Incidents
+from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.orphans.parent_deaths import Deaths
+from watchdogd.daemon.orphans.parent_deaths import ParentDeaths
 from watchdogd.daemon.view.view import HostView
-from watchdogd.evidence import parentage
+from watchdogd.evidence import facts, parentage
+from watchdogd.evidence.facts import Reason
 from watchdogd.host.actions import mps
 from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan, Verdict, find_orphans, lineage
@@ -29,9 +29,10 @@ _HURRIED_MPS_S = 1.0
 # However stuck its thread may be, the MPS step is over by then.
 _MPS_S = 20.0
 _RETRY_S = 300.0
+_MOST_STACKS = 4
 _LOOK_DEADLINE_S = 5.0
 _SETTLING_S = 4 * ties.WINDOW_S  # it takes two looks to find a process idle
-_LOOK_AGAIN_S = 30.0  # at what has been reported, and may yet fall idle
+LOOK_AGAIN_S = 30.0  # at what has been reported, and may yet fall idle
 _RETURN_S, _RETURN_POLL_S = 1.0, 0.05  # each look reads zoneinfo, which takes the zones' locks
 
 
@@ -50,33 +51,37 @@ class _Watch:
 
 
 class Reaper:
-    def __init__(
-        self,
-        mode: Mode,
-        view: HostView,
-        alerts: Alerts,
-        incidents: Incidents,
-        ender: Ender,
-        chores: Workers,
-    ) -> None:
-        self._mode, self._view, self._alerts = mode, view, alerts
-        self._incidents, self._ender, self._chores = incidents, ender, chores
+    def __init__(self, mode: Mode, view: HostView, incidents: Incidents, terminator: Terminator) -> None:
+        self._mode = mode
+        self._view = view
+        self._incidents = incidents
+        self._terminator = terminator
+        self._publisher = Workers("parentage")
         self._generation = -1
         self._mps, self._reader = Workers("mps"), Workers("ties", backlog=1)
-        self._deaths = Deaths(view.tracker, self._changed)
+        self._deaths = ParentDeaths(view.tracker, self._changed)
         self._looked_at = 0.0
         self._looking: asyncio.Future[set[Process]] | None = None
         self._published: list[parentage.Loss] | None = None
         self._ending: list[_Watch] = []
-        self.watches: dict[Process, _Watch] = {}
+        self._watches: dict[Process, _Watch] = {}
+
+    @property
+    def is_watching(self) -> bool:
+        """Whether there is an orphan or a suspect, whose grace period no figure of the host would announce."""
+        return bool(self._watches)
+
+    @property
+    def orphan_count(self) -> int:
+        return len([watch for watch in self._watches.values() if watch.orphan.certain])
 
     def update(self, now: float) -> None:
         self._survey(now)
         grace_s, pause_s = self._mode.config.orphan_grace_s, math.inf
-        for watch in list(self.watches.values()):
+        for watch in list(self._watches.values()):
             orphan = watch.orphan
             settled = watch.handled if orphan.certain else watch.suspected
-            pause_s = min(pause_s, _LOOK_AGAIN_S if settled else ties.WINDOW_S)
+            pause_s = min(pause_s, LOOK_AGAIN_S if settled else ties.WINDOW_S)
             if settled or watch in self._ending:
                 continue
             if orphan.certain and now >= max(watch.certain_at + grace_s, watch.retry_at):
@@ -89,13 +94,15 @@ class Reaper:
     def reconsider(self) -> None:
         """Looks again after a pause or a reload, when what was only reported may be acted on."""
         self._generation = -1
-        for watch in self.watches.values():
+        for watch in self._watches.values():
             watch.handled = False
 
     def reclaimable_bytes(self) -> int:
         self._survey(time.monotonic())
         members = {member for watch in (*self._reapable(), *self._dying()) for member in watch.orphan.members}
-        return sum(member.footprint.total for member in members if member.footprint and self._ender.may_end(member))
+        return sum(
+            member.footprint.total for member in members if member.footprint and self._terminator.may_end(member)
+        )
 
     def hurry(self) -> list[asyncio.Future[None]]:
         """Cuts every grace period short, since the host needs the memory."""
@@ -113,27 +120,26 @@ class Reaper:
                 return
             orphan = watch.orphan
             watch.handled = watch.going = True
-            incident = self._report(self.watches.pop(orphan.root))
+            incident = self._report(self._watches.pop(orphan.root))
             if self._reaping:
                 await incident.gathered
             is_safe = self._reaping and await self._detach(watch, incident)
             if not self._reaping:
-                why = self._mode.why_not_acting if self._mode.config.reap else "reaping is switched off"
-                self._incidents.conclude(incident, f"It would have been reaped, but {why}.")
-                self.watches[orphan.root] = watch
+                why = self._mode.why_not_acting if self._mode.config.reap else Reason.REAPING_IS_OFF
+                self._incidents.conclude(incident, facts.WouldHave("reaped", why))
+                self._watches[orphan.root] = watch
                 return
             if not is_safe:
-                left = "It is left running, since a signal could break other MPS clients."
-                self._incidents.conclude(incident, f"{left} The next try is in {format_duration(_RETRY_S)}.")
+                self._incidents.conclude(incident, facts.UnsafeForMps(_RETRY_S))
                 watch.handled, watch.retry_at = False, time.monotonic() + _RETRY_S
-                self.watches[orphan.root] = watch
+                self._watches[orphan.root] = watch
                 return
             held = sum(member.footprint.gated for member in orphan.members if member.footprint)
             returned = await self._view.unused_bytes() + held * 9 // 10
             grace_s = self._mode.config.stop_grace_s
-            ending = await self._ender.begin(incident, orphan.members, grace_s)
+            ending = await self._terminator.terminate(incident, orphan.members, grace_s)
             await tasks.within(grace_s, ending.over, watch.hurried)
-            tasks.later(_HURRIED_GRACE_S, ending.ladder.grace_over.set)
+            tasks.later(_HURRIED_GRACE_S, ending.skip_grace_period)
             await tasks.within(math.inf, ending.over, ending.stuck)
             if not ending.over.done():
                 watch.stuck = True
@@ -151,37 +157,27 @@ class Reaper:
             watch.going, watch.hurried, watch.freed = False, Latch(), Latch()
 
     def _suspect(self, watch: _Watch) -> None:
-        watch.suspected, orphan = True, watch.orphan
-        held, holding = _holding(orphan)
-        message = f"{orphan.root.label} holds {holding} and may be an orphan: {orphan.reason}. It is left alone."
-        fields = {"pid": orphan.root.pid, "bytes": held, "title": orphan.root.title(True), "user": orphan.root.user}
-        self._alerts.send("suspect", f"{message} Its user is {orphan.root.user}.", fields)
+        watch.suspected = True
+        cause = _cause_of(watch)
+        self._incidents.remind("suspect", watch.orphan.root, cause, cause.held_bytes)
 
     def _report(self, watch: _Watch) -> OpenIncident:
-        orphan, root, hurried = watch.orphan, watch.orphan.root, watch.hurried.done()
-        held, holding = _holding(orphan)
-        waited = f"It has had {format_duration(time.monotonic() - watch.found_at)} to leave"
-        summary = f"{root.label} is an orphan that holds {holding}: {orphan.reason}. "
-        summary += "The host needs the memory." if hurried else f"{waited}."
-        details = {"held_bytes": held, "reason": orphan.reason, "members": [member.pid for member in orphan.members]}
-        largest = [root, *sorted(orphan.members[1:], key=lambda member: -member.gpu_bytes)]
-        targets = list(map(self._incidents.gatherer.target, largest[:4]))
-        depth, deadline_s = (Depth.OUTSIDE, _HURRIED_DEADLINE_S) if hurried else (Depth.FULL, None)
-        return self._incidents.open(
-            self._incidents.draft("orphan", root, summary, details), root, targets, depth, deadline_s
-        )
+        orphan = watch.orphan
+        draft = self._incidents.draft("orphan", orphan.root, _cause_of(watch))
+        largest_first = sorted(orphan.members[1:], key=lambda member: -member.gpu_bytes)
+        stacks_of = [orphan.root, *largest_first][:_MOST_STACKS]
+        if watch.hurried.done():
+            return self._incidents.open(draft, stacks_of=stacks_of, depth=Depth.OUTSIDE, deadline_s=_HURRIED_DEADLINE_S)
+        return self._incidents.open(draft, stacks_of=stacks_of)
 
     async def _detach(self, watch: _Watch, incident: OpenIncident) -> bool:
         """Whether it is safe to signal now. Killing a busy MPS client can take its server's other clients too."""
-        victims = [member.stat for member in watch.orphan.members if self._ender.may_end(member)]
+        victims = [member.stat for member in watch.orphan.members if self._terminator.may_end(member)]
         deadline_s = _HURRIED_MPS_S if watch.hurried.done() else _MPS_S
-        detach = partial(mps.detach_clients, victims, self._ender.signaller.scope, deadline_s)
+        detach = partial(mps.detach_clients, victims, self._view.scope, deadline_s)
         late = mps.Detachment(problems=["the MPS daemons were not reached in time"])
         detachment = await self._mps.attempt(deadline_s + _HURRIED_DEADLINE_S, detach) or late
-        if detachment.detached:
-            incident.record.details["mps_detached"] = detachment.detached
-        if detachment.problems:
-            incident.record.summary += f" {'; '.join(detachment.problems[:4])}."
+        incident.amend(mps_detached=detachment.detached, mps_problems=detachment.problems)
         return not detachment.unsafe
 
     @property
@@ -194,7 +190,7 @@ class Reaper:
 
     def _reapable(self) -> list[_Watch]:
         """Those whose grace period may be cut short. Of the others, it is the proof that they are idle."""
-        ready = (watch for watch in self.watches.values() if watch.retry_at <= time.monotonic())
+        ready = (watch for watch in self._watches.values() if watch.retry_at <= time.monotonic())
         return [watch for watch in ready if watch.orphan.is_plain and self._reaping]
 
     def _changed(self) -> None:
@@ -209,7 +205,7 @@ class Reaper:
         if not ((in_time and root in look.result()) or (watch.hurried.done() and root.ties)):
             watch.retry_at = time.monotonic() + ties.WINDOW_S
             return False
-        return self.watches.get(root) is watch and watch.orphan.certain
+        return self._watches.get(root) is watch and watch.orphan.certain
 
     def _join_look(self) -> asyncio.Future[set[Process]]:
         if not self._looking or self._looking.done():
@@ -218,24 +214,24 @@ class Reaper:
 
     async def _look(self) -> set[Process]:
         """Reads the ties of all that are watched, together since they may be each other's. Returns those read."""
-        orphans, table = [watch.orphan for watch in self.watches.values()], self._view.tracker.table
+        orphans = [watch.orphan for watch in self._watches.values()]
         members = {member for orphan in orphans for member in orphan.members}
         found = await self._reader.attempt(_LOOK_DEADLINE_S, partial(ties.read, {m.stat: m.ties for m in members}))
         self._looked_at = time.monotonic()
         if not found:
             return set()
         for member in members:
-            member.ties = found[member.pid]
+            member.record_ties(found[member.pid])
         # Nothing announces a setsid() or a SIGSTOP.
         for process in members | {orphan.root.parent for orphan in orphans if orphan.root.parent}:
-            table.find(process.pid)
+            self._view.tracker.find(process.pid)
         self._changed()
         self._survey(self._looked_at)
         return members
 
     def _is_worth_watching(self, orphan: Orphan) -> bool:
         """Not one whose holders are all protected: ending the rest would free nothing."""
-        may_end = self._ender.may_end
+        may_end = self._terminator.may_end
         frees = may_end(orphan.root) and any(member.holds_gpu and may_end(member) for member in orphan.members)
         return frees and orphan.verdict is not Verdict.DETACHED
 
@@ -248,7 +244,7 @@ class Reaper:
         self._deaths.follow({process.parent for process in candidates if process.parent})
         # Workers that outlast their reaped parent belong to its incident.
         going = {member for watch in self._ending if watch.going for member in watch.orphan.members}
-        earlier, self.watches = self.watches, {}
+        earlier, self._watches = self._watches, {}
         orphans = find_orphans(candidates, tracker.roles, going)
         for orphan in filter(self._is_worth_watching, orphans):
             if not (watch := earlier.get(orphan.root)):
@@ -257,16 +253,23 @@ class Reaper:
             if not watch.orphan.certain:
                 watch.certain_at = now
             watch.orphan = orphan
-            self.watches[orphan.root] = watch
+            self._watches[orphan.root] = watch
         losses = parentage.losses(orphans)
         write = partial(parentage.publish, self._mode.config, losses)
-        if losses != self._published and self._chores.submit(write):
+        if losses != self._published and self._publisher.submit(write):
             self._published = losses
 
 
-def _holding(orphan: Orphan) -> tuple[int, str]:
-    held = sum(member.gpu_bytes for member in orphan.members)
-    if not held:
-        return held, "the GPU open"
-    below = held - orphan.root.gpu_bytes
-    return held, f"{format_size(held)} of GPU memory" + f" ({format_size(below)} of it in its children)" * bool(below)
+def _cause_of(watch: _Watch) -> facts.Orphaned:
+    orphan = watch.orphan
+    held_bytes = sum(member.gpu_bytes for member in orphan.members)
+    return facts.Orphaned(
+        who=orphan.root.label,
+        is_certain=orphan.certain,
+        reason=orphan.reason,
+        held_bytes=held_bytes,
+        children_bytes=held_bytes - orphan.root.gpu_bytes,
+        members=[member.pid for member in orphan.members],
+        waited_s=time.monotonic() - watch.found_at,
+        memory_is_needed=watch.hurried.done(),
+    )

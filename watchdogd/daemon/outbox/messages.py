@@ -12,27 +12,13 @@ from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.config.alert_kinds import KINDS, SEVERITIES
 from watchdogd.evidence.stored import Time
+from watchdogd.evidence.wording import layout
 
 CLEAR = "clear"
 # Those that can be followed by an all-clear.
 OF_MEMORY = ("warning", "refused", "failed", "stopped", "killed", "shortage")
 # Together they stay under Discord's 2,000 characters, the tightest limit of the usual services.
 _STORY_BYTES, _NAME_BYTES, _MOST_LINES = 700, 48, 4
-_ADVICE = {
-    "warning": "Fix or restart the job before it takes the last of the memory.",
-    "refused": "Free some memory or make the job smaller, and then run it again.",
-    "failed": "Free some GPU memory or make the job smaller, and then run it again.",
-    "stopped": "Fix what grew before you start the job again.",
-    "killed": "Find what took the memory before you start the job again.",
-    "orphan": "Find out why its launcher left it behind.",
-    "postmortem": "Check that the host's jobs have started again.",
-    "unkillable": "If it stays, only a GPU reset or a reboot frees its memory.",
-    "shortage": f"Look at `{NAME} top` now, and end what you can spare.",
-    "blind": "Until it is mended, start no job that could fill the host.",
-    "idle": "Ask its owner to end it, if nobody needs it.",
-    "suspect": f"See `{NAME} orphans`, and end it if nobody needs it.",
-    "degraded": f"Run `sudo {NAME} doctor`.",
-}
 
 
 class Alert(msgspec.Struct, frozen=True):
@@ -52,9 +38,9 @@ class Message(msgspec.Struct):
     good_news: bool = False
 
 
-def _as_text(value: object, most_bytes: int) -> str:
+def _as_text(value: object, most_bytes: int, keep: str = "") -> str:
     """A job chooses its names. A zero-width space keeps a chat from reading them as a mention or a link."""
-    whole = re.sub(r"@|:(?=//)", "\\g<0>\u200b", printable(str(value)))
+    whole = re.sub(r"@|:(?=//)", "\\g<0>\u200b", printable(str(value), keep))
     kept = whole.encode()[:most_bytes].decode(errors="ignore")
     return kept + "…" * (kept != whole)
 
@@ -65,17 +51,25 @@ def _plain_name(name: object) -> str:
 
 
 def alert_of(kind: str, story: str, fields: Mapping[str, object]) -> Alert:
-    user, job = _plain_name(fields.get("user")), _plain_name(fields.get("title") or fields.get("name"))
-    who = f"{'user ' * user.isdecimal()}{user}'s {job}" if user and job else job
-    headline = ", ".join(filter(None, (kind + " (dry run)" * bool(fields.get("dry_run")), who)))
-    incident = str(fields.get("incident") or "") if fields.get("evidence") else ""
-    story = story.replace(f" Evidence: {fields.get('evidence')}", "")  # a path is of no use on a phone
-    told = _as_text(story, _STORY_BYTES)
-    if told.endswith("…") and fields.get("line"):
-        told += f" The line: {_as_text(fields['line'], 3 * _NAME_BYTES)}."
-    what_now = "The daemon is only observing, and did nothing." if fields.get("dry_run") else _ADVICE.get(kind)
-    advice = " ".join(filter(None, (what_now, incident and f"For more, run `sudo {NAME} show {incident}`.")))
-    return Alert(kind, KINDS[kind].priority, time.time(), headline, told, advice, incident)
+    """Fit an alert's text to a phone, and give it a title and advice."""
+    is_dry_run = bool(fields.get("dry_run"))
+    headline = f"{kind} (dry run)" if is_dry_run else kind
+    if job := _whose_job(fields):
+        headline += f", {job}"
+    text = _as_text(story, _STORY_BYTES, keep="\n")
+    if len(story.encode(errors="replace")) > _STORY_BYTES and fields.get("line"):
+        text += f"\nline: {_as_text(fields['line'], 3 * _NAME_BYTES)}"
+    incident = str(fields.get("incident") or "")
+    advice = layout.advice_for_phone(kind, is_dry_run, incident)
+    return Alert(kind, KINDS[kind].priority, time.time(), headline, text, advice, incident)
+
+
+def _whose_job(fields: Mapping[str, object]) -> str:
+    user = _plain_name(fields.get("user"))
+    job = _plain_name(fields.get("title") or fields.get("name"))
+    if not user or not job:
+        return job
+    return f"user {user}'s {job}" if user.isdecimal() else f"{user}'s {job}"
 
 
 def all_clear(story: str) -> Alert:

@@ -69,13 +69,10 @@ class Outbox:
         except (OSError, ValueError) as error:
             log.warning(f"Cannot read {spool.path_of(mode.config.state_dir)}, so its alerts are not sent: {error}.")
             self._spool = spool.Spool()
-        loop = asyncio.get_running_loop()
-        alerts.on_alert = lambda *alert: loop.call_soon_threadsafe(partial(self._take, *alert))
-        for feature, story in alerts.missing.items():
-            alerts.on_alert("degraded", story, {"feature": feature})
 
     async def run(self) -> None:
         tasks.spawn(self._watch_for_calm())
+        tasks.spawn(self._follow_alerts())
         while True:
             self._news = Latch()
             with errors_logged():
@@ -87,7 +84,18 @@ class Outbox:
         self._news.set()
 
     def flush(self) -> None:
+        self._take_new_alerts()
         self._disk.drain(1)
+
+    async def _follow_alerts(self) -> None:
+        while True:
+            await self._alerts.wait_for_sent()
+            self._take_new_alerts()
+
+    def _take_new_alerts(self) -> None:
+        for alert in self._alerts.take_sent():
+            with errors_logged():
+                self._take(alert.kind, alert.phone_text, alert.fields)
 
     def _take(self, kind: str, story: str, fields: Mapping[str, object]) -> None:
         config = self._mode.config

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -33,8 +34,8 @@ class Reclaimer:
     def __init__(self, mode: Mode, view: HostView, alerts: Alerts, orphans: Orphans) -> None:
         self._mode, self._view, self._alerts, self._orphans = mode, view, alerts, orphans
         self._worker = Workers("reclaim")
-        self.free_lists = FreeLists(mode, view)
-        self.evictor = Evictor(mode, view, self._worker)
+        self._free_lists = FreeLists(mode, view)
+        self._evictor = Evictor(mode, view, self._worker)
         self._drops: dict[int, asyncio.Future[None]] = {}  # the latest of each kind
         self._cache_dropped_at = self._routine_at = -math.inf
 
@@ -67,7 +68,23 @@ class Reclaimer:
         for step in steps:
             with errors_logged():
                 await tasks.within(deadline - time.monotonic(), step)
-        await self.free_lists.drain(goal, deadline)  # last, since what the steps free may land on those lists
+        await self._free_lists.drain(goal, deadline)  # last, since what the steps free may land on those lists
+
+    async def drainable_bytes(self, deadline: float) -> int:
+        """Return how much freed memory waits on the kernel's per-CPU lists, where MemAvailable does not count it."""
+        return await self._free_lists.drainable_bytes(deadline)
+
+    async def drain_free_lists(self, goal_bytes: int, deadline: float) -> None:
+        """Drain those lists until `goal_bytes` is available. It costs nobody anything."""
+        await self._free_lists.drain(goal_bytes, deadline)
+
+    def evictable_bytes(self) -> int:
+        """Return how much room ZFS's ARC and swap could give now."""
+        return sum(self._evictor.sources().values())
+
+    async def evict(self, need_bytes: int, deadline: float, is_wanted: Callable[[], bool]) -> None:
+        """Make room from ZFS's ARC and by swapping, which is slow, for as long as it is wanted."""
+        await self._evictor.evict(need_bytes, deadline, is_wanted)
 
     def _join_drop(self, what: int) -> asyncio.Future[None]:
         """Joins a drop under way if it covers as much, and otherwise queues another."""

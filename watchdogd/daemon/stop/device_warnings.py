@@ -1,12 +1,13 @@
 """Warns of a job that is filling a discrete GPU, in time for a snapshot. It is never stopped: only it will fail."""
 
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.stop import summaries
+from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.judge import EPISODE_S
 from watchdogd.daemon.view.forecast import Forecast, forecast_device, is_nearly_full
 from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
 from watchdogd.host.model import Job
 from watchdogd.host.sensors.nvml import Device
 
@@ -32,7 +33,7 @@ class DeviceWarnings:
             p: p.gpu.on_gpus[device.uuid].since(since) for p in job.members if p.gpu and device.uuid in p.gpu.on_gpus
         }
         grower = max(grown, key=grown.__getitem__)
-        summary, details = summaries.of_filling(job, grower, device, outlook)
-        unheld, items = self._view.unheld.explain_gpu(device, 0)
-        record = self._incidents.draft("warning", grower, summary + unheld, details | items)
-        self._watches.conclude_warning(self._incidents.open(record, grower), grower, outlook.seconds_left)
+        unheld = self._view.unheld.explain_gpu(device, 0)
+        cause = causes.of_growth(job, grower, outlook, outlook.room_bytes, unheld, facts.Gpu(device.index, device.uuid))
+        incident = self._incidents.open(self._incidents.draft("warning", grower, cause))
+        self._watches.conclude_warning(incident, grower, outlook.seconds_left)

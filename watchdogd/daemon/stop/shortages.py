@@ -7,13 +7,14 @@ from collections.abc import Mapping
 
 from watchdogd.base import tasks
 from watchdogd.daemon.incidents.collect.collection import Depth
-from watchdogd.daemon.incidents.open_incidents import Incidents
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.stop import summaries
+from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.freezer import FREEZE_TAKES_S, Freezer
 from watchdogd.daemon.stop.inquiry import Finding, Trial, inquire, trial_for
 from watchdogd.daemon.stop.judge import EPISODE_S, Decision
 from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 
 _MOST_STACKS = 8
@@ -42,19 +43,17 @@ class Shortages:
 
     async def _file(self, decision: Decision, available: int) -> None:
         """It is root's alone, since it has the stacks of several users."""
-        view, gatherer = self._view, self._incidents.gatherer
+        view = self._view
         if not decision.unclear:
             await view.unheld.list_items(view.thresholds)
-        unheld, items = view.unheld.explain(0, view.thresholds.total_bytes, view.thresholds)
+        unheld = view.unheld.explain(0, view.thresholds.total_bytes, view.thresholds)
         holders = sorted((job for job in view.jobs if job.holds_gpu), key=lambda job: -job.host_bytes)
         jobs = dict.fromkeys(filter(None, (decision.job, *dict(decision.candidates), *holders)))
         suspects = [self._most_telling(job, decision.since) for job in jobs][:_MOST_STACKS]
-        summary, details = summaries.of_shortage(decision, available, unheld)
-        details |= items | {"suspects": [process.pid for process in suspects]}
-        record = self._incidents.draft("shortage", None, summary, details)
-        incident = self._incidents.open(record, None, list(map(gatherer.target, suspects)), Depth.OUTSIDE)
-        names = ", ".join(process.label for process in suspects)
-        self._incidents.conclude(incident, f"The stacks of {names} are kept." * bool(suspects))
+        shortage = causes.of_shortage(decision, available, unheld)
+        draft = self._incidents.draft("shortage", None, facts.Unexplained(shortage, [each.pid for each in suspects]))
+        incident = self._incidents.open(draft, stacks_of=suspects, depth=Depth.OUTSIDE)
+        self._incidents.conclude(incident, facts.StacksKept([each.label for each in suspects]))
 
     def _most_telling(self, job: Job, since: float) -> Process:
         grower = job.growers(since)[0]

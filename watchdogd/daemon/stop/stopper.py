@@ -8,22 +8,25 @@ from dataclasses import dataclass, field, replace
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import Latch
-from watchdogd.base.units import format_size
-from watchdogd.daemon.ending.ender import Ender, Ending
+from watchdogd.daemon.ending.terminator import Termination, Terminator
 from watchdogd.daemon.ending.victims import Reach, obstacle, steady_growers, victims
 from watchdogd.daemon.incidents.collect.collection import Depth
-from watchdogd.daemon.incidents.open_incidents import Incidents, OpenIncident
+from watchdogd.daemon.incidents.incidents import Incidents
+from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
-from watchdogd.daemon.stop import summaries
+from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.freezer import FREEZE_TAKES_S, Freezer
 from watchdogd.daemon.stop.inquiry import likeliest_first
 from watchdogd.daemon.stop.judge import Action, Decision, Judge, Past
 from watchdogd.daemon.stop.shortages import Shortages
 from watchdogd.daemon.view.forecast import Forecast
 from watchdogd.daemon.view.view import HostView
-from watchdogd.evidence.incidents import Incident, IncidentKind
+from watchdogd.evidence import facts
+from watchdogd.evidence.facts import Reason
+from watchdogd.evidence.incidents import IncidentKind
+from watchdogd.evidence.wording import sentences
 from watchdogd.host.model import Job, Process
 
 _REPORT_EVERY_S = 600.0
@@ -47,10 +50,13 @@ class _Stop:
     still: bool = False  # they have been seen stopped, or have had time to stop
     available_when_still: int = 0
     escaped: Latch = field(default_factory=Latch)  # memory falls on, by the GPU's work or for want of a freeze
-    ending: Ending | None = None  # none while the job is only frozen
+    ending: Termination | None = None  # none while the job is only frozen
 
     def hurry(self) -> None:
-        (self.ending.ladder.grace_over if self.ending else self.escaped).set()
+        if self.ending:
+            self.ending.skip_grace_period()
+        else:
+            self.escaped.set()
 
 
 class Stopper:
@@ -61,11 +67,11 @@ class Stopper:
         incidents: Incidents,
         reclaimer: Reclaimer,
         freezer: Freezer,
-        ender: Ender,
+        terminator: Terminator,
         watches: Watches,
     ) -> None:
         self._mode, self._view, self._incidents = mode, view, incidents
-        self._reclaimer, self._freezer, self._ender, self._watches = reclaimer, freezer, ender, watches
+        self._reclaimer, self._freezer, self._terminator, self._watches = reclaimer, freezer, terminator, watches
         self._shortages = Shortages(mode, view, incidents, freezer)
         self._past = Past()
         self._stops: list[_Stop] = []
@@ -108,7 +114,7 @@ class Stopper:
 
     async def _inquire(self, decision: Decision) -> None:
         """Has the suspects paused to find the cause, and stops that job."""
-        allowed = {job: list(filter(self._ender.may_end, job.members)) for job in self._view.jobs}
+        allowed = {job: list(filter(self._terminator.may_end, job.members)) for job in self._view.jobs}
         suspects = likeliest_first(
             (job for job in allowed if not self._obstacle(job, allowed[job])), decision.candidates
         )
@@ -132,7 +138,7 @@ class Stopper:
         chosen = self._choose(job, decision, now, reach)
         enough = max(thresholds.reserve_bytes, self._available + 2 * thresholds.margin_bytes)
         if (why := self._obstacle(job, chosen)) or not mode.acting:
-            spare = self._view.breakdown.pooled_bytes() + sum(self._reclaimer.evictor.sources().values())
+            spare = self._view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
             if not why and not decision.stalled and self._available + spare >= enough:
                 return  # live, room would have been made
             self._would_have_gone += [] if why else [p for p in chosen if p not in self._would_have_gone]
@@ -164,19 +170,20 @@ class Stopper:
                     available = self._view.host.level().available
                     recovered = available >= enough and not decision.stalled  # no figure shows that a stall is over
                     if recovered or not mode.acting:
-                        why = f"{format_size(available)} became available" if recovered else mode.why_not_acting
-                        incident.record.kind, self._rescued_at[job] = "warning", now
-                        self._incidents.conclude(incident, f"It was frozen for a moment and runs on, because {why}.")
+                        self._rescued_at[job] = now
+                        incident.downgrade_to_warning()
+                        reason = None if recovered else mode.why_not_acting
+                        self._incidents.conclude(incident, facts.Thawed(reason, available))
                         return
-                    incident.record.summary += " Memory kept falling while it was frozen." * stop.escaped.done()
+                    incident.amend(fell_while_frozen=stop.escaped.done())
                     grace_s = 0 if stop.escaped.done() else mode.config.stop_grace_s
-                    ending = stop.ending = await self._ender.begin(incident, chosen, grace_s, stop.escaped)
-                    job.paid_until = time.monotonic()
+                    ending = stop.ending = await self._terminator.terminate(incident, chosen, grace_s, stop.escaped)
+                    job.record_stop(time.monotonic())
                 if stop.paused:
-                    await tasks.within(grace_s, ending.over, ending.ladder.grace_over)
+                    await tasks.within(grace_s, ending.over, ending.grace_over)
                     await self._make_room(enough, [ending.over], stop)
             await ending.over
-            if ending.ladder.sent:
+            if ending.has_signalled_any:
                 self._stopped[job] = (time.monotonic(), reach)
         finally:
             self._stops.remove(stop)
@@ -190,7 +197,7 @@ class Stopper:
         self._view.sample(now := time.monotonic())
         if (need := enough - self._available) > 0:
             deadline = now + self._mode.config.evict_deadline_s
-            await self._reclaimer.evictor.evict(need, deadline, lambda: self._mode.acting and not stop.escaped.done())
+            await self._reclaimer.evict(need, deadline, lambda: self._mode.acting and not stop.escaped.done())
 
     def _press_on(self, stop: _Stop, decision: Decision, job: Job, now: float) -> bool:
         """Deals with a job that grows during a stop. False if that stop has nothing more to give."""
@@ -208,62 +215,60 @@ class Stopper:
             else:  # so far it may be the last pages before the freeze took hold
                 stop.still = now - stop.frozen_at > FREEZE_TAKES_S or self._freezer.are_still(stop.chosen + stop.paused)
                 stop.available_when_still = self._available
-        elif stop.ending.ladder.grace_over.done():
-            return job.growers(decision.growers_since)[0].stat.identity in stop.ending.ladder.sent
+        elif stop.ending.grace_over.done():
+            return stop.ending.has_signalled(job.growers(decision.growers_since)[0])
         else:
             stop.hurry()
         self._past = self._past.after_stop(now)
         return True
 
     def _choose(self, job: Job, decision: Decision, now: float, reach: Reach) -> list[Process]:
-        allowed = set(filter(self._ender.may_end, job.members))
+        allowed = set(filter(self._terminator.may_end, job.members))
         since = decision.growers_since if job is decision.job else decision.since
         steady = steady_growers(job, decision.since, decision.until) if job is decision.job and decision.until else {}
         return victims(job, allowed, since, now, self._view.thresholds.noise_bytes, reach, steady)
 
-    def _obstacle(self, job: Job, chosen: list[Process]) -> str:
-        in_scope = self._ender.signaller.may_signal(job.root.pid)
+    def _obstacle(self, job: Job, chosen: list[Process]) -> Reason | None:
+        in_scope = self._terminator.may_signal(job.root.pid)
         return obstacle(job, chosen, self._view.thresholds.may_stop, self._mode.config.stop_any_job, in_scope)
 
-    def _spare(self, decision: Decision, job: Job, chosen: list[Process], why: str, now: float) -> None:
+    def _spare(self, decision: Decision, job: Job, chosen: list[Process], why: Reason | None, now: float) -> None:
         if job not in self._spared_at:
             self._spared_at[job] = now
             incident = self._open("warning" if why else "stopped", decision, job, chosen or job.members, now)
-            action = f"It is not stopped, because {why}." if why else ""
-            self._incidents.conclude(
-                incident, action or f"It would have been stopped, but {self._mode.why_not_acting}."
-            )
+            if why:
+                self._incidents.conclude(incident, facts.NotStopped(why))
+            else:
+                self._incidents.conclude(incident, facts.WouldHave("stopped", self._mode.why_not_acting))
             if decision.unclear:
                 self._shortages.report(decision)
 
     def _open(self, kind: IncidentKind, decision: Decision, job: Job, among: list[Process], now: float) -> OpenIncident:
-        gatherer, (first, *others) = (
-            self._incidents.gatherer,
-            (p for p in job.growers(decision.growers_since) if p in among),
-        )
-        record = self._draft(kind, job, first, summaries.of_blame(job, first, decision, self._available, now))
-        read = dict.fromkeys([first, *[member for member in job.members if member.gpu][:2], *others[:1]])
-        deadline_s = min(self._mode.config.stack_deadline_s, gatherer.dump_deadline_s)
-        return self._incidents.open(record, first, list(map(gatherer.target, read)), Depth.OUTSIDE, deadline_s)
+        first, *others = (process for process in job.growers(decision.growers_since) if process in among)
+        shortage = causes.of_shortage(decision, self._available, self._unheld(job))
+        draft = self._incidents.draft(kind, first, causes.of_blame(job, first, decision, shortage, now))
+        gpu_users = [member for member in job.members if member.gpu]
+        stacks_of = list(dict.fromkeys([first, *gpu_users[:2], *others[:1]]))
+        deadline_s = min(self._mode.config.stack_deadline_s, self._incidents.dump_deadline_s)
+        return self._incidents.open(draft, stacks_of=stacks_of, depth=Depth.OUTSIDE, deadline_s=deadline_s)
 
-    def _draft(self, kind: IncidentKind, job: Job, process: Process, about_job: summaries.Summary) -> Incident:
-        """Draft the job's incident, and name any memory of nobody's that has left it so little room."""
-        summary, details = about_job
-        unheld, items = self._view.unheld.explain(0, job.host_bytes, self._view.thresholds)
-        return self._incidents.draft(kind, process, summary + unheld, details | items)
+    def _unheld(self, job: Job) -> facts.UnheldRam | None:
+        """Find any memory of nobody's that has left the job so little room."""
+        return self._view.unheld.explain(0, job.host_bytes, self._view.thresholds)
 
     def _warn(self, decision: Decision, job: Job, outlook: Forecast) -> None:
         if not self._mode.config.warn or any(job is stop.job for stop in self._stops):
             return
         grower = job.growers(decision.growers_since)[0]
         if decision.action == Action.WARN:
-            record = self._draft("warning", job, grower, summaries.of_growth(job, grower, outlook, self._available))
+            cause = causes.of_growth(job, grower, outlook, self._available, self._unheld(job))
+            draft = self._incidents.draft("warning", grower, cause)
             # The shim may be in the server whose compilers are growing.
             others = [member for member in job.members if member.gpu and member is not grower][:1]
-            targets = [self._incidents.gatherer.target(process) for process in (grower, *others) if job.holds_gpu]
-            self._watches.conclude_warning(self._incidents.open(record, grower, targets), grower, outlook.seconds_left)
+            incident = self._incidents.open(draft, stacks_of=[grower, *others] if job.holds_gpu else [])
+            self._watches.conclude_warning(incident, grower, outlook.seconds_left)
         elif job.holds_gpu:
-            log.info(summaries.of_growth(job, grower, outlook, self._available)[0])
+            log.info(sentences.summary(causes.of_growth(job, grower, outlook, self._available)))
 
     @property
     def _available(self) -> int:

@@ -60,7 +60,7 @@ class Blindness:
 
     def expire(self, now: float) -> None:
         if now - self._seen_at > _SHOWN_FOR_S:
-            self._alerts.missing.pop("blind", None)
+            self._alerts.degraded("blind", None)
 
     def _report(self, process: Process, size: int) -> None:
         self._seen_at = time.monotonic()
@@ -71,7 +71,7 @@ class Blindness:
             "did not count. Such allocations cannot be refused, so one large call can exhaust the host. "
             f"Run `sudo {NAME} doctor`, and look in the journal for a libcuda that could not be probed."
         )
-        self._alerts.missing["blind"] = message
+        self._alerts.show_in_status("blind", message)
         self._alerts.send("blind", message, {"pid": process.pid, "title": process.title(), "bytes": size})
 
     def _is_meant_to_be_probed(self, pid: int) -> bool:

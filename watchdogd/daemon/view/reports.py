@@ -194,7 +194,7 @@ class Reports:
         }
 
     def nvml(self, now: float) -> NvmlStatus:
-        nvml = self._view.devices.nvml
+        nvml = self._view.nvml
         return {
             "available": not nvml.reading.error,
             "stale": nvml.stale(now),

@@ -5,9 +5,11 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import log_errors
+from watchdogd.base.workers import Workers
 from watchdogd.daemon.view.inspector import Inspector
 from watchdogd.daemon.view.members import Member, due
 from watchdogd.host.actions.scope import Scope
@@ -15,6 +17,7 @@ from watchdogd.host.actions.signals import open_pidfd
 from watchdogd.host.jobs import MAX_MEMBERS, guarded_command, job_root, subtree
 from watchdogd.host.model import Footprint, GpuUse, Job, Process
 from watchdogd.host.roles import Roles
+from watchdogd.host.sensors.cgroups import Placement
 from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
 from watchdogd.kernel.ledger import Ledger
@@ -23,12 +26,21 @@ from watchdogd.kernel.ledger import Ledger
 _SEARCH_AFTER_S = 2.0
 
 
+class Listeners(NamedTuple):
+    """Whom the view tells of what it finds."""
+
+    wake: Callable[[], object]  # asks for a pass of the decision loop
+    gpu_process_died: Callable[[Process], object]  # called while the process still has its figures
+
+
 class Tracker:
     """Owns the processes and jobs. Only HostView calls `update`."""
 
-    def __init__(self, ledger: Ledger | None, scope: Scope, subuids: Subuids, wake: Callable[[], object]) -> None:
+    def __init__(self, ledger: Ledger | None, scope: Scope, subuids: Subuids, listeners: Listeners) -> None:
         self._loop = asyncio.get_running_loop()
-        self._ledger, self._scope, self.wake = ledger, scope, wake
+        self._ledger = ledger
+        self._scope = scope
+        self._listeners = listeners
         self.roles, self._quota_owner = Roles(), subuids.quota_owner
         self._subuids = subuids
         self.table = ProcessTable()
@@ -37,11 +49,56 @@ class Tracker:
         self.members: dict[Process, Member] = {}
         self.jobs: list[Job] = []
         self.generation = 0  # rises whenever the tree or what is known of it changes
-        self.left_entries = False
-        self.on_death: Callable[[Process], object] = lambda _: None  # of a GPU process
+        self._left_entries = False
         self._seeds: dict[Process, float] = {}  # watched for another reason, until when
         self._regroup = self._search_due = False
         self._start_ticks = proc.ticks_now()
+
+    @property
+    def processes(self) -> dict[int, Process]:
+        """Every process that is known, in a job or not, by PID."""
+        return self.table.processes
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether there are new processes that have not been read yet."""
+        return self.table.behind
+
+    def tally(self) -> bytes:
+        """Return a value that changes whenever a process starts or ends on the host."""
+        return self.table.tally()
+
+    def find(self, pid: int) -> Process | None:
+        """Read a process afresh. Return None if there is none with that PID."""
+        return self.table.find(pid)
+
+    def forget(self, pids: set[int]) -> None:
+        """Drop processes that have ended unnoticed."""
+        self.table.prune(pids)
+
+    def wake(self) -> None:
+        """Ask for a pass of the decision loop."""
+        self._listeners.wake()
+
+    def expect_gpu_use(self, pid: int) -> None:
+        """Watch a process that has armed the shim, and so has said that it will use a GPU."""
+        if process := self.watch(pid):
+            process.used_gpu = True
+            self.wake()
+
+    def record_placement(self, process: Process, placement: Placement) -> None:
+        process.placement = placement
+
+    def recount(self, process: Process) -> None:
+        """Read again what the probes count against one process's limits."""
+        if self._ledger and process.gpu:
+            account = self._ledger.account(process.pid)  # none after an exec
+            process.gpu.account = process.gpu.account._replace(counted=account.counted if account else 0)
+
+    def sweep_ledger(self, chores: Workers) -> None:
+        """Have the allocations of ended processes removed from the ledger, if there are any."""
+        if self._ledger and self._left_entries and chores.submit(self._ledger.sweep_entries):
+            self._left_entries = False
 
     def watch(self, pid: int, for_s: float = float("inf")) -> Process | None:
         process = self.table.find(pid)
@@ -84,7 +141,7 @@ class Tracker:
                 process.gpu.account = account
             elif self._ledger and not proc.stat(pid):
                 self._ledger.forget(pid, account.id)
-                self.left_entries = True
+                self._left_entries = True
                 tasks.spawn(self._search_for_heirs())
         for process in list(self.gpu_processes):
             if process.gpu and process.pid not in accounts and (process.gpu.account.id or not process.gpu.listed):
@@ -169,13 +226,13 @@ class Tracker:
         os.close(pidfd)
         if self._ledger and process.gpu and process.gpu.account.id:
             self._ledger.forget(process.pid, process.gpu.account.id)
-            self.left_entries = True
+            self._left_entries = True
         process.gpu = None
         self._regroup = True
 
     def _bury(self, process: Process) -> None:
         if process in self.gpu_processes:
-            log_errors(lambda: self.on_death(process))
+            log_errors(lambda: self._listeners.gpu_process_died(process))
             self._retire(process)
             tasks.spawn(self._search_for_heirs())
         # Its children may be about to become orphans, and nothing else may be keeping them in view.

@@ -1,9 +1,12 @@
-"""The daemon's one view of the host. The features read it, and ask here when they need it fresher."""
+"""The daemon's one view of the host. The features read it, and ask here when they need it fresher.
+
+A feature may use HostView and the parts that it names in public, such as `view.tracker`, but nothing inside those.
+"""
 
 import math
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 from watchdogd.base import tasks
 from watchdogd.base.workers import Workers
@@ -13,26 +16,27 @@ from watchdogd.daemon.view.breakdown import Breakdown
 from watchdogd.daemon.view.devices import Devices, Figures
 from watchdogd.daemon.view.residency import Residency
 from watchdogd.daemon.view.sharing import Sharing
-from watchdogd.daemon.view.tracker import Tracker
+from watchdogd.daemon.view.tracker import Listeners, Tracker
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.daemon.view.unheld import Unheld
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.environment import Environment
 from watchdogd.host.memory import unswappable, without_unswappable
-from watchdogd.host.model import Job
+from watchdogd.host.model import Job, Process
 from watchdogd.host.roles import Roles
 from watchdogd.host.sensors.host import Host
-from watchdogd.host.sensors.subuids import Subuids
+from watchdogd.host.sensors.subuids import Owner, Subuids
 from watchdogd.host.thresholds import Thresholds
 from watchdogd.kernel.ledger import Ledger
 
 _BUSY_FOR_S = 2.0
 _ZONES_WITHIN_S = 0.25
 _DRIVER_POLL_S = 0.05
+T = TypeVar("T")
 
 
 class HostView:
-    """Senses, and decides nothing. `wake` asks for a pass of the decision loop."""
+    """Senses, and decides nothing."""
 
     def __init__(
         self,
@@ -41,13 +45,16 @@ class HostView:
         ledger: Ledger | None,
         scope: Scope,
         alerts: Alerts,
-        wake: Callable[[], object],
+        listeners: Listeners,
     ) -> None:
         self._ledger = ledger
-        self.host, self.subuids = host, Subuids(config.proc_root)
+        self.host = host
+        self.scope = scope
+        self._subuids = Subuids(config.proc_root)
         self.environment = Environment.of(config.proc_root, scope)
-        self.tracker = Tracker(ledger, scope, self.subuids, wake)
+        self.tracker = Tracker(ledger, scope, self._subuids, listeners)
         self.devices = Devices(ledger, self.tracker, alerts, config, scope)
+        self.nvml = self.devices.nvml
         self.breakdown = Breakdown(self.host, self.tracker)
         self.residency = Residency(self.host, self.tracker)
         self._sharing = Sharing(self.tracker)
@@ -76,6 +83,29 @@ class HostView:
     @property
     def in_flight_bytes(self) -> int:
         return self._ledger.shared.host_in_flight if self._ledger else 0
+
+    def quota_owner(self, uid: int) -> int:
+        """Return the user whose quota a uid counts against, which for a rootless container is its owner."""
+        return self._subuids.quota_owner(uid)
+
+    def subuid_owner(self, uid: int) -> Owner | None:
+        """Return the user whose rootless containers have this uid."""
+        return self._subuids.owner(uid)
+
+    def reload_subuids(self) -> None:
+        """Read /etc/subuid again. This blocks on the directory service, so call it on a thread."""
+        self._subuids.refresh()
+
+    def is_reading_details(self, process: Process) -> bool:
+        return self.tracker.inspector.is_busy(process)
+
+    async def read_processes(self, within_s: float, read: Callable[[], T]) -> T | None:
+        """Read on a thread what may block on a process's mmap lock. Return None if that fails or is late."""
+        return await self.tracker.inspector.readers.attempt(within_s, read)
+
+    async def read_cgroups(self, within_s: float, read: Callable[[], T]) -> T | None:
+        """Read cgroups on a thread that no stuck process can block. Return None if that fails or is late."""
+        return await self.tracker.inspector.placer.attempt(within_s, read)
 
     def can_spare(self, size: int, kind: str) -> bool:
         """Tell whether an incident of this kind may have a helper that a job can do without.
@@ -120,7 +150,7 @@ class HostView:
 
     async def await_driver(self, within_s: float) -> bool:
         """Wait for NVML's next answer. Return False if none comes in time."""
-        nvml = self.devices.nvml
+        nvml = self.nvml
         asked_at = time.monotonic()
 
         def has_answered() -> bool:

@@ -23,7 +23,17 @@ class Ladder:
         self._loop = asyncio.get_running_loop()
         self._signaller, self._find = signaller, find
         self.sent: dict[proc.Identity, signal.Signals] = {}  # the last signal to each
-        self.grace_over = Latch()  # set it to cut the grace period short
+        self.grace_over = Latch()
+
+    def skip_grace_period(self) -> None:
+        self.grace_over.set()
+
+    def interrupt(self, stat: proc.Stat) -> bool:
+        """Send SIGINT ahead of the other signals, and return whether it arrived. It counts as a part of the ending."""
+        if not self._signaller.send(stat, signal.SIGINT):
+            return False
+        self.sent[stat.identity] = signal.SIGINT
+        return True
 
     async def run(self, grace_s: float, kill_wait_s: float = UNKILLABLE_AFTER_S) -> list[proc.Stat]:
         """Returns those that outlive SIGKILL. With no grace period there is no SIGTERM."""

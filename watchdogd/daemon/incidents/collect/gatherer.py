@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from watchdogd.base import proc
 from watchdogd.base.units import MIB
@@ -16,20 +17,32 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.incidents import Incident, Line
 from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.model import Process
+from watchdogd.kernel.layout import Hold
 
 DUMP_DEADLINE_S = 8.0
 _SOURCE_READER_BYTES = 12 * MIB
 
 
+class HeldThread(NamedTuple):
+    """A thread that the gate holds in a call."""
+
+    hold: Hold
+    thread_pointer: int
+
+
+def has_python_stacks(stacks: Collection) -> bool:
+    return STACKS in stacks.texts and not stacks.only_native
+
+
 class Gatherer:
     def __init__(self, mode: Mode, view: HostView, shims: Shims, signaller: Signaller) -> None:
         self._mode, self._view, self._shims, self._signaller = mode, view, shims, signaller
-        self.store = Store(mode.config.state_dir, 0, 0, view.subuids.quota_owner)
+        self.store = Store(mode.config.state_dir, 0, 0, view.quota_owner)
         self.configure()
         # Apart, so that dumps that users ask for cannot delay a warning's, nor those the stack of a held job.
         self.urgent = Workers("evidence", threads=3, backlog=32)
-        self.routine = Workers("dumps", threads=2)
-        self.requested = Workers("snapshots", threads=3)
+        self._routine = Workers("dumps", threads=2)
+        self._requested = Workers("snapshots", threads=3)
         self.dump_deadline_s = DUMP_DEADLINE_S
 
     def configure(self) -> None:
@@ -37,8 +50,19 @@ class Gatherer:
         self.store.max_count = config.max_incidents
         self.store.max_bytes = config.max_incident_size.of(self._view.host.total)
 
-    def target(self, process: Process) -> Target:
-        return Target(process.stat, self._shims.link(process.stat))
+    def limit_dumps_to(self, deadline_s: float) -> None:
+        self.dump_deadline_s = min(DUMP_DEADLINE_S, deadline_s)
+
+    def workers_for(self, depth: Depth, is_requested: bool) -> Workers:
+        if is_requested:
+            return self._requested
+        return self.urgent if depth == Depth.OUTSIDE else self._routine
+
+    def target(self, process: Process, held: HeldThread | None = None) -> Target:
+        link = self._shims.link(process.stat)
+        if held:
+            return Target(process.stat, link, held.hold, held.thread_pointer)
+        return Target(process.stat, link)
 
     def collection(self, record: Incident) -> Collection:
         cap = min(self._mode.config.dump_max_size.of(self._view.host.total), self.store.max_bytes // 2)
@@ -58,7 +82,7 @@ class Gatherer:
         """Those that may be read. If the first may not, the collection is told why."""
         if targets and record.kind != "snapshot" and not self._mode.config.dump:
             collection.problems[STACKS] = "dumping is switched off"
-        elif targets and not collection.has_its_stacks and not self._signaller.scope.contains(targets[0].stat.pid):
+        elif targets and not collection.has_its_stacks and not self._view.scope.contains(targets[0].stat.pid):
             collection.problems[STACKS] = "the process is outside --only-under"
         else:  # a job can span users, and the folder is readable by one
             return [target for target in targets if not record.uid or proc.owner(target.stat.pid) == record.uid]

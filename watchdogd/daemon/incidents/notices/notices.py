@@ -8,18 +8,16 @@ import time
 from watchdogd.base import tasks
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Workers
-from watchdogd.daemon.incidents.notices import wording
-from watchdogd.daemon.incidents.notices.errand import Errand
+from watchdogd.daemon.incidents.notices.courier_link import CourierLink
 from watchdogd.daemon.incidents.store import Store
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.server import Throttle
 from watchdogd.daemon.sockets.shims import Shims
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.incidents import Incident
-from watchdogd.host.actions.scope import Scope
+from watchdogd.evidence.wording import layout
 from watchdogd.host.jobs import job_root
 from watchdogd.host.model import Process
-from watchdogd.host.sensors.subuids import QuotaOwner
 
 _ENDS = ("stopped", "orphan")
 _KINDS = ("warning", "refused", *_ENDS)
@@ -33,19 +31,15 @@ _LOOK_EVERY_S = 0.02
 
 
 class Notices:
-    def __init__(
-        self, mode: Mode, view: HostView, scope: Scope, shims: Shims, store: Store, quota_owner: QuotaOwner
-    ) -> None:
+    def __init__(self, mode: Mode, view: HostView, shims: Shims, store: Store) -> None:
         self._mode = mode
         self._view = view
-        self._scope = scope
         self._shims = shims
         self._store = store
-        self._quota_owner = quota_owner
         self._starter = Workers("couriers")
         self._per_job = Throttle(per_s=1 / 60, burst=3)
-        self._errands: list[Errand] = []
-        self._waiting: dict[Process, Errand] = {}  # those that have no notice yet
+        self._couriers: list[CourierLink] = []
+        self._waiting: dict[Process, CourierLink] = {}  # those that have no notice yet
 
     def concern(self, process: Process, record: Incident) -> bool:
         """Tell whether the process is to hear of this while it still runs. Nobody watches an orphan's output."""
@@ -59,21 +53,21 @@ class Notices:
             return False
         if record.kind == "orphan" and not config.reap:
             return False
-        return process in self._waiting or self._scope.contains(process.pid)
+        return process in self._waiting or self._view.scope.contains(process.pid)
 
     def expect(self, process: Process, record: Incident) -> None:
         """Have its stderr taken now, since it may have ended by the time that there is something to say."""
-        self._errands = [errand for errand in self._errands if not errand.gone.done()]
-        self._waiting = {p: errand for p, errand in self._waiting.items() if not errand.over.done()}
+        self._couriers = [courier for courier in self._couriers if not courier.gone.done()]
+        self._waiting = {p: courier for p, courier in self._waiting.items() if not courier.over.done()}
         if process in self._waiting or not process.alive or not self._is_wanted(process, record):
             return
         is_stop = record.kind in _ENDS
         if self._make_room(record, is_stop):
             job, scripts = self._lineage(process)
             # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
-            errand = Errand(self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
-            self._waiting[process] = errand
-            self._errands.append(errand)
+            courier = CourierLink(self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
+            self._waiting[process] = courier
+            self._couriers.append(courier)
 
     def _lineage(self, process: Process) -> tuple[list[Process], list[Process]]:
         """List those who may own the process's stderr, the innermost first: in its job, and the scripts above that."""
@@ -88,16 +82,18 @@ class Notices:
 
         Stops are counted apart, since the refusals that lead up to one must not crowd it out.
         """
-        alike = [errand for errand in self._errands if errand.is_stop == is_stop]
-        own = [errand for errand in alike if self._quota_owner(errand.uid) == self._quota_owner(record.uid)]
+        alike = [courier for courier in self._couriers if courier.is_stop == is_stop]
+        own = [
+            courier for courier in alike if self._view.quota_owner(courier.uid) == self._view.quota_owner(record.uid)
+        ]
         fits = is_stop or self._view.can_spare((len(alike) + 1) * _COURIER_BYTES, record.kind)
         if fits and len(own) < _COURIERS_PER_USER:
             return True
         if len(own) >= 2 * _COURIERS_PER_USER:
             return False  # those that gave way have not gone, as on a hung file system
-        for errand in own:
-            if errand.awaits_failure and not errand.over.done():
-                errand.call_off()
+        for courier in own:
+            if courier.awaits_failure and not courier.over.done():
+                courier.call_off()
                 return True
         return False
 
@@ -105,12 +101,12 @@ class Notices:
         return process in self._waiting
 
     async def until_taken(self, process: Process) -> None:
-        if errand := self._waiting.get(process):
-            await tasks.within(WAIT_S, errand.taken)
+        if courier := self._waiting.get(process):
+            await tasks.within(WAIT_S, courier.taken)
 
     def call_off(self, process: Process) -> None:
-        if errand := self._waiting.pop(process, None):
-            errand.call_off()
+        if courier := self._waiting.pop(process, None):
+            courier.call_off()
 
     async def tell(self, process: Process, record: Incident, filed: asyncio.Future[None]) -> None:
         """Return once the job may go on or be ended, or soon anyway. `filed` is set when the disk has had its time."""
@@ -122,67 +118,67 @@ class Notices:
             self.call_off(process)
             return
         self.expect(process, record)
-        if not (errand := self._waiting.pop(process, None)):
+        if not (courier := self._waiting.pop(process, None)):
             return
-        delivered = tasks.spawn(self._deliver(errand, record, filed))
-        await tasks.within(WAIT_S, errand.taken)
-        if not self._is_for_now(errand, record):
+        delivered = tasks.spawn(self._deliver(courier, record, filed))
+        await tasks.within(WAIT_S, courier.taken)
+        if not self._is_for_now(courier, record):
             return
-        if errand.kernel or not self._is_stored_after_release(process, record):
+        if courier.kernel or not self._is_stored_after_release(process, record):
             await tasks.within(WAIT_S, delivered)
-        if errand.kernel or delivered.done():
-            await tasks.within(WAIT_S, errand.tried)
+        if courier.kernel or delivered.done():
+            await tasks.within(WAIT_S, courier.tried)
 
     def _is_stored_after_release(self, process: Process, record: Incident) -> bool:
         """A shim's dump needs the allocator's lock, which the refused thread has while it is held."""
         return record.kind == "refused" and self._shims.link(process.stat) is not None
 
-    def _is_for_now(self, errand: Errand, record: Incident) -> bool:
+    def _is_for_now(self, courier: CourierLink, record: Incident) -> bool:
         """Tell whether the notice is to be written while the job waits."""
         if record.kind == "orphan":
             return False
-        if record.kind == "stopped" and errand.owner is errand.process:
+        if record.kind == "stopped" and courier.owner is courier.process:
             return True
-        return errand.owner is None
+        return courier.owner is None
 
-    async def _deliver(self, errand: Errand, record: Incident, filed: asyncio.Future[None]) -> None:
-        launcher = errand.process.first_parent  # which the table forgets at the process's death
+    async def _deliver(self, courier: CourierLink, record: Incident, filed: asyncio.Future[None]) -> None:
+        launcher = courier.process.first_parent  # which the table forgets at the process's death
         job_succeeded = record.kind == "orphan" and launcher is not None and launcher.wait_status == 0
-        await errand.taken
-        at_once = self._is_for_now(errand, record)
+        await courier.taken
+        at_once = self._is_for_now(courier, record)
         if record.kind in _ENDS and not at_once:
             # A stop may take only a part of the job, and an orphan may yet be spared.
             deadline = time.monotonic() + _ENDING_WITHIN_S
-            await tasks.until(lambda: errand.process.ending, deadline, _LOOK_EVERY_S)
-            if not errand.process.ending or (job_succeeded and errand.owner):
-                errand.call_off()
+            await tasks.until(lambda: courier.process.ending, deadline, _LOOK_EVERY_S)
+            if not courier.process.ending or (job_succeeded and courier.owner):
+                courier.call_off()
                 return
-            at_once = errand.owner is None or errand.owner.ending
+            at_once = courier.owner is None or courier.owner.ending
         if record.kind == "stopped":
             await tasks.within(WAIT_S / 2, filed)
-        elif not (errand.kernel and at_once):
+        elif not (courier.kernel and at_once):
             await tasks.within(_STORED_WITHIN_S, filed)
-        elif not self._is_stored_after_release(errand.process, record):
+        elif not self._is_stored_after_release(courier.process, record):
             await tasks.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
-        for earlier in self._unwritten_for(errand.process):
+        for earlier in self._unwritten_for(courier.process):
             earlier.call_off()
         # On a line of its own, since a progress bar leaves its line open.
-        errand.deliver(f"\n{self._text(record)}\n", at_once)
+        courier.deliver(f"\n{self._text(record)}\n", at_once)
         if record.kind == "warning" and not at_once:
-            tasks.spawn(self._give_way_near_the_reserve(errand))
+            tasks.spawn(self._give_way_near_the_reserve(courier))
 
-    async def _give_way_near_the_reserve(self, errand: Errand) -> None:
+    async def _give_way_near_the_reserve(self, courier: CourierLink) -> None:
         """Keep a warning's courier from being why a job that only just fits is refused."""
 
         def is_over_or_in_the_way() -> bool:
-            return errand.over.done() or not self._view.can_spare(_COURIER_BYTES, "warning")
+            return courier.over.done() or not self._view.can_spare(_COURIER_BYTES, "warning")
 
         await tasks.until(is_over_or_in_the_way, math.inf, _LOOK_FOR_ROOM_EVERY_S)
-        errand.call_off()
+        courier.call_off()
 
-    def _unwritten_for(self, process: Process) -> list[Errand]:
-        lingering = (errand for errand in self._errands if errand.awaits_failure and not errand.over.done())
-        return [errand for errand in lingering if errand.process is process]
+    def _unwritten_for(self, process: Process) -> list[CourierLink]:
+        lingering = (courier for courier in self._couriers if courier.awaits_failure and not courier.over.done())
+        return [courier for courier in lingering if courier.process is process]
 
     def tell_shim(self, process: Process, record: Incident) -> None:
         """Of a refusal, before the thread has its error."""
@@ -190,4 +186,4 @@ class Notices:
             link.send_note(self._text(record))
 
     def _text(self, record: Incident) -> str:
-        return wording.notice(record, self._mode.config.state_dir, self._store.has(record.id))
+        return layout.for_notice(record, self._store.has(record.id), self._mode.unusual_state_dir)

@@ -7,18 +7,18 @@ import signal
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import Latch
-from watchdogd.base.units import format_duration
 from watchdogd.daemon.ending.returns import Returned, Returns
 from watchdogd.daemon.incidents.collect.collection import KERNEL_STACK
-from watchdogd.daemon.incidents.collect.stacks import kernel_stacks
+from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.notices.notices import WAIT_S
-from watchdogd.daemon.incidents.open_incidents import Incidents, OpenIncident
+from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
+from watchdogd.evidence.facts import Result
 from watchdogd.host.actions.ladder import UNKILLABLE_AFTER_S, Ladder
 from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.jobs import subtree
@@ -29,45 +29,60 @@ from watchdogd.kernel.ledger import Ledger
 
 # The driver may hand the closing of its device to a kernel thread.
 _SETTLE_S = 0.3
-_STACK_WITHIN_S = 2.0
+_MOST_KERNEL_STACKS = 4
 _CELL_S = 1.0  # ipykernel sends what it reads from its stderr every 0.2 s
 
 
-class Ending(NamedTuple):
-    ladder: Ladder
-    over: asyncio.Future[None]
-    stuck: asyncio.Future[None]  # some have outlived SIGKILL, so their memory cannot be counted on
+class Termination:
+    """The ending of some processes, from the first signal on."""
+
+    def __init__(self, ladder: Ladder, over: asyncio.Future[None], stuck: asyncio.Future[None]) -> None:
+        self._ladder = ladder
+        self.over = over
+        self.stuck = stuck  # some have outlived SIGKILL, so their memory cannot be counted on
+        self.grace_over: asyncio.Future[None] = ladder.grace_over
+
+    @property
+    def has_signalled_any(self) -> bool:
+        return bool(self._ladder.sent)
+
+    def has_signalled(self, process: Process) -> bool:
+        return process.stat.identity in self._ladder.sent
+
+    def skip_grace_period(self) -> None:
+        self._ladder.skip_grace_period()
 
 
-class Ender:
+class Terminator:
     def __init__(
         self, mode: Mode, view: HostView, ledger: Ledger | None, signaller: Signaller, incidents: Incidents
     ) -> None:
         self._mode, self._view, self._ledger, self._incidents = mode, view, ledger, incidents
-        self.signaller = signaller
+        self._signaller = signaller
         self._under_way = self._begun = 0
         self._marks = itertools.count(1 + time.monotonic_ns() // 10**8 % 2**29)  # past an earlier daemon's
 
     def may_end(self, process: Process) -> bool:
-        return not is_protected(process, self._mode.config.protected) and self.signaller.may_signal(process.pid)
+        return not is_protected(process, self._mode.config.protected) and self._signaller.may_signal(process.pid)
 
-    async def begin(
+    def may_signal(self, pid: int) -> bool:
+        """Tell whether the process is in scope, whether or not it is protected."""
+        return self._signaller.may_signal(pid)
+
+    async def terminate(
         self,
         incident: OpenIncident,
         victims: Sequence[Process],
         grace_s: float,
         urgent: asyncio.Future[None] | None = None,
-    ) -> Ending:
+    ) -> Termination:
         """Returns once the first signals have gone out. The incident is concluded when the victims have gone.
 
         Once `urgent` is set, neither the owner's notice nor the grace period is waited for.
         """
-        incident.record.action, urgent = "It is being terminated.", urgent or Latch()
-        if (
-            incident.process
-            and incident.record.line
-            and self._incidents.notices.concern(incident.process, incident.record)
-        ):
+        urgent = urgent or Latch()
+        incident.set_outcome(Result.TERMINATING)
+        if incident.record.line and self._incidents.will_tell_job(incident):
             await tasks.within(WAIT_S, incident.filed, urgent)  # by when the line has its text and its cell
         # First, since whatever shows the job's output may be a victim too.
         await tasks.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
@@ -86,7 +101,7 @@ class Ender:
         spared = {p for k in victims if k.stat.comm == KEEPER for p in (k, k.parent) if p and not p.holds_gpu}
         living = partial(self._living, family, mark, spared - {incident.process})
         # Asked before each step, so a pause also calls off a SIGKILL that is pending.
-        ladder = Ladder(self.signaller, lambda: living() if self._mode.acting else ())
+        ladder = Ladder(self._signaller, lambda: living() if self._mode.acting else ())
 
         async def see_out() -> None:
             started, alone = time.monotonic(), self._under_way == 0
@@ -100,9 +115,10 @@ class Ender:
                 await self._report_unkillable(incident, stuck)
                 await ladder.run(0, math.inf)
             if not (self._mode.acting or signal.SIGKILL in ladder.sent.values()) and living():
-                incident.record.dry_run, self._under_way = not ladder.sent, self._under_way - 1
-                asked = "It was asked to end, but is" if ladder.sent else "It is"
-                self._incidents.conclude(incident, f"{asked} not killed, because {self._mode.why_not_acting}.")
+                self._under_way -= 1
+                if not ladder.sent:
+                    incident.downgrade_to_dry_run()
+                self._incidents.conclude(incident, facts.NotKilled(self._mode.why_not_acting, bool(ladder.sent)))
             else:
                 tasks.spawn(report(time.monotonic() - started, turn if alone else None))
 
@@ -116,27 +132,28 @@ class Ender:
             self._report(incident, ladder, took_s, returned)
 
         self._incidents.save(incident)
-        return Ending(ladder, tasks.spawn(see_out()), unkillable)
+        return Termination(ladder, tasks.spawn(see_out()), unkillable)
 
     def _interrupt_cell(self, incident: OpenIncident, ladder: Ladder) -> bool:
         """Only a running kernel can put the notice in its cell. Jupyter's own interrupt keeps it from growing on."""
         process = incident.process
         if not (process and is_kernel(process) and not process.stat.forked and self.may_end(process)):
             return False
-        is_told = self._incidents.notices.concern(process, incident.record)
-        if sent := is_told and self.signaller.send(process.stat, signal.SIGINT):
-            ladder.sent[process.stat.identity] = signal.SIGINT  # the stop has begun, even if a pause ends it here
-        return sent
+        if not self._incidents.will_tell_job(incident):
+            return False
+        return ladder.interrupt(process.stat)
 
     def _living(self, family: dict[Process, None], mark: int, spared: set[Process]) -> list[proc.Stat]:
         """Adds the latecomers to `family`. The mark finds even one whose parent left before it could be seen."""
         self._view.refresh()
-        table, roles = self._view.tracker.table, self._view.tracker.roles
-        marked = set(filter(None, map(table.find, self._ledger.marked(mark) if self._ledger else ())))
+        tracker = self._view.tracker
+        roles = tracker.roles
+        marked = set(filter(None, map(tracker.find, self._ledger.marked(mark) if self._ledger else ())))
         parents = {process for process in family if not roles.hosts_jobs(process)}  # a host's children are other jobs
-        late = [
-            p for p in table.processes.values() if p.first_parent in parents or (p in marked and p.parent not in marked)
-        ]
+        late = []
+        for process in tracker.processes.values():
+            if process.first_parent in parents or (process in marked and process.parent not in marked):
+                late.append(process)
         seen: set[Process] = set()
         for top in [*family, *(process for process in late if not roles.hosts_jobs(process))]:
             if top.alive and top not in seen:
@@ -144,26 +161,27 @@ class Ender:
                 family |= dict.fromkeys(below)
         living = [process for process in family if process.alive and process not in spared and self.may_end(process)]
         for process in living:
-            process.ending = True
+            process.mark_ending()
         return [process.stat for process in living]
 
     def _report(self, incident: OpenIncident, ladder: Ladder, took_s: float, returned: Returned) -> None:
-        count = len(ladder.sent)
-        incident.record.details |= {"returned_bytes": returned.ram_bytes, "ended": [pid for pid, _ in ladder.sent]}
-        if returned.gpu_held_bytes:
-            incident.record.details["returned_gpu_bytes"] = returned.gpu_bytes
-        last = next((s.name for s in (signal.SIGKILL, signal.SIGTERM) if s in ladder.sent.values()), "SIGINT")
-        how = f"{count} process{'es' * (count != 1)} ended on {last} in {format_duration(took_s)}"
-        outcome = f"{how}, and {returned.describe()}." if count else "It had already ended."
+        last_signal = signal.SIGINT
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if number in ladder.sent.values():
+                last_signal = number
+        outcome = facts.Ended(
+            pids=[pid for pid, _ in ladder.sent],
+            last_signal=last_signal.name,
+            took_s=took_s,
+            ram_bytes=returned.ram_bytes,
+            gpu_held_bytes=returned.gpu_held_bytes,
+            gpu_bytes=returned.gpu_bytes,
+        )
         self._incidents.conclude(incident, outcome)
 
     async def _report_unkillable(self, incident: OpenIncident, stuck: list[Process]) -> None:
-        incident.record.details["unkillable"] = [process.pid for process in stuck]
-        action = (
-            f"{', '.join(process.label for process in stuck[:4])} is unkillable: still there {UNKILLABLE_AFTER_S:g} s "
-            f"after SIGKILL. Its kernel stack is in {KERNEL_STACK}, and nobody else is stopped in its place."
-        )
-        pids, workers = [process.pid for process in stuck[:4]], self._incidents.gatherer.urgent
-        if stacks := await workers.attempt(_STACK_WITHIN_S, lambda: "\n".join(map(kernel_stacks, pids))):
-            self._incidents.save(incident, {KERNEL_STACK: stacks.encode()})
-        self._incidents.conclude(incident, action, alert="unkillable")
+        pids = [process.pid for process in stuck]
+        labels = [process.label for process in stuck]
+        await self._incidents.add_kernel_stacks(incident, pids[:_MOST_KERNEL_STACKS])
+        outcome = facts.Unkillable(pids=pids, labels=labels, waited_s=UNKILLABLE_AFTER_S, stack_file=KERNEL_STACK)
+        self._incidents.conclude(incident, outcome, alert="unkillable")

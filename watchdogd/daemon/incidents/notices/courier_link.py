@@ -22,7 +22,7 @@ _REAP_EVERY_S = 0.25
 log = logging.getLogger(__name__)
 
 
-class Errand:
+class CourierLink:
     """Each step is reached if the courier gives up, too."""
 
     def __init__(

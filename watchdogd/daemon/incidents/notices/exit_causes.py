@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from watchdogd.base import proc, tasks
-from watchdogd.base.units import format_duration
-from watchdogd.daemon.incidents.notices.wording import where_to_look
 from watchdogd.daemon.incidents.store import Store
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.wording import layout
 from watchdogd.host.model import Process
 from watchdogd.host.roles import KEEPER
 
@@ -34,7 +33,7 @@ class _Event(NamedTuple):
         return self.record.kind in _ENDS and (self.command is self.process or self.command.ending)
 
 
-class Endings:
+class ExitCauses:
     def __init__(self, mode: Mode, view: HostView, store: Store) -> None:
         self._mode = mode
         self._view = view
@@ -51,13 +50,13 @@ class Endings:
                 events = self._events.setdefault(supervisor.stat.identity, deque(maxlen=_KEPT))
                 events.append(_Event(record, process, command))
 
-    async def answer(self, client: Client, in_doubt: Callable[[], bool]) -> None:
-        """`in_doubt` says whether a process has ended on a refusal that is not filed yet."""
+    async def answer(self, client: Client, is_unfiled: Callable[[], bool]) -> None:
+        """`is_unfiled` says whether a process has ended on a refusal that is not filed yet."""
         self._view.refresh()  # which notices a death
         stat = proc.stat(client.pid)
         events = self._events.get(stat.identity, ()) if stat else ()
         deadline = time.monotonic() + _SETTLE_S
-        await tasks.until(lambda: not (events and in_doubt()), deadline, _LOOK_EVERY_S)
+        await tasks.until(lambda: not (events and is_unfiled()), deadline, _LOOK_EVERY_S)
         if not (event := next((event for event in reversed(events) if _is_news(event.record, client)), None)):
             client.reply({})
             return
@@ -65,8 +64,7 @@ class Endings:
         age_s = _age_s(record)
         if age_s < _SETTLE_S:
             await tasks.until(lambda: self._store.has(record.id), deadline, _LOOK_EVERY_S)
-        pointer = where_to_look(record, self._mode.config.state_dir, self._store.has(record.id))
-        cause = f"{format_duration(age_s)} before, {record.kind}: {record.summary} {pointer}"
+        cause = layout.for_exec(record, age_s, self._store.has(record.id), self._mode.unusual_state_dir)
         client.reply({"cause": cause, "ended": event.ended_the_job})
 
 

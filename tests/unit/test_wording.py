@@ -1,0 +1,84 @@
+"""How an incident is laid out for each of its readers."""
+
+import select
+from pathlib import Path
+
+import pytest
+
+from watchdogd.base.units import GIB, MIB
+from watchdogd.evidence import facts, incidents
+from watchdogd.evidence.incidents import Artefact, Incident, Line
+from watchdogd.evidence.wording import layout, sentences
+
+RELEASED = sorted((Path(__file__).parents[1] / "released").rglob("incidents/*/incident.json"))
+
+
+def refusal():
+    incident = Incident(id="1", kind="refused", pid=23026, uid=1000, time=0, summary="")
+    incident.process = {"title": "train.py", "user": "ana"}
+    incident.line = Line("/srv/train.py", 16, "load", 'load("SECRET")', blanked_source='load("***")')
+    cause = facts.Allocation(
+        who="train.py (PID 23026)",
+        held_bytes=GIB,
+        size_bytes=400 * GIB,
+        size_is_exact=True,
+        call_bytes=400 * GIB,
+        kind="device",
+        tid=23026,
+        shortfall=facts.HostFull(left_bytes=99 * GIB, reserve_bytes=GIB),
+    )
+    sentences.record_cause(incident, cause)
+    sentences.record_outcome(incident, facts.Result.REFUSED)
+    return incident
+
+
+def test_a_notice_leads_with_what_happened_and_labels_the_rest():
+    assert layout.for_notice(refusal(), True, None).splitlines() == [
+        "gpu-watchdogd: refused 400.0 GiB to train.py (PID 23026, user ana)",
+        "gpu-watchdogd:   why:    the host has 99.0 GiB to give above its 1.0 GiB reserve."
+        " The process holds 1.0 GiB and asked for 400.0 GiB.",
+        'gpu-watchdogd:   call:   /srv/train.py:16 in load: `load("***")`',
+        "gpu-watchdogd:   action: The call was refused with CUDA_ERROR_OUT_OF_MEMORY.",
+        "gpu-watchdogd:   next:   gpu-watchdogd show 1",
+    ]
+
+
+def test_only_the_terminal_has_the_source_as_it_is():
+    incident = refusal()
+    assert "SECRET" in layout.for_terminal(incident)
+    assert "SECRET" not in layout.for_journal(incident, "refused", "/evidence/1", "")
+    assert "SECRET" not in layout.for_phone(incident, "refused", "")
+
+
+def test_a_dry_run_does_not_claim_to_have_acted():
+    incident = refusal()
+    incident.dry_run = True
+    assert incident.story().startswith("would have refused 400.0 GiB")
+
+
+def test_a_leak_and_another_processs_line_are_labelled():
+    incident = refusal()
+    incident.details |= {"leak_bytes_per_s": 29 * MIB, "line_of": "serve.py (PID 7)"}
+    assert "leak: /srv/train.py:16 in load, keeps 29.0 MiB/s, in the job's serve.py (PID 7)" in incident.story()
+
+
+def test_the_longest_notice_is_one_atomic_write():
+    long = "x" * 9999
+    incident = Incident(id="1", kind="refused", pid=1, uid=0, time=0, summary=long, action=long)
+    incident.process = {"name": long, "pod": long}
+    incident.line = Line(long, 0, long)
+    incident.artefacts = [Artefact("stacks.txt", "missing", 0, long)]
+    notice = layout.for_notice(incident, False, Path(long))
+    assert len(f"\n{notice}\n".encode()) <= select.PIPE_BUF
+
+
+def test_there_are_incidents_of_earlier_releases():
+    assert RELEASED
+
+
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parents[2].name}-{path.parent.name}")
+def test_an_incident_of_an_earlier_release_is_told_whole(path):
+    incident = incidents.read(path.parents[2], path.parent.name)
+    text = layout.for_terminal(incident)
+    for part in (incident.summary, incident.action, incident.line or "", incident.process.get("user", "")):
+        assert str(part) in text

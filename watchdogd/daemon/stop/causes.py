@@ -1,0 +1,75 @@
+"""Turns the judge's decisions into the facts of a warning, a stop or a shortage."""
+
+from watchdogd.daemon.stop.judge import Decision
+from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.evidence import facts
+from watchdogd.host.model import Job, Process
+
+_SHORTEST_GROWTH_S = 0.001  # so that a rate can be given
+
+
+def of_growth(
+    job: Job,
+    grower: Process,
+    outlook: Forecast,
+    free_bytes: int,
+    unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None,
+    gpu: facts.Gpu | None = None,
+) -> facts.Growing:
+    """Describe a growing job, in GPU memory where that is most of what it holds."""
+    in_gpu_memory = 2 * job.gpu_bytes > job.host_bytes
+    if in_gpu_memory:
+        held_bytes = grower.gpu_bytes
+        job_bytes = job.gpu_bytes
+    else:
+        held_bytes = grower.footprint.total if grower.footprint else 0
+        job_bytes = job.host_bytes
+    return facts.Growing(
+        who=grower.label,
+        job=_label_if_other(job, grower),
+        in_gpu_memory=in_gpu_memory,
+        held_bytes=held_bytes,
+        job_bytes=job_bytes,
+        bytes_per_s=outlook.bytes_per_s,
+        seconds_left=outlook.seconds_left,
+        free_bytes=free_bytes,
+        gpu=gpu,
+        unheld=unheld,
+    )
+
+
+def of_shortage(decision: Decision, available_bytes: int, unheld: facts.UnheldRam | None) -> facts.Shortage:
+    return facts.Shortage(
+        available_bytes=available_bytes,
+        stalled=decision.stalled,
+        fall_bytes=decision.fall_bytes,
+        candidates=[facts.Candidate(job.root.pid, job.name, job.label, size) for job, size in decision.candidates],
+        unheld=unheld,
+    )
+
+
+def of_blame(job: Job, grower: Process, decision: Decision, shortage: facts.Shortage, now: float) -> facts.Blamed:
+    grew_until = now
+    was_refused = False
+    if job.cut_short and job.cut_short.run.since == decision.since:
+        grew_until = job.cut_short.run.until
+        was_refused = True
+    took_s = max(grew_until - decision.since, _SHORTEST_GROWTH_S)
+    return facts.Blamed(
+        shortage=shortage,
+        who=grower.label,
+        job=_label_if_other(job, grower),
+        is_certain=not decision.unclear,
+        grown_bytes=decision.grown_bytes,
+        took_s=took_s,
+        job_bytes=job.host_bytes,
+        bytes_per_s=int(decision.grown_bytes / took_s or decision.bytes_per_s),
+        was_refused=was_refused,
+        found_by_pausing=bool(decision.bytes_per_s) and not decision.grown_bytes,
+        also_growing=[other.label for other in decision.movers],
+    )
+
+
+def _label_if_other(job: Job, process: Process) -> str:
+    """Label the job, unless it is known by this very process."""
+    return "" if process in (job.root, job.command) else job.label

@@ -1,0 +1,207 @@
+"""Lays an incident out for the journal, a terminal, a job's notice and a phone.
+
+Each leads with what happened and labels the rest. It needs only the stored record, of any release. Whatever may be
+read by others than the job's owner and root has the source text blanked.
+"""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from watchdogd import NAME
+from watchdogd.base.text import printable
+from watchdogd.base.units import format_duration, format_size
+from watchdogd.host.place_title import place_title
+
+if TYPE_CHECKING:
+    from watchdogd.evidence.incidents import Incident, Line
+
+Row = tuple[str, str]  # a label and its text
+
+# With these caps a notice stays under the 4,096 bytes that are one atomic write to a pipe.
+_LONG_ROW_BYTES = 850
+_SHORT_ROW_BYTES = 250
+_SHORT_ROWS = ("where", "stack", "action", "evidence")
+_LABEL_WIDTH = len("action: ")
+_HEADLINES = {
+    "snapshot": "took a snapshot of {who}",
+    "warning": "memory warning for {who}",
+    "refused": "refused {size} to {who}",
+    "failed": "the driver could not give {size} to {who}",
+    "stopped": "stopped {who}",
+    "orphan": "found an orphan, {who}",
+    "killed": "{who} was killed for memory",
+    "shortage": "the host is short of memory",
+    "postmortem": "the host went down",
+    "unkillable": "could not end {who}",
+    "idle": "{who} is idle",
+    "suspect": "{who} may be an orphan",
+}
+_DRY_RUN_HEADLINES = {"refused": "would have refused {size} to {who}", "stopped": "would have stopped {who}"}
+_ADVICE = {
+    "warning": "Fix or restart the job before it takes the last of the memory.",
+    "refused": "Free some memory or make the job smaller, and then run it again.",
+    "failed": "Free some GPU memory or make the job smaller, and then run it again.",
+    "stopped": "Fix what grew before you start the job again.",
+    "killed": "Find what took the memory before you start the job again.",
+    "orphan": "Find out why its launcher left it behind.",
+    "postmortem": "Check that the host's jobs have started again.",
+    "unkillable": "If it stays, only a GPU reset or a reboot frees its memory.",
+    "shortage": f"Look at `{NAME} top` now, and end what you can spare.",
+    "blind": "Until it is mended, start no job that could fill the host.",
+    "idle": "Ask its owner to end it, if nobody needs it.",
+    "suspect": f"See `{NAME} orphans`, and end it if nobody needs it.",
+    "degraded": f"Run `sudo {NAME} doctor`.",
+}
+
+
+def in_one_line(incident: Incident, alert_kind: str = "") -> str:
+    """Tell an incident with its source text as it is. `alert_kind` is for an alert that is not of the record's kind."""
+    return _one_line(_headline(incident, alert_kind), _rows(incident))
+
+
+def for_terminal(incident: Incident) -> str:
+    """Tell an incident to someone who may read its record, and so its source text."""
+    return "\n".join([printable(_headline(incident)), *map(_indented, _rows(incident))])
+
+
+def for_journal(incident: Incident, alert_kind: str, folder: str | None, failure: str) -> str:
+    """Tell an incident in one line. `failure` says why its evidence was not stored, if it was not."""
+    rows = _rows(incident.for_others()) + _repeats(incident)
+    if folder:
+        rows.append(("evidence", folder))
+    elif failure:
+        rows.append(("evidence", f"none was stored: {failure}"))
+    return _one_line(_headline(incident, alert_kind), rows)
+
+
+def for_phone(incident: Incident, alert_kind: str, failure: str) -> str:
+    """Tell an incident in short lines, without the evidence's path, which is of no use on a phone."""
+    rows = _rows(incident.for_others()) + _repeats(incident)
+    if failure:
+        rows.append(("evidence", f"none was stored: {failure}"))
+    lines = [_headline(incident, alert_kind), *(f"{label}: {text}" for label, text in rows)]
+    return "\n".join(map(printable, lines))
+
+
+def advice_for_phone(alert_kind: str, is_dry_run: bool, incident_id: str) -> str:
+    """Say what the reader of an alert should do next."""
+    advice = "The daemon is only observing, and did nothing." if is_dry_run else _ADVICE.get(alert_kind, "")
+    if incident_id:
+        advice += f" For more, run `sudo {NAME} show {incident_id}`."
+    return advice.strip()
+
+
+def for_notice(incident: Incident, is_stored: bool, state_dir: Path | None) -> str:
+    """Tell an incident on its job's stderr. `state_dir` is None if it is the default.
+
+    The source text is blanked, since logs are shared and a server may send torch's error to its clients.
+    """
+    rows = _rows(incident.for_others())
+    if not is_stored:
+        rows.append(("evidence", "not stored so far"))
+    rows.append(("next", _next_command(incident, is_stored, state_dir)))
+    lines = [_clipped(printable(_headline(incident)), _SHORT_ROW_BYTES)]
+    for label, text in rows:
+        most_bytes = _SHORT_ROW_BYTES if label in _SHORT_ROWS else _LONG_ROW_BYTES
+        lines.append(_clipped(_indented((label, text)), most_bytes))
+    return "\n".join(f"{NAME}: {line}" for line in lines)
+
+
+def for_exec(incident: Incident, age_s: float, is_stored: bool, state_dir: Path | None) -> str:
+    """Tell `exec` what befell its job, for the line that it prints when the job has ended."""
+    command = _next_command(incident, is_stored, state_dir)
+    if is_stored:
+        pointer = f"For the stacks and who held the memory, run `{command}`."
+    else:
+        pointer = f"The stacks and who held the memory are not stored so far. See `{command}`."
+    return f"{format_duration(age_s)} before, {incident.kind}: {incident.summary} {pointer}"
+
+
+def _headline(incident: Incident, alert_kind: str = "") -> str:
+    kind = alert_kind or incident.kind
+    if incident.details.get("unkillable") and "ended" not in incident.details:
+        kind = "unkillable"
+    template = _HEADLINES[kind]
+    if incident.dry_run:
+        template = _DRY_RUN_HEADLINES.get(kind, template)
+    return template.format(who=_who(incident), size=_size_asked_for(incident))
+
+
+def _size_asked_for(incident: Incident) -> str:
+    if "size_bytes" not in incident.details:
+        return "memory"
+    size = format_size(incident.details["size_bytes"])
+    return size if incident.details.get("size_is_exact", True) else f"at least {size}"
+
+
+def _who(incident: Incident) -> str:
+    process = incident.process
+    title = process.get("title") or process.get("name") or "a process"
+    marks = []
+    if incident.pid is not None:
+        marks.append(f"PID {incident.pid}")
+    if process.get("user"):
+        marks.append(f"user {process['user']}")
+    return f"{title} ({', '.join(marks)})" if marks else title
+
+
+def _rows(incident: Incident) -> list[Row]:
+    rows = [("why", incident.details.get("why") or incident.summary)]
+    if incident.kind == "postmortem" and incident.process:
+        rows.append(("job", _who(incident)))
+    if not incident.process.get("title"):  # a title has the place in it
+        rows.append(("where", place_title(incident.process) or ""))
+    line = incident.line
+    if line:
+        rows.append(_line_row(incident, line))
+    if not (line and line.line) and incident.kind != "postmortem":
+        for artefact in incident.artefacts:
+            if artefact.name == "stacks.txt" and artefact.reason:
+                rows.append(("stack", f"no Python stack: {artefact.reason}"))
+    rows.append(("action", incident.action))
+    return [(label, text) for label, text in rows if text]
+
+
+def _line_row(incident: Incident, line: Line) -> Row:
+    """Label the line by what is known of it: that it leaks, that it holds most, or only that the job was there."""
+    label = "call" if "call_bytes" in incident.details else "line"
+    text = str(line)
+    if rate := incident.details.get("leak_bytes_per_s"):
+        label = "leak"
+        text += f", keeps {format_size(rate)}/s"
+    elif line.bytes:
+        label = "most"
+        text += f", holds {format_size(line.bytes)}"
+    if owner := incident.details.get("line_of"):
+        text += f", in the job's {owner}"
+    if line.source:
+        text += f": `{line.source}`"
+    return label, text
+
+
+def _repeats(incident: Incident) -> list[Row]:
+    return [("count", f"{incident.count} times")] if incident.count > 1 else []
+
+
+def _next_command(incident: Incident, is_stored: bool, state_dir: Path | None) -> str:
+    """Name the incident only if it is stored. A full disk may never take it, and its id may then go to another."""
+    words = [NAME, "show", incident.id] if is_stored else [NAME, "incidents"]
+    if state_dir:
+        words.append(f"--state-dir={state_dir}")
+    return shlex.join(words)
+
+
+def _one_line(headline: str, rows: list[Row]) -> str:
+    return " | ".join([headline, *(f"{label}: {text}" for label, text in rows)])
+
+
+def _indented(row: Row) -> str:
+    label, text = row
+    return "  " + f"{label}: ".ljust(_LABEL_WIDTH) + printable(text)
+
+
+def _clipped(text: str, most_bytes: int) -> str:
+    return text.encode()[:most_bytes].decode(errors="ignore")
