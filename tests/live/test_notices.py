@@ -502,7 +502,8 @@ def test_a_warnings_courier_leaves_a_job_that_only_just_fits_its_room(rig, log, 
     server = rig.worker(stderr=log)
     server.run("[(cuda.alloc(64 * MIB), time.sleep(0.02)) for _ in range(40)] and None")
     rig.incident("warning", server.pid)
-    wait_for(lambda: couriers(rig), "the courier")
+    (courier,) = wait_for(lambda: couriers(rig), "the courier")
+    wait_for(lambda: str(log.name) in [file.path for file in courier.open_files()], "it to take the job's stderr")
     host = rig.status()["host"]
     rig.gpu.take(host["available_bytes"] - host["reserve_bytes"] - room)
     if waits:
