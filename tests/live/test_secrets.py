@@ -53,7 +53,7 @@ def test_a_lines_literals_reach_its_owner_and_no_alert_log_hook_or_notice(rig, i
     wait_for(lambda: inbox.got and hooked.exists(), "the alert and the hook")
     record = json.loads(hooked.read_text())
     assert "S3CRET" not in json.dumps([inbox.got, record, rig.log, notice])
-    for text in (inbox.got[0]["message"], record["message"], record["line"]["source"], rig.log, notice[1]):
+    for text in (inbox.got[0]["message"], record["message"], record["line"]["source"], rig.log, notice[2]):
         assert 'cuda.alloc(connect("***", auth=("***", "***")))  # ***' in text
     assert '("ana", "S3CRET3")' in rig.cli("show").stdout
 
