@@ -140,8 +140,7 @@ class Incidents:
         self._supersede_warnings(record)
         tasks.spawn(self._name_owner(incident))
 
-        collection = self._gatherer.collection(record)
-        collection.asked = partial(self._loop.call_soon_threadsafe, incident.asked.set)
+        collection = self._gatherer.collection(record, partial(self._loop.call_soon_threadsafe, incident.asked.set))
         if stacks:
             collection.keep_stacks(stacks)
         if stacks_of is None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from watchdogd.base import proc
+from watchdogd.base.tasks import Callback
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.incidents.collect.collection import Collection, Depth, Target
@@ -64,13 +65,14 @@ class Gatherer:
             return Target(process.stat, link, held.hold, held.thread_pointer)
         return Target(process.stat, link)
 
-    def collection(self, record: Incident) -> Collection:
+    def collection(self, record: Incident, asked: Callback = lambda: None) -> Collection:
+        """Start an empty collection. It calls `asked`, from its thread, once the shim has the request for a dump."""
         cap = min(self._mode.config.dump_max_size.of(self._view.host.total), self.store.max_bytes // 2)
 
         def may_read_source() -> bool:
             return record.kind == "stopped" or self._view.can_spare(_SOURCE_READER_BYTES, record.kind)
 
-        return Collection(self.store, record, cap, self._signal, may_read_source)
+        return Collection(self.store, record, cap, self._signal, may_read_source, asked=asked)
 
     def depth(self, record: Incident, wanted: Depth) -> Depth:
         """As much of `wanted` as is safe now."""
