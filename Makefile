@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PYTEST = $(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest
 NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/* watchdogd/kernel/*.c) scripts/build_native.py scripts/fetch_libbpf.py
+# Most tests spend their time waiting, so three workers share a core.
+WORKERS ?= $(shell expr 3 \* $$(nproc))
 REAL_CUDA := .cache/cuda
 REAL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-watchdogd
 
-.PHONY: demo deb test lint test-real test-gpu test-vm stress bench bench-guards clean
+.PHONY: demo deb test lint test-packaging test-real test-gpu test-vm stress bench bench-guards clean
 
 demo: $(VENV)/.product
 	@test -z "$(SUDO)" || echo "The demo needs root, to load eBPF probes. It touches only its own processes."
@@ -24,8 +26,12 @@ ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
 	$(PYTEST) -m alone
-	$(PYTEST) -m 'not alone' --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m 'not alone' --numprocesses=$(WORKERS) --dist=worksteal
 endif
+
+# Builds the wheel, and installs it as a user would.
+test-packaging: $(VENV)/.tests
+	$(PYTEST) tests/packaging $(ARGS)
 
 lint: $(VENV)/.tests
 	$(BIN)/ruff check .
@@ -46,7 +52,7 @@ test-gpu:
 
 # In a QEMU guest. ARGS='-k NAME' picks scenes.
 test-vm: $(VENV)/.tests
-	$(SUDO) $(BIN)/pytest tests/vm $(ARGS)
+	$(SUDO) $(BIN)/pytest --override-ini=testpaths=tests/vm $(ARGS)
 
 bench: $(VENV)/.tests
 	$(SUDO) $(BIN)/python -m benchmarks $(ARGS)
