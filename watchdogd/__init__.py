@@ -2,7 +2,7 @@
 
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 NAME = "gpu-watchdogd"
 # What the wheel's build adds: compiled objects per architecture, the probe source and the unit.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .log import guarded
 
 __all__ = ["arm"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def arm(device: object = None) -> None:

@@ -24,7 +24,7 @@ PROTOCOL_VERSION = 1
 _MAX_PACKET_BYTES = 4096
 _MAX_CHUNK_BYTES = 1 << 20
 # Time spent waiting for the daemon over a whole dump. Time spent in torch does not count.
-_SEND_BUDGET_S = 20.0
+SEND_BUDGET_S = 20.0
 
 
 class Connection:
@@ -149,7 +149,7 @@ class Channel:
 
     def __init__(self, fd: int) -> None:
         self._socket = socket.socket(fileno=os.dup(fd))
-        self._budget_s = _SEND_BUDGET_S
+        self._budget_s = SEND_BUDGET_S
         self._artefact_name = ""
 
     def line(self, text: str) -> None:

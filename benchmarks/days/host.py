@@ -8,7 +8,7 @@ from benchmarks.days.scenes import DAY_S, IDLE, TOTAL, Plan, Ramp
 from watchdogd.base.proc import Stat
 from watchdogd.config import Config
 from watchdogd.daemon.gate.rules import margin_bytes
-from watchdogd.daemon.stop.blame import cut_short
+from watchdogd.daemon.stop.blame import growth_at_refusal
 from watchdogd.daemon.stop.inquiry import inquire, likeliest_first, trial_for
 from watchdogd.daemon.stop.judge import Action, Decision, Judge, Past
 from watchdogd.daemon.view.forecast import is_growing
@@ -128,7 +128,7 @@ class Day:
     def _refuse(self, each: Running, ramp: Ramp) -> None:
         """Most programs exit. A notebook keeps what it has, and so does half of what leaks: it catches the error."""
         self._observe()
-        each.job.cut_short = cut_short(self.now, each.job, self.trend)
+        each.job.growth_at_refusal = growth_at_refusal(self.now, each.job, self.trend)
         each.active.remove(ramp)
         each.waiting = [later for later in each.waiting if later.kind != "gpu"]
         if not (each.plan.survives_refusal or (each.plan.guilty and int(each.plan.start) % 2)):

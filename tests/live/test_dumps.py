@@ -352,7 +352,7 @@ def test_a_warning_names_the_line_that_leaks_and_not_the_one_that_runs(rig):
     worker.result()
     (incident,) = wait_for(lambda: worker.run("step()") or rig.incidents("warning", worker.pid), "a warning")
     assert (incident.line.file, incident.line.line) == (str(snippet), 2)
-    wait_for(lambda: f"Most is held by {snippet}:2 in step" in rig.log)
+    wait_for(lambda: f"most: {snippet}:2 in step, holds " in rig.log)
     assert rig.artefact(incident, "snapshot.pickle").stat().st_size
 
 

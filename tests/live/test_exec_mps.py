@@ -10,6 +10,7 @@ from tests.live.jobs import Guarded, run_exec
 from tests.live.mps_control import StandIn
 from tests.live.rig import state_of, wait_for
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.host.actions.mps import LOG_VARIABLE, PIPE_VARIABLE, Control
 
 CUDA_VARIABLES = "{name: value for name, value in os.environ.items() if name.startswith('CUDA_')}"
@@ -90,7 +91,7 @@ def test_a_failed_start_leaves_nothing(rig, mps, verb, behaviour):
     assert job.process.wait() == 125 and job.process.stdout.read() == b""
     assert not private_folders(rig)
     for pid in filter(state_of, proc.pids()):
-        assert bytes(mps.program) not in proc.read(f"/proc/{pid}/cmdline")
+        assert bytes(mps.program) not in read_or_empty(f"/proc/{pid}/cmdline")
 
 
 def test_a_failed_quit_keeps_the_files_and_the_jobs_status(rig, mps):

@@ -16,8 +16,8 @@ from tests.live.altered import replace
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
-from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.collect.collection import Collection
 from watchdogd.daemon.leaks.launch import watch as watch_here
@@ -74,7 +74,9 @@ def leaking(found):
 
 def watchers(rig):
     children = psutil.Process(rig.daemon.pid).children()
-    return [child for child in children if b"watchdogd.daemon.leaks.watch" in proc.read(f"/proc/{child.pid}/cmdline")]
+    return [
+        child for child in children if b"watchdogd.daemon.leaks.watch" in read_or_empty(f"/proc/{child.pid}/cmdline")
+    ]
 
 
 def probes_of(process):
@@ -229,7 +231,7 @@ def test_a_warning_names_the_leak_and_not_the_sleep(rig, setting):
     worker, file = looping(rig, size=6 * MIB)
     warning = rig.incident("warning", worker.pid, "Nothing has been stopped")
     wait_for(lambda: warning.for_others().story() in rig.log, "the alert")
-    assert (f"/s at {file}:3 in remember" in warning.story()) == (setting != "0")
+    assert (f"leak: {file}:3 in remember, keeps " in warning.story()) == (setting != "0")
     assert not rig.incidents("refused")
 
 

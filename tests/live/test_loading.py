@@ -73,7 +73,7 @@ def holds_a_call(rig, ledger):
     ledger.shared.process_limit = 1
     ledger.shared.lease_until_ns = time.monotonic_ns() + int(DEADLINE_S * 1e9)
     worker.start("code_of(cuda.alloc, MIB)")
-    waited = wait_for(lambda: (call := ledger.thread(worker.pid)) and call.turn == Turn.WAITING, "the hold")
+    waited = wait_for(lambda: (call := ledger.latest_call(worker.pid)) and call.turn == Turn.WAITING, "the hold")
     ledger.shared.lease_until_ns = 0
     assert worker.result() == 0
     for link in links:

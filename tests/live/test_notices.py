@@ -565,7 +565,7 @@ from watchdogd.base import tasks
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.evidence.facts import Result
 async def conclude(self, incident, grower, _):
-    await tasks.until(lambda: grower.ending, float("inf"), 0.02)
+    await tasks.until(lambda: grower.is_ending, float("inf"), 0.02)
     self._incidents.conclude(incident, Result.NOTHING_STOPPED)
 Watches.conclude_warning = lambda self, *rest: tasks.spawn(conclude(self, *rest))
 """
@@ -581,7 +581,7 @@ def test_a_job_that_is_being_stopped_gets_no_warning(rig):
     late = f"""
 from watchdogd.daemon.stop.judge import Judge
 def only_late(self, job, warning=Judge._warning):
-    if job.root.ending and (decision := warning(self, job)):
+    if job.root.is_ending and (decision := warning(self, job)):
         open({str(rig.folder / "due")!r}, "w").close()
         return decision
 Judge._warning = only_late

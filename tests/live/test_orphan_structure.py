@@ -17,7 +17,7 @@ from watchdogd.base import proc
 from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.orphans import find_orphans
 from watchdogd.host.roles import Roles
-from watchdogd.host.sensors import cgroups, ties
+from watchdogd.host.sensors import cgroups, connections
 from watchdogd.host.sensors.details import Details
 
 CONFIG = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
@@ -278,11 +278,11 @@ def test_the_work_of_a_child_that_came_and_went_between_looks_counts(rig):
         shell.stdin.close()
         os.waitpid(shell.pid, os.WUNTRACED)
     stats = [proc.stat(shell.pid) for shell in (runner, twin)]
-    before = ties.read(dict.fromkeys(stats))
+    before = connections.read(dict.fromkeys(stats))
     for shell in (runner, twin):
         shell.send_signal(signal.SIGCONT)
         os.waitpid(shell.pid, os.WUNTRACED)
-    after = ties.read({stat: before[stat.pid] for stat in stats})
+    after = connections.read({stat: before[stat.pid] for stat in stats})
     assert after[runner.pid].busy and not after[twin.pid].busy
 
 
@@ -341,5 +341,5 @@ def test_a_look_at_a_pool_lists_each_process_once(rig, monkeypatch):
         return real_listdir(path)
 
     monkeypatch.setattr(os, "listdir", listdir)
-    ties.read(dict.fromkeys(map(proc.stat, workers)))
+    connections.read(dict.fromkeys(map(proc.stat, workers)))
     assert len(listed) == len(set(listed))

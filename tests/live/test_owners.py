@@ -7,6 +7,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import MIB
 
 NOBODY = pwd.getpwnam("nobody").pw_uid
@@ -75,6 +76,6 @@ def test_a_member_of_many_groups_has_its_memory_counted(rig):
 def test_a_table_that_comes_a_page_at_a_time_is_read_to_its_end():
     with open("/proc/self/smaps", "rb") as file:
         last_line = file.readlines()[-1]
-    table = proc.read("/proc/self/smaps")
+    table = read_or_empty("/proc/self/smaps")
     assert len(table) > 65536
     assert table.endswith(last_line)

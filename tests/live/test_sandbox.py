@@ -104,7 +104,7 @@ def test_stacks_and_source_are_read_with_only_the_units_capabilities(rig):
     code = f"""
 from watchdogd.daemon.incidents.collect import sources, stacks
 line = stacks.guilty_line(stacks.python_stacks({worker.pid}, 30))
-print(sources.read_from(sources.standpoint_of({worker.pid}), [line], 30)[0].source)
+print(sources.read_from(sources.file_access_of({worker.pid}), [line], 30)[0].source)
 print(stacks.native_stacks({worker.pid}, 30))
 """
     reader = rig.spawn([*UNDER_THE_UNIT, sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)

@@ -108,7 +108,7 @@ def test_a_pause_during_the_reclaim_lets_the_call_go(parts):
 @pytest.mark.parametrize(("size", "orphan_left"), [(3 * GIB, 4 * GIB), (7 * GIB, 0)])
 def test_free_lists_are_drained_before_an_orphan_goes_and_again_for_its_pages(parts, monkeypatch, size, orphan_left):
     listed = [2 * GIB]
-    monkeypatch.setattr(parts.view.host, "listed_bytes", lambda: sum(listed))
+    monkeypatch.setattr(parts.view.host, "per_cpu_free_bytes", lambda: sum(listed))
     monkeypatch.setattr(free_lists, "drain", lambda *_: parts.gpu.give(listed.pop()))
     parts.orphan.size, parts.orphan.on_end = 4 * GIB, lambda: listed.append(4 * GIB)
     assert (parts.judge(size), parts.orphan.size, listed) == (Outcome.ADMIT, orphan_left, [])

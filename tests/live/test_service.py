@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.live.rig import DEADLINE_S, wait_for
-from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.alerts import KINDS
 
@@ -137,4 +137,4 @@ def test_the_daemon_is_locked_in_memory_and_safe_from_the_oom_killer_or_says_not
     assert all("lo" in flags.split() for flags in private)
     assert "mlock" not in missing
     # Lowering the score needs CAP_SYS_RESOURCE, which root may lack.
-    assert (int(proc.read(f"/proc/{rig.daemon.pid}/oom_score_adj")) == -1000) != ("oom" in missing)
+    assert (int(read_or_empty(f"/proc/{rig.daemon.pid}/oom_score_adj")) == -1000) != ("oom" in missing)

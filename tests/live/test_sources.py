@@ -8,7 +8,7 @@ import pytest
 
 from tests.live.jobs import as_user
 from tests.live.rig import wait_for
-from watchdogd.daemon.incidents.collect.sources import read_from, standpoint_of
+from watchdogd.daemon.incidents.collect.sources import file_access_of, read_from
 from watchdogd.evidence.incidents import Line
 
 USER = 54321
@@ -18,18 +18,18 @@ CELL_FILE = "/tmp/ipykernel_7/3350977461.py"
 
 def sources(worker, *paths, line=1, **options):
     lines = [Line(str(path), line, "f") for path in paths]
-    return [found.source for found in read_from(standpoint_of(worker.pid, **options), lines, 30)]
+    return [found.source for found in read_from(file_access_of(worker.pid, **options), lines, 30)]
 
 
 def test_lines_come_back_in_order_with_their_text(rig):
     path = rig.write("a.py", "first = 1\nif first:\n    second = '\x1b[2J'")
     worker = rig.worker(gpu=False, cwd=rig.folder)
     lines = [Line(str(path), 3, "f", bytes=7), Line("libc.so.6", 0, "read"), Line("a.py", 1, "g"), Line("a.py", 9, "h")]
-    found = read_from(standpoint_of(worker.pid), lines, 30)
+    found = read_from(file_access_of(worker.pid), lines, 30)
     assert [line.source for line in found] == ["second = '\\x1b[2J'", "", "first = 1", ""]
     assert list(map(str, found)) == list(map(str, lines))
     assert found[0].bytes == 7
-    assert read_from(standpoint_of(worker.pid), lines, 0) == lines
+    assert read_from(file_access_of(worker.pid), lines, 0) == lines
 
 
 @pytest.mark.parametrize("prefix", [as_user(USER), ["setpriv", "--bounding-set=-all"]], ids=["user", "confined root"])
@@ -69,7 +69,7 @@ def test_paths_and_links_stay_inside_the_job_s_root(rig):
 def test_a_job_that_has_ended_still_has_its_lines_read(rig):
     worker = rig.worker(gpu=False)
     path = rig.write("a.py", "text")
-    standpoint = standpoint_of(worker.pid)
+    standpoint = file_access_of(worker.pid)
     worker.process.kill()
     worker.process.wait()
     assert read_from(standpoint, [Line(str(path), 1, "f")], 30)[0].source == "text"
@@ -78,15 +78,15 @@ def test_a_job_that_has_ended_still_has_its_lines_read(rig):
 def test_a_cell_is_found_in_the_history_and_in_a_notebook_that_no_server_named(rig):
     worker = rig.worker(gpu=False, cwd=rig.folder)
     line = Line(CELL_FILE, 1, "f")
-    assert read_from(standpoint_of(worker.pid), [line], 30) == [line]
+    assert read_from(file_access_of(worker.pid), [line], 30) == [line]
     with sqlite3.connect(rig.folder / "history.sqlite") as history:
         history.execute("CREATE TABLE history AS SELECT 5 AS line, ? AS source_raw", [CELL])
     history.close()
     worker.run("history = open('history.sqlite')")
-    assert str(read_from(standpoint_of(worker.pid), [line], 30)[0]) == "In[5], line 1 in f"
+    assert str(read_from(file_access_of(worker.pid), [line], 30)[0]) == "In[5], line 1 in f"
     rig.write("broken.ipynb", "{")
     notebook = rig.write("a.ipynb", json.dumps({"cells": [{"source": "# Title"}, {"source": [CELL]}]}))
-    (found,) = read_from(standpoint_of(worker.pid), [line], 30)
+    (found,) = read_from(file_access_of(worker.pid), [line], 30)
     assert (str(found), found.source) == (f"{notebook}, cell 2, In[5], line 1 in f", CELL)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from tests.live import tree_member
 from tests.live.rig import wait_for
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.actions.signals import Signaller
 
@@ -182,7 +183,7 @@ def caught_up(rig):
 
 
 def _is_asleep(pid, tid):
-    stat = proc.parse_stat(proc.read(f"/proc/{pid}/task/{tid}/stat"))
+    stat = proc.parse_stat(read_or_empty(f"/proc/{pid}/task/{tid}/stat"))
     return not stat or stat.state == "S"
 
 

@@ -12,7 +12,7 @@ from benchmarks.days.scenes import draw
 from tests.unit.policy_host import Host
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate.rules import Outcome
-from watchdogd.daemon.stop.blame import cut_short
+from watchdogd.daemon.stop.blame import growth_at_refusal
 from watchdogd.daemon.stop.inquiry import inquire
 from watchdogd.daemon.stop.judge import Action
 from watchdogd.daemon.view.forecast import forecast
@@ -20,7 +20,7 @@ from watchdogd.daemon.view.forecast import forecast
 
 def leak_until_refused(host, process, size, every):
     host.run(7200, lambda: host.allocate(process, size) == Outcome.REFUSE, every=every)
-    process.job.cut_short = cut_short(host.now, process.job, host.trend)
+    process.job.growth_at_refusal = growth_at_refusal(host.now, process.job, host.trend)
 
 
 @pytest.mark.parametrize("lets_go", [False, True])
@@ -34,7 +34,7 @@ def test_a_refused_leak_answers_for_a_later_shortage_for_as_long_as_it_keeps_the
         host.allocate(notebook, -50 * GIB)
     host.run(40, every=0.5)
     stop = host.run(60, lambda: host.fault(trainer, 10 * MIB), until=Action.STOP)
-    assert (stop.job, stop.movers) == ((trainer.job, []) if lets_go else (notebook.job, [trainer.job]))
+    assert (stop.job, stop.also_growing) == ((trainer.job, []) if lets_go else (notebook.job, [trainer.job]))
 
 
 @pytest.mark.parametrize("load_s", [3, 60, 300])

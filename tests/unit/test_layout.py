@@ -35,7 +35,6 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         expected |= {f"offsetof(struct {name}, {field})": getattr(struct, field).offset for field, _ in struct._fields_}
     for index, field in enumerate(layout.Account._fields):
         member = f"bytes[K_{field.upper()}]" if field in layout.KINDS else field.replace("place_", "place.")
-        member = member.replace("hopeless_", "repeat_")
         expected[f"offsetof(struct process, {member})"] = 8 * index
     for prefix, numbers in (("OP", layout.Op), ("F", layout.Flag), ("EV", layout.Event), ("CMD", layout.Command)):
         expected |= {f"{prefix}_{number.name}": number.value for number in numbers}

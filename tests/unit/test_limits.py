@@ -3,6 +3,7 @@
 import pytest
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB
 from watchdogd.config import Config
 from watchdogd.config.load import parse
@@ -20,7 +21,7 @@ PLENTY = Headroom(100 * GIB, 100 * GIB)
 
 
 def process(cgroup="/", held=0, comm="python", argv=(), uid=1000):
-    stat = proc.parse_stat(proc.read("/proc/self/stat"))._replace(comm=comm)
+    stat = proc.parse_stat(read_or_empty("/proc/self/stat"))._replace(comm=comm)
     gpu = GpuUse(Account(device=held, counted=held))
     return Process(stat, details=Details(argv), placement=Placement(cgroup, cgroup), usage=proc.Usage(uid=uid), gpu=gpu)
 

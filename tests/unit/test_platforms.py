@@ -79,7 +79,7 @@ def test_what_is_available_on_grace_does_not_depend_on_the_gpus_node(cpu_nodes, 
         put(Path(folder), "proc/zoneinfo", "".join(map(zone.format, range(len(nodes)))))
         host = Host(Path(folder, "proc"))
         assert host.total == len(cpu_nodes) * 512 * GIB
-        assert host.listed_bytes() == len(cpu_nodes) * mmap.PAGESIZE
+        assert host.per_cpu_free_bytes() == len(cpu_nodes) * mmap.PAGESIZE
         assert host.level().available == host.meminfo()["MemAvailable"] == max(0, spare - held_back)
 
 
@@ -111,7 +111,7 @@ def test_only_on_grace_is_a_node_without_cpus_left_out(tmp_path, soc, total, cac
 def test_a_device_is_unified_only_on_evidence(device, unified, doubted):
     board = platform.Board()
     assert board.is_unified([device]) == unified
-    assert board.doubts([device]) == ([device] if doubted else [])
+    assert board.assumed_discrete([device]) == ([device] if doubted else [])
 
 
 @pytest.mark.parametrize(

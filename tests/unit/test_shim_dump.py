@@ -70,7 +70,7 @@ def test_large_artefact_crosses_the_channel_in_bounded_chunks():
 
 
 def test_sending_gives_up_on_a_daemon_that_does_not_read(monkeypatch):
-    monkeypatch.setattr(channel, "_SEND_BUDGET_S", 0.05)
+    monkeypatch.setattr(channel, "SEND_BUDGET_S", 0.05)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         sender = channel.Channel(theirs.fileno())

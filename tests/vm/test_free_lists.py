@@ -14,8 +14,8 @@ with mmap.mmap(-1, 400 << 20, mmap.MAP_PRIVATE) as pages:
     pages.madvise(mmap.MADV_NOHUGEPAGE)
     pages[:: mmap.PAGESIZE] = bytes(len(pages) // mmap.PAGESIZE)
 for _ in range(2):
-    figures.append([host.listed_bytes(), host.level().available])
-    drain(proc, lambda: host.listed_bytes() <= 1 << 20, time.monotonic() + 20)
+    figures.append([host.per_cpu_free_bytes(), host.level().available])
+    drain(proc, lambda: host.per_cpu_free_bytes() <= 1 << 20, time.monotonic() + 20)
 print("figures", json.dumps(figures))
 """
 

@@ -7,7 +7,7 @@ import pytest
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import installed_image
 from tests.vm.scene import AS_WORKER, GPU, GPU_ENV, OURS, WORKLOADS, Stage, wait_for
-from watchdogd.base.proc import lineage
+from watchdogd.base.proc import cgroup_and_parents
 
 MIB = 1 << 20
 COMMAND = f"/usr/local/bin/{OURS}"
@@ -132,7 +132,7 @@ def test_the_memory_minimum_is_in_force_and_the_helpers_have_their_rights(stage)
     guest.run(f"rm {drop_in} /dev/nvidiactl && systemctl daemon-reload")
     status = stage.status()
     assert int(guest.run(f"ps -o ni= {status['helpers']['tracer']}").stdout) == -15
-    for cgroup in lineage(guest.run(f"cut -d: -f3 /proc/{status['pid']}/cgroup").stdout.strip())[:-1]:
+    for cgroup in cgroup_and_parents(guest.run(f"cut -d: -f3 /proc/{status['pid']}/cgroup").stdout.strip())[:-1]:
         assert int(guest.run(f"cat /sys/fs/cgroup{cgroup}/memory.min").stdout) >= 96 * MIB
 
 

@@ -178,7 +178,7 @@ class SignalTimer:
 
 
 @contextlib.contextmanager
-def impatient() -> Iterator[None]:
+def interrupting_waits() -> Iterator[None]:
     """Keep interrupting this thread's system calls, while it reads or closes an untrusted Unix socket.
 
     The peer can pass a TCP socket with SO_LINGER, which the kernel then closes in our thread, for as long as the peer

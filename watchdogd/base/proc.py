@@ -6,7 +6,6 @@ import time
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from watchdogd.base import files
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode
 
@@ -31,9 +30,6 @@ _CPU_TIMES = slice(11, 15)  # utime, stime, cutime and cstime
 _NUM_THREADS = 17
 _STARTTIME = 19
 _EXIT_SIGNAL = 35
-
-read = read_or_empty
-read_whole = files.read_whole
 
 
 class Stat(NamedTuple):
@@ -218,6 +214,6 @@ def ticks_now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) * TICKS_PER_S
 
 
-def lineage(cgroup: str) -> list[str]:
+def cgroup_and_parents(cgroup: str) -> list[str]:
     """List a cgroup and those above it, innermost first."""
     return [cgroup, *map(str, PurePosixPath(cgroup).parents)]

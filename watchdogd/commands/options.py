@@ -12,7 +12,7 @@ from watchdogd.base.errors import WatchdogError
 from watchdogd.base.text import printable
 from watchdogd.base.users import user_id
 from watchdogd.config import Config, values
-from watchdogd.config.doubts import doubts
+from watchdogd.config.lint import probable_mistakes
 from watchdogd.config.load import protect
 from watchdogd.config.settings import SETTINGS
 
@@ -120,8 +120,8 @@ def config_from(arguments: argparse.Namespace) -> Config:
             print(f"Going on without the config file: {printable(str(error))}", file=sys.stderr)
         return Config(**overrides)
     if command in _WARN_OF_DOUBTS:
-        for doubt in doubts(loaded):
-            print(printable(doubt), file=sys.stderr)
+        for mistake in probable_mistakes(loaded):
+            print(printable(mistake), file=sys.stderr)
     return loaded
 
 

@@ -10,7 +10,7 @@ import msgspec
 from watchdogd.base.text import printable
 from watchdogd.base.units import KIB, format_size
 from watchdogd.base.users import user_name
-from watchdogd.host.place_title import place_title
+from watchdogd.host.sensors.cgroups import place_title
 from watchdogd.protocol.limits import limited_uid
 from watchdogd.protocol.status import JobStatus, ProcessStatus
 
@@ -89,7 +89,7 @@ def title_of(stored: Mapping[str, Any]) -> str:
     return str(stored.get("title") or stored.get("name") or "-")
 
 
-def limit_of(name: str) -> str:
+def describe_limit(name: str) -> str:
     """Word a limit for people, with a user's name in place of the uid."""
     uid = limited_uid(name)
     if uid is None:

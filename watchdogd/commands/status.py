@@ -8,9 +8,9 @@ from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_duration, format_room, format_size
 from watchdogd.commands.options import add_json, add_user
-from watchdogd.commands.render import breakdown_rows, gpus_of, limit_of, place_of, print_json, print_table, rate
+from watchdogd.commands.render import breakdown_rows, describe_limit, gpus_of, place_of, print_json, print_table, rate
 from watchdogd.config import Config
-from watchdogd.host.place_title import place_title
+from watchdogd.host.sensors.cgroups import place_title
 from watchdogd.protocol.control import NoDaemon, ask_status
 from watchdogd.protocol.status import DeviceStatus, ProcessStatus, RoomStatus, Status
 
@@ -112,7 +112,7 @@ def _describe_room(status: Status, room: RoomStatus) -> str:
     source = "host" if status["host"]["memory_model"] == "unified" else "emptiest GPU"
     text = f"You can allocate {format_room(room['bytes'])} now, "
     if room["limit"]:
-        text += f"what is left of {limit_of(room['limit'])}."
+        text += f"what is left of {describe_limit(room['limit'])}."
         text += f" The {source} has {format_room(room['free_bytes'])} to give."
     else:
         text += f"all that the {source} has to give."

@@ -68,7 +68,7 @@ def protect(path: Path | None = None) -> None:
             info = os.fstat(file.fileno())
             data = file.read(MAX_BYTES + 1)
             if b"://" in data:  # in a comment or under the wrong heading, a URL is still a secret
-                privacy.close(file.fileno())
+                privacy.make_private(file.fileno())
         table = _parse_toml(data, str(source))
         _read_settings(table, str(source))  # so that only a valid file is copied
         privacy.write_public_copy(source, info, dict(_flatten(table)))

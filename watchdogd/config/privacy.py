@@ -40,7 +40,7 @@ def is_open(info: os.stat_result) -> bool:
     return bool(info.st_mode & stat.S_IRGRP) and info.st_gid != 0
 
 
-def close(fd: int) -> None:
+def make_private(fd: int) -> None:
     """Make a file private to its owner, if other users can read it."""
     info = os.fstat(fd)
     if is_open(info):

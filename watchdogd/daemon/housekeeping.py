@@ -32,7 +32,7 @@ class Housekeeping:
         self._directory = Workers("subuids", backlog=1)
         self._driver = Poller("driver", view.host.driver_has_pools)
         self._swept_at = 0.0
-        self._tally = b""
+        self._fingerprint = b""
 
     def on_heartbeat(self, now: float) -> None:
         ledger, tracker = self._ledger, self._view.tracker
@@ -56,8 +56,8 @@ class Housekeeping:
         tracker = self._view.tracker
         tracker.expire(time.monotonic())
         tracker.refresh_details(tracker.members)
-        if (tally := tracker.tally()) != self._tally:
-            self._tally = tally
+        if (fingerprint := tracker.fingerprint()) != self._fingerprint:
+            self._fingerprint = fingerprint
             gc.collect()  # Python rarely would, and ended processes leave cycles. Cheap: start-up's are frozen.
             tasks.spawn(self._prune())
             self.sweep_members()

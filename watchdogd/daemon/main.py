@@ -18,7 +18,7 @@ from watchdogd.base import tasks
 from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Workers, start_thread
 from watchdogd.config import Config
-from watchdogd.config.doubts import doubts
+from watchdogd.config.lint import probable_mistakes
 from watchdogd.daemon import housekeeping, startup
 from watchdogd.daemon.api import commands
 from watchdogd.daemon.api.exporter import Exporter
@@ -282,7 +282,7 @@ class Daemon:
 
     def _apply_config(self, config: Config) -> None:
         self._mode.configure(config)
-        self._alerts.degraded("config_patterns", " ".join(doubts(config, for_service=False)) or None)
+        self._alerts.degraded("config_patterns", " ".join(probable_mistakes(config, for_service=False)) or None)
         self._view.configure(config)
         self._outbox.configure()
         self._reaper.reconsider()

@@ -56,7 +56,7 @@ class Passes:
         self._steps = steps
         self._is_deciding = False
         self._pause_s = self._beat_at = self._full_at = 0.0
-        self._tally = b""
+        self._fingerprint = b""
 
     def start_deciding(self) -> None:
         """Make the first pass that decides, now."""
@@ -80,9 +80,9 @@ class Passes:
         rung = self._bell.reset()
         with gate.following_sample() if gate else contextlib.nullcontext():
             view.sample(now)
-        tally = view.tracker.tally()
-        if rung or tally != self._tally or not self._is_still(now):
-            self._full_at, self._tally = now, tally
+        fingerprint = view.tracker.fingerprint()
+        if rung or fingerprint != self._fingerprint or not self._is_still(now):
+            self._full_at, self._fingerprint = now, fingerprint
             log_errors(view.refresh)
             if self._is_deciding:
                 for step in self._steps.deciders:

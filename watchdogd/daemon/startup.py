@@ -13,6 +13,7 @@ from pathlib import Path
 from watchdogd import NAME
 from watchdogd.base import libc, proc
 from watchdogd.base.errors import WatchdogError
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import format_size
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
@@ -81,7 +82,7 @@ def harden(alerts: Alerts) -> None:
     try:
         Path("/proc/self/oom_score_adj").write_text("-1000")
     except OSError:
-        if proc.read("/proc/self/oom_score_adj").strip() != b"-1000":
+        if read_or_empty("/proc/self/oom_score_adj").strip() != b"-1000":
             alerts.degraded("oom", "The OOM killer could end the daemon. Run it as the service, with CAP_SYS_RESOURCE.")
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, -10)

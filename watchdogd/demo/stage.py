@@ -28,7 +28,7 @@ _POLL_S = 0.05
 _EXIT_WAIT_S = 5  # For the daemon and the workers to exit, after each signal.
 
 
-class Unexpected(Exception):
+class ExpectationFailed(Exception):
     """Something did not happen. The message says what was expected, such as "the daemon to start"."""
 
 
@@ -99,7 +99,7 @@ class Stage:
         return {}
 
     def wait(self, what: str, probe: Callable[[], T | None]) -> T:
-        """Poll until `probe` gives a true value, and return it. Raise Unexpected(what) after `patience_s`."""
+        """Poll until `probe` gives a true value, and return it. Raise ExpectationFailed(what) after `patience_s`."""
         deadline = time.monotonic() + self.patience_s
         while True:
             result = probe()
@@ -111,7 +111,7 @@ class Stage:
     @staticmethod
     def expect(happened: bool, what: str) -> None:
         if not happened:
-            raise Unexpected(what)
+            raise ExpectationFailed(what)
 
 
 def _end_descendants() -> None:

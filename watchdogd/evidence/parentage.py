@@ -17,8 +17,8 @@ from watchdogd.config import Config
 from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan
 from watchdogd.host.programs import program_of
+from watchdogd.host.sensors.connections import Connections
 from watchdogd.host.sensors.details import Details, pid_namespace
-from watchdogd.host.sensors.ties import Ties
 
 _FILE = "parentage.json"
 
@@ -82,7 +82,7 @@ def restore(config: Config, processes: Mapping[int, Process]) -> None:
         if not process or process.stat.start != loss.start:
             continue
         process.first_parent = _dead_parent(loss)
-        process.ties = Ties(has_worked=True) if loss.worked else None
+        process.connections = Connections(has_worked=True) if loss.worked else None
 
 
 def _read_losses(config: Config) -> list[Loss]:

@@ -11,13 +11,12 @@ from typing import NamedTuple
 
 from watchdogd.base.proc import Stat, Usage
 from watchdogd.base.text import printable
-from watchdogd.host.place_title import place_title
 from watchdogd.host.programs import PYTHON
 from watchdogd.host.runs import Run
-from watchdogd.host.sensors.cgroups import Placement
+from watchdogd.host.sensors.cgroups import Placement, place_title
+from watchdogd.host.sensors.connections import Connections
 from watchdogd.host.sensors.details import Details
 from watchdogd.host.sensors.subuids import Owner
-from watchdogd.host.sensors.ties import Ties
 from watchdogd.host.series import Series
 from watchdogd.kernel.layout import Account
 
@@ -98,13 +97,13 @@ class Process:
     alive: bool = True
     wait_status: int | None = None  # how it ended, where that was seen
     details: Details | None = None
-    ties: Ties | None = None  # read only for what may be an orphan
+    connections: Connections | None = None  # read only for what may be an orphan
     placement: Placement | None = None
     usage: Usage | None = None
     subuid_owner: Owner | None = None  # whose rootless container its uid belongs to
     gpu: GpuUse | None = None
     used_gpu: bool = False  # ever, or said by arming the shim that it would
-    ending: bool = False  # the daemon has begun to end it
+    is_ending: bool = False  # the daemon has begun to end it
     grower: bool = False  # it is watched for its growth alone
     root_forked: bool = False  # the probes saw the root of --only-under start it, so that did not adopt it
     footprint: Footprint | None = None  # without its duplicates
@@ -189,13 +188,13 @@ class Process:
         return self.gpu is not None or bool(self.details and self.details.devices)
 
     def mark_ending(self) -> None:
-        self.ending = True
+        self.is_ending = True
 
     def record_exit(self, wait_status: int | None) -> None:
         self.wait_status = wait_status
 
-    def record_ties(self, ties: Ties | None) -> None:
-        self.ties = ties
+    def record_connections(self, connections: Connections | None) -> None:
+        self.connections = connections
 
     def restore_last_whole(self) -> None:
         """Go back to the figures from before its death began to unmap its memory."""
@@ -235,7 +234,7 @@ class Growth:
         return int(sum(series.latest for series in self.parts))
 
 
-class CutShort(NamedTuple):
+class GrowthAtRefusal(NamedTuple):
     """Growth that the host's refusal ended."""
 
     run: Run
@@ -249,8 +248,8 @@ class Job:
     members: list[Process] = field(default_factory=list)
     growth: Growth = field(default_factory=Growth)
     command: Process | None = None  # what `exec` runs, where that is the root
-    cut_short: CutShort | None = None
-    paid_until: float = -math.inf  # a stop has answered for its growth up to then
+    growth_at_refusal: GrowthAtRefusal | None = None
+    stopped_at: float = -math.inf  # a stop has answered for its growth up to then
     idle_s: float | None = None  # 0 while it works. None until that is known, and with no GPU
 
     @property
@@ -282,16 +281,16 @@ class Job:
     def in_flight_bytes(self) -> int:
         return sum(member.gpu.account.in_flight for member in self.members if member.gpu)
 
-    def record_refusal(self, growth: CutShort | None) -> None:
+    def record_refusal(self, growth: GrowthAtRefusal | None) -> None:
         """Keep its growth at a refusal, so that it can be blamed after it has stopped growing."""
-        self.cut_short = growth
+        self.growth_at_refusal = growth
 
     def forget_refusal(self) -> None:
-        self.cut_short = None
+        self.growth_at_refusal = None
 
     def record_stop(self, now: float) -> None:
         """Note that it was stopped, so that it is not blamed again for its growth until now."""
-        self.paid_until = now
+        self.stopped_at = now
 
     def record_activity(self, has_worked: bool, elapsed_s: float) -> None:
         if has_worked:

@@ -33,13 +33,13 @@ from watchdogd.host.roles import (
     is_shell,
     runs_kernels,
 )
-from watchdogd.host.sensors.ties import STDERR, STDIN, STDOUT, Link, Ties
+from watchdogd.host.sensors.connections import STDERR, STDIN, STDOUT, Connections, Link
 
 # Bits in a mask of ignored signals. nohup turns off the first, and a script's `&` the second.
 _SIGHUP_BIT = 1 << signal.SIGHUP
 _SIGQUIT_BIT = 1 << signal.SIGQUIT
 _BROKEN_PIPES = "nobody is at the other end of the pipes or sockets that it was given"
-_NOT_READ = Ties()
+_NOT_READ = Connections()
 
 
 class Verdict(enum.Enum):
@@ -73,10 +73,10 @@ class Orphan:
     @property
     def has_worked(self) -> bool:
         """Whether any member has computed or written since the parent was lost."""
-        return any(_ties(member).has_worked for member in self.members)
+        return any(_connections(member).has_worked for member in self.members)
 
     @property
-    def is_plain(self) -> bool:
+    def may_end_early(self) -> bool:
         """Whether the verdict owes so little to a long idle time that the grace period may be cut short."""
         if not self.certain:
             return False
@@ -90,7 +90,7 @@ class Orphan:
         self.verdict = Verdict.DOUBTFUL
 
 
-def lineage(processes: Iterable[Process], roles: Roles) -> list[Process]:
+def holders_and_ancestors(processes: Iterable[Process], roles: Roles) -> list[Process]:
     """List the processes that hold a GPU, and their ancestors within the job. Only these can be an orphan's root."""
     found: dict[Process, None] = {}  # an ordered set
     for process in processes:
@@ -107,7 +107,8 @@ def lineage(processes: Iterable[Process], roles: Roles) -> list[Process]:
 def find_orphans(candidates: Iterable[Process], roles: Roles, going: Collection[Process] = ()) -> list[Orphan]:
     """Find every subtree that holds a GPU and has lost its parent, and give each a verdict.
 
-    `candidates` must be a whole `lineage`, since one verdict can hang on another. `going` are already being ended.
+    `candidates` must be all holders and their ancestors, since one verdict can hang on another.
+    `going` are already being ended.
     """
     found = []
     for process in candidates:
@@ -156,7 +157,7 @@ def _judge(process: Process, roles: Roles) -> Orphan | None:
 
     if use := _sign_of_use(orphan, roles):
         orphan.mark_doubtful(use)
-    elif orphan.certain and not orphan.spins and any(_ties(member).busy is None for member in orphan.members):
+    elif orphan.certain and not orphan.spins and any(_connections(member).busy is None for member in orphan.members):
         orphan.unmeasured = True
         orphan.mark_doubtful("whether it works is not known")
     return orphan
@@ -228,7 +229,7 @@ def _classify(orphan: Orphan, roles: Roles) -> tuple[Verdict, str]:
 
     if _exited_cleanly(launcher):
         why = "so may have left it running on purpose"
-        if role or _ties(process).broken_fds:
+        if role or _connections(process).broken_fds:
             return Verdict.DOUBTFUL, why
         return Verdict.DETACHED, why
     if orphan.has_worked:
@@ -294,7 +295,7 @@ def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     # Where its parent ran under nohup too, nothing would show that an unknown program was given its own nohup.
     if not orphan.role and _ignored_signals(orphan.root):
         return None
-    has_broken_extra_pipe = any(fd > STDERR for fd in _ties(orphan.root).broken_fds)
+    has_broken_extra_pipe = any(fd > STDERR for fd in _connections(orphan.root).broken_fds)
     if has_broken_extra_pipe and not _exited_cleanly(orphan.launcher):
         return _BROKEN_PIPES
     # The other signs also fit a job that carries on alone. One that has shown itself to be such a job may rest.
@@ -312,7 +313,7 @@ def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
         return f"it is {role.name}"
     if _exited_cleanly(launcher):
         return None
-    broken_fds = _ties(process).broken_fds
+    broken_fds = _connections(process).broken_fds
     if STDIN in broken_fds and STDOUT in broken_fds:
         return _BROKEN_PIPES
     # A pipeline also leaves one stream broken, so that takes a failed parent or a known worker besides.
@@ -337,7 +338,7 @@ def _sign_of_use(orphan: Orphan, roles: Roles) -> str | None:
     for member in orphan.members:
         if sign := _sign_of_use_in_member(orphan, member):
             return sign
-    if not orphan.role and _ties(orphan.root).stdin_has_writer:
+    if not orphan.role and _connections(orphan.root).stdin_has_writer:
         return "somebody can still write to its input"
     return None
 
@@ -357,20 +358,20 @@ def _detached_member(orphan: Orphan, roles: Roles) -> Process | None:
 
 
 def _sign_of_use_in_member(orphan: Orphan, member: Process) -> str | None:
-    ties = _ties(member)
+    connections = _connections(member)
     subject = "it" if member is orphan.root else member.label
-    addresses = ties.listening_on
+    addresses = connections.listening_on
     # A notebook kernel always listens on its own ports, and a rank listens for the ranks that it is connected to.
     if orphan.role is KERNEL:
-        addresses -= _ties(orphan.root).listening_on
-    listens_for_ranks = orphan.role in (RANK, RANK_STARTER) and any(link.peer for link in ties.links)
+        addresses -= _connections(orphan.root).listening_on
+    listens_for_ranks = orphan.role in (RANK, RANK_STARTER) and any(link.peer for link in connections.links)
     if addresses and not listens_for_ranks:
         return f"{subject} waits for clients on {printable(min(addresses))}"
-    if ties.busy:
+    if connections.busy:
         return f"{subject} is at work"
     if member.stat.state == "T":
         return f"{subject} is stopped, and may have work to do"
-    if ties.has_unreadable_sockets and not orphan.role:
+    if connections.has_unreadable_sockets and not orphan.role:
         return f"the sockets of {member.label} cannot be examined"
     return None
 
@@ -406,15 +407,15 @@ def _member_pids(orphans: list[Orphan]) -> set[int]:
 def _links_to_survivors(orphan: Orphan, doomed_pids: set[int]) -> list[Link]:
     links: list[Link] = []
     for member in orphan.members:
-        links.extend(link for link in _ties(member).links if link.peer not in doomed_pids)
+        links.extend(link for link in _connections(member).links if link.peer not in doomed_pids)
     return links
 
 
 # Facts about one process
 
 
-def _ties(process: Process) -> Ties:
-    return process.ties or _NOT_READ
+def _connections(process: Process) -> Connections:
+    return process.connections or _NOT_READ
 
 
 def _leads_group(process: Process) -> bool:

@@ -40,7 +40,7 @@ class Run(NamedTuple):
         return self.bytes * (self.until - self.since)
 
 
-def kept(series: Series, step: float) -> Series:
+def lasting_rises(series: Series, step: float) -> Series:
     """Reduce a size to what was taken and never given back, in rises of at least `step`, with no bursts or jitter."""
     # For each point, the lowest that the size has been from then on.
     floors = list(itertools.accumulate(reversed(series.values), min))
@@ -81,7 +81,7 @@ def unfinished(series: Series, now: float, step: float, not_before: float, refus
 
     A job that is being `refused` cannot grow, so its runs never count as ended.
     """
-    rises = kept(series, step)
+    rises = lasting_rises(series, step)
     if refused:
         runs = list(_runs(rises, _SPANS_IF_REFUSED, not_before))
     else:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from watchdogd.base.proc import COMM_CHARS, lineage
+from watchdogd.base.proc import COMM_CHARS, cgroup_and_parents
 from watchdogd.config import Priority, Selector
 from watchdogd.host.model import Process
 from watchdogd.host.roles import Roles, is_shared_runtime, is_shell, is_system_program
@@ -29,7 +29,7 @@ def match(selector: Selector, process: Process) -> str | None:
         return _first_match(pattern, reversed(place.units))  # the innermost that fits
     if selector.by == "container":
         return _match_container(pattern, place)
-    return _first_match(pattern, reversed(lineage(place.cgroup)))  # the outermost that fits
+    return _first_match(pattern, reversed(cgroup_and_parents(place.cgroup)))  # the outermost that fits
 
 
 def _first_match(pattern: str, candidates: Iterable[str]) -> str | None:

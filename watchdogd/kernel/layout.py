@@ -174,7 +174,7 @@ class Account(NamedTuple):
     left_alone_until_ns: int = 0
     refused: int = 0
     repeat_kind: int = 0
-    hopeless_size: int = 0
+    repeat_size: int = 0
     repeat_until_ns: int = 0
     next_failure_report_ns: int = 0
     place_cgroup: int = 0

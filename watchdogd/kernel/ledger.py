@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import MIB
 from watchdogd.kernel import bpf, layout, perf
 from watchdogd.kernel.layout import ACCOUNT, HOLD, ID, KEY, MARK_UNIT, MEMBER, Account, Command, Flag, Hold, Turn
@@ -38,7 +39,7 @@ class Ledger:
     ) -> None:
         if not proc.in_host_pid_namespace():
             raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
-        if b"[confidentiality]" in proc.read("/sys/kernel/security/lockdown"):
+        if b"[confidentiality]" in read_or_empty("/sys/kernel/security/lockdown"):
             raise WatchdogError("kernel lockdown forbids the probes", "Boot with lockdown=integrity instead.")
         self.links: list[int] = []  # to the tracepoints
         self._export_targets: dict[bytes, str] = {}  # where each exported descriptor led at the last sweep
@@ -141,7 +142,7 @@ class Ledger:
             return None
         return Account(*ACCOUNT.unpack(value))
 
-    def thread(self, tid: int) -> layout.Call | None:
+    def latest_call(self, tid: int) -> layout.Call | None:
         """Read a thread's latest call."""
         return layout.read_call(self.maps["calls"], tid)
 

@@ -14,7 +14,7 @@ import watchdogd.demo
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import MIB, format_size
 from watchdogd.commands.incidents import readable
-from watchdogd.demo.stage import Stage, Unexpected, staged
+from watchdogd.demo.stage import ExpectationFailed, Stage, staged
 from watchdogd.evidence.incidents import Incident
 from watchdogd.host.sensors.host import Host
 
@@ -149,7 +149,7 @@ def play() -> None:
     with staged("gpu-demo-", _PATIENCE_S, backing="ram") as stage:
         try:
             Demo(stage).play()
-        except Unexpected as expected:
+        except ExpectationFailed as expected:
             sys.stderr.write(stage.log)
             raise WatchdogError(f"the demo failed: it expected {expected}", "The daemon's log is above.") from None
     _title("All four happened as they should. Nothing is left running.")

@@ -19,7 +19,7 @@ def check_memory_model(facts: Facts) -> Finding:
     if host.has_gpu_nodes:
         ram += ", not counting the GPUs' NUMA nodes"
 
-    unclear_devices = facts.board.doubts(facts.nvml.devices)
+    unclear_devices = facts.board.assumed_discrete(facts.nvml.devices)
     has_gpu = bool(facts.nvml.devices) or facts.looks_unified
     if unclear_devices:
         if facts.config.memory_model == "auto" and not facts.unified:

@@ -20,7 +20,7 @@ from watchdogd.commands.doctor.trial import Worker, count_refusals, private_sett
 from watchdogd.commands.doctor.verdict import REPORT_IT, verdict
 from watchdogd.commands.doctor.worker import NO_LIBRARY, SUCCESS
 from watchdogd.demo.cuda import OUT_OF_MEMORY
-from watchdogd.demo.stage import Stage, Unexpected, staged_on_host
+from watchdogd.demo.stage import ExpectationFailed, Stage, staged_on_host
 from watchdogd.host.sensors import nvmap, nvml
 from watchdogd.host.sensors.host import Host
 from watchdogd.host.sensors.nvml import Device, Instance
@@ -71,7 +71,7 @@ def prove(facts: Facts) -> Finding:
             _store_outcome(facts, figures.passed)
         except _Aborted as aborted:
             finding = aborted.finding
-        except Unexpected as expected:
+        except ExpectationFailed as expected:
             remedy = f"On a slow or busy host, raise --timeout. If it stays so: {REPORT_IT}"
             finding = warn(f"The test expected {expected}. {quote_daemon_log(stage)}", remedy)
     return msgspec.structs.replace(finding, figures=figures)
@@ -215,7 +215,7 @@ class _Proof:
         """Wait for the probes to see an allocation. They are attached to the worker alone, which takes a moment."""
         try:
             return self._stage.wait("the probes to count an allocation", self._is_one_allocation_counted)
-        except Unexpected:
+        except ExpectationFailed:
             return self._is_one_allocation_counted()  # this raises again if the worker or the daemon was at fault
 
     def _is_one_allocation_counted(self) -> bool:
@@ -270,7 +270,7 @@ class _Proof:
         meminfo = Host(self._facts.config.proc_root).meminfo()  # first, since asking NVML takes memory
         usage = proc.usage(self._worker.pid)
         if not usage:
-            raise Unexpected("the worker to be running")
+            raise ExpectationFailed("the worker to be running")
         return _Counters(self._ledger_bytes(), self._driver_bytes(), meminfo["MemAvailable"], usage)
 
     def _ledger_bytes(self) -> int:

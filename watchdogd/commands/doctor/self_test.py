@@ -12,7 +12,7 @@ from watchdogd.commands.doctor.findings import AS_ROOT, PROBES_OFF, Finding, fai
 from watchdogd.commands.doctor.trial import Worker, count_refusals, private_settings, quote_daemon_log
 from watchdogd.commands.doctor.worker import SUCCESS
 from watchdogd.demo.cuda import OUT_OF_MEMORY
-from watchdogd.demo.stage import Stage, Unexpected, staged
+from watchdogd.demo.stage import ExpectationFailed, Stage, staged
 from watchdogd.protocol.control import ask_status
 
 # The worker asks for two blocks, and the limit lets only the first through.
@@ -41,7 +41,7 @@ def self_test(facts: Facts) -> Finding:
     with staged("gpu-doctor-", facts.deadline_s, backing="none", host_total=_HOST_BYTES) as stage:
         try:
             return _test_ledger_and_gate(facts, stage)
-        except Unexpected as expected:
+        except ExpectationFailed as expected:
             return fail(
                 f"It expected {expected}. {quote_daemon_log(stage)}",
                 "See to any failure above. On a slow host, raise --timeout. "

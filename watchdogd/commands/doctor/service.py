@@ -11,7 +11,7 @@ from watchdogd.base.children import ChildFailed, spawn
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.doctor.facts import Facts
 from watchdogd.commands.doctor.findings import AS_ROOT, Finding, fail, ok, skip, warn
-from watchdogd.config.doubts import doubts
+from watchdogd.config.lint import probable_mistakes
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem, python_stacks
 from watchdogd.daemon.startup import check_fits
 from watchdogd.host.sensors.host import Host
@@ -41,7 +41,7 @@ def check_config(facts: Facts) -> Finding:
     except WatchdogError as error:
         return fail(f"The daemon would not start: {error}", remedy)
 
-    warnings = doubts(loaded)
+    warnings = probable_mistakes(loaded)
     if warnings:
         detail = f"{path} is valid, but may not do what it says."
         return Finding("warn", detail, " ".join(warnings), public_remedy=_SEE_TEXT_REPORT)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from watchdogd.base.children import module_command, spawn
 from watchdogd.config import Config
 from watchdogd.config.settings import SETTINGS
-from watchdogd.demo.stage import Stage, Unexpected
+from watchdogd.demo.stage import ExpectationFailed, Stage
 
 # The private daemon only counts and refuses.
 _SWITCHED_OFF = ("dump", "warn", "notices", "stop", "reap", "recorder", "reclaim", "swap")
@@ -64,8 +64,8 @@ class Worker:
         assert self._child.stdout
         readable, _, _ = select.select([self._child.stdout], [], [], self._deadline_s)
         if not readable:
-            raise Unexpected(f"the worker's `{operation}` call to return within {self._deadline_s:g} s")
+            raise ExpectationFailed(f"the worker's `{operation}` call to return within {self._deadline_s:g} s")
         line = self._child.stdout.readline()
         if not line:
-            raise Unexpected(f"the worker to survive its `{operation}` call")
+            raise ExpectationFailed(f"the worker to survive its `{operation}` call")
         return int(line)

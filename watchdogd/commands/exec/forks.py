@@ -8,7 +8,8 @@ import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
-from watchdogd.base import libc, proc
+from watchdogd.base import libc
+from watchdogd.base.files import read_or_empty
 from watchdogd.commands.exec.messages import FAILED, STDERR, say
 
 # Every process of `exec` blocks these and takes them with sigwait, so no signal interrupts or ends one.
@@ -92,7 +93,7 @@ def _set_title(title: bytes) -> None:
 
     A fork's command line holds the job's, so `pkill -9 -f "vllm serve"` would otherwise kill the keeper too.
     """
-    fields = proc.read("/proc/self/stat").rpartition(b") ")[2].split()
+    fields = read_or_empty("/proc/self/stat").rpartition(b") ")[2].split()
     start, end = map(int, fields[_ARGV_ADDRESS_FIELDS])
     size = end - start
     padded = title[: size - 1].ljust(size, b"\0")

@@ -8,7 +8,7 @@ from watchdogd.base.units import format_duration, format_room, format_size
 from watchdogd.commands.exec.gpus import Pool, VisibleGpus
 from watchdogd.commands.exec.messages import say
 from watchdogd.commands.exec.tree import descendants
-from watchdogd.commands.render import limit_of
+from watchdogd.commands.render import describe_limit
 from worker_shim.gpu_lock import GpuLock
 
 # People round a job's size up, so a job that stops growing at this share of its --need has loaded.
@@ -99,7 +99,7 @@ class Need:
             if not limit:
                 shortage = f"{name} has {format_room(size)} to give"
             else:
-                shortage = f"{limit_of(limit.name)} has {format_room(size)} left"
+                shortage = f"{describe_limit(limit.name)} has {format_room(size)} left"
                 if self._gpus.pool_count > 1:
                     shortage += " for each GPU"
             if shortage not in shortages:
@@ -127,5 +127,5 @@ def _check_possible(gpus: VisibleGpus, size: int) -> None:
         return
     problem = f"--need {format_size(size)} can never be met: the most is {format_room(most)}"
     if limit:
-        problem += f", by {limit_of(limit.name)}"
+        problem += f", by {describe_limit(limit.name)}"
     raise WatchdogError(problem)

@@ -14,7 +14,7 @@ from watchdogd import NAME
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.fleet import ssh, survey, view
 from watchdogd.commands.fleet.host import Question
-from watchdogd.commands.fleet.reports import Report
+from watchdogd.commands.fleet.reports import HostReport
 from watchdogd.commands.incidents import add_since
 from watchdogd.commands.options import add_json, add_value, typed
 from watchdogd.commands.render import clock, print_json
@@ -94,17 +94,17 @@ def _can_redraw() -> bool:
     return sys.stdout.isatty() and os.environ.get("TERM", "dumb") not in ("dumb", "unknown")
 
 
-def _document(reports: Sequence[Report]) -> dict[str, object]:
+def _document(reports: Sequence[HostReport]) -> dict[str, object]:
     hosts = [msgspec.structs.replace(report, room_limit_title=msgspec.UNSET) for report in reports]
     return {"time": time.time(), "hosts": hosts}
 
 
-def _print_line(reports: Sequence[Report]) -> None:
+def _print_line(reports: Sequence[HostReport]) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(_document(reports)) + b"\n")
     sys.stdout.buffer.flush()
 
 
-def _print_frame(reports: Sequence[Report]) -> None:
+def _print_frame(reports: Sequence[HostReport]) -> None:
     print(clock(time.time()))
     view.print_reports(reports)
     print(flush=True)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from watchdogd import NAME
 from watchdogd.base.text import decode
 from watchdogd.base.units import format_duration, format_size
-from watchdogd.commands.fleet.reports import Report, State, from_status, with_incidents
+from watchdogd.commands.fleet.reports import HostReport, State, from_status, with_incidents
 from watchdogd.commands.fleet.ssh import MOST_BYTES, Ended, Flooded, Ssh, command_line
 from watchdogd.commands.status import EXIT_NO_DAEMON
 
@@ -83,16 +83,16 @@ class Host:
     def connected(self) -> bool:
         return self._ssh is not None
 
-    async def ask(self) -> Report:
+    async def ask(self) -> HostReport:
         """Ask for the status and the incidents. Return within the timeout, with whatever has come by then."""
         self._deadline = asyncio.get_running_loop().time() + self._question.timeout_s
         try:
             await self._begin()
             report = from_status(self._name, await self._output(), self._question.rows)
         except _Problem as problem:
-            report = Report(self._name, problem.state, problem.text)
+            report = HostReport(self._name, problem.state, problem.text)
         except _UNREADABLE as error:
-            report = Report(self._name, "failed", _not_understood("status", error))
+            report = HostReport(self._name, "failed", _not_understood("status", error))
         if not self._ssh:
             return report
         # Incidents are read from disk, so a host whose daemon has gone may still say why.

@@ -76,7 +76,7 @@ class Daemon(msgspec.Struct):
     missing: dict[str, str]
 
 
-class Report(msgspec.Struct):
+class HostReport(msgspec.Struct):
     """All that is known of one host."""
 
     host: str
@@ -95,7 +95,7 @@ class Report(msgspec.Struct):
     room_limit_title: str | msgspec.UnsetType = msgspec.UNSET  # for the table, and left out of the JSON
 
 
-def from_status(host: str, printed: bytes, most_jobs: int) -> Report:
+def from_status(host: str, printed: bytes, most_jobs: int) -> HostReport:
     """Make a report from a host's `status --json`. Raise msgspec's error if that does not fit the schema."""
     status = msgspec.json.decode(printed, type=Status)
     gpus = msgspec.convert(discrete_gpus(status), list[Gpu])
@@ -113,7 +113,7 @@ def from_status(host: str, printed: bytes, most_jobs: int) -> Report:
         missing=status["missing"],
     )
     memory = msgspec.convert(status["host"], Memory)
-    report = Report(host, "ok", daemon=daemon, memory=memory, gpus=gpus, job_count=len(jobs), jobs=jobs[:most_jobs])
+    report = HostReport(host, "ok", daemon=daemon, memory=memory, gpus=gpus, job_count=len(jobs), jobs=jobs[:most_jobs])
     if room := status.get("room"):
         report.room_bytes = max(0, msgspec.convert(room["bytes"], _Number))
         report.room_limit = room["limit"]
@@ -121,7 +121,7 @@ def from_status(host: str, printed: bytes, most_jobs: int) -> Report:
     return report
 
 
-def with_incidents(report: Report, printed: bytes, most: int) -> Report:
+def with_incidents(report: HostReport, printed: bytes, most: int) -> HostReport:
     """Add the latest incidents from a host's `incidents --json` to a copy of its report."""
     found = msgspec.json.decode(printed, type=list[Incident])
     found.sort(key=lambda incident: incident.last_time or incident.time, reverse=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from watchdogd.commands.fleet.host import Host, Question
-from watchdogd.commands.fleet.reports import Report
+from watchdogd.commands.fleet.reports import HostReport
 
 # Each login is a line in the host's log, and with a wrong key a step towards a ban.
 _LONGEST_RETRY_S = 60.0
@@ -15,15 +15,17 @@ _CANCEL_AGAIN_S = 0.1
 _Result = TypeVar("_Result")
 
 
-def once(names: Sequence[str], question: Question) -> list[Report]:
+def once(names: Sequence[str], question: Question) -> list[HostReport]:
     hosts = [Host(name, question) for name in names]
     return _run(hosts, [host.ask() for host in hosts])
 
 
-def watch(names: Sequence[str], question: Question, interval_s: float, show: Callable[[list[Report]], None]) -> None:
+def watch(
+    names: Sequence[str], question: Question, interval_s: float, show: Callable[[list[HostReport]], None]
+) -> None:
     """Show the latest report of each host after every interval, until a signal ends it."""
     hosts = [Host(name, question) for name in names]
-    latest = [Report(name, "waiting") for name in names]
+    latest = [HostReport(name, "waiting") for name in names]
 
     async def follow(index: int) -> None:
         pause_s = interval_s

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from watchdogd.base.units import format_duration, format_room, format_size
-from watchdogd.commands.fleet.reports import Incident, Job, Report
+from watchdogd.commands.fleet.reports import HostReport, Incident, Job
 from watchdogd.commands.render import clock, counted, print_table, rate
 
 # A host's text is cut to these lengths, so that one host cannot wreck the table.
@@ -14,7 +14,7 @@ _NAME_WIDTH = 48
 _TEXT_WIDTH = 400
 
 
-def print_reports(reports: Sequence[Report], rows: int | None = None) -> None:
+def print_reports(reports: Sequence[HostReport], rows: int | None = None) -> None:
     """Print the hosts, then up to `rows` jobs and incidents of each."""
     jobs = []
     incidents = []
@@ -34,7 +34,7 @@ def print_reports(reports: Sequence[Report], rows: int | None = None) -> None:
         print("\nNo recent incidents that your login may read.")
 
 
-def frame(reports: Sequence[Report], height: int) -> list[str]:
+def frame(reports: Sequence[HostReport], height: int) -> list[str]:
     """Lay out one screen, with as many jobs and incidents of each host as fit."""
     most_rows = max(len(report.jobs) + len(report.incidents) for report in reports)
     for rows in reversed(range(min(height, most_rows) + 1)):
@@ -47,12 +47,12 @@ def frame(reports: Sequence[Report], height: int) -> list[str]:
 
 
 @contextlib.contextmanager
-def screen() -> Iterator[Callable[[Sequence[Report]], None]]:
+def screen() -> Iterator[Callable[[Sequence[HostReport]], None]]:
     """Take over the terminal, and give a function that redraws it."""
     from rich.live import Live
     from rich.text import Text
 
-    def draw(reports: Sequence[Report]) -> None:
+    def draw(reports: Sequence[HostReport]) -> None:
         lines = frame(reports, live.console.height)
         live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
 
@@ -66,7 +66,7 @@ def _cut(text: str | None, width: int = _NAME_WIDTH) -> str | None:
     return text
 
 
-def _host_row(report: Report) -> tuple[object, ...]:
+def _host_row(report: HostReport) -> tuple[object, ...]:
     room = None
     total = None
     if report.memory and report.room_bytes is not None:
@@ -77,7 +77,7 @@ def _host_row(report: Report) -> tuple[object, ...]:
     return report.host, _state(report), room, total, report.job_count, report.incident_count, note
 
 
-def _state(report: Report) -> str:
+def _state(report: HostReport) -> str:
     """Word a host's state. One that answers is "ok" only if it is guarded and has memory."""
     daemon = report.daemon
     if not daemon or not report.memory:
@@ -94,7 +94,7 @@ def _state(report: Report) -> str:
     return ", ".join(concerns) or "ok"
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: HostReport) -> Iterator[str]:
     if report.problem:
         yield report.problem
     if report.daemon and report.daemon.older_release:

@@ -45,7 +45,7 @@ def prepare(
 def _close_installed_config() -> None:
     """Make the config unreadable to other users, before anyone types a secret URL into it."""
     with DEFAULT_PATH.open("rb") as file, contextlib.suppress(OSError):  # it may be on a read-only mount
-        privacy.close(file.fileno())
+        privacy.make_private(file.fileno())
     protect(DEFAULT_PATH)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 
 
 class Cause(NamedTuple):
@@ -52,7 +53,7 @@ def unmeasured(problem: str) -> Cause:
 def after_kill(stat: proc.Stat) -> Cause:
     """Find out why a process that was signalled is still there."""
     for tid in proc.threads(stat.pid):
-        thread = proc.parse_stat(proc.read(f"/proc/{stat.pid}/task/{tid}/stat"))
+        thread = proc.parse_stat(read_or_empty(f"/proc/{stat.pid}/task/{tid}/stat"))
         if thread and thread.state == "D":
             return UNINTERRUPTIBLE
     return EXITING

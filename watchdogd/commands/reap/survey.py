@@ -18,9 +18,9 @@ from watchdogd.base.errors import WatchdogError
 from watchdogd.config import Config
 from watchdogd.evidence import parentage
 from watchdogd.host.model import GpuUse, Process
-from watchdogd.host.orphans import Orphan, Verdict, find_orphans, lineage
+from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
 from watchdogd.host.roles import FORK, Roles
-from watchdogd.host.sensors import cgroups, details, jetson, nvml, platform, ties
+from watchdogd.host.sensors import cgroups, connections, details, jetson, nvml, platform
 from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
 from watchdogd.protocol.control import ask_status
@@ -59,17 +59,17 @@ class Survey:
     @functools.cached_property
     def orphans(self) -> list[Orphan]:
         """Every subtree that has lost its parent. This takes some seconds if a verdict hangs on whether one works."""
-        candidates = lineage(self.processes.values(), self.roles)
+        candidates = holders_and_ancestors(self.processes.values(), self.roles)
         # Each step adds facts to the processes, so the verdicts are drawn again after it.
         judge = functools.partial(find_orphans, candidates, self.roles)
         for orphan in judge():
             if not orphan.certain and not orphan.launcher:
                 self._infer_dead_parent(orphan)
-        _read_ties(judge())
+        _read_connections(judge())
         orphans = judge()
         if any(orphan.unmeasured for orphan in orphans):
             time.sleep(_IDLE_FOR_S)
-            _read_ties(orphans)
+            _read_connections(orphans)
             orphans = judge()
         return orphans
 
@@ -147,21 +147,21 @@ def _read_processes(processes: list[Process]) -> None:
     _run_in_threads(read_details, _READER_THREADS)
 
 
-def _read_ties(orphans: list[Orphan]) -> None:
+def _read_connections(orphans: list[Orphan]) -> None:
     """Read the connections and the activity of the members of each subtree that may be an orphan."""
     members: list[Process] = []
     for orphan in orphans:
         if orphan.verdict is not Verdict.DETACHED:
             members.extend(orphan.members)
-    earlier = {member.stat: member.ties for member in members}
-    readings: dict[int, ties.Ties] = {}
+    earlier = {member.stat: member.connections for member in members}
+    readings: dict[int, connections.Connections] = {}
 
     def read() -> None:
-        readings.update(ties.read(earlier))
+        readings.update(connections.read(earlier))
 
     _run_in_threads(read, 1)
     for member in members:
-        member.ties = readings.get(member.pid)
+        member.connections = readings.get(member.pid)
 
 
 def _holder_of(pid: int, survey: Survey) -> Process | None:

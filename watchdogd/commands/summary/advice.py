@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from watchdogd import NAME
 from watchdogd.base.units import GIB, MIB, format_room, format_size
-from watchdogd.commands.render import limit_of
+from watchdogd.commands.render import describe_limit
 from watchdogd.evidence.incidents import Incident
 from watchdogd.host.programs import PYTHON
 from watchdogd.host.thresholds import usual_reserve_bytes
@@ -71,7 +71,7 @@ def _setting_behind(limit_name: str) -> tuple[str, str]:
         return "exec --limit", "its `exec --limit`"
     if limit_name.startswith(limits.CGROUP_PREFIX):
         return "memory.max", limit_name
-    return "limit", limit_of(limit_name)
+    return "limit", describe_limit(limit_name)
 
 
 def _for_limit(alike: Sequence[Incident]) -> Advice:

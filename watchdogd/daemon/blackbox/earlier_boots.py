@@ -6,7 +6,7 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.workers import in_thread
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.evidence import history
@@ -34,7 +34,7 @@ async def examine(incidents: Incidents, state_dir: Path, boot_id: str, by_watchd
 
 def _unexamined(state_dir: Path, boot_id: str, mark: Path) -> list[history.Boot]:
     earlier = [boot for boot in history.boots(state_dir) if boot.id != boot_id]
-    done = proc.read(str(mark)).strip()
+    done = read_or_empty(str(mark)).strip()
     if found := earlier[next((index + 1 for index, boot in enumerate(earlier) if boot.id.encode() == done), 0) :]:
         importlib.import_module("watchdogd.daemon.blackbox.postmortem")  # only now, since it stays in locked memory
     return found

@@ -76,7 +76,7 @@ class DryRun:
         refusal = Refusal(hold, room - margin, decision.allowance, thread_pointer, phantom_bytes=own)
         if not decision.allowance:
             await view.unheld.list_items(view.thresholds)
-        thread = self._ledger.thread(hold.tid) or Call()
+        thread = self._ledger.latest_call(hold.tid) or Call()
         report = self._records.note(process, refusal.after_run(thread.run * (thread.started_ns == hold.time_ns)))
         await self._records.take_stacks(report, refusal)
         if not self._ledger.is_in_flight(hold):

@@ -270,7 +270,7 @@ class KernelLimits:
 
     async def _read_cgroups(self) -> None:
         places = (process.placement for process in (*self._view.tracker.gpu_processes, *self._places.examples.values()))
-        paths = {path for place in places if place for path in proc.lineage(place.memory_cgroup)}
+        paths = {path for place in places if place for path in proc.cgroup_and_parents(place.memory_cgroup)}
         maxes = await self._view.read_cgroups(math.inf, lambda: {path: cgroups.memory_max(path) for path in paths})
         if maxes is not None:
             self._memory_maxes = maxes

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from watchdogd.base.proc import lineage
+from watchdogd.base.proc import cgroup_and_parents
 from watchdogd.base.text import printable
 from watchdogd.config import Limit, Selector
 from watchdogd.host.memory import pinned_shared, uncharged_by_probes
@@ -74,7 +74,7 @@ def groups(
             rule = first_rules.setdefault(subject, limit)
             if rule.size is not None:
                 join(process, _name(rule.selector, *subject, process), rule.size.of(total_bytes))
-        for cgroup in lineage(process.placement.memory_cgroup) if memory_maxes and process.placement else ():
+        for cgroup in cgroup_and_parents(process.placement.memory_cgroup) if memory_maxes and process.placement else ():
             if memory := memory_maxes.get(cgroup):
                 join(process, f"memory.max of {cgroup}", memory.limit, memory.charged)
                 found[f"memory.max of {cgroup}"].charged_bytes -= pinned_shared(process)  # in both figures

@@ -48,5 +48,5 @@ class Newcomers:
 
 def _place_of(pid: int, with_maxes: bool) -> tuple[cgroups.Placement, dict[str, cgroups.MemoryMax | None]]:
     placement = cgroups.placement(pid)
-    paths = proc.lineage(placement.memory_cgroup) if with_maxes else ()
+    paths = proc.cgroup_and_parents(placement.memory_cgroup) if with_maxes else ()
     return placement, {path: cgroups.memory_max(path) for path in paths}

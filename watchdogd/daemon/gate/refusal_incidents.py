@@ -17,7 +17,7 @@ from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import Draft, OpenIncident
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.shims import Link
-from watchdogd.daemon.stop.blame import cut_short
+from watchdogd.daemon.stop.blame import growth_at_refusal
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.evidence.facts import Result
@@ -116,7 +116,7 @@ class RefusalIncidents:
             report.is_rehearsal = True
             return report
         if process.job and not (refusal.allowance or refusal.by_driver or self.dry):
-            process.job.record_refusal(cut_short(now, process.job, self._view.trend))
+            process.job.record_refusal(growth_at_refusal(now, process.job, self._view.trend))
         self._look_for_torch(process)
         fold = self._fold_of(report)
         if not fold or self._is_due_a_look(report, fold):
@@ -238,7 +238,7 @@ class RefusalIncidents:
             elif (refused := process.gpu.account.refused) != counted:
                 self._repeating[process] = (fold, refused)
                 calls = max(0, refused - counted)
-                tasks.spawn(self._repeat(fold, calls, calls, process.gpu.account.hopeless_size))
+                tasks.spawn(self._repeat(fold, calls, calls, process.gpu.account.repeat_size))
 
     def open(self, kind: IncidentKind, process: Process, refusal: Refusal, obstacle: str) -> OpenIncident:
         """Opens the incident of a call that could not be refused."""

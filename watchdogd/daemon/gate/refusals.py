@@ -32,7 +32,7 @@ class Refusals:
 
     async def report(self, process: Process, refusal: Refusal) -> None:
         """Takes what needs the thread to be held, and returns when it may have its error."""
-        thread = self._ledger.thread(refusal.hold.tid) or Call()
+        thread = self._ledger.latest_call(refusal.hold.tid) or Call()
         report = self._records.note(process, refusal.after_run(thread.run))
         await self._file_or_doubt(report, refusal, thread)
         self._records.explain(report)
@@ -81,7 +81,7 @@ class Refusals:
         since, active_at, seen, waiting = time.monotonic(), 0.0, None, True
         # Giving up waits a turn too, by when any word of a grant has been read.
         while not await tasks.within(_LOOK_EVERY_S, doubt.granted) and waiting and key in self._doubts:
-            now, thread = time.monotonic(), self._ledger.thread(key[0])
+            now, thread = time.monotonic(), self._ledger.latest_call(key[0])
             if thread and (thread != seen or thread.started_ns > key[1]):  # it made a call, or is in a later one
                 seen, active_at = thread, now
             waiting = bool(thread) and now - active_at < _QUIET_S and now - since < _LONGEST_S
@@ -125,7 +125,7 @@ class Refusals:
         for (tid, time_ns), (other, _) in self._doubts.items():
             if other.topic == report.topic:
                 # The kernel is asked, since word of a grant may not have been read yet.
-                thread = self._ledger.thread(tid) or Call()
+                thread = self._ledger.latest_call(tid) or Call()
                 if thread.refused_ns == time_ns or self._ledger.is_held(other.refusal.hold):
                     return self._doubts.pop((tid, time_ns))
         return None

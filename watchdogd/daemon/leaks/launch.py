@@ -15,7 +15,7 @@ _SOURCES_WITHIN_S = 3.0
 def watch(pid: int, seconds: float, loader: str = "auto", owner: int = 0, notebook: str = "") -> Watch:
     """Watch a process on behalf of `owner`, the user who will see the result. Raises WatchdogError."""
     stat = proc.stat(pid)
-    file_access = sources.standpoint_of(pid, owner, notebook)
+    file_access = sources.file_access_of(pid, owner, notebook)
     question = msgspec.json.encode((pid, seconds, loader, owner))
     command = module_command("watchdogd.daemon.leaks.watch")
     try:

@@ -20,8 +20,8 @@ from watchdogd.evidence import facts, parentage
 from watchdogd.evidence.facts import Reason
 from watchdogd.host.actions import mps
 from watchdogd.host.model import Process
-from watchdogd.host.orphans import Orphan, Verdict, find_orphans, lineage
-from watchdogd.host.sensors import ties
+from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
+from watchdogd.host.sensors import connections
 
 _HURRIED_DEADLINE_S = 0.5
 _HURRIED_GRACE_S = 0.25
@@ -31,7 +31,7 @@ _MPS_S = 20.0
 _RETRY_S = 300.0
 _MOST_STACKS = 4
 _LOOK_DEADLINE_S = 5.0
-_SETTLING_S = 4 * ties.WINDOW_S  # it takes two looks to find a process idle
+_SETTLING_S = 4 * connections.WINDOW_S  # it takes two looks to find a process idle
 LOOK_AGAIN_S = 30.0  # at what has been reported, and may yet fall idle
 _RETURN_S, _RETURN_POLL_S = 1.0, 0.05  # each look reads zoneinfo, which takes the zones' locks
 
@@ -58,7 +58,7 @@ class Reaper:
         self._terminator = terminator
         self._publisher = Workers("parentage")
         self._generation = -1
-        self._mps, self._reader = Workers("mps"), Workers("ties", backlog=1)
+        self._mps, self._reader = Workers("mps"), Workers("connections", backlog=1)
         self._deaths = ParentDeaths(view.tracker, self._changed)
         self._looked_at = 0.0
         self._looking: asyncio.Future[set[Process]] | None = None
@@ -81,7 +81,7 @@ class Reaper:
         for watch in list(self._watches.values()):
             orphan = watch.orphan
             settled = watch.handled if orphan.certain else watch.suspected
-            pause_s = min(pause_s, LOOK_AGAIN_S if settled else ties.WINDOW_S)
+            pause_s = min(pause_s, LOOK_AGAIN_S if settled else connections.WINDOW_S)
             if settled or watch in self._ending:
                 continue
             if orphan.certain and now >= max(watch.certain_at + grace_s, watch.retry_at):
@@ -191,7 +191,7 @@ class Reaper:
     def _reapable(self) -> list[_Watch]:
         """Those whose grace period may be cut short. Of the others, it is the proof that they are idle."""
         ready = (watch for watch in self._watches.values() if watch.retry_at <= time.monotonic())
-        return [watch for watch in ready if watch.orphan.is_plain and self._reaping]
+        return [watch for watch in ready if watch.orphan.may_end_early and self._reaping]
 
     def _changed(self) -> None:
         self._generation = -1
@@ -202,8 +202,8 @@ class Reaper:
         root, look = watch.orphan.root, self._join_look()
         await tasks.within(_LOOK_DEADLINE_S, look, watch.hurried)
         in_time = await tasks.within(_HURRIED_DEADLINE_S, look)
-        if not ((in_time and root in look.result()) or (watch.hurried.done() and root.ties)):
-            watch.retry_at = time.monotonic() + ties.WINDOW_S
+        if not ((in_time and root in look.result()) or (watch.hurried.done() and root.connections)):
+            watch.retry_at = time.monotonic() + connections.WINDOW_S
             return False
         return self._watches.get(root) is watch and watch.orphan.certain
 
@@ -213,15 +213,17 @@ class Reaper:
         return self._looking
 
     async def _look(self) -> set[Process]:
-        """Reads the ties of all that are watched, together since they may be each other's. Returns those read."""
+        """Read the connections of all that are watched, together as they may be each other's. Returns those read."""
         orphans = [watch.orphan for watch in self._watches.values()]
         members = {member for orphan in orphans for member in orphan.members}
-        found = await self._reader.attempt(_LOOK_DEADLINE_S, partial(ties.read, {m.stat: m.ties for m in members}))
+        found = await self._reader.attempt(
+            _LOOK_DEADLINE_S, partial(connections.read, {m.stat: m.connections for m in members})
+        )
         self._looked_at = time.monotonic()
         if not found:
             return set()
         for member in members:
-            member.record_ties(found[member.pid])
+            member.record_connections(found[member.pid])
         # Nothing announces a setsid() or a SIGSTOP.
         for process in members | {orphan.root.parent for orphan in orphans if orphan.root.parent}:
             self._view.tracker.find(process.pid)
@@ -240,7 +242,7 @@ class Reaper:
         if self._generation == tracker.generation:
             return
         self._generation = tracker.generation
-        candidates = lineage(tracker.members, tracker.roles)
+        candidates = holders_and_ancestors(tracker.members, tracker.roles)
         self._deaths.follow({process.parent for process in candidates if process.parent})
         # Workers that outlast their reaped parent belong to its incident.
         going = {member for watch in self._ending if watch.going for member in watch.orphan.members}

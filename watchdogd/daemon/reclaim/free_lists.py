@@ -25,7 +25,7 @@ class FreeLists:
 
     async def drainable_bytes(self, deadline: float) -> int:
         allowed = self._mode.acting and self._view.environment.owns_host
-        listed = await self._view.listed_bytes(deadline - time.monotonic()) if allowed else 0
+        listed = await self._view.per_cpu_free_bytes(deadline - time.monotonic()) if allowed else 0
         return listed if listed >= self._view.thresholds.noise_bytes else 0
 
     async def drain(self, goal_bytes: int, deadline: float) -> None:
@@ -34,7 +34,7 @@ class FreeLists:
         until = min(deadline, time.monotonic() + config.reclaim_deadline_s / 2)
 
         def enough() -> bool:  # a little past the goal, so that the next look does not just miss it
-            return host.level().available >= goal_bytes + noise or host.listed_bytes() <= noise // 2
+            return host.level().available >= goal_bytes + noise or host.per_cpu_free_bytes() <= noise // 2
 
         if until > time.monotonic() and host.level().available < goal_bytes and await self.drainable_bytes(until):
             await self._worker.attempt(until - time.monotonic(), partial(drain, config.proc_root, enough, until))

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import selectors
 
-from watchdogd.base.libc import impatient
+from watchdogd.base.libc import interrupting_waits
 from watchdogd.base.tasks import report_loop_error
 
 
 class _ImpatientSelector(selectors.EpollSelector):
-    """Runs the loop's callbacks under `impatient`, since they read and close untrusted sockets.
+    """Runs the loop's callbacks under `interrupting_waits`, since they read and close untrusted sockets.
 
     The loop's own waits are left out, so that an idle daemon is not woken.
     """
@@ -21,7 +21,7 @@ class _ImpatientSelector(selectors.EpollSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         self._working.close()
         ready = super().select(timeout)
-        self._working.enter_context(impatient())
+        self._working.enter_context(interrupting_waits())
         return ready
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 
 from watchdogd.daemon.view.trend import Trend
-from watchdogd.host.model import CutShort, Job
+from watchdogd.host.model import GrowthAtRefusal, Job
 from watchdogd.host.runs import Run, unfinished
 
 _LARGE_PERCENT_OF_RAM = 4  # less has not used up a host, and may be a cache that is warming
@@ -31,7 +31,7 @@ def users_of_room(now: float, jobs: Iterable[Job], trend: Trend) -> list[tuple[J
     return sorted(contenders, key=lambda contender: -contender[1].weight)
 
 
-def cut_short(now: float, job: Job, trend: Trend) -> CutShort | None:
+def growth_at_refusal(now: float, job: Job, trend: Trend) -> GrowthAtRefusal | None:
     """Record a job's growth at its refusal, so that it can be blamed after it stops growing.
 
     Return its earlier record if this growth is not what used up the room.
@@ -39,10 +39,10 @@ def cut_short(now: float, job: Job, trend: Trend) -> CutShort | None:
     run = _unfinished_growth(now, job, trend) or _unfinished_growth(now, job, trend, refused=True)
     available = trend.level.available
     if not run or available >= max(trend.thresholds.warn_bytes, run.bytes / 2):
-        return job.cut_short
+        return job.growth_at_refusal
     if available < _LIVABLE_RESERVES * trend.thresholds.reserve_bytes:
-        return CutShort(run, job.growth.total, math.inf)
-    return CutShort(run, job.growth.total, now + _REFUSAL_COUNTS_FOR_S)
+        return GrowthAtRefusal(run, job.growth.total, math.inf)
+    return GrowthAtRefusal(run, job.growth.total, now + _REFUSAL_COUNTS_FOR_S)
 
 
 def _unfinished_growth(now: float, job: Job, trend: Trend, refused: bool = False) -> Run | None:
@@ -52,14 +52,14 @@ def _unfinished_growth(now: float, job: Job, trend: Trend, refused: bool = False
     above_lowest_bytes = series.latest - min(series.values, default=0)
     if above_lowest_bytes < large_bytes and series.latest < large_bytes:
         return None  # only to save the work
-    run = unfinished(series, now, trend.thresholds.noise_bytes, job.paid_until, refused)
+    run = unfinished(series, now, trend.thresholds.noise_bytes, job.stopped_at, refused)
     return run if run and run.bytes >= large_bytes else None
 
 
 def _refused_growth(now: float, job: Job) -> Run | None:
     """Return the growth that a refusal ended, for as long as the job stays at about that size."""
-    record = job.cut_short
-    if not record or now > record.lapses_at or record.run.until < job.paid_until:
+    record = job.growth_at_refusal
+    if not record or now > record.lapses_at or record.run.until < job.stopped_at:
         return None
     change_bytes = job.growth.total - record.total
     has_released = change_bytes <= -_RELEASED_SHARE * record.run.bytes

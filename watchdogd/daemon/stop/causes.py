@@ -51,8 +51,8 @@ def of_shortage(decision: Decision, available_bytes: int, unheld: facts.UnheldRa
 def of_blame(job: Job, grower: Process, decision: Decision, shortage: facts.Shortage, now: float) -> facts.Blamed:
     grew_until = now
     was_refused = False
-    if job.cut_short and job.cut_short.run.since == decision.since:
-        grew_until = job.cut_short.run.until
+    if job.growth_at_refusal and job.growth_at_refusal.run.since == decision.since:
+        grew_until = job.growth_at_refusal.run.until
         was_refused = True
     took_s = max(grew_until - decision.since, _SHORTEST_GROWTH_S)
     return facts.Blamed(
@@ -66,7 +66,7 @@ def of_blame(job: Job, grower: Process, decision: Decision, shortage: facts.Shor
         bytes_per_s=int(decision.grown_bytes / took_s or decision.bytes_per_s),
         was_refused=was_refused,
         found_by_pausing=bool(decision.bytes_per_s) and not decision.grown_bytes,
-        also_growing=[other.label for other in decision.movers],
+        also_growing=[other.label for other in decision.also_growing],
     )
 
 

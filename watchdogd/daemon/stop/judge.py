@@ -68,7 +68,7 @@ class Decision:
         return self.until - (self.until - self.since) / 3
 
     @property
-    def movers(self) -> list[Job]:
+    def also_growing(self) -> list[Job]:
         """List the other jobs that are taking the last of the memory."""
         least_bytes = self.fall_bytes * _FREEZE_SHARE
         return [job for job, grown in self.candidates if job is not self.job and grown >= least_bytes]

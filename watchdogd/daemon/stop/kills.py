@@ -26,7 +26,7 @@ class Kills:
     def examine(self, process: Process) -> None:
         """File an incident if a GPU process that has just died was killed for memory."""
         account = self._ledger.account(process.pid)
-        if not account or not account.killed_signal or process.ending or account.killer_pid == process.pid:
+        if not account or not account.killed_signal or process.is_ending or account.killer_pid == process.pid:
             return
         if time.monotonic() - account.killed_ns / 1e9 > _DIES_WITHIN_S:
             return

@@ -103,6 +103,6 @@ class Shortages:
 
     def _still_stands(self, found: Finding, since: float) -> bool:
         """Not if a stop has begun meanwhile, or if a guess has been taken back."""
-        if not found.job or found.job.paid_until > since:
+        if not found.job or found.job.stopped_at > since:
             return False
         return not found.falls_while_paused or found.job.growth.guessed.since(since) > 0

@@ -44,7 +44,7 @@ class _Stop:
 
     job: Job
     chosen: list[Process]
-    movers: list[Job]  # other jobs that were growing. They are only paused, until the memory is back
+    also_growing: list[Job]  # other jobs that were growing. They are only paused, until the memory is back
     paused: list[Process]
     frozen_at: float
     still: bool = False  # they have been seen stopped, or have had time to stop
@@ -127,7 +127,7 @@ class Stopper:
     async def _stop(self, decision: Decision, job: Job, now: float, escaped: bool = False) -> None:
         """Freezes the job, takes its stacks and reclaims. If the host is then still short, it ends the job."""
         mode, thresholds = self._mode, self._view.thresholds
-        under_way = next((stop for stop in self._stops if job in (stop.job, *stop.movers)), None)
+        under_way = next((stop for stop in self._stops if job in (stop.job, *stop.also_growing)), None)
         if under_way and self._press_on(under_way, decision, job, now):
             return
         earlier = list(self._stops)
@@ -146,9 +146,11 @@ class Stopper:
             if why and decision.otherwise:
                 await self._meet(decision.otherwise, now)
             return
-        parts = {mover: self._choose(mover, decision, now, Reach.GROWERS) for mover in decision.movers}
-        movers = [mover for mover, part in parts.items() if not self._obstacle(mover, part)]
-        self._stops.append(stop := _Stop(job, chosen, movers, [p for mover in movers for p in parts[mover]], now))
+        parts = {mover: self._choose(mover, decision, now, Reach.GROWERS) for mover in decision.also_growing}
+        also_growing = [mover for mover, part in parts.items() if not self._obstacle(mover, part)]
+        self._stops.append(
+            stop := _Stop(job, chosen, also_growing, [p for mover in also_growing for p in parts[mover]], now)
+        )
         if escaped:
             stop.escaped.set()
         self._past = self._past.after_stop(now)

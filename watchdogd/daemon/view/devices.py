@@ -9,10 +9,10 @@ from watchdogd.base import tasks
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.view.blindness import Blindness
+from watchdogd.daemon.view.environment import Environment
 from watchdogd.daemon.view.gpu_search import GpuSearch
 from watchdogd.daemon.view.tracker import Tracker
 from watchdogd.host.actions.scope import Scope
-from watchdogd.host.environment import Environment
 from watchdogd.host.memory import other_bytes, pins_shared
 from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.sensors import nvmap, platform
@@ -192,7 +192,7 @@ class Devices:
     def _learn(self, devices: Sequence[Device]) -> None:
         self._devices = devices
         self.by_nvmap = self._board.tegra and nvmap.replaces_nvml(devices)
-        doubts = self._board.doubts(devices) if self.model == "auto" else []
+        doubts = self._board.assumed_discrete(devices) if self.model == "auto" else []
         problem = "NVML gives no memory total for {}, which is taken for a discrete GPU. Set memory.model to be sure."
         self._alerts.degraded("model", problem.format(doubts[0].name) if doubts else None)
 

@@ -48,7 +48,7 @@ def steady_growth(now: float, series: Series, noise_bytes: int) -> SteadyGrowth 
         last_quarter = series.since(now - window_s / 4)
         if min(first_half, second_half) < grown * _LEAST_SHARE_OF_A_HALF or last_quarter <= 0:
             continue
-        rises = rises or runs.kept(series, noise_bytes * _RISE_SHARE_OF_NOISE)
+        rises = rises or runs.lasting_rises(series, noise_bytes * _RISE_SHARE_OF_NOISE)
         if runs.has_ended(rises, now, now - window_s):
             continue
         if rate := runs.rate(rises, now, window_s):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_whole
 from watchdogd.host.memory import footprint, inherited_by, unpinned_shared, without_duplicates
 from watchdogd.host.model import Accounting, Duplicates, Footprint, Process
 from watchdogd.host.sensors.subuids import QuotaOwner
@@ -46,7 +47,7 @@ class Member:
 
     def read(self) -> proc.Usage | None:
         try:
-            return proc.parse_usage(proc.read_whole(self._status), self.process.pid)
+            return proc.parse_usage(read_whole(self._status), self.process.pid)
         except ProcessLookupError:
             return None
 

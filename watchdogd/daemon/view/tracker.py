@@ -64,9 +64,9 @@ class Tracker:
         """Whether there are new processes that have not been read yet."""
         return self.table.behind
 
-    def tally(self) -> bytes:
+    def fingerprint(self) -> bytes:
         """Return a value that changes whenever a process starts or ends on the host."""
-        return self.table.tally()
+        return self.table.fingerprint()
 
     def find(self, pid: int) -> Process | None:
         """Read a process afresh. Return None if there is none with that PID."""

@@ -14,13 +14,13 @@ from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.view.breakdown import Breakdown
 from watchdogd.daemon.view.devices import Devices, Figures
+from watchdogd.daemon.view.environment import Environment
 from watchdogd.daemon.view.residency import Residency
 from watchdogd.daemon.view.sharing import Sharing
 from watchdogd.daemon.view.tracker import Listeners, Tracker
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.daemon.view.unheld import Unheld
 from watchdogd.host.actions.scope import Scope
-from watchdogd.host.environment import Environment
 from watchdogd.host.memory import unswappable, without_unswappable
 from watchdogd.host.model import Job, Process
 from watchdogd.host.roles import Roles
@@ -139,13 +139,13 @@ class HostView:
         self._sharing.update(now)
         self._unswappable = self.trend.level.disk_swap_free and sum(map(unswappable, self.tracker.members))
 
-    async def listed_bytes(self, within_s: float = 0) -> int:
+    async def per_cpu_free_bytes(self, within_s: float = 0) -> int:
         """Reads what is freed but waits on per-CPU lists. On a thread, since that takes the zones' locks."""
-        return await self._zones.attempt(max(within_s, _ZONES_WITHIN_S), self.host.listed_bytes) or 0
+        return await self._zones.attempt(max(within_s, _ZONES_WITHIN_S), self.host.per_cpu_free_bytes) or 0
 
     async def unused_bytes(self) -> int:
         """For telling how much was freed, which MemAvailable alone may not show for a minute."""
-        listed, level = await self.listed_bytes(), self.host.level()
+        listed, level = await self.per_cpu_free_bytes(), self.host.level()
         return level.available + level.cma_free + listed
 
     async def await_driver(self, within_s: float) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_duration, format_size
-from watchdogd.host.place_title import place_title
+from watchdogd.host.sensors.cgroups import place_title
 
 if TYPE_CHECKING:
     from watchdogd.evidence.incidents import Incident, Line

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -117,7 +118,7 @@ def _slurm_job(paths: Iterable[str]) -> str | None:
 
 
 def _may_swap(cgroup: str) -> bool:
-    limits = [read_or_empty(f"{_ROOT}{path}/memory.swap.max") for path in proc.lineage(cgroup)]
+    limits = [read_or_empty(f"{_ROOT}{path}/memory.swap.max") for path in proc.cgroup_and_parents(cgroup)]
     return b"0\n" not in limits
 
 
@@ -193,3 +194,12 @@ def pod_name(cgroup: str, logs: Path = _POD_LOGS) -> str | None:
             name = folder.removesuffix(suffix).replace("_", "/", 1)
             return printable(name) or None
     return None
+
+
+def place_title(names: Mapping[str, Any]) -> str | None:
+    """Name the innermost place in a process's status entry or Placement. Slurm may itself run in a pod."""
+    if job := names.get("slurm_job"):
+        return f"Slurm job {job}"
+    if pod := names.get("pod"):
+        return f"pod {pod}"
+    return names.get("container_name")

@@ -202,7 +202,7 @@ class Host:
         minimum = int(stats.get(b"c_min", size))
         return _Arc(size, reclaimable=max(0, size - minimum))
 
-    def listed_bytes(self) -> int:
+    def per_cpu_free_bytes(self) -> int:
         """Return the free memory that waits on per-CPU lists, where MemAvailable does not count it.
 
         From Linux 6.7 a CPU's own free list grows to hundreds of MiB after a burst of frees, and then shrinks by

@@ -29,7 +29,7 @@ class Board(NamedTuple):
         # A Tegra board can drive a discrete card in place of its own GPU, as IGX does.
         return self.tegra and not any(map(_has_own_memory, devices))
 
-    def doubts(self, devices: Sequence[Device]) -> list[Device]:
+    def assumed_discrete(self, devices: Sequence[Device]) -> list[Device]:
         """List the devices that are taken for discrete only because nothing shows otherwise."""
         if self.is_unified(devices):
             return []

@@ -90,7 +90,7 @@ class ProcessTable:
         if self.processes.get(process.pid) is process:
             del self.processes[process.pid]
 
-    def tally(self) -> bytes:
+    def fingerprint(self) -> bytes:
         """Return a value that changes whenever a process or thread comes or goes: their number, and the newest PID."""
         _, _, count_and_newest = self._read_loadavg().partition(b"/")
         return count_and_newest

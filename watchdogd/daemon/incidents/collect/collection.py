@@ -88,7 +88,7 @@ class Collection:
         self.texts: dict[str, bytes] = {}
         self.problems: dict[str, str] = {}
         self.only_native: dict[str, str] = {}  # stacks that lack their Python frames, and why
-        self.has_its_stacks = False  # they were taken earlier, and are not to be replaced
+        self.has_earlier_stacks = False  # they were taken earlier, and are not to be replaced
         self.other_line: OtherLine | None = None  # only if the first target gave no line
 
     def keep_stacks(self, earlier: "Collection") -> None:
@@ -100,7 +100,7 @@ class Collection:
                 self.problems[name] = why
         self._file_access = earlier._file_access
         self.other_line = earlier.other_line
-        self.has_its_stacks = True
+        self.has_earlier_stacks = True
 
     def gather(self, targets: Sequence[Target], depth: Depth, deadline: float) -> Line | None:
         """Dump the first target, and take the others' stacks. Return the first's line, unless that was known."""
@@ -116,11 +116,11 @@ class Collection:
             self.read_from_outside(name, target, deadline)
             if has_culprit and not self.other_line and not self.line():
                 self._take_other_line(name, target.stat.pid)
-        return None if self.has_its_stacks else self.line()
+        return None if self.has_earlier_stacks else self.line()
 
     def line(self) -> Line | None:
         """Find the line to name: the one that holds most by torch's history, or else the one in the stacks."""
-        if not self.has_its_stacks and (sites := self._sites()):
+        if not self.has_earlier_stacks and (sites := self._sites()):
             return sites[0]
         return self._line_in(STACKS)
 
@@ -189,13 +189,13 @@ class Collection:
         """Take all that `depth` allows from the incident's own process."""
         if not self._file_access and proc.is_running(*target.stat.identity):
             notebook = self._incident.process.get("notebook") or ""
-            self._file_access = sources.standpoint_of(target.stat.pid, self._incident.uid, notebook)
+            self._file_access = sources.file_access_of(target.stat.pid, self._incident.uid, notebook)
         may_touch = depth != Depth.OUTSIDE
         if target.link and may_touch:
             self._ask_shim(target.link, depth, deadline)
         else:
             self.problems[SNAPSHOT] = self._why_not_asked(target)
-        if self.has_its_stacks:
+        if self.has_earlier_stacks:
             return
         if not self.texts.get(STACKS):
             self.read_from_outside(STACKS, target, deadline, may_rescue=may_touch)
@@ -208,7 +208,7 @@ class Collection:
         deadlines = (now + left_s * _FIRST_ANSWER_SHARE, now + left_s * _WHOLE_DUMP_SHARE)
         send_signal = partial(self._signal, link)
         problems = request_dump(link, depth == Depth.FULL, deadlines, send_signal, self._take, self._caps, self.asked)
-        if self.has_its_stacks:
+        if self.has_earlier_stacks:
             problems.pop(STACKS, None)
         self.problems.pop(SNAPSHOT, None)
         self.problems |= problems
@@ -228,7 +228,7 @@ class Collection:
             if not self._snapshot:
                 self._snapshot = self._store.create(self._incident, name)
             self._snapshot.write(data)
-        elif name != STACKS or not self.has_its_stacks:
+        elif name != STACKS or not self.has_earlier_stacks:
             self.texts[name] = self.texts.get(name, b"") + data
 
     def _finish_snapshot(self) -> int | None:
@@ -251,7 +251,7 @@ class Collection:
         """Keep a further target's line, for when the first has already ended, as a compiler's child soon does."""
         if line := self._line_in(name):
             self.other_line = OtherLine(pid, line)
-            self._file_access = sources.standpoint_of(pid, self._incident.uid) or self._file_access
+            self._file_access = sources.file_access_of(pid, self._incident.uid) or self._file_access
 
     def _line_in(self, name: str) -> Line | None:
         text = decode(self.texts.get(name, b""))

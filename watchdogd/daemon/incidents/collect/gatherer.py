@@ -84,7 +84,7 @@ class Gatherer:
         """Those that may be read. If the first may not, the collection is told why."""
         if targets and record.kind != "snapshot" and not self._mode.config.dump:
             collection.problems[STACKS] = "dumping is switched off"
-        elif targets and not collection.has_its_stacks and not self._view.scope.contains(targets[0].stat.pid):
+        elif targets and not collection.has_earlier_stacks and not self._view.scope.contains(targets[0].stat.pid):
             collection.problems[STACKS] = "the process is outside --only-under"
         else:  # a job can span users, and the folder is readable by one
             return [target for target in targets if not record.uid or proc.owner(target.stat.pid) == record.uid]

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from watchdogd.base import proc, sandbox
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.libc import MACHINE
 from watchdogd.base.text import printable
 from watchdogd.host.sensors.image import Code, Image
@@ -135,7 +136,7 @@ def _resting_threads(pid: int) -> list[_Thread]:
     """List the threads that are asleep or stopped. Only for those does the `syscall` file end with the sp and ip."""
     threads = []
     for tid in proc.threads(pid):
-        words = proc.read(f"/proc/{pid}/task/{tid}/syscall").split()
+        words = read_or_empty(f"/proc/{pid}/task/{tid}/syscall").split()
         if len(words) > 2:
             *_, sp, ip = words
             threads.append(_Thread("Thread", tid, int(sp, 16), [int(ip, 16)]))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from watchdogd.base.libc import impatient
+from watchdogd.base.libc import interrupting_waits
 from watchdogd.base.text import decode, printable
 from watchdogd.daemon.sockets.shims import RESCUE_BYTES, Link
 
@@ -87,7 +87,7 @@ def request_dump(
     outcomes: dict[str, str | None] = {}  # of the artefacts that the worker has finished with
     why_unfinished = "the worker did not send it"
     ours, theirs = socket.socketpair()
-    with impatient(), ours:
+    with interrupting_waits(), ours:
         reader = _Reader(ours, first_deadline)
         try:
             with theirs:

@@ -35,7 +35,7 @@ def root_of(pid: int) -> tuple[str, str]:
     return os.readlink(f"/proc/{task}/ns/mnt"), os.readlink(f"/proc/{task}/root")
 
 
-def standpoint_of(pid: int, owner: int = 0, notebook: str = "") -> FileAccess | None:
+def file_access_of(pid: int, owner: int = 0, notebook: str = "") -> FileAccess | None:
     """Note how a process finds files, without blocking. Return None if it has ended, is setuid or is not `owner`'s."""
     stat = proc.stat(pid)
     folder = f"/proc/{proc.live_thread(pid)}"

@@ -10,6 +10,7 @@ import msgspec
 
 from watchdogd.base import proc
 from watchdogd.base.children import ChildFailed, module_command, output_of, reader_command
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode, printable
 from watchdogd.evidence.incidents import Line
 from watchdogd.host.programs import PYTHON
@@ -78,7 +79,7 @@ def python_stacks(pid: int, deadline_s: float, held: Hold | None = None, thread_
     tid = held.tid if held else pid
     ids = {tid, proc.inner_id(pid, tid)}
     # backward() runs on a thread of autograd's, which has no Python frames or only those of hooks.
-    in_backward = held and proc.read(f"/proc/{pid}/task/{tid}/comm").startswith(b"pt_autograd")
+    in_backward = held and read_or_empty(f"/proc/{pid}/task/{tid}/comm").startswith(b"pt_autograd")
 
     def is_first(thread: _Thread) -> bool:
         if thread_pointer:
@@ -128,12 +129,12 @@ def kernel_stacks(pid: int) -> str:
     """Return the kernel stacks of the threads in uninterruptible sleep, or else of the main thread."""
     states = {}
     for tid in proc.threads(pid):
-        if stat := proc.parse_stat(proc.read(f"/proc/{pid}/task/{tid}/stat")):
+        if stat := proc.parse_stat(read_or_empty(f"/proc/{pid}/task/{tid}/stat")):
             states[tid] = stat.state
     stuck = [tid for tid, state in states.items() if state == "D"]
     blocks = []
     for tid in stuck[:_MAX_KERNEL_STACKS] or [pid]:
-        frames = decode(proc.read(f"/proc/{pid}/task/{tid}/stack"))
+        frames = decode(read_or_empty(f"/proc/{pid}/task/{tid}/stack"))
         if frames and tid in states:
             blocks.append(f"Thread {tid}, state {states[tid]}:\n{frames}")
     return "\n".join(blocks)

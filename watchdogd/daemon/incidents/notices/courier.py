@@ -25,9 +25,10 @@ from stat import S_ISFIFO, S_ISREG
 
 from watchdogd import NAME
 from watchdogd.base import libc, proc, sandbox
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import format_duration
 from watchdogd.daemon.incidents.notices.owner import Owner, has_open, has_opened_anew, is_output_of
-from watchdogd.daemon.incidents.notices.protocol import ERRAND_S, FAILURE_WITHIN_S, IF_IT_FAILS, TRIED
+from watchdogd.daemon.incidents.notices.protocol import FAILURE_WITHIN_S, IF_IT_FAILS, NOTICE_WITHIN_S, TRIED
 
 WRITE_WITHIN_S = 10
 _AFTER_EXIT_S = 3.0  # how long to wait for a notice once the job has ended. Its pipe has no end while we hold it.
@@ -62,7 +63,7 @@ def _has_writable_stderr(pid: int) -> bool:
 
 
 def _file_size_limit(pid: int) -> int | None:
-    found = re.search(rb"Max file size +(\d+)", proc.read(f"/proc/{pid}/limits"))
+    found = re.search(rb"Max file size +(\d+)", read_or_empty(f"/proc/{pid}/limits"))
     return int(found[1]) if found else None
 
 
@@ -194,7 +195,7 @@ def _receive(pidfd: int) -> bytes:
 def main(uid: int, kernel: int, in_job: int, lineage: list[proc.Identity]) -> None:
     """Take the job's stderr, wait for the daemon's notice, and write it when that is safe."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    sandbox.cap(ERRAND_S + FAILURE_WITHIN_S)
+    sandbox.cap(NOTICE_WITHIN_S + FAILURE_WITHIN_S)
     pid, start = lineage[0]
     pidfd = libc.pidfd_open(pid)
     stderr = Stderr(pidfd, pid, start, uid)

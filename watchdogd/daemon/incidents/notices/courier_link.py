@@ -62,7 +62,7 @@ class CourierLink:
             with theirs:
                 child = await starter.run(partial(spawn, command, stdin=theirs))
             self._loop.add_reader(self._channel.fileno(), self._read)
-            await tasks.within(protocol.ERRAND_S, self.over)
+            await tasks.within(protocol.NOTICE_WITHIN_S, self.over)
             if self.awaits_failure:
                 await tasks.within(protocol.FAILURE_WITHIN_S, self.over)
         except (OSError, Busy) as error:

@@ -30,7 +30,7 @@ class _Event(NamedTuple):
     @property
     def ended_the_job(self) -> bool:
         """A job that outlives a worker of its own has not been ended."""
-        return self.record.kind in _ENDS and (self.command is self.process or self.command.ending)
+        return self.record.kind in _ENDS and (self.command is self.process or self.command.is_ending)
 
 
 class ExitCauses:

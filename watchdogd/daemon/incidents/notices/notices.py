@@ -49,7 +49,7 @@ class Notices:
         config = self._mode.config
         if not config.notices or not self._mode.acting or record.dry_run or record.kind not in _KINDS:
             return False
-        if record.kind == "warning" and process.ending:  # it says that nothing has been stopped
+        if record.kind == "warning" and process.is_ending:  # it says that nothing has been stopped
             return False
         if record.kind == "orphan" and not config.reap:
             return False
@@ -149,11 +149,11 @@ class Notices:
         if record.kind in _ENDS and not at_once:
             # A stop may take only a part of the job, and an orphan may yet be spared.
             deadline = time.monotonic() + _ENDING_WITHIN_S
-            await tasks.until(lambda: courier.process.ending, deadline, _LOOK_EVERY_S)
-            if not courier.process.ending or (job_succeeded and courier.owner):
+            await tasks.until(lambda: courier.process.is_ending, deadline, _LOOK_EVERY_S)
+            if not courier.process.is_ending or (job_succeeded and courier.owner):
                 courier.call_off()
                 return
-            at_once = courier.owner is None or courier.owner.ending
+            at_once = courier.owner is None or courier.owner.is_ending
         if record.kind == "stopped":
             await tasks.within(WAIT_S / 2, filed)
         elif not (courier.kernel and at_once):

@@ -8,5 +8,5 @@ AT_ONCE = b"!"
 IF_IT_FAILS = b"?"
 TRIED = b"tried"
 
-ERRAND_S = 45.0  # the wait to see whether a refused call's retry succeeds, and then the courier's wait to write
+NOTICE_WITHIN_S = 45.0  # the wait to see whether a refused call's retry succeeds, and then the courier's wait to write
 FAILURE_WITHIN_S = 600.0  # a job that fails later than this has failed of something else

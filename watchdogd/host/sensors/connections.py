@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.host.sensors import peers
 
 # Work is judged over this long at least.
@@ -63,7 +64,7 @@ class WorkCounters(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ties:
+class Connections:
     """One reading of a process's connections and activity.
 
     A pipe or a socket pair counts as inherited if the process did not make it.
@@ -126,7 +127,7 @@ class _Findings:
     has_unreadable_sockets: bool = False
 
 
-def read(earlier: Mapping[proc.Stat, Ties | None]) -> dict[int, Ties]:
+def read(earlier: Mapping[proc.Stat, Connections | None]) -> dict[int, Connections]:
     """Read these processes, each with its reading before. Return the new readings by PID.
 
     A process that cannot be read gets an empty reading. A TCP peer is named only if it is among these processes.
@@ -135,17 +136,17 @@ def read(earlier: Mapping[proc.Stat, Ties | None]) -> dict[int, Ties]:
     scan.load(list(earlier))
     readings = {}
     for stat, before in earlier.items():
-        readings[stat.pid] = _read_process(scan, stat, before or Ties())
+        readings[stat.pid] = _read_process(scan, stat, before or Connections())
     return readings
 
 
-def _read_process(scan: "_Scan", stat: proc.Stat, before: Ties) -> Ties:
+def _read_process(scan: "_Scan", stat: proc.Stat, before: Connections) -> Connections:
     with contextlib.suppress(OSError):
-        if connections := scan.connections(stat):
-            reading = _add_activity(connections, stat.pid, before)
+        if found := scan.connections(stat):
+            reading = _add_activity(found, stat.pid, before)
             if proc.is_running(*stat.identity):
                 return reading
-    return Ties(has_worked=before.has_worked)
+    return Connections(has_worked=before.has_worked)
 
 
 class _Scan:
@@ -177,7 +178,7 @@ class _Scan:
                     unix_connections.append((stat.pid, fd))
         self._unix_peers = peers.find(unix_connections)
 
-    def connections(self, stat: proc.Stat) -> Ties | None:
+    def connections(self, stat: proc.Stat) -> Connections | None:
         """Describe a loaded process's connections. Return None if its descriptors could not be listed."""
         files = self._open_files.get(stat)
         if not files:
@@ -190,7 +191,7 @@ class _Scan:
                 self._add_inet_socket(found, inet, files.network)
             elif unix := files.network.unix.get(name):
                 self._add_unix_socket(found, stat, fd, unix)
-        return Ties(
+        return Connections(
             links=frozenset(found.links),
             listening_on=frozenset(found.listening_on),
             broken_fds=frozenset(fd for fd, is_open in found.inherited.items() if not is_open),
@@ -352,7 +353,7 @@ def _examine_pipe(link_path: str, name: str) -> _Pipe:
         return _Pipe(made_at_ticks, is_reading_end, peers.is_open(same_end))
 
 
-def _add_activity(reading: Ties, pid: int, before: Ties) -> Ties:
+def _add_activity(reading: Connections, pid: int, before: Connections) -> Connections:
     """Add to a reading whether the process has computed or written anything since the reading before."""
     now = _read_counters(pid)
     then = before.counters
@@ -370,12 +371,12 @@ def _add_activity(reading: Ties, pid: int, before: Ties) -> Ties:
 
 
 def _read_counters(pid: int) -> WorkCounters:
-    written = re.search(rb"wchar: (\d+)", proc.read(f"/proc/{pid}/io"))
+    written = re.search(rb"wchar: (\d+)", read_or_empty(f"/proc/{pid}/io"))
     written_bytes = int(written[1]) if written else 0
     # This is the clock that clock_getcpuclockid(3) gives: all the process's threads, to the nanosecond.
     cpu_clock = (~pid << 3) | 2
     own_cpu_s = time.clock_gettime(cpu_clock)
     # A child that came and went between two readings shows only here. Its writes are in wchar already.
-    fields = proc.read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
+    fields = read_or_empty(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
     children_cpu_s = sum(map(int, fields[_CHILDREN_CPU_FIELDS])) / proc.TICKS_PER_S
     return WorkCounters(time.monotonic(), own_cpu_s + children_cpu_s, written_bytes)

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from watchdogd.base.proc import lineage
+from watchdogd.base.proc import cgroup_and_parents
 from watchdogd.config.settings import Config
 from watchdogd.config.unknown_users import unknown_users
 from watchdogd.config.values import Selector
@@ -19,7 +19,7 @@ _NOT_IN_A_GLOB = re.compile(r"""[,;|^$(){}"']|(?<!:)\s|\.\*""")
 _PRIVATE_TO_THE_SERVICE = ("/tmp/", "/var/tmp/")
 
 
-def doubts(config: Config, for_service: bool = True) -> list[str]:
+def probable_mistakes(config: Config, for_service: bool = True) -> list[str]:
     """Return a message for each probable mistake. `for_service` adds those that matter only under the systemd unit."""
     messages = []
     hook = config.hook_command[0] if config.hook_command else ""
@@ -112,7 +112,7 @@ def _shadows_priority(earlier: Selector, later: Selector) -> bool:
     if earlier.by != later.by:
         return False
     if later.by == "cgroup":
-        return any(_covers(earlier.pattern, cgroup) for cgroup in lineage(later.pattern))
+        return any(_covers(earlier.pattern, cgroup) for cgroup in cgroup_and_parents(later.pattern))
     return _covers(earlier.pattern, later.pattern)
 
 
