@@ -9,6 +9,7 @@ from tests.live.test_guard import AVAILABLE, TOTAL, assert_running, grow_to_the_
 from tests.live.test_orphans import orphan
 from tests.live.trees import caught_up, gone, lone_engine
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.orphans import reaper
 
 
 def zoneinfo(size):
@@ -19,11 +20,14 @@ class Lists:
     """The kernel's side: a write to stat_refresh hands the lists' pages to MemAvailable."""
 
     def __init__(self, gpu):
-        self._gpu, self._size, self._refresh = gpu, 0, gpu.proc_root / "sys/vm/stat_refresh"
+        self._gpu = gpu
+        self._size = 0
+        self._refresh = gpu.proc_root / "sys/vm/stat_refresh"
         self._refresh.parent.mkdir(parents=True)
 
     def show(self, size):
-        self._size, draft = size, self._gpu.proc_root / "draft"
+        self._size = size
+        draft = self._gpu.proc_root / "draft"
         draft.write_text(zoneinfo(size))
         draft.replace(self._gpu.proc_root / "zoneinfo")
 
@@ -51,7 +55,7 @@ def test_they_serve_a_held_call(rig, reclaim):
 
 def test_an_orphans_pages_serve_a_held_call_although_they_land_there(rig, monkeypatch):
     lists = Lists(rig.simulate(available=10 * GIB))
-    patient = rig.patched("import watchdogd.daemon.orphans.reaper as reaper; reaper._RETURN_S = 30")
+    patient = rig.with_figures(reaper, RETURN_S=30)
     rig.start("--orphan-grace=10m", config="gate.reclaim_deadline = '30s'", prefix=patient)
     worker, tree = rig.worker(), orphan(rig, lone_engine(mib=6 << 10))
     gone([tree["top"]])

@@ -4,28 +4,35 @@ import contextlib
 import os
 import signal
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
 from tests.shim_support.kernel_stall import stall_gate
 from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.ending import terminator
+from watchdogd.daemon.incidents.collect.collection import Collection
+from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.evidence import history
 from watchdogd.protocol.control import Request, ask
 
 # A host of 2 GiB: warnings start at 154 MiB, the reserve is 51 MiB and the floor 26 MiB.
-TOTAL, AVAILABLE, STEP = 2 * GIB, 120 * MIB, 4 * MIB
+TOTAL = 2 * GIB
+AVAILABLE = 120 * MIB
+STEP = 4 * MIB
 GROW = (
     "import signal; kept = []; signal.signal(signal.SIGURG, lambda *_: None); "
     f"signal.signal(signal.SIGUSR2, lambda *_: kept.append(b'x' * {STEP}))"
 )
 
 
-def start(rig, *flags, config="", **gpu):
+def start(rig, *flags, config="", prefix=(), **gpu):
     rig.simulate(total=TOTAL, available=AVAILABLE, **gpu)
-    rig.start(*flags, config=config)
+    rig.start(*flags, config=config, prefix=prefix)
 
 
 def grower(rig, source="pass", **options):
@@ -62,6 +69,18 @@ def grow_to_the_floor(rig, pid):
     while (host := rig.status()["host"])["available_bytes"] >= host["floor_bytes"] and step(rig, pid):
         if host["available_bytes"] < host["reserve_bytes"]:
             time.sleep(0.15)  # faster growth is stopped above the floor, and the test would not know when to end
+
+
+def read_stacks_when_told(folder):
+    """Make the reading of stacks, and the hold or the freeze with it, last until the test creates `go`."""
+
+    def gather(*arguments):
+        Path(folder, "gathering").touch()
+        while not Path(folder, "go").exists():
+            time.sleep(0.01)
+        return real_gather(*arguments)
+
+    real_gather = replace(Collection, "gather", gather)
 
 
 def assert_running(*workers):
@@ -181,7 +200,8 @@ def test_a_victim_that_lingers_costs_no_second_one_and_is_killed_when_it_grows_o
 
 def test_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
     hooked = rig.folder / "hooked"
-    start(rig, config=f"stop.grace = '0s'\nhook.command = ['/bin/sh', '-c', 'cat >> {hooked}']")
+    config = f"stop.grace = '0s'\nhook.command = ['/bin/sh', '-c', 'cat >> {hooked}']"
+    start(rig, config=config, prefix=rig.with_figures(terminator, UNKILLABLE_AFTER_S=2))
     neighbour, culprit = grower(rig), grower(rig)
     # A tracer that never resumes its tracee keeps it in the kernel's exit path, as a stuck driver does.
     tracer = rig.worker(gpu=False)
@@ -203,12 +223,9 @@ def test_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
 
 
 def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_counted(rig):
-    # The freeze lasts until the stacks are read, which here takes until the test says so.
-    slow = f"while not os.path.exists('{rig.folder}/go'): time.sleep(0.01)"
-    source = "import os, time, watchdogd.daemon.incidents.collect.collection as c\n"
-    source += f"def gather(*_):\n    {slow}\nc.Collection.gather = gather"
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    rig.start(config="gate.stack_deadline = '30s'\nwarn.enabled = false", prefix=rig.patched(source))
+    slow = rig.altered(read_stacks_when_told, str(rig.folder))
+    rig.start(config="gate.stack_deadline = '30s'\nwarn.enabled = false", prefix=slow)
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
     wait_for(lambda: state_of(culprit.pid) == "t", "the freeze")
@@ -220,7 +237,7 @@ def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_co
 
 
 def test_a_victim_in_uninterruptible_sleep_has_that_threads_kernel_stack_taken(rig):
-    start(rig, config="stop.grace = '0s'")
+    start(rig, config="stop.grace = '0s'", prefix=rig.with_figures(terminator, UNKILLABLE_AFTER_S=2))
     culprit = grower(rig)
     with stall_gate(rig.folder) as fifo:
         thread = culprit.run(f"""
@@ -318,18 +335,20 @@ def test_a_fork_that_execs_and_forks_again_between_two_passes_is_neither_a_fall_
     assert grown() > 190 * MIB
 
 
+def fail_first_reclaim():
+    faults = [MemoryError()]
+
+    async def reclaim(self, need_bytes, **options):
+        if need_bytes > 1 and faults:
+            raise faults.pop()
+        await real_reclaim(self, need_bytes, **options)
+
+    real_reclaim = replace(Reclaimer, "reclaim", reclaim)
+
+
 def test_a_fault_while_a_job_is_frozen_thaws_it_and_the_next_stop_works(rig):
-    faulty = """
-from watchdogd.daemon.reclaim.reclaimer import Reclaimer
-reclaim, faults = Reclaimer.reclaim, [MemoryError()]
-async def fail_once(self, need_bytes, **options):
-    if need_bytes > 1 and faults:
-        raise faults.pop()
-    await reclaim(self, need_bytes, **options)
-Reclaimer.reclaim = fail_once
-"""
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    rig.start(prefix=rig.patched(faulty))
+    rig.start(prefix=rig.altered(fail_first_reclaim))
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
     wait_for(lambda: "MemoryError" in rig.log, "the fault")

@@ -14,6 +14,7 @@ from tests.live import tree_member
 from tests.live.rig import wait_for
 from tests.live.trees import Member, Tree, caught_up, gone, lone_engine, node
 from watchdogd.base import proc
+from watchdogd.daemon.orphans import reaper
 from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.orphans import find_orphans
 from watchdogd.host.roles import Roles
@@ -194,7 +195,7 @@ def test_a_child_lives_while_the_program_that_made_its_pipes_does(rig):
 
 
 def test_a_helper_may_finish_its_task_and_an_unknown_job_that_has_worked_is_never_ended(rig):
-    rig.start("--orphan-grace=1s", config=CONFIG)
+    rig.start("--orphan-grace=1s", config=CONFIG, prefix=rig.with_figures(reaper, LOOK_AGAIN_S=1))
     helper, unknown = (start(rig, child(works="computes", given=given)).seen_by(rig) for given in ("pipe", None))
     for tree in (helper, unknown):
         tree["top"].kill()

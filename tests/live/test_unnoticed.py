@@ -5,31 +5,24 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import PUPPET, state_of, wait_for
 from tests.live.terminal import Terminal
-from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, start, step
+from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, read_stacks_when_told, start, step
 from watchdogd.base.units import GIB, MIB
+from watchdogd.host.sensors import cgroups
 
 IN_OWN_GROUP = [sys.executable, "-c", "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"]
-# Reading a stack takes until the test says so, and the hold or the freeze with it.
-SLOW_STACKS = """
-import os, pathlib, time, watchdogd.daemon.incidents.collect.collection as c
-def gather(*arguments, gather=c.Collection.gather):
-    pathlib.Path("{folder}/gathering").touch()
-    while not os.path.exists("{folder}/go"):
-        time.sleep(0.01)
-    return gather(*arguments)
-c.Collection.gather = gather
-"""
 
 
 def start_slow(rig, config=""):
-    patched = rig.patched(SLOW_STACKS.format(folder=rig.folder))
-    return rig.start(config=f"gate.stack_deadline = '60s'\nwarn.enabled = false\n{config}", prefix=patched)
+    slow = rig.altered(read_stacks_when_told, str(rig.folder))
+    return rig.start(config=f"gate.stack_deadline = '60s'\nwarn.enabled = false\n{config}", prefix=slow)
 
 
 def await_hold(rig):
@@ -102,10 +95,10 @@ def test_a_frozen_job_thaws_when_the_daemon_dies_or_hangs(rig, number):
 
 def test_a_job_that_cannot_be_frozen_is_not_left_to_grow_while_its_stack_is_read(rig):
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    patched = rig.patched(SLOW_STACKS.format(folder=rig.folder))
+    slow = rig.altered(read_stacks_when_told, str(rig.folder))
     rig.start(
         config="gate.stack_deadline = '60s'\nwarn.enabled = false",
-        prefix=["setpriv", "--bounding-set=-sys_ptrace", *patched],
+        prefix=["setpriv", "--bounding-set=-sys_ptrace", *slow],
     )
     neighbour, culprit = grower(rig), grower(rig)
     grow_to_the_floor(rig, culprit.pid)
@@ -163,18 +156,21 @@ def test_a_limit_holds_from_a_processs_very_first_call(rig, by):
     assert rig.status()["gate"]["held"] == 2
 
 
+def read_cgroups_when_told(signal_file):
+    """Make the daemon's threads wait for that file before they read a process's cgroup."""
+
+    def placement(*arguments):
+        while threading.current_thread() is not threading.main_thread() and not os.path.exists(signal_file):
+            time.sleep(0.02)
+        return real_placement(*arguments)
+
+    real_placement = replace(cgroups, "placement", placement)
+
+
 def test_what_a_process_takes_before_the_daemon_knows_its_cgroup_counts_against_the_limit(rig):
     placed = rig.folder / "placed"
-    slow = f"""
-import os
-from watchdogd.base import tasks
-from watchdogd.daemon.view.inspector import Inspector
-async def place(self, process, place=Inspector._place):
-    await tasks.until(lambda: os.path.exists({str(placed)!r}), float("inf"), 0.02)
-    await place(self, process)
-Inspector._place = place
-"""
-    rig.start(config='gate.reclaim_deadline = "30s"\n[[limit]]\ncgroup = "*"\nsize = "8G"', prefix=rig.patched(slow))
+    config = 'gate.reclaim_deadline = "30s"\n[[limit]]\ncgroup = "*"\nsize = "8G"'
+    rig.start(config=config, prefix=rig.altered(read_cgroups_when_told, str(placed)))
     worker = rig.worker()
     rig.caught_up()
     assert worker.run("code_of(cuda.alloc, 5 * GIB)") == 0

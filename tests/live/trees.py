@@ -2,27 +2,31 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import sys
 from functools import partial
 
 from tests.live import tree_member
+from tests.live.altered import replace
 from tests.live.rig import wait_for
 from watchdogd.base import proc
 from watchdogd.base.files import read_or_empty
+from watchdogd.host import roles
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.actions.signals import Signaller
 
 # The tests themselves may run under nohup, or in the background.
 ATTACHED = ("env", "--default-signal=HUP,QUIT")
-NAMELESS = """
-import re
-from watchdogd.host import roles
-for name in "LAUNCHER TORCHRUN WORKER_TITLE STACK_TITLE MULTIPROCESSING KERNEL RANK_STARTER OLLAMA_RUNNER".split():
-    assert hasattr(roles, f"_{name}")
-    setattr(roles, f"_{name}", re.compile("(?!)"))
-"""
+
+
+def forget_known_names():
+    """Make the daemon recognise no launcher or worker by its name. It is for rig.altered()."""
+    launchers = ["LAUNCHER", "TORCHRUN", "RANK_STARTER"]
+    workers = ["WORKER_TITLE", "STACK_TITLE", "MULTIPROCESSING", "KERNEL", "OLLAMA_RUNNER"]
+    for name in launchers + workers:
+        replace(roles, f"{name}_PATTERN", re.compile("(?!)"))
 
 
 def node(name, *children, **traits):

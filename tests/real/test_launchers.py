@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.live.rig import Rig, wait_for
-from tests.live.trees import ATTACHED, NAMELESS, Member, caught_up
+from tests.live.trees import ATTACHED, Member, caught_up, forget_known_names
 from tests.real.bench import JOBS
 
 CONFIG = '[stop]\ngrace = "500ms"\n[dump]\nenabled = false\n'
@@ -109,7 +109,7 @@ def wait_until_gone(holders, seconds):
 @pytest.mark.parametrize(("reaper", "names"), WAYS)
 @pytest.mark.parametrize(("name", "layer"), OUTCOMES)
 def test_a_whole_job_is_left_alone_and_its_leftovers_are_not(rig, cache, name, layer, reaper, names):
-    prefix = rig.patched(NAMELESS) if names == "nameless" else ()
+    prefix = rig.altered(forget_known_names) if names == "nameless" else ()
     if reaper == "daemon":
         rig.start(f"--orphan-grace={LEAVE_S}s", config=CONFIG, prefix=prefix)
     holders = launch(rig, cache, name)

@@ -28,27 +28,29 @@ _NOTEBOOK_SERVER = re.compile(
 )
 _WITH_SUBCOMMANDS = frozenset(["vllm", "vllm-omni", "sglang", "ollama", "dask"])
 _SHARED_RUNTIME = re.compile(r"(^|[ /])(raylet|dask([- ]cuda)?[- ]worker|-m distributed\.cli\.dask_worker)( |$)")
-_LAUNCHER = re.compile(
+LAUNCHER_PATTERN = re.compile(
     r"(^|[ /])(vllm(-omni)? serve|sglang serve|ollama serve|raylet|torchrun|deepspeed|accelerate launch)( |$)"
     r"|-m ?(vllm(_omni)?\.entrypoints|sglang(_omni)?\.|torch\.distributed\.(run|launch)|ipykernel)"
     r"|^[\w-]+::APIServer"
 )
-_TORCHRUN = re.compile(r"^pt_elastic$|(^|[ /])torchrun( |$)|-m ?torch\.distributed\.(run|launch)|accelerate launch")
+TORCHRUN_PATTERN = re.compile(
+    r"^pt_elastic$|(^|[ /])torchrun( |$)|-m ?torch\.distributed\.(run|launch)|accelerate launch"
+)
 _SERVER = re.compile(
     r"(^|[ /])((vllm(-omni)?|sglang) serve( |$)|sglang[./](launch_server|bench|data_parallel|srt))"
     r"|-m ?(vllm(_omni)?\.entrypoints|sglang\.(launch_server|bench|data_parallel|srt))|^[\w-]+::APIServer"
 )
 # The titles of processes that only a launcher starts. vLLM lets its users change the prefix.
-_WORKER_TITLE = re.compile(
+WORKER_TITLE_PATTERN = re.compile(
     r"[\w-]+::(EngineCor|Worker|StageEngin|DiffusionWorker)|vLLM-Omni::Diff|sgl_diffusion::|ray::"
     r"|sglang::(schedul|detoken|data_pa)"
 )
 # The same stacks also title their front ends, which a user may start directly.
-_STACK_TITLE = re.compile(r"(VLLM|vLLM-Omni|sglang)::(?!APIServer|router|server|http)")
-_MULTIPROCESSING = re.compile(r"-c (import sys; )?from multiprocessing\.(spawn|forkserver) import")
-_KERNEL = re.compile(r"-m ?ipykernel")
-_RANK_STARTER = re.compile(r"-m ?deepspeed\.launcher\.launch")
-_OLLAMA_RUNNER = re.compile(r"(ollama runner|ollama_llama_server)( |$)")
+STACK_TITLE_PATTERN = re.compile(r"(VLLM|vLLM-Omni|sglang)::(?!APIServer|router|server|http)")
+MULTIPROCESSING_PATTERN = re.compile(r"-c (import sys; )?from multiprocessing\.(spawn|forkserver) import")
+KERNEL_PATTERN = re.compile(r"-m ?ipykernel")
+RANK_STARTER_PATTERN = re.compile(r"-m ?deepspeed\.launcher\.launch")
+OLLAMA_RUNNER_PATTERN = re.compile(r"(ollama runner|ollama_llama_server)( |$)")
 _OPTION_WITH_VALUE = re.compile(r" --[\w-]+(=| (?!-))\S*")
 
 KEEPER = "gpu-job-keeper"  # the parent and subreaper of a job under `exec`
@@ -130,7 +132,7 @@ def is_shared_runtime(process: Process) -> bool:
 def is_engine(process: Process) -> bool:
     """Tell whether the process has a title that a serving stack gives its workers, such as VLLM::EngineCore."""
     line = command(process)
-    return bool(_WORKER_TITLE.match(line) or _STACK_TITLE.match(line))
+    return bool(WORKER_TITLE_PATTERN.match(line) or STACK_TITLE_PATTERN.match(line))
 
 
 def is_server(process: Process) -> bool:
@@ -140,7 +142,7 @@ def is_server(process: Process) -> bool:
 
 def is_kernel(process: Process) -> bool:
     """Tell whether the process is a notebook's kernel."""
-    return bool(_KERNEL.search(invocation(process)))
+    return bool(KERNEL_PATTERN.search(invocation(process)))
 
 
 def runs_kernels(process: Process) -> bool:
@@ -153,7 +155,7 @@ def _is_notebook_server(process: Process) -> bool:
 
 
 def _is_torchrun(process: Process) -> bool:
-    return bool(_TORCHRUN.search(process.stat.comm) or _TORCHRUN.search(invocation(process)))
+    return bool(TORCHRUN_PATTERN.search(process.stat.comm) or TORCHRUN_PATTERN.search(invocation(process)))
 
 
 def _leads_session(process: Process) -> bool:
@@ -187,7 +189,7 @@ class Roles:
 
     def is_launcher(self, process: Process) -> bool:
         """Tell whether the process runs a program that is known to start workers."""
-        if _is_torchrun(process) or is_engine(process) or _LAUNCHER.search(invocation(process)):
+        if _is_torchrun(process) or is_engine(process) or LAUNCHER_PATTERN.search(invocation(process)):
             return True
         return any(pattern.search(command(process)) for pattern in self.launchers)
 
@@ -212,7 +214,7 @@ class Roles:
         """Recognise a worker by its title or its command line."""
         line = command(process)
         if is_engine(process):
-            return replace(ENGINE, certain=bool(_WORKER_TITLE.match(line)))
+            return replace(ENGINE, certain=bool(WORKER_TITLE_PATTERN.match(line)))
         if any(pattern.search(line) for pattern in self.workers):
             return CONFIGURED
         if process.stat.comm == "pt_data_worker" and process.stat.forked:
@@ -220,7 +222,7 @@ class Roles:
 
         invoked = invocation(process)
         parent = process.first_parent
-        if _OLLAMA_RUNNER.match(invoked):
+        if OLLAMA_RUNNER_PATTERN.match(invoked):
             # A script can start one too, and a shell rarely adopts unless it is a container's first process.
             started_by_script = parent and is_shell(parent) and not _is_namespace_init(parent)
             return replace(RUNNER, certain=not started_by_script)
@@ -231,7 +233,7 @@ class Roles:
             return None
         if is_kernel(process):
             return KERNEL
-        if _RANK_STARTER.search(invoked):
+        if RANK_STARTER_PATTERN.search(invoked):
             return RANK_STARTER
         return None
 
@@ -247,7 +249,7 @@ class Roles:
         if parent.details.rank == details.rank:
             return None
         if not _leads_session(process):
-            return CHILD if _MULTIPROCESSING.search(command(process)) else RANK
+            return CHILD if MULTIPROCESSING_PATTERN.search(command(process)) else RANK
         if parent.used_gpu:
             return None  # the parent may have set the variables for itself, which /proc does not show
         # torchrun starts each rank as `python -u`, in a session of its own.
@@ -293,7 +295,7 @@ def _python_child_role(process: Process) -> Role | None:
     """Recognise a child of multiprocessing or a fork of Python, unless it has detached on purpose."""
     if _leads_session(process) or forked_to_detach(process):
         return None
-    if _MULTIPROCESSING.search(command(process)):
+    if MULTIPROCESSING_PATTERN.search(command(process)):
         return CHILD
     if process.stat.forked and is_python(process):
         return FORK

@@ -16,6 +16,8 @@ _NVML_WITHIN_S = 2.0
 
 
 class Returned(NamedTuple):
+    """The memory that came back."""
+
     ram_bytes: int
     gpu_held_bytes: int = 0  # on discrete GPUs
     gpu_bytes: int | None = None  # how much of that came back, if NVML says
@@ -28,7 +30,7 @@ class Returns:
     """
 
     def __init__(self, view: HostView, victims: Collection[Process]) -> None:
-        """`victims` may gain members until `measure` is called."""
+        """Note what the victims hold on discrete GPUs. `victims` may gain members until `measure` is called."""
         self._view = view
         self._victims = victims
         parents = (victim.first_parent for victim in victims if victim.stat.forked)
@@ -39,11 +41,13 @@ class Returns:
         self._ram_before = 0
 
     async def start(self) -> None:
+        """Take the first reading, before any signal is sent."""
         self._view.refresh()  # or growth from before would be dated later
         self._ram_before = await self._unused_ram()
         self._started_at = time.monotonic()
 
     async def measure(self) -> Returned:
+        """Take the second reading, once the victims have gone."""
         ram_bytes = await self._measure_ram()
         if not self._gpu_held_bytes:
             return Returned(ram_bytes)
@@ -61,10 +65,16 @@ class Returns:
         await tasks.until(lambda: view.in_flight_bytes < noise_bytes, deadline, _CALLS_POLL_S)
         freed = await self._unused_ram() - self._ram_before
         view.refresh()
-        others = (process for job in view.jobs for process in job.members if process not in self._victims)
-        changes = (process.growth.since(self._started_at) for process in others if process.growth)
-        taken = sum(change for change in changes if abs(change) >= noise_bytes)
-        return max(0, freed + int(taken))
+        return max(0, freed + self._taken_by_others(noise_bytes))
+
+    def _taken_by_others(self, noise_bytes: int) -> int:
+        """Add up how much the processes that live on have grown or shrunk since the first reading."""
+        changes = []
+        for job in self._view.jobs:
+            for process in job.members:
+                if process.growth and process not in self._victims:
+                    changes.append(process.growth.since(self._started_at))
+        return int(sum(change for change in changes if abs(change) >= noise_bytes))
 
     async def _unused_ram(self) -> int:
         return await self._view.unused_bytes() + self._view.host.level().swap_free
@@ -77,4 +87,8 @@ class Returns:
         return sum(device_bytes(gpu.account) + gpu.other_bytes for gpu in uses) + self._listed_bytes(dead_parents)
 
     def _listed_bytes(self, pids: set[int]) -> int:
-        return sum(device.processes.get(pid) or 0 for device in self._view.devices.discrete for pid in pids)
+        """Add up what NVML last listed under these PIDs, on all discrete GPUs."""
+        listed_bytes = 0
+        for device in self._view.devices.discrete:
+            listed_bytes += sum(device.processes.get(pid) or 0 for pid in pids)
+        return listed_bytes

@@ -1,4 +1,8 @@
-"""Ends an incident's processes with all that they start meanwhile, and reports what came back."""
+"""Ends an incident's processes, with all that they start meanwhile, and reports how much memory came back.
+
+host/actions/ladder.py sends the signals, and returns.py measures the memory. The last step concludes the incident
+(incidents/incidents.py), which sends the alert.
+"""
 
 import asyncio
 import itertools
@@ -6,11 +10,11 @@ import math
 import signal
 import time
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import Latch
-from watchdogd.daemon.ending.returns import Returned, Returns
+from watchdogd.daemon.ending.returns import Returns
 from watchdogd.daemon.incidents.collect.collection import KERNEL_STACK
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.notices.notices import WAIT_S
@@ -30,6 +34,9 @@ from watchdogd.kernel.ledger import Ledger
 # The driver may hand the closing of its device to a kernel thread.
 _SETTLE_S = 0.3
 _MOST_KERNEL_STACKS = 4
+# The ledger's marks start from the clock, in tenths of a second, so as to be past those of an earlier daemon.
+_NS_PER_MARK = 10**8
+_MARK_RANGE = 2**29
 _CELL_S = 1.0  # ipykernel sends what it reads from its stderr every 0.2 s
 
 
@@ -38,7 +45,7 @@ class Termination:
 
     def __init__(self, ladder: Ladder, over: asyncio.Future[None], stuck: asyncio.Future[None]) -> None:
         self._ladder = ladder
-        self.over = over
+        self.over = over  # all have gone, or the ending has been called off
         self.stuck = stuck  # some have outlived SIGKILL, so their memory cannot be counted on
         self.grace_over: asyncio.Future[None] = ladder.grace_over
 
@@ -53,16 +60,33 @@ class Termination:
         self._ladder.skip_grace_period()
 
 
+@dataclass(eq=False)
+class _Victims:
+    """The processes that one incident ends."""
+
+    processes: dict[Process, None]  # an ordered set, which gains the descendants that are found later
+    mark: int  # the ledger passes it from each victim to its children
+    spared: set[Process]
+    held_bytes: int
+
+
 class Terminator:
+    """Ends processes on behalf of a stop, the reaper or the gate."""
+
     def __init__(
         self, mode: Mode, view: HostView, ledger: Ledger | None, signaller: Signaller, incidents: Incidents
     ) -> None:
-        self._mode, self._view, self._ledger, self._incidents = mode, view, ledger, incidents
+        self._mode = mode
+        self._view = view
+        self._ledger = ledger
         self._signaller = signaller
-        self._under_way = self._begun = 0
-        self._marks = itertools.count(1 + time.monotonic_ns() // 10**8 % 2**29)  # past an earlier daemon's
+        self._incidents = incidents
+        self._under_way: set[_Victims] = set()
+        self._overlapping: set[_Victims] = set()  # of those, the ones that have not been under way alone
+        self._marks = itertools.count(1 + time.monotonic_ns() // _NS_PER_MARK % _MARK_RANGE)
 
     def may_end(self, process: Process) -> bool:
+        """Tell whether the process is in scope and is not protected."""
         return not is_protected(process, self._mode.config.protected) and self._signaller.may_signal(process.pid)
 
     def may_signal(self, pid: int) -> bool:
@@ -76,112 +100,178 @@ class Terminator:
         grace_s: float,
         urgent: asyncio.Future[None] | None = None,
     ) -> Termination:
-        """Returns once the first signals have gone out. The incident is concluded when the victims have gone.
+        """Tell the owner, send the first signals and return. The incident is concluded when the victims have gone.
 
         Once `urgent` is set, neither the owner's notice nor the grace period is waited for.
         """
         urgent = urgent or Latch()
         incident.set_outcome(Result.TERMINATING)
-        if incident.record.line and self._incidents.will_tell_job(incident):
-            await tasks.within(WAIT_S, incident.filed, urgent)  # by when the line has its text and its cell
-        # First, since whatever shows the job's output may be a victim too.
-        await tasks.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
-        grace_s = 0 if urgent.done() else grace_s
-        held = sum(victim.footprint.total for victim in victims if victim.footprint)
-        family = dict.fromkeys(victims)
-        returns = Returns(self._view, family)
+        await self._tell_owner(incident, urgent)  # first, since whatever shows the job's output may be a victim too
+        if urgent.done():
+            grace_s = 0
+
+        held_bytes = sum(victim.footprint.total for victim in victims if victim.footprint)
+        processes = dict.fromkeys(victims)
+        returns = Returns(self._view, processes)
         await returns.start()
-        mark = next(self._marks)
-        unkillable = Latch()
-        for victim in victims:
-            has_heirs = self.may_end(victim) and not self._view.tracker.roles.hosts_jobs(victim)
-            if self._ledger and has_heirs and proc.is_running(*victim.stat.identity):
-                self._ledger.mark(victim.pid, mark)
-        # `exec` ends with its job, and then says why.
-        spared = {p for k in victims if k.stat.comm == KEEPER for p in (k, k.parent) if p and not p.holds_gpu}
-        living = partial(self._living, family, mark, spared - {incident.process})
-        # Asked before each step, so a pause also calls off a SIGKILL that is pending.
-        ladder = Ladder(self._signaller, lambda: living() if self._mode.acting else ())
+        mark = self._mark(victims)
+        spared = _exec_supervisors(victims) - {incident.process}
+        family = _Victims(processes, mark, spared, held_bytes)
 
-        async def see_out() -> None:
-            started, alone = time.monotonic(), self._under_way == 0
-            self._under_way += 1
-            turn = self._begun = self._begun + 1
-            if grace_s and self._interrupt_cell(incident, ladder):
-                await tasks.within(min(grace_s, _CELL_S), ladder.grace_over)
-            if survivors := await ladder.run(grace_s):
-                unkillable.set()
-                stuck = [process for process in family if process.stat.identity in {s.identity for s in survivors}]
-                await self._report_unkillable(incident, stuck)
-                await ladder.run(0, math.inf)
-            if not (self._mode.acting or signal.SIGKILL in ladder.sent.values()) and living():
-                self._under_way -= 1
-                if not ladder.sent:
-                    incident.downgrade_to_dry_run()
-                self._incidents.conclude(incident, facts.NotKilled(self._mode.why_not_acting, bool(ladder.sent)))
+        def find_targets() -> list[proc.Stat]:
+            # The ladder asks before each step, so a pause also calls off a SIGKILL that is pending.
+            return self._find_living(family) if self._mode.acting else []
+
+        ladder = Ladder(self._signaller, find_targets)
+        stuck = Latch()
+
+        async def end_and_report() -> None:
+            started_at = time.monotonic()
+            self._note_start(family)
+            await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
+            if self._was_called_off(family, ladder):
+                self._report_called_off(incident, family, ladder)
             else:
-                tasks.spawn(report(time.monotonic() - started, turn if alone else None))
-
-        async def report(took_s: float, turn: int | None) -> None:
-            await asyncio.sleep(_SETTLE_S)
-            returned = await returns.measure()
-            self._under_way -= 1
-            # What comes back while others are ending too is this one's only as far as it held it.
-            if turn != self._begun:
-                returned = returned._replace(ram_bytes=min(returned.ram_bytes, held))
-            self._report(incident, ladder, took_s, returned)
+                took_s = time.monotonic() - started_at
+                tasks.spawn(self._report_ended(incident, family, ladder, returns, took_s))
 
         self._incidents.save(incident)
-        return Termination(ladder, tasks.spawn(see_out()), unkillable)
+        return Termination(ladder, tasks.spawn(end_and_report()), stuck)
+
+    async def _tell_owner(self, incident: OpenIncident, urgent: asyncio.Future[None]) -> None:
+        if incident.record.line and self._incidents.will_tell_job(incident):
+            await tasks.within(WAIT_S, incident.filed, urgent)  # by then, the line has its text and its cell
+        await tasks.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
+
+    def _mark(self, victims: Sequence[Process]) -> int:
+        """Give the victims a new mark in the ledger, which their future children inherit, and return the mark."""
+        mark = next(self._marks)
+        if not self._ledger:
+            return mark
+        for victim in victims:
+            takes_children = self.may_end(victim) and not self._view.tracker.roles.hosts_jobs(victim)
+            if takes_children and proc.is_running(*victim.stat.identity):
+                self._ledger.mark(victim.pid, mark)
+        return mark
+
+    def _note_start(self, family: _Victims) -> None:
+        self._under_way.add(family)
+        if len(self._under_way) > 1:
+            self._overlapping |= self._under_way
+
+    def _note_end(self, family: _Victims) -> None:
+        self._under_way.discard(family)
+        self._overlapping.discard(family)
+
+    async def _signal_until_gone(
+        self, incident: OpenIncident, family: _Victims, ladder: Ladder, grace_s: float, stuck: Latch
+    ) -> None:
+        """Send SIGTERM and SIGKILL. Report those that outlive SIGKILL, and wait for them however long it takes."""
+        if grace_s and self._interrupt_cell(incident, ladder):
+            await tasks.within(min(grace_s, _CELL_S), ladder.grace_over)
+        survivors = await ladder.run(grace_s, UNKILLABLE_AFTER_S)
+        if survivors:
+            stuck.set()
+            await self._report_unkillable(incident, family, survivors)
+            await ladder.run(0, math.inf)
 
     def _interrupt_cell(self, incident: OpenIncident, ladder: Ladder) -> bool:
-        """Only a running kernel can put the notice in its cell. Jupyter's own interrupt keeps it from growing on."""
+        """Interrupt a notebook's kernel as Jupyter does, and return whether that was done.
+
+        Only a running kernel can put the notice in its cell, and the interrupt keeps it from growing meanwhile.
+        """
         process = incident.process
-        if not (process and is_kernel(process) and not process.stat.forked and self.may_end(process)):
+        if not process or not is_kernel(process) or process.stat.forked:
             return False
-        if not self._incidents.will_tell_job(incident):
+        if not self.may_end(process) or not self._incidents.will_tell_job(incident):
             return False
         return ladder.interrupt(process.stat)
 
-    def _living(self, family: dict[Process, None], mark: int, spared: set[Process]) -> list[proc.Stat]:
-        """Adds the latecomers to `family`. The mark finds even one whose parent left before it could be seen."""
+    def _find_living(self, family: _Victims) -> list[proc.Stat]:
+        """Add the victims' new descendants to them, and return all that are still to be ended."""
         self._view.refresh()
-        tracker = self._view.tracker
-        roles = tracker.roles
-        marked = set(filter(None, map(tracker.find, self._ledger.marked(mark) if self._ledger else ())))
-        parents = {process for process in family if not roles.hosts_jobs(process)}  # a host's children are other jobs
-        late = []
-        for process in tracker.processes.values():
-            if process.first_parent in parents or (process in marked and process.parent not in marked):
-                late.append(process)
+        roles = self._view.tracker.roles
         seen: set[Process] = set()
-        for top in [*family, *(process for process in late if not roles.hosts_jobs(process))]:
+        for top in [*family.processes, *self._find_children(family)]:
             if top.alive and top not in seen:
-                seen.update(below := subtree(top, roles))
-                family |= dict.fromkeys(below)
-        living = [process for process in family if process.alive and process not in spared and self.may_end(process)]
-        for process in living:
-            process.mark_ending()
-        return [process.stat for process in living]
+                descendants = subtree(top, roles)
+                seen.update(descendants)
+                family.processes.update(dict.fromkeys(descendants))
+        living = []
+        for process in family.processes:
+            if process.alive and process not in family.spared and self.may_end(process):
+                process.mark_ending()
+                living.append(process.stat)
+        return living
 
-    def _report(self, incident: OpenIncident, ladder: Ladder, took_s: float, returned: Returned) -> None:
-        last_signal = signal.SIGINT
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if number in ladder.sent.values():
-                last_signal = number
+    def _find_children(self, family: _Victims) -> list[Process]:
+        """Find what the victims have started. The mark finds even a child whose parent left before it was seen."""
+        tracker = self._view.tracker
+        marked_pids = self._ledger.marked(family.mark) if self._ledger else ()
+        marked = {process for process in map(tracker.find, marked_pids) if process}
+        # The children of a host of jobs, such as tmux, are other jobs.
+        parents = {process for process in family.processes if not tracker.roles.hosts_jobs(process)}
+        children = []
+        for process in tracker.processes.values():
+            is_topmost_marked = process in marked and process.parent not in marked
+            if (process.first_parent in parents or is_topmost_marked) and not tracker.roles.hosts_jobs(process):
+                children.append(process)
+        return children
+
+    def _was_called_off(self, family: _Victims, ladder: Ladder) -> bool:
+        """Tell whether a pause came before SIGKILL and has left some victims alive."""
+        if self._mode.acting or signal.SIGKILL in ladder.sent.values():
+            return False
+        return bool(self._find_living(family))
+
+    def _report_called_off(self, incident: OpenIncident, family: _Victims, ladder: Ladder) -> None:
+        self._note_end(family)
+        if not ladder.sent:
+            incident.downgrade_to_dry_run()
+        self._incidents.conclude(incident, facts.NotKilled(self._mode.why_not_acting, bool(ladder.sent)))
+
+    async def _report_ended(
+        self, incident: OpenIncident, family: _Victims, ladder: Ladder, returns: Returns, took_s: float
+    ) -> None:
+        await asyncio.sleep(_SETTLE_S)
+        returned = await returns.measure()
+        ram_bytes = returned.ram_bytes
+        if family in self._overlapping:  # some of what came back may be from another incident's victims
+            ram_bytes = min(ram_bytes, family.held_bytes)
+        self._note_end(family)
         outcome = facts.Ended(
             pids=[pid for pid, _ in ladder.sent],
-            last_signal=last_signal.name,
+            last_signal=_strongest_signal(ladder).name,
             took_s=took_s,
-            ram_bytes=returned.ram_bytes,
+            ram_bytes=ram_bytes,
             gpu_held_bytes=returned.gpu_held_bytes,
             gpu_bytes=returned.gpu_bytes,
         )
         self._incidents.conclude(incident, outcome)
 
-    async def _report_unkillable(self, incident: OpenIncident, stuck: list[Process]) -> None:
+    async def _report_unkillable(self, incident: OpenIncident, family: _Victims, survivors: list[proc.Stat]) -> None:
+        identities = {survivor.identity for survivor in survivors}
+        stuck = [process for process in family.processes if process.stat.identity in identities]
         pids = [process.pid for process in stuck]
         labels = [process.label for process in stuck]
         await self._incidents.add_kernel_stacks(incident, pids[:_MOST_KERNEL_STACKS])
         outcome = facts.Unkillable(pids=pids, labels=labels, waited_s=UNKILLABLE_AFTER_S, stack_file=KERNEL_STACK)
         self._incidents.conclude(incident, outcome, alert="unkillable")
+
+
+def _exec_supervisors(victims: Sequence[Process]) -> set[Process]:
+    """Find the processes of `gpu-watchdogd exec`. They get no signal: they end with their job, and then say why."""
+    supervisors = set()
+    for victim in victims:
+        if victim.stat.comm == KEEPER:
+            supervisors.add(victim)
+            if victim.parent:
+                supervisors.add(victim.parent)
+    return {process for process in supervisors if not process.holds_gpu}
+
+
+def _strongest_signal(ladder: Ladder) -> signal.Signals:
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        if number in ladder.sent.values():
+            return number
+    return signal.SIGINT

@@ -1,4 +1,4 @@
-"""Which of a guilty job's processes to stop, and what can stand in the way."""
+"""Chooses which of a blamed job's processes to end, and says what stands in the way. terminator.py ends them."""
 
 import enum
 import itertools
@@ -10,24 +10,16 @@ from watchdogd.host.model import Job, Process
 from watchdogd.host.roles import is_shell
 from watchdogd.host.series import Series
 
+# A process that grew by less than this share of the largest grower's growth is a bystander.
+_GROWER_SHARE = 1 / 8
+
 
 class Reach(enum.IntEnum):
     """How much of a job goes. Each is tried only when the one before has not cured the shortage."""
 
     GROWERS = 0
-    STARTERS = 1  # with what started them, which has started more
+    STARTERS = 1  # also the process that started the growers, since it has started more
     JOB = 2
-
-
-def steady_growers(job: Job, since: float, until: float) -> dict[Process, float]:
-    """Each member's part in a leak, to which a load adds nothing. Empty if members that come and go did most."""
-    marks = [since + (until - since) * third / 3 for third in range(4)]
-
-    def least(series: Series) -> float:
-        return max(0, min(later - earlier for earlier, later in itertools.pairwise(map(series.at, marks))))
-
-    parts = {process: least(process.growth) if process.growth else 0 for process in job.members}
-    return parts if explains(sum(parts.values()), least(job.growth.measured)) else {}
 
 
 def victims(
@@ -39,37 +31,94 @@ def victims(
     reach: Reach = Reach.GROWERS,
     steady: Mapping[Process, float] = {},
 ) -> list[Process]:
-    """The smallest part of the job that did the growing, with what it has started. Whoever grew most is first.
+    """Choose the smallest part of the job that did the growing, with its descendants. The largest grower is first.
 
-    Nobody, if the growth is in processes that are not `allowed`: ending the rest would free nothing.
+    Choose nobody if most growth is in processes that are not `allowed`: ending the rest would free nothing.
+    `steady`, from `steady_growers`, takes the place of the growth since `since`.
     """
-    grown = steady or {p: max(0, p.growth.since(since) if p.growth else 0) + _in_flight(p) for p in job.members}
-    if 2 * sum(grown.get(process, 0) for process in allowed) < sum(grown.values()):
+    grown = steady or {member: _grown_bytes(member, since) for member in job.members}
+    allowed_bytes = sum(grown.get(process, 0) for process in allowed)
+    if 2 * allowed_bytes < sum(grown.values()):
         return []
-    ranked = sorted((p for p in job.growers(since) if p in allowed), key=lambda process: -grown[process])
-    core = {process for member in job.members if member.gpu for process in (member, *member.ancestors())}
+    ranked = [process for process in job.growers(since) if process in allowed]
+    ranked.sort(key=lambda process: -grown[process])
+    core = _gpu_users_and_ancestors(job)
     helpers = [process for process in ranked if process not in core]
-    # A server whose compilers did most of it stays, although it may have grown too.
-    pool = helpers if 2 * sum(map(grown.__getitem__, helpers)) > sum(grown.values()) else ranked
-    chosen = {process for process in pool if 8 * grown[process] >= grown[pool[0]]}
-    # A fall's last stretch is too short for 16 compilers to have all run.
+    chosen = _main_growers(ranked, helpers, grown)
+
+    # A fall's last stretch is too short for 16 compilers to have all run, so those of the same name go too.
     names = {process.name for process in chosen - core}
-    chosen |= {p for p in helpers if p.name in names and p.growth and p.growth.since(now - RECENT_S) >= noise_bytes}
-    # The other ranks could only wait for the one that went. A job with no GPU may be all that a service has started.
-    is_rank = any(p.gpu and p.details and "TORCHELASTIC_RUN_ID" in p.details.rank for p in chosen)
-    if is_rank or (reach == Reach.JOB and core):
+    for helper in helpers:
+        if helper.name in names and helper.growth and helper.growth.since(now - RECENT_S) >= noise_bytes:
+            chosen.add(helper)
+
+    if any(_is_torchrun_rank(process) for process in chosen):
+        return ranked  # the other ranks could only wait for the one that went
+    if reach == Reach.JOB and core:  # a job with no GPU may be all that a service has started, so it never goes whole
         return ranked
-    if reach:
-        chosen |= {next(itertools.filterfalse(is_shell, _above(process, job)), process) for process in chosen}
-    return [process for process in ranked if chosen & {process, *_above(process, job)}]
+    if reach != Reach.GROWERS:
+        chosen |= {_starter(process, job) for process in chosen}
+    return [process for process in ranked if process in chosen or chosen.intersection(_ancestors_in(job, process))]
 
 
-def _in_flight(process: Process) -> int:
-    return process.gpu.account.in_flight if process.gpu else 0
+def _grown_bytes(process: Process, since: float) -> float:
+    """Return a process's growth, with what its calls to the driver are taking at this moment."""
+    grown = max(0, process.growth.since(since)) if process.growth else 0
+    in_flight = process.gpu.account.in_flight if process.gpu else 0
+    return grown + in_flight
 
 
-def _above(process: Process, job: Job) -> list[Process]:
+def _gpu_users_and_ancestors(job: Job) -> set[Process]:
+    found = set()
+    for member in job.members:
+        if member.gpu:
+            found.add(member)
+            found.update(member.ancestors())
+    return found
+
+
+def _main_growers(ranked: list[Process], helpers: list[Process], grown: Mapping[Process, float]) -> set[Process]:
+    """Pick those that grew nearly as much as any. A server whose compilers did most of the growing stays."""
+    helpers_bytes = sum(grown[helper] for helper in helpers)
+    candidates = helpers if 2 * helpers_bytes > sum(grown.values()) else ranked
+    if not candidates:
+        return set()
+    least_bytes = grown[candidates[0]] * _GROWER_SHARE
+    return {process for process in candidates if grown[process] >= least_bytes}
+
+
+def _is_torchrun_rank(process: Process) -> bool:
+    return bool(process.gpu and process.details and "TORCHELASTIC_RUN_ID" in process.details.rank)
+
+
+def _starter(process: Process, job: Job) -> Process:
+    """Return the nearest ancestor in the job that is not a shell, or else the process itself."""
+    for ancestor in _ancestors_in(job, process):
+        if not is_shell(ancestor):
+            return ancestor
+    return process
+
+
+def _ancestors_in(job: Job, process: Process) -> list[Process]:
     return list(itertools.takewhile(lambda ancestor: ancestor.job is job, process.ancestors()))
+
+
+def steady_growers(job: Job, since: float, until: float) -> dict[Process, float]:
+    """Measure each member's part in a slow leak. Return nothing if members that come and go did most of it.
+
+    A part is the least growth in any third of the period, so a load that happens once adds nothing to it.
+    """
+    moments = [since + (until - since) * third / 3 for third in range(4)]
+
+    def least_growth(series: Series) -> float:
+        sizes = [series.at(moment) for moment in moments]
+        rises = [later - earlier for earlier, later in itertools.pairwise(sizes)]
+        return max(0, min(rises))
+
+    parts = {member: least_growth(member.growth) if member.growth else 0 for member in job.members}
+    if explains(sum(parts.values()), least_growth(job.growth.measured)):
+        return parts
+    return {}
 
 
 def obstacle(job: Job, chosen: Sequence[Process], may_stop: bool, any_job: bool, in_scope: bool) -> Reason | None:

@@ -1,44 +1,97 @@
-"""Reminds of a job that holds GPU memory and does nothing, once for each idle spell. It never touches the job."""
+"""Keeps each GPU job's idle time, and reminds of an idle job once for each idle spell. It never touches the job.
+
+host/sensors/connections.py also judges idleness, but of one process that may be ended for it. A mistake here costs
+only a reminder, so this test is a cheaper and looser one, of a whole job: its CPU time and its calls to the driver.
+"""
 
 import asyncio
+import time
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
 
+from watchdogd.base import proc
 from watchdogd.base.tasks import errors_logged
-from watchdogd.daemon.idle.activity import Activity
-from watchdogd.daemon.idle.rules import deserves_reminder
+from watchdogd.config import Config
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.reports import age_s
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
-from watchdogd.host.model import Job
+from watchdogd.host.model import Job, Process
+from watchdogd.host.selectors import is_protected
 
-# The longest is long enough that a stray wake-up is not work, and the shortest that a tick of CPU time is not.
-_SHORTEST_LOOK_S, _LONGEST_LOOK_S = 1.0, 10.0
+# Of one core. Feeding a GPU or spinning on it takes far more, and a runtime's heartbeats should take less.
+_WORKING_SHARE = 0.01
+_SHORTEST_PERIOD_S = 1.0  # long enough that one tick of CPU time is not work
+_LONGEST_PERIOD_S = 10.0  # long enough that a stray wake-up is not work
+_READ_WITHIN_S = 5.0
+
+
+class _Effort(NamedTuple):
+    """A job's running totals."""
+
+    at: float
+    cpu_s: Mapping[Process, float]  # by process, so that one that ends does not take the others' work with it
+    calls: int  # to the driver's allocators
 
 
 class Reminders:
+    """Samples the GPU jobs every few seconds, for as long as the daemon runs."""
+
     def __init__(self, mode: Mode, view: HostView, incidents: Incidents) -> None:
         self._mode = mode
         self._view = view
         self._incidents = incidents
-        self._activity = Activity(view)
+        self._efforts: dict[Job, _Effort] = {}
         self._reminded: set[Job] = set()
 
     async def run(self) -> None:
         while True:
             with errors_logged():
-                await self._look()
-            after_s = self._mode.config.idle_after_s
-            await asyncio.sleep(
-                max(_SHORTEST_LOOK_S, min(_LONGEST_LOOK_S, after_s / 2)) if after_s else _LONGEST_LOOK_S
-            )
+                await self._record_activity()
+                self._remind_of_idle_jobs()
+            await asyncio.sleep(self._period_s())
 
-    async def _look(self) -> None:
-        await self._activity.sample()
+    def _period_s(self) -> float:
+        after_s = self._mode.config.idle_after_s
+        if not after_s:
+            return _LONGEST_PERIOD_S
+        return max(_SHORTEST_PERIOD_S, min(_LONGEST_PERIOD_S, after_s / 2))
+
+    async def _record_activity(self) -> None:
+        """Tell each GPU job whether it has worked since the last sample."""
+        members_by_job = {job: list(job.members) for job in self._view.tracker.jobs if job.holds_gpu}
+        cpu_s = await self._read_cpu_seconds(members_by_job.values())
+        if cpu_s is None:
+            return
+        now = time.monotonic()
+        earlier = self._efforts
+        self._efforts = {}
+        for job in earlier.keys() - members_by_job.keys():
+            job.forget_activity()
+        for job, members in members_by_job.items():
+            job_cpu_s = {member: cpu_s[member] for member in members if member in cpu_s}
+            calls = sum(member.gpu.account.calls for member in members if member.gpu)
+            effort = _Effort(now, job_cpu_s, calls)
+            self._efforts[job] = effort
+            if job in earlier:
+                job.record_activity(_has_worked(earlier[job], effort), now - earlier[job].at)
+
+    async def _read_cpu_seconds(self, groups: Iterable[list[Process]]) -> dict[Process, float] | None:
+        """Read CPU times off the loop, since `stat` adds up every thread. Return None if that takes too long."""
+        processes = []
+        for group in groups:
+            processes += group
+        if not processes:
+            return {}
+        return await self._view.read_processes(_READ_WITHIN_S, partial(_cpu_seconds, processes))
+
+    def _remind_of_idle_jobs(self) -> None:
         idle = {job for job in self._view.tracker.jobs if job.idle_s}
-        self._reminded &= idle
+        self._reminded &= idle  # a job that has worked may be reminded of again
         for job in idle - self._reminded:
-            if deserves_reminder(job, self._mode.config, self._view.host.total):
+            if _deserves_reminder(job, self._mode.config, self._view.host.total):
                 self._reminded.add(job)
                 self._remind(job)
 
@@ -46,3 +99,25 @@ class Reminders:
         holder = max(job.members, key=lambda process: process.gpu_bytes)
         cause = facts.Idle(job=job.label, gpu_bytes=job.gpu_bytes, idle_s=round(job.idle_s or 0), age_s=age_s(job.root))
         self._incidents.remind("idle", holder, cause, holder.gpu_bytes)
+
+
+def _cpu_seconds(processes: Iterable[Process]) -> dict[Process, float]:
+    found = {}
+    for process in processes:
+        cpu_s = proc.cpu_seconds(process.pid)
+        if cpu_s is not None:
+            found[process] = cpu_s
+    return found
+
+
+def _has_worked(earlier: _Effort, later: _Effort) -> bool:
+    spent_s = sum(cpu_s - earlier.cpu_s.get(process, 0) for process, cpu_s in later.cpu_s.items())
+    return later.calls != earlier.calls or spent_s > _WORKING_SHARE * (later.at - earlier.at)
+
+
+def _deserves_reminder(job: Job, config: Config, total_bytes: int) -> bool:
+    """Tell whether the job has idled long enough on enough memory. Protected processes are meant to stay."""
+    if config.idle_after_s is None or (job.idle_s or 0) < config.idle_after_s:
+        return False
+    unprotected = [process for process in job.members if not is_protected(process, config.protected)]
+    return sum(process.gpu_bytes for process in unprotected) >= config.idle_min_size.of(total_bytes)

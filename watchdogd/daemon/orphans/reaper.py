@@ -1,8 +1,13 @@
-"""Waits out an orphan's grace period, and ends it. `_reap` is the story."""
+"""Watches GPU processes that have lost their parent, and ends each orphan after its grace period.
+
+host/orphans.py says what is an orphan. `Reaper._reap` has the steps of ending one, and hands it to
+ending/terminator.py, which sends the signals and concludes the incident.
+"""
 
 import asyncio
 import math
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,43 +28,63 @@ from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
 from watchdogd.host.sensors import connections
 
+# When the host needs an orphan's memory, a held call may be waiting for it, so each step gets less time.
 _HURRIED_DEADLINE_S = 0.5
 _HURRIED_GRACE_S = 0.25
 _HURRIED_MPS_S = 1.0
 # However stuck its thread may be, the MPS step is over by then.
 _MPS_S = 20.0
-_RETRY_S = 300.0
+_MPS_RETRY_S = 300.0  # for an orphan that could not be detached from MPS
 _MOST_STACKS = 4
-_LOOK_DEADLINE_S = 5.0
+_LOOK_DEADLINE_S = 5.0  # for reading connections, which can block
 _SETTLING_S = 4 * connections.WINDOW_S  # it takes two looks to find a process idle
 LOOK_AGAIN_S = 30.0  # at what has been reported, and may yet fall idle
-_RETURN_S, _RETURN_POLL_S = 1.0, 0.05  # each look reads zoneinfo, which takes the zones' locks
+RETURN_S = 1.0  # how long to wait for an ended orphan's memory
+_RETURN_POLL_S = 0.05  # each look reads zoneinfo, which takes the zones' locks
+_RETURNED_PERCENT = 90  # with this much of its memory back, the wait is over
 
 
 @dataclass(eq=False)
 class _Watch:
+    """What the reaper remembers of an orphan, or of a process that may be one."""
+
     orphan: Orphan
     found_at: float
     certain_at: float  # since when it has been an orphan at every look
-    suspected: bool = False
-    handled: bool = False
-    going: bool = False  # its incident is open
+    reported_as_suspect: bool = False
+    reported_as_orphan: bool = False
+    has_open_incident: bool = False
     stuck: bool = False  # it has outlived SIGKILL
     retry_at: float = 0.0
     hurried: Latch = field(default_factory=Latch)  # the host needs the memory
     freed: Latch = field(default_factory=Latch)  # its memory is back, or has had time to be
 
+    @property
+    def is_reported(self) -> bool:
+        return self.reported_as_orphan if self.orphan.certain else self.reported_as_suspect
+
+    def finish_attempt(self) -> None:
+        """Release whoever waits for the memory, and be ready for another attempt."""
+        self.stuck = False
+        self.has_open_incident = False
+        self.freed.set()
+        self.hurried = Latch()
+        self.freed = Latch()
+
 
 class Reaper:
+    """Keeps the list of orphans up to date on each pass of the decision loop, and ends those that are due."""
+
     def __init__(self, mode: Mode, view: HostView, incidents: Incidents, terminator: Terminator) -> None:
         self._mode = mode
         self._view = view
         self._incidents = incidents
         self._terminator = terminator
         self._publisher = Workers("parentage")
-        self._generation = -1
-        self._mps, self._reader = Workers("mps"), Workers("connections", backlog=1)
-        self._deaths = ParentDeaths(view.tracker, self._changed)
+        self._mps_worker = Workers("mps")
+        self._reader = Workers("connections", backlog=1)
+        self._deaths = ParentDeaths(view.tracker, self._survey_soon)
+        self._surveyed_generation: int | None = None  # of the tracker's process tree
         self._looked_at = 0.0
         self._looking: asyncio.Future[set[Process]] | None = None
         self._published: list[parentage.Loss] | None = None
@@ -68,7 +93,7 @@ class Reaper:
 
     @property
     def is_watching(self) -> bool:
-        """Whether there is an orphan or a suspect, whose grace period no figure of the host would announce."""
+        """Tell whether there is an orphan or a suspect, whose grace period no figure of the host would announce."""
         return bool(self._watches)
 
     @property
@@ -76,93 +101,110 @@ class Reaper:
         return len([watch for watch in self._watches.values() if watch.orphan.certain])
 
     def update(self, now: float) -> None:
+        """Find the orphans, act on those whose grace period is over, and look again at whether they are in use."""
         self._survey(now)
-        grace_s, pause_s = self._mode.config.orphan_grace_s, math.inf
+        look_every_s = math.inf
         for watch in list(self._watches.values()):
-            orphan = watch.orphan
-            settled = watch.handled if orphan.certain else watch.suspected
-            pause_s = min(pause_s, LOOK_AGAIN_S if settled else connections.WINDOW_S)
-            if settled or watch in self._ending:
+            if watch.is_reported:
+                look_every_s = min(look_every_s, LOOK_AGAIN_S)
                 continue
-            if orphan.certain and now >= max(watch.certain_at + grace_s, watch.retry_at):
-                tasks.spawn(self._reap(watch))
-            elif not orphan.certain and now >= watch.found_at + grace_s + _SETTLING_S:
-                self._suspect(watch)
-        if now - self._looked_at >= pause_s:
+            look_every_s = min(look_every_s, connections.WINDOW_S)
+            if watch not in self._ending:
+                self._act_if_due(watch, now)
+        if now - self._looked_at >= look_every_s:
             self._join_look()
 
-    def reconsider(self) -> None:
-        """Looks again after a pause or a reload, when what was only reported may be acted on."""
-        self._generation = -1
-        for watch in self._watches.values():
-            watch.handled = False
+    def _survey(self, now: float) -> None:
+        """Rebuild the list of orphans, if the process tree has changed."""
+        tracker = self._view.tracker
+        if self._surveyed_generation == tracker.generation:
+            return
+        self._surveyed_generation = tracker.generation
+        candidates = holders_and_ancestors(tracker.members, tracker.roles)
+        self._deaths.follow({process.parent for process in candidates if process.parent})
+        # Workers that outlast their reaped parent belong to its incident.
+        being_reaped = _members_of(watch for watch in self._ending if watch.has_open_incident)
+        earlier = self._watches
+        self._watches = {}
+        orphans = find_orphans(candidates, tracker.roles, being_reaped)
+        for orphan in filter(self._is_worth_watching, orphans):
+            watch = earlier.get(orphan.root)
+            if not watch:
+                watch = _Watch(orphan, found_at=now, certain_at=now)
+                tracker.refresh_details(orphan.members)
+            if not watch.orphan.certain:
+                watch.certain_at = now
+            watch.orphan = orphan
+            self._watches[orphan.root] = watch
+        self._publish(parentage.losses(orphans))
 
-    def reclaimable_bytes(self) -> int:
-        self._survey(time.monotonic())
-        members = {member for watch in (*self._reapable(), *self._dying()) for member in watch.orphan.members}
-        return sum(
-            member.footprint.total for member in members if member.footprint and self._terminator.may_end(member)
-        )
+    def _is_worth_watching(self, orphan: Orphan) -> bool:
+        """Tell whether ending the orphan would be right and would free GPU memory, which a protected holder keeps."""
+        may_end = self._terminator.may_end
+        if orphan.verdict is Verdict.DETACHED or not may_end(orphan.root):
+            return False
+        return any(member.holds_gpu and may_end(member) for member in orphan.members)
 
-    def hurry(self) -> list[asyncio.Future[None]]:
-        """Cuts every grace period short, since the host needs the memory."""
-        for watch in (*self._dying(), *self._reapable()):
-            watch.hurried.set()
-            if watch not in self._ending:
+    def _publish(self, losses: list[parentage.Loss]) -> None:
+        """Write down who has lost a parent, for commands that were not there to see it."""
+        if losses == self._published:
+            return
+        if self._publisher.submit(partial(parentage.publish, self._mode.config, losses)):
+            self._published = losses
+
+    def _act_if_due(self, watch: _Watch, now: float) -> None:
+        """Reap an orphan whose grace period is over. A process that only may be one gets a reminder."""
+        grace_s = self._mode.config.orphan_grace_s
+        if watch.orphan.certain:
+            if now >= max(watch.certain_at + grace_s, watch.retry_at):
                 tasks.spawn(self._reap(watch))
-        return [watch.freed for watch in self._dying()]
+        elif now >= watch.found_at + grace_s + _SETTLING_S:
+            watch.reported_as_suspect = True
+            cause = _cause_of(watch)
+            self._incidents.remind("suspect", watch.orphan.root, cause, cause.held_bytes)
 
     async def _reap(self, watch: _Watch) -> None:
-        """Judges the orphan afresh, takes its snapshot, detaches it from MPS, ends it, and waits for its memory."""
+        """Judge the orphan afresh, take its snapshot, detach it from MPS and end it."""
         self._ending.append(watch)
         try:
             if not await self._confirm(watch):
                 return
             orphan = watch.orphan
-            watch.handled = watch.going = True
-            incident = self._report(self._watches.pop(orphan.root))
-            if self._reaping:
+            incident = self._open_incident(watch)
+            # Reaping can be paused during any wait, so each step asks again.
+            if self._may_reap:
                 await incident.gathered
-            is_safe = self._reaping and await self._detach(watch, incident)
-            if not self._reaping:
-                why = self._mode.why_not_acting if self._mode.config.reap else Reason.REAPING_IS_OFF
-                self._incidents.conclude(incident, facts.WouldHave("reaped", why))
-                self._watches[orphan.root] = watch
-                return
-            if not is_safe:
-                self._incidents.conclude(incident, facts.UnsafeForMps(_RETRY_S))
-                watch.handled, watch.retry_at = False, time.monotonic() + _RETRY_S
-                self._watches[orphan.root] = watch
-                return
-            held = sum(member.footprint.gated for member in orphan.members if member.footprint)
-            returned = await self._view.unused_bytes() + held * 9 // 10
-            grace_s = self._mode.config.stop_grace_s
-            ending = await self._terminator.terminate(incident, orphan.members, grace_s)
-            await tasks.within(grace_s, ending.over, watch.hurried)
-            tasks.later(_HURRIED_GRACE_S, ending.skip_grace_period)
-            await tasks.within(math.inf, ending.over, ending.stuck)
-            if not ending.over.done():
-                watch.stuck = True
-                watch.freed.set()
-                await ending.over
-            # The driver may free a process's memory after its PID has gone, and a held call must not be refused first.
-            deadline = time.monotonic() + _RETURN_S
-            while await self._view.unused_bytes() < returned and time.monotonic() < deadline:
-                await asyncio.sleep(_RETURN_POLL_S)
+            is_safe = self._may_reap and await self._detach_from_mps(watch, incident)
+            if not self._may_reap:
+                self._report_only(watch, incident)
+            elif not is_safe:
+                self._postpone(watch, incident)
+            else:
+                await self._end(watch, orphan.members, incident)
         finally:
             self._ending.remove(watch)
-            watch.stuck = False
-            self._generation = -1
-            watch.freed.set()
-            watch.going, watch.hurried, watch.freed = False, Latch(), Latch()
+            self._surveyed_generation = None
+            watch.finish_attempt()
 
-    def _suspect(self, watch: _Watch) -> None:
-        watch.suspected = True
-        cause = _cause_of(watch)
-        self._incidents.remind("suspect", watch.orphan.root, cause, cause.held_bytes)
+    async def _confirm(self, watch: _Watch) -> bool:
+        """Check that it is still an orphan: nothing announces a new client, or a setsid() that has detached it."""
+        root = watch.orphan.root
+        look = self._join_look()
+        await tasks.within(_LOOK_DEADLINE_S, look, watch.hurried)
+        is_in_time = await tasks.within(_HURRIED_DEADLINE_S, look)
+        was_read = is_in_time and root in look.result()
+        earlier_look_will_do = watch.hurried.done() and root.connections
+        if not was_read and not earlier_look_will_do:
+            watch.retry_at = time.monotonic() + connections.WINDOW_S
+            return False
+        return self._watches.get(root) is watch and watch.orphan.certain
 
-    def _report(self, watch: _Watch) -> OpenIncident:
+    def _open_incident(self, watch: _Watch) -> OpenIncident:
+        """Take the orphan off the list, and open its incident with the stacks of its largest processes."""
         orphan = watch.orphan
+        watch.reported_as_orphan = True
+        watch.has_open_incident = True
+        del self._watches[orphan.root]
         draft = self._incidents.draft("orphan", orphan.root, _cause_of(watch))
         largest_first = sorted(orphan.members[1:], key=lambda member: -member.gpu_bytes)
         stacks_of = [orphan.root, *largest_first][:_MOST_STACKS]
@@ -170,96 +212,117 @@ class Reaper:
             return self._incidents.open(draft, stacks_of=stacks_of, depth=Depth.OUTSIDE, deadline_s=_HURRIED_DEADLINE_S)
         return self._incidents.open(draft, stacks_of=stacks_of)
 
-    async def _detach(self, watch: _Watch, incident: OpenIncident) -> bool:
-        """Whether it is safe to signal now. Killing a busy MPS client can take its server's other clients too."""
+    async def _detach_from_mps(self, watch: _Watch, incident: OpenIncident) -> bool:
+        """Detach MPS clients, and return whether it is safe to signal. Killing a busy one can end its neighbours."""
         victims = [member.stat for member in watch.orphan.members if self._terminator.may_end(member)]
         deadline_s = _HURRIED_MPS_S if watch.hurried.done() else _MPS_S
         detach = partial(mps.detach_clients, victims, self._view.scope, deadline_s)
-        late = mps.Detachment(problems=["the MPS daemons were not reached in time"])
-        detachment = await self._mps.attempt(deadline_s + _HURRIED_DEADLINE_S, detach) or late
+        detachment = await self._mps_worker.attempt(deadline_s + _HURRIED_DEADLINE_S, detach)
+        if not detachment:
+            detachment = mps.Detachment(problems=["the MPS daemons were not reached in time"])
         incident.amend(mps_detached=detachment.detached, mps_problems=detachment.problems)
         return not detachment.unsafe
 
-    @property
-    def _reaping(self) -> bool:
-        return self._mode.config.reap and self._mode.acting
+    def _report_only(self, watch: _Watch, incident: OpenIncident) -> None:
+        why = self._mode.why_not_acting if self._mode.config.reap else Reason.REAPING_IS_OFF
+        self._incidents.conclude(incident, facts.WouldHave("reaped", why))
+        self._watches[watch.orphan.root] = watch
 
-    def _dying(self) -> list[_Watch]:
-        """Return those that are being ended, and whose memory can be expected back."""
-        return [watch for watch in self._ending if not watch.stuck]
+    def _postpone(self, watch: _Watch, incident: OpenIncident) -> None:
+        self._incidents.conclude(incident, facts.UnsafeForMps(_MPS_RETRY_S))
+        watch.reported_as_orphan = False
+        watch.retry_at = time.monotonic() + _MPS_RETRY_S
+        self._watches[watch.orphan.root] = watch
 
-    def _reapable(self) -> list[_Watch]:
-        """Those whose grace period may be cut short. Of the others, it is the proof that they are idle."""
-        ready = (watch for watch in self._watches.values() if watch.retry_at <= time.monotonic())
-        return [watch for watch in ready if watch.orphan.may_end_early and self._reaping]
-
-    def _changed(self) -> None:
-        self._generation = -1
-        self._view.tracker.wake()
-
-    async def _confirm(self, watch: _Watch) -> bool:
-        """Judges it afresh: nothing announces a new client, or a setsid() by which it has detached itself."""
-        root, look = watch.orphan.root, self._join_look()
-        await tasks.within(_LOOK_DEADLINE_S, look, watch.hurried)
-        in_time = await tasks.within(_HURRIED_DEADLINE_S, look)
-        if not ((in_time and root in look.result()) or (watch.hurried.done() and root.connections)):
-            watch.retry_at = time.monotonic() + connections.WINDOW_S
-            return False
-        return self._watches.get(root) is watch and watch.orphan.certain
+    async def _end(self, watch: _Watch, members: Sequence[Process], incident: OpenIncident) -> None:
+        """End the orphan's processes, sooner if the host needs their memory, and wait for that memory."""
+        held_bytes = sum(member.footprint.gated for member in members if member.footprint)
+        goal_bytes = await self._view.unused_bytes() + held_bytes * _RETURNED_PERCENT // 100
+        grace_s = self._mode.config.stop_grace_s
+        termination = await self._terminator.terminate(incident, members, grace_s)
+        await tasks.within(grace_s, termination.over, watch.hurried)
+        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)
+        await tasks.within(math.inf, termination.over, termination.stuck)
+        if not termination.over.done():
+            watch.stuck = True
+            watch.freed.set()
+            await termination.over
+        # The driver may free a process's memory after its PID has gone, and a held call must not be refused first.
+        deadline = time.monotonic() + RETURN_S
+        while await self._view.unused_bytes() < goal_bytes and time.monotonic() < deadline:
+            await asyncio.sleep(_RETURN_POLL_S)
 
     def _join_look(self) -> asyncio.Future[set[Process]]:
+        """Return the look at connections that is under way, or start one."""
         if not self._looking or self._looking.done():
             self._looking = tasks.spawn(self._look())
         return self._looking
 
     async def _look(self) -> set[Process]:
-        """Read the connections of all that are watched, together as they may be each other's. Returns those read."""
-        orphans = [watch.orphan for watch in self._watches.values()]
-        members = {member for orphan in orphans for member in orphan.members}
-        found = await self._reader.attempt(
-            _LOOK_DEADLINE_S, partial(connections.read, {m.stat: m.connections for m in members})
-        )
+        """Read the connections of all watched processes, which may be each other's peers. Return those read."""
+        watches = self._watches.values()
+        members = _members_of(watches)
+        roots = [watch.orphan.root for watch in watches]
+        earlier = {member.stat: member.connections for member in members}
+        found = await self._reader.attempt(_LOOK_DEADLINE_S, partial(connections.read, earlier))
         self._looked_at = time.monotonic()
         if not found:
             return set()
         for member in members:
             member.record_connections(found[member.pid])
-        # Nothing announces a setsid() or a SIGSTOP.
-        for process in members | {orphan.root.parent for orphan in orphans if orphan.root.parent}:
-            self._view.tracker.find(process.pid)
-        self._changed()
+        parents = {root.parent for root in roots if root.parent}
+        for process in members | parents:
+            self._view.tracker.find(process.pid)  # read it again, since nothing announces a setsid() or a SIGSTOP
+        self._survey_soon()
         self._survey(self._looked_at)
         return members
 
-    def _is_worth_watching(self, orphan: Orphan) -> bool:
-        """Not one whose holders are all protected: ending the rest would free nothing."""
-        may_end = self._terminator.may_end
-        frees = may_end(orphan.root) and any(member.holds_gpu and may_end(member) for member in orphan.members)
-        return frees and orphan.verdict is not Verdict.DETACHED
+    def _survey_soon(self) -> None:
+        self._surveyed_generation = None
+        self._view.tracker.wake()
 
-    def _survey(self, now: float) -> None:
-        tracker = self._view.tracker
-        if self._generation == tracker.generation:
-            return
-        self._generation = tracker.generation
-        candidates = holders_and_ancestors(tracker.members, tracker.roles)
-        self._deaths.follow({process.parent for process in candidates if process.parent})
-        # Workers that outlast their reaped parent belong to its incident.
-        going = {member for watch in self._ending if watch.going for member in watch.orphan.members}
-        earlier, self._watches = self._watches, {}
-        orphans = find_orphans(candidates, tracker.roles, going)
-        for orphan in filter(self._is_worth_watching, orphans):
-            if not (watch := earlier.get(orphan.root)):
-                watch = _Watch(orphan, now, now)
-                tracker.refresh_details(orphan.members)
-            if not watch.orphan.certain:
-                watch.certain_at = now
-            watch.orphan = orphan
-            self._watches[orphan.root] = watch
-        losses = parentage.losses(orphans)
-        write = partial(parentage.publish, self._mode.config, losses)
-        if losses != self._published and self._publisher.submit(write):
-            self._published = losses
+    def reconsider(self) -> None:
+        """Look again after a pause or a reload, when what was only reported may be acted on."""
+        self._surveyed_generation = None
+        for watch in self._watches.values():
+            watch.reported_as_orphan = False
+
+    def reclaimable_bytes(self) -> int:
+        """Return how much memory `hurry` would free."""
+        self._survey(time.monotonic())
+        members = _members_of([*self._reapable_early(), *self._dying()])
+        endable = filter(self._terminator.may_end, members)
+        return sum(member.footprint.total for member in endable if member.footprint)
+
+    def hurry(self) -> list[asyncio.Future[None]]:
+        """Cut the grace periods short, since the host needs the memory. Return a future for each orphan's memory."""
+        for watch in [*self._dying(), *self._reapable_early()]:
+            watch.hurried.set()
+            if watch not in self._ending:
+                tasks.spawn(self._reap(watch))
+        return [watch.freed for watch in self._dying()]
+
+    def _dying(self) -> list[_Watch]:
+        """Return the orphans that are being ended, and whose memory can be expected back."""
+        return [watch for watch in self._ending if not watch.stuck]
+
+    def _reapable_early(self) -> list[_Watch]:
+        """Return the orphans whose grace period may be cut short. For the others, it is the proof of idleness."""
+        if not self._may_reap:
+            return []
+        now = time.monotonic()
+        return [watch for watch in self._watches.values() if watch.orphan.may_end_early and watch.retry_at <= now]
+
+    @property
+    def _may_reap(self) -> bool:
+        return self._mode.config.reap and self._mode.acting
+
+
+def _members_of(watches: Iterable[_Watch]) -> set[Process]:
+    members: set[Process] = set()
+    for watch in watches:
+        members.update(watch.orphan.members)
+    return members
 
 
 def _cause_of(watch: _Watch) -> facts.Orphaned:

@@ -20,55 +20,80 @@ from watchdogd.daemon.reclaim.rules import Spare, cache_bytes, plan, routine_nee
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS, drop_caches
 
-_ROUTINE_EVERY_S = 5.0
+_ROUTINE_EVERY_S = 5.0  # the rate limit on reclaims that no call or stop has asked for
 log = logging.getLogger(__name__)
 
 
 class Orphans(Protocol):
+    """What a reclaim needs of the reaper."""
+
     def reclaimable_bytes(self) -> int: ...
 
     def hurry(self) -> list[asyncio.Future[None]]: ...
 
 
 class Reclaimer:
+    """Makes room for a held call, for a frozen job, and as a routine while the host is low."""
+
     def __init__(self, mode: Mode, view: HostView, alerts: Alerts, orphans: Orphans) -> None:
-        self._mode, self._view, self._alerts, self._orphans = mode, view, alerts, orphans
+        self._mode = mode
+        self._view = view
+        self._alerts = alerts
+        self._orphans = orphans
         self._worker = Workers("reclaim")
         self._free_lists = FreeLists(mode, view)
         self._evictor = Evictor(mode, view, self._worker)
         self._drops: dict[int, asyncio.Future[None]] = {}  # the latest of each kind
-        self._cache_dropped_at = self._routine_at = -math.inf
+        self._cache_dropped_at = -math.inf
+        self._routine_at = -math.inf
 
     @property
-    def _host_wide(self) -> bool:
+    def _may_drop_caches(self) -> bool:
+        """Tell whether the daemon may act on the whole host, which --only-under rules out."""
         return self._mode.config.reclaim and self._mode.acting and self._mode.config.only_under is None
 
     def update(self, now: float) -> None:
+        """Start a routine reclaim if the host is low and one is due."""
         trend = self._view.trend
-        if trend.level.available < trend.thresholds.warn_bytes and now - self._routine_at > _ROUTINE_EVERY_S:
-            self._routine_at = now
-            if (need := routine_need(now, trend, self._view.breakdown.pooled_bytes())) is not None:
-                tasks.spawn(self.reclaim(need))
+        if trend.level.available >= trend.thresholds.warn_bytes or now - self._routine_at <= _ROUTINE_EVERY_S:
+            return
+        self._routine_at = now
+        need_bytes = routine_need(now, trend, self._view.breakdown.pooled_bytes())
+        if need_bytes is not None:
+            tasks.spawn(self.reclaim(need_bytes))
 
     def spare(self) -> Spare:
-        view, orphans = self._view, self._orphans.reclaimable_bytes()
-        if not self._host_wide:
-            return Spare(orphans)
-        age_s = time.monotonic() - self._cache_dropped_at
-        cache = cache_bytes(view.host.meminfo(), view.host.level().cma_cache, age_s, view.thresholds.noise_bytes)
-        return Spare(orphans, view.breakdown.pooled_bytes(), view.breakdown.pooled_bytes(at_most=True), cache)
+        """Estimate what each step of a reclaim could give now."""
+        view = self._view
+        orphans_bytes = self._orphans.reclaimable_bytes()
+        if not self._may_drop_caches:
+            return Spare(orphans_bytes)
+        dropped_ago_s = time.monotonic() - self._cache_dropped_at
+        cma_cache = view.host.level().cma_cache
+        return Spare(
+            orphans=orphans_bytes,
+            pools=view.breakdown.pooled_bytes(),
+            pools_at_most=view.breakdown.pooled_bytes(at_most=True),
+            cache=cache_bytes(view.host.meminfo(), cma_cache, dropped_ago_s, view.thresholds.noise_bytes),
+        )
 
     async def reclaim(self, need_bytes: int, stalled: bool = False, deadline: float = math.inf) -> None:
-        """Returns by the deadline at the latest."""
+        """Try to make that much more memory available, and return by the deadline at the latest."""
         deadline = min(deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
-        goal, wanted = self._view.host.level().available + need_bytes, plan(need_bytes, self.spare(), stalled)
-        steps = self._orphans.hurry() if wanted.hurry_orphans else []
-        if self._host_wide and (wanted.empty_pools or wanted.drop_cache):
-            steps.append(self._join_drop(PAGE_CACHE_TOO if wanted.drop_cache else SHRINKERS))
+        goal_bytes = self._view.host.level().available + need_bytes
+        wanted = plan(need_bytes, self.spare(), stalled)
+        steps = []
+        if wanted.hurry_orphans:
+            steps += self._orphans.hurry()
+        if self._may_drop_caches:
+            if wanted.drop_cache:
+                steps.append(self._join_drop(PAGE_CACHE_TOO))
+            elif wanted.empty_pools:
+                steps.append(self._join_drop(SHRINKERS))
         for step in steps:
             with errors_logged():
                 await tasks.within(deadline - time.monotonic(), step)
-        await self._free_lists.drain(goal, deadline)  # last, since what the steps free may land on those lists
+        await self._free_lists.drain(goal_bytes, deadline)  # last, since what the steps free may land on those lists
 
     async def drainable_bytes(self, deadline: float) -> int:
         """Return how much freed memory waits on the kernel's per-CPU lists, where MemAvailable does not count it."""
@@ -87,7 +112,7 @@ class Reclaimer:
         await self._evictor.evict(need_bytes, deadline, is_wanted)
 
     def _join_drop(self, what: int) -> asyncio.Future[None]:
-        """Joins a drop under way if it covers as much, and otherwise queues another."""
+        """Join a drop of caches that is under way if it covers as much, or else queue another."""
         for kind in (PAGE_CACHE_TOO, what):
             if kind in self._drops and not self._drops[kind].done():
                 return self._drops[kind]
@@ -98,12 +123,17 @@ class Reclaimer:
         view = self._view
         if what == PAGE_CACHE_TOO:
             self._cache_dropped_at = time.monotonic()
-        before, failure = await view.unused_bytes(), await self._worker.run(partial(drop_caches, what))
+        unused_before = await view.unused_bytes()
+        failure = await self._worker.run(partial(drop_caches, what))
         self._alerts.degraded("reclaim", f"Cannot reclaim: {failure}. Run as root." if failure else None)
         view.read_ledger()
         view.breakdown.pools_emptied(not failure)
-        if not failure:
-            sources = ["the driver's pools"] * view.breakdown.has_pools + ["the page cache"] * (what != SHRINKERS)
-            log.info(
-                f"Reclaimed {format_size(max(0, await view.unused_bytes() - before))} from {' and '.join(sources)}."
-            )
+        if failure:
+            return
+        sources = []
+        if view.breakdown.has_pools:
+            sources.append("the driver's pools")
+        if what == PAGE_CACHE_TOO:
+            sources.append("the page cache")
+        gained_bytes = max(0, await view.unused_bytes() - unused_before)
+        log.info(f"Reclaimed {format_size(gained_bytes)} from {' and '.join(sources)}.")

@@ -1,4 +1,4 @@
-"""What to take back, mildest first, and no more than the need calls for."""
+"""Decides what memory to take back: the mildest first, and no more than the need calls for."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,14 +8,15 @@ from watchdogd.host.memory import swap_room
 
 # A retry loop must not keep the host's caches empty.
 _CACHE_EVERY_S = 60.0
-_CMA_CACHE_EVERY_S = 5.0  # sooner, or a job would be refused on a doubt that can be settled
+# Sooner, or a job would be refused for page cache in the CMA area that a drop could show to be free.
+_CMA_CACHE_EVERY_S = 5.0
 
 
 class Spare(NamedTuple):
     """The bytes that each step could give."""
 
     orphans: int
-    pools: int = 0
+    pools: int = 0  # the driver's pools, as estimated
     pools_at_most: int = 0
     cache: int = 0
 
@@ -25,32 +26,53 @@ class Spare(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The steps of one reclaim."""
+
     empty_pools: bool
     hurry_orphans: bool
     drop_cache: bool
 
 
 def plan(need_bytes: int, spare: Spare, stalled: bool) -> Plan:
-    drop_cache = stalled or (spare.cache > 0 and spare.pools_at_most + spare.orphans < need_bytes)
-    return Plan(spare.pools_at_most > 0, stalled or spare.pools < need_bytes, drop_cache)
+    """Choose each step only if the milder ones are not enough. A stalled host gets them all."""
+    needs_cache = spare.pools_at_most + spare.orphans < need_bytes
+    return Plan(
+        empty_pools=spare.pools_at_most > 0,
+        hurry_orphans=stalled or spare.pools < need_bytes,
+        drop_cache=stalled or (needs_cache and spare.cache > 0),
+    )
 
 
 def cache_bytes(meminfo: Mapping[str, int], cma_cache: int, dropped_ago_s: float, noise_bytes: int) -> int:
-    """What dropping the page cache would add to the gate's headroom, which already counts most of it."""
-    clean = max(0, meminfo.get("Active(file)", 0) + meminfo.get("Inactive(file)", 0) - meminfo.get("Mapped", 0))
-    in_doubt = min(clean, cma_cache)
-    in_doubt *= in_doubt >= noise_bytes and dropped_ago_s >= _CMA_CACHE_EVERY_S
-    held_back = meminfo["MemFree"] + clean - meminfo["MemAvailable"]
-    return in_doubt + (max(0, min(clean, held_back) // 2) if dropped_ago_s >= _CACHE_EVERY_S else 0)
+    """Estimate what dropping the page cache would add to the gate's headroom, which already counts most of it."""
+    file_bytes = meminfo.get("Active(file)", 0) + meminfo.get("Inactive(file)", 0)
+    droppable = max(0, file_bytes - meminfo.get("Mapped", 0))
+    gain = 0
+    maybe_in_cma = min(droppable, cma_cache)
+    if maybe_in_cma >= noise_bytes and dropped_ago_s >= _CMA_CACHE_EVERY_S:
+        gain += maybe_in_cma
+    if dropped_ago_s >= _CACHE_EVERY_S:
+        not_counted_available = meminfo["MemFree"] + droppable - meminfo["MemAvailable"]
+        gain += max(0, min(droppable, not_counted_available) // 2)
+    return gain
 
 
 def swappable_bytes(now: float, trend: Trend) -> int:
-    """What the gate may send to swap. Nothing while the host stalls: that is the last lot coming back."""
-    return swap_room(trend.level) if trend.stall_share(now, STALL_WINDOW_S) < STALL_SHARE / 4 else 0
+    """Return what may be sent to swap. It is nothing while the host stalls, since that is the last lot coming back."""
+    if trend.stall_share(now, STALL_WINDOW_S) >= STALL_SHARE / 4:
+        return 0
+    return swap_room(trend.level)
 
 
 def routine_need(now: float, trend: Trend, pooled_bytes: int) -> int | None:
-    """What a low host needs with no call waiting: 0 for the pools alone, 1 for the next step too, or no reclaim."""
-    short = trend.level.available < trend.thresholds.reserve_bytes
-    falling = trend.fall_since(now - RECENT_S) > trend.thresholds.noise_bytes
-    return int(short) if pooled_bytes or (short and falling) else None
+    """Return the need to reclaim for on a low host with no call waiting, or None for no reclaim.
+
+    A need of 0 empties the pools alone. A need of one byte also takes the mildest step that has anything to give.
+    """
+    is_short = trend.level.available < trend.thresholds.reserve_bytes
+    is_falling = trend.fall_since(now - RECENT_S) > trend.thresholds.noise_bytes
+    if is_short and (is_falling or pooled_bytes):
+        return 1
+    if pooled_bytes:
+        return 0
+    return None

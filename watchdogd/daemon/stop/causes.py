@@ -11,7 +11,7 @@ _SHORTEST_GROWTH_S = 0.001  # so that a rate can be given
 def of_growth(
     job: Job,
     grower: Process,
-    outlook: Forecast,
+    forecast: Forecast,
     free_bytes: int,
     unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None,
     gpu: facts.Gpu | None = None,
@@ -30,8 +30,8 @@ def of_growth(
         in_gpu_memory=in_gpu_memory,
         held_bytes=held_bytes,
         job_bytes=job_bytes,
-        bytes_per_s=outlook.bytes_per_s,
-        seconds_left=outlook.seconds_left,
+        bytes_per_s=forecast.bytes_per_s,
+        seconds_left=forecast.seconds_left,
         free_bytes=free_bytes,
         gpu=gpu,
         unheld=unheld,
@@ -39,6 +39,7 @@ def of_growth(
 
 
 def of_shortage(decision: Decision, available_bytes: int, unheld: facts.UnheldRam | None) -> facts.Shortage:
+    """Describe how low the host is, and which jobs grew in the last stretch of its fall."""
     return facts.Shortage(
         available_bytes=available_bytes,
         stalled=decision.stalled,
@@ -49,6 +50,7 @@ def of_shortage(decision: Decision, available_bytes: int, unheld: facts.UnheldRa
 
 
 def of_blame(job: Job, grower: Process, decision: Decision, shortage: facts.Shortage, now: float) -> facts.Blamed:
+    """Describe why a job is blamed. One that the gate refused is described by its growth up to the refusal."""
     grew_until = now
     was_refused = False
     if job.growth_at_refusal and job.growth_at_refusal.run.since == decision.since:

@@ -1,4 +1,4 @@
-"""Keeps a job still while its evidence is taken. The tracer does it, and lets go if the daemon falls silent."""
+"""Keeps a job still while its evidence is taken. The tracer does the freezing, and lets go if the daemon is silent."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,33 +8,47 @@ from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.tracer.messages import Freeze
 from watchdogd.host.model import Process
 
+# After this long, processes count as frozen even if they have not been seen stopped.
 FREEZE_TAKES_S = 0.1
+_STILL_STATES = "tTZX"  # in /proc/PID/stat: traced, stopped, zombie and dead
 
 
 class Freezer:
+    """Tells the tracer which processes to keep frozen, for all the stops under way together."""
+
     def __init__(self, tracer: TracerLink) -> None:
         self._tracer = tracer
-        self._frozen: dict[int, list[Process]] = {}
+        self._groups: dict[int, list[Process]] = {}  # by the list's id, since two lists may be equal
 
     @contextlib.contextmanager
     def frozen(self, processes: list[Process]) -> Iterator[None]:
-        """Thaws on any exit. A change to the list meanwhile takes effect at the next `apply`."""
+        """Freeze the processes, and thaw them on any exit. A change to the list takes effect at the next `apply`."""
         try:
-            self._frozen[id(processes)] = processes
-            self.renew()
+            self._groups[id(processes)] = processes
+            self.apply()
             yield
         finally:
-            del self._frozen[id(processes)]
+            del self._groups[id(processes)]
             self.apply()
 
     def renew(self) -> None:
-        if self._frozen:
+        """Repeat the order, if there is one, so that the tracer does not take the daemon for dead."""
+        if self._groups:
             self.apply()
 
-    @staticmethod
-    def are_still(processes: list[Process]) -> bool:
-        threads = (proc.stat(tid) for process in processes for tid in proc.threads(process.pid))
-        return all(not thread or thread.state in "tTZX" for thread in threads)
-
     def apply(self) -> None:
-        self._tracer.send(Freeze([p.stat.identity for each in self._frozen.values() for p in each]))
+        """Send the tracer the whole list. It thaws whatever is no longer on it."""
+        identities: list[proc.Identity] = []
+        for group in self._groups.values():
+            identities += [process.stat.identity for process in group]
+        self._tracer.send(Freeze(identities))
+
+
+def are_still(processes: list[Process]) -> bool:
+    """Tell whether every thread of the processes has stopped or ended."""
+    for process in processes:
+        for tid in proc.threads(process.pid):
+            thread = proc.stat(tid)
+            if thread and thread.state not in _STILL_STATES:
+                return False
+    return True
