@@ -57,7 +57,8 @@ def test_an_orphans_pages_serve_a_held_call_although_they_land_there(rig, monkey
     lists = Lists(rig.simulate(available=10 * GIB))
     patient = rig.with_figures(reaper, RETURN_S=30)
     rig.start("--orphan-grace=10m", config="gate.reclaim_deadline = '30s'", prefix=patient)
-    worker, tree = rig.worker(), orphan(rig, lone_engine(mib=6 << 10))
+    worker = rig.worker()
+    tree = orphan(rig, lone_engine(mib=6 << 10))
     gone([tree["top"]])
     caught_up(rig)
     # Either of these would pass the pages through MemAvailable first.

@@ -128,7 +128,8 @@ def test_little_free_memory_beside_page_cache_needs_no_action(rig):
 
 def test_the_grower_is_stopped_and_the_larger_neighbours_live(rig):
     start(rig)
-    cache, server = rig.worker(gpu=False), rig.worker()
+    cache = rig.worker(gpu=False)
+    server = rig.worker()
     for neighbour in (cache, server):
         neighbour.run("kept = b'x' * (160 * MIB)")
     time.sleep(5)  # a load counts as finished only once it has been flat for a while
@@ -202,7 +203,8 @@ def test_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
     hooked = rig.folder / "hooked"
     config = f"stop.grace = '0s'\nhook.command = ['/bin/sh', '-c', 'cat >> {hooked}']"
     start(rig, config=config, prefix=rig.with_figures(terminator, UNKILLABLE_AFTER_S=2))
-    neighbour, culprit = grower(rig), grower(rig)
+    neighbour = grower(rig)
+    culprit = grower(rig)
     # A tracer that never resumes its tracee keeps it in the kernel's exit path, as a stuck driver does.
     tracer = rig.worker(gpu=False)
     tracer.run(f"from watchdogd.kernel.ptrace import *; request(SEIZE, {culprit.pid}, 0x40)")  # trace its exit
@@ -254,12 +256,16 @@ def test_a_victim_in_uninterruptible_sleep_has_that_threads_kernel_stack_taken(r
 @pytest.mark.parametrize("any_job", [False, True])
 def test_a_culprit_with_no_gpu_is_named_and_by_default_spared(rig, any_job):
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    server, culprit = rig.worker(), grower(rig, gpu=False)
+    server = rig.worker()
+    culprit = grower(rig, gpu=False)
     rig.start(config=f"stop.any_job = {str(any_job).lower()}")
     step(rig, culprit.pid)
     wait_for(lambda: culprit.pid in [job["pid"] for job in rig.status()["jobs"]], "the census")
     grow_to_the_floor(rig, culprit.pid)
-    rig.incident(*(("stopped", culprit.pid, "ended") if any_job else ("warning", culprit.pid, "it holds no GPU")))
+    if any_job:
+        rig.incident("stopped", culprit.pid, "ended")
+    else:
+        rig.incident("warning", culprit.pid, "it holds no GPU")
     assert culprit.alive != any_job
     assert_running(server)
 
@@ -386,7 +392,8 @@ def test_a_child_forked_during_the_grace_period_goes_too_although_its_parent_lef
             os._exit(0)
         signal.signal(signal.SIGTERM, on_term) and None
     """
-    neighbour, culprit = grower(rig), grower(rig, leave_an_heir)
+    neighbour = grower(rig)
+    culprit = grower(rig, leave_an_heir)
     grow_to_the_floor(rig, culprit.pid)
     incident = rig.incident("stopped", culprit.pid, "ended on")
     assert not state_of(int(os.readlink(heir))) and int(os.readlink(heir)) in incident.details["ended"]

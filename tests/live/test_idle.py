@@ -44,12 +44,14 @@ def test_an_idle_holder_is_reminded_once_a_spell_and_left_alone(rig):
 
 def test_no_reminder_for_a_small_job_a_protected_one_or_one_whose_child_works(rig):
     rig.start(config=CONFIG)
-    parent, server = rig.worker(), rig.worker()
+    parent = rig.worker()
+    server = rig.worker()
     parent.run(f"subprocess.Popen([sys.executable, '-c', {SPIN!r}]); cuda.alloc(20 * GIB)")
     server.run("ctypes.CDLL(None).prctl(15, b'server')")
     wait_for(lambda: rig.process(server.pid).get("protected"))
     server.run("cuda.alloc(20 * GIB)")
-    small, idle = holder(rig, GIB // 2), holder(rig)
+    small = holder(rig, GIB // 2)
+    idle = holder(rig)
     wait_for(lambda: reminders(rig, idle), "the reminder")
     for worker in (small, server):
         idles_for(rig, worker, 5)

@@ -90,7 +90,8 @@ def test_no_orphan_is_left_and_no_healthy_server_is_harmed(rig, reaper):
             assert done.returncode == 0, done.stdout + done.stderr
         for seed, tree, victim in rounds:
             assert tree.living == {spec["name"] for spec in walk(tree.spec)} - must_end(victim), f"seed {seed}"
-            orphaned, spared = orphaned + len(must_end(victim)) - 1, spared + len(tree.living)
+            orphaned = orphaned + len(must_end(victim)) - 1
+            spared = spared + len(tree.living)
             tree.end()
         assert all(tree.whole for tree in healthy)
     assert orphaned and spared

@@ -195,8 +195,10 @@ class TestOneDaemon:
 
 
 def test_a_process_that_is_collected_between_two_signals_was_still_ended_by_the_first(rig, monkeypatch):
-    victim, send = rig.spawn(["sleep", "1000"]), libc.pidfd_send_signal
-    stat, signaller = Member(victim.pid).stat, Signaller(Scope(os.getpid()))
+    victim = rig.spawn(["sleep", "1000"])
+    send = libc.pidfd_send_signal
+    stat = Member(victim.pid).stat
+    signaller = Signaller(Scope(os.getpid()))
     monkeypatch.setattr(libc, "pidfd_send_signal", lambda *arguments: send(*arguments) or victim.wait())
     assert signaller.send(stat, signal.SIGTERM, signal.SIGCONT)
     assert not signaller.send(stat, signal.SIGTERM, signal.SIGCONT)

@@ -74,7 +74,8 @@ def test_a_shell_waits_for_a_stopped_job_and_gets_its_status(rig, under_exec, ha
         Cuda().init(); {GROW}; signal.signal(signal.SIGTERM, signal.{handler})
         print("pid", os.getpid(), ".", flush=True); input()
     """
-    terminal, prefix = Terminal(rig), f"{sys.executable} -m watchdogd exec {' '.join(rig.folders)} -- " * under_exec
+    terminal = Terminal(rig)
+    prefix = f"{sys.executable} -m watchdogd exec {' '.join(rig.folders)} -- " * under_exec
     terminal.type(f"{prefix}{sys.executable} {rig.write('job.py', job)}; echo status $?.\n")
     grow_to_the_floor(rig, int(terminal.expect(r"pid (\d+) \.")[1]))
     assert terminal.expect(r"status \d+|Stopped")[0] == f"status {status}"
@@ -100,7 +101,8 @@ def test_a_job_that_cannot_be_frozen_is_not_left_to_grow_while_its_stack_is_read
         config="gate.stack_deadline = '60s'\nwarn.enabled = false",
         prefix=["setpriv", "--bounding-set=-sys_ptrace", *slow],
     )
-    neighbour, culprit = grower(rig), grower(rig)
+    neighbour = grower(rig)
+    culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
     await_hold(rig)
     rig.caught_up()

@@ -31,7 +31,8 @@ def start(rig, available, config="", *flags, prefix=()):
 @contextlib.contextmanager
 def follows(rig, taken, kind="anonymous"):
     """Plays the kernel: the simulated host loses whatever `taken` says that real processes have."""
-    done, base = threading.Event(), taken()
+    done = threading.Event()
+    base = taken()
 
     def follow():
         told = 0
@@ -57,7 +58,8 @@ def available(rig):
 
 def test_a_leak_that_was_refused_goes_and_the_trainer_that_needed_the_last_of_the_room_lives(rig):
     start(rig, 3 * GIB)
-    trainer, notebook = rig.worker(), rig.worker()
+    trainer = rig.worker()
+    notebook = rig.worker()
     trainer.run("cuda.alloc(1600 * MIB)")
     notebook.run(LEAK_GPU)
     time.sleep(4)  # flat, for longer than a load that has finished needs
@@ -70,7 +72,8 @@ def test_a_leak_that_was_refused_goes_and_the_trainer_that_needed_the_last_of_th
 
 def test_a_load_that_has_finished_is_not_blamed_for_a_small_leak_after_it(rig):
     start(rig, 3 * GIB)
-    server, small = rig.worker(), rig.worker()
+    server = rig.worker()
+    small = rig.worker()
     server.run("for _ in range(45): cuda.alloc(64 * MIB); time.sleep(0.05)")
     wait_for(lambda: rig.process(server.pid)["growth_bytes_per_s"] == 0, "the load to read as finished", 8)
     with follows(rig, rss(small.pid)):
@@ -81,7 +84,8 @@ def test_a_load_that_has_finished_is_not_blamed_for_a_small_leak_after_it(rig):
 
 def test_a_protected_leak_is_named_and_the_host_is_still_saved(rig):
     start(rig, 2 * GIB, "protect.names = ['dear']")
-    leaker, trainer = rig.worker(), rig.worker()
+    leaker = rig.worker()
+    trainer = rig.worker()
     leaker.run("ctypes.CDLL(None).prctl(15, b'dear')")
     leaker.run(LEAK_GPU)
     with follows(rig, rss(trainer.pid)):
@@ -138,7 +142,8 @@ def test_the_ranks_of_one_run_go_together(rig):
 
 def test_growth_that_only_nvml_sees_outranks_a_guess_at_an_idle_managed_pool(rig):
     start(rig, 600 * MIB)
-    notebook, simulator = rig.worker(), rig.worker()
+    notebook = rig.worker()
+    simulator = rig.worker()
     notebook.run("cuda.managed(8 * GIB)")
     simulator.start("""
         from tests.cuda import ArrayShape
@@ -153,7 +158,8 @@ def test_growth_that_only_nvml_sees_outranks_a_guess_at_an_idle_managed_pool(rig
 def test_a_fall_that_nothing_shows_is_traced_by_pausing_the_jobs_in_turn(rig, cause):
     start(rig, 120 * MIB)
     jobs = [rig.worker() for _ in range(3)]
-    hidden, file = jobs[1] if cause == "a job" else rig.worker(gpu=False), rig.write("taken", "")
+    hidden = jobs[1] if cause == "a job" else rig.worker(gpu=False)
+    file = rig.write("taken", "")
     for job in jobs:
         rig.known(job.pid)
     with follows(rig, lambda: file.stat().st_size * MIB // 4, "driver"):
@@ -173,7 +179,8 @@ def test_two_jobs_that_grow_alike_are_both_on_record_and_the_host_is_saved(rig):
     with follows(rig, rss(*(job.pid for job in jobs))):
         for job in jobs:
             job.start(TAKE.format(100, 0.03))
-        stopped, shortage = rig.incident("stopped", action="ended"), rig.incident("shortage")
+        stopped = rig.incident("stopped", action="ended")
+        shortage = rig.incident("shortage")
         (survivor,) = (job for job in jobs if job.pid != stopped.pid)
         survivor.result()
     assert "likeliest cause" in stopped.summary and stopped.host["available_bytes"] > 0
@@ -182,7 +189,8 @@ def test_two_jobs_that_grow_alike_are_both_on_record_and_the_host_is_saved(rig):
 
 def test_compilers_under_shells_of_their_own_are_one_cause(rig):
     start(rig, 230 * MIB, "stop.any_job = true")
-    server, go = rig.worker(), rig.folder / "go"
+    server = rig.worker()
+    go = rig.folder / "go"
     source = f"import os, time\nMIB = 1 << 20\nwhile not os.path.exists('{go}'): time.sleep(0.02)\n"
     compiler = rig.write("compiler.py", source + TAKE.format(60, 0.15) + "\ntime.sleep(600)")
     rules = "".join(f"{name}:\n\t@{sys.executable} -S {compiler} && true\n" for name in "abcdef")
@@ -253,7 +261,8 @@ def test_a_runners_commands_are_not_taken_for_one_build(rig, apart_by):
 )
 def test_a_death_by_another_memory_killer_is_on_record_and_an_ordinary_kill_is_not(rig, killer, number, recorded):
     rig.start()
-    job, other = rig.worker(), rig.worker(gpu=False)
+    job = rig.worker()
+    other = rig.worker(gpu=False)
     job.run("cuda.alloc(20 * GIB)")
     rig.known(job.pid)
     other.run(f"ctypes.CDLL(None).prctl(15, b'{killer}'), os.kill({job.pid}, signal.{number})")
@@ -267,21 +276,26 @@ def test_a_death_by_another_memory_killer_is_on_record_and_an_ordinary_kill_is_n
     assert len(rig.incidents()) == recorded
 
 
+def show_no_memory_when_told(folder):
+    """Make /proc show no memory for a process once the test creates `dying-PID`, as it does during a slow exit."""
+
+    def parse_usage(data, pid):
+        usage = real_parse_usage(data, pid)
+        if usage and os.path.exists(f"{folder}/dying-{pid}"):
+            return usage._replace(anonymous=0, shared=0, file=0)
+        return usage
+
+    real_parse_usage = replace(proc, "parse_usage", parse_usage)
+
+
 def test_a_killed_job_is_on_record_with_what_it_held_before_its_exit_unmapped_it(rig):
-    # A large process takes long to die, and meanwhile /proc shows it with no memory.
-    slow_exit = """
-from watchdogd.daemon.view.tracker import Tracker
-def bury(self, process, bury=Tracker._bury):
-    if process in self.members:
-        process.usage = process.usage._replace(anonymous=0, shared=0, file=0)
-        self.members[process].count(0, True)
-    bury(self, process)
-Tracker._bury = bury
-"""
-    rig.start(prefix=rig.patched(slow_exit))
-    job, killer = rig.worker(), rig.worker(gpu=False)
+    rig.start(prefix=rig.altered(show_no_memory_when_told, str(rig.folder)))
+    job = rig.worker()
+    killer = rig.worker(gpu=False)
     job.run("cuda.alloc(GIB); own = os.urandom(MIB) * 200")
     held = wait_for(lambda: (size := rig.process(job.pid).get("anonymous_bytes", 0)) > 200 * MIB and size)
+    (rig.folder / f"dying-{job.pid}").touch()
+    wait_for(lambda: rig.process(job.pid)["anonymous_bytes"] == 0, "the daemon to see no memory")
     killer.run(f"ctypes.CDLL(None).prctl(15, b'earlyoom'), os.kill({job.pid}, signal.SIGTERM)")
     incident = rig.incident("killed", job.pid)
     assert incident.process["anonymous_bytes"] == pytest.approx(held, rel=0.05)

@@ -19,7 +19,10 @@ CONFIG = '[stop]\ngrace = "500ms"\n[dump]\nenabled = false\n'
 OFFLINE = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 QUIET = {"RAY_memory_monitor_refresh_ms": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 QUIET |= {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-ENDED, LISTED, MISSED, LEAVES = "ended", "listed", "missed", "leaves"
+ENDED = "ended"
+LISTED = "listed"
+MISSED = "missed"
+LEAVES = "leaves"
 LEAVE_S = 6
 
 
@@ -76,7 +79,8 @@ def rig():
 
 def launch(rig, cache, name):
     """Detached, as a healthy job that has itself lost its parent. Returns the holders."""
-    launcher, folder = LAUNCHERS[name], rig.folder / "job"
+    launcher = LAUNCHERS[name]
+    folder = rig.folder / "job"
     folder.mkdir()
     words = launcher.command.format(job=f"{JOBS / 'launched.py'} {folder}", python=cache / PYTHON, cache=cache).split()
     if not (program := cache / words[0]).exists():
@@ -128,6 +132,7 @@ def test_a_whole_job_is_left_alone_and_its_leftovers_are_not(rig, cache, name, l
     else:
         ended = {fate["pid"] for fate in command(rig, prefix, "reap")["processes"]}
     listed = {pid for entries in found.values() for entry in entries for pid in entry["members"]}
-    alive, dead = {True: LISTED, False: MISSED}, {True: ENDED, False: LEAVES}
+    alive = {True: LISTED, False: MISSED}
+    dead = {True: ENDED, False: LEAVES}
     outcomes = {alive[h.pid in listed] if h.alive else dead[h.pid in ended] for h in holders}
     assert outcomes == {OUTCOMES[name, layer][WAYS.index((reaper, names))]}

@@ -147,7 +147,8 @@ def test_a_stall_with_memory_available_stops_the_grower(stage):
 @pytest.mark.parametrize("library", [f"{GPU}/lib", "/opt/compat"], ids=["hosts_libcuda", "own_libcuda"])
 def test_a_contained_worker_is_attributed_once_dumped_refused_and_reaped(stage, configure, library):
     configure("reap.orphan_grace = '2s'")
-    guest, files = stage.guest, WORKLOADS.rpartition("/")[0]
+    guest = stage.guest
+    files = WORKLOADS.rpartition("/")[0]
     guest.run(f"modprobe overlay && mkdir -p /opt/compat && cp {GPU}/lib/libcuda.so.1 /opt/compat/")
     with stage.scene() as scene:
         container = guest.start(f"LD_LIBRARY_PATH={library} bash {files}/container.sh python {files}/contained.py")

@@ -112,7 +112,8 @@ def test_a_full_or_read_only_disk_and_a_clock_jump_cost_only_the_history(stage):
 
 
 def test_systemds_watchdog_is_found_and_never_opened(stage):
-    guest, setting = stage.guest, "busctl set-property org.freedesktop.systemd1 /org/freedesktop/systemd1"
+    guest = stage.guest
+    setting = "busctl set-property org.freedesktop.systemd1 /org/freedesktop/systemd1"
     setting += " org.freedesktop.systemd1.Manager RuntimeWatchdogUSec t"
     guest.run(f"{setting} 90000000")
     wait_for(lambda: stage.status()["recorder"]["watchdog"]["armed"], "the armed watchdog")
@@ -125,7 +126,8 @@ def test_systemds_watchdog_is_found_and_never_opened(stage):
 
 
 def test_the_memory_minimum_is_in_force_and_the_helpers_have_their_rights(stage):
-    guest, drop_in = stage.guest, f"/etc/systemd/system/{OURS}.service.d/node.conf"
+    guest = stage.guest
+    drop_in = f"/etc/systemd/system/{OURS}.service.d/node.conf"
     # As NVML does, and inside the same sandbox.
     guest.run(f"printf '[Service]\\nExecStartPre=mknod /dev/nvidiactl c 195 255' > {drop_in}; systemctl daemon-reload")
     stage.use(OURS)
@@ -203,7 +205,8 @@ def test_a_user_with_a_late_library_gets_a_dump_from_the_shim(locked):
 
 
 def test_the_drivers_pool_is_reclaimed(locked):
-    guest, pools = locked.guest, "/sys/module/gpusim/parameters/pools"
+    guest = locked.guest
+    pools = "/sys/module/gpusim/parameters/pools"
     guest.run(f"echo 1 > {pools}")
     try:
         locked.use(OURS, SETTINGS)
