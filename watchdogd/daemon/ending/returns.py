@@ -51,11 +51,24 @@ class Returns:
         ram_bytes = await self._measure_ram()
         if not self._gpu_held_bytes:
             return Returned(ram_bytes)
-        answered = await self._view.await_driver(_NVML_WITHIN_S)
-        if not answered or not self._view.devices.discrete:
-            return Returned(ram_bytes, self._gpu_held_bytes)
-        still_listed = self._listed_bytes(self._pids)
-        return Returned(ram_bytes, self._gpu_held_bytes, max(0, self._gpu_held_bytes - still_listed))
+        return Returned(ram_bytes, self._gpu_held_bytes, await self._measure_gpu())
+
+    async def _measure_gpu(self) -> int | None:
+        """Ask NVML until it lists nothing under the victims, or time is up. Return None if it never answers.
+
+        One answer is not enough. It may be to a question from before their end, and the driver may free late.
+        """
+        deadline = time.monotonic() + _NVML_WITHIN_S
+        returned_bytes = None
+        while time.monotonic() < deadline:
+            has_answered = await self._view.await_driver(deadline - time.monotonic())
+            if not has_answered or not self._view.devices.discrete:
+                break
+            still_listed_bytes = self._listed_bytes(self._pids)
+            returned_bytes = max(0, self._gpu_held_bytes - still_listed_bytes)
+            if not still_listed_bytes:
+                break
+        return returned_bytes
 
     async def _measure_ram(self) -> int:
         view = self._view
