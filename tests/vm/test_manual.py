@@ -40,7 +40,7 @@ def scaled(name):
 
 
 def recipe(name):
-    return next(part for part in scaled("recipes.md").split("\n## ") if part.startswith(name))
+    return next(part for part in scaled("jobs.md").split("\n## ") if part.startswith(name))
 
 
 def block(name, words):
