@@ -12,9 +12,12 @@ def test_a_call_that_only_cma_could_serve_is_refused_and_the_message_says_why(ri
     worker = rig.worker()
     assert worker.run("code_of(cuda.alloc, 4 * GIB)") == 2
     assert "9.3 GiB of MemAvailable is CMA" in rig.incident("refused", worker.pid).summary
-    assert rig.status()["host"]["cma_free_bytes"] == CMA_BYTES and "CMA area" in rig.cli("status").stdout
+    assert rig.status()["host"]["cma_free_bytes"] == CMA_BYTES
+    assert "CMA area" in rig.cli("status").stdout
     finding = doctor(rig)["cma"]
-    assert finding["status"] == "warn" and "9.3 GiB" in finding["detail"] and "kho=off" in finding["remedy"]
+    assert finding["status"] == "warn"
+    assert "9.3 GiB" in finding["detail"]
+    assert "kho=off" in finding["remedy"]
 
 
 def test_a_call_that_fits_beside_the_area_is_never_held(rig):

@@ -4,11 +4,15 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.incidents.collect.collection import Collection
+from watchdogd.host.sensors import details
 
 # Under emulation py-spy needs longer than the default allows.
 CONFIG = 'gate.stack_deadline = "20s"\n'
@@ -57,7 +61,8 @@ def test_every_allocator_is_gated_and_a_managed_range_is_not(rig):
 def test_a_burst_of_chunks_is_warned_about_and_refused_at_the_reserve(rig):
     rig.simulate(available=29 * GIB)
     rig.start(config=CONFIG)
-    neighbour, worker = rig.worker(), rig.worker()
+    neighbour = rig.worker()
+    worker = rig.worker()
     worker.run("""
         import worker_shim; worker_shim.arm()
         while not code_of(cuda.create, 20 * MIB):
@@ -65,8 +70,10 @@ def test_a_burst_of_chunks_is_warned_about_and_refused_at_the_reserve(rig):
     """)
     host = rig.status()["host"]
     assert GIB <= host["available_bytes"] <= 1.25 * GIB + 20 * MIB
-    warning, refusal = rig.incident("warning", worker.pid), rig.incident("refused", worker.pid)
-    assert int(warning.id) < int(refusal.id) and warning.host["available_bytes"] > 2 * GIB
+    warning = rig.incident("warning", worker.pid)
+    refusal = rig.incident("refused", worker.pid)
+    assert int(warning.id) < int(refusal.id)
+    assert warning.host["available_bytes"] > 2 * GIB
     assert "snippet" in rig.artefact(warning, "stacks.txt").read_text()
     assert neighbour.run("code_of(cuda.alloc, 20 * MIB)") == 0 == held(rig, neighbour)
 
@@ -77,7 +84,9 @@ def test_a_fast_load_that_fits_is_never_held(rig):
     worker = rig.worker()
     worker.run("for _ in range(200): cuda.alloc(512 * MIB), time.sleep(0.011)")
     assert rig.status()["host"]["available_bytes"] == 10 * GIB
-    assert held(rig, worker) == 0 and not rig.incidents() and "warning:" not in rig.log
+    assert held(rig, worker) == 0
+    assert not rig.incidents()
+    assert "warning:" not in rig.log
 
 
 def test_a_server_that_leaves_little_restarts_with_no_call_held(rig):
@@ -90,7 +99,8 @@ def test_a_server_that_leaves_little_restarts_with_no_call_held(rig):
     worker = rig.worker()
     worker.run(load)
     worker.run("for _ in range(30): cuda.free(cuda.alloc(100 * MIB)), time.sleep(0.01)")
-    assert held(rig, worker) == 0 and [incident.kind for incident in rig.incidents()] in ([], ["warning"])
+    assert held(rig, worker) == 0
+    assert [incident.kind for incident in rig.incidents()] in ([], ["warning"])
 
 
 def test_a_creeping_job_is_warned_about_and_refused_and_the_servers_live(rig):
@@ -175,7 +185,8 @@ ssize_t pwrite(int fd, const void *data, size_t size, off_t at)
 )
 @pytest.mark.parametrize(("asked", "code"), [(120, 2), (98, 0)])
 def test_pages_that_come_back_during_a_slow_free_are_room_only_once(rig, take, give_back, asked, code):
-    library, flag = rig.folder / "linger.so", rig.folder / "linger"
+    library = rig.folder / "linger.so"
+    flag = rig.folder / "linger"
     subprocess.run(["cc", "-shared", "-fPIC", rig.write("linger.c", LINGER), "-o", library], check=True)
     rig.start()
     worker = rig.worker(env={"LD_PRELOAD": str(library), "LINGER_WHILE": str(flag)})
@@ -215,7 +226,7 @@ def test_the_pages_of_a_context_older_than_the_probes_are_room_only_once(rig):
     assert worker.run("cuda.create_context(); code_of(cuda.alloc, 98 * GIB)") == 0
 
 
-def test_a_stale_figure_gets_a_second_look(rig):
+def test_a_call_held_on_a_stale_figure_is_admitted(rig):
     rig.gpu = rig.simulate()
     rig.gpu.take(90 * GIB)
     rig.start()
@@ -241,7 +252,7 @@ def test_an_async_call_is_refused_only_if_its_pool_cannot_serve_it(rig, threshol
     assert rig.status()["host"]["available_bytes"] == 10 * GIB
     rig.caught_up()
     worker.run("cuda.free_async(cuda.alloc_async(95 * GIB))")
-    assert held(rig, worker) == (not threshold)  # a pool that keeps its memory needs no second look
+    assert held(rig, worker) == (not threshold)  # a pool that keeps its memory is not held
     rig.caught_up()
     assert worker.run("code_of(cuda.alloc, 50 * GIB)") == 2
     worker.run("cuda.call('cuMemPoolDestroy', cuda.create_pool()), cuda.free_async(cuda.alloc_async(50 * GIB))")
@@ -293,17 +304,17 @@ def test_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
     assert worker.run("code_of(cuda.alloc, 110 * GIB), code_of(cuda.alloc, 60 * GIB)") == [2, 0]
 
 
+def read_details_only_after(flag_path):
+    def inspect_late(pid):
+        while not os.path.exists(flag_path):
+            time.sleep(0.01)
+        return inspect(pid)
+
+    inspect = replace(details, "inspect", inspect_late)
+
+
 def test_a_refusal_says_who_it_was_although_that_is_read_only_after_it(rig):
-    late = f"""
-import os, time
-from watchdogd.host.sensors import details
-def inspect(pid, inspect=details.inspect):
-    while not os.path.exists("{rig.folder}/go"):
-        time.sleep(0.01)
-    return inspect(pid)
-details.inspect = inspect
-"""
-    rig.start(config=CONFIG, prefix=rig.patched(late))
+    rig.start(config=CONFIG, prefix=rig.altered(read_details_only_after, str(rig.folder / "go")))
     worker = rig.worker("--marker")
     assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
     wait_for(lambda: "refused:" in rig.log, "the alert")
@@ -313,7 +324,7 @@ details.inspect = inspect
     assert rig.incident("refused", worker.pid).process["user"] == "root"
 
 
-def test_repeats_fold_into_one_incident(rig):
+def test_repeats_are_counted_in_one_incident(rig):
     rig.start()
     worker = rig.worker()
     assert worker.run("{code_of(cuda.alloc, 400 * GIB) for _ in range(300)} == {2}")
@@ -325,7 +336,8 @@ def test_repeats_fold_into_one_incident(rig):
 def test_the_process_limit_holds_on_either_memory_model(rig, model):
     rig.simulate(model=model)
     rig.start("--process-limit=8G")
-    first, second = rig.worker(), rig.worker()
+    first = rig.worker()
+    second = rig.worker()
     for worker in (first, second):
         assert worker.run("a = cuda.alloc(7 * GIB); [code_of(cuda.alloc, n) for n in (GIB + 1, GIB, 1)]") == [2, 0, 2]
     assert first.run("cuda.free(a); code_of(cuda.alloc, 7 * GIB)") == 0
@@ -336,7 +348,9 @@ def test_a_users_limit_is_shared_by_that_users_processes_alone(rig):
     older = rig.worker()
     older.run("cuda.alloc(2 * GIB)")
     rig.start(config='[[limit]]\nuser = "root"\nsize = "8 GiB"')
-    first, second, other = rig.worker(), rig.worker(), rig.worker(gpu=False)
+    first = rig.worker()
+    second = rig.worker()
+    other = rig.worker(gpu=False)
     assert first.run("code_of(cuda.alloc, 4 * GIB)") == 0
     assert second.run("code_of(cuda.alloc, 3 * GIB), code_of(cuda.alloc, 2 * GIB)") == [2, 0]
     assert other.run("cuda = Cuda(); os.setuid(65534); code_of(cuda.alloc, 20 * GIB)") == 0
@@ -370,14 +384,18 @@ def test_a_dry_run_reports_and_holds_nothing(rig):
     rig.known(worker.pid)
     assert worker.run("code_of(cuda.alloc, 9 * GIB)") == 0
     incident = rig.incident("refused", worker.pid, "dry run")
-    assert incident.dry_run and incident.details["headroom_bytes"] == 8 * GIB and held(rig, worker) == 0
+    assert incident.dry_run
+    assert incident.details["headroom_bytes"] == 8 * GIB
+    assert held(rig, worker) == 0
 
 
 def test_pause_opens_the_gate_until_resume(rig):
     rig.start("--process-limit=8G")
-    worker, attempt = rig.worker(), "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
+    worker = rig.worker()
+    attempt = "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
     assert rig.cli("pause").returncode == 0
-    assert worker.run(attempt) == 0 and rig.status()["paused"]
+    assert worker.run(attempt) == 0
+    assert rig.status()["paused"]
     rig.incident("refused", worker.pid, "paused")
     assert rig.cli("resume").returncode == 0
     assert worker.run(attempt) == 2
@@ -387,7 +405,8 @@ def test_pause_opens_the_gate_until_resume(rig):
 
 
 def test_only_descendants_are_held_reparented_ones_included(rig):
-    root, outsider = rig.worker(), rig.worker()
+    root = rig.worker()
+    outsider = rig.worker()
     rig.start("--process-limit=1G", only_under=root.pid)
     attempt = "code_of(cuda.alloc, 2 * GIB)"
     assert outsider.run(attempt) == root.run(attempt) == 0 == rig.status()["gate"]["held"]
@@ -429,9 +448,15 @@ def test_a_sibling_stuck_in_the_kernel_is_not_waited_for(rig):
     assert worker.run("stuck.join(), code_of(cuda.alloc, 400 * GIB)") == [None, 2]
 
 
+def break_gathering():
+    def gather(*arguments):
+        raise RuntimeError("a fault that the test wants")
+
+    replace(Collection, "gather", gather)
+
+
 def test_a_fault_in_reading_the_stack_does_not_let_the_call_through(rig):
-    faulty = "import watchdogd.daemon.incidents.collect.collection as c; c.Collection.gather = lambda *_: 1 / 0"
-    rig.start(config="gate.process_limit = '1GiB'", prefix=rig.patched(faulty))
+    rig.start(config="gate.process_limit = '1GiB'", prefix=rig.altered(break_gathering))
     worker = rig.worker()
     assert worker.run("code_of(cuda.alloc, 2 * GIB), code_of(cuda.alloc, MIB)") == [2, 0]
     rig.incident("refused", worker.pid, "was refused")

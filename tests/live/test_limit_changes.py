@@ -60,7 +60,8 @@ def test_a_process_that_changes_user_has_that_users_limit_at_its_next_call(rig, 
         worker = rig.worker()
         worker.run(f"[cuda.alloc(GIB) for _ in range({held_gib})]")
         rig.known(worker.pid)
-        over, fits = f"code_of(cuda.alloc, {11 - held_gib} * GIB)", f"code_of(cuda.alloc, {10 - held_gib} * GIB)"
+        over = f"code_of(cuda.alloc, {11 - held_gib} * GIB)"
+        fits = f"code_of(cuda.alloc, {10 - held_gib} * GIB)"
         assert worker.run(f"os.setuid({uid}); {over}, {fits}, code_of(cuda.alloc, MIB)") == [2, 0, 2]
         assert rig.incident("refused", worker.pid).details["limit"] == f"user {uid}"
     assert rig.worker().run("code_of(cuda.alloc, 50 * GIB)") == 0
@@ -85,7 +86,8 @@ def test_a_new_users_processes_that_start_together_share_the_limit(rig):
 def test_a_process_that_changes_cgroup_has_that_cgroups_limit_at_its_next_call(rig):
     (tight := CGROUPS / "tight").mkdir(exist_ok=True)
     rig.start(config='[[limit]]\ncgroup = "/tight"\nsize = "10GiB"')
-    mover, stayer = rig.worker(), rig.worker()
+    mover = rig.worker()
+    stayer = rig.worker()
     mover.run("cuda.alloc(6 * GIB)")
     rig.known(mover.pid)
     move = f"os.write(os.open('{tight}/cgroup.procs', os.O_WRONLY), b'0')"

@@ -37,14 +37,16 @@ def test_a_retry_that_succeeds_is_counted_and_raises_nothing(rig, worker, reques
     assert worker.run(f"{request_}, cuda.free(cache), {request_}") == [2, None, 0]
     wait_for(lambda: rig.status()["gate"]["recovered"] == 1, "the count")
     rig.stop()
-    assert not rig.incidents() and "refused" not in rig.log
+    assert not rig.incidents()
+    assert "refused" not in rig.log
 
 
 def test_a_retry_that_fails_too_makes_one_incident_of_one_request(rig, worker):
     assert worker.run("pieces(1000), cuda.free(cache), pieces(1000)") == [2, None, 2]
     incident = rig.incident("refused", worker.pid, "CUDA_ERROR_OUT_OF_MEMORY")
     assert (incident.count, incident.details["call_bytes"], incident.details["size_is_exact"]) == (1, 20 * MIB, False)
-    assert 3 * GIB < incident.details["size_bytes"] <= 3 * GIB + 20 * MIB and "at least" in incident.summary
+    assert 3 * GIB < incident.details["size_bytes"] <= 3 * GIB + 20 * MIB
+    assert "at least" in incident.summary
     assert rig.status()["gate"]["recovered"] == 0
 
 
@@ -84,7 +86,7 @@ def test_a_job_that_exits_on_the_error_still_has_its_line_named(rig, worker):
     assert rig.incident("refused", worker.pid).line.file == str(path)
 
 
-def test_a_refusal_still_in_doubt_is_filed_when_the_daemon_stops(rig, worker):
+def test_a_refusal_that_awaits_a_retry_is_filed_when_the_daemon_stops(rig, worker):
     assert worker.run("code_of(cuda.alloc, 2 * GIB)") == 2
     rig.stop()
     assert [(incident.kind, bool(incident.action)) for incident in rig.incidents()] == [("refused", True)]

@@ -30,7 +30,8 @@ def crowd(rig, model="gb10"):
 
 
 def test_every_verdict_is_right_and_the_ledger_is_exact(rig):
-    workers, calls = crowd(rig), 0
+    workers = crowd(rig)
+    calls = 0
     while calls < (100_000 if FULL else 10_000):
         for worker in workers:
             worker.start("together(players, 100)")  # a call that fits and is refused raises
@@ -39,11 +40,13 @@ def test_every_verdict_is_right_and_the_ledger_is_exact(rig):
     verdicts = [worker.run("[sum(p.refused for p in players), sum(p.escaped for p in players)]") for worker in workers]
     refused, escaped = map(sum, zip(*verdicts, strict=True))
     print(f"{calls} calls, {refused} refused, {escaped} escaped")
-    assert refused > calls / 20 and escaped == 0
+    assert refused > calls / 20
+    assert escaped == 0
     assert [kinds(rig, worker) for worker in workers] == expected
     assert rig.status()["gate"]["refused"] == refused
     for worker in workers:
-        assert state_of(worker.pid) in "RS" and rig.process(worker.pid)["in_flight_bytes"] == 0
+        assert state_of(worker.pid) in "RS"
+        assert rig.process(worker.pid)["in_flight_bytes"] == 0
 
 
 def victims(rig, which):
@@ -64,7 +67,8 @@ def victims(rig, which):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_every_worker_runs_on_when_the_guard_dies_or_hangs(rig, number, which):
-    moments, slowest_s = random.Random(f"{number}{which}"), 0
+    moments = random.Random(f"{number}{which}")
+    slowest_s = 0
     workers = crowd(rig, "discrete")  # on unified memory, such a call would rightly get its job stopped
     for worker in workers:
         worker.run("""

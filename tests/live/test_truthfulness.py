@@ -24,7 +24,8 @@ def asker(rig):
 def told(rig, source, *flags):
     rig.simulate(available=5 * GIB)
     rig.start(*flags)
-    worker, neighbour = asker(rig), rig.worker()
+    worker = asker(rig)
+    neighbour = rig.worker()
     worker.run(source)
     neighbour.run("time.sleep(0.3); cuda.alloc(64 * MIB)")
     wait_for(lambda: rig.process(neighbour.pid)["gpu_bytes"])
@@ -39,7 +40,8 @@ def test_a_dry_run_tells_what_live_mode_does_and_nothing_more(rig, scene):
     live = told(rig, SCENES[scene])
     with Rig(rig.loader) as other:
         assert told(other, SCENES[scene], "--dry-run") == live
-    assert all(line for _, _, line in live) and bool(live) == ("fits" not in scene)
+    assert all(line for _, _, line in live)
+    assert bool(live) == ("fits" not in scene)
 
 
 def test_a_dry_runs_incidents_are_counted_apart(rig):
@@ -50,7 +52,7 @@ def test_a_dry_runs_incidents_are_counted_apart(rig):
     assert "Incidents: 1 refused (dry run)." in rig.cli("report", "--since=1h", "-o", "-").stdout
 
 
-def test_refusals_fold_only_if_their_size_and_their_line_are_the_same(rig):
+def test_refusals_share_an_incident_only_if_their_size_and_their_line_are_the_same(rig):
     rig.start()
     asker(rig).run(
         ASK.format("200 * GIB") + ASK.format("300 * GIB") + "for _ in range(50):\n " + ASK.format("200 * GIB")

@@ -39,7 +39,8 @@ def test_gpu_memory_counts_against_the_containers_memory_max():
     inside = [process(f"{cgroup}/worker", 2 * GIB), process(cgroup, 3 * GIB)]
     maxes = {cgroup: MemoryMax(cgroup, 8 * GIB, GIB), "/system.slice": None}
     (group,) = limits.groups([*inside, process("/other", 50 * GIB)], (), 0, maxes).values()
-    assert group.processes == inside and left([group]) == {f"memory.max of {cgroup}": 2}
+    assert group.processes == inside
+    assert left([group]) == {f"memory.max of {cgroup}": 2}
     allowance = Allowance(group.name, 8 * GIB, 6 * GIB)
     outcomes = [verdict(size, size, 0, PLENTY, [allowance], True) for size in (2 * GIB, 7 * GIB)]
     assert [(v.outcome, v.allowance) for v in outcomes] == [(Outcome.ADMIT, None), (Outcome.REFUSE, allowance)]

@@ -1,1 +1,1 @@
-"""Refuse an allocation that cannot fit."""
+"""Refuse an allocation that cannot fit. Read gate.py, and then refusals.py."""

@@ -1,5 +1,9 @@
-"""`exec --limit`: one GPU memory limit for a process and everything that it forks. Its number is that PID."""
+"""The limits that `exec --limit` sets. Such a budget covers its owner and everything that the owner forks.
 
+A budget's number is its owner's PID. The probes hand that number down at each fork, and keep it through a restart.
+"""
+
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,15 +12,15 @@ from watchdogd.daemon.gate.limits import Group
 from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.sockets.server import CONTAINED_ROOT
 from watchdogd.daemon.view.view import HostView
-from watchdogd.host.actions.scope import Scope
 from watchdogd.host.model import Process
 from watchdogd.kernel.layout import BUDGET, ID
 from watchdogd.kernel.ledger import Ledger
 from watchdogd.protocol.control import Request
+from watchdogd.protocol.limits import JOB_PREFIX
 
-MAX_BUDGETS_PER_USER = 64
-_MAX_PASSES = 8
-_MOST_NESTED = 64
+MAX_BUDGETS_PER_USER = 64  # so that one user cannot fill the kernel's table
+_MOST_PASSES = 8  # over a tree that keeps forking while it is being marked
+_MOST_NESTED = 64  # a bound on the walk outward, in case reused PIDs make a cycle
 
 
 class _Budget(NamedTuple):
@@ -27,78 +31,108 @@ class _Budget(NamedTuple):
 
 
 class Budgets:
-    def __init__(self, view: HostView, ledger: Ledger, scope: Scope) -> None:
-        self._view, self._ledger, self._scope, self._kept = view, ledger, scope, ledger.maps["budgets"]
-        self._budgets = {ID.unpack(key)[0]: _Budget(*BUDGET.unpack(value)) for key, value in self._kept.items()}
+    """The budgets, here and in the kernel's table."""
+
+    def __init__(self, view: HostView, ledger: Ledger) -> None:
+        self._view = view
+        self._ledger = ledger
+        self._table = ledger.maps["budgets"]
+        self._budgets: dict[int, _Budget] = {}
+        for key, value in self._table.items():
+            (number,) = ID.unpack(key)
+            self._budgets[number] = _Budget(*BUDGET.unpack(value))
 
     def add(self, request: Request, client: Client) -> str:
-        """Limits the client itself, or says why not. Its tree may be running already, if the ledger was lost."""
+        """Give the client itself a budget. Return why not, or an empty string."""
         self.forget_ended()
         owner = self._view.tracker.find(client.pid)
         # Root in a container has uid 0 in /proc, but a quota as any other user has.
         uid = 0 if client.uid == CONTAINED_ROOT else client.uid
         if not owner or not request.size or (uid and proc.owner(client.pid) != uid):
             return "a limit needs a size above 0, from a process that is still running."
-        if not self._scope.contains(client.pid):
+        if not self._view.scope.contains(client.pid):
             return "this process is outside the daemon's --only-under scope."
-        if owner.pid not in self._budgets:
-            user, outer = self._view.quota_owner(client.uid), self._ledger.member(owner.pid)[1]
-            if user and sum(budget.user == user for budget in self._budgets.values()) >= MAX_BUDGETS_PER_USER:
-                return f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once."
-            self._set(owner.pid, _Budget(owner.stat.start, user, request.size, outer if outer != owner.pid else 0))
-            # A process that forks before it is marked hands down its old budget, so look again.
-            for _ in range(_MAX_PASSES):
-                if not self._cover(owner, outer):
-                    break
+        if owner.pid in self._budgets:
+            return ""
+        user = self._view.quota_owner(client.uid)
+        users_budgets = [budget for budget in self._budgets.values() if budget.user == user]
+        if user and len(users_budgets) >= MAX_BUDGETS_PER_USER:
+            return f"a user may have {MAX_BUDGETS_PER_USER} limited jobs at once."
+
+        current = self._number_of(owner.pid)
+        outer = 0 if current == owner.pid else current
+        self._store(owner.pid, _Budget(owner.stat.start, user, request.size, outer))
+        # The owner's tree may be running already, if the ledger was lost.
+        # A process that forks before it is marked hands down its old budget, so look again.
+        for _ in range(_MOST_PASSES):
+            if not self._move_tree(owner, current):
+                break
         return ""
 
     def forget_ended(self) -> None:
-        for pid in [pid for pid, budget in self._budgets.items() if not proc.is_running(pid, budget.start)]:
-            del self._budgets[pid]
-            self._kept.remove(ID.pack(pid))
+        for number, budget in list(self._budgets.items()):
+            if not proc.is_running(number, budget.start):
+                del self._budgets[number]
+                self._table.remove(ID.pack(number))
 
-    def names(self) -> dict[int, list[str]]:
-        """For each budget, the groups that a process under it is in."""
-        return {number: list(self._chain(number)) for number in self._budgets}
+    def names_by_number(self) -> dict[int, list[str]]:
+        """Return, for each budget, the names of the limits on a process under it."""
+        return {number: list(self._names_outward(number)) for number in self._budgets}
 
-    def over(self, pid: int) -> list[str]:
-        """The groups that a child of the process would be in."""
-        return list(self._chain(self._ledger.member(pid)[1])) if self._budgets else []
+    def names_for_child_of(self, pid: int) -> list[str]:
+        """Return the names of the limits that a new child of the process would be under."""
+        if not self._budgets:
+            return []
+        return list(self._names_outward(self._number_of(pid)))
 
     def groups(self) -> dict[str, Group]:
-        found = {_name(pid): Group(_name(pid), budget.limit_bytes) for pid, budget in self._budgets.items()}
-        for process in self._view.tracker.gpu_processes if found else ():
-            for name in self._chain(self._ledger.member(process.pid)[1], process.stat.start):
+        """Return each budget by its name, with the GPU processes that are under it."""
+        if not self._budgets:
+            return {}
+        found = {_name(number): Group(_name(number), budget.limit_bytes) for number, budget in self._budgets.items()}
+        for process in self._view.tracker.gpu_processes:
+            for name in self._names_outward(self._number_of(process.pid), process.stat.start):
                 found[name].processes.append(process)
         return found
 
-    def _chain(self, number: int, start: float = float("inf")) -> Iterator[str]:
-        """Innermost first. A budget is older than what is under it, unless its PID has had another owner."""
+    def _number_of(self, pid: int) -> int:
+        """Return the number of the innermost budget over a process, or 0."""
+        _, number = self._ledger.member(pid)
+        return number
+
+    def _names_outward(self, number: int, start: float = math.inf) -> Iterator[str]:
+        """Yield the name of a budget, and of each one around it, for a process that started at `start`."""
         for _ in range(_MOST_NESTED):
-            if not (budget := self._budgets.get(number)) or budget.start > start:
+            budget = self._budgets.get(number)
+            # A budget is older than what is under it, unless its PID has had another owner.
+            if not budget or budget.start > start:
                 return
             yield _name(number)
-            number, start = budget.outer, budget.start
+            number = budget.outer
+            start = budget.start
 
-    def _set(self, pid: int, budget: _Budget) -> None:
-        self._budgets[pid] = budget
-        self._kept.put(ID.pack(pid), BUDGET.pack(*budget))
+    def _store(self, number: int, budget: _Budget) -> None:
+        self._budgets[number] = budget
+        self._table.put(ID.pack(number), BUDGET.pack(*budget))
 
-    def _cover(self, owner: Process, outer: int) -> bool:
-        """Moves the owner's tree from `outer` to its own budget. Returns whether there may be more to move."""
+    def _move_tree(self, owner: Process, outer: int) -> bool:
+        """Move the owner's tree from the budget `outer` to its own. Return whether there may be more to move."""
         self._view.refresh()
-        tree, moved = [owner], False
-        for process in tree:
-            scope, current = self._ledger.member(process.pid)
-            if current == outer:
+        has_moved = False
+        tree = [owner]
+        for process in tree:  # which grows as it is walked
+            scope, number = self._ledger.member(process.pid)
+            if number == outer:
                 self._ledger.set_member(process.pid, scope, owner.pid)
-                moved = True
-            if current in (outer, owner.pid):
+                has_moved = True
+            if number in (outer, owner.pid):
                 tree += process.children or ()
-            elif current == process.pid and (inner := self._budgets.get(current)) and inner.outer == outer:
-                self._set(current, inner._replace(outer=owner.pid))  # after a restart, a nested job may ask first
-        return moved or self._view.tracker.is_behind
+            elif number == process.pid:  # after a restart, a nested job may have asked first
+                inner = self._budgets.get(number)
+                if inner and inner.outer == outer:
+                    self._store(number, inner._replace(outer=owner.pid))
+        return has_moved or self._view.tracker.is_behind
 
 
-def _name(pid: int) -> str:
-    return f"the job of PID {pid}"
+def _name(number: int) -> str:
+    return f"{JOB_PREFIX}{number}"

@@ -1,4 +1,9 @@
-"""Keeps the kernel's headroom, limits and per-process rules true."""
+"""Keeps true the figures by which the probes judge a call without asking the daemon.
+
+A meter stands for the host's RAM, or for one limit. The probes debit and credit it, and hold a call that would take it
+past its ceiling. The daemon sets the ceilings. It also tells the probes which meters to charge: in `rules` for a
+process that it knows, and in `terms` for one that is yet to start in some place or under some budget.
+"""
 
 import asyncio
 import collections
@@ -15,7 +20,7 @@ from watchdogd.daemon.gate import limits as group_limits
 from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.limits import Group, limit_title
 from watchdogd.daemon.gate.places import Places
-from watchdogd.daemon.gate.rules import Headroom, margin_bytes, settle
+from watchdogd.daemon.gate.rules import Headroom, margin_bytes
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.forecast import is_growing
 from watchdogd.daemon.view.view import HostView
@@ -37,69 +42,100 @@ from watchdogd.kernel.layout import (
     Rules,
 )
 from watchdogd.kernel.ledger import Ledger
+from watchdogd.protocol.limits import PROCESS
 from watchdogd.protocol.status import LimitStatus
 
-_NO_RETURNS = Flag.NO_RETURNS.value
+_NO_RETURNS = Flag.NO_RETURNS.value  # a plain number, since every pass tests it and a Flag is slow
 _LONGEST_CALL_S = 3.0  # all of a DGX Spark, at 45 GiB/s
-_LEARN_EVERY_S = 0.002
+_POLL_S = 0.002  # short, since a thread is held meanwhile
+_HOST_SLOT = 0  # in the table of meters. In a list of meters, 0 marks the end.
+# The probes wake the daemon once calls have taken the largest of these parts. The less room is left, the sooner.
+_WAKE_PARTS_OF_NOISE = 2
+_WAKE_PARTS_OF_WAY_TO_WARNING = 4
+_WAKE_PARTS_OF_HEADROOM = 16
 
 
 def _signed(value: int) -> int:
+    """Read a sum of the probes' 64-bit counters, which wrap around, as a signed number."""
     return ctypes.c_int64(value).value
 
 
-class _Reading:
-    """A reading of a meter's room, begun now. Calls go on meanwhile, so each bound takes the counters that are safe."""
+def _net_bytes(meter: Meter) -> int:
+    return _signed(meter.debited - meter.credited)
+
+
+class _MeterReading:
+    """A reading of a meter's room, begun now. Calls go on while it is taken, so it gives only bounds."""
 
     def __init__(self, meter: Meter) -> None:
-        self._meter, self._debited, self._credited = meter, meter.debited, meter.credited
+        self._meter = meter
+        self._debited_before = meter.debited
+        self._credited_before = meter.credited
 
-    def settle(self, least: int, most: int) -> Headroom:
-        """Sets the meter's ceiling from the room that was read."""
+    def set_ceiling(self, least_room: int, most_room: int) -> Headroom:
+        """Set the meter's ceiling from the room that was read, moving it as little as the bounds allow."""
         meter = self._meter
-        credited, debited = meter.credited, meter.debited
-        low, high = _signed(self._debited - credited) + least, _signed(debited - self._credited) + most
-        ceiling = meter.ceiling = settle(_signed(meter.ceiling), low, high)
+        credited = meter.credited
+        debited = meter.debited
+        lowest = _signed(self._debited_before - credited) + least_room
+        highest = _signed(debited - self._credited_before) + most_room
+        ceiling = max(lowest, min(_signed(meter.ceiling), highest))
+        meter.ceiling = ceiling
         net = _signed(debited - credited)
-        return Headroom(ceiling - net, high - net)
+        return Headroom(ceiling - net, highest - net)
 
 
 class KernelLimits:
+    """Knows the host's headroom and each process's limits, and gives both to the probes."""
+
     def __init__(self, mode: Mode, view: HostView, ledger: Ledger, budgets: Budgets) -> None:
-        self._mode, self._view, self._ledger, self._budgets = mode, view, ledger, budgets
-        self._shared, self._host = ledger.shared, ledger.shared.meters[0]
+        self._mode = mode
+        self._view = view
+        self._ledger = ledger
+        self._budgets = budgets
+        self._shared = ledger.shared
+        self._host_meter = ledger.shared.meters[_HOST_SLOT]
         self._places = Places(view, ledger)
-        self._terms: dict[bytes, bytes] = {}
-        self._slots: dict[str, int] = {}
-        self._rules: dict[Process, bytes] = {}
         self._groups: dict[str, Group] = {}
+        self._slots: dict[str, int] = {}  # of each group's meter
+        self._written_terms: dict[bytes, bytes] = {}
+        self._written_rules: dict[Process, bytes] = {}
         self._memory_maxes: dict[str, cgroups.MemoryMax | None] = {}
-        self._reading_cgroups: asyncio.Future[None] | None = None
-        self._debits: collections.deque[tuple[float, int]] = collections.deque()
+        self._reading_memory_maxes: asyncio.Future[None] | None = None
+        self._recent_debits: collections.deque[tuple[float, int]] = collections.deque()
         self.headroom = Headroom(0, 0)  # at the last sample
         self.configure()
 
     def configure(self) -> None:
-        thresholds, ledger = self._view.thresholds, self._ledger
-        ledger.set_flag(Flag.UNIFIED, thresholds.unified)
-        ledger.set_flag(Flag.REPORT_ONLY, not self._mode.acting)
-        ledger.set_flag(Flag.NEEDS_RULES, self._needs_placement)
+        thresholds = self._view.thresholds
+        self._ledger.set_flag(Flag.UNIFIED, thresholds.unified)
+        self._ledger.set_flag(Flag.REPORT_ONLY, not self._mode.acting)
+        self._ledger.set_flag(Flag.NEEDS_RULES, self._needs_placement)
         self._shared.process_limit = thresholds.process_limit_bytes
         self._shared.default_margin = margin_bytes("normal", True, thresholds)
 
+    # The host.
+
     @contextlib.contextmanager
     def following_sample(self) -> Iterator[None]:
-        """Sets the host's meter from the sample that is taken inside."""
-        shared, reading = self._shared, _Reading(self._host)
-        in_flight = self._presumed_in_flight() if shared.flags & _NO_RETURNS else shared.host_in_flight
+        """Set the host's meter from the sample that is taken inside this context."""
+        shared = self._shared
+        reading = _MeterReading(self._host_meter)
+        in_flight_before = self._presumed_in_flight() if shared.flags & _NO_RETURNS else shared.host_in_flight
         yield
-        level, thresholds = self._view.trend.level, self._view.thresholds
-        most = room_for_call(level) - thresholds.reserve_bytes
-        self.headroom = reading.settle(most - max(in_flight, shared.host_in_flight, 0), most)
-        to_warning, near = level.available - thresholds.warn_bytes, min(self.headroom.bytes, thresholds.warn_bytes)
-        shared.wake_after = max(thresholds.noise_bytes // 2, to_warning // 4, near // 16)
+        level = self._view.trend.level
+        thresholds = self._view.thresholds
+        room = room_for_call(level) - thresholds.reserve_bytes
+        in_flight = max(in_flight_before, shared.host_in_flight, 0)  # these may not have taken their pages yet
+        self.headroom = reading.set_ceiling(room - in_flight, room)
+        shared.wake_after = max(
+            thresholds.noise_bytes // _WAKE_PARTS_OF_NOISE,
+            (level.available - thresholds.warn_bytes) // _WAKE_PARTS_OF_WAY_TO_WARNING,
+            min(self.headroom.bytes, thresholds.warn_bytes) // _WAKE_PARTS_OF_HEADROOM,
+        )
 
     def read_host(self) -> Headroom:
+        """Sample the host now, and return its headroom."""
         with self.following_sample():
             self._view.sample(time.monotonic())
         return self.headroom
@@ -107,99 +143,73 @@ class KernelLimits:
     @property
     def host_room_bytes(self) -> int:
         """What the probe would allow now."""
-        return _signed(self._host.ceiling - self._host.debited + self._host.credited)
+        meter = self._host_meter
+        return _signed(meter.ceiling - meter.debited + meter.credited)
 
-    async def learn(self, process: Process, deadline: float) -> None:
+    def _presumed_in_flight(self) -> int:
+        """Sum what was debited lately. With no return probes, any of that may still be taking its pages."""
+        now = time.monotonic()
+        debited = self._host_meter.debited
+        recent = self._recent_debits
+        recent.append((now, debited))
+        while len(recent) > 1 and recent[1][0] < now - _LONGEST_CALL_S:
+            recent.popleft()
+        _, debited_earlier = recent[0]
+        return _signed(debited - debited_earlier)
+
+    # What one process is held to.
+
+    async def wait_for_rules(self, process: Process, deadline: float) -> None:
         """Wait until the process has rules for where it is now. Its user and cgroup are read off the loop."""
         while not self._has_rules(process):
             self._view.refresh()
             self.update(time.monotonic())
             if self._has_rules(process) or not process.gpu or time.monotonic() >= deadline:
                 return
-            await asyncio.sleep(_LEARN_EVERY_S)
+            await asyncio.sleep(_POLL_S)
 
     def _has_rules(self, process: Process) -> bool:
         account = self._ledger.account(process.pid)
-        if not account or process not in self._rules:
+        if not account or process not in self._written_rules:
             return False
-        rules = Rules.from_buffer_copy(self._rules[process])
+        rules = Rules.from_buffer_copy(self._written_rules[process])
         return bool(rules.id == account.id and tuple(rules.place) == account.place)
 
-    async def learn_place(self, event: Hold) -> None:
-        await self._places.learn(event)
-        if self._mode.config.cgroup_memory_max:
-            await self._read_cgroups()
-        self.update(time.monotonic())
-
     def margin(self, process: Process, now: float) -> int:
-        return self.margin_if(process, process.job is not None and is_growing(now, process.job, self._view.thresholds))
+        """Return how many bytes before the reserve the process is refused."""
+        growing = process.job is not None and is_growing(now, process.job, self._view.thresholds)
+        return self.margin_if(process, growing)
 
     def margin_if(self, process: Process, growing: bool) -> int:
-        config, thresholds = self._mode.config, self._view.thresholds
+        """Return the margin that the process has while it is growing, or while it is not."""
+        config = self._mode.config
         level = priority(process, config.priorities)
+        # Protection takes away the margin, but does not exempt from the gate: an error is kinder than a dead host.
         if level == "normal" and config.protected and is_protected(process, config.protected):
             level = "high"
-        return margin_bytes(level, growing, thresholds)
+        return margin_bytes(level, growing, self._view.thresholds)
 
     def allowances(self, process: Process) -> list[Allowance]:
-        groups = (group for group in self._groups.values() if process in group.processes)
-        found = [Allowance(g.name, g.limit_bytes, self._used(g) + self._used_by_strangers(g)) for g in groups]
-        if limit := self._view.thresholds.process_limit_bytes:
-            found.append(Allowance("the process", limit, self._used(Group("", limit, processes=[process]))))
+        """Return every limit on the process, with what is in use of it now."""
+        found = []
+        for group in self._groups.values():
+            if process in group.processes:
+                used = self._used(group) + self._used_by_unlisted(group)
+                found.append(Allowance(group.name, group.limit_bytes, used))
+        process_limit = self._view.thresholds.process_limit_bytes
+        if process_limit:
+            alone = Group(PROCESS, process_limit, processes=[process])
+            found.append(Allowance(PROCESS, process_limit, self._used(alone)))
         return found
 
-    def awaiting(self, example: Process, parent: int, maxes: Mapping[str, cgroups.MemoryMax | None]) -> list[Allowance]:
-        """The shared limits that a new process like the example would find, as a child of that PID."""
-        groups, budgets = (
-            self._find_groups((*self._view.tracker.gpu_processes, example), maxes),
-            self._budgets.over(parent),
-        )
-        own = (group for group in groups.values() if example in group.processes or group.name in budgets)
+    def allowances_of_child(
+        self, example: Process, parent_pid: int, memory_maxes: Mapping[str, cgroups.MemoryMax | None]
+    ) -> list[Allowance]:
+        """Return the shared limits that a new process like the example would find, as a child of that parent."""
+        groups = self._find_groups((*self._view.tracker.gpu_processes, example), memory_maxes)
+        budget_names = self._budgets.names_for_child_of(parent_pid)
+        own = [group for group in groups.values() if example in group.processes or group.name in budget_names]
         return [Allowance(group.name, group.limit_bytes, self._used(group)) for group in own]
-
-    def update(self, now: float) -> None:
-        if self._mode.config.cgroup_memory_max and (not self._reading_cgroups or self._reading_cgroups.done()):
-            self._reading_cgroups = tasks.spawn(self._read_cgroups())
-        self._places.forget_old(now)
-        self._budgets.forget_ended()
-        processes, examples = self._view.tracker.gpu_processes, self._places.examples
-        self._groups = self._find_groups((*processes, *examples.values()))
-        self._slots = {name: slot for name, slot in self._slots.items() if name in self._groups}
-        free = (slot for slot in range(1, METERS) if slot not in self._slots.values())
-        rooms: dict[str, int] = {}
-        names: dict[Process, list[str]] = collections.defaultdict(list)
-        for group in self._groups.values():
-            if slot := self._slots.get(group.name) or next(free, 0):
-                self._slots[group.name], rooms[group.name] = slot, self._set_ceiling(slot, group)
-            for process in group.processes:
-                names[process].append(group.name)
-
-        def tightest(among: list[str], most: int) -> list[int]:
-            """The kernel follows these few. A held call is judged against them all."""
-            slots = [self._slots[name] for name in sorted(rooms.keys() & among, key=rooms.__getitem__)[:most]]
-            return sorted(slots) + [0] * (most - len(slots))
-
-        waiting = {key: names[example] for key, example in examples.items() if self._knows_memory_max(example)}
-        waiting |= {PLACE.pack(0, number): chain for number, chain in self._budgets.names().items()}
-        self._set_terms({key: TERMS.pack(True, *tightest(among, METERS_PER_TERMS)) for key, among in waiting.items()})
-        earlier, self._rules = self._rules, {}
-        for process in processes:
-            if process.gpu and self._knows_limits(process):
-                rules = Rules(process.gpu.account.id, uncharged_by_probes(process), self.margin(process, now))
-                rules.place[:] = process.gpu.account.place
-                rules.older = self._view.tracker.is_older(process)
-                rules.meters[:] = tightest(names[process], METERS_PER_PROCESS)
-                self._rules[process] = bytes(rules)
-                if earlier.get(process) != self._rules[process]:
-                    self._ledger.maps["rules"].put(ID.pack(process.pid), self._rules[process])
-
-    def _set_terms(self, terms: dict[bytes, bytes]) -> None:
-        table = self._ledger.maps["terms"]
-        for key in self._terms.keys() - terms.keys():
-            table.remove(key)
-        for key, value in terms.items() - self._terms.items():
-            table.put(key, value)
-        self._terms = terms
 
     def report(self) -> list[LimitStatus]:
         return [
@@ -212,6 +222,98 @@ class KernelLimits:
             for group in self._find_groups(self._view.tracker.gpu_processes).values()
             if group.processes
         ]
+
+    # Writing the limits into the kernel.
+
+    async def learn_place(self, event: Hold) -> None:
+        """Give the probes the limits of a place that they have reported."""
+        await self._places.learn(event)
+        if self._mode.config.cgroup_memory_max:
+            await self._read_memory_maxes()
+        self.update(time.monotonic())
+
+    def update(self, now: float) -> None:
+        """Bring the meters of the limits, the terms and the rules up to date."""
+        is_reading = self._reading_memory_maxes is not None and not self._reading_memory_maxes.done()
+        if self._mode.config.cgroup_memory_max and not is_reading:
+            self._reading_memory_maxes = tasks.spawn(self._read_memory_maxes())
+        self._places.forget_old(now)
+        self._budgets.forget_ended()
+        self._groups = self._find_groups(self._processes_and_examples())
+        limit_names: dict[Process, list[str]] = collections.defaultdict(list)
+        for group in self._groups.values():
+            for process in group.processes:
+                limit_names[process].append(group.name)
+        rooms = self._write_meters()
+        self._write_terms(limit_names, rooms)
+        self._write_rules(limit_names, rooms, now)
+
+    def _write_meters(self) -> dict[str, int]:
+        """Give each group a meter, while they last, and set its ceiling. Return the room on each, by name."""
+        self._slots = {name: slot for name, slot in self._slots.items() if name in self._groups}
+        free_slots = (slot for slot in range(_HOST_SLOT + 1, METERS) if slot not in self._slots.values())
+        rooms = {}
+        for group in self._groups.values():
+            slot = self._slots.get(group.name) or next(free_slots, None)
+            if slot:
+                self._slots[group.name] = slot
+                rooms[group.name] = self._set_ceiling(self._shared.meters[slot], group)
+        return rooms
+
+    def _set_ceiling(self, meter: Meter, group: Group) -> int:
+        """Set the ceiling of a group's meter, and return the room under it."""
+        highest = _net_bytes(meter) + group.limit_bytes
+        meter.ceiling = min(_signed(meter.ceiling), highest)
+        reading = _MeterReading(meter)
+        left = group.limit_bytes - self._used(group)
+        if _net_bytes(meter) + left > _signed(meter.ceiling):
+            left -= self._used_by_unlisted(group)  # or raising the ceiling would give their bytes back
+        return reading.set_ceiling(left, left).bytes
+
+    def _write_terms(self, limit_names: Mapping[Process, list[str]], rooms: Mapping[str, int]) -> None:
+        """Tell the probes which meters a new process is charged to, in each known place and under each budget."""
+        names_by_key = {}
+        for key, example in self._places.examples.items():
+            if self._knows_memory_max(example):
+                names_by_key[key] = limit_names[example]
+        for number, names in self._budgets.names_by_number().items():
+            names_by_key[PLACE.pack(0, number)] = names
+        terms = {}
+        for key, names in names_by_key.items():
+            terms[key] = TERMS.pack(True, *self._tightest_slots(names, rooms, METERS_PER_TERMS))
+
+        table = self._ledger.maps["terms"]
+        for key in self._written_terms.keys() - terms.keys():
+            table.remove(key)
+        for key, value in terms.items() - self._written_terms.items():
+            table.put(key, value)
+        self._written_terms = terms
+
+    def _write_rules(self, limit_names: Mapping[Process, list[str]], rooms: Mapping[str, int], now: float) -> None:
+        """Tell the probes the margin and the meters of each process whose limits are known."""
+        earlier = self._written_rules
+        self._written_rules = {}
+        for process in self._view.tracker.gpu_processes:
+            if not process.gpu or not self._knows_limits(process):
+                continue
+            account = process.gpu.account
+            rules = Rules(account.id, uncharged_by_probes(process), self.margin(process, now))
+            rules.place[:] = account.place
+            rules.older = self._view.tracker.is_older(process)
+            rules.meters[:] = self._tightest_slots(limit_names[process], rooms, METERS_PER_PROCESS)
+            packed = bytes(rules)
+            self._written_rules[process] = packed
+            if earlier.get(process) != packed:
+                self._ledger.maps["rules"].put(ID.pack(process.pid), packed)
+
+    def _tightest_slots(self, names: list[str], rooms: Mapping[str, int], count: int) -> list[int]:
+        """List `count` meters for the probes to follow, those with least room. A held call is judged against all."""
+        tightest_first = sorted(rooms.keys() & names, key=lambda name: rooms[name])
+        slots = sorted(self._slots[name] for name in tightest_first[:count])
+        padding = [0] * (count - len(slots))
+        return slots + padding
+
+    # Who is under which limit, and how much they use.
 
     @property
     def _needs_placement(self) -> bool:
@@ -227,50 +329,52 @@ class KernelLimits:
             return True
         return process.placement is not None and process.placement.memory_cgroup in self._memory_maxes
 
+    def _processes_and_examples(self) -> list[Process]:
+        return [*self._view.tracker.gpu_processes, *self._places.examples.values()]
+
     def _find_groups(
-        self, processes: Iterable[Process], fresh: Mapping[str, cgroups.MemoryMax | None] = {}
+        self, processes: Iterable[Process], fresh_maxes: Mapping[str, cgroups.MemoryMax | None] = {}
     ) -> dict[str, Group]:
-        config, view = self._mode.config, self._view
-        maxes = {**self._memory_maxes, **fresh} if config.cgroup_memory_max else {}
-        return group_limits.groups(processes, config.limits, view.host.total, maxes) | self._budgets.groups()
+        config = self._mode.config
+        memory_maxes = {}
+        if config.cgroup_memory_max:
+            memory_maxes = {**self._memory_maxes, **fresh_maxes}
+        configured = group_limits.groups(processes, config.limits, self._view.host.total, memory_maxes)
+        return configured | self._budgets.groups()
 
-    def _presumed_in_flight(self) -> int:
-        """With no return probes, whatever was debited lately may still be taking its pages."""
-        now, debited = time.monotonic(), self._host.debited
-        self._debits.append((now, debited))
-        while len(self._debits) > 1 and self._debits[1][0] < now - _LONGEST_CALL_S:
-            self._debits.popleft()
-        return _signed(debited - self._debits[0][1])
+    def _used(self, group: Group) -> int:
+        used = group.charged_bytes
+        for process in group.processes:
+            self._view.tracker.recount(process)
+            used += group_limits.used_bytes(process)
+        return used
 
-    def _set_ceiling(self, slot: int, group: Group) -> int:
-        meter = self._shared.meters[slot]
-        meter.ceiling = min(_signed(meter.ceiling), _signed(meter.debited - meter.credited) + group.limit_bytes)
-        reading, left = _Reading(meter), group.limit_bytes - self._used(group)
-        if _signed(meter.debited - meter.credited) + left > _signed(meter.ceiling):
-            left -= self._used_by_strangers(group)  # or raising the ceiling would give their bytes back
-        return reading.settle(left, left).bytes
-
-    def _used_by_strangers(self, group: Group) -> int:
+    def _used_by_unlisted(self, group: Group) -> int:
         """Sum what the probes charge to the group's meter for processes that are not yet known to be in it."""
         slot = self._slots.get(group.name)
-        known = {process.pid for process in group.processes if process.gpu}  # an example has none
+        listed = {process.pid for process in group.processes if process.gpu}  # an example has none
         used = 0
         for key, value in self._ledger.maps["rules"].items():
             (pid,) = ID.unpack(key)
-            if pid in known or slot not in itertools.takewhile(bool, Rules.from_buffer_copy(value).meters):
+            if pid in listed:
                 continue
-            if account := self._ledger.account(pid):
+            charged_slots = itertools.takewhile(bool, Rules.from_buffer_copy(value).meters)
+            if slot not in charged_slots:
+                continue
+            account = self._ledger.account(pid)
+            if account:
                 used += account.counted
         return used
 
-    def _used(self, group: Group) -> int:
-        for process in group.processes:
-            self._view.tracker.recount(process)
-        return group.charged_bytes + sum(map(group_limits.used_bytes, group.processes))
+    async def _read_memory_maxes(self) -> None:
+        paths: set[str] = set()
+        for process in self._processes_and_examples():
+            if process.placement:
+                paths.update(proc.cgroup_and_parents(process.placement.memory_cgroup))
 
-    async def _read_cgroups(self) -> None:
-        places = (process.placement for process in (*self._view.tracker.gpu_processes, *self._places.examples.values()))
-        paths = {path for place in places if place for path in proc.cgroup_and_parents(place.memory_cgroup)}
-        maxes = await self._view.read_cgroups(math.inf, lambda: {path: cgroups.memory_max(path) for path in paths})
-        if maxes is not None:
-            self._memory_maxes = maxes
+        def read() -> dict[str, cgroups.MemoryMax | None]:
+            return {path: cgroups.memory_max(path) for path in paths}
+
+        memory_maxes = await self._view.read_cgroups(math.inf, read)
+        if memory_maxes is not None:
+            self._memory_maxes = memory_maxes

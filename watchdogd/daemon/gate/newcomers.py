@@ -1,10 +1,11 @@
-"""What the gate would hold a new job to, if a client started one now."""
+"""What the gate would hold a new job to, if a client started one now. `status` and `exec --need` ask this."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from watchdogd.base import proc
+from watchdogd.config import Config
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.control import Client
@@ -13,40 +14,49 @@ from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance
 from watchdogd.host.sensors import cgroups
 
-# Well within the time that `exec` gives a status.
-_READ_WITHIN_S = 1.0
-# The job is yet to be, so no rule by name matches it.
-_UNBORN = proc.Stat(0, "", "R", 0, 0, 0, -1, 0, 1, 0, False)
+_READ_WITHIN_S = 1.0  # well within the time that `exec` gives a status
+_NAMELESS = proc.Stat(0, "", "R", 0, 0, 0, -1, 0, 1, 0, False)  # the job has not started, so no rule by name matches it
 
 
 class Terms(NamedTuple):
+    """The margin and the limits that a job is held to."""
+
     margin_bytes: int = 0
     allowances: Sequence[Allowance] = ()  # those that its processes share
     process_limit_bytes: int = 0
 
 
-class Newcomers:
-    def __init__(self, mode: Mode, view: HostView, limits: KernelLimits) -> None:
-        self._mode, self._view, self._limits = mode, view, limits
-
-    async def terms(self, client: Client) -> Terms:
-        """It waits only if a rule turns on the client's cgroup, which is read off the loop."""
-        config, limits, place = self._mode.config, self._limits, None
-        if not (config.gate and self._mode.acting):
-            return Terms()
-        selectors = (*(rule.selector for rule in config.limits), *(rule.selector for rule in config.priorities))
-        if config.cgroup_memory_max or any(s.by not in ("user", "name") for s in (*selectors, *config.protected)):
-            read = partial(_place_of, client.pid, config.cgroup_memory_max)
-            place = await self._view.read_cgroups(_READ_WITHIN_S, read)
-        placement, maxes = place or (cgroups.Placement(), {})
-        example = Process(_UNBORN, usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
-        example.subuid_owner = self._view.subuid_owner(example.uid)
-        margin = limits.margin_if(example, growing=True)  # as any job is while it loads
-        allowances = limits.awaiting(example, client.pid, maxes)
-        return Terms(margin, allowances, self._view.thresholds.process_limit_bytes)
+async def terms_for_new_job(client: Client, mode: Mode, view: HostView, limits: KernelLimits) -> Terms:
+    """Find the terms of a job with the client's user and cgroup. Wait only if a rule depends on the cgroup."""
+    config = mode.config
+    if not config.gate or not mode.acting:
+        return Terms()
+    place = None
+    if _depends_on_cgroup(config):
+        place = await view.read_cgroups(_READ_WITHIN_S, partial(_read_place, client.pid, config.cgroup_memory_max))
+    placement, memory_maxes = place or (cgroups.Placement(), {})
+    example = Process(_NAMELESS, usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
+    example.subuid_owner = view.subuid_owner(example.uid)
+    return Terms(
+        margin_bytes=limits.margin_if(example, growing=True),  # as any job is while it loads
+        allowances=limits.allowances_of_child(example, client.pid, memory_maxes),
+        process_limit_bytes=view.thresholds.process_limit_bytes,
+    )
 
 
-def _place_of(pid: int, with_maxes: bool) -> tuple[cgroups.Placement, dict[str, cgroups.MemoryMax | None]]:
+def _depends_on_cgroup(config: Config) -> bool:
+    if config.cgroup_memory_max:
+        return True
+    selectors = [limit.selector for limit in config.limits]
+    selectors += [priority.selector for priority in config.priorities]
+    selectors += config.protected
+    return any(selector.by not in ("user", "name") for selector in selectors)
+
+
+def _read_place(pid: int, with_memory_maxes: bool) -> tuple[cgroups.Placement, dict[str, cgroups.MemoryMax | None]]:
+    """Read a process's cgroups, and if asked the memory.max of each that it is under. It blocks."""
     placement = cgroups.placement(pid)
-    paths = proc.cgroup_and_parents(placement.memory_cgroup) if with_maxes else ()
+    if not with_memory_maxes:
+        return placement, {}
+    paths = proc.cgroup_and_parents(placement.memory_cgroup)
     return placement, {path: cgroups.memory_max(path) for path in paths}

@@ -1,6 +1,11 @@
-"""Turns the probes' places, each a cgroup's id and a uid, into the users, units and containers that limits name."""
+"""Turns the probes' places into the users, units and containers that limits name.
+
+A place is a cgroup's id and a uid, which is all that a probe can know of where a process runs. The probes report each
+new place at an exec, so that its limits are ready by the program's first call.
+"""
 
 import time
+from functools import partial
 
 from watchdogd.base import proc, tasks
 from watchdogd.daemon.view.view import HostView
@@ -11,16 +16,19 @@ from watchdogd.kernel.ledger import Ledger
 
 # Longer than a program takes to reach the driver. After that, the next exec there asks again.
 _KEEP_S = 600.0
-_MOST = 256
+_MOST_PLACES = 256
 _READ_WITHIN_S = 5.0
 
 
 class Places:
+    """The places that the probes have reported lately, and the place of each GPU process."""
+
     def __init__(self, view: HostView, ledger: Ledger) -> None:
         self._read_for: dict[Process, tuple[int, int]] = {}  # the place that each was in before it was last read
         self._reading: set[Process] = set()
-        self._view, self._terms = view, ledger.maps["terms"]
-        self._known: dict[bytes, tuple[Process, float]] = {}
+        self._view = view
+        self._terms = ledger.maps["terms"]
+        self._known: dict[bytes, tuple[Process, float]] = {}  # an example process, and when it was read
 
     @property
     def examples(self) -> dict[bytes, Process]:
@@ -28,11 +36,14 @@ class Places:
         return {key: process for key, (process, _) in self._known.items()}
 
     async def learn(self, event: Hold) -> None:
-        key = PLACE.pack(event.size, event.host_size)
+        """Read the place that a PLACE event reports, from the process that has just started there."""
+        cgroup_id = event.size
+        uid = event.host_size
+        key = PLACE.pack(cgroup_id, uid)
         stat = proc.stat(event.pid)
-        placement = await self._view.read_cgroups(_READ_WITHIN_S, lambda: _placement_in(event.size, event.pid))
+        placement = await self._view.read_cgroups(_READ_WITHIN_S, partial(_placement_in, cgroup_id, event.pid))
         if stat and placement and proc.is_running(*stat.identity):
-            example = Process(stat, usage=proc.Usage(uid=event.host_size), placement=placement)
+            example = Process(stat, usage=proc.Usage(uid=uid), placement=placement)
             example.subuid_owner = self._view.subuid_owner(example.uid)
             self._known[key] = (example, time.monotonic())
         else:
@@ -52,7 +63,7 @@ class Places:
 
     async def _read_again(self, process: Process, place: tuple[int, int]) -> None:
         tracker = self._view.tracker
-        placement = await self._view.read_cgroups(_READ_WITHIN_S, lambda: cgroups.placement(process.pid))
+        placement = await self._view.read_cgroups(_READ_WITHIN_S, partial(cgroups.placement, process.pid))
         self._reading.remove(process)
         if placement and process.alive:
             tracker.record_placement(process, placement)
@@ -63,7 +74,7 @@ class Places:
     def forget_old(self, now: float) -> None:
         self._read_for = {process: place for process, place in self._read_for.items() if process.gpu}
         for key, (_, since) in list(self._known.items()):
-            if now - since > _KEEP_S or len(self._known) > _MOST:
+            if now - since > _KEEP_S or len(self._known) > _MOST_PLACES:
                 del self._known[key]
                 self._terms.remove(key)
 

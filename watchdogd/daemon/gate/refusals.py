@@ -1,131 +1,427 @@
-"""A refusal is in doubt until the thread's next request: if that gets the memory, nothing went wrong."""
+"""The life of a refusal, from the verdict to its incident. `Refusals._follow` is the whole of it.
+
+A refusal need not be an error. torch answers one by freeing its cache and asking once more, and if that call gets the
+memory then nothing went wrong. So a refusal is filed only when its retry is refused too, or when no retry comes.
+
+    NEW -> AWAITING_RETRY -> RECOVERED
+     |           |
+     +-----------+--> FINAL -> FILED, REPEAT or IGNORED
+     +-----------+--> MERGED
+
+The story goes on in incidents/incidents.py, where `open` stores the evidence and `conclude` sends the alert.
+It can do without refused_call.py, which puts the figures into the incident, and repeats.py, which counts repeats.
+"""
 
 import asyncio
+import enum
 import time
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from watchdogd.base import tasks
-from watchdogd.daemon.gate.refusal_incidents import FOLD_WITHIN_S, Refusal, RefusalIncidents, Report
-from watchdogd.daemon.gate.requests import Ask, is_met, is_retry
+from watchdogd.base import proc, tasks
+from watchdogd.base.tasks import Latch, errors_logged
+from watchdogd.daemon.gate.refused_call import RefusedCall, draft_incident
+from watchdogd.daemon.gate.repeats import REPEAT_WITHIN_S, Repeats
+from watchdogd.daemon.gate.rules import STAGE_NAME
+from watchdogd.daemon.incidents.collect.collection import Collection, Depth
+from watchdogd.daemon.incidents.collect.gatherer import HeldThread, has_python_stacks
+from watchdogd.daemon.incidents.incidents import Incidents
+from watchdogd.daemon.incidents.open_incidents import Draft, OpenIncident
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.sockets.shims import Link
+from watchdogd.daemon.stop.blame import growth_at_refusal
+from watchdogd.daemon.tracer.link import TracerLink
+from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
+from watchdogd.evidence.facts import Result
+from watchdogd.evidence.incidents import Line
 from watchdogd.host.model import Process
-from watchdogd.kernel.layout import Call, Flag, Hold
+from watchdogd.kernel.layout import Call, Command, Flag, Hold
 from watchdogd.kernel.ledger import Ledger
 
 # Before it retries, torch waits for the GPU and frees its cache, which shows as calls to the driver.
+# So no retry is coming once the thread has been quiet for a while.
 _QUIET_S = 2.0
-_LONGEST_S = 30.0
-_LOOK_EVERY_S = 0.1
-_Key = tuple[int, int]  # a thread, and the time of its refused call
+_LONGEST_WAIT_S = 30.0
+_CHECK_THREAD_EVERY_S = 0.1
+# How long the probe may refuse repeats by itself. Short, since it does not see memory that comes back by other ways.
+_PROBE_REFUSES_FOR_NS = 100_000_000
+_ASK_SHIM_WITHIN_S = 0.25  # short, since a thread is held meanwhile
+_NVML_WITHIN_S = 1.0
 
 
-class _Doubt(NamedTuple):
-    report: Report
-    granted: asyncio.Future[Hold | None]
+class State(enum.Enum):
+    NEW = enum.auto()  # its thread is held, unless it was the driver that failed the call
+    AWAITING_RETRY = enum.auto()  # the thread has its error, and may yet ask again
+    FINAL = enum.auto()  # no retry will get the memory, so it is about to be filed
+    # A refusal ends in one of these.
+    RECOVERED = enum.auto()  # the retry got the memory, so there is no incident
+    MERGED = enum.auto()  # a call and its retry both failed, and the other of the two stands for both
+    FILED = enum.auto()  # it has an incident of its own
+    REPEAT = enum.auto()  # it is counted in the incident of an earlier refusal like it
+    IGNORED = enum.auto()  # `doctor` or `demo` provoked it, to test a private daemon
+
+
+@dataclass(eq=False)
+class Refusal:
+    """A refused call, and the evidence that was taken when it happened."""
+
+    call: RefusedCall
+    state: State = State.NEW
+    call_count: int = 1  # 2 once its retry has been refused too
+    is_self_test: bool = False
+    draft: Draft | None = None  # None if it is expected to be a repeat
+    stacks: Collection | None = None
+    source: asyncio.Future[Line | None] | None = None  # its line with the text, for the notice
+    gpu_found: asyncio.Future[None] | None = None  # done once NVML has had its time to say which GPU failed
+    grant: asyncio.Future[Hold | None] = field(default_factory=asyncio.Future)  # the thread's next request succeeded
+
+    @property
+    def line(self) -> Line | None:
+        return self.stacks.line() if self.stacks else None
 
 
 class Refusals:
-    def __init__(self, ledger: Ledger, records: RefusalIncidents) -> None:
-        self._ledger, self._records = ledger, records
-        self._doubts: dict[_Key, _Doubt] = {}
-        self._stack_wasted_at: dict[Process, float] = {}
-        self.recovered = 0
+    """Takes each refusal, and each of the driver's own failures, through its states."""
 
-    async def report(self, process: Process, refusal: Refusal) -> None:
-        """Takes what needs the thread to be held, and returns when it may have its error."""
-        thread = self._ledger.latest_call(refusal.hold.tid) or Call()
-        report = self._records.note(process, refusal.after_run(thread.run))
-        await self._file_or_doubt(report, refusal, thread)
-        self._records.explain(report)
+    def __init__(self, mode: Mode, view: HostView, ledger: Ledger, incidents: Incidents, tracer: TracerLink) -> None:
+        self._mode = mode
+        self._view = view
+        self._ledger = ledger
+        self._incidents = incidents
+        self._tracer = tracer
+        self._repeats = Repeats(mode, view, incidents)
+        self._awaiting_retry: dict[tuple[int, int], Refusal] = {}  # by the thread, and the time of its call
+        self._stack_wasted_at: dict[Process, float] = {}  # when each last recovered after its stack was taken
+        self.refused_count = 0
+        self.recovered_count = 0
 
-    async def _file_or_doubt(self, report: Report, refusal: Refusal, thread: Call) -> None:
-        process, records = report.process, self._records
-        own = self._doubts.pop((refusal.hold.tid, thread.refused_ns), None)
-        if own and is_retry(own.report.refusal.ask, report.refusal.ask, bool(thread.freed)):
-            report.stacks, report.source = own.report.stacks, own.report.source
-            report.calls += own.report.calls
-            return await records.confirm(report, refusal)
-        if self._ledger.shared.flags & Flag.NO_RETURNS:  # no outcome will ever be heard of
-            return await records.confirm(report, refusal)
-        if earlier := own or self._take_doubt_beside(report):
-            await records.confirm(earlier.report, refusal)
-        if earlier or time.monotonic() - self._stack_wasted_at.get(process, -FOLD_WITHIN_S) >= FOLD_WITHIN_S:
-            # Now, since the job may exit on the error. One that lives on retries is not stopped for it each time.
-            await records.take_stacks(report, refusal)
-        tasks.spawn(self._see_what_follows(report))
-        return None
+    async def refuse(self, call: RefusedCall) -> None:
+        """Refuse a held call. Return when its thread has been released, which is before the refusal's end."""
+        released = Latch()
+        tasks.spawn(self._follow(Refusal(call), released))
+        await released
 
-    def report_failure(self, process: Process, failure: Refusal) -> None:
-        """The driver's own failure is in the same doubt. Its thread is not held, and has its error already."""
-        report = self._records.note(process, failure)
-        # If the thread's last failure is still in doubt, this one settles it.
-        for key, (earlier, granted) in list(self._doubts.items()):
-            if key[0] == failure.hold.tid and earlier.refusal.by_driver and not granted.done():
-                del self._doubts[key]
-                retried = is_retry(earlier.refusal.ask, failure.ask, True)
-                if retried:
-                    earlier.calls += report.calls
-                tasks.spawn(self._file_once_located(earlier))
-                if retried:
-                    return
-        tasks.spawn(self._see_what_follows(report))
+    def record_driver_failure(self, event: Hold) -> None:
+        """Take the probe's word that the driver had no memory for a call that the gate let through."""
+        process = self._view.tracker.enrol(event.pid)
+        if process:
+            call = RefusedCall(process, event, by_driver=True).after_pieces(event.host_size)
+            tasks.spawn(self._follow(Refusal(call), released=None))
 
-    async def _file_once_located(self, report: Report) -> None:
-        if report.located:
-            await report.located
-        self._records.file(report)
+    async def _follow(self, refusal: Refusal, released: Latch | None) -> None:
+        """Take a refusal from NEW to its end. `released` is None if no thread is held for it."""
+        if released is None:
+            self._record_moment(refusal)
+            self._settle_earlier_failures(refusal)
+        else:
+            with errors_logged():  # the verdict stands, with or without evidence
+                await self._examine_held(refusal)
+            with errors_logged():
+                self._leave_repeats_to_probe(refusal.call)
+            self._tracer.answer(refusal.call.hold, refused=True)
+            released.set()
+        if refusal.state != State.NEW:
+            return  # it was itself a retry, or its retry could not be seen
 
-    async def _see_what_follows(self, report: Report) -> None:
-        """Files the refusal, unless the thread's next request gets the memory."""
-        key = (report.refusal.hold.tid, report.refusal.hold.time_ns)
-        doubt = self._doubts[key] = _Doubt(report, asyncio.Future())
-        since, active_at, seen, waiting = time.monotonic(), 0.0, None, True
-        # Giving up waits a turn too, by when any word of a grant has been read.
-        while not await tasks.within(_LOOK_EVERY_S, doubt.granted) and waiting and key in self._doubts:
-            now, thread = time.monotonic(), self._ledger.latest_call(key[0])
-            if thread and (thread != seen or thread.started_ns > key[1]):  # it made a call, or is in a later one
-                seen, active_at = thread, now
-            waiting = bool(thread) and now - active_at < _QUIET_S and now - since < _LONGEST_S
-        if report.source and not doubt.granted.done():
-            await tasks.within(_LONGEST_S, report.source, doubt.granted)
-        if report.located and not doubt.granted.done():
-            await tasks.within(_LONGEST_S, report.located, doubt.granted)
-        if not self._doubts.pop(key, None):
-            return  # a later refusal has settled it
-        grant = doubt.granted.result() if doubt.granted.done() else None
-        if not grant or not is_met(report.refusal.ask, Ask(grant.size, grant.host_size)):
-            self._records.file(report)
+        self._set_state(refusal, State.AWAITING_RETRY)
+        await self._wait_for_retry(refusal)
+        if not self._is_awaiting_retry(refusal):
+            return  # a later refusal has merged with it or filed it
+
+        grant = refusal.grant.result() if refusal.grant.done() else None
+        if grant and refusal.call.is_met_by(grant):
+            self._recover(refusal)
+        else:
+            self._set_state(refusal, State.FINAL)
+            self._file(refusal)
+
+    def _set_state(self, refusal: Refusal, state: State) -> None:
+        refusal.state = state
+        key = (refusal.call.hold.tid, refusal.call.hold.time_ns)
+        if state == State.AWAITING_RETRY:
+            self._awaiting_retry[key] = refusal
+        elif self._awaiting_retry.get(key) is refusal:
+            del self._awaiting_retry[key]
+
+    @staticmethod
+    def _is_awaiting_retry(refusal: Refusal) -> bool:
+        return refusal.state == State.AWAITING_RETRY
+
+    # NEW
+
+    async def _examine_held(self, refusal: Refusal) -> None:
+        """Do all that needs the thread to be held: take its stack, and file whatever this refusal makes final."""
+        if not refusal.call.allowance:
+            await self._view.unheld.list_items(self._view.thresholds)
+        thread = self._ledger.latest_call(refusal.call.hold.tid) or Call()
+        call = refusal.call.after_pieces(thread.run)
+        refusal.call = call
+        self._record_moment(refusal)
+
+        previous = self._awaiting_retry.get((call.hold.tid, thread.refused_ns))
+        # A loop that frees nothing between its calls is not retrying, but asking anew.
+        if previous and thread.freed and previous.call.hold.size == call.hold.size:
+            self._set_state(previous, State.MERGED)
+            refusal.stacks = previous.stacks
+            refusal.source = previous.source
+            refusal.call_count += previous.call_count
+            await self._file_while_held(refusal, call.thread)
+        elif self._ledger.shared.flags & Flag.NO_RETURNS:  # with no return probes, a retry's success is never seen
+            await self._file_while_held(refusal, call.thread)
+        else:
+            earlier = previous or self._find_in_other_thread(call)
+            if earlier:
+                await self._file_while_held(earlier, call.thread)
+            # Take the stack now, since the job may exit on the error. One that lives on retries is spared that.
+            if earlier or not self._has_just_recovered(call.process):
+                await self._take_stacks(refusal, call.thread)
+
+        # The shim is told even if the refusal is not final, since only torch knows whether it will retry.
+        tally = self._repeats.find(call, refusal.line)
+        explanation = tally.incident if tally else refusal.draft
+        if explanation:
+            self._incidents.tell_shim(call.process, explanation)
+
+    def _record_moment(self, refusal: Refusal) -> None:
+        """Count a refusal, and draft its incident from the state of the host now, unless it is a mere repeat."""
+        call = refusal.call
+        if not call.by_driver:
+            self.refused_count += 1
+        if self._is_self_test(call.process):
+            refusal.is_self_test = True
             return
-        self._records.drop(report)
-        if report.process.job:
-            report.process.job.forget_refusal()
-        self.recovered += not report.refusal.by_driver
-        if report.stacks:
-            self._stack_wasted_at = {p: at for p, at in self._stack_wasted_at.items() if p.alive}
-            self._stack_wasted_at[report.process] = time.monotonic()
+        job = call.process.job
+        host_is_full = not call.allowance and not call.by_driver
+        if job and host_is_full and self._mode.acting:
+            job.record_refusal(growth_at_refusal(time.monotonic(), job, self._view.trend))
 
-    def granted(self, event: Hold) -> None:
-        """The probe's word that a refused thread's next request has succeeded."""
-        doubt = self._doubts.get((event.tid, event.time_ns))
-        if doubt and not doubt.granted.done():
-            doubt.granted.set_result(event)
+        self._repeats.detect_torch(call.process)
+        tally = self._repeats.find(call)
+        if tally and not self._repeats.is_line_check_due(call, tally):
+            return
+        refusal.draft = self._draft(call)
+        if tally:
+            tally.record_line_check()
+        elif self._is_on_unknown_gpu(call):
+            refusal.gpu_found = tasks.spawn(self._find_gpu(refusal))
 
-    def outlive_a_process(self) -> bool:
-        """Whether one is still in doubt although its process has ended."""
-        return any(not doubt.report.process.alive for doubt in self._doubts.values())
+    def _find_in_other_thread(self, call: RefusedCall) -> Refusal | None:
+        """Find a like refusal that another thread has not overcome.
 
-    def give_up_all(self) -> bool:
-        """Files every refusal that is in doubt. True once none is left."""
-        for doubt in self._doubts.values():
-            if not doubt.granted.done():
-                doubt.granted.set_result(None)
-        return not self._doubts
-
-    def _take_doubt_beside(self, report: Report) -> _Doubt | None:
-        """Another thread's refusal that still stands. It is final, as torch lets no other thread in before a retry."""
-        for (tid, time_ns), (other, _) in self._doubts.items():
-            if other.topic == report.topic:
-                # The kernel is asked, since word of a grant may not have been read yet.
-                thread = self._ledger.latest_call(tid) or Call()
-                if thread.refused_ns == time_ns or self._ledger.is_held(other.refusal.hold):
-                    return self._doubts.pop((tid, time_ns))
+        That one is final, since torch lets no other thread in between a refusal and its retry.
+        """
+        for (tid, time_ns), other in self._awaiting_retry.items():
+            if other.call.topic != call.topic:
+                continue
+            # Ask the kernel, since word of a grant may not have been read yet.
+            thread = self._ledger.latest_call(tid) or Call()
+            if thread.refused_ns == time_ns or self._ledger.is_held(other.call.hold):
+                return other
         return None
+
+    def _has_just_recovered(self, process: Process) -> bool:
+        wasted_at = self._stack_wasted_at.get(process)
+        return wasted_at is not None and time.monotonic() - wasted_at < REPEAT_WITHIN_S
+
+    async def _take_stacks(self, refusal: Refusal, held: HeldThread) -> None:
+        """Take the stacks of a refusal that has a draft and none yet, and get its notice ready."""
+        if not refusal.draft or refusal.stacks:
+            return
+        incidents = self._incidents
+        process = refusal.call.process
+        if not self._repeats.find(refusal.call):
+            incidents.prepare_notice(process, refusal.draft)
+        refusal.stacks = await incidents.take_held_stacks(refusal.draft, process, held)
+        line = refusal.stacks.line()
+        refusal.draft.found(line)
+        if line and incidents.is_notice_prepared(process):
+            refusal.source = tasks.spawn(incidents.read_source(refusal.stacks, line))
+        await incidents.wait_for_stderr(process)
+
+    def _leave_repeats_to_probe(self, call: RefusedCall) -> None:
+        """Let the probe refuse more calls like this one, if it can and if they would only be counted."""
+        if call.hold.steerable and self._repeats.expect_from_probe(call):
+            until_ns = time.monotonic_ns() + _PROBE_REFUSES_FOR_NS
+            self._ledger.command_call(Command.REFUSE_REPEATS, call.hold, until_ns)
+
+    def _settle_earlier_failures(self, failure: Refusal) -> None:
+        """File the thread's last failure in the driver, which a new one shows that it has not overcome."""
+        hold = failure.call.hold
+        for earlier in list(self._awaiting_retry.values()):
+            if earlier.call.hold.tid != hold.tid or not earlier.call.by_driver or earlier.grant.done():
+                continue
+            is_retry = earlier.call.hold.size == hold.size
+            if is_retry:
+                earlier.call_count += failure.call_count
+                self._set_state(failure, State.MERGED)
+            tasks.spawn(self._file_once_gpu_is_found(earlier))
+            if is_retry:
+                return
+
+    # AWAITING_RETRY
+
+    async def _wait_for_retry(self, refusal: Refusal) -> None:
+        """Wait until the thread's next request succeeds, the thread goes quiet, or a later refusal settles this."""
+        hold = refusal.call.hold
+        started_at = time.monotonic()
+        active_at = 0.0
+        last_seen = None
+        has_given_up = False
+        # Giving up waits once more, by when any word of a grant has been read.
+        while not await tasks.within(_CHECK_THREAD_EVERY_S, refusal.grant):
+            if has_given_up or not self._is_awaiting_retry(refusal):
+                break
+            now = time.monotonic()
+            thread = self._ledger.latest_call(hold.tid)
+            # It is active if it has made a call, or is still in a later one.
+            if thread and (thread != last_seen or thread.started_ns > hold.time_ns):
+                last_seen = thread
+                active_at = now
+            has_given_up = not thread or now - active_at >= _QUIET_S or now - started_at >= _LONGEST_WAIT_S
+
+        for evidence in (refusal.source, refusal.gpu_found):
+            if evidence and not refusal.grant.done():
+                await tasks.within(_LONGEST_WAIT_S, evidence, refusal.grant)
+
+    def record_grant(self, event: Hold) -> None:
+        """Take the probe's word that a refused thread's next request has succeeded."""
+        refusal = self._awaiting_retry.get((event.tid, event.time_ns))
+        if refusal and not refusal.grant.done():
+            refusal.grant.set_result(event)
+
+    def stop_waiting(self) -> bool:
+        """Have every refusal that awaits a retry filed. Return True once none is left."""
+        for refusal in self._awaiting_retry.values():
+            if not refusal.grant.done():
+                refusal.grant.set_result(None)
+        return not self._awaiting_retry
+
+    def awaits_ended_process(self) -> bool:
+        """Tell whether a refusal is still to be filed although its process has ended."""
+        return any(not refusal.call.process.alive for refusal in self._awaiting_retry.values())
+
+    # RECOVERED
+
+    def _recover(self, refusal: Refusal) -> None:
+        self._set_state(refusal, State.RECOVERED)
+        process = refusal.call.process
+        self._incidents.cancel_notice(process)
+        if process.job:
+            process.job.forget_refusal()
+        if not refusal.call.by_driver:
+            self.recovered_count += 1
+        if refusal.stacks:
+            self._stack_wasted_at = {other: at for other, at in self._stack_wasted_at.items() if other.alive}
+            self._stack_wasted_at[process] = time.monotonic()
+
+    # FINAL
+
+    async def _file_while_held(self, refusal: Refusal, held: HeldThread) -> None:
+        """File a refusal while a thread is held, so that the shim takes its snapshot before torch raises the error."""
+        self._set_state(refusal, State.FINAL)
+        await self._take_stacks(refusal, held)
+        if refusal.source:
+            await refusal.source
+        incident = self._file(refusal, is_held=True)
+        if not incident:
+            return
+        if self._incidents.shim_of(refusal.call.process):
+            await tasks.within(_ASK_SHIM_WITHIN_S, incident.asked)
+        if incident.told:
+            await incident.told
+
+    async def _file_once_gpu_is_found(self, failure: Refusal) -> None:
+        self._set_state(failure, State.FINAL)
+        if failure.gpu_found:
+            await failure.gpu_found
+        self._file(failure)
+
+    async def file_dry_run(self, call: RefusedCall) -> None:
+        """File a call that would have been refused. It is final at once, since a call that runs is not retried."""
+        refusal = Refusal(call, State.FINAL)
+        self._record_moment(refusal)
+        await self._take_stacks(refusal, call.thread)
+        if not self._ledger.is_in_flight(call.hold):
+            refusal.stacks = None  # they are of some later line
+        self._file(refusal)
+
+    def _file(self, refusal: Refusal, is_held: bool = False) -> OpenIncident | None:
+        """End a refusal as FILED, REPEAT or IGNORED. Return its incident, if it has one of its own."""
+        call = refusal.call
+        if refusal.is_self_test:
+            self._set_state(refusal, State.IGNORED)
+            return None
+        tally = self._repeats.find(call, refusal.line)
+        if tally:
+            self._set_state(refusal, State.REPEAT)
+            self._repeats.count(tally, call, refusal.call_count)
+            self._incidents.cancel_notice(call.process)
+            return None
+        self._set_state(refusal, State.FILED)
+        return self._open_incident(refusal, is_held)
+
+    def _open_incident(self, refusal: Refusal, is_held: bool) -> OpenIncident:
+        """Open a refusal's incident, and have the alert and the job's notice sent."""
+        incidents = self._incidents
+        call = refusal.call
+        draft = refusal.draft or self._draft(call)
+        stacks = refusal.stacks or incidents.no_stacks(draft, "the job had moved on")
+        line_with_text = refusal.source.result() if refusal.source and refusal.source.done() else None
+        draft.found(line_with_text or stacks.line())
+
+        shim = incidents.shim_of(call.process)
+        # A held job is still at its line, so its shim can give a stack that py-spy could not.
+        shim_gives_stack = is_held and shim is not None and not has_python_stacks(stacks)
+        depth = Depth.FULL if shim else Depth.OUTSIDE
+        incident = incidents.open(draft, depth=depth, stacks=None if shim_gives_stack else stacks)
+        if shim and call.earlier_pieces_bytes:
+            tasks.spawn(self._correct_size(incident, call, shim))
+
+        outcome: facts.Outcome = Result.FAILED if call.by_driver else Result.REFUSED
+        if draft.record.dry_run:
+            outcome = facts.WouldHave("refused", self._mode.why_not_acting)
+        self._repeats.start_tally(call, incident, outcome, stacks.line(), refusal.call_count)
+        incidents.conclude(incident, outcome, key=incident.record.id)
+        if not shim_gives_stack:  # the line is known, or never will be
+            incidents.tell_owner(incident)
+        return incident
+
+    # Details, which the story can do without.
+
+    def count_probe_refusals(self) -> None:
+        self._repeats.count_probe_refusals()
+
+    def _draft(self, call: RefusedCall) -> Draft:
+        return draft_incident("failed" if call.by_driver else "refused", call, self._view, self._incidents)
+
+    def _is_self_test(self, process: Process) -> bool:
+        """Tell whether root's `doctor` or `demo` runs the process under a private daemon, other than this one."""
+        for ancestor in process.ancestors():
+            if ancestor.stat.comm != STAGE_NAME:
+                continue
+            if ancestor.pid == self._mode.config.only_under:
+                return False
+            usage = proc.usage(ancestor.pid)
+            return usage is not None and usage.uid == 0  # any user's program could give itself that name
+        return False
+
+    def _is_on_unknown_gpu(self, call: RefusedCall) -> bool:
+        """Tell whether a discrete GPU failed the call, and NVML has not yet said which one."""
+        if not call.by_driver or call.kind == "pinned":
+            return False
+        devices = self._view.devices
+        return bool(devices.discrete) and not devices.fullest_of(call.process)
+
+    async def _find_gpu(self, failure: Refusal) -> None:
+        """Draft a failure again once NVML lists its process. A job that fails at its start is not yet listed."""
+        await self._view.await_driver(_NVML_WITHIN_S)
+        if self._view.devices.fullest_of(failure.call.process):
+            failure.draft = self._draft(failure.call)
+
+    async def _correct_size(self, incident: OpenIncident, call: RefusedCall, shim: Link) -> None:
+        """Give a request that was made in pieces its true size, which torch's shim has sent by the end of its dump."""
+        await incident.filed
+        said_at, size_bytes = shim.out_of_memory
+        if said_at * 1e9 > call.hold.time_ns and size_bytes > call.earlier_pieces_bytes:
+            incident.amend(size_bytes=size_bytes, size_is_exact=True)
+            self._incidents.save(incident)

@@ -1,22 +1,24 @@
-"""What to do with a call that the probe held."""
+"""The arithmetic of whether a held call fits. It reads nothing and changes nothing."""
 
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance, tightest_of
 from watchdogd.host.thresholds import Thresholds
 
 # The kernel's name for a process that runs a private daemon. An exec can never give a name that has a slash.
 STAGE_NAME = "watchdogd/stage"
+_GROWING_PERCENT_OF_MARGIN = 75  # less than all, so that a job of low priority is refused first
 
 
 class Outcome(enum.Enum):
+    """What to do with a held call. After RECLAIM, EVICT and WAIT it is judged again."""
+
     ADMIT = "admit"
     REFUSE = "refuse"
-    RECLAIM = "reclaim"  # then look again
-    EVICT = "evict"  # from the ARC, or to swap, which is slow. Then look again
+    RECLAIM = "reclaim"
+    EVICT = "evict"  # from the ARC, or to swap, which is slow
     WAIT = "wait"  # for calls in flight, whose pages may have been counted twice
     LET_GO = "let go"  # it is no longer held, or no longer the daemon's to judge
 
@@ -32,8 +34,10 @@ class Headroom:
     evictable: int = 0
 
     def with_own_pool(self, own_bytes: int, host_size: int, margin: int) -> "Headroom":
-        """Adds what the caller's async pools may hold. A call that they can serve is not growth, and always fits."""
-        room = max(self.bytes + own_bytes, host_size + margin) if own_bytes >= host_size else self.bytes + own_bytes
+        """Add what the caller's async pools may hold. A call that they can serve is not growth, and always fits."""
+        room = self.bytes + own_bytes
+        if own_bytes >= host_size:
+            room = max(room, host_size + margin)
         return replace(self, bytes=room, at_most=self.at_most + own_bytes)
 
 
@@ -44,15 +48,12 @@ class Verdict:
 
 
 def margin_bytes(priority: str, growing: bool, thresholds: Thresholds) -> int:
-    """How far before the reserve a job is refused, so that a flat neighbour's next small call still fits."""
+    """Return how far before the reserve a job is refused, so that a flat neighbour's next small call still fits."""
     if priority == "low":
         return thresholds.margin_bytes
-    return thresholds.margin_bytes * 3 // 4 if growing and priority == "normal" else 0
-
-
-def settle(previous: int, low: int, high: int) -> int:
-    """A meter's next ceiling. With calls in flight a reading gives only bounds, so move as little as they allow."""
-    return max(low, min(previous, high))
+    if priority == "normal" and growing:
+        return thresholds.margin_bytes * _GROWING_PERCENT_OF_MARGIN // 100
+    return 0
 
 
 def verdict(
@@ -63,6 +64,7 @@ def verdict(
     allowances: Sequence[Allowance],
     can_wait: bool,
 ) -> Verdict:
+    """Judge a call of `size` bytes against its limits, and the `host_size` that it takes of RAM against the host."""
     tightest = tightest_of(allowances)
     if tightest and size > tightest.left_bytes:
         return Verdict(Outcome.REFUSE, tightest)
@@ -75,9 +77,6 @@ def verdict(
         return Verdict(Outcome.ADMIT)
     if can_wait and need <= headroom.at_most:
         return Verdict(Outcome.WAIT)
-    return Verdict(Outcome.EVICT if need <= headroom.bytes + headroom.pooled + headroom.evictable else Outcome.REFUSE)
-
-
-def stage_above(process: Process) -> Process | None:
-    """Find the ancestor that has the name of a stage. Any user's program could give itself that name."""
-    return next((above for above in process.ancestors() if above.stat.comm == STAGE_NAME), None)
+    if need <= headroom.bytes + headroom.pooled + headroom.evictable:
+        return Verdict(Outcome.EVICT)
+    return Verdict(Outcome.REFUSE)

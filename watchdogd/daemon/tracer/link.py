@@ -1,4 +1,7 @@
-"""The daemon's end of the tracer. It keeps one running, and no call is held while there is none."""
+"""The daemon's end of the tracer. It keeps one running, and no call is held while there is none.
+
+A held call goes on from here to gate/gate.py, which takes it with `next_call`.
+"""
 
 import asyncio
 import collections

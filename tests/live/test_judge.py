@@ -12,11 +12,11 @@ from watchdogd.base import tasks
 from watchdogd.base.units import GIB
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.gate import judge as judge_module
 from watchdogd.daemon.gate.budgets import Budgets
-from watchdogd.daemon.gate.gauge import PoolGauge
+from watchdogd.daemon.gate.judge import AsyncPools, Judge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Outcome
-from watchdogd.daemon.gate.second_look import SecondLook
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim import free_lists, reclaimer
 from watchdogd.daemon.view.tracker import Listeners
@@ -39,7 +39,8 @@ class Orphan:
         return self.size
 
     def hurry(self):
-        freed, self.size = tasks.Latch(), 0
+        freed = tasks.Latch()
+        self.size = 0
         if self.on_end:
             tasks.later(0.01, lambda: (self.on_end(), freed.set()))
         return [freed]
@@ -60,17 +61,19 @@ def parts(rig, monkeypatch):
         loop = asyncio.new_event_loop()
 
         async def build():
-            mode, alerts, orphan = Mode(config), Alerts(False), Orphan()
+            mode = Mode(config)
+            alerts = Alerts(False)
+            orphan = Orphan()
             listeners = Listeners(wake=lambda: None, gpu_process_died=lambda process: None)
             view = HostView(config, Host(gpu.proc_root), ledger, Scope(os.getpid()), alerts, listeners)
             monkeypatch.setattr(view, "ask_driver", lambda busy: None)
             giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
-            limits = KernelLimits(mode, view, ledger, Budgets(view, ledger, Scope(None)))
-            look = SecondLook(mode, view, ledger, limits, giver)
+            limits = KernelLimits(mode, view, ledger, Budgets(view, ledger))
+            gate_judge = Judge(mode, view, ledger, limits, giver)
 
             async def judge(size, within_s):
                 hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)
-                verdict, _ = await look.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s)
+                verdict, _ = await gate_judge.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s)
                 return verdict.outcome
 
             def judge_now(size, within_s=20):
@@ -91,7 +94,8 @@ def test_a_call_is_judged_by_the_room_and_costs_no_orphan_when_that_settles_it(p
 
 
 def test_an_orphan_makes_room(parts):
-    parts.orphan.size, parts.orphan.on_end = 4 * GIB, lambda: parts.gpu.give(4 * GIB)
+    parts.orphan.size = 4 * GIB
+    parts.orphan.on_end = lambda: parts.gpu.give(4 * GIB)
     assert parts.judge(5 * GIB) == Outcome.ADMIT
 
 
@@ -101,7 +105,8 @@ def test_an_orphan_that_will_not_go_delays_the_refusal_only_until_the_deadline(p
 
 
 def test_a_pause_during_the_reclaim_lets_the_call_go(parts):
-    parts.orphan.size, parts.orphan.on_end = 4 * GIB, lambda: setattr(parts.mode, "paused_until", float("inf"))
+    parts.orphan.size = 4 * GIB
+    parts.orphan.on_end = lambda: setattr(parts.mode, "paused_until", float("inf"))
     assert parts.judge(5 * GIB) == Outcome.LET_GO
 
 
@@ -110,7 +115,8 @@ def test_free_lists_are_drained_before_an_orphan_goes_and_again_for_its_pages(pa
     listed = [2 * GIB]
     monkeypatch.setattr(parts.view.host, "per_cpu_free_bytes", lambda: sum(listed))
     monkeypatch.setattr(free_lists, "drain", lambda *_: parts.gpu.give(listed.pop()))
-    parts.orphan.size, parts.orphan.on_end = 4 * GIB, lambda: listed.append(4 * GIB)
+    parts.orphan.size = 4 * GIB
+    parts.orphan.on_end = lambda: listed.append(4 * GIB)
     assert (parts.judge(size), parts.orphan.size, listed) == (Outcome.ADMIT, orphan_left, [])
 
 
@@ -132,11 +138,13 @@ def test_a_drop_of_the_page_cache_is_not_lost_behind_a_drop_of_the_pools(parts, 
 
 
 def test_the_least_unexplained_memory_stays_the_least_when_it_is_zero(parts, monkeypatch):
-    gauge, readings = PoolGauge(parts.view), iter([0, GIB, GIB])
-    monkeypatch.setattr(gauge, "_unexplained", lambda: next(readings))
-    gauge.calibrate()
-    gauge.calibrate()
+    pools = AsyncPools(parts.view)
+    readings = iter([0, GIB, GIB])
+    monkeypatch.setattr(judge_module, "unnamed_bytes", lambda meminfo: next(readings))
+    monkeypatch.setattr(judge_module, "driver_bytes", lambda processes, unified: 0)
+    pools.calibrate()
+    pools.calibrate()
     parts.judge(GIB)
     (process,) = parts.view.tracker.gpu_processes
     process.gpu.account = process.gpu.account._replace(pool_peak=GIB)
-    assert gauge.held_bytes(process) == GIB
+    assert pools.held_bytes(process) == GIB

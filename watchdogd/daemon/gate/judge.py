@@ -1,0 +1,145 @@
+"""Judges a held call on fresh figures, and first makes room for it where that can be done.
+
+The probe's figures are those of the last pass, so a call that it holds may well fit. rules.py has the arithmetic.
+"""
+
+import asyncio
+import dataclasses
+import time
+
+from watchdogd.daemon.gate.kernel_limits import KernelLimits
+from watchdogd.daemon.gate.rules import Headroom, Outcome, Verdict, verdict
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.reclaim.reclaimer import Reclaimer
+from watchdogd.daemon.view.view import HostView
+from watchdogd.host.attribution import driver_bytes, unnamed_bytes
+from watchdogd.host.model import Process
+from watchdogd.kernel.layout import KINDS, Hold
+from watchdogd.kernel.ledger import Ledger
+
+POLL_S = 0.002  # short, since a thread is held meanwhile
+
+
+class Judge:
+    """Decides whether a held call fits."""
+
+    def __init__(self, mode: Mode, view: HostView, ledger: Ledger, limits: KernelLimits, reclaimer: Reclaimer) -> None:
+        self._mode = mode
+        self._view = view
+        self._ledger = ledger
+        self._limits = limits
+        self._reclaimer = reclaimer
+        self._pools = AsyncPools(view)
+        self._frees_known_to_nvml: dict[Process, int] = {}
+
+    def calibrate_pools(self) -> None:
+        self._pools.calibrate()
+
+    async def judge(self, process: Process, hold: Hold, deadline: float) -> tuple[Verdict, int]:
+        """Return a verdict of ADMIT, REFUSE or LET_GO, and the bytes that the job could still have of the host."""
+        view = self._view
+        reclaimer = self._reclaimer
+        await self._limits.wait_for_rules(process, deadline)
+        evict_deadline = hold.time_ns / 1e9 + self._mode.config.evict_deadline_s
+        has_drained = False
+        has_reclaimed = False
+
+        def is_waiting() -> bool:
+            return process.alive and self._mode.acting and self._ledger.is_held(hold)
+
+        while True:
+            margin = self._limits.margin(process, time.monotonic())
+            headroom = self._limits.read_host()
+            drainable_bytes = 0  # on the kernel's per-CPU free lists
+            is_short = headroom.bytes < hold.host_size + margin
+            if is_short and 0 < hold.host_size <= view.host.total:
+                if not has_reclaimed:
+                    drainable_bytes = await reclaimer.drainable_bytes(deadline)
+                headroom = self._read_host_with_pools(process, hold, margin)
+                if not has_reclaimed:
+                    headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.spare().total)
+                if time.monotonic() < evict_deadline:
+                    headroom = dataclasses.replace(headroom, evictable=reclaimer.evictable_bytes())
+            if not is_waiting():
+                return Verdict(Outcome.LET_GO), 0
+
+            can_wait = time.monotonic() < deadline
+            left_bytes = headroom.bytes - margin
+            short_bytes = hold.host_size - left_bytes
+            decision = verdict(hold.size, hold.host_size, margin, headroom, self._limits.allowances(process), can_wait)
+            if decision.outcome == Outcome.RECLAIM and drainable_bytes and not has_drained:
+                has_drained = True  # that alone may do, and it costs nobody anything
+                await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, deadline)
+            elif decision.outcome == Outcome.RECLAIM:
+                has_reclaimed = True
+                await reclaimer.reclaim(short_bytes - view.trend.level.arc, deadline=deadline)
+                view.refresh()
+            elif decision.outcome == Outcome.EVICT:
+                await reclaimer.evict(short_bytes - headroom.pooled, evict_deadline, is_waiting)
+                await asyncio.sleep(POLL_S)
+            elif decision.outcome == Outcome.WAIT:
+                await asyncio.sleep(POLL_S)
+            elif decision.allowance and can_wait and self._needs_fresh_nvml(hold):
+                view.ask_driver(busy=True)
+                await asyncio.sleep(POLL_S)
+            else:
+                return decision, left_bytes
+
+    def _read_host_with_pools(self, process: Process, hold: Hold, margin: int) -> Headroom:
+        """Read the headroom, with the pools that could serve the call although MemAvailable does not show them."""
+        self._view.read_ledger()
+        headroom = self._limits.read_host()
+        headroom = dataclasses.replace(headroom, pooled=self._view.breakdown.pooled_bytes())
+        own_pool_bytes = 0
+        if KINDS[hold.kind] == "pool":
+            credited_by_probe = hold.size - hold.host_size
+            own_pool_bytes = max(0, self._pools.held_bytes(process) - credited_by_probe)
+        return headroom.with_own_pool(own_pool_bytes, hold.host_size, margin)
+
+    def _needs_fresh_nvml(self, hold: Hold) -> bool:
+        """Tell whether a process has freed memory from before the daemon started. Only NVML can say how much."""
+        self._view.read_ledger()
+        frees = {}
+        for process in self._view.tracker.gpu_processes:
+            gpu = process.gpu
+            if gpu and gpu.other_bytes and gpu.account.unknown_frees:
+                frees[process] = gpu.account.unknown_frees
+        if not frees or frees == self._frees_known_to_nvml:
+            return False
+        nvml = self._view.nvml
+        if nvml.reading.error or nvml.stale(time.monotonic()):
+            return False
+        if nvml.answered_at * 1e9 > hold.time_ns:
+            self._frees_known_to_nvml = frees
+            return False
+        return True
+
+
+class AsyncPools:
+    """Estimates what a process's async pools hold, from the RAM that nothing else explains."""
+
+    def __init__(self, view: HostView) -> None:
+        self._view = view
+        self._baseline_bytes: int | None = None
+
+    def calibrate(self) -> None:
+        """Track the least RAM that is ever unexplained. That is the driver's and the firmware's own, and in no pool."""
+        unexplained = self._unexplained_bytes()
+        if unexplained <= 0 and self._view.tracker.gpu_processes:
+            return
+        if self._baseline_bytes is None or unexplained < self._baseline_bytes:
+            self._baseline_bytes = max(0, unexplained)
+
+    def held_bytes(self, process: Process) -> int:
+        """Return the most that the process's async pools can still be holding."""
+        if not process.gpu:
+            return 0
+        held = self._unexplained_bytes() + process.gpu.other_bytes - (self._baseline_bytes or 0)
+        if not self._view.tracker.is_older(process):  # the probes have seen all that went into its pools
+            account = process.gpu.account
+            held = min(held, account.pool_peak - account.pool)
+        return max(0, held)
+
+    def _unexplained_bytes(self) -> int:
+        view = self._view
+        return unnamed_bytes(view.host.meminfo()) - driver_bytes(view.tracker.gpu_processes, view.thresholds.unified)

@@ -1,0 +1,101 @@
+"""Enforces limits on managed memory. A managed range takes pages when it is touched, so there is no call to refuse."""
+
+from typing import NamedTuple
+
+from watchdogd.base import tasks
+from watchdogd.base.text import printable
+from watchdogd.daemon.ending.terminator import Terminator
+from watchdogd.daemon.ending.victims import obstacle
+from watchdogd.daemon.gate.kernel_limits import KernelLimits
+from watchdogd.daemon.gate.limits import limit_title
+from watchdogd.daemon.incidents.collect.collection import Depth
+from watchdogd.daemon.incidents.incidents import Incidents
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence import facts
+from watchdogd.host.model import GpuUse, Job, Process
+from watchdogd.host.room import Allowance, tightest_of
+
+_REPORT_EVERY_S = 600.0  # for one job, which may be protected and so stay over its limit
+
+
+class _Offender(NamedTuple):
+    """A process with managed memory, under a limit that has been passed."""
+
+    process: Process
+    gpu: GpuUse
+    grown_bytes: int  # what it has touched since the limit was passed
+
+
+class ManagedMemoryLimits:
+    """Stops a process that passes a limit by touching managed memory."""
+
+    def __init__(
+        self, mode: Mode, view: HostView, limits: KernelLimits, incidents: Incidents, terminator: Terminator
+    ) -> None:
+        self._mode = mode
+        self._view = view
+        self._limits = limits
+        self._incidents = incidents
+        self._terminator = terminator
+        self._baselines: dict[Process, int] = {}  # what each had touched when last within its limits, or first seen
+        self._reported_at: dict[Job, float] = {}
+
+    def enforce(self, now: float) -> None:
+        """For each limit that has been passed, stop the process that has touched most since, once smaps agrees."""
+        self._reported_at = {job: at for job, at in self._reported_at.items() if now - at < _REPORT_EVERY_S}
+        noise_bytes = self._view.thresholds.noise_bytes
+        for allowance, offenders in self._find_offenders().items():
+            process, gpu, grown_bytes = max(offenders, key=lambda offender: offender.grown_bytes)
+            job = process.job
+            if not job or job in self._reported_at or grown_bytes < noise_bytes:
+                continue
+            self._view.residency.hurry(gpu)
+            excess_bytes = min(grown_bytes, -allowance.left_bytes)
+            unconfirmed_bytes = max(0, gpu.touched.measured - gpu.touched.confirmed)
+            if excess_bytes - unconfirmed_bytes >= noise_bytes:
+                self._reported_at[job] = now
+                tasks.spawn(self._stop(process, job, allowance, gpu.touched.measured))
+
+    def _find_offenders(self) -> dict[Allowance, list[_Offender]]:
+        """Update the baselines, and list the processes with managed memory under each limit that has been passed."""
+        earlier_baselines = self._baselines
+        self._baselines = {}
+        offenders: dict[Allowance, list[_Offender]] = {}
+        if not self._mode.config.gate:
+            return offenders
+        for process in self._view.tracker.gpu_processes:
+            gpu = process.gpu
+            if not gpu or gpu.touched.other_files is None:
+                continue
+            touched_bytes = gpu.touched.measured
+            baseline = touched_bytes
+            tightest = tightest_of(self._limits.allowances(process))
+            if tightest and tightest.left_bytes < 0:
+                baseline = min(touched_bytes, earlier_baselines.get(process, touched_bytes))
+                offenders.setdefault(tightest, []).append(_Offender(process, gpu, touched_bytes - baseline))
+            self._baselines[process] = baseline
+        return offenders
+
+    async def _stop(self, process: Process, job: Job, allowance: Allowance, touched_bytes: int) -> None:
+        """Take the process's stacks and end it, or warn if it may not be ended."""
+        config = self._mode.config
+        terminator = self._terminator
+        chosen = [process] if terminator.may_end(process) else []
+        why_not = obstacle(job, chosen, self._view.thresholds.may_stop, True, terminator.may_signal(process.pid))
+        name = printable(allowance.name)
+        cause = facts.TouchedPastLimit(
+            who=process.label,
+            touched_bytes=touched_bytes,
+            limit=name,
+            limit_title=limit_title(name, process),
+            limit_bytes=allowance.limit_bytes,
+            used_bytes=allowance.used_bytes,
+        )
+        draft = self._incidents.draft("warning" if why_not else "stopped", process, cause)
+        incident = self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
+        await incident.gathered
+        if why_not or not self._mode.acting:
+            self._incidents.conclude(incident, facts.NotStopped(why_not or self._mode.why_not_acting))
+        else:
+            await terminator.terminate(incident, chosen, config.stop_grace_s)
