@@ -61,12 +61,13 @@ def test_falling_back_to_managed_memory_does_not_excuse_the_refusal(rig, worker)
 
 
 def test_a_job_that_lives_on_retries_never_raises_an_incident(rig, worker):
-    worker.run("""
-        for _ in range(500):
-            assert code_of(cuda.alloc, 2 * GIB) == 2
-            cuda.free(cache)
-            cache = cuda.alloc(2 * GIB)
-    """)
+    for _ in range(10):  # each answer has one deadline, which 500 holds pass on a busy host
+        worker.run("""
+            for _ in range(50):
+                assert code_of(cuda.alloc, 2 * GIB) == 2
+                cuda.free(cache)
+                cache = cuda.alloc(2 * GIB)
+        """)
     wait_for(lambda: rig.status()["gate"]["recovered"] == 500, "the count")
     rig.stop()
     assert not rig.incidents()
