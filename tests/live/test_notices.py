@@ -272,6 +272,21 @@ def test_a_commands_own_log_goes_by_its_status_and_not_its_parents(rig, parent, 
     assert (": refused " in (rig.folder / "out").read_text()) == bool(status)
 
 
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_commands_own_log_goes_by_its_status_when_the_notice_comes_after_the_scripts_end(rig, status):
+    rig.start()
+    job = rig.write("job.py", DIE_OF_A_REFUSAL.replace("os._exit(3)", f"os.read(0, 1); os._exit({status})"))
+    script = rig.spawn(["dash", "-c", f"{sys.executable} {job} >out 2>&1; sleep 1"], cwd=rig.folder, stdin=PIPE)
+    (courier,) = wait_for(lambda: couriers(rig), "the courier")
+    wait_for(lambda: any(file.path.endswith("/out") for file in courier.open_files()), "it to take the job's stderr")
+    wait_for(lambda: courier.status() == psutil.STATUS_SLEEPING, "it to wait for the notice")
+    rig.daemon.send_signal(signal.SIGSTOP)
+    script.communicate()
+    rig.daemon.send_signal(signal.SIGCONT)
+    settled(rig)
+    assert (": refused " in (rig.folder / "out").read_text()) == bool(status)
+
+
 def test_a_log_that_a_fallback_has_gone_on_writing_is_left_to_it(rig):
     rig.start()
     failing = f"{sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)}"

@@ -184,9 +184,12 @@ def _say(word: bytes) -> None:
         os.write(_DAEMON, word)
 
 
-def _receive(pidfd: int) -> bytes:
+def _receive(pidfd: int, owner: Owner | None) -> bytes:
     """Wait for the daemon's message, but only briefly once the process has ended. Return it, or nothing."""
-    select.select([_DAEMON, pidfd], [], [])
+    awaited = [_DAEMON, owner.pidfd if owner else pidfd]
+    while not select.select(awaited, [], [], _POLL_EVERY_S)[0]:
+        if owner:
+            owner.watch_lending()
     if not _is_readable(_DAEMON, _AFTER_EXIT_S):
         return b""
     return os.read(_DAEMON, select.PIPE_BUF)
@@ -204,7 +207,7 @@ def main(uid: int, kernel: int, in_job: int, lineage: list[proc.Identity]) -> No
         owner = Owner(stderr.fd, lineage, in_job)
     _say(str(owner.pid if owner else 0).encode())
 
-    message = _receive(owner.pidfd if owner else pidfd)
+    message = _receive(pidfd, owner)
     if not message:
         return
     notice = message[1:]

@@ -99,6 +99,9 @@ class Owner:
         self._inner: Owner | None = None
         if lends or outermost >= in_job:
             self._inner = Owner(stream, lineage[:outermost], in_job)
+        self._child_has_ended = False
+        self._write_at_childs_end: tuple[int, int] | None = None
+        self._has_taken_stream_back = False
         self.pidfd = libc.pidfd_open(self.pid)
         self._failures: list[socket.socket] = []
         # Linux 6.15 keeps the status in the pidfd. On older kernels only this socket learns it in time.
@@ -107,6 +110,24 @@ class Owner:
         if not proc.is_running(self.pid, self._start):
             raise ProcessLookupError
 
+    def watch_lending(self) -> None:
+        """Note when the child ends, and whether the owner then runs on without the stream. Call it often.
+
+        Neither can be learnt once the owner has ended, and the notice may arrive later than that.
+        """
+        if not self._inner:
+            return
+        self._inner.watch_lending()
+        if select.select([self._inner.pidfd], [], [], 0)[0]:
+            self._note_childs_end()
+            if not self._has_taken_stream_back:
+                self._has_taken_stream_back = self._has_closed_the_stream()
+
+    def _note_childs_end(self) -> None:
+        if not self._child_has_ended:
+            self._child_has_ended = True
+            self._write_at_childs_end = self._last_write()
+
     def fails(self, called_off: int) -> bool:
         """Wait for its end, and tell whether it is known to have failed. Give up when `called_off` is readable.
 
@@ -114,16 +135,18 @@ class Owner:
         """
         if self._inner and not self._inner.fails(called_off):
             return False
-        after_child = self._last_write()
+        self._note_childs_end()
+        self.watch_lending()
         deadline = time.monotonic() + FAILURE_WITHIN_S
-        while True:
+        while not self._has_taken_stream_back:
             ready, _, _ = select.select([self.pidfd, called_off], [], [], _POLL_EVERY_S)
             if self.pidfd in ready:
                 return self._has_failed()
             if self._has_closed_the_stream():
-                return self._inner is not None and self._last_write() == after_child
+                break
             if ready or time.monotonic() > deadline:
                 return False
+        return self._inner is not None and self._last_write() == self._write_at_childs_end
 
     def _has_failed(self) -> bool:
         status = wait_status(self.pid, self._start, self.pidfd)
