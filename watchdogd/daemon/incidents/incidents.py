@@ -79,7 +79,7 @@ class Incidents:
         self._unsent_warnings: list[OpenIncident] = []
         self.counts: Counter[str] = Counter()
         self.dry_run_counts: Counter[str] = Counter()
-        self.unwritten = 0
+        self.unwritten = 0  # records and alerts on their way, which a daemon that is stopping waits for
 
     def configure(self) -> None:
         self._gatherer.configure()
@@ -273,16 +273,17 @@ class Incidents:
             counts = self.dry_run_counts if incident.record.dry_run else self.counts
             counts[incident.record.kind] += 1
         self.save(incident)
+        tasks.spawn(self._announce(incident, alert, key, is_first))
 
-        async def announce() -> None:
+    async def _announce(self, incident: OpenIncident, alert: str, key: object, is_first: bool) -> None:
+        """Wait for the evidence's path and the owner's name. `Announcer.alert` then takes it to the journal."""
+        with self._delaying_shutdown():
             await incident.filed
             await incident.named
             self._announcer.alert(incident.record, incident.failure, alert, key)
             if is_first:
                 self.tell_owner(incident)
                 self._announcer.run_hook(incident.record, incident.failure)
-
-        tasks.spawn(announce())
 
     def watch_for_sequel(self, warning: OpenIncident) -> None:
         """Set the warning's `superseded` if its job has another incident before the warning has been sent."""
@@ -346,11 +347,20 @@ class Incidents:
 
     @contextlib.contextmanager
     def _writing(self, incident: OpenIncident) -> Iterator[None]:
-        incident.writing, self.unwritten = True, self.unwritten + 1
+        incident.writing = True
+        try:
+            with self._delaying_shutdown():
+                yield
+        finally:
+            incident.writing = False
+
+    @contextlib.contextmanager
+    def _delaying_shutdown(self) -> Iterator[None]:
+        self.unwritten += 1
         try:
             yield
         finally:
-            incident.writing, self.unwritten = False, self.unwritten - 1
+            self.unwritten -= 1
 
     async def _rewrite(self, incident: OpenIncident) -> None:
         record = incident.record
