@@ -11,7 +11,9 @@ from watchdogd.commands.summary import period
 from watchdogd.commands.summary.advice import advise
 from watchdogd.commands.summary.cases import cases
 from watchdogd.daemon.incidents.store import Store
+from watchdogd.evidence import facts
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.wording import sentences
 
 HOST = {"memory_model": "unified", "total_bytes": 120 * GIB, "reserve_bytes": GIB}
 ADA = {"user": "ada", "name": "python3", "title": "train.py in lab", "public_title": "train.py in lab"}
@@ -52,9 +54,16 @@ def test_it_never_advises_protecting_every_python():
     assert advise([incident("orphan", process={"name": "python3"})]).setting == "protect.units"
 
 
+def orphan(*outcomes):
+    record = incident("orphan", details={})
+    for outcome in outcomes:
+        sentences.record_outcome(record, outcome)
+    return record
+
+
 def test_repeats_add_up_and_what_was_done_stays_apart_from_what_was_not():
     folded = [incident(details=refusal(3), dry_run=True, count=count) for count in (1, 40)]
-    unreaped = incident("orphan", action="It would have been reaped, but reaping is switched off.")
+    unreaped = orphan(facts.WouldHave("reaped", facts.Reason.REAPING_IS_OFF))
     found = cases([incident("warning"), incident("snapshot"), unreaped, incident(details=refusal(3)), *folded])
     assert [(case.kind, case.only_reported, case.count) for case in found] == [
         ("refused", True, 41),
@@ -65,8 +74,9 @@ def test_repeats_add_up_and_what_was_done_stays_apart_from_what_was_not():
 
 
 def test_an_orphan_that_was_left_running_for_other_mps_clients_was_not_reaped():
-    left = incident("orphan", action="It is left running, since a signal could break other MPS clients.")
-    found = cases([incident("orphan"), left, left])
+    left = orphan(facts.UnsafeForMps(60))
+    reaped_later = orphan(facts.UnsafeForMps(60), facts.Result.TERMINATING)
+    found = cases([reaped_later, left, left])
     assert [(case.only_reported, case.count) for case in found] == [(True, 2), (False, 1)]
 
 

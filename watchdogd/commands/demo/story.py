@@ -16,6 +16,7 @@ from watchdogd.base.units import MIB, format_size
 from watchdogd.commands.incidents import readable
 from watchdogd.demo.stage import ExpectationFailed, Stage, staged
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.wording import layout
 from watchdogd.host.sensors.host import Host
 
 _ROOM_BYTES = 4096 * MIB  # Ample, so that other programs on the host cannot upset the story.
@@ -33,12 +34,17 @@ def _say(text: str, indent: str = "   ") -> None:
     print(paragraph, flush=True)
 
 
+def _print_incident(incident: Incident) -> None:
+    """Print an incident as `show` does. Its rows are not wrapped, so that a path stays whole."""
+    print(textwrap.indent(layout.for_terminal(incident), "   "), flush=True)
+
+
 def _title(text: str) -> None:
     print(f"\n{text}", flush=True)
 
 
 class Demo:
-    """Four scenes. Each checks what it says, and raises Unexpected if that did not happen."""
+    """Four scenes. Each checks what it says, and raises ExpectationFailed if that did not happen."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -92,8 +98,8 @@ class Demo:
         engine = psutil.Process(int(engine_pid))
         self._stage.wait("the engine to show", lambda: self._stage.process(engine.pid).get("command"))
         launcher.kill()
-        incident = self._wait_for_incident("orphan", engine.pid, outcome="came back")
-        _say(incident.story())
+        incident = self._wait_for_incident("orphan", engine.pid, detail="returned_bytes")
+        _print_incident(incident)
         self._stage.expect(engine.status() == psutil.STATUS_ZOMBIE, "the orphan to have ended")
 
     def _show_bystander(self, server: "subprocess.Popen[str]") -> None:
@@ -115,12 +121,14 @@ class Demo:
     def _gpu_bytes(self, pid: int) -> int:
         return int(self._stage.process(pid).get("gpu_bytes", 0))
 
-    def _wait_for_incident(self, kind: str, pid: int, outcome: str = "") -> Incident:
-        """Wait for a process's incident of this kind to record an action that mentions `outcome`."""
+    def _wait_for_incident(self, kind: str, pid: int, detail: str = "") -> Incident:
+        """Wait for a process's incident of this kind to have an outcome, and that key in its details."""
 
         def find() -> Incident | None:
             for incident in readable(self._stage.state):
-                if incident.kind == kind and incident.pid == pid and incident.action and outcome in incident.action:
+                if incident.kind != kind or incident.pid != pid or not incident.action:
+                    continue
+                if not detail or detail in incident.details:
                     return incident
             return None
 
@@ -128,7 +136,7 @@ class Demo:
 
     def _tell(self, incident: Incident, guilty_code: str) -> None:
         """Print an incident, and check that the line which it names contains `guilty_code`."""
-        _say(incident.story())
+        _print_incident(incident)
         line = incident.line
         source = ""
         if line and line.file == str(self._script):

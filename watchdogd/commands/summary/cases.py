@@ -11,9 +11,6 @@ from watchdogd.evidence.incidents import Incident
 from watchdogd.protocol import limits
 
 _FIRST_KINDS = ("stopped", "refused", "orphan")  # the daemon's actions, gravest first
-# Outside a dry run too, an orphan is left alone if reap.enabled is off or MPS makes a signal unsafe. A stored incident
-# has no field for that, only the start of its `action`.
-_LEFT_ALONE = ("It would have been", "It is left running")
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,8 @@ def _key(incident: Incident) -> _Key:
         limit = "the job"  # each run has another PID
     return _Key(
         kind=incident.kind,
-        only_reported=incident.dry_run or incident.action.startswith(_LEFT_ALONE),
+        # Outside a dry run too, an orphan is left alone if reap.enabled is off or MPS makes a signal unsafe.
+        only_reported=incident.dry_run or bool(incident.details.get("only_reported")),
         user=incident.process.get("user"),
         title=title_of(incident.process) if incident.process else None,
         limit=limit,

@@ -51,6 +51,10 @@ def record_outcome(incident: Incident, outcome: facts.Outcome) -> None:
     incident.action = action(outcome)
     if isinstance(outcome, facts.Fact):
         incident.details |= outcome.details()
+    if isinstance(outcome, facts.WouldHave | facts.UnsafeForMps):
+        incident.details["only_reported"] = True
+    else:
+        incident.details.pop("only_reported", None)  # a later try may have ended it
 
 
 def summary(cause: facts.Cause) -> str:
