@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from watchdogd.commands import main
 from watchdogd.daemon.incidents.store import Store
 from watchdogd.daemon.outbox import spool
-from watchdogd.daemon.outbox.messages import alert_of, fold
+from watchdogd.daemon.outbox.messages import alert_of, combine
 from watchdogd.evidence import incidents, leaks
 from watchdogd.evidence.incidents import Line
 
@@ -144,7 +144,7 @@ def test_an_outbox_is_either_called_damaged_or_can_be_sent(tmp_path_factory, dat
         queues = spool.read(folder).queues
     except ValueError:
         return
-    assert all(fold(*queue.next_batch()).title for queue in queues.values() if queue.alerts)
+    assert all(combine(*queue.next_batch()).title for queue in queues.values() if queue.alerts)
 
 
 def test_a_records_id_cannot_point_pruning_at_another_folder(state):

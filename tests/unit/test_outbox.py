@@ -20,8 +20,8 @@ from watchdogd.config.load import parse
 from watchdogd.config.values import Url
 from watchdogd.daemon.outbox import sender, spool
 from watchdogd.daemon.outbox.delivery import Outcome
-from watchdogd.daemon.outbox.messages import alert_of, all_clear, fold
-from watchdogd.daemon.outbox.outbox import _Pace, is_wanted
+from watchdogd.daemon.outbox.messages import alert_of, all_clear, combine
+from watchdogd.daemon.outbox.outbox import Pace, is_wanted
 
 SHOUTING = "@everyone <!channel> <@123> [here](https://example.org) <b>*bold*</b>"
 CHATS = {
@@ -47,7 +47,7 @@ def test_a_jobs_name_reaches_a_chat_as_text(chat, monkeypatch):
         monkeypatch.setattr(
             requests.Session, "request", lambda self, method, url, **rest: request(self, method, here, **rest)
         )
-        assert not sender.send(CHATS[chat], fold([alert("refused", SHOUTING, story=SHOUTING)])).error
+        assert not sender.send(CHATS[chat], combine([alert("refused", SHOUTING, story=SHOUTING)])).error
     (payload,) = inbox.got
     text = json.dumps(payload, ensure_ascii=False)
     assert "everyone" in text and not re.search(r"@everyone|@123|://example", text)
@@ -57,18 +57,18 @@ def test_a_jobs_name_reaches_a_chat_as_text(chat, monkeypatch):
 
 def test_a_folded_message_leads_with_the_worst_and_counts_the_others():
     alerts = [alert("warning"), alert("stopped", incident=2, story="It was ended."), alert("warning", incident=3)]
-    message = fold([*alerts, all_clear("There is room.")], dropped=5)
+    message = combine([*alerts, all_clear("There is room.")], dropped=5)
     assert message.title.endswith(": stopped, ada's train.py (+7)") and not message.good_news
     lines = message.body.splitlines()
     assert lines[0] == "It was ended." and lines[3] == "Also: warning, ada's train.py, 2 times (incident 3)."
     assert lines[4].startswith("And 5 more") and lines[5] == "The danger has passed. There is room."
-    assert "passed" in fold([*alerts, all_clear("There is room."), alert("orphan")]).body
-    assert "passed" not in fold([all_clear("There is room."), *alerts]).body
+    assert "passed" in combine([*alerts, all_clear("There is room."), alert("orphan")]).body
+    assert "passed" not in combine([all_clear("There is room."), *alerts]).body
 
 
 def test_the_longest_message_fits_discord_and_keeps_its_line_and_advice():
     alerts = [alert(kind, f"{n}{'x' * 999}", 10**6, "y" * 9999) for n in range(9) for kind in KINDS]
-    message = fold([*alerts, all_clear("122 GiB of RAM is available.")], dropped=10**6)
+    message = combine([*alerts, all_clear("122 GiB of RAM is available.")], dropped=10**6)
     assert len(message.title + message.body) < 2000 and "a.py:7" in message.body and "show 1000000" in message.body
 
 
@@ -136,7 +136,7 @@ def test_one_barred_recipient_does_not_have_the_others_sent_it_again(topics, sta
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Webhook() as inbox:
         inbox.status = status
-        outcome = sender.send(f"ntfy://127.0.0.1:{inbox.port}/{topics}?mode=private", fold([alert("refused")]))
+        outcome = sender.send(f"ntfy://127.0.0.1:{inbox.port}/{topics}?mode=private", combine([alert("refused")]))
     assert str(status) in outcome.error and outcome.again == again
 
 
@@ -158,7 +158,7 @@ def test_users_commands_go_on_beside_a_config_that_is_roots_alone(command, says,
 
 def test_a_stop_that_waits_behind_a_post_mortem_does_not_undo_the_back_off():
     queue = spool.Queue([stop := alert("stopped"), reset := alert("postmortem")])
-    failed = _Pace().after(0, Outcome("down", again=True), reset.priority, stop.priority)
+    failed = Pace().after(0, Outcome("down", again=True), reset.priority, stop.priority)
     assert [failed.is_due(now, queue, 60) for now in (1, 5)] == [False, True]
     queue.remove([reset], 0)
     assert failed.after(5, Outcome(), reset.priority, stop.priority).is_due(5, queue, 60)
@@ -174,7 +174,7 @@ def inbox(monkeypatch):
 @pytest.mark.parametrize(("most", "whole"), [(160, False), (5000, True)])
 def test_a_message_is_cut_to_what_its_service_takes(inbox, monkeypatch, most, whole):
     monkeypatch.setattr(type(apprise.Apprise.instantiate(inbox.url)), "body_maxlen", most)
-    message = fold([alert("refused", story="It grew. " * 50)])
+    message = combine([alert("refused", story="It grew. " * 50)])
     assert sender.send(inbox.url, message) == Outcome()
     (payload,) = inbox.got
     assert payload["message"].startswith("It grew.")
@@ -185,7 +185,7 @@ def test_a_message_is_cut_to_what_its_service_takes(inbox, monkeypatch, most, wh
 @pytest.mark.parametrize(("barred", "has_title"), [(b"It grew", True), (b"train.py", False)])
 def test_a_text_that_is_rejected_for_good_leaves_the_queue_as_a_plainer_one(inbox, barred, has_title):
     inbox.barred = barred
-    assert sender.send(inbox.url, fold([alert("postmortem")])) == Outcome()
+    assert sender.send(inbox.url, combine([alert("postmortem")])) == Outcome()
     (payload,) = inbox.got
     assert "rejected an alert's text" in payload["message"]
     assert ("train.py" in payload["title"]) == has_title
@@ -194,5 +194,5 @@ def test_a_text_that_is_rejected_for_good_leaves_the_queue_as_a_plainer_one(inbo
 @pytest.mark.parametrize("status", [400, 401, 404, 429, 503])
 def test_an_alert_is_kept_while_its_url_takes_nothing_at_all(inbox, status):
     inbox.status = status
-    outcome = sender.send(inbox.url, fold([alert("postmortem")]))
+    outcome = sender.send(inbox.url, combine([alert("postmortem")]))
     assert outcome == Outcome(f"the server answered with HTTP status {status}", again=True)

@@ -1,3 +1,5 @@
+"""`incidents`: list the stored incidents. Other commands share its `--since` and its way of reading them."""
+
 import argparse
 import contextlib
 import datetime
@@ -45,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def readable(state_dir: Path) -> Iterator[Incident]:
+    """Yield the incidents that this user may read, newest first, and report damaged ones on stderr."""
     return incidents.readable(state_dir, lambda error: print(f"Skipped: {error}", file=sys.stderr))
 
 
@@ -54,8 +57,12 @@ def as_json(state_dir: Path, incident: Incident) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    found = [i for i in readable(config.state_dir) if (i.last_time or i.time) >= (arguments.since or 0)]
-    found = [incident for incident in found if incident.concerns(arguments.uid)]
+    since = arguments.since or 0
+    found = []
+    for incident in readable(config.state_dir):
+        last_time = incident.last_time or incident.time
+        if last_time >= since and incident.concerns(arguments.uid):
+            found.append(incident)
     if arguments.json:
         print_json([as_json(config.state_dir, incident) for incident in found])
     elif found:
@@ -68,5 +75,6 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _row(incident: Incident) -> tuple[object, ...]:
-    who = incident.pid, title_of(incident.process), incident.process.get("user")
-    return incident.id, clock(incident.time), incident.label, *who, incident.line
+    title = title_of(incident.process)
+    user = incident.process.get("user")
+    return incident.id, clock(incident.time), incident.label, incident.pid, title, user, incident.line

@@ -1,3 +1,5 @@
+"""`postmortem`: print what was recorded before the host went down."""
+
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,7 +23,8 @@ from watchdogd.evidence.postmortem import KERNEL_LOG, last_minutes
 from watchdogd.evidence.samples import Call, Sample
 from watchdogd.evidence.wording import layout
 
-_SECONDS_BEFORE_THE_END = (600, 300, 120, 60, 30, 15, 10, 5, 3, 2, 1, 0)
+_SECONDS_BEFORE_THE_END = (600, 300, 120, 60, 30, 15, 10, 5, 3, 2, 1, 0)  # the samples that are printed
+_MOST_CALLS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,35 +35,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, config: Config) -> None:
     incident = _find(config.state_dir, arguments.id)
     folder = incidents.incidents_dir(config.state_dir) / incident.id
-    series, details = last_minutes(folder), incident.details
+    series = last_minutes(folder)
     if arguments.json:
-        return print_json(as_json(config.state_dir, incident) | {"samples": list(map(history.as_json, series))})
-    verdict = printable(details.get("verdict", "unknown"))
+        samples = [history.as_json(sample) for sample in series]
+        print_json(as_json(config.state_dir, incident) | {"samples": samples})
+        return
+    verdict = printable(incident.details.get("verdict", "unknown"))
     print(f"Post-mortem {incident.id}, verdict: {verdict}\n\n{layout.for_terminal(incident)}\n")
     if series:
         history.print_series(_highlights(series))
         print()
         _print_calls(series)
-    if growers := details.get("growers"):
-        sizes = ("grown_bytes", "host_bytes", "gpu_bytes")
-        rows = (
-            (j["pid"], title_of(j), user_name(j["uid"]), *(format_size(j[size]) for size in sizes)) for j in growers
-        )
-        print_table((">JOB", "NAME", "USER", ">GREW BY", ">TO", ">GPU"), rows)
-        print()
+    _print_growers(incident)
     print_table(("RAM", ">SIZE", ">SHARE"), breakdown_rows(incident.host.get("breakdown", {})))
     _print_texts(folder, incident)
     print(f"\nEvidence: {folder}")
-    return None
 
 
 def _find(state_dir: Path, wanted: str | None) -> Incident:
     if wanted is not None:
-        if (incident := find(state_dir, wanted)).kind != "postmortem":
+        incident = find(state_dir, wanted)
+        if incident.kind != "postmortem":
             raise WatchdogError(f"incident {wanted} is not a post-mortem", f"`gpu-watchdogd show {wanted}` prints it.")
         return incident
-    if latest := next((incident for incident in readable(state_dir) if incident.kind == "postmortem"), None):
-        return latest
+    for incident in readable(state_dir):
+        if incident.kind == "postmortem":
+            return incident
     raise WatchdogError(f"no post-mortem in {state_dir}", incidents.withheld(state_dir) or _why_none(state_dir))
 
 
@@ -72,30 +72,50 @@ def _why_none(state_dir: Path) -> str:
 
 
 def _highlights(series: Sequence[Sample]) -> list[Sample]:
-    end_s = series[-1].uptime_s
-    chosen = (min(series, key=lambda s: abs(end_s - s.uptime_s - age_s)) for age_s in _SECONDS_BEFORE_THE_END)
-    times = {sample.uptime_s for sample in (*chosen, min(reversed(series), key=lambda s: s.available_bytes))}
+    """Choose a few samples, ever closer together towards the end, and the one with the least memory available."""
+    lowest = min(reversed(series), key=lambda sample: sample.available_bytes)
+    times = {lowest.uptime_s}
+    for age_s in _SECONDS_BEFORE_THE_END:
+        times.add(_nearest(series, series[-1].uptime_s - age_s).uptime_s)
     return [sample for sample in series if sample.uptime_s in times]
 
 
+def _nearest(series: Sequence[Sample], uptime_s: float) -> Sample:
+    return min(series, key=lambda sample: abs(sample.uptime_s - uptime_s))
+
+
 def _print_calls(series: Sequence[Sample]) -> None:
-    calls = {(call.uptime_s, call.pid): call for sample in series for call in sample.calls}
-    end_s = series[-1].uptime_s
-    rows = [
-        (format_duration(max(0, end_s - c.uptime_s)), c.pid, format_size(c.size_bytes), _state(c, series[-1]))
-        for _, c in sorted(calls.items())[-5:]
-    ]
+    """Print the last allocations, and whether each had returned by the end."""
+    calls: dict[tuple[float, int], Call] = {}
+    for sample in series:
+        for call in sample.calls:
+            calls[call.uptime_s, call.pid] = call  # a later sample knows more of the same call
+    last = series[-1]
+    rows = []
+    for key in sorted(calls)[-_MOST_CALLS:]:
+        call = calls[key]
+        age_s = max(0, last.uptime_s - call.uptime_s)
+        state = "in flight" if call.in_flight and call in last.calls else "returned"
+        rows.append((format_duration(age_s), call.pid, format_size(call.size_bytes), state))
     if rows:
         print_table((">BEFORE THE END", ">PID", ">ALLOCATION", "STATE"), rows)
         print()
 
 
-def _state(call: Call, last: Sample) -> str:
-    return "in flight" if call.in_flight and call in last.calls else "returned"
+def _print_growers(incident: Incident) -> None:
+    rows = []
+    for job in incident.details.get("growers", ()):
+        sizes = [format_size(job[name]) for name in ("grown_bytes", "host_bytes", "gpu_bytes")]
+        rows.append((job["pid"], title_of(job), user_name(job["uid"]), *sizes))
+    if rows:
+        print_table((">JOB", "NAME", "USER", ">GREW BY", ">TO", ">GPU"), rows)
+        print()
 
 
 def _print_texts(folder: Path, incident: Incident) -> None:
-    texts, details = text_artefacts(folder, incident), incident.details
+    """Print the last stack and the kernel's log, or why each is missing."""
+    texts = text_artefacts(folder, incident)
+    details = incident.details
     reasons = {artefact.name: printable(artefact.reason) for artefact in incident.artefacts}
     if STACKS in texts:
         when = clock(details["stack_time"]) if "stack_time" in details else "an unknown time"

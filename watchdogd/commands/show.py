@@ -1,3 +1,5 @@
+"""`show`: print one incident with its evidence."""
+
 import argparse
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from watchdogd.evidence.artefacts import call_sites, text_artefacts
 from watchdogd.evidence.incidents import Incident
 from watchdogd.evidence.wording import layout
 
+_MOST_SITES = 10
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", nargs="?", help="Default: the latest.")
@@ -22,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def find(state_dir: Path, wanted: str | None) -> Incident:
+    """Read the incident with that id, or with None the latest that this user may read."""
     if wanted is None:
         if latest := next(readable(state_dir), None):
             return latest
@@ -41,14 +46,27 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def print_incident(state_dir: Path, incident: Incident) -> None:
-    folder, process = incidents.incidents_dir(state_dir) / incident.id, incident.process
-    repeats = f", until {clock(incident.last_time)}" if incident.last_time else ""
-    print(f"Incident {incident.id}: {incident.label} at {clock(incident.time)}{repeats}\n")
+    folder = incidents.incidents_dir(state_dir) / incident.id
+    heading = f"Incident {incident.id}: {incident.label} at {clock(incident.time)}"
+    if incident.last_time:
+        heading += f", until {clock(incident.last_time)}"
+    print(heading, end="\n\n")
     print(layout.for_terminal(incident), end="\n\n")
+    _print_facts(incident, folder)
+    _print_memory(incident, folder)
+    _print_artefacts(incident, folder)
+
+
+def _print_facts(incident: Incident, folder: Path) -> None:
+    process = incident.process
     facts = [(name.capitalize(), process[name]) for name in ("command", "user", "job") if process.get(name) is not None]
     for label, value in facts + place_facts(process):
         print(f"{label:<10} {printable(str(value))}")
     print(f"{'Evidence':<10} {folder}\n")
+
+
+def _print_memory(incident: Incident, folder: Path) -> None:
+    """Print where the memory was: by job, by part of RAM, and by line."""
     if holders := incident.details.get("holders"):
         print_table(("LARGEST HOLDERS", "USER", ">GPU", ">RAM"), holder_rows(holders))
         print()
@@ -58,11 +76,15 @@ def print_incident(state_dir: Path, incident: Incident) -> None:
     if watch := leaks.read(folder):
         print_watch(watch)
         print()
-    if sites := call_sites(folder)[:10]:
-        print_table((">HOLDS", "CALL SITE"), ((format_size(s.bytes or 0), f"{s}  {s.source}") for s in sites))
+    if sites := call_sites(folder):
+        rows = [(format_size(site.bytes or 0), f"{site}  {site.source}") for site in sites[:_MOST_SITES]]
+        print_table((">HOLDS", "CALL SITE"), rows)
         print()
-    if incident.artefacts:
-        rows = ((a.name, a.state, a.reason or format_size(a.bytes)) for a in incident.artefacts)
+
+
+def _print_artefacts(incident: Incident, folder: Path) -> None:
+    rows = [(each.name, each.state, each.reason or format_size(each.bytes)) for each in incident.artefacts]
+    if rows:
         print_table(("ARTEFACT", "STATE", ""), rows)
     for name, text in text_artefacts(folder, incident).items():
         print(f"\n{name}:\n{text.rstrip()}")

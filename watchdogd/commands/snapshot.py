@@ -1,3 +1,5 @@
+"""`snapshot`: have the daemon dump one process now, and print the incident's folder."""
+
 import argparse
 import sys
 from pathlib import Path

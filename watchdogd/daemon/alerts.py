@@ -17,7 +17,7 @@ from watchdogd.base.text import printable
 from watchdogd.base.workers import Workers
 from watchdogd.config.alert_kinds import KINDS
 
-REPEAT_AFTER_S = 60.0
+REPEAT_AFTER_S = 60.0  # the rate limit of alerts and log lines that repeat
 _PRIORITIES = {logging.INFO: syslog.LOG_INFO, logging.WARNING: syslog.LOG_WARNING}
 _LABELS = {syslog.LOG_INFO: "info", syslog.LOG_NOTICE: "notice", syslog.LOG_WARNING: "warning"}
 
@@ -39,15 +39,16 @@ class Alerts(logging.Handler):
     def __init__(self, journal: bool | None) -> None:
         super().__init__()
         self._writer = Workers("alerts", backlog=1024)
-        self._sent: dict[Hashable, tuple[float, int]] = {}
-        self._dropped = 0
-        self._pruned_at = 0.0
+        self._rate_limit = _RateLimit()
+        self._dropped = 0  # messages that the writer had no room for, since the last that it took
         self._to_journal: Callable[..., None] | None = None
         self.missing: dict[str, str] = {}
         self._loop = asyncio.get_running_loop()
         self._for_outbox: deque[SentAlert] = deque()
         self._has_news = asyncio.Event()
-        if _stderr_is_the_journal() if journal is None else journal:
+        if journal is None:
+            journal = _stderr_is_the_journal()
+        if journal:
             try:
                 from systemd.journal import send
 
@@ -56,29 +57,56 @@ class Alerts(logging.Handler):
                 remedy = f"Install the [systemd] extra, as `{NAME} install` does."
                 self.degraded("journal", f"systemd-python is missing, so alerts have no fields. {remedy}")
 
-    def emit(self, record: logging.LogRecord) -> None:
-        """Plain log lines. One that repeats, as a bug's or a full disk's would, is rate-limited too."""
-        message = record.getMessage()
-        if error := record.exc_info and record.exc_info[1]:
-            # With no source text, which would have to come from the disk.
-            frames = traceback.walk_tb(error.__traceback__)
-            message += f": {error!r} at " + " > ".join(f"{frame.f_code.co_filename}:{line}" for frame, line in frames)
-        if record.levelno == logging.INFO or self._is_due(message) is not None:
-            self._write(_PRIORITIES.get(record.levelno, syslog.LOG_ERR), message, {})
-
     def send(
         self, kind: str, message: str, fields: Mapping[str, object] = {}, key: Hashable = None, phone_text: str = ""
     ) -> None:
-        """Send an alert. Those with the same `key` go once a minute at most. A phone gets `message` by default."""
-        skipped = 0 if key is None else self._is_due((kind, key))
+        """Write an alert to the journal, and queue it for outbox/outbox.py, which sends it to phones.
+
+        Alerts with the same `key` go once a minute at most. A phone gets `message` by default.
+        """
+        skipped = 0 if key is None else self._rate_limit.admit((kind, key))
         if skipped is None:
             return
         named = {f"GPU_{name.upper()}": printable(str(value)) for name, value in fields.items() if value is not None}
         named |= {"MESSAGE_ID": KINDS[kind].message_id, "GPU_ALERT": kind}
         more = f" ({skipped} more like it.)" if skipped else ""
         self._write(KINDS[kind].priority, message + more, named)
-        self._for_outbox.append(SentAlert(kind, (phone_text or printable(message)) + more, fields))
+        phone_text = phone_text or printable(message)
+        self._for_outbox.append(SentAlert(kind, phone_text + more, fields))
         self._loop.call_soon_threadsafe(self._has_news.set)
+
+    def _write(self, priority: int, message: str, fields: Mapping[str, str]) -> None:
+        """Hand a message to the writer's thread, or drop it if the reader has stalled for too long."""
+        text = printable(message)
+        if self._dropped:
+            text += f" ({self._dropped} messages were dropped.)"
+        if self._writer.submit(lambda: self._deliver(priority, text, fields)):
+            self._dropped = 0
+        else:
+            self._dropped += 1
+
+    def _deliver(self, priority: int, text: str, fields: Mapping[str, str]) -> None:
+        """Write to the journal, or else to stderr. This may block."""
+        with contextlib.suppress(OSError):
+            if self._to_journal:
+                # Left out, these would name this function as the source of every message.
+                place = {"CODE_FILE": "", "CODE_LINE": 0, "CODE_FUNC": ""}
+                self._to_journal(text, PRIORITY=priority, SYSLOG_IDENTIFIER=NAME, **place, **fields)
+            else:
+                label = fields.get("GPU_ALERT") or _LABELS.get(priority, "error")
+                os.write(sys.stderr.fileno(), f"{time.strftime('%H:%M:%S')} {label}: {text}\n".encode())
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Write a log line. A warning or an error that repeats, as a bug's or a full disk's would, is rate-limited."""
+        message = record.getMessage()
+        error = record.exc_info[1] if record.exc_info else None
+        if error:
+            # With no source text, which would have to come from the disk.
+            frames = traceback.walk_tb(error.__traceback__)
+            places = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames]
+            message += f": {error!r} at {' > '.join(places)}"
+        if record.levelno == logging.INFO or self._rate_limit.admit(message) is not None:
+            self._write(_PRIORITIES.get(record.levelno, syslog.LOG_ERR), message, {})
 
     async def wait_for_sent(self) -> None:
         await self._has_news.wait()
@@ -103,28 +131,28 @@ class Alerts(logging.Handler):
     def flush(self) -> None:
         self._writer.drain(1)
 
-    def _is_due(self, key: Hashable) -> int | None:
+
+class _RateLimit:
+    """Lets a key pass once in REPEAT_AFTER_S, and counts the times that it was held back."""
+
+    def __init__(self) -> None:
+        self._passed: dict[Hashable, tuple[float, int]] = {}  # when it last passed, and the count since
+        self._pruned_at = 0.0
+
+    def admit(self, key: Hashable) -> int | None:
+        """Return None if the key is held back, and otherwise how often it was since it last passed."""
         now = time.monotonic()
-        last, skipped = self._sent.get(key, (-REPEAT_AFTER_S, 0))
-        if now - last < REPEAT_AFTER_S:
-            self._sent[key] = (last, skipped + 1)
+        passed_at, skipped = self._passed.get(key, (-REPEAT_AFTER_S, 0))
+        if now - passed_at < REPEAT_AFTER_S:
+            self._passed[key] = (passed_at, skipped + 1)
             return None
         if now - self._pruned_at > REPEAT_AFTER_S:
-            self._pruned_at = now
-            self._sent = {k: sent for k, sent in list(self._sent.items()) if now - sent[0] < 2 * REPEAT_AFTER_S}
-        self._sent[key] = (now, 0)
+            self._prune(now)
+        self._passed[key] = (now, 0)
         return skipped
 
-    def _write(self, priority: int, message: str, fields: Mapping[str, str]) -> None:
-        text = printable(message) + (f" ({self._dropped} messages were dropped.)" if self._dropped else "")
-        queued = self._writer.submit(lambda: self._deliver(priority, text, fields))
-        self._dropped = 0 if queued else self._dropped + 1
-
-    def _deliver(self, priority: int, text: str, fields: Mapping[str, str]) -> None:
-        with contextlib.suppress(OSError):
-            if self._to_journal:
-                place = {"CODE_FILE": "", "CODE_LINE": 0, "CODE_FUNC": ""}
-                self._to_journal(text, PRIORITY=priority, SYSLOG_IDENTIFIER=NAME, **place, **fields)
-            else:
-                label = fields.get("GPU_ALERT") or _LABELS.get(priority, "error")
-                os.write(sys.stderr.fileno(), f"{time.strftime('%H:%M:%S')} {label}: {text}\n".encode())
+    def _prune(self, now: float) -> None:
+        self._pruned_at = now
+        entries = list(self._passed.items())  # a copy, since another thread may log meanwhile
+        oldest = now - 2 * REPEAT_AFTER_S
+        self._passed = {key: (passed_at, count) for key, (passed_at, count) in entries if passed_at > oldest}

@@ -10,35 +10,47 @@ from watchdogd.base.masking import masked_source
 from watchdogd.base.text import decode, printable
 from watchdogd.evidence.incidents import Incident, Line
 
+# Caps on what a worker may have put in its summary.
+_PATH_CHARS = 512
+_TEXT_CHARS = 256
+_LINE_LIMIT = 1 << 31
+_BYTES_LIMIT = 1 << 63
+
 
 class _Summary(msgspec.Struct):
     sites: list[Line] = []
 
 
 def parse_sites(summary: bytes) -> list[Line]:
+    """Return the call sites in a shim's summary, made safe to print. A damaged summary has none."""
     try:
         sites = msgspec.json.decode(summary, type=_Summary).sites
     except (ValueError, RecursionError):
         return []
-    return [
-        Line(
-            printable(site.file[:512]),
-            site.line,
-            printable(site.function[:256]),
-            printable(masked_source(site.source[:256])),
-            site.bytes,
-            printable(site.notebook[:512]),
-            site.cell,
-            site.execution_count,
-        )
-        for site in sites
-        if 0 <= site.line < 1 << 31 and 0 <= (site.bytes or 0) < 1 << 63
-    ]
+    return [_cleaned(site) for site in sites if _is_in_range(site)]
+
+
+def _is_in_range(site: Line) -> bool:
+    return 0 <= site.line < _LINE_LIMIT and 0 <= (site.bytes or 0) < _BYTES_LIMIT
+
+
+def _cleaned(site: Line) -> Line:
+    return Line(
+        file=printable(site.file[:_PATH_CHARS]),
+        line=site.line,
+        function=printable(site.function[:_TEXT_CHARS]),
+        source=printable(masked_source(site.source[:_TEXT_CHARS])),
+        bytes=site.bytes,
+        notebook=printable(site.notebook[:_PATH_CHARS]),
+        cell=site.cell,
+        execution_count=site.execution_count,
+    )
 
 
 def with_cells(summary: bytes, sites: Sequence[Line]) -> bytes:
-    """Notes in the summary which cells its sites are in. Their files mean nothing once the kernel has gone."""
-    if not (cells := {site.file: site for site in sites if site.notebook or site.execution_count}):
+    """Note in the summary which cells its sites are in. Their files mean nothing once the kernel has gone."""
+    cells = {site.file: site for site in sites if site.notebook or site.execution_count}
+    if not cells:
         return summary
     whole = msgspec.json.decode(summary)
     for site in whole["sites"]:
@@ -52,10 +64,14 @@ def call_sites(folder: Path) -> list[Line]:
 
 
 def text_artefacts(folder: Path, incident: Incident) -> dict[str, str]:
+    """Read an incident's text files, made safe to print, by name."""
     texts = {}
     for artefact in incident.artefacts:
         name = Path(artefact.name).name
-        if name.endswith(".txt") and (content := read_artefact(folder / name)) is not None:
+        if not name.endswith(".txt"):
+            continue
+        content = read_artefact(folder / name)
+        if content is not None:
             texts[name] = printable(decode(content), keep="\n\t")
     return texts
 

@@ -66,7 +66,7 @@ class Incident(msgspec.Struct, kw_only=True):
     action: str = ""
     dry_run: bool = False
     line: Line | None = None
-    count: int = 1  # repeats are folded into the first
+    count: int = 1  # repeats are counted in the first
     last_time: float | None = None
     process: dict[str, Any] = {}
     host: dict[str, Any] = {}
@@ -83,17 +83,18 @@ class Incident(msgspec.Struct, kw_only=True):
         return label
 
     def concerns(self, uid: int | None) -> bool:
-        """Whether it is about that user's process. None is anyone."""
+        """Tell whether the incident is about that user's process. None is anyone."""
         return uid in (None, self.process.get("uid"))
 
     def for_others(self) -> "Incident":
         """Return a copy that may go to a log, an alert or a hook, since its source text is blanked."""
         if not self.line:
             return self
-        return msgspec.structs.replace(self, line=msgspec.structs.replace(self.line, source=self.line.blanked_source))
+        blanked = msgspec.structs.replace(self.line, source=self.line.blanked_source)
+        return msgspec.structs.replace(self, line=blanked)
 
     def story(self) -> str:
-        """Tell it in one line, with its source text as it is."""
+        """Tell the incident in one line, with its source text as it is."""
         return layout.in_one_line(self)
 
 
@@ -102,7 +103,7 @@ def incidents_dir(state_dir: Path) -> Path:
 
 
 def stored_ids(state_dir: Path) -> list[str]:
-    """Newest first. Ids count up, so the order survives a clock that jumps."""
+    """List the ids, newest first. Ids count up, so the order survives a clock that jumps."""
     try:
         names = os.listdir(incidents_dir(state_dir))
     except FileNotFoundError:
@@ -111,6 +112,7 @@ def stored_ids(state_dir: Path) -> list[str]:
 
 
 def read(state_dir: Path, incident_id: str) -> Incident:
+    """Read one record. Raise WatchdogError if it is damaged or of another version."""
     path = incidents_dir(state_dir) / incident_id / RECORD
     try:
         record = read_json(path)
@@ -124,7 +126,7 @@ def read(state_dir: Path, incident_id: str) -> Incident:
 
 
 def readable(state_dir: Path, skipped: Callable[[WatchdogError], object] = lambda _: None) -> Iterator[Incident]:
-    """Newest first. A damaged record costs only itself."""
+    """Yield the incidents that this user may read, newest first. A damaged one is reported to `skipped`."""
     for name in stored_ids(state_dir):
         try:
             yield read(state_dir, name)
@@ -135,11 +137,16 @@ def readable(state_dir: Path, skipped: Callable[[WatchdogError], object] = lambd
 
 
 def withheld(state_dir: Path) -> str:
-    """A sentence on the incidents that this user may not read. Empty if there are none."""
+    """Say in a sentence how many incidents this user may not read. Return "" if there are none."""
     count = 0
     for name in stored_ids(state_dir):
         try:
             os.close(os.open(incidents_dir(state_dir) / name / RECORD, os.O_RDONLY | os.O_NONBLOCK))
-        except OSError as error:
-            count += isinstance(error, PermissionError)
-    return f"Run as root to see {count} incident{'s' * (count > 1)} that this user may not read." * bool(count)
+        except PermissionError:
+            count += 1
+        except OSError:
+            pass  # damaged, or pruned just now
+    if not count:
+        return ""
+    noun = "incident" if count == 1 else "incidents"
+    return f"Run as root to see {count} {noun} that this user may not read."

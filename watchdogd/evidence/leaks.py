@@ -1,4 +1,4 @@
-"""What a leak watch found. docs/leaks.md gives the format."""
+"""What a leak watch found. It is stored with an incident as leaks.json."""
 
 import logging
 from pathlib import Path
@@ -11,7 +11,9 @@ from watchdogd.evidence.stored import read_json
 
 LEAKS = "leaks.json"
 FORMAT_VERSION = 1
-SHORTEST_S, LONGEST_S = 1, 120
+# How long a watch may take.
+SHORTEST_S = 1
+LONGEST_S = 120
 _MOST_FRAMES = 256  # twice what the probes record of a stack
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,8 @@ class Watch(msgspec.Struct, kw_only=True):
 
 def read(folder: Path) -> Watch | None:
     """Read the watch that is stored with an incident, if any. A damaged one is reported and left out."""
-    if not (path := folder / LEAKS).exists():
+    path = folder / LEAKS
+    if not path.exists():
         return None
     try:
         record = read_json(path)
@@ -74,6 +77,7 @@ def read(folder: Path) -> Watch | None:
 
 
 def _check_stacks(watch: Watch) -> None:
+    """Raise ValueError if a stack could not be printed or drawn."""
     for site in watch.sites:
         if not site.stacks:
             raise ValueError("a site has no stack")

@@ -11,5 +11,5 @@ KERNEL_LOG = "kernel-log.txt"
 
 
 def last_minutes(folder: Path) -> list[Sample]:
-    """A post-mortem's own copy, which outlasts the recorder's."""
+    """Read a post-mortem's own copy of the last samples, which outlasts the recorder's."""
     return list(samples.decode(read_artefact(folder / LAST_MINUTES) or b""))

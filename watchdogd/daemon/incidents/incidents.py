@@ -1,6 +1,8 @@
 """An incident from its draft to its alert. Nothing here makes the loop wait for a process or for the disk.
 
 A feature calls `draft` with the cause, `open` to have the evidence taken and stored, and `conclude` with the outcome.
+`Incidents` has those steps first, in that order. From `conclude` the story goes on in announcer.py, which has it worded
+by evidence/wording/layout.py and written to the journal by daemon/alerts.py.
 """
 
 import asyncio
@@ -40,13 +42,14 @@ from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.model import Process
 
 _TOO_MANY = "too many incidents at once"
-_DISK_GRACE_S = 1.5
-_IDENTIFY_FOR_S = 600
+_DISK_GRACE_S = 1.5  # after this an alert goes out without its evidence, so that a hung disk cannot silence it
+_POLL_EVERY_S = 0.02
+_IDENTIFY_FOR_S = 600  # reading a process's details can hang for as long as the process does
 _KERNEL_STACKS_WITHIN_S = 2.0
 # How long a directory service gets to name the owner. A thread may be held for the notice, so that waits less.
 _NAME_FOR_ALERT_S = 1.0
 _NAME_FOR_NOTICE_S = 0.1
-_WANT_OF_MEMORY = ("warning", "refused", "failed", "stopped", "shortage")
+_KINDS_WITH_HOLDERS = ("warning", "refused", "failed", "stopped", "shortage")
 log = logging.getLogger(__name__)
 
 
@@ -81,22 +84,11 @@ class Incidents:
         self.dry_run_counts: Counter[str] = Counter()
         self.unwritten = 0  # records and alerts on their way, which a daemon that is stopping waits for
 
-    def configure(self) -> None:
-        self._gatherer.configure()
-
-    @property
-    def dump_deadline_s(self) -> float:
-        return self._gatherer.dump_deadline_s
-
-    def limit_dumps_to(self, deadline_s: float) -> None:
-        """Give each dump at most this long. Infinity restores the default."""
-        self._gatherer.limit_dumps_to(deadline_s)
-
-    def shim_of(self, process: Process) -> Link | None:
-        return self._shims.link(process.stat)
-
     def draft(self, kind: IncidentKind, process: Process | None, cause: Cause, reader_uid: int | None = None) -> Draft:
-        """Record the state of things now. Root may read the incident, and by default so may the process's owner."""
+        """Record the state of things now, for `open`. A draft that is never opened leaves no trace.
+
+        Root may read the incident, and by default so may the process's owner.
+        """
         now = time.monotonic()
         if reader_uid is None:
             reader_uid = proc.owner(process.pid) if process else 0
@@ -112,7 +104,7 @@ class Incidents:
             host=dict(self._reports.host(now)),
         )
         sentences.record_cause(record, cause)
-        if kind in _WANT_OF_MEMORY:
+        if kind in _KINDS_WITH_HOLDERS:
             record.details["holders"] = self._holders.seen_by(record.uid, record.details.get("gpu_uuid"))
         if process:
             self._exit_causes.remember(process, record)
@@ -128,7 +120,7 @@ class Incidents:
         deadline_s: float | None = None,
         stacks: Collection | None = None,
     ) -> OpenIncident:
-        """Start to gather the evidence and store it.
+        """Start to gather the evidence and store it. The caller acts, and then calls `conclude`.
 
         It dumps the draft's process, in which a thread may be `held`, or else the first of `stacks_of`, and takes the
         stacks of the rest. `stacks` are those that were taken earlier, at the moment that the incident is about.
@@ -145,7 +137,10 @@ class Incidents:
             collection.keep_stacks(stacks)
         if stacks_of is None:
             stacks_of = [process] if process else []
-        targets = [self._gatherer.target(each, held if each is process else None) for each in stacks_of]
+        targets = []
+        for each in stacks_of:
+            held_thread = held if each is process else None
+            targets.append(self._gatherer.target(each, held_thread))
         depth = self._gatherer.depth(record, depth)
         allowed_s = self.dump_deadline_s if deadline_s is None else deadline_s
         dump = _Dump(
@@ -158,7 +153,8 @@ class Incidents:
         tasks.later(allowed_s, incident.gathered.set)
         tasks.later(allowed_s + _DISK_GRACE_S, incident.filed.set)
         is_requested = record.kind == "snapshot" and deadline_s is None
-        tasks.spawn(self._write_first(incident, dump, self._gatherer.workers_for(depth, is_requested)))
+        workers = self._gatherer.workers_for(depth, is_requested)
+        tasks.spawn(self._write_first(incident, dump, workers))
 
         if process:
             tasks.spawn(self._identify(incident, process))
@@ -167,13 +163,13 @@ class Incidents:
         return incident
 
     async def _write_first(self, incident: OpenIncident, dump: _Dump, workers: Workers) -> None:
+        """Have a thread gather and store the evidence, and then write whatever has changed in the meantime."""
         record = incident.record
         with self._writing(incident):
             try:
                 # One piece of work, so that a finished dump never queues behind others for the disk.
-                record.artefacts = await workers.run(
-                    partial(self._gather_and_store, incident, copy.deepcopy(record), dump)
-                )
+                work = partial(self._gather_and_store, incident, copy.deepcopy(record), dump)
+                record.artefacts = await workers.run(work)
                 incident.failure = ""
             except Busy:
                 incident.failure = _TOO_MANY
@@ -186,7 +182,7 @@ class Incidents:
             await self._rewrite(incident)
 
     def _gather_and_store(self, incident: OpenIncident, stored: Incident, dump: _Dump) -> list[Artefact]:
-        """Run on a worker thread, with `stored` as its own copy of the record."""
+        """Take the stacks and the dump, and store them. It runs on a thread, with its own copy of the record."""
         collection = dump.collection
         owner = ""
         with errors_logged():
@@ -200,7 +196,193 @@ class Incidents:
         if stored.line:
             stored.line = collection.with_source(stored.line, dump.deadline)
             self._loop.call_soon_threadsafe(incident.found, stored.line, owner)
-        return _commit(self._store, collection, stored)
+        try:
+            stored.artefacts = collection.save()
+            self._store.commit(stored)
+        except OSError:
+            self._store.discard(stored)
+            raise
+        return stored.artefacts
+
+    def conclude(self, incident: OpenIncident, outcome: Outcome, key: object = None, alert: str = "") -> None:
+        """Record the outcome, and have `_announce` send one alert once the evidence is stored.
+
+        Alerts with the same `key` are rate-limited. `alert` is the alert's kind, if that is not the incident's.
+        """
+        incident.set_outcome(outcome)
+        is_first = not incident.concluded
+        incident.concluded = True
+        if is_first:  # counted only now, since until now a stop could turn into a warning
+            counts = self.dry_run_counts if incident.record.dry_run else self.counts
+            counts[incident.record.kind] += 1
+        self.save(incident)
+        tasks.spawn(self._announce(incident, alert, key, is_first))
+
+    async def _announce(self, incident: OpenIncident, alert: str, key: object, is_first: bool) -> None:
+        """Wait for the evidence's path and the owner's name. `Announcer.alert` then takes it to the journal."""
+        with self._delaying_shutdown():
+            await incident.filed
+            await incident.named
+            self._announcer.alert(incident.record, incident.failure, alert, key)
+            if is_first:
+                self.tell_owner(incident)
+                self._announcer.run_hook(incident.record, incident.failure)
+
+    def tell_owner(self, incident: OpenIncident) -> asyncio.Future[None]:
+        """Send the job its notice, once only. `conclude` does so too, but a job that is about to end cannot wait."""
+
+        async def tell() -> None:
+            with errors_logged():  # a stop goes ahead, with or without it
+                if incident.process:
+                    await tasks.within(_NAME_FOR_NOTICE_S, incident.named)
+                    await self._notices.tell(incident.process, incident.record, incident.filed)
+
+        if not incident.told:
+            incident.told = tasks.spawn(tell())
+        return incident.told
+
+    # Keeping an open incident's record up to date.
+
+    def save(self, incident: OpenIncident, texts: Mapping[str, bytes] = {}) -> None:
+        """Have the record written again, with further artefacts if any. One write runs at a time for an incident."""
+
+        async def write() -> None:
+            with self._writing(incident):
+                await self._rewrite(incident)
+
+        if incident.unsaved is None:
+            incident.unsaved = {}
+        incident.unsaved.update(texts)
+        if not incident.writing:
+            tasks.spawn(write())
+
+    async def _rewrite(self, incident: OpenIncident) -> None:
+        """Write a stored incident until no change is left, including those made during a write."""
+        record = incident.record
+        while incident.unsaved is not None and not incident.failure:
+            texts = incident.unsaved
+            incident.unsaved = None
+            record.artefacts = [artefact for artefact in record.artefacts if artefact.name not in texts]
+            record.artefacts += [Artefact(name, "present", len(data)) for name, data in texts.items()]
+            try:
+                await self._writer.run(partial(self._store.update, copy.deepcopy(record), texts))
+            except OSError as error:
+                log.warning(f"Cannot update an incident in {self._store.folder}: {error.strerror}.")
+            except Busy:
+                log.warning(f"Cannot update an incident in {self._store.folder}: {_TOO_MANY}.")
+
+    async def written(self, incident: OpenIncident) -> None:
+        """Wait a short while for the last `save` to reach the disk."""
+        await tasks.until(lambda: not incident.writing, time.monotonic() + _DISK_GRACE_S, _POLL_EVERY_S)
+
+    @contextlib.contextmanager
+    def _writing(self, incident: OpenIncident) -> Iterator[None]:
+        incident.writing = True
+        try:
+            with self._delaying_shutdown():
+                yield
+        finally:
+            incident.writing = False
+
+    @contextlib.contextmanager
+    def _delaying_shutdown(self) -> Iterator[None]:
+        self.unwritten += 1
+        try:
+            yield
+        finally:
+            self.unwritten -= 1
+
+    async def _name_owner(self, incident: OpenIncident) -> None:
+        """Replace the owner's number by a name. A process that is new, or has just changed its user, has none yet."""
+        record = incident.record
+        uid = record.process.get("uid")
+        if uid is not None and record.process["user"] == str(uid):
+            name = await self._namer.attempt(_NAME_FOR_ALERT_S, partial(user_name, uid))
+            if name and name != str(uid):
+                for entry in (record.process, *record.details.get("holders", ())):
+                    if entry["user"] == str(uid):
+                        entry["user"] = name
+                self.save(incident)
+        incident.named.set()
+
+    async def _identify(self, incident: OpenIncident, process: Process) -> None:
+        """Fill in who the process is, which at its very first call has not been read yet."""
+        if process.details and process.placement:
+            return
+        await incident.filed
+        for _ in range(_IDENTIFY_FOR_S):
+            known = {**incident.record.process, **identity_of(process)}
+            if process.uid != known["uid"] or process.user == str(process.uid):
+                known["user"] = incident.record.process["user"]  # neither a later user nor a number replaces it
+            if known != incident.record.process:
+                incident.record.process = known
+                self.save(incident)
+            if process.details or not process.alive:
+                return
+            await asyncio.sleep(1)
+
+    def watch_for_sequel(self, warning: OpenIncident) -> None:
+        """Set the warning's `superseded` if its job has another incident before the warning has been sent."""
+        self._unsent_warnings.append(warning)
+
+    def _supersede_warnings(self, later: Incident) -> None:
+        """Have a warning go out before the news that its job was refused or stopped, or else point to that news."""
+        self._unsent_warnings = [warning for warning in self._unsent_warnings if not warning.is_sent]
+        if later.kind == "snapshot":
+            return
+        for warning in self._unsent_warnings:
+            if warning.record.process.get("job") != later.process.get("job"):
+                continue
+            warning.superseded.set()
+            if not warning.filed.done():
+                warning.set_outcome(Superseded(later.id))
+                self.save(warning)
+
+    # News that needs no dump.
+
+    def remind(self, alert: Literal["idle", "suspect"], process: Process, cause: Cause, gpu_bytes: int) -> None:
+        """Send an alert about a job that is left alone. Nothing is stored or counted."""
+        record = Incident(
+            id="",
+            kind="snapshot",  # never shown
+            pid=process.pid,
+            uid=process.uid,
+            time=time.time(),
+            summary="",
+            process=dict(self._reports.process(process, time.monotonic())),
+        )
+        sentences.record_cause(record, cause)
+        sentences.record_outcome(record, Result.LEFT_ALONE)
+        self._announcer.alert(record, "", alert, gpu_bytes=gpu_bytes)
+
+    async def file_finished(self, record: Incident, files: Mapping[str, bytes]) -> bool:
+        """Store, count and announce an incident whose evidence is at hand. Return whether it could be stored."""
+        record.id = self._store.new_id()
+        failure = ""
+        try:
+            await in_thread("records", partial(_store_whole, self._store, record, files))
+        except OSError as error:
+            failure = f"cannot write to {self._store.folder}: {error.strerror}"
+        self.counts[record.kind] += 1
+        self._announcer.alert(record, failure)
+        self._announcer.run_hook(record, failure)
+        return not failure
+
+    # What features need of the dumps and the notices, before an incident is opened or beside it.
+
+    def configure(self) -> None:
+        self._gatherer.configure()
+
+    @property
+    def dump_deadline_s(self) -> float:
+        return self._gatherer.dump_deadline_s
+
+    def limit_dumps_to(self, deadline_s: float) -> None:
+        """Give each dump at most this long. Infinity restores the default."""
+        self._gatherer.limit_dumps_to(deadline_s)
+
+    def shim_of(self, process: Process) -> Link | None:
+        return self._shims.link(process.stat)
 
     async def take_held_stacks(self, draft: Draft, process: Process, held: HeldThread) -> Collection:
         """Take a held thread's stack into memory, for an incident that may never be opened."""
@@ -217,6 +399,8 @@ class Incidents:
         return await self._gatherer.with_source(stacks, line, WAIT_S)
 
     async def add_kernel_stacks(self, incident: OpenIncident, pids: Sequence[int]) -> None:
+        """Store where in the kernel these processes are, since they have outlived SIGKILL."""
+
         def read() -> str:
             return "\n".join(map(kernel_stacks, pids))
 
@@ -248,171 +432,6 @@ class Incidents:
     async def explain_exit(self, client: Client, is_unfiled: Callable[[], bool]) -> None:
         """Tell an `exec` what befell its job. `is_unfiled` says whether an ended process has a refusal pending."""
         await self._exit_causes.answer(client, is_unfiled)
-
-    def tell_owner(self, incident: OpenIncident) -> asyncio.Future[None]:
-        """Send the job its notice, once only. `conclude` does so too, but a job that is about to end cannot wait."""
-
-        async def tell() -> None:
-            with errors_logged():  # a stop goes ahead, with or without it
-                if incident.process:
-                    await tasks.within(_NAME_FOR_NOTICE_S, incident.named)
-                    await self._notices.tell(incident.process, incident.record, incident.filed)
-
-        incident.told = incident.told or tasks.spawn(tell())
-        return incident.told
-
-    def conclude(self, incident: OpenIncident, outcome: Outcome, key: object = None, alert: str = "") -> None:
-        """Record the outcome, and send one alert once the evidence is stored.
-
-        Alerts with the same `key` are rate-limited. `alert` is the alert's kind, if that is not the incident's.
-        """
-        incident.set_outcome(outcome)
-        is_first = not incident.concluded
-        incident.concluded = True
-        if is_first:  # counted only now, since until now a stop could turn into a warning
-            counts = self.dry_run_counts if incident.record.dry_run else self.counts
-            counts[incident.record.kind] += 1
-        self.save(incident)
-        tasks.spawn(self._announce(incident, alert, key, is_first))
-
-    async def _announce(self, incident: OpenIncident, alert: str, key: object, is_first: bool) -> None:
-        """Wait for the evidence's path and the owner's name. `Announcer.alert` then takes it to the journal."""
-        with self._delaying_shutdown():
-            await incident.filed
-            await incident.named
-            self._announcer.alert(incident.record, incident.failure, alert, key)
-            if is_first:
-                self.tell_owner(incident)
-                self._announcer.run_hook(incident.record, incident.failure)
-
-    def watch_for_sequel(self, warning: OpenIncident) -> None:
-        """Set the warning's `superseded` if its job has another incident before the warning has been sent."""
-        self._unsent_warnings.append(warning)
-
-    def _supersede_warnings(self, later: Incident) -> None:
-        """Have a warning go out before the news that its job was refused or stopped, or else point to that news."""
-        self._unsent_warnings = [each for each in self._unsent_warnings if not (each.concluded and each.filed.done())]
-        if later.kind == "snapshot":
-            return
-        for warning in self._unsent_warnings:
-            if warning.record.process.get("job") != later.process.get("job"):
-                continue
-            warning.superseded.set()
-            if not warning.filed.done():
-                warning.set_outcome(Superseded(later.id))
-                self.save(warning)
-
-    def remind(self, alert: Literal["idle", "suspect"], process: Process, cause: Cause, gpu_bytes: int) -> None:
-        """Send an alert about a job that is left alone. Nothing is stored or counted."""
-        record = Incident(
-            id="",
-            kind="snapshot",  # never shown
-            pid=process.pid,
-            uid=process.uid,
-            time=time.time(),
-            summary="",
-            process=dict(self._reports.process(process, time.monotonic())),
-        )
-        sentences.record_cause(record, cause)
-        sentences.record_outcome(record, Result.LEFT_ALONE)
-        self._announcer.alert(record, "", alert, gpu_bytes=gpu_bytes)
-
-    async def file_finished(self, record: Incident, files: Mapping[str, bytes]) -> bool:
-        """Store, count and announce an incident whose evidence is at hand. Return whether it could be stored."""
-        record.id = self._store.new_id()
-        failure = ""
-        try:
-            await in_thread("records", partial(_store_whole, self._store, record, files))
-        except OSError as error:
-            failure = f"cannot write to {self._store.folder}: {error.strerror}"
-        self.counts[record.kind] += 1
-        self._announcer.alert(record, failure)
-        self._announcer.run_hook(record, failure)
-        return not failure
-
-    def save(self, incident: OpenIncident, texts: Mapping[str, bytes] = {}) -> None:
-        """Writes the record again, with further artefacts if any."""
-
-        async def write() -> None:
-            with self._writing(incident):
-                await self._rewrite(incident)
-
-        incident.unsaved = {**(incident.unsaved or {}), **texts}
-        if not incident.writing:
-            tasks.spawn(write())
-
-    async def written(self, incident: OpenIncident) -> None:
-        """Gives the disk its time for what was last saved."""
-        await tasks.until(lambda: not incident.writing, time.monotonic() + _DISK_GRACE_S, 0.02)
-
-    @contextlib.contextmanager
-    def _writing(self, incident: OpenIncident) -> Iterator[None]:
-        incident.writing = True
-        try:
-            with self._delaying_shutdown():
-                yield
-        finally:
-            incident.writing = False
-
-    @contextlib.contextmanager
-    def _delaying_shutdown(self) -> Iterator[None]:
-        self.unwritten += 1
-        try:
-            yield
-        finally:
-            self.unwritten -= 1
-
-    async def _rewrite(self, incident: OpenIncident) -> None:
-        record = incident.record
-        while incident.unsaved is not None and not incident.failure:
-            texts, incident.unsaved = incident.unsaved, None
-            record.artefacts = [artefact for artefact in record.artefacts if artefact.name not in texts]
-            record.artefacts += [Artefact(name, "present", len(data)) for name, data in texts.items()]
-            try:
-                await self._writer.run(partial(self._store.update, copy.deepcopy(record), texts))
-            except (OSError, Busy) as error:
-                log.warning(
-                    f"Cannot update an incident in {self._store.folder}: {getattr(error, 'strerror', _TOO_MANY)}."
-                )
-
-    async def _name_owner(self, incident: OpenIncident) -> None:
-        """Replace the owner's number by a name. A process that is new, or has just changed its user, has none yet."""
-        record = incident.record
-        uid = record.process.get("uid")
-        if uid is not None and record.process["user"] == str(uid):
-            name = await self._namer.attempt(_NAME_FOR_ALERT_S, partial(user_name, uid))
-            if name and name != str(uid):
-                for entry in (record.process, *record.details.get("holders", ())):
-                    if entry["user"] == str(uid):
-                        entry["user"] = name
-                self.save(incident)
-        incident.named.set()
-
-    async def _identify(self, incident: OpenIncident, process: Process) -> None:
-        """Fills in who the process is, which at its very first call has not been read yet."""
-        if process.details and process.placement:
-            return
-        await incident.filed
-        for _ in range(_IDENTIFY_FOR_S):
-            known = {**incident.record.process, **identity_of(process)}
-            if process.uid != known["uid"] or process.user == str(process.uid):
-                known["user"] = incident.record.process["user"]  # neither a later user nor a number replaces it
-            if known != incident.record.process:
-                incident.record.process = known
-                self.save(incident)
-            if process.details or not process.alive:
-                return
-            await asyncio.sleep(1)
-
-
-def _commit(store: Store, collection: Collection, record: Incident) -> list[Artefact]:
-    try:
-        record.artefacts = collection.save()
-        store.commit(record)
-    except OSError:
-        store.discard(record)
-        raise
-    return record.artefacts
 
 
 def _store_whole(store: Store, record: Incident, files: Mapping[str, bytes]) -> None:

@@ -52,6 +52,10 @@ class OpenIncident(Draft):
         self.writing = False
         self.concluded = False
 
+    @property
+    def is_sent(self) -> bool:
+        return self.concluded and self.filed.done()
+
     def set_outcome(self, outcome: Outcome) -> None:
         self.outcome = outcome
         sentences.record_outcome(self.record, outcome)

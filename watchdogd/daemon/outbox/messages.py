@@ -1,4 +1,4 @@
-"""What an alert says on a phone, alone or folded with others."""
+"""What an alert says on a phone, alone or combined with others."""
 
 import os
 import re
@@ -18,7 +18,9 @@ CLEAR = "clear"
 # Those that can be followed by an all-clear.
 OF_MEMORY = ("warning", "refused", "failed", "stopped", "killed", "shortage")
 # Together they stay under Discord's 2,000 characters, the tightest limit of the usual services.
-_STORY_BYTES, _NAME_BYTES, _MOST_LINES = 700, 48, 4
+_STORY_BYTES = 700
+_NAME_BYTES = 48
+_MOST_LINES = 4
 
 
 class Alert(msgspec.Struct, frozen=True):
@@ -39,14 +41,14 @@ class Message(msgspec.Struct):
 
 
 def _as_text(value: object, most_bytes: int, keep: str = "") -> str:
-    """A job chooses its names. A zero-width space keeps a chat from reading them as a mention or a link."""
+    """Clip text that a job chose. A zero-width space keeps a chat from reading it as a mention or a link."""
     whole = re.sub(r"@|:(?=//)", "\\g<0>\u200b", printable(str(value), keep))
     kept = whole.encode()[:most_bytes].decode(errors="ignore")
-    return kept + "…" * (kept != whole)
+    return whole if kept == whole else f"{kept}…"
 
 
 def _plain_name(name: object) -> str:
-    """For a title, which Apprise does not escape for every service."""
+    """Replace whatever could be markup in a name, since Apprise does not escape a title for every service."""
     return _as_text(re.sub(r"[^\w .,:/=+()-]|(?<![^\W_])_", "?", str(name or "")), _NAME_BYTES)
 
 
@@ -76,20 +78,42 @@ def all_clear(story: str) -> Alert:
     return Alert(CLEAR, SEVERITIES["info"], time.time(), "the danger has passed", story)
 
 
-def fold(alerts: Sequence[Alert], dropped: int = 0) -> Message:
-    """The latest of the most severe in full, and a count of the others. `alerts` are oldest first."""
-    main, *others = sorted(alerts, key=lambda alert: -alert.priority)[::-1]
-    lines = [main.story, main.advice, time.strftime("At %Y-%m-%d %H:%M:%S %Z.", time.localtime(main.time))]
+def combine(alerts: Sequence[Alert], dropped: int = 0) -> Message:
+    """Make one message of alerts, given oldest first: the latest of the most severe in full, and a list of the rest.
+
+    `dropped` counts those that the queue had no room for.
+    """
+    newest_first = alerts[::-1]
+    main, *others = sorted(newest_first, key=lambda alert: alert.priority)
     others = [alert for alert in others if alert.kind != CLEAR]
-    shown = list(Counter(alert.headline for alert in others).items())[:_MOST_LINES]
-    for headline, count in shown:
-        latest = next(alert.incident for alert in others if alert.headline == headline)
-        lines.append(f"Also: {headline}{f', {count} times' * (count > 1)}{f' (incident {latest})' * bool(latest)}.")
-    if rest := len(others) + dropped - sum(count for _, count in shown):
-        lines.append(f"And {rest} more: see `sudo {NAME} incidents`.")
-    last = next((alert for alert in reversed(alerts) if alert.kind in (CLEAR, *OF_MEMORY)), main)
-    if last.kind == CLEAR != main.kind:
-        lines.append(f"The danger has passed. {last.story}")
-    more = f" (+{len(others) + dropped})" * bool(others or dropped)
-    title = f"{os.uname().nodename}: {main.headline}{more}"
-    return Message(title, "\n".join(filter(None, lines)), main.priority, main.kind == CLEAR)
+    moment = time.strftime("At %Y-%m-%d %H:%M:%S %Z.", time.localtime(main.time))
+    lines = [main.story, main.advice, moment, *_list_briefly(others, dropped)]
+
+    of_memory = [alert for alert in alerts if alert.kind in (CLEAR, *OF_MEMORY)]
+    if main.kind != CLEAR and of_memory and of_memory[-1].kind == CLEAR:
+        lines.append(f"The danger has passed. {of_memory[-1].story}")
+
+    title = f"{os.uname().nodename}: {main.headline}"
+    if others or dropped:
+        title += f" (+{len(others) + dropped})"
+    body = "\n".join(line for line in lines if line)
+    return Message(title, body, main.priority, good_news=main.kind == CLEAR)
+
+
+def _list_briefly(alerts: Sequence[Alert], dropped: int) -> list[str]:
+    """Give a line to each of the first few headlines, and count the rest."""
+    lines = []
+    unlisted = len(alerts) + dropped
+    counts = Counter(alert.headline for alert in alerts)
+    for headline, count in list(counts.items())[:_MOST_LINES]:
+        latest = next(alert for alert in alerts if alert.headline == headline)
+        line = f"Also: {headline}"
+        if count > 1:
+            line += f", {count} times"
+        if latest.incident:
+            line += f" (incident {latest.incident})"
+        lines.append(f"{line}.")
+        unlisted -= count
+    if unlisted:
+        lines.append(f"And {unlisted} more: see `sudo {NAME} incidents`.")
+    return lines

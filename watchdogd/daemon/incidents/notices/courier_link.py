@@ -1,4 +1,4 @@
-"""The daemon's end of one courier."""
+"""The daemon's end of one courier: the child process that writes a notice to a job's stderr (courier.py)."""
 
 import asyncio
 import contextlib
@@ -23,12 +23,12 @@ log = logging.getLogger(__name__)
 
 
 class CourierLink:
-    """Each step is reached if the courier gives up, too."""
+    """Starts a courier and follows its progress. If the courier gives up, every latch is set, so nobody waits on."""
 
     def __init__(
         self, starter: Workers, job: Sequence[Process], scripts: Sequence[Process], uid: int, is_stop: bool
     ) -> None:
-        """`job` leads from the process to be told up to its job's root, and `scripts` on from there."""
+        """Start it. `job` leads from the process to be told up to its job's root, and `scripts` on from there."""
         lineage = [*job, *scripts]
         self._loop = asyncio.get_running_loop()
         self._lineage = lineage
@@ -40,9 +40,10 @@ class CourierLink:
         self.awaits_failure = False
         self.taken = Latch()  # the job may end now
         self.tried = Latch()  # it is written, or has to wait
-        self.over = Latch()
+        self.over = Latch()  # it has ended, or is to be killed
         identities = itertools.chain.from_iterable(process.stat.identity for process in lineage)
-        command = module_command(_COURIER, uid, self.kernel.pid if self.kernel else 0, len(job), *identities)
+        kernel_pid = self.kernel.pid if self.kernel else 0
+        command = module_command(_COURIER, uid, kernel_pid, len(job), *identities)
         self.gone = tasks.spawn(self._run(starter, command))
 
     def deliver(self, notice: str, at_once: bool) -> None:
@@ -56,6 +57,7 @@ class CourierLink:
         self.over.set()
 
     async def _run(self, starter: Workers, command: list[str]) -> None:
+        """Start the courier, give it its time, and then kill and reap it."""
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
         try:
@@ -66,13 +68,15 @@ class CourierLink:
             if self.awaits_failure:
                 await tasks.within(protocol.FAILURE_WITHIN_S, self.over)
         except (OSError, Busy) as error:
-            return log.warning(f"Cannot start a courier to tell a job's owner: {error!r}.")
+            log.warning(f"Cannot start a courier to tell a job's owner: {error!r}.")
+            return
         finally:
             self._close()
         child.kill()
-        return await tasks.until(lambda: child.poll() is not None, math.inf, _REAP_EVERY_S)
+        await tasks.until(lambda: child.poll() is not None, math.inf, _REAP_EVERY_S)
 
     def _read(self) -> None:
+        """Take one message from the courier. protocol.py lists them."""
         try:
             word = self._channel.recv(16)
         except OSError:

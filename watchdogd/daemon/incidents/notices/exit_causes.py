@@ -18,8 +18,9 @@ from watchdogd.host.roles import KEEPER
 _ENDS = ("stopped", "killed")
 _KINDS = ("refused", "failed", *_ENDS)
 _KEPT = 8  # some will turn out to be nothing: a refusal that a retry made good, or a stop that was called off
-_RELEVANT_S = 600.0
-_SETTLE_S, _LOOK_EVERY_S = 2.5, 0.02
+_RELEVANT_S = 600.0  # a job that ends later than this has ended of something else
+_SETTLE_S = 2.5  # the longest that `exec` is kept while a fresh incident is opened and stored
+_POLL_EVERY_S = 0.02
 
 
 class _Event(NamedTuple):
@@ -29,11 +30,13 @@ class _Event(NamedTuple):
 
     @property
     def ended_the_job(self) -> bool:
-        """A job that outlives a worker of its own has not been ended."""
+        """Tell whether it ended the whole job, and not only a worker that the job has outlived."""
         return self.record.kind in _ENDS and (self.command is self.process or self.command.is_ending)
 
 
 class ExitCauses:
+    """Keeps the latest incidents of each job that runs under `exec`."""
+
     def __init__(self, mode: Mode, view: HostView, store: Store) -> None:
         self._mode = mode
         self._view = view
@@ -41,29 +44,42 @@ class ExitCauses:
         self._events: dict[proc.Identity, deque[_Event]] = {}  # by supervisor
 
     def remember(self, process: Process, record: Incident) -> None:
-        """While the process's ancestry is known, which is before the record is filed."""
+        """Note a draft for each `exec` above its process. Later the process's ancestors may no longer be known."""
+        if record.kind not in _KINDS:
+            return
         lineage = [process, *process.ancestors()]
+        # `exec` is two processes: a supervisor, and below it a keeper, which is the command's parent.
         for command, keeper, supervisor in zip(lineage, lineage[1:], lineage[2:], strict=False):
-            if keeper.stat.comm == KEEPER and record.kind in _KINDS:
-                if supervisor.stat.identity not in self._events:
-                    self._events = {who: kept for who, kept in self._events.items() if proc.is_running(*who)}
-                events = self._events.setdefault(supervisor.stat.identity, deque(maxlen=_KEPT))
-                events.append(_Event(record, process, command))
+            if keeper.stat.comm != KEEPER:
+                continue
+            identity = supervisor.stat.identity
+            if identity not in self._events:
+                self._forget_ended_supervisors()
+                self._events[identity] = deque(maxlen=_KEPT)
+            self._events[identity].append(_Event(record, process, command))
+
+    def _forget_ended_supervisors(self) -> None:
+        self._events = {identity: events for identity, events in self._events.items() if proc.is_running(*identity)}
 
     async def answer(self, client: Client, is_unfiled: Callable[[], bool]) -> None:
-        """`is_unfiled` says whether a process has ended on a refusal that is not filed yet."""
+        """Reply with the latest incident of the client's job, if any.
+
+        `is_unfiled` says whether a process has ended on a refusal that is not filed yet.
+        """
         self._view.refresh()  # which notices a death
         stat = proc.stat(client.pid)
         events = self._events.get(stat.identity, ()) if stat else ()
         deadline = time.monotonic() + _SETTLE_S
-        await tasks.until(lambda: not (events and is_unfiled()), deadline, _LOOK_EVERY_S)
-        if not (event := next((event for event in reversed(events) if _is_news(event.record, client)), None)):
+        await tasks.until(lambda: not (events and is_unfiled()), deadline, _POLL_EVERY_S)
+        relevant = [event for event in events if _is_relevant(event.record, client)]
+        if not relevant:
             client.reply({})
             return
+        event = relevant[-1]
         record = event.record
         age_s = _age_s(record)
         if age_s < _SETTLE_S:
-            await tasks.until(lambda: self._store.has(record.id), deadline, _LOOK_EVERY_S)
+            await tasks.until(lambda: self._store.has(record.id), deadline, _POLL_EVERY_S)
         cause = layout.for_exec(record, age_s, self._store.has(record.id), self._mode.unusual_state_dir)
         client.reply({"cause": cause, "ended": event.ended_the_job})
 
@@ -72,6 +88,7 @@ def _age_s(record: Incident) -> float:
     return max(0, time.time() - (record.last_time or record.time))
 
 
-def _is_news(record: Incident, client: Client) -> bool:
+def _is_relevant(record: Incident, client: Client) -> bool:
+    """Tell whether a draft became an incident, is recent, and may be read by the client."""
     happened = bool(record.id) and record.kind in _KINDS and not record.dry_run
     return happened and _age_s(record) < _RELEVANT_S and client.uid in (0, record.uid)

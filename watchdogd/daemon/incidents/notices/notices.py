@@ -21,23 +21,28 @@ from watchdogd.host.model import Process
 
 _ENDS = ("stopped", "orphan")
 _KINDS = ("warning", "refused", *_ENDS)
-_COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps it
+COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps it
 _COURIER_BYTES = 8 * MIB  # what one does not share with the daemon, on Python 3.11
 _LOOK_FOR_ROOM_EVERY_S = 0.25
 WAIT_S = 0.5  # the longest that a job is kept for its courier
 _STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
-_ENDING_WITHIN_S = 2.0
+_ENDING_WITHIN_S = 2.0  # for the signal to follow the decision to end a process
 _LOOK_EVERY_S = 0.02
+# A job that is refused in a loop must not have its output flooded. Stop notices are not rate-limited.
+_NOTICES_PER_S = 1 / 60
+_NOTICES_AT_FIRST = 3
 
 
 class Notices:
+    """`expect` starts a courier, which takes the job's stderr. `tell` gives it the notice, and courier.py writes it."""
+
     def __init__(self, mode: Mode, view: HostView, shims: Shims, store: Store) -> None:
         self._mode = mode
         self._view = view
         self._shims = shims
         self._store = store
         self._starter = Workers("couriers")
-        self._per_job = Throttle(per_s=1 / 60, burst=3)
+        self._per_job = Throttle(per_s=_NOTICES_PER_S, burst=_NOTICES_AT_FIRST)
         self._couriers: list[CourierLink] = []
         self._waiting: dict[Process, CourierLink] = {}  # those that have no notice yet
 
@@ -56,16 +61,18 @@ class Notices:
         return process in self._waiting or self._view.scope.contains(process.pid)
 
     def expect(self, process: Process, record: Incident) -> None:
-        """Have its stderr taken now, since it may have ended by the time that there is something to say."""
+        """Start a courier to take the process's stderr now, since it may have ended before the notice is ready."""
         self._couriers = [courier for courier in self._couriers if not courier.gone.done()]
-        self._waiting = {p: courier for p, courier in self._waiting.items() if not courier.over.done()}
+        self._waiting = {each: courier for each, courier in self._waiting.items() if not courier.over.done()}
         if process in self._waiting or not process.alive or not self._is_wanted(process, record):
             return
         is_stop = record.kind in _ENDS
         if self._make_room(record, is_stop):
             job, scripts = self._lineage(process)
             # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
-            courier = CourierLink(self._starter, job, [] if is_stop else scripts, record.uid, is_stop)
+            if is_stop:
+                scripts = []
+            courier = CourierLink(self._starter, job, scripts, record.uid, is_stop)
             self._waiting[process] = courier
             self._couriers.append(courier)
 
@@ -83,13 +90,12 @@ class Notices:
         Stops are counted apart, since the refusals that lead up to one must not crowd it out.
         """
         alike = [courier for courier in self._couriers if courier.is_stop == is_stop]
-        own = [
-            courier for courier in alike if self._view.quota_owner(courier.uid) == self._view.quota_owner(record.uid)
-        ]
+        user = self._view.quota_owner(record.uid)
+        own = [courier for courier in alike if self._view.quota_owner(courier.uid) == user]
         fits = is_stop or self._view.can_spare((len(alike) + 1) * _COURIER_BYTES, record.kind)
-        if fits and len(own) < _COURIERS_PER_USER:
+        if fits and len(own) < COURIERS_PER_USER:
             return True
-        if len(own) >= 2 * _COURIERS_PER_USER:
+        if len(own) >= 2 * COURIERS_PER_USER:
             return False  # those that gave way have not gone, as on a hung file system
         for courier in own:
             if courier.awaits_failure and not courier.over.done():
@@ -109,16 +115,21 @@ class Notices:
             courier.call_off()
 
     async def tell(self, process: Process, record: Incident, filed: asyncio.Future[None]) -> None:
-        """Return once the job may go on or be ended, or soon anyway. `filed` is set when the disk has had its time."""
+        """Send a notice, and return once the job may go on or be ended, or soon anyway.
+
+        `filed` is set when the incident is stored, or the disk has had its time.
+        """
         if not self._is_wanted(process, record):
             return
         # A notice that replaces an unwritten one adds nothing to the job's output.
         is_free = record.kind in _ENDS or self._unwritten_for(process)
-        if not is_free and not self._per_job.allows((process.job.root if process.job else process).pid):
+        root = process.job.root if process.job else process
+        if not is_free and not self._per_job.allows(root.pid):
             self.call_off(process)
             return
         self.expect(process, record)
-        if not (courier := self._waiting.pop(process, None)):
+        courier = self._waiting.pop(process, None)
+        if not courier:
             return
         delivered = tasks.spawn(self._deliver(courier, record, filed))
         await tasks.within(WAIT_S, courier.taken)
@@ -130,7 +141,7 @@ class Notices:
             await tasks.within(WAIT_S, courier.tried)
 
     def _is_stored_after_release(self, process: Process, record: Incident) -> bool:
-        """A shim's dump needs the allocator's lock, which the refused thread has while it is held."""
+        """Tell whether the dump must wait for the held thread. A shim needs the allocator's lock, which that has."""
         return record.kind == "refused" and self._shims.link(process.stat) is not None
 
     def _is_for_now(self, courier: CourierLink, record: Incident) -> bool:
@@ -142,6 +153,7 @@ class Notices:
         return courier.owner is None
 
     async def _deliver(self, courier: CourierLink, record: Incident, filed: asyncio.Future[None]) -> None:
+        """Hand the courier its notice, once it is known when to write it and whether the incident is stored."""
         launcher = courier.process.first_parent  # which the table forgets at the process's death
         job_succeeded = record.kind == "orphan" and launcher is not None and launcher.wait_status == 0
         await courier.taken
@@ -154,18 +166,25 @@ class Notices:
                 courier.call_off()
                 return
             at_once = courier.owner is None or courier.owner.is_ending
-        if record.kind == "stopped":
-            await tasks.within(WAIT_S / 2, filed)
-        elif not (courier.kernel and at_once):
-            await tasks.within(_STORED_WITHIN_S, filed)
-        elif not self._is_stored_after_release(courier.process, record):
-            await tasks.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
+        await self._wait_for_store(courier, record, filed, at_once)
         for earlier in self._unwritten_for(courier.process):
             earlier.call_off()
         # On a line of its own, since a progress bar leaves its line open.
         courier.deliver(f"\n{self._text(record)}\n", at_once)
         if record.kind == "warning" and not at_once:
             tasks.spawn(self._give_way_near_the_reserve(courier))
+
+    async def _wait_for_store(
+        self, courier: CourierLink, record: Incident, filed: asyncio.Future[None], at_once: bool
+    ) -> None:
+        """Wait for as long as the notice can afford to, so that it can name a stored incident."""
+        is_for_a_cell = courier.kernel and at_once
+        if record.kind == "stopped":
+            await tasks.within(WAIT_S / 2, filed)  # the signal waits for the notice
+        elif not is_for_a_cell:
+            await tasks.within(_STORED_WITHIN_S, filed)
+        elif not self._is_stored_after_release(courier.process, record):
+            await tasks.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
 
     async def _give_way_near_the_reserve(self, courier: CourierLink) -> None:
         """Keep a warning's courier from being why a job that only just fits is refused."""
@@ -177,12 +196,14 @@ class Notices:
         courier.call_off()
 
     def _unwritten_for(self, process: Process) -> list[CourierLink]:
+        """List the couriers that hold a notice for the process, to be written only if its job fails."""
         lingering = (courier for courier in self._couriers if courier.awaits_failure and not courier.over.done())
         return [courier for courier in lingering if courier.process is process]
 
     def tell_shim(self, process: Process, record: Incident) -> None:
-        """Of a refusal, before the thread has its error."""
-        if (link := self._shims.link(process.stat)) and link.uid == record.uid and self.concern(process, record):
+        """Send the shim a refusal's notice before the thread has its error, so that torch's error can carry it."""
+        link = self._shims.link(process.stat)
+        if link and link.uid == record.uid and self.concern(process, record):
             link.send_note(self._text(record))
 
     def _text(self, record: Incident) -> str:
