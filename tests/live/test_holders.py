@@ -45,10 +45,8 @@ def test_under_hidepid_other_users_jobs_are_one_sum(rig):
 def test_a_row_says_when_its_figure_is_of_several_processes(rig):
     rig.start()
     wrapper = [sys.executable, "-c", "import subprocess, sys; subprocess.run(sys.argv[1:])"]
-    alone, wrapped = (
-        rig.worker(prefix=["sh", "-c", '"$@"; :', "sh"]),
-        rig.worker(prefix=["sh", "-c", '"$@"; :', "sh", *wrapper]),
-    )
+    alone = rig.worker(prefix=["sh", "-c", '"$@"; :', "sh"])
+    wrapped = rig.worker(prefix=["sh", "-c", '"$@"; :', "sh", *wrapper])
     for worker in (alone, wrapped):
         worker.run("cuda.alloc(10 * GIB)")
         rig.known(worker.pid)

@@ -8,18 +8,33 @@ import sys
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.jobs import as_user
 from tests.live.rig import PUPPET, Worker, wait_for
 from tests.live.terminal import Terminal
 from tests.live.test_doctor import doctor
 from tests.live.test_outputs import fetch, free_port
 from watchdogd.daemon.api.status import for_user
+from watchdogd.daemon.incidents.collect import stacks
 from watchdogd.daemon.sockets.server import CONTAINED_ROOT
 from watchdogd.evidence import history
+from watchdogd.host.sensors import details
 
 NOBODY = pwd.getpwnam("nobody").pw_uid
 SERVE = f"import runpy; runpy.run_path({str(PUPPET)!r}, run_name='__main__')"
-NO_PY_SPY = "import watchdogd.daemon.incidents.collect.stacks as s; s.py_spy_path = lambda: '/none/py-spy'"
+NO_PY_SPY = "/none/py-spy"
+
+
+def use_py_spy_at(path):
+    replace(stacks, "py_spy_path", lambda: path)
+
+
+def hide_processes():
+    """In the daemon, act as if /proc were mounted with hidepid."""
+    original = details.proc_is_public
+    for module in list(sys.modules.values()):  # those that are already imported have their own name for it
+        if getattr(module, "__dict__", {}).get("proc_is_public") is original:
+            replace(module, "proc_is_public", lambda: False)
 
 
 def run_as(rig, script, *arguments, prefix=(), **options):
@@ -54,7 +69,8 @@ def titles(status, pid):
 
 
 def test_every_view_has_the_script_and_the_user_and_no_secret(rig):
-    hooked, port = rig.folder / "hooked", free_port()
+    hooked = rig.folder / "hooked"
+    port = free_port()
     rig.start(config=f"hook.command = ['/usr/bin/tee', '{hooked}']\n[metrics]\nenabled = true\nport = {port}")
     secrets = ("--api-key", "SECRET", "--token=SECRET", "HF_TOKEN=SECRET", "https://me:SECRET@host/data")
     worker = run_as(rig, "train.py", *secrets, prefix=as_user(NOBODY), env={"HF_TOKEN": "SECRET"})
@@ -87,7 +103,8 @@ def test_workers_take_the_name_of_their_program_and_a_job_that_of_its_gpu_proces
 
 def test_totals_and_filters_by_user(rig):
     rig.start()
-    mine, theirs = run_as(rig, "mine.py"), [run_as(rig, "theirs.py", prefix=as_user(NOBODY)) for _ in range(2)]
+    mine = run_as(rig, "mine.py")
+    theirs = [run_as(rig, "theirs.py", prefix=as_user(NOBODY)) for _ in range(2)]
     sizes = [rig.process(worker.pid)["gpu_bytes"] for worker in (*theirs, mine)]
     users = rig.status()["users"]
     assert [(user["user"], user["gpu_bytes"]) for user in users[:2]] == [("nobody", sum(sizes[:2])), ("root", sizes[2])]
@@ -110,7 +127,8 @@ def test_top_has_titles_and_totals_and_can_show_one_user(rig):
     rig.start()
     run_as(rig, "mine.py")
     run_as(rig, "theirs.py", prefix=as_user(NOBODY))
-    terminal, top = Terminal(rig), shlex.join([sys.executable, "-m", "watchdogd", "top", *rig.folders])
+    terminal = Terminal(rig)
+    top = shlex.join([sys.executable, "-m", "watchdogd", "top", *rig.folders])
 
     def drawn(*flags):
         terminal.type(f"TERM=xterm LINES=50 COLUMNS=120 NO_COLOR=1 {top} {shlex.join(flags)}; echo status $?\n")
@@ -119,7 +137,8 @@ def test_top_has_titles_and_totals_and_can_show_one_user(rig):
         terminal.expect("status 0")
         return screen
 
-    everyone, one = drawn(), drawn("--user=nobody")
+    everyone = drawn()
+    one = drawn("--user=nobody")
     terminal.close()
     assert "mine.py" in everyone and "theirs.py" in everyone and "nobody 8.0 MiB / " in everyone
     assert "theirs.py" in one and "mine.py" not in one
@@ -142,7 +161,8 @@ def test_only_its_owner_and_root_learn_a_notebook_s_name(rig):
     rig.start()
     worker = kernel(rig)
     recorded(rig, worker)
-    own, other = status_of(rig, NOBODY), status_of(rig, 54321)
+    own = status_of(rig, NOBODY)
+    other = status_of(rig, 54321)
     assert titles(json.loads(own), worker.pid) == {"merger.ipynb"}
     assert "merger" not in other and titles(json.loads(other), worker.pid) == {"ipykernel"}
     assert "ipykernel" not in json.dumps(for_user(rig.status(), CONTAINED_ROOT))
@@ -153,7 +173,7 @@ def test_only_its_owner_and_root_learn_a_notebook_s_name(rig):
 
 
 def test_a_host_that_hides_processes_keeps_scripts_from_other_users(rig):
-    rig.start(prefix=rig.patched("import watchdogd.host.sensors.details as d; d.proc_is_public = lambda: False"))
+    rig.start(prefix=rig.altered(hide_processes))
     recorded(rig, run_as(rig, "train.py", prefix=as_user(NOBODY)))
     assert "train.py" in status_of(rig, NOBODY)
     assert "train.py" not in status_of(rig, 54321) + repr(list(history.read(rig.state)))
@@ -161,7 +181,7 @@ def test_a_host_that_hides_processes_keeps_scripts_from_other_users(rig):
 
 @pytest.mark.alone
 def test_doctor_and_the_incident_say_that_py_spy_is_missing(rig):
-    rig.start(prefix=rig.patched(NO_PY_SPY))
+    rig.start(prefix=rig.altered(use_py_spy_at, NO_PY_SPY))
     incident = refuse(rig, rig.worker())
     assert "no Python stack: py-spy is not at /none/py-spy" in incident.story() in rig.log
     assert ("stacks.txt", "truncated") in [(artefact.name, artefact.state) for artefact in incident.artefacts]
@@ -172,7 +192,7 @@ def test_doctor_and_the_incident_say_that_py_spy_is_missing(rig):
 def test_the_incident_says_why_py_spy_failed(rig):
     broken = rig.write("py-spy", "#!/bin/sh\necho 'Unsupported version of Python' >&2; exit 1")
     broken.chmod(0o755)
-    rig.start(prefix=rig.patched(NO_PY_SPY.replace("/none/py-spy", str(broken))))
+    rig.start(prefix=rig.altered(use_py_spy_at, str(broken)))
     assert "no Python stack: py-spy: Unsupported version of Python" in refuse(rig, rig.worker()).story()
 
 
@@ -183,7 +203,7 @@ def test_doctor_and_the_incident_say_that_dumping_is_off(rig):
 
 
 def test_with_no_py_spy_the_shim_names_the_line(rig):
-    rig.start(prefix=rig.patched(NO_PY_SPY))
+    rig.start(prefix=rig.altered(use_py_spy_at, NO_PY_SPY))
     worker = rig.worker()
     worker.run("import worker_shim; worker_shim.arm()")
     wait_for(lambda: rig.process(worker.pid).get("shim"), "the shim")

@@ -1,5 +1,6 @@
 """Alerts sent to URLs, by the real daemon and the real Apprise, to servers that the tests start."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 import stat
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.live.inboxes import MailServer, Webhook
@@ -41,13 +43,16 @@ def test_a_refusal_arrives_with_all_that_a_person_needs_and_a_healthy_job_sends_
     hook = f"[hook]\ncommand = {json.dumps(['/bin/sh', '-c', 'cat > $0.new; mv $0.new $0', str(hooked)])}"
     with MailServer() as mail:
         rig.start(config=settings(inbox.url, mail.url) + hook)
-        healthy, greedy = rig.worker(), rig.worker()
+        healthy = rig.worker()
+        greedy = rig.worker()
         healthy.run("cuda.alloc(GIB)")
         assert rig.cli("snapshot", healthy.pid).returncode == 0
         rig.known(greedy.pid)
         greedy.run(REFUSED)
         wait_for(lambda: inbox.got and mail.got and hooked.exists())
-    (message,), incident, host = inbox.got, rig.incident("refused"), os.uname().nodename
+    (message,) = inbox.got
+    incident = rig.incident("refused")
+    host = os.uname().nodename
     assert message["title"].startswith(f"{host}: refused, root's ") and "puppet" in message["title"]
     assert message["type"] == "failure"
     for part in ("400", str(incident.line), "make the job smaller", f"gpu-watchdogd show {incident.id}"):
@@ -88,6 +93,15 @@ def test_a_storm_is_one_message_and_then_one_more(rig, inbox):
     assert len(inbox.got) == 2 and inbox.got[1]["title"].endswith("(+2)")
 
 
+def running_senders():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "watchdogd.daemon.outbox.sender" in process.cmdline():
+                found.append(process)
+    return found
+
+
 def test_an_alert_outlasts_a_fault_and_a_crash_and_reaches_each_url_once(rig, inbox):
     with Webhook() as faulty:
         faulty.status = 503
@@ -103,6 +117,8 @@ def test_an_alert_outlasts_a_fault_and_a_crash_and_reaches_each_url_once(rig, in
             assert "hunter2" not in text
         assert stat.S_IMODE((rig.state / "outbox.json").stat().st_mode) == 0o600
         crash(rig)
+        # A retry that was under way outlives the daemon, and would arrive as a second copy.
+        wait_for(lambda: not running_senders(), "the crashed daemon's sender to end")
         faulty.status = 200
         rig.start(config=config)
         wait_for(lambda: waiting(rig) == [0, 0])

@@ -43,7 +43,8 @@ def reload(rig, config):
 def test_metrics_are_off_by_default_and_on_loopback_when_on(rig):
     rig.start()
     assert listening(rig) == []
-    port, textfile = free_port(), rig.folder / "gpu.prom"
+    port = free_port()
+    textfile = rig.folder / "gpu.prom"
     (rig.folder / ".gpu.prom.tmp").symlink_to(precious := rig.write("precious", "intact"))
     reload(rig, f'[metrics]\nenabled = true\nport = {port}\ntextfile = "{textfile}"')
     assert wait_for(lambda: listening(rig)) == [("127.0.0.1", port)]
@@ -64,7 +65,8 @@ def test_metrics_are_off_by_default_and_on_loopback_when_on(rig):
 
 
 def test_the_number_of_series_is_bounded_and_shared_out(rig):
-    status, exposition = rig.start(), Exposition(lambda uid: uid)
+    status = rig.start()
+    exposition = Exposition(lambda uid: uid)
 
     def named(uid, count, now=0):
         job = {"user": f"u{uid}", "uid": uid, "gpu_bytes": 1, "host_bytes": 1, "seconds_to_exhaustion": None}
@@ -99,7 +101,8 @@ def test_the_hook_gets_json_with_no_shell_and_its_group_is_ended_at_the_deadline
 
 def test_sighup_applies_a_good_config_and_keeps_the_old_for_a_bad_one(rig):
     rig.start("--reserve=2G")
-    worker, attempt = rig.worker(), "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
+    worker = rig.worker()
+    attempt = "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
     assert worker.run(attempt) == 0
     reload(rig, 'gate.process_limit = "8gb"\nmemory.reserve = "3G"\nprobes.max_allocations = 99')
     wait_for(lambda: worker.run(attempt) == 2)

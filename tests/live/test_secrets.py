@@ -62,7 +62,8 @@ def test_a_dead_launchers_command_line_is_kept_for_root_and_out_of_the_runtime_f
     rig.start("--orphan-grace=1h")
     launcher = rig.worker("--login", "S3CRET")
     launcher.run("os.fork() or (ctypes.CDLL(None).prctl(15, b'pt_data_worker'), time.sleep(600))")
-    rig.known(launcher.pid), caught_up(rig)
+    rig.known(launcher.pid)
+    caught_up(rig)
     launcher.process.kill()
     kept = rig.state / "parentage.json"
     wait_for(lambda: kept.exists() and "S3CRET" in kept.read_text(), "the loss")
@@ -93,7 +94,8 @@ def test_an_open_config_with_urls_is_closed_and_still_sends_and_serves_users(rig
 def test_a_users_reap_spares_what_a_closed_config_protects(rig):
     rig.start(config="notify.urls = ['json://127.0.0.1:9/hunter2']\nprotect.names = ['precious']")
     rig.stop()
-    spared, other = rig.worker(), rig.worker()
+    spared = rig.worker()
+    other = rig.worker()
     spared.run("ctypes.CDLL(None).prctl(15, b'precious')")
     for worker in (spared, other):
         worker.run(f"cuda.alloc(MIB); os.setgid({USER}); os.setuid({USER}); ctypes.CDLL(None).prctl(4, 1)")

@@ -41,7 +41,8 @@ def alert(kind, title="train.py", incident=1, story="It grew."):
 def test_a_jobs_name_reaches_a_chat_as_text(chat, monkeypatch):
     with Webhook() as inbox:
         inbox.answer = b"ok" if chat == "slack" else b'{"ok": true}'
-        request, here = requests.Session.request, f"http://127.0.0.1:{inbox.port}"
+        request = requests.Session.request
+        here = f"http://127.0.0.1:{inbox.port}"
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         # These services have fixed hosts, so every request is turned to the test's own server.
         monkeypatch.setattr(
@@ -80,7 +81,8 @@ def test_a_full_queue_lets_go_of_the_least_severe():
 
 
 def test_a_corrected_url_gets_what_the_wrong_one_missed(tmp_path):
-    kept, (good, wrong, right) = spool.Spool(), map(Url, ("a://1", "b://2", "b://3"))
+    kept = spool.Spool()
+    (good, wrong, right) = map(Url, ("a://1", "b://2", "b://3"))
     kept.follow([good, wrong])
     kept.queues[spool.key_of(wrong)].add(missed := alert("stopped"))
     spool.write(tmp_path, msgspec.json.encode(kept))

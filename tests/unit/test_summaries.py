@@ -18,6 +18,7 @@ from watchdogd.host.model import Job
     ],
 )
 def test_a_process_is_said_to_hold_only_its_own_memory(others_gib, text):
-    actor, other = process(held=2 * GIB), process(held=others_gib * GIB)
+    actor = process(held=2 * GIB)
+    other = process(held=others_gib * GIB)
     cause = of_growth(Job(other, [other, actor]), actor, Forecast(4, 4 * GIB, GIB, 5, 6 * GIB), 6 * GIB)
     assert text in sentences.summary(cause)
