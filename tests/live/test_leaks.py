@@ -226,7 +226,7 @@ def test_a_call_that_is_held_during_a_watch_gets_its_verdict_and_is_counted_righ
 
 @pytest.mark.parametrize("setting", ["2s", "0"])
 def test_a_warning_names_the_leak_and_not_the_sleep(rig, setting):
-    rig.simulate(available=12 * GIB)
+    rig.simulate(available=8 * GIB)  # just above the level that warns
     rig.start(config=f"warn.watch = '{setting}'")
     worker, file = looping(rig, size=6 * MIB)
     warning = rig.incident("warning", worker.pid, "Nothing has been stopped")
@@ -237,7 +237,7 @@ def test_a_warning_names_the_leak_and_not_the_sleep(rig, setting):
 
 @pytest.mark.parametrize("event", ["refusal", "shutdown"])
 def test_a_warning_that_waits_for_its_watch_is_sent_once_and_before_what_follows(rig, event):
-    rig.simulate(available=12 * GIB)
+    rig.simulate(available=8 * GIB)  # just above the level that warns
     rig.start()
     worker, _ = looping(rig, size=6 * MIB, in_thread=True)
     worker.result()
