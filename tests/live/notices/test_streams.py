@@ -1,8 +1,10 @@
 """Whether a refusal's notice is written, by where the job's stderr leads. The tests share one daemon."""
 
+import contextlib
 import os
 import re
 import select
+import shutil
 import socket
 import sys
 import termios
@@ -61,10 +63,25 @@ class SharedDaemonRig(Rig):
         self.gpu = shared.gpu
         self.daemon = shared.daemon
 
-    def __exit__(self, *error):
-        self.gpu = None
-        self.daemon = None
-        super().__exit__(*error)
+    def __exit__(self, *_):
+        """End the test's jobs, but leave the daemon and its helpers to the next test."""
+        print(self.log)
+        while jobs := self._jobs():
+            for process in jobs:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(jobs, timeout=DEADLINE_S)
+        for courier in couriers(self):
+            with contextlib.suppress(psutil.Error):
+                courier.kill()
+        for child in self._children:
+            with contextlib.suppress(OSError), child:
+                pass
+        shutil.rmtree(self.folder)
+
+    def _jobs(self):
+        """List this process's new children. It is a subreaper, so their children come next."""
+        return [child for child in psutil.Process().children() if child not in self._before]
 
     @property
     def log(self):
