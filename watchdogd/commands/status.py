@@ -10,7 +10,7 @@ from watchdogd.base.units import format_duration, format_room, format_size
 from watchdogd.commands.options import add_json, add_user
 from watchdogd.commands.render import breakdown_rows, describe_limit, gpus_of, place_of, print_json, print_table, rate
 from watchdogd.config import Config
-from watchdogd.host.sensors.cgroups import place_title
+from watchdogd.host.sensors.cgroups import without_place
 from watchdogd.protocol.control import NoDaemon, ask_status
 from watchdogd.protocol.status import DeviceStatus, ProcessStatus, RoomStatus, Status
 
@@ -138,7 +138,7 @@ def _print_processes(status: Status) -> None:
 
 
 def _process_cells(process: ProcessStatus) -> dict[str, object]:
-    name = process["title"].removesuffix(f" in {place_title(process)}")  # the place has a column of its own
+    name = without_place(process["title"], process)
     if process["protected"]:
         name += " (protected)"
     size = format_size(process["gpu_bytes"])

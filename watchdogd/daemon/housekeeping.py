@@ -18,6 +18,8 @@ _SWEEP_EVERY_S = 2.0
 
 
 class Housekeeping:
+    """Decides on the loop what needs tidying, and leaves the slow work to threads."""
+
     def __init__(
         self,
         view: HostView,
@@ -26,8 +28,11 @@ class Housekeeping:
         ledger: Ledger | None,
         libraries: Libraries | None,
     ) -> None:
-        self._view, self._alerts, self._chores = view, alerts, chores
-        self._ledger, self._libraries = ledger, libraries
+        self._view = view
+        self._alerts = alerts
+        self._chores = chores
+        self._ledger = ledger
+        self._libraries = libraries
         # Apart from the chores: a directory service can hang, and so can the driver.
         self._directory = Workers("subuids", backlog=1)
         self._driver = Poller("driver", view.host.driver_has_pools)
@@ -35,8 +40,9 @@ class Housekeeping:
         self._fingerprint = b""
 
     def on_heartbeat(self, now: float) -> None:
-        ledger, tracker = self._ledger, self._view.tracker
+        """Follow the driver's pools, sweep the ledger, and report what the probes cannot see."""
         self._view.breakdown.follow_pools()
+        ledger = self._ledger
         if not ledger or now - self._swept_at < _SWEEP_EVERY_S:
             return
         self._swept_at = now
@@ -44,7 +50,7 @@ class Housekeeping:
             self._report_ungated(self._libraries)
         if ledger.has_exports():
             self._chores.submit(ledger.sweep_exports)
-        tracker.sweep_ledger(self._chores)
+        self._view.tracker.sweep_ledger(self._chores)
         if ledger.shared.lost:
             self._alerts.degraded(
                 "ledger",
@@ -52,14 +58,16 @@ class Housekeeping:
                 "shows. Raise probes.max_allocations and restart.",
             )
 
-    def every_30_s(self) -> None:
+    def tidy(self) -> None:
+        """Drop what has ended, and read again what changes unannounced. Call it once in EVERY_S."""
         tracker = self._view.tracker
         tracker.expire(time.monotonic())
         tracker.refresh_details(tracker.members)
-        if (fingerprint := tracker.fingerprint()) != self._fingerprint:
+        fingerprint = tracker.fingerprint()
+        if fingerprint != self._fingerprint:  # some process has started or ended
             self._fingerprint = fingerprint
-            gc.collect()  # Python rarely would, and ended processes leave cycles. Cheap: start-up's are frozen.
-            tasks.spawn(self._prune())
+            gc.collect()  # ended processes leave cycles. It is cheap, since the objects of the start are frozen.
+            tasks.spawn(self._forget_ended_processes())
             self.sweep_members()
         if self._driver.is_due(time.monotonic(), 0):
             tasks.spawn(self._ask_for_pools())
@@ -78,6 +86,7 @@ class Housekeeping:
             self._alerts.degraded("members", f"{problem} They are outside their `exec --limit`. Restart those jobs.")
 
     def _report_ungated(self, libraries: Libraries) -> None:
+        """Report the processes that can call an allocator without passing its probe."""
         gaps = []
         for library in libraries.exposed:
             if pids := library.exposed.ungated():
@@ -87,11 +96,13 @@ class Housekeeping:
         else:
             self._alerts.degraded("functions", " ".join(gaps) or None)
 
-    async def _prune(self) -> None:
+    async def _forget_ended_processes(self) -> None:
         tracker = self._view.tracker
         known = set(tracker.processes)
         with contextlib.suppress(Busy):
-            tracker.forget(await self._chores.run(lambda: known - set(proc.pids())))
+            ended = await self._chores.run(lambda: known - set(proc.pids()))
+            tracker.forget(ended)
 
     async def _ask_for_pools(self) -> None:
-        self._view.breakdown.set_pools(await self._driver.ask())
+        has_pools = await self._driver.ask()
+        self._view.breakdown.set_pools(has_pools)

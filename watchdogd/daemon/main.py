@@ -227,7 +227,7 @@ class Daemon:
         start_thread("clients", self._client_loop.run_forever)
         parentage.restore(self._mode.config, self._view.tracker.processes)
         tasks.spawn(self._view.tracker.watch_holders())
-        tasks.every(housekeeping.EVERY_S, self._housekeeping.every_30_s)
+        tasks.every(housekeeping.EVERY_S, self._housekeeping.tidy)
         tasks.spawn(self._passes.run())
         tasks.spawn(self._reminders.run())
         tasks.spawn(self._outbox.run())

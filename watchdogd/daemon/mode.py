@@ -11,7 +11,7 @@ from watchdogd.evidence.facts import Reason
 @dataclass
 class Mode:
     config: Config
-    paused_until: float | None = None
+    paused_until: float | None = None  # on the monotonic clock, and infinite for a pause with no end
 
     @property
     def acting(self) -> bool:
@@ -24,7 +24,9 @@ class Mode:
     @property
     def unusual_state_dir(self) -> Path | None:
         """The state folder, if a command would have to be told of it."""
-        return None if self.config.state_dir == Config.state_dir else self.config.state_dir
+        if self.config.state_dir == Config.state_dir:
+            return None
+        return self.config.state_dir
 
     def configure(self, config: Config) -> None:
         self.config = config
@@ -36,4 +38,7 @@ class Mode:
         self.paused_until = None
 
     def resumes_in_s(self, now: float) -> float | None:
-        return max(0, self.paused_until - now) if self.paused_until and self.paused_until < math.inf else None
+        """Return what is left of the pause, or None if there is none or it has no end."""
+        if self.paused_until is None or self.paused_until == math.inf:
+            return None
+        return max(0, self.paused_until - now)

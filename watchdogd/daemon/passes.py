@@ -1,7 +1,6 @@
 """The decision loop: sense, decide, act, and rest until there is reason to look again."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +16,13 @@ from watchdogd.daemon.view.view import HostView
 
 # Resting twice as long as each pass took caps the CPU near a third of a core, until the floor is near.
 _REST_PER_WORK = 2.0
-_SKIM_FOR_S = 3.5
+_LONGEST_REST_S = 0.1
+# While nothing moves, a pass reads only the host. A full one is still made this often.
+_FULL_PASS_EVERY_S = 3.5
+_STILL_SHARE_OF_NOISE = 1 / 8  # a smaller change in available memory is no movement
+_STALL_WINDOW_S = 2.0
+_HEARTBEAT_EVERY_S = CALM_PAUSE_S / 2  # so that even the slowest passes each give one
+
 Step = Callable[[float], object]
 
 
@@ -31,8 +36,9 @@ class Bell:
         self.rung.set()
 
     def reset(self) -> bool:
-        """Returns whether it had been rung."""
-        if was_rung := self.rung.done():
+        """Get ready for the next ring, and return whether there has been one."""
+        was_rung = self.rung.done()
+        if was_rung:
             self.rung = Latch()
         return was_rung
 
@@ -55,57 +61,79 @@ class Passes:
         self._recorder = recorder
         self._steps = steps
         self._is_deciding = False
-        self._pause_s = self._beat_at = self._full_at = 0.0
+        self._pause_s = 0.0  # until the next pass, unless the bell rings
+        self._heartbeat_at = 0.0
+        self._full_pass_at = 0.0
         self._fingerprint = b""
 
     def start_deciding(self) -> None:
         """Make the first pass that decides, now."""
         self._is_deciding = True
-        self.one(time.monotonic())
+        self._make_pass(time.monotonic())
 
     async def run(self) -> None:
-        trend = self._view.trend
+        """Make passes for ever. The bell cuts the pause after a pass short, but not the rest."""
         while True:
-            started, self._pause_s = time.monotonic(), CALM_PAUSE_S
-            log_errors(partial(self.one, started))
+            started = time.monotonic()
+            self._pause_s = CALM_PAUSE_S  # in case the pass fails
+            log_errors(partial(self._make_pass, started))
             finished = time.monotonic()
-            rest_s = min(0.1, (finished - started) * _REST_PER_WORK, self._pause_s if trend.nears_floor(started) else 1)
+            rest_s = min(_LONGEST_REST_S, (finished - started) * _REST_PER_WORK)
+            if self._view.trend.nears_floor(started):
+                rest_s = min(rest_s, self._pause_s)
             await tasks.within(max(rest_s, self._pause_s), self._bell.rung)
             if self._bell.rung.done():
                 await asyncio.sleep(finished + rest_s - time.monotonic())
 
-    def one(self, now: float) -> None:
-        """One pass. While nothing at all moves, it reads only the host. A fault in one step spares the others."""
-        view, gate = self._view, self._gate
-        rung = self._bell.reset()
-        with gate.following_sample() if gate else contextlib.nullcontext():
-            view.sample(now)
+    def _make_pass(self, now: float) -> None:
+        """Sample the host, and unless nothing at all has moved, read the jobs and decide."""
+        view = self._view
+        was_rung = self._bell.reset()
+        self._sample(now)
         fingerprint = view.tracker.fingerprint()
-        if rung or fingerprint != self._fingerprint or not self._is_still(now):
-            self._full_at, self._fingerprint = now, fingerprint
-            log_errors(view.refresh)
-            if self._is_deciding:
-                for step in self._steps.deciders:
-                    log_errors(partial(step, now))
-            if gate:
-                log_errors(partial(gate.update, now))
+        if was_rung or fingerprint != self._fingerprint or not self._is_still(now):
+            self._full_pass_at = now
+            self._fingerprint = fingerprint
+            self._refresh_and_decide(now)
+
         self._pause_s = 0 if view.tracker.is_behind else view.trend.pause_s(now)
         if view.devices.is_filling(now):
             self._pause_s = min(self._pause_s, FILLING_S)
         if self._is_deciding:
             log_errors(partial(self._record, now))
-            if gate:
-                gate.renew_lease()
-        if now - self._beat_at > CALM_PAUSE_S / 2:  # from the pass itself, so that a stuck loop counts as dead
-            self._beat_at = now
+            if self._gate:
+                self._gate.renew_lease()
+        # The heartbeat comes from the pass itself, so that a stuck loop counts as dead.
+        if now - self._heartbeat_at > _HEARTBEAT_EVERY_S:
+            self._heartbeat_at = now
             self._steps.heartbeat(now)
 
+    def _sample(self, now: float) -> None:
+        if self._gate:
+            with self._gate.following_sample():
+                self._view.sample(now)
+        else:
+            self._view.sample(now)
+
+    def _refresh_and_decide(self, now: float) -> None:
+        """Run each step of a full pass. A fault in one does not keep the others from running."""
+        log_errors(self._view.refresh)
+        if self._is_deciding:
+            for step in self._steps.deciders:
+                log_errors(partial(step, now))
+        if self._gate:
+            log_errors(partial(self._gate.update, now))
+
     def _record(self, now: float) -> None:
-        self._pause_s = min(self._pause_s, self._recorder.update(now))
+        wanted_in_s = self._recorder.update(now)
+        self._pause_s = min(self._pause_s, wanted_in_s)
 
     def _is_still(self, now: float) -> bool:
-        view, since = self._view, self._full_at - CALM_PAUSE_S
-        if now - self._full_at >= _SKIM_FOR_S or view.moved_at > since or view.tracker.is_behind:
+        """Tell whether nothing has moved since a little before the last full pass, so that none is needed."""
+        view = self._view
+        since = self._full_pass_at - CALM_PAUSE_S
+        if now - self._full_pass_at >= _FULL_PASS_EVERY_S or view.moved_at > since or view.tracker.is_behind:
             return False
-        steady = abs(view.trend.fall_since(since)) < view.thresholds.noise_bytes / 8
-        return steady and not view.trend.stall_share(now, 2) and not self._steps.needs_watching()
+        if abs(view.trend.fall_since(since)) >= view.thresholds.noise_bytes * _STILL_SHARE_OF_NOISE:
+            return False
+        return not view.trend.stall_share(now, _STALL_WINDOW_S) and not self._steps.needs_watching()

@@ -12,6 +12,7 @@ from watchdogd.config.unknown_users import look_up_again, unknown_users
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.mode import Mode
 
+# The settings that only a restart can change.
 READ_AT_START = (
     "state_dir",
     "runtime_dir",
@@ -30,8 +31,13 @@ log = logging.getLogger(__name__)
 
 
 class Reloader:
+    """Reads the config on a thread, since the disk or the directory service may block, and puts it in force."""
+
     def __init__(self, mode: Mode, alerts: Alerts, load: Callable[[], Config], apply: Callable[[Config], None]) -> None:
-        self._mode, self._alerts, self._load, self._apply = mode, alerts, load, apply
+        self._mode = mode
+        self._alerts = alerts
+        self._load = load
+        self._apply = apply
         self._reader = Workers("config", backlog=1)
         self._looking_up = False
 
@@ -52,19 +58,24 @@ class Reloader:
             self._apply(new)
 
     async def reload(self) -> None:
-        alerts = self._alerts
         try:
             new = await self._reader.run(self._load)
         except Busy:
             return  # the reading that waits will see the same file
         except WatchdogError as error:
-            alerts.degraded("config", None)
-            alerts.degraded("config", f"The config was not reloaded, and the old one stays in force: {error}")
+            self._report(f"The config was not reloaded, and the old one stays in force: {error}")
             return
+
         old = self._mode.config
-        alerts.degraded("config", None)
         kept = {name: getattr(old, name) for name in READ_AT_START if getattr(old, name) != getattr(new, name)}
         if kept:
-            alerts.degraded("config", f"Restart the daemon to change {', '.join(SETTINGS[name].key for name in kept)}.")
+            keys = ", ".join(SETTINGS[name].key for name in kept)
+            self._report(f"Restart the daemon to change {keys}.")
+        else:
+            self._alerts.degraded("config", None)
         log.info("The config was reloaded.")
         self._apply(dataclasses.replace(new, **kept))
+
+    def _report(self, problem: str) -> None:
+        self._alerts.degraded("config", None)  # so that each reload logs its problem, even if it is the same
+        self._alerts.degraded("config", problem)

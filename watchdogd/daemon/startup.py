@@ -14,7 +14,7 @@ from watchdogd import NAME
 from watchdogd.base import libc, proc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.files import read_or_empty
-from watchdogd.base.units import format_size
+from watchdogd.base.units import MIB, format_size
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem
@@ -24,9 +24,16 @@ from watchdogd.kernel.canary import return_probes_are_safe
 from watchdogd.kernel.layout import Flag
 from watchdogd.kernel.ledger import Ledger
 
+_THREAD_STACK_BYTES = MIB  # the default is 8 MiB, for each of many threads
+_SWITCH_INTERVAL_S = 0.001  # how long a worker thread can keep the decision loop waiting
+_OOM_SCORE_FILE = "/proc/self/oom_score_adj"
+_NEVER_OOM_KILLED = b"-1000"
+_NICENESS = -10
+_CAP_IPC_LOCK = 1 << 14
+
 
 def settle_in(config: Config) -> tuple[Host, Alerts]:
-    """Claims the folders, starts the log, and hardens the process."""
+    """Claim the folders, start the log, and harden the process."""
     try:
         host = Host(config.proc_root)
         claim(config.runtime_dir, "--runtime-dir")
@@ -43,17 +50,18 @@ def settle_in(config: Config) -> tuple[Host, Alerts]:
         problem = f"Cannot write to {config.state_dir} ({error.strerror}), so no evidence is kept."
         alerts.degraded("evidence", f"{problem} Check the disk, or give another --state-dir.")
     harden(alerts)
-    if lack := py_spy_problem():
-        alerts.degraded("stacks", f"Only jobs with the shim give Python stacks, since {lack}. {GET_PY_SPY}")
+    if reason := py_spy_problem():
+        alerts.degraded("stacks", f"Only jobs with the shim give Python stacks, since {reason}. {GET_PY_SPY}")
     return host, alerts
 
 
 def claim(folder: Path, flag: str) -> None:
-    """Makes the folder and locks it for as long as this process lives."""
+    """Make a folder, and lock it for as long as this process lives. `flag` is the option that names it."""
     try:
         folder.mkdir(0o755, parents=True, exist_ok=True)
         # Not the folder itself, which any user could open and lock first.
-        lock = os.open(folder / f".{flag[2:]}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        lock_file = folder / f".{flag.removeprefix('--')}.lock"
+        lock = os.open(lock_file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise WatchdogError(f"another {NAME} is using {folder}", f"Stop it, or give another {flag}.") from None
@@ -62,41 +70,55 @@ def claim(folder: Path, flag: str) -> None:
 
 
 def check_fits(config: Config, total_bytes: int) -> Config:
-    if config.reserve and (reserve := config.reserve.of(total_bytes)) >= total_bytes:
+    """Return the config, or raise WatchdogError if its reserve is all of the host's RAM."""
+    if not config.reserve:
+        return config
+    reserve = config.reserve.of(total_bytes)
+    if reserve >= total_bytes:
         problem = f"a reserve of {format_size(reserve)} is all of this host's {format_size(total_bytes)}"
         raise WatchdogError(problem, "It is the RAM to keep free, so give less, such as 2.5%.")
     return config
 
 
 def prepare_process() -> None:
+    """Set what must be in place before the first thread starts or the first file is made."""
     os.umask(0o022)
     libc.limit_malloc_arenas()
-    threading.stack_size(1 << 20)
-    sys.setswitchinterval(0.001)  # how long a worker thread can keep the decision loop waiting
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    threading.stack_size(_THREAD_STACK_BYTES)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def harden(alerts: Alerts) -> None:
-    """Helpers inherit the OOM score and the priority."""
+    """Keep the daemon alive and quick on a starved host. Its helpers inherit the OOM score and the priority."""
     try:
-        Path("/proc/self/oom_score_adj").write_text("-1000")
+        Path(_OOM_SCORE_FILE).write_bytes(_NEVER_OOM_KILLED)
     except OSError:
-        if read_or_empty("/proc/self/oom_score_adj").strip() != b"-1000":
+        if read_or_empty(_OOM_SCORE_FILE).strip() != _NEVER_OOM_KILLED:
             alerts.degraded("oom", "The OOM killer could end the daemon. Run it as the service, with CAP_SYS_RESOURCE.")
     with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, 0, -10)
-    capabilities = int(b"".join(proc.status_field("/proc/self/status", b"CapEff")) or b"0", 16)
-    try:
-        # Under a small RLIMIT_MEMLOCK, locking future pages would make later allocations fail.
-        if not capabilities >> 14 & 1:
-            raise PermissionError
-        libc.lock_memory()
-    except OSError:
+        os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+    if not _lock_memory():
         alerts.degraded("mlock", "The daemon is not locked in memory, so a starved host will slow it. Run as root.")
 
 
+def _lock_memory() -> bool:
+    """Lock the daemon's pages in RAM, and tell whether that worked."""
+    field = proc.status_field("/proc/self/status", b"CapEff")
+    capabilities = int(field[0], 16) if field else 0
+    # Without this capability RLIMIT_MEMLOCK applies, and locking future pages would make later allocations fail.
+    if not capabilities & _CAP_IPC_LOCK:
+        return False
+    try:
+        libc.lock_memory()
+    except OSError:
+        return False
+    return True
+
+
 def load_probes(config: Config, alerts: Alerts, kept: Mapping[str, int]) -> Ledger | None:
+    """Load the probes, reusing the maps that were `kept` over a restart. Return None if there are to be none."""
     if config.loader == "none":
         return None
     try:
@@ -116,12 +138,19 @@ def load_probes(config: Config, alerts: Alerts, kept: Mapping[str, int]) -> Ledg
 
 
 def describe(config: Config, thresholds: Thresholds, ledger: Ledger | None) -> str:
-    switches = {"warn": config.warn, "dump": config.dump, "gate": config.gate and bool(ledger)}
-    switches |= {"stop": thresholds.may_stop, "reap": config.reap}
-    return (
-        f"{thresholds.describe()}. "
-        + ", ".join(f"{name} {'on' if on else 'off'}" for name, on in switches.items())
-        + f"; orphan grace {config.orphan_grace_s:g} s; probes: {ledger.loader if ledger else 'none'}."
-        + " Dry run: nothing is touched." * config.dry_run
-        + f" Acting only under PID {config.only_under}." * (config.only_under is not None)
-    )
+    """Sum up the thresholds and features in force, for the log."""
+    features = {
+        "warn": config.warn,
+        "dump": config.dump,
+        "gate": config.gate and ledger is not None,
+        "stop": thresholds.may_stop,
+        "reap": config.reap,
+    }
+    switches = ", ".join(f"{name} {'on' if is_on else 'off'}" for name, is_on in features.items())
+    loader = ledger.loader if ledger else "none"
+    text = f"{thresholds.describe()}. {switches}; orphan grace {config.orphan_grace_s:g} s; probes: {loader}."
+    if config.dry_run:
+        text += " Dry run: nothing is touched."
+    if config.only_under is not None:
+        text += f" Acting only under PID {config.only_under}."
+    return text

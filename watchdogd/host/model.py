@@ -5,20 +5,25 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from watchdogd.base.proc import Stat, Usage
+from watchdogd.base.proc import COMM_CHARS, Stat, Usage
 from watchdogd.base.text import printable
 from watchdogd.host.programs import PYTHON
 from watchdogd.host.runs import Run
-from watchdogd.host.sensors.cgroups import Placement, place_title
+from watchdogd.host.sensors.cgroups import Placement, with_place
 from watchdogd.host.sensors.connections import Connections
 from watchdogd.host.sensors.details import Details
 from watchdogd.host.sensors.subuids import Owner
 from watchdogd.host.series import Series
 from watchdogd.kernel.layout import Account
+
+_LONGEST_NAME_CHARS = 64
+_MOST_ANCESTORS = 512  # stale links could form a ring
+_TORCH_THREAD_NAMES = ("pt_main_thread", "pt_elastic")  # what torch renames a Python process to
 
 
 class Footprint(NamedTuple):
@@ -37,8 +42,11 @@ class Footprint(NamedTuple):
     def measured(self) -> int:
         return self.total - self.guessed
 
+    def plus(self, other: Footprint) -> Footprint:
+        return Footprint(*map(operator.add, self, other))
+
     def minus(self, other: Footprint) -> Footprint:
-        return Footprint(*(own - others for own, others in zip(self, other, strict=True)))
+        return Footprint(*map(operator.sub, self, other))
 
 
 class Duplicates(NamedTuple):
@@ -71,6 +79,8 @@ class Touched(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class GpuUse:
+    """What the probes, the driver and smaps say of one process's GPU memory."""
+
     account: Account = field(default_factory=Account)
     nvml_bytes: int | None = None
     other_bytes: int = 0  # what NVML counts and the probes did not see
@@ -84,12 +94,14 @@ class GpuUse:
 
     @property
     def bytes(self) -> int:
-        """An untouched managed range is no memory at all."""
+        """All of its GPU memory. A managed range counts only as far as it has been touched."""
         return self.account.live_bytes - self.account.managed + self.touched.total + self.other_bytes
 
 
 @dataclass(slots=True, eq=False)
 class Process:
+    """One process of the host. A field that is None has not been read, or does not apply."""
+
     stat: Stat
     parent: Process | None = None
     first_parent: Process | None = None  # kept after its death, which is what makes an orphan
@@ -122,10 +134,14 @@ class Process:
 
     @property
     def name(self) -> str:
-        """The kernel keeps 15 characters of a title, and the command line all of it."""
+        """The kernel's name for the process. Where the kernel has cut it short, the command line has all of it."""
         comm = printable(self.stat.comm)
-        program = next(iter(self.details.shown_argv or self.details.argv), "") if self.details else ""
-        return program[:64] if program.startswith(comm) and len(comm) == 15 else comm
+        if len(comm) != COMM_CHARS or not self.details:
+            return comm
+        argv = self.details.shown_argv or self.details.argv
+        if argv and argv[0].startswith(comm):
+            return argv[0][:_LONGEST_NAME_CHARS]
+        return comm
 
     @property
     def user(self) -> str:
@@ -138,45 +154,62 @@ class Process:
 
     @property
     def command(self) -> str | None:
-        """As it may be shown."""
+        """The command line, with secrets masked."""
         return " ".join(self.details.shown_argv) if self.details else None
 
     @property
     def namesake(self) -> Process:
-        """Itself, or for a worker whose own command line says nothing, the program in its job that started it."""
-        details = self.details
-        if details and not any(details.program) and self.job and ("::" in self.name or self._is_just_python):
-            for below, above in itertools.pairwise((self, *self.ancestors())):
-                if above.job is not self.job or above.uid != self.uid or below is self.job.command:
-                    break
-                if above.details and any(above.details.program):
-                    return above
+        """The process that gives this one its title.
+
+        That is itself, unless it is a worker whose command line says nothing. Then it is the program that started it.
+        """
+        if not self.job or not self.details or any(self.details.program):
+            return self
+        is_worker = "::" in self.name or self._is_just_python  # Ray and vLLM name their workers with ::
+        if not is_worker:
+            return self
+        for child, parent in itertools.pairwise((self, *self.ancestors())):
+            if parent.job is not self.job or parent.uid != self.uid or child is self.job.command:
+                break
+            if parent.details and any(parent.details.program):
+                return parent
         return self
 
     @property
     def _is_just_python(self) -> bool:
-        return bool(PYTHON.fullmatch(self.stat.comm)) or self.stat.comm in ("pt_main_thread", "pt_elastic")
+        return bool(PYTHON.fullmatch(self.stat.comm)) or self.stat.comm in _TORCH_THREAD_NAMES
 
     def title(self, private: bool = False) -> str:
-        """What people know it by. Unless it is `private`, it tells nothing that `ps` would not tell any user."""
-        name, details = self.name, (source := self.namesake).details
-        if not details or not any(details.program) or not (private or details.public):
+        """Name the process as people know it. Unless `private`, tell nothing that `ps` would not tell any user."""
+        name = self.name
+        namesake = self.namesake
+        details = namesake.details
+        if not details or not any(details.program):
+            return name
+        if not private and not details.public:
             return name
         program, model = details.program
         if private and details.notebook:
             program = details.notebook.rpartition("/")[2]
-        # A name that it gave itself says which of the program's workers it is.
-        if self._is_just_python or (source is self and (model or name.startswith(("ray::", program[:15])))):
+
+        name_adds_nothing = self._is_just_python
+        if namesake is self and (model or name.startswith(("ray::", program[:COMM_CHARS]))):
+            name_adds_nothing = True
+        if name_adds_nothing:
             return f"{program} {model}".rstrip()
+        # A name that it gave itself says which of the program's workers it is.
         return f"{name} {model or program}"
 
     def placed_title(self, private: bool = False) -> str:
-        place = self.placement and place_title(vars(self.placement))
-        return self.title(private) + f" in {place}" * bool(place)
+        """Return the title, followed by the process's container, pod or Slurm job."""
+        title = self.title(private)
+        if not self.placement:
+            return title
+        return with_place(title, vars(self.placement))
 
     @property
     def label(self) -> str:
-        """Public, since one user's incident may name another's job."""
+        """The title and the PID. The title is the public one, since one user's incident may name another's job."""
         return f"{self.title()} (PID {self.pid})"
 
     @property
@@ -203,8 +236,7 @@ class Process:
 
     def ancestors(self) -> Iterator[Process]:
         process = self.parent
-        # Bounded, since stale links could form a ring.
-        for _ in range(512):
+        for _ in range(_MOST_ANCESTORS):
             if process is None:
                 return
             yield process
@@ -216,15 +248,18 @@ class Growth:
 
     def __init__(self) -> None:
         self.parts = tuple(Series() for _ in Footprint._fields)
-        self.measured, self.guessed = Series(), self.parts[-1]
+        self.measured = Series()  # the sum of all parts but the guessed one
+        self.guessed = self.parts[-1]
         self.gated_at = -math.inf  # when it last grew through the gate
 
     def add(self, now: float, change: Footprint) -> None:
         if change.gated > 0:
             self.gated_at = now
-        for series, amount in (*zip(self.parts, change, strict=True), (self.measured, change.measured)):
+        for series, amount in zip(self.parts, change, strict=True):
             if amount:
                 series.record(now, series.latest + amount)
+        if measured := change.measured:
+            self.measured.record(now, self.measured.latest + measured)
 
     def since(self, then: float) -> Footprint:
         return Footprint(*(int(series.since(then)) for series in self.parts))
@@ -244,6 +279,8 @@ class GrowthAtRefusal(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
+    """A tree of processes that is measured, blamed and stopped as one. host/jobs.py finds its root."""
+
     root: Process
     members: list[Process] = field(default_factory=list)
     growth: Growth = field(default_factory=Growth)
@@ -258,8 +295,11 @@ class Job:
 
     @property
     def namesake(self) -> Process:
-        """The program that uses the GPU, since the root is often a wrapper or a launcher."""
-        return next((member for member in self.members if member.used_gpu), self.command or self.root).namesake
+        """The process that the job is named after: one that uses the GPU, since the root is often a launcher."""
+        for member in self.members:
+            if member.used_gpu:
+                return member.namesake
+        return (self.command or self.root).namesake
 
     @property
     def label(self) -> str:
@@ -302,6 +342,10 @@ class Job:
         self.idle_s = None
 
     def growers(self, since: float) -> list[Process]:
-        """Its members, those that grew most first."""
-        ranked = self.members or [self.root]
-        return sorted(ranked, key=lambda p: (p.growth.since(since) if p.growth else 0, p.gpu_bytes), reverse=True)
+        """List the members, starting with the one that has grown most since a time."""
+
+        def rank(process: Process) -> tuple[float, int]:
+            grown_bytes = process.growth.since(since) if process.growth else 0
+            return grown_bytes, process.gpu_bytes
+
+        return sorted(self.members or [self.root], key=rank, reverse=True)

@@ -166,13 +166,7 @@ class RecorderStatus(TypedDict):
     dump_deadline_s: float
 
 
-class _PerClient(TypedDict, total=False):
-    """What the daemon adds for each client as it replies. Every answer has it."""
-
-    room: RoomStatus | None  # None while a discrete GPU's memory is unknown
-
-
-class Status(_PerClient):
+class Status(TypedDict):
     version: str
     pid: int
     time: float
@@ -193,3 +187,4 @@ class Status(_PerClient):
     incident_counts: dict[str, int]  # by kind, since the start
     dry_run_counts: dict[str, int]  # those that were only reported
     missing: dict[str, str]  # for each feature that does not work, why not and the remedy
+    room: RoomStatus | None  # for the client that asked, and None while a discrete GPU's memory is unknown

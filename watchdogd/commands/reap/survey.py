@@ -139,9 +139,7 @@ def _read_processes(processes: list[Process]) -> None:
 
     def read_details() -> None:
         for process in unread:
-            found = details.inspect(process.pid)
-            # A process that is exiting has already lost its command line.
-            if found and found.argv and proc.is_running(*process.stat.identity):
+            if found := details.inspect_running(process.stat):
                 process.details = found
 
     _run_in_threads(read_details, _READER_THREADS)

@@ -220,10 +220,9 @@ def _notes(status: Status, width: int) -> list[Line]:
 
 
 def _missing_features(messages: Iterable[str], width: int) -> list[Line]:
-    """Shorten each message to its first sentence, and all of them to two lines."""
-    sentences = [message.partition(". ")[0].removesuffix(".") + "." for message in messages]
+    """Show as much of the messages as fits in two lines, and where to read the rest."""
     pointer = f" See `{NAME} status`."
-    text = " ".join(sentences) + pointer
+    text = " ".join(messages) + pointer
     width = max(width, 2 * len(pointer))  # textwrap refuses a placeholder that does not fit
     lines = textwrap.wrap(text, width, max_lines=2, placeholder=f" ...{pointer}")
     return [[Span(line, "yellow")] for line in lines]

@@ -11,6 +11,8 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Process
 from watchdogd.protocol.control import Request
 
+_LONGEST_ECHO_CHARS = 40  # of a command that is not known
+
 Handlers = dict[str, Callable[[Request, Client], Coroutine[Any, Any, None] | None]]
 
 
@@ -23,17 +25,22 @@ def dispatch(handlers: Handlers, is_ready: bool, request: Request, client: Clien
     elif client.uid == CONTAINED_ROOT and request.command not in ("status", "limit"):
         client.refuse("root in a container may only read the status and limit its own job. Run this on the host.")
     elif handler := handlers.get(request.command):
-        if answering := handler(request, client):
+        answering = handler(request, client)
+        if answering:
             tasks.spawn(answering)
     elif request.command == "limit":
         client.refuse("the daemon has no probes, and so no gate.")
     else:
-        client.refuse(f"the daemon has no command {request.command[:40]!r}. It may be an older release.")
+        client.refuse(
+            f"the daemon has no command {request.command[:_LONGEST_ECHO_CHARS]!r}. It may be an older release."
+        )
 
 
 def own_process(view: HostView, request: Request, client: Client) -> Process | None:
-    """The process that the request names, if the client may look into it. If not, the client is told why."""
-    if not (process := view.tracker.find(pid := request.pid)):
+    """Find the process that a request names. If the client may not look into it, refuse and return None."""
+    pid = request.pid
+    process = view.tracker.find(pid)
+    if not process:
         client.refuse(f"there is no process {pid}. `gpu-watchdogd status` lists the GPU processes.")
     elif client.uid and proc.owner(pid) != client.uid:
         client.refuse(f"process {pid} is another user's. Run as root.")

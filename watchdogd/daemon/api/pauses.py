@@ -18,37 +18,55 @@ log = logging.getLogger(__name__)
 
 
 class Pauses:
+    """Answers `pause` and `resume`, keeps a pause on disk, and ends it when its time is up."""
+
     def __init__(self, mode: Mode, chores: Workers, changed: Callback) -> None:
-        self._mode, self._chores, self._changed = mode, chores, changed
+        self._mode = mode
+        self._chores = chores
+        self._changed = changed
         # In the runtime folder, so that a pause outlasts a restart of the daemon but not of the host.
         self._file = mode.config.runtime_dir / "paused"
         if self._file.exists():
-            text = self._file.read_bytes()  # if it is damaged, someone still wanted a pause
-            self._pause(float(text) if re.fullmatch(rb"\d+\.\d+", text) else math.inf)
+            self._pause_until(self._saved_end())
 
     def handle(self, request: Request, client: Client) -> None:
         if client.uid:
-            return client.refuse(f"only root may {request.command} the daemon. Run it with sudo.")
+            client.refuse(f"only root may {request.command} the daemon. Run it with sudo.")
+            return
         was_paused = self._mode.paused_until is not None
-        if request.command == "resume":
-            self._resume(self._mode.paused_until)
+        if request.command == "pause":
+            self._pause(request.seconds)
+        elif was_paused:
+            self._resume()
+        client.reply({"dry_run": self._mode.config.dry_run, "was_paused": was_paused})
+
+    def _saved_end(self) -> float:
+        text = self._file.read_bytes()
+        if re.fullmatch(rb"\d+\.\d+", text):
+            return float(text)
+        return math.inf  # even if the file is damaged, someone wanted a pause
+
+    def _pause(self, seconds: float | None) -> None:
+        if seconds is None:
+            self._pause_until(math.inf)
+            log.info("Actions are paused until `resume`.")
         else:
-            self._pause(math.inf if request.seconds is None else time.monotonic() + request.seconds)
-            span = "until `resume`" if request.seconds is None else f"for {format_duration(request.seconds)}"
-            log.info(f"Actions are paused {span}.")
-            self._chores.submit(partial(self._file.write_text, str(self._mode.paused_until)))
-            self._changed()
-        return client.reply({"dry_run": self._mode.config.dry_run, "was_paused": was_paused})
+            self._pause_until(time.monotonic() + seconds)
+            log.info(f"Actions are paused for {format_duration(seconds)}.")
+        self._chores.submit(partial(self._file.write_text, str(self._mode.paused_until)))
+        self._changed()
 
-    def _pause(self, until: float) -> None:
-        self._mode.pause(until)
-        if until < math.inf:
-            tasks.later(until - time.monotonic(), partial(self._resume, until))
+    def _pause_until(self, end: float) -> None:
+        self._mode.pause(end)
+        if end < math.inf:
+            tasks.later(end - time.monotonic(), partial(self._expire, end))
 
-    def _resume(self, until: float | None) -> None:
-        """Ends that pause, unless another has replaced it."""
-        if until is not None and self._mode.paused_until == until:
-            self._mode.resume()
-            log.info("Actions are resumed.")
-            self._chores.submit(partial(self._file.unlink, missing_ok=True))
-            self._changed()
+    def _expire(self, end: float) -> None:
+        if self._mode.paused_until == end:  # otherwise this pause has been ended or replaced
+            self._resume()
+
+    def _resume(self) -> None:
+        self._mode.resume()
+        log.info("Actions are resumed.")
+        self._chores.submit(partial(self._file.unlink, missing_ok=True))
+        self._changed()

@@ -23,7 +23,7 @@ from watchdogd.kernel.ledger import Ledger
 # The fault outlives the job that showed it, and the next job should not bring a new alert.
 _SHOWN_FOR_S = 3600.0
 _READ_MAPS_WITHIN_S = 5.0
-_INODE_COLUMN = 4
+_INODE_COLUMN = 4  # of /proc/PID/maps
 
 
 class Blindness:
@@ -33,30 +33,39 @@ class Blindness:
         self._scope = scope
         self._alerts = alerts
         self._skipped = skipped
-        self._suspects: set[Process] = set()
-        self._verdicts: dict[Process, bool] = {}  # whether the probes were meant to see each lasting suspect
+        self._suspects: set[Process] = set()  # those with missed memory at the last reading
+        self._should_be_probed: dict[Process, bool] = {}  # a cache, for as long as a process stays a suspect
         self._seen_at = -math.inf
 
     async def check(self, devices: Sequence[Device]) -> None:
-        """Compare one reading, which has been folded into the processes. It takes two in a row to report."""
+        """Compare the ledger with the latest reading. A process is reported after two mismatches in a row."""
         if self._ledger.shared.flags & Flag.NO_RETURNS:
             return  # there is no ledger
-        graphics = {pid for device in devices for pid in device.graphics_pids}
+        missed = self._missed_by_process(devices)
+        repeated = missed.keys() & self._suspects
+        self._suspects = set(missed)
+        for process in self._should_be_probed.keys() - repeated:
+            del self._should_be_probed[process]
+
+        for process in repeated:
+            if process not in self._should_be_probed:
+                self._should_be_probed[process] = False  # meanwhile, so that one stuck process takes one thread
+                read = partial(self._is_meant_to_be_probed, process.pid)
+                answer = await self._tracker.inspector.readers.attempt(_READ_MAPS_WITHIN_S, read)
+                self._should_be_probed[process] = bool(answer)
+            if self._should_be_probed.get(process):
+                self._report(process, missed[process])
+
+    def _missed_by_process(self, devices: Sequence[Device]) -> dict[Process, int]:
+        """Find the compute processes, probed since their start, that have memory which the probes missed."""
+        graphics_pids = {pid for device in devices for pid in device.graphics_pids}
         missed = {}
         for process in self._tracker.gpu_processes:
-            if process.gpu and process.pid not in graphics and not self._tracker.is_older(process):
-                missed[process] = missed_bytes(process.gpu)
-        suspects = {process for process, size in missed.items() if size}
-        lasting = suspects & self._suspects
-        self._suspects = suspects
-        self._verdicts = {process: verdict for process, verdict in self._verdicts.items() if process in lasting}
-        for process in lasting:
-            if process not in self._verdicts:
-                self._verdicts[process] = False  # meanwhile, so that one stuck process takes one thread
-                read = partial(self._is_meant_to_be_probed, process.pid)
-                self._verdicts[process] = bool(await self._tracker.inspector.readers.attempt(_READ_MAPS_WITHIN_S, read))
-            if self._verdicts.get(process):
-                self._report(process, missed[process])
+            if not process.gpu or process.pid in graphics_pids or self._tracker.is_older(process):
+                continue
+            if size := missed_bytes(process.gpu):
+                missed[process] = size
+        return missed
 
     def expire(self, now: float) -> None:
         if now - self._seen_at > _SHOWN_FOR_S:
@@ -75,7 +84,7 @@ class Blindness:
         self._alerts.send("blind", message, {"pid": process.pid, "title": process.title(), "bytes": size})
 
     def _is_meant_to_be_probed(self, pid: int) -> bool:
-        """Tell whether it is in scope and maps no file of probes.skip_libcuda. This can block on its mmap lock."""
+        """Tell whether a process is in scope and maps no file of probes.skip_libcuda. Its mmap lock can block this."""
         skipped = set()
         for path in self._skipped:
             with contextlib.suppress(OSError):

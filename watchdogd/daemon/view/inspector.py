@@ -1,6 +1,5 @@
 """Fetches, off the loop, what can only be read about a process at the risk of blocking."""
 
-import contextlib
 from collections.abc import Callable
 from functools import partial
 
@@ -9,38 +8,46 @@ from watchdogd.base.workers import Busy, Workers
 from watchdogd.host.model import Process
 from watchdogd.host.sensors import cgroups, details
 
+_BACKLOG = 4096  # of each pool. A process that finds it full is read at a later change, or by the housekeeping.
+
 
 class Inspector:
+    """Reads each process's details and cgroup on threads, and calls `changed` when they differ from before."""
+
     def __init__(self, changed: Callable[[Process], object]) -> None:
         self._changed = changed
-        # Apart, so that processes stuck on their mmap locks cannot delay a limit or a protection.
-        self.placer = Workers("cgroups", backlog=4096)
-        self.readers = Workers("details", threads=3, backlog=4096)
-        self._busy: dict[Process, bool] = {}  # whether it must be read again afterwards
+        # Two pools, so that processes stuck on their mmap locks cannot delay a limit or a protection.
+        self.placer = Workers("cgroups", backlog=_BACKLOG)
+        self.readers = Workers("details", threads=3, backlog=_BACKLOG)
+        self._being_read: set[Process] = set()
+        self._to_read_again: set[Process] = set()
 
     def inspect(self, process: Process) -> None:
-        if process in self._busy:
-            self._busy[process] = True
+        """Start reading a process. If a reading is under way, another follows it."""
+        if process in self._being_read:
+            self._to_read_again.add(process)
         else:
             tasks.spawn(self._inspect(process))
 
     def is_busy(self, process: Process) -> bool:
-        return process in self._busy
+        return process in self._being_read
 
     async def find_holders(self) -> list[int]:
-        """The PIDs that have a GPU open."""
-        return await self.readers.run(lambda: [p for p in proc.pids() if details.open_devices(proc.live_thread(p))])
+        """List the PIDs that have a GPU open."""
+        return await self.readers.run(_holders)
 
     async def _inspect(self, process: Process) -> None:
-        self._busy[process] = False
+        self._being_read.add(process)
         try:
-            reading = self.readers.run(partial(_read, process.stat))
+            reading = self.readers.run(partial(details.inspect_running, process.stat))
             tasks.spawn(self._place(process))
             found = await reading
         except Busy:
             return
         finally:
-            again = self._busy.pop(process)
+            again = process in self._to_read_again
+            self._to_read_again.discard(process)
+            self._being_read.discard(process)
         if found and found != process.details:
             process.details = found
             self._changed(process)
@@ -48,13 +55,14 @@ class Inspector:
             self.inspect(process)
 
     async def _place(self, process: Process) -> None:
-        with contextlib.suppress(Busy):
-            if (found := await self.placer.run(partial(cgroups.placement, process.pid))) != process.placement:
-                process.placement = found
-                self._changed(process)
+        try:
+            placement = await self.placer.run(partial(cgroups.placement, process.pid))
+        except Busy:
+            return
+        if placement != process.placement:
+            process.placement = placement
+            self._changed(process)
 
 
-def _read(stat: proc.Stat) -> details.Details | None:
-    found = details.inspect(stat.pid)
-    # One that is exiting has already lost its command line.
-    return found if found and found.argv and proc.is_running(*stat.identity) else None
+def _holders() -> list[int]:
+    return [pid for pid in proc.pids() if details.open_devices(proc.live_thread(pid))]

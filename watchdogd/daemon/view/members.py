@@ -21,92 +21,142 @@ _NO_CHANGE = Footprint()
 
 
 class Member:
+    """A process in a watched job. Its growth is its footprint minus a baseline, which is what it was found with."""
+
     def __init__(self, process: Process, daemon_start_ticks: float) -> None:
-        """Raises OSError if the process has ended."""
+        """Open the process's status file. Raise OSError if it has ended."""
         self.process = process
         # The open file stays with this process, whoever gets its PID next.
-        self._status = os.open(f"/proc/{process.pid}/status", os.O_RDONLY)
-        self.is_new = process.stat.start >= daemon_start_ticks
-        young = self.is_new and proc.ticks_now() - process.stat.start < _YOUNG_S * proc.TICKS_PER_S
-        # A fork's pages are its parent's, counted a second time.
-        self._own_before: int | None = 0 if young and not process.stat.forked else None
+        self._status_fd = os.open(f"/proc/{process.pid}/status", os.O_RDONLY)
+        self.is_new = process.stat.start >= daemon_start_ticks  # it started after the daemon
+        self.forked = process.stat.forked  # a copy, since any look at a relative may refresh the process's own
+        self.counted = Footprint()  # its growth so far
+        self.read_at = 0.0
+        self.changed_at = 0.0
+
+        self._own_baseline: int | None = None  # None until the first count sets it
+        is_young = self.is_new and proc.ticks_now() - process.stat.start < _YOUNG_S * proc.TICKS_PER_S
+        if is_young and not self.forked:  # a fork's pages are its parent's, counted a second time
+            self._own_baseline = 0
+        self._driver_baseline = 0
+        self._touched_baseline = 0
+        self._gated_baselines: dict[bool, int] = {}  # by whether memory is unified, which may be learnt later
         self._inherited_shared = 0  # its parent's shared memory, which a fork can touch without taking a page
-        self.driver_before = self.touched_before = 0
+
         self._accounting = Accounting.NONE
-        self._gated_before: dict[bool, int] = {}  # by whether memory is unified, which may be learnt later
-        self.forked = process.stat.forked  # its own copy: any look at a relative may refresh the process's
-        self.counted = Footprint()
-        self._counted_from: tuple[proc.Usage | None, Duplicates] | None = None  # unless it also had GPU memory
-        self._last: Footprint | None = None  # what its growth was last counted from
-        self.read_at = self.changed_at = 0.0
+        self._last_footprint: Footprint | None = None
+        # What the last count was made from, if the process had no GPU memory. While that stands, none is needed.
+        self._last_inputs: tuple[proc.Usage | None, Duplicates] | None = None
         process.growth = Series()
 
     def close(self) -> None:
-        os.close(self._status)
-        self.process.job = self.process.footprint = self.process.growth = None
+        os.close(self._status_fd)
+        self.process.job = None
+        self.process.footprint = None
+        self.process.growth = None
 
     def read(self) -> proc.Usage | None:
+        """Read the process's memory counters. Return None if it has ended."""
         try:
-            return proc.parse_usage(read_whole(self._status), self.process.pid)
+            return proc.parse_usage(read_whole(self._status_fd), self.process.pid)
         except ProcessLookupError:
             return None
 
-    def execed(self) -> None:
-        self._own_before, self.driver_before, self.touched_before, self._gated_before = 0, 0, 0, {}
-        self._counted_from, self.forked = None, False
+    def discount_driver_memory(self, size: int) -> None:
+        """Leave out of the growth what the driver already held for the process when it was found."""
+        self._driver_baseline = size
+
+    def discount_touched_memory(self, size: int) -> None:
+        """Leave out of the growth the managed pages that the process had touched when it was found."""
+        self._touched_baseline = size
+
+    def record_exec(self) -> None:
+        """Count all of the process's memory as growth from now on, since it runs a new program."""
+        self.forked = False
+        self._own_baseline = 0
+        self._driver_baseline = 0
+        self._touched_baseline = 0
+        self._gated_baselines = {}
         self._inherited_shared = 0
+        self._last_inputs = None
         self.process.duplicates = Duplicates()
 
     def count(self, now: float, unified: bool) -> Footprint:
-        """Update its footprint, and return its growth since the last count.
+        """Update the process's footprint, and return its growth since the last count.
 
         Growth follows its own counters. Its share of the pages would move whenever a relative came or went.
         """
         process = self.process
-        if not process.gpu and process.usage and (process.usage, process.duplicates) == self._counted_from:
+        if not process.gpu and process.usage and (process.usage, process.duplicates) == self._last_inputs:
             return _NO_CHANGE
-        earlier = self._last
-        if not earlier and self.forked and process.parent and process.parent.job is process.job:
-            process.duplicates = inherited_by(process, process.parent)
-            self._inherited_shared = process.duplicates.shared
-        self._counted_from = None if process.gpu else (process.usage, process.duplicates)
-        current = footprint(process, unified)
-        process.footprint = without_duplicates(current, process)
-        accounting = process.gpu.accounting if process.gpu else Accounting.NONE
-        if process.gpu and process.usage and current.anonymous and process.gpu.account.killed_signal != signal.SIGKILL:
-            process.last_whole = process.usage, process.footprint
-        if self._inherited_shared:
-            current = current.minus(Footprint(anonymous=min(self._inherited_shared, unpinned_shared(process))))
-        self._last = current
-        if self._own_before is None:
-            self._own_before = current.anonymous
-            if not self.is_new:  # the ledger may be older than the daemon too
-                self._gated_before = {model: footprint(process, model).gated for model in (False, True)}
-        elif earlier and not self.is_new and accounting is not self._accounting:
-            self._own_before += current.anonymous - earlier.anonymous  # it was found with those bytes counted twice
-        self._accounting = accounting
-        driver_before = self.touched_before + (self.driver_before if unified else 0)
-        counted = current.minus(Footprint(self._gated_before.get(unified, 0), driver_before, self._own_before))
-        change, self.counted = counted.minus(self.counted), counted
+        current = self._measure(unified)
+        counted = current.minus(self._baseline(current, unified))
+        self._last_footprint = current
+        change = counted.minus(self.counted)
+        self.counted = counted
         if change.total and process.growth:
             process.growth.record(now, counted.total)
             self.changed_at = now
         return change
 
+    def _measure(self, unified: bool) -> Footprint:
+        """Set the process's footprint, and return the one that its growth is counted from."""
+        process = self.process
+        gpu = process.gpu
+        parent = process.parent
+        if not self._last_footprint and self.forked and parent and parent.job is process.job:
+            process.duplicates = inherited_by(process, parent)
+            self._inherited_shared = process.duplicates.shared
+        self._last_inputs = None if gpu else (process.usage, process.duplicates)
+
+        current = footprint(process, unified)
+        process.footprint = without_duplicates(current, process)
+        if gpu and process.usage and current.anonymous and gpu.account.killed_signal != signal.SIGKILL:
+            process.last_whole = (process.usage, process.footprint)
+        if self._inherited_shared:
+            inherited = min(self._inherited_shared, unpinned_shared(process))
+            current = current.minus(Footprint(anonymous=inherited))
+        return current
+
+    def _baseline(self, current: Footprint, unified: bool) -> Footprint:
+        """Bring the baseline up to date, and return it."""
+        process = self.process
+        accounting = process.gpu.accounting if process.gpu else Accounting.NONE
+        if self._own_baseline is None:
+            self._own_baseline = current.anonymous
+            if not self.is_new:  # the ledger may be older than the daemon too
+                self._gated_baselines = {model: footprint(process, model).gated for model in (False, True)}
+        elif self._last_footprint and not self.is_new and accounting is not self._accounting:
+            # It was found with the driver's bytes counted twice.
+            self._own_baseline += current.anonymous - self._last_footprint.anonymous
+        self._accounting = accounting
+
+        driver = self._touched_baseline
+        if unified:
+            driver += self._driver_baseline
+        return Footprint(self._gated_baselines.get(unified, 0), driver, self._own_baseline)
+
 
 def due(members: Collection[Member], quota_owner: QuotaOwner) -> list[Member]:
-    """Those to read in this pass. Of too many helpers, half that changed last and half that waited longest."""
+    """Choose the members to read in this pass.
+
+    GPU processes and jobs' roots are always read. Where one user has too many others, half of the reads go to those
+    that changed last, and half to those that have waited longest.
+    """
     if len(members) <= READS_PER_USER:
         return list(members)
-    chosen, by_user = [], defaultdict(list)
+    chosen = []
+    by_user = defaultdict(list)
     for member in members:
         process = member.process
         if process.gpu or (process.job and process.job.root is process):
             chosen.append(member)
         else:
-            by_user[quota_owner(process.uid) or process.job].append(member)  # root's containers are not one user
+            user = quota_owner(process.uid) or process.job  # root's containers are not one user
+            by_user[user].append(member)
+    half = READS_PER_USER // 2
     for own in by_user.values():
         own.sort(key=lambda member: -member.changed_at)
-        half = READS_PER_USER // 2
-        chosen += own[:half] + heapq.nsmallest(half, own[half:], key=lambda member: member.read_at)
+        chosen += own[:half]
+        chosen += heapq.nsmallest(half, own[half:], key=lambda member: member.read_at)
     return chosen

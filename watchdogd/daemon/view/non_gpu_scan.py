@@ -1,6 +1,5 @@
 """Looks beyond the GPU jobs when memory falls, so that any other culprit can be named."""
 
-import contextlib
 import heapq
 import math
 from collections.abc import Mapping
@@ -12,55 +11,81 @@ from watchdogd.daemon.view import scan_rules as scan
 from watchdogd.daemon.view.view import HostView
 
 _WATCH_FOR_S = 600.0
-_SUSPECTS = 4
+_RENEW_EVERY_S = _WATCH_FOR_S / 10  # the watch on a suspect that still grows
+_MOST_SUSPECTS = 4  # of one scan
+_SMALLEST_SHARE_OF_NOISE = 1 / 8  # a smaller process, or less growth, is ignored
 
 
-def _sizes() -> dict[int, int]:
-    found = ((pid, proc.usage(pid)) for pid in proc.pids())
-    return {pid: usage.anonymous + usage.shared + usage.swapped for pid, usage in found if usage}
+def _read_sizes() -> dict[int, int]:
+    """Read the RAM and swap of every process, by PID."""
+    sizes = {}
+    for pid in proc.pids():
+        if usage := proc.usage(pid):
+            sizes[pid] = usage.anonymous + usage.shared + usage.swapped
+    return sizes
 
 
 def inherited_sizes(sizes: Mapping[int, int], since_ticks: float) -> dict[int, int]:
     """Return the size that each process forked since then began with, which is taken to be its parent's."""
-    stats = filter(None, map(proc.stat, sizes))
-    return {stat.pid: sizes.get(stat.ppid, 0) for stat in stats if stat.forked and stat.start >= since_ticks}
+    inherited = {}
+    for pid in sizes:
+        stat = proc.stat(pid)
+        if stat and stat.forked and stat.start >= since_ticks:
+            inherited[stat.pid] = sizes.get(stat.ppid, 0)
+    return inherited
 
 
 class NonGpuScan:
+    """Reads the size of every process when scan_rules.py says to, and has the tracker watch those that grew most."""
+
     def __init__(self, view: HostView) -> None:
         self._view = view
         self._worker = Workers("scan", backlog=1)
-        self._sizes: dict[int, int] | None = None
+        self._sizes: dict[int, int] | None = None  # at the last scan
         self._scanned_ticks = math.inf
         self._renewed_at = 0.0
         self._low = scan.Low()
 
     def update(self, now: float) -> None:
-        self._low, due = scan.follow(self._low, now, self._view.trend, self._view.jobs)
-        if due:
+        self._low, is_due = scan.follow(self._low, now, self._view.trend, self._view.jobs)
+        if is_due:
             tasks.spawn(self._scan())
-        if now - self._renewed_at > _WATCH_FOR_S / 10:
-            self._renewed_at, noise = now, self._view.thresholds.noise_bytes
-            for job in self._view.tracker.jobs:
-                if any(p.grower for p in job.members) and job.growth.since(now - _WATCH_FOR_S).total >= noise:
-                    self._watch(job.root.pid)
+        if now - self._renewed_at > _RENEW_EVERY_S:
+            self._renewed_at = now
+            self._renew_watches(now)
+
+    def _renew_watches(self, now: float) -> None:
+        for job in self._view.tracker.jobs:
+            if not any(process.grower for process in job.members):
+                continue
+            if job.growth.since(now - _WATCH_FOR_S).total >= self._view.thresholds.noise_bytes:
+                self._watch(job.root.pid)
 
     def _watch(self, pid: int) -> None:
         if process := self._view.tracker.watch(pid, _WATCH_FOR_S):
             process.grower = True
 
     async def _scan(self) -> None:
-        view = self._view
-        with contextlib.suppress(Busy):
-            least = view.thresholds.noise_bytes / 8
-            started_ticks = proc.ticks_now()
-            sizes = {pid: size for pid, size in (await self._worker.run(_sizes)).items() if size >= least}
+        smallest_bytes = self._view.thresholds.noise_bytes * _SMALLEST_SHARE_OF_NOISE
+        started_ticks = proc.ticks_now()
+        try:
+            all_sizes = await self._worker.run(_read_sizes)
+            sizes = {pid: size for pid, size in all_sizes.items() if size >= smallest_bytes}
             inherited = await self._worker.run(partial(inherited_sizes, sizes, self._scanned_ticks))
-            self._scanned_ticks = started_ticks
-            # The first scan has nothing to compare with, and takes the largest only if there is no time for another.
-            before = sizes if self._sizes is None and scan.has_room(view.trend) else self._sizes or {}
-            grown = {pid: size - before.get(pid, inherited.get(pid, 0)) for pid, size in sizes.items()}
-            self._sizes = sizes
-            suspects = (pid for pid in grown if grown[pid] >= least and view.environment.lives_here(pid))
-            for pid in heapq.nlargest(_SUSPECTS, suspects, key=grown.__getitem__):
-                self._watch(pid)
+        except Busy:
+            return
+        self._scanned_ticks = started_ticks
+
+        # The first scan has nothing to compare with. It blames the largest only if there is no time for another.
+        before = self._sizes or {}
+        if self._sizes is None and scan.has_room(self._view.trend):
+            before = sizes
+        self._sizes = sizes
+
+        suspects = {}
+        for pid, size in sizes.items():
+            grown_bytes = size - before.get(pid, inherited.get(pid, 0))
+            if grown_bytes >= smallest_bytes and self._view.environment.lives_here(pid):
+                suspects[pid] = grown_bytes
+        for pid in heapq.nlargest(_MOST_SUSPECTS, suspects, key=lambda pid: suspects[pid]):
+            self._watch(pid)

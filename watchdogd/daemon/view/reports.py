@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from watchdogd.base import proc
 from watchdogd.base.text import printable
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.sockets.shims import Shims
+from watchdogd.daemon.sockets.shims import Link, Shims
 from watchdogd.daemon.view.forecast import forecast, forecast_device, shown_rate
 from watchdogd.daemon.view.trend import STALL_WINDOW_S
 from watchdogd.daemon.view.view import HostView
@@ -22,20 +22,25 @@ from watchdogd.protocol.status import (
     HostStatus,
     Identity,
     JobStatus,
+    MemberStatus,
     NvmlStatus,
     ProcessStatus,
     UserStatus,
 )
 
+_MOST_MEMBERS = 256  # listed for one job
+_CALL_COUNTS = ("calls", "failed", "held", "arrays", "graph_nodes")
+
 
 def identity_of(process: Process) -> Identity:
-    """Who the process is. That is read off the loop, so one that has just been found may lack some of it."""
-    place, details = process.placement, process.namesake.details
+    """Say who a process is. This is read off the loop, so a process that has just been found may lack some of it."""
+    place = process.placement
+    details = process.namesake.details
     return {
         "name": process.name,
         "title": process.placed_title(private=True),
         "public_title": process.placed_title(),
-        "notebook": (details and details.notebook) or None,
+        "notebook": details.notebook if details and details.notebook else None,
         "command": process.command,
         "user": process.user,
         "unit": printable(place.unit) if place and place.unit else None,
@@ -52,25 +57,62 @@ def age_s(process: Process) -> int:
 
 
 def _idle_s(job: Job | None) -> int | None:
-    return None if not job or job.idle_s is None else round(job.idle_s)
+    if not job or job.idle_s is None:
+        return None
+    return round(job.idle_s)
+
+
+def _torch_sizes(link: Link | None, gpu: GpuUse) -> dict[str, int] | None:
+    """Split a process's GPU memory by what its shim last heard from torch."""
+    if not link or not link.torch:
+        return None
+    tensors, reserved = link.torch
+    return {
+        "tensors_bytes": tensors,
+        "cache_bytes": max(0, reserved - tensors),
+        "outside_bytes": max(0, gpu.bytes - reserved),
+    }
+
+
+def _members(job: Job) -> list[MemberStatus]:
+    return [
+        MemberStatus(
+            pid=process.pid,
+            name=process.name,
+            title=process.title(),
+            gpu_bytes=process.gpu_bytes,
+            host_bytes=process.footprint.total,
+        )
+        for process in job.members[:_MOST_MEMBERS]
+        if process.footprint
+    ]
+
+
+def _user_totals(uid: int, processes: list[Process]) -> UserStatus:
+    number = str(uid)
+    names = (process.user for process in processes if process.user != number)
+    return {
+        "uid": uid,
+        "user": next(names, number),
+        "jobs": len({process.job for process in processes}),
+        "gpu_bytes": sum(process.gpu_bytes for process in processes),
+        "host_bytes": sum(process.footprint.total for process in processes if process.footprint),
+    }
 
 
 class Reports:
+    """Builds the parts of a status that describe the host, its GPUs, its jobs and its processes."""
+
     def __init__(self, mode: Mode, view: HostView, shims: Shims) -> None:
-        self._mode, self._view, self._shims = mode, view, shims
+        self._mode = mode
+        self._view = view
+        self._shims = shims
 
     def process(self, process: Process, now: float) -> ProcessStatus:
         gpu = process.gpu or GpuUse()
-        account, usage = gpu.account, process.usage
+        account = gpu.account
+        usage = process.usage
         link = self._shims.link(process.stat)
-        torch = None
-        if link and link.torch:
-            tensors, reserved = link.torch
-            torch = {
-                "tensors_bytes": tensors,
-                "cache_bytes": max(0, reserved - tensors),
-                "outside_bytes": max(0, gpu.bytes - reserved),
-            }
         return {
             "pid": process.pid,
             "uid": process.uid,
@@ -90,16 +132,20 @@ class Reports:
             "growth_bytes_per_s": self._growth_rate(process, now),
             "age_s": age_s(process),
             "idle_s": _idle_s(process.job),
-            "calls": {name: getattr(account, name) for name in ("calls", "failed", "held", "arrays", "graph_nodes")},
+            "calls": {name: getattr(account, name) for name in _CALL_COUNTS},
             "exact": not account.lost,
             "protected": is_protected(process, self._mode.config.protected),
             "shim": link is not None,
-            "torch": torch,
+            "torch": _torch_sizes(link, gpu),
         }
 
     def _growth_rate(self, process: Process, now: float) -> int:
-        series = [process.growth] if self._view.thresholds.unified or not process.gpu else process.gpu.on_gpus.values()
-        return self._rate(filter(None, series), now)
+        """Return how fast a process grows: on its GPUs if they are discrete, and otherwise in RAM."""
+        if process.gpu and not self._view.thresholds.unified:
+            return self._rate(process.gpu.on_gpus.values(), now)
+        if process.growth:
+            return self._rate([process.growth], now)
+        return 0
 
     def _rate(self, series: Iterable[Series], now: float) -> int:
         return sum(shown_rate(now, each, self._view.thresholds.noise_bytes) for each in series)
@@ -111,23 +157,27 @@ class Reports:
         return [{"index": index, "bytes": size} for index, size in sorted(sizes.items())]
 
     def _device(self, device: Device, now: float) -> DeviceStatus:
-        jobs = self._view.tracker.jobs if self._view.devices.discrete and device.processes else ()
-        outlooks = {job: outlook.seconds_left for job in jobs if (outlook := forecast_device(now, job, device))}
-        first = min(outlooks, key=outlooks.__getitem__, default=None)
+        seconds_left = {}
+        if self._view.devices.discrete and device.processes:
+            for job in self._view.tracker.jobs:
+                if outlook := forecast_device(now, job, device):
+                    seconds_left[job] = outlook.seconds_left
+        first = min(seconds_left, key=lambda job: seconds_left[job], default=None)
         return {
             "index": device.index,
             "uuid": device.uuid,
             "name": device.name,
             "total_bytes": device.total_bytes,
             "used_bytes": device.used_bytes,
-            "seconds_to_exhaustion": round(outlooks[first], 2) if first else None,
+            "seconds_to_exhaustion": round(seconds_left[first], 2) if first else None,
             "growing_job": first.root.pid if first else None,
         }
 
     def job(self, job: Job, now: float) -> JobStatus:
         outlook = forecast(now, job, self._view.trend)
-        growth = self._rate((job.growth.measured, job.growth.guessed), now)
-        if not self._view.thresholds.unified:
+        if self._view.thresholds.unified:
+            growth = self._rate((job.growth.measured, job.growth.guessed), now)
+        else:
             growth = sum(self._growth_rate(member, now) for member in job.members)
         namesake = job.namesake
         return {
@@ -144,39 +194,24 @@ class Reports:
             "age_s": age_s(job.root),
             "idle_s": _idle_s(job),
             "gpus": self._gpus(job.members),
-            "members": [
-                {
-                    "pid": p.pid,
-                    "name": p.name,
-                    "title": p.title(),
-                    "gpu_bytes": p.gpu_bytes,
-                    "host_bytes": p.footprint.total,
-                }
-                for p in job.members[:256]
-                if p.footprint
-            ],
+            "members": _members(job),
         }
 
     def users(self) -> list[UserStatus]:
-        """By process, since a job under sudo has more than one."""
+        """Sum each user's memory, largest first. It goes by process, since a job under sudo has several users."""
         owned: defaultdict[int, list[Process]] = defaultdict(list)
         for process in self._view.tracker.members:
             owned[process.uid].append(process)
-        totals = (
-            UserStatus(
-                uid=uid,
-                user=next((p.user for p in own if p.user != str(uid)), str(uid)),
-                jobs=len({p.job for p in own}),
-                gpu_bytes=sum(p.gpu_bytes for p in own),
-                host_bytes=sum(p.footprint.total for p in own if p.footprint),
-            )
-            for uid, own in owned.items()
-        )
+        totals = [_user_totals(uid, processes) for uid, processes in owned.items()]
         return sorted(totals, key=lambda total: (-total["gpu_bytes"], -total["host_bytes"]))
 
     def host(self, now: float) -> HostStatus:
-        level, thresholds = self._view.trend.level, self._view.thresholds
-        stall = self._view.trend.stall_share(now, STALL_WINDOW_S) if self._view.host.has_pressure else None
+        level = self._view.trend.level
+        thresholds = self._view.thresholds
+        accounting = self._view.residency.accounting
+        stall = None
+        if self._view.host.has_pressure:
+            stall = self._view.trend.stall_share(now, STALL_WINDOW_S)
         return {
             "memory_model": "unified" if thresholds.unified else "discrete",
             "total_bytes": thresholds.total_bytes,
@@ -185,7 +220,7 @@ class Reports:
             "swap_free_bytes": level.swap_free,
             "swap_room_bytes": swap_room(level),
             "arc_bytes": level.arc,
-            "driver_accounting": accounting.value if (accounting := self._view.residency.accounting) else None,
+            "driver_accounting": accounting.value if accounting else None,
             "warn_bytes": thresholds.warn_bytes,
             "reserve_bytes": thresholds.reserve_bytes,
             "floor_bytes": thresholds.floor_bytes,

@@ -1,6 +1,7 @@
 """Finds out where the kernel counts each process's GPU memory, and how much of its managed memory is touched."""
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +18,10 @@ from watchdogd.host.sensors import smaps
 from watchdogd.host.sensors.host import Host
 from watchdogd.host.thresholds import noise_bytes
 
-_TELLING_BYTES = 64 * MIB  # less is lost among a process's own pages
+_SMALLEST_VISIBLE_BYTES = 64 * MIB  # less of the driver's memory is lost among a process's own pages
 # A reading delays the process's own mmap calls, so the rest after it is this many times as long.
-_REST_CALM, _REST_URGENT = 50, 1
+_CALM_REST_FACTOR = 50
+_URGENT_REST_FACTOR = 1
 _SHORTEST_REST_S = 0.1
 
 
@@ -27,89 +29,116 @@ _SHORTEST_REST_S = 0.1
 class _Watch:
     """What the last reading of one process's smaps found."""
 
-    ended_at: float = 0.0  # infinite during one
+    ended_at: float = 0.0  # infinite during a reading
     took_s: float = 0.0
     verdict: Accounting | None = None
     settled: bool = False  # two verdicts in a row have agreed
-    wanted: bool = False  # the next one, by someone who waits for it
-    file: int = 0
-    unnamed: int = 0
+    wanted: bool = False  # someone waits for the next reading
+    file_bytes: int = 0  # the process's RssFile at the time
+    unnamed_bytes: int = 0  # the host's unexplained memory at the time
 
 
 class Residency:
+    """Reads the smaps of GPU processes, as seldom as keeps their figures true."""
+
     def __init__(self, host: Host, tracker: Tracker) -> None:
-        self._host, self._tracker = host, tracker
+        self._host = host
+        self._tracker = tracker
         self._watches: dict[GpuUse, _Watch] = {}
         self._baseline: managed.Baseline | None = None
-        self._pages_show = False  # a process's smaps has had managed pages, so this host needs no guess
+        self._smaps_shows_managed = False  # once it has, this host needs no guess
         self.accounting: Accounting | None = None  # the latest verdict, which serves a process until it has its own
 
     def update(self, now: float, trend: Trend, by_nvmap: bool) -> None:
+        """Update each process's touched memory, and start the readings that are due."""
         uses = {process: process.gpu for process in self._tracker.gpu_processes if process.gpu}
         self._watches = {gpu: self._watches.get(gpu) or _Watch() for gpu in uses.values()}
-        if by_nvmap:  # which backs a range in full when it is made
+        if by_nvmap:  # nvmap backs a managed range in full when it is made
             self._baseline = None
             for gpu in uses.values():
                 gpu.touched = Touched(gpu.account.managed)
         else:
-            self._follow_managed(now)
-        low = trend.level.available < trend.thresholds.warn_bytes
+            self._estimate_touched(now)
+
+        is_low = trend.level.available < trend.thresholds.warn_bytes
         for process, gpu in uses.items():
             watch = self._watches[gpu]
             gpu.accounting = watch.verdict or self.accounting or Accounting.NONE
-            urgent = low or watch.wanted or (not self.accounting and self._is_telling(gpu))
-            rest = _REST_URGENT if urgent else _REST_CALM
-            rested = now - watch.ended_at >= max(_SHORTEST_REST_S, rest * watch.took_s)
-            if rested and self._is_due(process, gpu, watch):
+            is_urgent = is_low or watch.wanted or (not self.accounting and self._would_show(gpu))
+            rest_factor = _URGENT_REST_FACTOR if is_urgent else _CALM_REST_FACTOR
+            if now - watch.ended_at < max(_SHORTEST_REST_S, rest_factor * watch.took_s):
+                continue
+            if self._needs_reading(process, gpu, watch):
                 tasks.spawn(self._read(process, gpu, watch))
 
     def hurry(self, gpu: GpuUse) -> None:
+        """Shorten the rest before a process's next reading."""
         if watch := self._watches.get(gpu):
             watch.wanted = True
 
-    def _follow_managed(self, now: float) -> None:
+    def _estimate_touched(self, now: float) -> None:
         processes = self._tracker.gpu_processes
-        if not (holders := managed.holders_of(processes)):
+        holders = managed.holders_of(processes)
+        if not holders:
             self._baseline = None
             return
+        may_guess = not self._smaps_shows_managed
         self._baseline, touched = managed.estimate(
-            now, self._baseline, processes, self._host.meminfo(), self._host.unified, not self._pages_show
+            now, self._baseline, processes, self._host.meminfo(), self._host.unified, may_guess
         )
         for process, figures in touched.items():
             holders[process].touched = figures
 
-    def _is_telling(self, gpu: GpuUse) -> bool:
-        return self._host.unified and memory.driver_held(gpu) >= _TELLING_BYTES
+    def _would_show(self, gpu: GpuUse) -> bool:
+        """Tell whether the driver holds enough RAM for a process to show in smaps where it is counted."""
+        return self._host.unified and memory.driver_held(gpu) >= _SMALLEST_VISIBLE_BYTES
 
-    def _is_due(self, process: Process, gpu: GpuUse, watch: _Watch) -> bool:
-        if not (usage := process.usage):
+    def _needs_reading(self, process: Process, gpu: GpuUse, watch: _Watch) -> bool:
+        """Tell whether smaps could add anything. Where the cheap counters give the verdict, record it."""
+        usage = process.usage
+        if not usage:
             return False
-        if not watch.settled and self._is_telling(gpu):
+        if not watch.settled and self._would_show(gpu):
             if max(usage.anonymous, usage.shared) >= memory.driver_held(gpu) / 2:
                 return True
-            watch.verdict = self.accounting = Accounting.NONE  # no counter is large enough to have it
+            # No counter is large enough to include the driver's memory.
+            watch.verdict = Accounting.NONE
+            self.accounting = Accounting.NONE
         if not gpu.account.managed or not self._baseline:
             return False
-        moved = max(abs(usage.file - watch.file), abs(self._baseline.unnamed - watch.unnamed))
-        return gpu.touched.other_files is None or moved >= noise_bytes(self._host.total)
+        if gpu.touched.other_files is None:
+            return True  # never read
+        moved_bytes = max(abs(usage.file - watch.file_bytes), abs(self._baseline.unnamed - watch.unnamed_bytes))
+        return moved_bytes >= noise_bytes(self._host.total)
 
     async def _read(self, process: Process, gpu: GpuUse, watch: _Watch) -> None:
-        started, held, reading = time.monotonic(), memory.driver_held(gpu), None
-        watch.ended_at, watch.unnamed = float("inf"), self._baseline.unnamed if self._baseline else 0
+        started = time.monotonic()
+        held_before = memory.driver_held(gpu)
+        watch.ended_at = math.inf
+        watch.unnamed_bytes = self._baseline.unnamed if self._baseline else 0
+        reading = None
         with contextlib.suppress(Busy):
             reading = await self._tracker.inspector.readers.run(partial(smaps.read, process.pid))
         watch.ended_at = time.monotonic()
-        watch.took_s, watch.wanted = watch.ended_at - started, False
+        watch.took_s = watch.ended_at - started
+        watch.wanted = False
         self._tracker.read_ledger(watch.ended_at)
         if not reading or process.gpu is not gpu:
             return
-        held, watch.file = min(held, memory.driver_held(gpu)), reading.before.file
-        if self._host.unified and not watch.settled and held >= _TELLING_BYTES:
-            verdict = memory.accounting_of(reading, held)
-            watch.settled, watch.verdict, self.accounting = verdict is watch.verdict, verdict, verdict
+
+        watch.file_bytes = reading.before.file
+        held_throughout = min(held_before, memory.driver_held(gpu))
+        if self._host.unified and not watch.settled and held_throughout >= _SMALLEST_VISIBLE_BYTES:
+            verdict = memory.accounting_of(reading, held_throughout)
+            watch.settled = verdict is watch.verdict
+            watch.verdict = verdict
+            self.accounting = verdict
+
         if gpu.account.managed and process.usage and self._baseline:
-            self._pages_show |= self._host.unified and reading.resident.managed >= noise_bytes(self._host.total)
-            first, gpu.touched = gpu.touched.other_files is None, managed.confirm(gpu, process.usage.file, reading)
-            if first and self._tracker.is_older(process):
-                self._tracker.members[process].touched_before = gpu.touched.measured  # found, not grown
+            if self._host.unified and reading.resident.managed >= noise_bytes(self._host.total):
+                self._smaps_shows_managed = True
+            is_first = gpu.touched.other_files is None
+            gpu.touched = managed.confirm(gpu, process.usage.file, reading)
+            if is_first and self._tracker.is_older(process):
+                self._tracker.members[process].discount_touched_memory(gpu.touched.measured)
         self._tracker.wake()

@@ -20,13 +20,15 @@ _SHORTEST_REST_S = 2.0
 
 
 def _most_duplicated_bytes(job: Job) -> int:
-    """Return all of the job's own memory, less that of its largest process that is no fork."""
+    """Return the most that could be counted twice: all but the job's largest process that is not a fork."""
     sizes = {process: sum(memory.own_memory(process)) for process in job.members}
     originals = (size for process, size in sizes.items() if not process.stat.forked)
     return sum(sizes.values()) - max(originals, default=0)
 
 
 class Sharing:
+    """Reads the proportional share of each job's processes, in rounds that are held to a small share of a core."""
+
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._due_at: dict[Job, float] = {}
@@ -50,6 +52,7 @@ class Sharing:
             self._next_look_at = time.monotonic() + _SHORTEST_REST_S
 
     async def _read(self, job: Job) -> None:
+        """Measure a job's shared pages, and set each member's duplicates."""
         members = list(job.members)
         if _most_duplicated_bytes(job) < _WORTH_READING_BYTES:
             for process in members:
@@ -69,7 +72,7 @@ class Sharing:
 
 
 def _read_shares(processes: list[Process]) -> tuple[list[smaps.Share | None], float]:
-    """Return each one's share, and the CPU time that reading them took."""
+    """Return each process's share, and the CPU time that reading them took."""
     started = time.thread_time()
     shares = [smaps.read_share(process.pid) for process in processes]
     return shares, time.thread_time() - started

@@ -1,10 +1,12 @@
 """Keeps the picture of GPU processes and their jobs current."""
 
 import asyncio
+import math
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 from watchdogd.base import proc, tasks
@@ -22,8 +24,10 @@ from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
 from watchdogd.kernel.ledger import Ledger
 
-# A search reads every descriptor on the host.
+# A search for GPU holders reads every descriptor on the host, so the deaths within this time share one.
 _SEARCH_AFTER_S = 2.0
+# How long a process that may be of interest stays in view, which is enough to read its details.
+BRIEF_WATCH_S = 10.0
 
 
 class Listeners(NamedTuple):
@@ -34,14 +38,17 @@ class Listeners(NamedTuple):
 
 
 class Tracker:
-    """Owns the processes and jobs. Only HostView calls `update`."""
+    """Owns the processes and jobs. Only HostView calls `update`.
+
+    A job is built around each GPU process, and around each process that a feature has asked to watch.
+    """
 
     def __init__(self, ledger: Ledger | None, scope: Scope, subuids: Subuids, listeners: Listeners) -> None:
         self._loop = asyncio.get_running_loop()
         self._ledger = ledger
         self._scope = scope
         self._listeners = listeners
-        self.roles, self._quota_owner = Roles(), subuids.quota_owner
+        self.roles = Roles()
         self._subuids = subuids
         self.table = ProcessTable()
         self.inspector = Inspector(self._inspected)
@@ -49,9 +56,10 @@ class Tracker:
         self.members: dict[Process, Member] = {}
         self.jobs: list[Job] = []
         self.generation = 0  # rises whenever the tree or what is known of it changes
-        self._left_entries = False
-        self._seeds: dict[Process, float] = {}  # watched for another reason, until when
-        self._regroup = self._search_due = False
+        self._ledger_needs_sweep = False
+        self._watched: dict[Process, float] = {}  # with the time at which each watch may end
+        self._regroup = False
+        self._search_due = False
         self._start_ticks = proc.ticks_now()
 
     @property
@@ -63,6 +71,9 @@ class Tracker:
     def is_behind(self) -> bool:
         """Whether there are new processes that have not been read yet."""
         return self.table.behind
+
+    def configure(self, roles: Roles) -> None:
+        self.roles = roles
 
     def fingerprint(self) -> bytes:
         """Return a value that changes whenever a process starts or ends on the host."""
@@ -97,41 +108,51 @@ class Tracker:
 
     def sweep_ledger(self, chores: Workers) -> None:
         """Have the allocations of ended processes removed from the ledger, if there are any."""
-        if self._ledger and self._left_entries and chores.submit(self._ledger.sweep_entries):
-            self._left_entries = False
+        if self._ledger and self._ledger_needs_sweep and chores.submit(self._ledger.sweep_entries):
+            self._ledger_needs_sweep = False
 
-    def watch(self, pid: int, for_s: float = float("inf")) -> Process | None:
+    def watch(self, pid: int, for_s: float = math.inf) -> Process | None:
+        """Keep a process and its job in view. Return None if it has ended, or is the daemon or one of its helpers."""
         process = self.table.find(pid)
-        if not process or os.getpid() in (pid, process.stat.ppid):
+        if not process or _is_ours(process):
             return None
-        if process not in self._seeds:
-            self._meet(process)
-        self._seeds[process] = max(self._seeds.get(process, 0), time.monotonic() + for_s)
+        if process not in self._watched:
+            self._regroup = True
+            self._inspect_with_ancestors(process)
+        self._watched[process] = max(self._watched.get(process, 0), time.monotonic() + for_s)
         return process
 
     async def watch_holders(self) -> None:
+        """Search the host for processes that have a GPU open, and watch them."""
         for pid in await self.inspector.find_holders():
-            self.watch(pid, 10)
+            self.watch(pid, BRIEF_WATCH_S)
         self.wake()
 
     def enrol(self, pid: int) -> Process | None:
-        """Follows the process as one that uses a GPU."""
+        """Follow a process as one that uses a GPU. Return None if that cannot be done, as when it has ended."""
         process = self.table.processes.get(pid)
         if process in self.gpu_processes:
             return process
-        if not (process := self.watch(pid, 0)) or (pidfd := open_pidfd(process.stat)) is None:
+        process = self.watch(pid, 0)
+        if not process:
             return None
-        process.gpu, process.used_gpu = GpuUse(), True
-        self.gpu_processes[process], self._regroup = pidfd, True  # it may have been taken for part of a build
-        self._loop.add_reader(pidfd, lambda: self._bury(process))
+        pidfd = open_pidfd(process.stat)
+        if pidfd is None:
+            return None
+        process.gpu = GpuUse()
+        process.used_gpu = True
+        self.gpu_processes[process] = pidfd
+        self._regroup = True  # it may have been taken for part of a build
+        self._loop.add_reader(pidfd, self._record_death, process)
         return process
 
     def is_older(self, process: Process) -> bool:
-        """True if the process started before the daemon, so the ledger missed its early allocations."""
+        """Tell whether a process started before the daemon, so that the ledger missed its early allocations."""
         member = self.members.get(process)
         return member is not None and not member.is_new
 
     def read_ledger(self, now: float) -> None:
+        """Update every GPU process from the probes' accounts, and follow those that are new."""
         accounts = self._ledger.accounts() if self._ledger else {}
         for pid, account in accounts.items():
             process = self.enrol(pid)
@@ -141,175 +162,228 @@ class Tracker:
                 process.gpu.account = account
             elif self._ledger and not proc.stat(pid):
                 self._ledger.forget(pid, account.id)
-                self._left_entries = True
-                tasks.spawn(self._search_for_heirs())
+                self._ledger_needs_sweep = True
+                tasks.spawn(self._search_for_forks())
         for process in list(self.gpu_processes):
-            if process.gpu and process.pid not in accounts and (process.gpu.account.id or not process.gpu.listed):
-                self._retire(process)  # it has exec'd, or NVML alone knew of it and no longer does
+            if not process.gpu or process.pid in accounts:
+                continue
+            # Either it has exec'd, or NVML alone knew of it and no longer does.
+            if process.gpu.account.id or not process.gpu.listed:
+                self._drop_gpu_use(process)
 
     def update(self, now: float) -> None:
+        """Read new processes, the ledger and the members' memory, and rebuild the jobs if the tree has changed."""
         for process in self.table.refresh():
-            self._born(process)
+            self._record_birth(process)
         self.read_ledger(now)
-        for member in due(self.members.values(), self._quota_owner):
+        for member in due(self.members.values(), self._subuids.quota_owner):
             member.read_at = now
             self._sample(member)
         if self._regroup:
-            self._group(now)
+            self._rebuild_jobs(now)
 
     def count(self, now: float, unified: bool) -> None:
+        """Update each member's footprint, and add its growth to that of its job."""
         for job in self.jobs:
-            changes = [self.members[process].count(now, unified) for process in job.members]
-            job.growth.add(now, Footprint(*map(sum, zip(*filter(any, changes), strict=True))))
+            job_change = Footprint()
+            for process in job.members:
+                change = self.members[process].count(now, unified)
+                if any(change):
+                    job_change = job_change.plus(change)
+            job.growth.add(now, job_change)
 
     def refresh_details(self, processes: Iterable[Process]) -> None:
         for process in processes:
             self.inspector.inspect(process)
 
     def expire(self, now: float) -> None:
-        for process, until in list(self._seeds.items()):
+        """End the watches whose time is up. A process that has a GPU open stays in view."""
+        for process, until in list(self._watched.items()):
             if not process.alive or (until < now and not process.holds_gpu):
-                del self._seeds[process]
+                del self._watched[process]
                 self._regroup = True
 
-    def _meet(self, process: Process) -> None:
-        """Reads its ancestors now: once one has died, nothing says what it was."""
-        self._regroup = True
+    def _inspect_with_ancestors(self, process: Process) -> None:
+        """Read a process and its ancestors now, because once an ancestor has died, nothing says what it was."""
         self.inspector.inspect(process)
-        ancestor = process
-        while ancestor.parent and (found := self.table.find(ancestor.parent.pid)) and found is not process:
-            if found not in self.members or not found.details:
-                self.inspector.inspect(found)
-            ancestor = found
+        child = process
+        while child.parent:
+            ancestor = self.table.find(child.parent.pid)
+            if not ancestor or ancestor is process:
+                return
+            if ancestor not in self.members or not ancestor.details:
+                self.inspector.inspect(ancestor)
+            child = ancestor
 
-    def _born(self, process: Process) -> None:
-        if parent := process.parent:
-            self._regroup |= parent.job is not None and process.job is None
-            # It may be a launcher that dies before its worker first touches the GPU.
-            current = parent.details and parent.details.image == (parent.stat.comm, parent.stat.forked)
-            if not current and not self.inspector.is_busy(parent):
-                self.inspector.inspect(parent)
+    def _record_birth(self, process: Process) -> None:
+        parent = process.parent
+        if not parent:
+            return
+        if parent.job and not process.job:
+            self._regroup = True
+        # The parent may be a launcher that dies before its worker first touches the GPU.
+        is_known = parent.details and parent.details.image == (parent.stat.comm, parent.stat.forked)
+        if not is_known and not self.inspector.is_busy(parent):
+            self.inspector.inspect(parent)
 
     def _inspected(self, process: Process) -> None:
+        """Take note that a process's details or its cgroup have changed."""
         if process.details and process.details.devices:
-            process.used_gpu |= process.details.opened_a_gpu
+            if process.details.opened_a_gpu:
+                process.used_gpu = True
             if process.job:
-                self._seeds.setdefault(process, 0)
-        if process.job or any(child.job for child in process.children or ()) or not process.alive:
-            self._regroup = True
-            self.wake()
+                self._watched.setdefault(process, 0)
+        is_parent_of_a_job = any(child.job for child in process.children or ())
+        if process.job or is_parent_of_a_job or not process.alive:
+            self._ask_to_regroup()
 
     def _sample(self, member: Member) -> None:
-        process, before = member.process, member.process.usage
-        if not (usage := member.read()):
-            return self._bury(process)
+        """Read a member's memory, and notice if it has died, exec'd, or changed its name, parent or user."""
+        process = member.process
+        before = process.usage
+        usage = member.read()
+        if not usage:
+            self._record_death(process)
+            return
         process.usage = usage
         process.subuid_owner = self._subuids.owner(usage.uid)
-        changed = not before or usage[:3] != before[:3]
-        if changed or (member.forked and before and usage.anonymous < before.anonymous):
-            former = process.parent
+
+        changed = not before or usage.name != before.name or usage.ppid != before.ppid or usage.uid != before.uid
+        may_have_execed = member.forked and before and usage.anonymous < before.anonymous
+        if changed or may_have_execed:
+            former_parent = process.parent
             if self.table.find(process.pid) is not process:
-                return self._bury(process)
-            if former and former is not process.parent:
-                self.table.find(former.pid)
+                self._record_death(process)
+                return
+            if former_parent and former_parent is not process.parent:
+                self.table.find(former_parent.pid)  # so that the table learns of its death
         if member.forked and not process.stat.forked:
-            member.execed()
-            process.usage, changed = member.read() or usage, True  # the first reading may be from before
+            member.record_exec()
+            process.usage = member.read() or usage  # the first reading may be from before the exec
+            changed = True
         if changed:
             self.inspector.inspect(process)
             self._regroup = True
-        return None
 
-    def _retire(self, process: Process) -> None:
+    def _drop_gpu_use(self, process: Process) -> None:
         pidfd = self.gpu_processes.pop(process)
         self._loop.remove_reader(pidfd)
         os.close(pidfd)
         if self._ledger and process.gpu and process.gpu.account.id:
             self._ledger.forget(process.pid, process.gpu.account.id)
-            self._left_entries = True
+            self._ledger_needs_sweep = True
         process.gpu = None
         self._regroup = True
 
-    def _bury(self, process: Process) -> None:
+    def _record_death(self, process: Process) -> None:
         if process in self.gpu_processes:
-            log_errors(lambda: self._listeners.gpu_process_died(process))
-            self._retire(process)
-            tasks.spawn(self._search_for_heirs())
+            log_errors(partial(self._listeners.gpu_process_died, process))
+            self._drop_gpu_use(process)
+            tasks.spawn(self._search_for_forks())
         # Its children may be about to become orphans, and nothing else may be keeping them in view.
         for child in process.children or ():
             if child.job:
-                self._seeds.setdefault(child, time.monotonic() + 10)
+                self._watched.setdefault(child, time.monotonic() + BRIEF_WATCH_S)
         self.table.remove(process)
-        self._seeds.pop(process, None)
+        self._watched.pop(process, None)
         self._ask_to_regroup()
 
-    async def _search_for_heirs(self) -> None:
-        """Finds a child forked just before a GPU process died. It pins its memory, and nothing links the two."""
-        if not self._search_due:
-            self._search_due = True
-            await asyncio.sleep(_SEARCH_AFTER_S)
-            self._search_due = False
-            await self.watch_holders()
+    async def _search_for_forks(self) -> None:
+        """Find a child forked just before a GPU process died. It pins that memory, and nothing links the two."""
+        if self._search_due:
+            return
+        self._search_due = True
+        await asyncio.sleep(_SEARCH_AFTER_S)
+        self._search_due = False
+        await self.watch_holders()
 
-    def _group(self, now: float) -> None:
-        roots: dict[Process, bool] = {}
-        for seed in (*self.gpu_processes, *self._seeds):
-            if seed.alive:
-                root = job_root(seed, self.roles)
-                roots[root] = roots.get(root, False) or seed.used_gpu
+    def _rebuild_jobs(self, now: float) -> None:
+        """Work out the jobs afresh. A job whose root is unchanged keeps its history."""
         earlier = {job.root: job for job in self.jobs}
-        placed: dict[Process, Job] = {}
+        roots = self._job_roots()
+        job_of: dict[Process, Job] = {}
+        members_per_user = Counter(self._subuids.quota_owner(process.uid) for process in self.members)
         self.jobs = []
-        taken = Counter(self._quota_owner(process.uid) for process in self.members)
-        # GPU jobs first and the innermost first, so that each process is in exactly one job.
-        for root in sorted(roots, key=lambda root: (roots[root], len(list(root.ancestors()))), reverse=True):
+        for root in roots:
+            members = []
+            for process in subtree(root, self.roles):
+                if process in job_of:
+                    continue
+                fits = process is root or self._take_quota(process, members_per_user)
+                if fits and self._add_member(process):
+                    members.append(process)
             job = earlier.get(root) or Job(root)
-            job.members = [
-                p
-                for p in subtree(root, self.roles)
-                if p not in placed and (p is root or self._has_room(p, taken)) and self._join(p)
-            ]
-            if job.members:
+            job.members = members
+            if members:
                 job.command = guarded_command(root)
-                placed |= dict.fromkeys(job.members, job)
+                job_of.update(dict.fromkeys(members, job))
                 self.jobs.append(job)
-        for process, member in list(self.members.items()):
-            if process not in placed:
-                if process.job and not process.alive:
-                    process.job.growth.add(now, Footprint().minus(member.counted))
-                self.members.pop(process).close()
-        for process, job in placed.items():
+
+        for process in list(self.members):
+            if process not in job_of:
+                self._remove_member(now, process)
+        for process, job in job_of.items():
             process.job = job
         self._regroup = False
         self.generation += 1
 
-    def _has_room(self, process: Process, taken: Counter[int]) -> bool:
-        """Caps the members of all a user's jobs together, since each costs a descriptor and time."""
-        if process in self.members or process in self._seeds or process in self.gpu_processes:
-            return True
-        process.usage = process.usage or proc.usage(process.pid)
-        taken[share := self._quota_owner(process.uid)] += 1
-        return not share or taken[share] <= MAX_MEMBERS
+    def _job_roots(self) -> list[Process]:
+        """List the jobs' roots in the order in which they claim processes: GPU jobs first, and the innermost first."""
+        uses_gpu: dict[Process, bool] = {}
+        for process in (*self.gpu_processes, *self._watched):
+            if process.alive:
+                root = job_root(process, self.roles)
+                uses_gpu[root] = uses_gpu.get(root, False) or process.used_gpu
 
-    def _join(self, process: Process) -> bool:
-        if process.stat.ppid == os.getpid() or process.pid == os.getpid():
+        def precedence(root: Process) -> tuple[bool, int]:
+            depth = len(list(root.ancestors()))
+            return uses_gpu[root], depth
+
+        return sorted(uses_gpu, key=precedence, reverse=True)
+
+    def _take_quota(self, process: Process, members_per_user: Counter[int]) -> bool:
+        """Count a new member against its user's cap, and tell whether it fits. Each costs a descriptor and time."""
+        if process in self.members or process in self._watched or process in self.gpu_processes:
+            return True
+        if not process.usage:
+            process.usage = proc.usage(process.pid)
+        user = self._subuids.quota_owner(process.uid)
+        members_per_user[user] += 1
+        return user == 0 or members_per_user[user] <= MAX_MEMBERS
+
+    def _add_member(self, process: Process) -> bool:
+        """Start sampling a process. Return False if it is the daemon's own, has ended, or has just changed parent."""
+        if _is_ours(process):
             return False
-        if process not in self.members:
-            parent = process.parent
-            try:
-                member = Member(process, self._start_ticks)
-            except OSError:
-                self.table.find(process.pid)
-                return False
-            process.usage, process.root_forked = None, self._scope.root_forked(process.pid)
-            self._sample(member)
-            if not process.alive or process.parent is not parent:
-                member.close()
-                self._loop.call_soon_threadsafe(self._ask_to_regroup)
-                return False
-            self.members[process] = member
+        if process in self.members:
+            return True
+        parent = process.parent
+        try:
+            member = Member(process, self._start_ticks)
+        except OSError:
+            self.table.find(process.pid)  # so that the table learns of its death
+            return False
+        process.usage = None
+        process.root_forked = self._scope.root_forked(process.pid)
+        self._sample(member)
+        if not process.alive or process.parent is not parent:
+            member.close()
+            self._loop.call_soon(self._ask_to_regroup)  # later, since this rebuild ends by clearing the request
+            return False
+        self.members[process] = member
         return True
+
+    def _remove_member(self, now: float, process: Process) -> None:
+        member = self.members.pop(process)
+        if process.job and not process.alive:  # its memory is free, which undoes its part of the job's growth
+            process.job.growth.add(now, Footprint().minus(member.counted))
+        member.close()
 
     def _ask_to_regroup(self) -> None:
         self._regroup = True
         self.wake()
+
+
+def _is_ours(process: Process) -> bool:
+    """Tell whether a process is the daemon or one of its helpers."""
+    return os.getpid() in (process.pid, process.stat.ppid)

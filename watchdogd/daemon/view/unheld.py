@@ -16,15 +16,20 @@ from watchdogd.host.sensors.host import Host
 from watchdogd.host.sensors.nvml import Device
 from watchdogd.host.thresholds import Thresholds
 
-_ITEMS = 3
-_LIST_WITHIN_S, _LIST_EVERY_S = 0.5, 10.0
+_MOST_ITEMS = 3  # files or PIDs that a message names
+_LIST_WITHIN_S = 0.5
+_LIST_EVERY_S = 10.0
 
 
 class Unheld:
+    """Explains a shortage by what belongs to no job: tmpfs files, huge pages, or a dead process's GPU memory."""
+
     def __init__(self, host: Host, tracker: Tracker, breakdown: Breakdown, proc_root: Path) -> None:
-        self._host, self._tracker, self._breakdown = host, tracker, breakdown
-        self._list = partial(tmpfs.largest, proc_root, _ITEMS)
-        self._items: list[tuple[str, int]] = []
+        self._host = host
+        self._tracker = tracker
+        self._breakdown = breakdown
+        self._proc_root = proc_root
+        self._items: list[tuple[str, int]] = []  # the largest in RAM-backed filesystems, with their sizes
         self._listed_at = -math.inf
         self._gone: set[int] = set()
 
@@ -33,12 +38,16 @@ class Unheld:
         self._gone = set(pids) - {process.pid for process in self._tracker.gpu_processes}
 
     async def list_items(self, thresholds: Thresholds) -> None:
-        """Finds the names for `explain`, if there can be any worth giving."""
-        if time.monotonic() - self._listed_at >= _LIST_EVERY_S:
-            meminfo = self._host.meminfo()
-            if max(meminfo.get("Shmem", 0), meminfo.get("Hugetlb", 0)) >= thresholds.reserve_bytes:
-                self._listed_at = time.monotonic()
-                self._items = await self._tracker.inspector.readers.attempt(_LIST_WITHIN_S, self._list) or []
+        """List the largest files in RAM for `explain` to name, if there can be any that matter."""
+        if time.monotonic() - self._listed_at < _LIST_EVERY_S:
+            return
+        meminfo = self._host.meminfo()
+        if max(meminfo.get("Shmem", 0), meminfo.get("Hugetlb", 0)) < thresholds.reserve_bytes:
+            return
+        self._listed_at = time.monotonic()
+        list_largest = partial(tmpfs.largest, self._proc_root, _MOST_ITEMS)
+        items = await self._tracker.inspector.readers.attempt(_LIST_WITHIN_S, list_largest)
+        self._items = items or []
 
     def explain(self, short_bytes: int, held_bytes: int, thresholds: Thresholds) -> UnheldRam | None:
         """Return the RAM that no job holds, if that is why the host is short for a job that has `held_bytes`."""
@@ -53,10 +62,10 @@ class Unheld:
         return UnheldRam(parts, items)
 
     def explain_gpu(self, device: Device, wanted_bytes: int) -> UnheldOnGpu | None:
-        """Do as `explain` does, for a discrete GPU."""
+        """Return the memory on a discrete GPU that no process holds, if that is why `wanted_bytes` do not fit."""
         free_bytes = (device.total_bytes or 0) - (device.used_bytes or 0)
         size = attribution.unheld_on_gpu(device, self._gone, wanted_bytes - free_bytes)
         if not size:
             return None
         dead_pids = sorted(self._gone & device.processes.keys())
-        return UnheldOnGpu(device.index, size, dead_pids[:_ITEMS])
+        return UnheldOnGpu(device.index, size, dead_pids[:_MOST_ITEMS])

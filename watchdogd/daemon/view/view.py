@@ -5,15 +5,15 @@ A feature may use HostView and the parts that it names in public, such as `view.
 
 import math
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from watchdogd.base import tasks
 from watchdogd.base.workers import Workers
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.view.breakdown import Breakdown
-from watchdogd.daemon.view.devices import Devices, Figures
+from watchdogd.daemon.view.devices import Devices, Query
 from watchdogd.daemon.view.environment import Environment
 from watchdogd.daemon.view.residency import Residency
 from watchdogd.daemon.view.sharing import Sharing
@@ -29,7 +29,7 @@ from watchdogd.host.sensors.subuids import Owner, Subuids
 from watchdogd.host.thresholds import Thresholds
 from watchdogd.kernel.ledger import Ledger
 
-_BUSY_FOR_S = 2.0
+_BUSY_FOR_S = 2.0  # after memory last moved, the driver is asked at the faster rate for this long
 _ZONES_WITHIN_S = 0.25
 _DRIVER_POLL_S = 0.05
 T = TypeVar("T")
@@ -63,21 +63,21 @@ class HostView:
         self.thresholds = Thresholds.of(config, self.host.total, self.host.unified)
         self.trend = Trend(self.thresholds, self.host.level(), self.host.pressure())
         self.configure(config)
-        self.moved_at = -math.inf  # when a call or the host's memory last did
-        self._calls = 0
+        self.moved_at = -math.inf  # when a process last called the driver, or the host's memory last changed
+        self._activity = 0
         self._zones = Workers("zones", backlog=64)
-        self._unswappable = 0
+        self._unswappable_bytes = 0
 
     def configure(self, config: Config) -> None:
-        self.devices.model = config.memory_model
+        self.devices.configure(config)
         self.host.unified = self.devices.unified
         self.thresholds = Thresholds.of(config, self.host.total, self.host.unified)
-        self.tracker.roles = Roles(config.launchers, config.workers, config.only_under)
+        self.tracker.configure(Roles(config.launchers, config.workers, config.only_under))
         self.trend.thresholds = self.thresholds
 
     @property
     def jobs(self) -> list[Job]:
-        """Those that take their memory from this host."""
+        """The jobs that take their memory from this host."""
         return [job for job in self.tracker.jobs if self.environment.lives_here(job.root.pid)]
 
     @property
@@ -110,43 +110,51 @@ class HostView:
     def can_spare(self, size: int, kind: str) -> bool:
         """Tell whether an incident of this kind may have a helper that a job can do without.
 
-        It must never be what takes the host to the floor. A warning's must not get a job that still fits refused.
+        The helper must never take the host to the floor. For a warning, it must not get a job that still fits refused.
         """
         kept_bytes = self.thresholds.reserve_bytes if kind == "warning" else self.thresholds.floor_bytes
         return 2 * size <= self.trend.level.available - kept_bytes
 
     def sample(self, now: float) -> None:
-        """Reads the host's memory and pressure."""
-        self.trend.observe(now, without_unswappable(self.host.level(), self._unswappable), self.host.pressure())
+        """Read the host's memory and pressure."""
+        level = without_unswappable(self.host.level(), self._unswappable_bytes)
+        self.trend.observe(now, level, self.host.pressure())
 
     def read_ledger(self) -> None:
-        """Reads the GPU processes' bytes, and nothing else of them."""
+        """Read the GPU processes' bytes, and nothing else of them."""
         self.tracker.read_ledger(time.monotonic())
 
     def refresh(self) -> None:
-        """Reads the processes and jobs, and asks the driver if that is due."""
-        now, tracker = time.monotonic(), self.tracker
-        self._count(now)
-        calls = sum(process.gpu.account.calls + 1 for process in tracker.gpu_processes if process.gpu)
-        if calls != self._calls or abs(self.trend.fall_since(now - 1)) > self.thresholds.noise_bytes:
-            self._calls, self.moved_at = calls, now
+        """Read the processes and jobs, and ask the driver if that is due."""
+        now = time.monotonic()
+        self._read_processes_and_jobs(now)
+        # Each process counts as one call more, so that its start or end changes the sum too.
+        activity = sum(process.gpu.account.calls + 1 for process in self.tracker.gpu_processes if process.gpu)
+        if activity != self._activity or abs(self.trend.fall_since(now - 1)) > self.thresholds.noise_bytes:
+            self._activity = activity
+            self.moved_at = now
         self.ask_driver(busy=now - self.moved_at < _BUSY_FOR_S)
 
-    def _count(self, now: float) -> None:
+    def _read_processes_and_jobs(self, now: float) -> None:
         self.tracker.update(now)
         self.residency.update(now, self.trend, self.devices.by_nvmap)
         self.tracker.count(now, self.thresholds.unified)
         self._sharing.update(now)
-        self._unswappable = self.trend.level.disk_swap_free and sum(map(unswappable, self.tracker.members))
+        if self.trend.level.disk_swap_free:
+            self._unswappable_bytes = sum(map(unswappable, self.tracker.members))
+        else:
+            self._unswappable_bytes = 0
 
     async def per_cpu_free_bytes(self, within_s: float = 0) -> int:
-        """Reads what is freed but waits on per-CPU lists. On a thread, since that takes the zones' locks."""
-        return await self._zones.attempt(max(within_s, _ZONES_WITHIN_S), self.host.per_cpu_free_bytes) or 0
+        """Read what is freed but waits on per-CPU lists. That takes the zones' locks, so it is done on a thread."""
+        size = await self._zones.attempt(max(within_s, _ZONES_WITHIN_S), self.host.per_cpu_free_bytes)
+        return size or 0
 
     async def unused_bytes(self) -> int:
-        """For telling how much was freed, which MemAvailable alone may not show for a minute."""
-        listed, level = await self.per_cpu_free_bytes(), self.host.level()
-        return level.available + level.cma_free + listed
+        """Read all unused RAM, to tell how much was freed. MemAvailable alone may not show that for a minute."""
+        per_cpu_bytes = await self.per_cpu_free_bytes()
+        level = self.host.level()
+        return level.available + level.cma_free + per_cpu_bytes
 
     async def await_driver(self, within_s: float) -> bool:
         """Wait for NVML's next answer. Return False if none comes in time."""
@@ -161,15 +169,19 @@ class HostView:
         return has_answered()
 
     def ask_driver(self, busy: bool) -> None:
-        for question in self.devices.questions(time.monotonic(), busy):
-            tasks.spawn(self._take(question))
+        """Start the queries to the driver that are due. They are due sooner if the host is `busy`."""
+        for query in self.devices.due_queries(time.monotonic(), busy):
+            tasks.spawn(self._apply_answer(query))
 
-    async def _take(self, question: Coroutine[Any, None, Figures | None]) -> None:
-        if (figures := await question) is not None:
-            self.devices.enrol(figures)
-            self._count(now := time.monotonic())
-            self.devices.fold(now, figures)
-            self.unheld.note_listed(figures)
-            if self.devices.is_filling(now):
-                self.moved_at = now
-                self.tracker.wake()
+    async def _apply_answer(self, query: Query) -> None:
+        figures = await query
+        if figures is None:
+            return
+        self.devices.enrol(figures)
+        now = time.monotonic()
+        self._read_processes_and_jobs(now)
+        self.devices.apply(now, figures)
+        self.unheld.note_listed(figures)
+        if self.devices.is_filling(now):
+            self.moved_at = now
+            self.tracker.wake()

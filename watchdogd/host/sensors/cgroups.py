@@ -203,3 +203,18 @@ def place_title(names: Mapping[str, Any]) -> str | None:
     if pod := names.get("pod"):
         return f"pod {pod}"
     return names.get("container_name")
+
+
+def with_place(title: str, names: Mapping[str, Any]) -> str:
+    """Add a process's innermost place to its title, if it has one."""
+    return title + _place_suffix(names)
+
+
+def without_place(title: str, names: Mapping[str, Any]) -> str:
+    """Undo `with_place`, for a table in which the place has a column of its own."""
+    return title.removesuffix(_place_suffix(names))
+
+
+def _place_suffix(names: Mapping[str, Any]) -> str:
+    place = place_title(names)
+    return f" in {place}" if place else ""

@@ -100,6 +100,15 @@ def inspect(pid: int) -> Details | None:
     )
 
 
+def inspect_running(stat: proc.Stat) -> Details | None:
+    """Read a process's details. Return None unless the same process is still running afterwards."""
+    found = inspect(stat.pid)
+    # A process that is exiting has already lost its command line.
+    if found and found.argv and proc.is_running(*stat.identity):
+        return found
+    return None
+
+
 def _plain_and_masked(words: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Cap a command line and make it printable. Return its words as they are, and with their secrets masked."""
     line = "\0".join(word for word in words if word)

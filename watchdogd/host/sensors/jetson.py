@@ -1,6 +1,5 @@
-"""One look at a Jetson's GPU memory by process, for the commands. The daemon polls through nvmap.Nvmap."""
+"""One look at a Jetson's GPU memory by process, for the commands. The daemon polls nvmap itself."""
 
-import contextlib
 import queue
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,14 +13,16 @@ _DEADLINE_S = 3.0
 
 
 def sizes(proc_root: Path, devices: Sequence[Device]) -> dict[int, int] | None:
-    """Bytes by PID. None where NVML has the figures, and where nvmap's cannot be had, as without root."""
-    sys = platform.sys_root(proc_root)
-    # The table has the host's PIDs.
-    if not (platform.read_board(sys).tegra and nvmap.replaces_nvml(devices) and proc.in_host_pid_namespace()):
+    """Read nvmap's bytes by PID. Return None where NVML has the figures, or nvmap's cannot be read."""
+    sys_root = platform.sys_root(proc_root)
+    if not platform.read_board(sys_root).tegra or not nvmap.replaces_nvml(devices):
+        return None
+    if not proc.in_host_pid_namespace():  # the table has the host's PIDs
         return None
     answers: queue.SimpleQueue[nvmap.Table] = queue.SimpleQueue()
-    start_thread("nvmap", lambda: answers.put(nvmap.read(sys)))
-    with contextlib.suppress(queue.Empty):
+    start_thread("nvmap", lambda: answers.put(nvmap.read(sys_root)))  # the driver can hang its reader
+    try:
         table = answers.get(timeout=_DEADLINE_S)
-        return None if table.error else table.sizes
-    return None
+    except queue.Empty:
+        return None
+    return None if table.error else table.sizes

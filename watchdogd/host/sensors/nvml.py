@@ -15,6 +15,8 @@ from worker_shim import visible
 _HELPER = "watchdogd.host.sensors.nvml_helper"
 # `site` and `-m` would add 1 MiB to a process that stays.
 _STANDING_HELPER = [sys.executable, "-ES", "-c", f"from {_HELPER} import main; main()"]
+# After a failure, the wait before the next question doubles from the first of these to the second.
+_FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 120.0
 
 
@@ -30,6 +32,8 @@ class Instance(msgspec.Struct, frozen=True):
 
 
 class Device(msgspec.Struct, frozen=True):
+    """A GPU. `processes` has the bytes of each PID. A size is None where the driver does not give it."""
+
     index: int
     uuid: str
     name: str
@@ -42,6 +46,8 @@ class Device(msgspec.Struct, frozen=True):
 
 
 class Reading(msgspec.Struct, frozen=True):
+    """One answer of the helper."""
+
     driver: str = ""
     devices: list[Device] = []
     error: str = ""
@@ -49,16 +55,12 @@ class Reading(msgspec.Struct, frozen=True):
 
 
 def catalogue(devices: Sequence[Device]) -> list[visible.Gpu]:
-    """The devices as the resolver of --gpus and CUDA_VISIBLE_DEVICES takes them."""
-    return [
-        visible.Gpu(
-            device.index,
-            device.uuid,
-            device.name,
-            tuple(visible.Mig(part.uuid, part.gpu_instance, part.compute_instance) for part in device.instances),
-        )
-        for device in devices
-    ]
+    """Convert devices to the form in which --gpus and CUDA_VISIBLE_DEVICES are resolved."""
+    gpus = []
+    for device in devices:
+        migs = tuple(visible.Mig(part.uuid, part.gpu_instance, part.compute_instance) for part in device.instances)
+        gpus.append(visible.Gpu(device.index, device.uuid, device.name, migs))
+    return gpus
 
 
 def _decode(line: bytes) -> Reading:
@@ -69,6 +71,7 @@ def _decode(line: bytes) -> Reading:
 
 
 def read_once(deadline_s: float) -> Reading:
+    """Get one reading from a helper that then ends, as the commands do."""
     try:
         return _decode(output_of(module_command(_HELPER), deadline_s, feed=b"\n"))
     except ChildFailed as error:
@@ -76,10 +79,12 @@ def read_once(deadline_s: float) -> Reading:
 
 
 class Nvml(Poller[Reading]):
+    """Keeps a helper running between questions, and remembers its last answer."""
+
     def __init__(self) -> None:
-        super().__init__("nvml", self._converse)
+        super().__init__("nvml", self._ask_helper)
         self._helper: subprocess.Popen[bytes] | None = None
-        self._retry_s = 1.0
+        self._retry_s = _FIRST_RETRY_S
         self.reading = Reading(error="it has not answered yet")
         self.failures = 0  # in a row
 
@@ -88,12 +93,18 @@ class Nvml(Poller[Reading]):
         return self._helper.pid if self._helper else None
 
     def is_due(self, now: float, age_s: float) -> bool:
-        return super().is_due(now, max(age_s, bool(self.reading.error) * self._retry_s))
+        if self.reading.error:
+            age_s = max(age_s, self._retry_s)
+        return super().is_due(now, age_s)
 
     async def ask(self) -> Reading:
         self.reading = await super().ask()
-        self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S) if self.reading.error else 1.0
-        self.failures = self.failures + 1 if self.reading.error else 0
+        if self.reading.error:
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+            self.failures += 1
+        else:
+            self._retry_s = _FIRST_RETRY_S
+            self.failures = 0
         return self.reading
 
     def dismiss_helper(self) -> None:
@@ -105,7 +116,8 @@ class Nvml(Poller[Reading]):
         if helper := self._helper:
             helper.kill()
 
-    def _converse(self) -> Reading:
+    def _ask_helper(self) -> Reading:
+        """Get one reading, starting the helper if need be. This blocks, and runs on the poller's thread."""
         try:
             helper = self._helper or spawn(_STANDING_HELPER, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         except OSError as error:

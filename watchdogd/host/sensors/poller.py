@@ -12,16 +12,20 @@ T = TypeVar("T")
 
 
 class Poller(Generic[T]):
+    """Calls `read` on its own thread, and keeps track of when it was last asked and last answered."""
+
     def __init__(self, name: str, read: Callable[[], T]) -> None:
-        self._worker, self._read = Workers(name), read
-        self._asked_at: float | None = None
+        self._worker = Workers(name)
+        self._read = read
+        self._asked_at: float | None = None  # None unless an answer is awaited
         self.answered_at = -math.inf
 
     def stale(self, now: float) -> bool:
+        """Tell whether an answer is overdue."""
         return self._asked_at is not None and now - self._asked_at > STALE_AFTER_S
 
     def is_due(self, now: float, age_s: float) -> bool:
-        """One question at a time: a second would only hang beside the first."""
+        """Tell whether the last answer is `age_s` old and none is awaited. A second question would only hang too."""
         return self._asked_at is None and now - self.answered_at >= age_s
 
     async def ask(self) -> T:
@@ -29,4 +33,5 @@ class Poller(Generic[T]):
         try:
             return await self._worker.run(self._read)
         finally:
-            self.answered_at, self._asked_at = time.monotonic(), None
+            self.answered_at = time.monotonic()
+            self._asked_at = None
