@@ -14,6 +14,7 @@ from watchdogd.commands.fleet import view
 from watchdogd.commands.fleet.host import Question
 from watchdogd.commands.fleet.reports import from_status, with_incidents
 from watchdogd.commands.fleet.ssh import destination
+from watchdogd.protocol import control
 
 JOB = statuses.job(pid=1, name="a", title="a", user="ada", gpu_bytes=1, host_bytes=1)
 INCIDENT = {"id": "1", "kind": "refused", "time": 1e9, "summary": ""}
@@ -89,6 +90,29 @@ def test_a_status_that_lacks_a_field_is_rejected_by_its_name():
     del status["users"]
     with pytest.raises(msgspec.ValidationError, match="users"):
         from_status("spark1", json.dumps(status).encode(), 3)
+
+
+def test_an_older_release_is_told_by_its_version_even_if_its_status_does_not_fit():
+    answered = from_status("spark1", b'{"version": "0.1.0", "jobs": []}', 3)
+    assert answered.state == "failed"
+    assert "Older release: 0.1.0." in view.frame([answered], 24)[2]
+
+
+@pytest.mark.parametrize("command", [["status"], ["status", "--json"]])
+def test_a_daemon_whose_status_does_not_fit_gives_one_line_that_says_to_restart_it(command, monkeypatch, capsys):
+    monkeypatch.setattr(control, "ask", lambda *_: {"version": "0.1.0", "jobs": []})
+    assert main([*command, "--config=/dev/null"]) == 1
+    printed = capsys.readouterr()
+    (line,) = printed.err.splitlines()
+    assert "release 0.1.0" in line
+    assert "systemctl restart gpu-watchdogd" in line
+    assert not printed.out
+
+
+def test_a_status_with_the_fields_of_a_later_release_is_passed_on_whole(monkeypatch, capsys):
+    monkeypatch.setattr(control, "ask", lambda *_: statuses.status(version="9.0.0") | {"later": 1})
+    assert main(["status", "--json", "--config=/dev/null"]) == 0
+    assert json.loads(capsys.readouterr().out)["later"] == 1
 
 
 def test_with_no_daemon_status_json_has_an_exit_status_of_its_own_and_prints_no_result(tmp_path, capsys):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, cast
 
 import msgspec
 
-from watchdogd import NAME
+from watchdogd import NAME, __version__
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import LARGEST_SIZE
 from watchdogd.protocol.status import Status
@@ -44,6 +44,10 @@ def short_path(folder: Path, name: str) -> Iterator[str]:
 
 class NoDaemon(WatchdogError):
     """No daemon listens in the runtime folder."""
+
+
+class OtherRelease(WatchdogError):
+    """The daemon's status does not fit the schema, as when an older one is still running after an upgrade."""
 
 
 def ask(runtime_dir: Path, request: Request, deadline_s: float = _DEADLINE_S) -> dict[str, Any]:
@@ -80,7 +84,15 @@ def _exchange(runtime_dir: Path, line: bytes, deadline_s: float) -> bytes:
 
 
 def ask_status(runtime_dir: Path, deadline_s: float = _DEADLINE_S) -> Status:
-    return cast(Status, ask(runtime_dir, Request("status"), deadline_s))
+    """Ask for the status. Raise OtherRelease if it lacks something that this release's commands rely on."""
+    answer = ask(runtime_dir, Request("status"), deadline_s)
+    try:
+        msgspec.convert(answer, Status)
+    except msgspec.ValidationError:
+        release = answer.get("version", "unknown")
+        problem = f"the running daemon is release {release}, whose status this command ({__version__}) cannot read"
+        raise OtherRelease(problem, f"Run `sudo systemctl restart {NAME}`.") from None
+    return cast(Status, answer)  # not the converted copy, which would drop the fields of a later release
 
 
 def status_if_any(runtime_dir: Path) -> Status | None:

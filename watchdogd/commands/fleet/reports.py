@@ -67,6 +67,12 @@ class Incident(msgspec.Struct):
     process: Process = msgspec.field(default_factory=Process)
 
 
+class _AnyStatus(msgspec.Struct):
+    """What the status of every release has."""
+
+    version: Annotated[str, msgspec.Meta(max_length=100)]
+
+
 class Daemon(msgspec.Struct):
     version: str
     older_release: bool  # than the one that asks
@@ -96,8 +102,17 @@ class HostReport(msgspec.Struct):
 
 
 def from_status(host: str, printed: bytes, most_jobs: int) -> HostReport:
-    """Make a report from a host's `status --json`. Raise msgspec's error if that does not fit the schema."""
-    status = msgspec.json.decode(printed, type=Status)
+    """Make a report from a host's `status --json`.
+
+    Raise msgspec's error if that does not fit the schema, unless an older release is the reason.
+    """
+    try:
+        status = msgspec.json.decode(printed, type=Status)
+    except msgspec.ValidationError:
+        version = msgspec.json.decode(printed, type=_AnyStatus).version
+        if not _is_older(version):
+            raise
+        return HostReport(host, "failed", f"Older release: {version}. Upgrade it, since its status cannot be read.")
     gpus = msgspec.convert(discrete_gpus(status), list[Gpu])
     jobs = msgspec.convert(status["jobs"], list[Job])
     if gpus:
@@ -106,7 +121,7 @@ def from_status(host: str, printed: bytes, most_jobs: int) -> HostReport:
         jobs.sort(key=lambda job: job.host_bytes, reverse=True)
     daemon = Daemon(
         version=status["version"],
-        older_release=_release(status["version"]) < _release(__version__),
+        older_release=_is_older(status["version"]),
         gate_armed=status["gate"]["armed"],
         dry_run=status["dry_run"],
         paused=status["paused"],
@@ -114,7 +129,7 @@ def from_status(host: str, printed: bytes, most_jobs: int) -> HostReport:
     )
     memory = msgspec.convert(status["host"], Memory)
     report = HostReport(host, "ok", daemon=daemon, memory=memory, gpus=gpus, job_count=len(jobs), jobs=jobs[:most_jobs])
-    if room := status.get("room"):
+    if room := status["room"]:
         report.room_bytes = max(0, msgspec.convert(room["bytes"], _Number))
         report.room_limit = room["limit"]
         report.room_limit_title = _limit_title(room, status)
@@ -126,6 +141,10 @@ def with_incidents(report: HostReport, printed: bytes, most: int) -> HostReport:
     found = msgspec.json.decode(printed, type=list[Incident])
     found.sort(key=lambda incident: incident.last_time or incident.time, reverse=True)
     return msgspec.structs.replace(report, incident_count=len(found), incidents=found[:most])
+
+
+def _is_older(version: str) -> bool:
+    return _release(version) < _release(__version__)
 
 
 def _release(version: str) -> list[int]:
