@@ -1,5 +1,7 @@
 """The daemon is root, and any local user can talk to it. Each test here has its own daemon and its own users."""
 
+import asyncio
+import errno
 import fcntl
 import json
 import os
@@ -9,14 +11,20 @@ import socket
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
 from tests.live.test_outputs import reload
 from tests.live.trees import STACKS, Tree, caught_up
-from watchdogd.base import proc
+from watchdogd.base import libc, proc
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.gate import budgets
 from watchdogd.daemon.incidents import announcer
+from watchdogd.daemon.passes import Passes
+from watchdogd.daemon.sockets import shims
 from watchdogd.daemon.sockets.control import MAX_CLIENTS_PER_USER
+from watchdogd.daemon.view import tracker
+from watchdogd.daemon.view.non_gpu_scan import NonGpuScan
 from watchdogd.protocol import control
 from watchdogd.protocol.control import short_path
 
@@ -239,11 +247,14 @@ def test_one_users_floods_leave_the_daemon_to_the_others(rig):
     hammers = [user(rig, BOB) for _ in range(3)]
     for hammer in hammers:
         hammer.start("while True: code_of(cuda.alloc, 400 * GIB)")
-    wait_for(lambda: rig.status()["gate"]["refused"] > 1500)
+    for refusals in range(100, 1501, 100):  # each step has its own deadline, since a busy host is only slower
+        wait_for(lambda least=refusals: rig.status()["gate"]["refused"] > least)
     assert alice.run("[code_of(cuda.alloc, n * GIB) for n in (1, 400, 1)]") == [0, 2, 0]
     assert "id" in alice.run(f"request('snapshot', {alice.pid})")
-    assert rig.incident("refused", alice.pid).line and rig.status()["gate"]["armed"]
-    assert bob.run("stop.set(); len(counts)") == 5
+    assert rig.incident("refused", alice.pid).line
+    assert rig.status()["gate"]["armed"]
+    wait_for(lambda: bob.run("len(counts)") == 5, "every kind of flood to have had a turn")
+    bob.run("stop.set()")
     assert all(rig.process(hammer.pid)["gpu_bytes"] == 0 for hammer in hammers)
 
 
@@ -272,8 +283,15 @@ def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
     assert is_guarding(rig) and rig.status()["gate"]["armed"]
 
 
+def give_no_timers():
+    def refuse(*_):
+        raise OSError(errno.EAGAIN, "no timer")
+
+    replace(libc, "SignalTimer", refuse)
+
+
 def test_with_no_timer_to_be_had_clients_are_still_served(rig):
-    rig.start(prefix=rig.patched("import watchdogd.base.libc as c; c._NUMBERS['timer_create'] = 99999"))
+    rig.start(prefix=rig.altered(give_no_timers))
     bob = user(rig, BOB)
     bob.run("answer_dump(link := register(), lambda channel: channel.sendall(b'signal 0\\ndone\\n'))")
     assert "id" in bob.run(f"request('snapshot', {bob.pid})")
@@ -284,12 +302,14 @@ def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):
     script = f"until test -e {turnstile}; do sleep 0.05; done; cat >> {out}"
     rig.start(config=f"dump.enabled = false\nhook.deadline = '5m'\nhook.command = ['/bin/sh', '-c', '{script}']")
     alice, bob = user(rig, ALICE), user(rig, BOB)
-    bob.run(f"""
-        for _ in range({announcer.MAX_WAITING + 2}):
+    for _ in range(announcer.MAX_WAITING + 2):
+        bob.run("""
             if not (child := os.fork()):
-                cuda.init(), code_of(cuda.alloc, 400 * GIB), os._exit(0)
+                cuda.init()
+                code_of(cuda.alloc, 400 * GIB)
+                os._exit(0)
             os.waitpid(child, 0)
-    """)
+        """)
     wait_for(lambda: "The hook was skipped" in rig.log)
     alice.run("code_of(cuda.alloc, 400 * GIB)")
     wait_for(lambda: f"(PID {alice.pid}," in rig.log)
@@ -299,7 +319,7 @@ def test_one_users_incidents_do_not_keep_anothers_from_the_hook(rig):
 
 
 def test_a_users_crowd_of_processes_is_capped_and_read_in_turns(rig):
-    rig.start(prefix=rig.patched("import watchdogd.daemon.view.tracker as t; t.MAX_MEMBERS = 200"))
+    rig.start(prefix=rig.with_figures(tracker, MAX_MEMBERS=200))
     alice, bobs = user(rig, ALICE), [user(rig, BOB), user(rig, BOB)]
     for bob in bobs:
         bob.run("children = [subprocess.Popen(['sleep', '600']) for _ in range(150)]")
@@ -320,7 +340,7 @@ def test_a_users_crowd_of_processes_is_capped_and_read_in_turns(rig):
 
 
 def test_shims_and_limited_jobs_are_capped_for_each_user(rig):
-    rig.start(prefix=rig.patched("from watchdogd.daemon.sockets import shims; shims.MAX_SHIMS_PER_USER = 3"))
+    rig.start(prefix=rig.with_figures(shims, MAX_SHIMS_PER_USER=3))
     alice, bob = user(rig, ALICE), user(rig, BOB)
     bob.run("links = [connect('shim.sock', socket.SOCK_SEQPACKET) for _ in range(4)]")
     assert bob.run("links[3].recv(1).hex()") == ""
@@ -386,10 +406,12 @@ def test_with_nowhere_to_keep_evidence_it_still_protects(rig):
     wait_for(lambda: "evidence: none was stored" in rig.log and "in code_of" in rig.log)
 
 
+def break_the_scan():
+    replace(NonGpuScan, "update", lambda *_: 1 / 0)
+
+
 def test_a_fault_in_one_part_leaves_the_gate_working(rig):
-    rig.start(
-        prefix=rig.patched("import watchdogd.daemon.view.non_gpu_scan as c; c.NonGpuScan.update = lambda *_: 1 / 0")
-    )
+    rig.start(prefix=rig.altered(break_the_scan))
     assert is_guarding(rig)
     rig.stop()
     assert rig.log.count("ZeroDivisionError") == 1
@@ -420,9 +442,31 @@ def test_only_a_resume_that_ends_a_pause_is_logged(rig):
     assert rig.log.count("Actions are resumed.") == 1
 
 
+def leave_work_for_after_the_shutdown():
+    def flush_and_leave_work(alerts):
+        flush(alerts)
+        asyncio.get_running_loop().call_soon(os.write, 2, b"ran after the shutdown\n")
+
+    flush = replace(Alerts, "flush", flush_and_leave_work)
+
+
+def test_nothing_runs_on_the_loop_after_the_shutdown(rig):
+    rig.start(prefix=rig.altered(leave_work_for_after_the_shutdown))
+    rig.stop()
+    assert rig.daemon.returncode == 0
+    assert "Stopped." in rig.log
+    assert "ran after the shutdown" not in rig.log
+
+
+def make_no_passes():
+    async def run(_passes):
+        pass
+
+    replace(Passes, "run", run)
+
+
 def test_asking_for_the_status_decides_nothing(rig):
-    no_passes = "import watchdogd.daemon.passes as p\nasync def run(self): pass\np.Passes.run = run"
-    rig.start("--orphan-grace=0s", prefix=rig.patched(no_passes))
+    rig.start("--orphan-grace=0s", prefix=rig.altered(make_no_passes))
     tree = Tree(rig, STACKS["jupyter"])
     rig.known(tree["kernel"].pid)
     caught_up(rig)

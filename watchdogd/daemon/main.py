@@ -5,6 +5,7 @@ may block. Each feature is handed the features that it uses. News that goes the 
 """
 
 import asyncio
+import contextlib
 import gc
 import logging
 import math
@@ -75,16 +76,25 @@ _POLL_S = 0.01
 log = logging.getLogger(__name__)
 
 
+class _Stopped(SystemExit):
+    """Ends the loop at once, as only SystemExit and KeyboardInterrupt can.
+
+    After a plain return the loop makes one more turn, in which a task could use what the shutdown has closed.
+    """
+
+
 def run(config: Config, load_config: Callable[[], Config]) -> None:
     """Run the daemon until it is told to stop."""
 
     async def build_and_run() -> None:
         await Daemon(config, load_config).run()
+        raise _Stopped
 
     # Not asyncio.run(), which would cancel the tasks at the end and close the loop under the worker threads.
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(tasks.report_loop_error)
-    loop.run_until_complete(build_and_run())
+    with contextlib.suppress(_Stopped):
+        loop.run_until_complete(build_and_run())
 
 
 class Daemon:
