@@ -1,7 +1,12 @@
 """Read and write whole files."""
 
+from __future__ import annotations
+
 import os
-from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the tracer uses this module, and pathlib would add nearly 1 MiB to its locked memory
+    from pathlib import Path
 
 _CHUNK_BYTES = 16384  # most files of /proc come in one read
 

@@ -1,5 +1,6 @@
 """The system calls that Python lacks. conda's Python, which is built for old hosts, also lacks pidfds and memfds."""
 
+import _thread  # the tracer uses this module, and has no other need of `threading`
 import contextlib
 import ctypes
 import errno
@@ -8,7 +9,6 @@ import mmap
 import os
 import signal
 import struct
-import threading
 from collections.abc import Iterator
 
 MACHINE = os.uname().machine
@@ -187,7 +187,7 @@ def interrupting_waits() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # A starved host may have no timer to give, and must still be served.
         with contextlib.suppress(OSError):
-            timer = _interrupt_timer(threading.get_native_id())
+            timer = _interrupt_timer(_thread.get_native_id())
             timer.set(_INTERRUPT_EVERY_S, repeat=True)
             stack.callback(timer.set, 0)
         yield

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from watchdogd.base.files import read_or_empty
@@ -216,4 +215,9 @@ def ticks_now() -> float:
 
 def cgroup_and_parents(cgroup: str) -> list[str]:
     """List a cgroup and those above it, innermost first."""
-    return [cgroup, *map(str, PurePosixPath(cgroup).parents)]
+    cgroups = [cgroup]
+    parent = os.path.dirname(cgroup)
+    while parent and parent != cgroups[-1]:
+        cgroups.append(parent)
+        parent = os.path.dirname(parent)
+    return cgroups

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from fractions import Fraction
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -34,6 +33,7 @@ _PRINTED_UNITS = {"TiB": TIB, "GiB": GIB, "MiB": MIB, "KiB": KIB}
 
 _QUANTITY = re.compile(r"(?P<number>\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(?P<unit>[a-z%]*)", re.ASCII)
 _BETWEEN_PARTS = re.compile(r"(?<=[a-zA-Z])\s*(?=\d)")  # where a number follows a unit, as in 1h30m
+_NANOSECOND_DIGITS = 9  # rounding to these makes 1.1h exactly 3960 s
 _MAX_DURATION_PARTS = 9  # more than there are units, so that only nonsense is cut short
 
 
@@ -56,12 +56,12 @@ def parse_size(text: str) -> Size:
     quantity = _match_quantity(text)
     if not quantity or quantity["unit"] not in (*_BYTES_PER_UNIT, "%"):
         raise ValueError(f"{text!r} is not a size such as 512MiB, 1.5G or 2%")
-    number = Fraction(quantity["number"])
+    number = float(quantity["number"])
     unit = quantity["unit"]
     if unit == "%":
         if number > 100:
             raise ValueError(f"{text!r} is more than 100%")
-        return Size(float(number), percent=True)
+        return Size(number, percent=True)
     # Someone who types a bare 8 does not mean eight bytes.
     if not unit and 0 < number < MIB:
         raise ValueError(f"{text!r} needs a unit, such as {text.strip()}GiB or {text.strip()}MiB")
@@ -75,15 +75,15 @@ def parse_duration(text: str) -> float:
     """Parse a duration into seconds. A bare number is seconds. Several parts add up, as in 1h30m, and need units."""
     problem = f"{text!r} is not a duration such as 500ms, 2s, 10m or 1h30m"
     parts = _BETWEEN_PARTS.split(text, maxsplit=_MAX_DURATION_PARTS - 1)
-    seconds: Fraction | float = Fraction()
+    seconds = 0.0
     for part in parts:
         quantity = _match_quantity(part)
         if not quantity or quantity["unit"] not in _SECONDS_PER_UNIT:
             raise ValueError(problem)
         if len(parts) > 1 and not quantity["unit"]:
             raise ValueError(problem)
-        seconds += Fraction(quantity["number"]) * _SECONDS_PER_UNIT[quantity["unit"]]
-    return float(seconds)
+        seconds += float(quantity["number"]) * _SECONDS_PER_UNIT[quantity["unit"]]
+    return round(seconds, _NANOSECOND_DIGITS)
 
 
 def _match_quantity(text: str) -> re.Match[str] | None:

@@ -7,12 +7,11 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import psutil
-
 from watchdogd.base import proc
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.masking import masked_words
 from watchdogd.base.text import printable
+from watchdogd.base.users import look_up_user
 from watchdogd.host.programs import KERNEL, SYSTEM_PROGRAMS, Program, program_of
 
 # A process chooses its own command line and environment, and what is taken of them stays in locked memory.
@@ -66,16 +65,13 @@ def inspect(pid: int) -> Details | None:
     stat = proc.stat(pid)
     task = proc.live_thread(pid)
     try:
-        process = psutil.Process(task)
-        words = process.cmdline()
-        with process.oneshot():  # one reading for both, since the process may change its user
-            uid = process.uids().real
-            user = process.username()
-    except (psutil.Error, OSError):
+        words = _command_line(task)
+    except OSError:
         return None
-    environment: dict[str, str] = {}
-    with contextlib.suppress(psutil.Error, OSError):
-        environment = process.environ()
+    usage = proc.usage(pid)
+    if not usage:
+        return None
+    environment = _environment(task)
 
     argv, shown_argv = _plain_and_masked(words)
     program = program_of(shown_argv)
@@ -84,8 +80,8 @@ def inspect(pid: int) -> Details | None:
         notebook = printable(environment.get("JPY_SESSION_NAME", "")[:_MAX_NOTEBOOK_CHARS])
     return Details(
         argv=argv,
-        uid=uid,
-        user=printable(user),
+        uid=usage.uid,
+        user=look_up_user(usage.uid),
         devices=open_devices(task),
         rank=_rank_words(environment),
         ignored=proc.signal_mask(f"/proc/{pid}/status", b"SigIgn"),
@@ -107,6 +103,33 @@ def inspect_running(stat: proc.Stat) -> Details | None:
     if found and found.argv and proc.is_running(*stat.identity):
         return found
     return None
+
+
+def _command_line(task: int) -> list[str]:
+    """Read a command line as words. psutil does the same, but would add 0.6 MiB to the daemon's locked memory."""
+    with open(f"/proc/{task}/cmdline", "rb") as file:
+        text = os.fsdecode(file.read())
+    if not text:
+        return []
+    # A process that has set its own title may separate the words with spaces, and may leave out the last NUL.
+    if not text.endswith("\0"):
+        return text.removesuffix(" ").split(" ")
+    words = text.removesuffix("\0").split("\0")
+    if len(words) == 1:
+        return words[0].split(" ")
+    return words
+
+
+def _environment(task: int) -> dict[str, str]:
+    """Read the environment that a process started with. It is empty if that may not be read."""
+    environment = {}
+    for entry in os.fsdecode(read_or_empty(f"/proc/{task}/environ")).split("\0"):
+        if not entry:
+            break  # what follows is not part of it
+        name, equals, value = entry.partition("=")
+        if name and equals:
+            environment[name] = value
+    return environment
 
 
 def _plain_and_masked(words: list[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
