@@ -15,18 +15,6 @@ from tests.live.rig import DEADLINE_S, free_port, wait_for
 
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin:/usr/bin")
 TOOLS = ("sh", "sleep", "yes")
-# The least that passes for a host's `status --json`.
-STATUS = {
-    "version": "9",
-    "dry_run": False,
-    "paused": False,
-    "jobs": [],
-    "users": [],
-    "missing": {},
-    "gate": {"armed": True},
-    "nvml": {"devices": []},
-    "host": {"memory_model": "unified", "total_bytes": 9, "available_bytes": 7, "reserve_bytes": 2, "warn_bytes": 3},
-}
 
 
 class Lab:

@@ -107,33 +107,25 @@ def test_a_libcuda_is_found_in_maps_under_any_folder_if_it_is_executable(folder,
     permissions = b"r-xp" if executable else b"r--p"
     suffix = b" (deleted)" if deleted else b""
     line = b"007f00-7fa0 %s 0000 fd:00 12    %s%s\n" % (permissions, path, suffix)
-    found = libraries._MAPPING.match(line)
+    found = libraries.LIBCUDA_MAPPING.match(line)
     if executable:
         assert found.group("start", "end", "path") == (b"7f00", b"7fa0", path)
     else:
         assert found is None
-    assert not libraries._MAPPING.match(line.replace(b".580.95", b".bak"))
+    assert not libraries.LIBCUDA_MAPPING.match(line.replace(b".580.95", b".bak"))
 
 
 @given(st.integers(0, 50), st.binary(max_size=3))
-def test_a_damaged_shim_message_is_taken_whole_or_drops_the_shim(position, junk):
+def test_a_damaged_shim_message_is_taken_whole_or_rejected(position, junk):
     whole = b'{"type":"stats","allocated":1234,"reserved":5678}'
     packet = whole[:position] + junk + whole[position + len(junk) :]
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with ours, theirs:
-        link = shims.Link(ours, proc.stat(os.getpid()), 0, -1)
-        dropped = []
-        server = object.__new__(shims.Shims)
-        server._drop = dropped.append
-        theirs.send(packet)
-        server._read(link)
-    if link.torch:
+    message = shims.parse_message(packet)
+    if message and message.type == "stats":
         found = (re.search(rb'"%s":\s*(\d+)' % name, packet) for name in (b"allocated", b"reserved"))
-        assert not dropped
-        assert link.torch == tuple(int(field[1]) if field else 0 for field in found)
+        assert (message.allocated, message.reserved) == tuple(int(field[1]) if field else 0 for field in found)
     else:
         assert packet != whole
-        assert dropped or b'"stats"' not in packet
+        assert not message or b'"stats"' not in packet
 
 
 def test_zram_is_not_disk_swap():

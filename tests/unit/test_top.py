@@ -109,7 +109,7 @@ def test_a_long_list_scrolls_to_the_cursor():
 def test_problems_are_told_in_words_and_take_two_lines_at_most():
     state = status()
     state["missing"] = {"oom": "The OOM killer could end it. Run it as the service.", "psi": "Stalls go unseen."}
-    shown = " ".join(screen(state))
+    shown = " ".join(" ".join(screen(state)).split())
     assert "could end it. Run it as the service. Stalls go unseen. See `gpu-watchdogd status`." in shown
     state["missing"] |= {str(number): "Much is lost." for number in range(30)}
     _, last = (line for line in screen(state) if "Much is" in line)

@@ -35,7 +35,7 @@ _SCAN_THREADS = 3  # several, because a process's maps or a file's pages may tak
 _SCAN_BACKLOG = 1 << 16  # room for a scan of every process
 _FIRST_SCAN_WITHIN_S = 3.0  # a scan that is stuck must not keep the daemon from starting
 _NAME = b"libcuda.so"
-_MAPPING = re.compile(
+LIBCUDA_MAPPING = re.compile(
     rb"0*(?P<start>\w+)-0*(?P<end>\w+) ..x. (?P<offset>\w+) \S+ \d+ +(?P<path>.*/libcuda\.so[.\d]*)(?: \(deleted\))?$"
 )
 _WATCHED = re.compile(b"|".join(map(re.escape, (_NAME, *PATCHER_NAMES))))
@@ -66,7 +66,7 @@ class _Mapping(NamedTuple):
 
 
 def _parse_mapping(task: int, line: bytes) -> _Mapping | None:
-    found = _MAPPING.match(line)
+    found = LIBCUDA_MAPPING.match(line)
     if not found:
         return None
     source = f"/proc/{task}/map_files/{decode(found['start'])}-{decode(found['end'])}"

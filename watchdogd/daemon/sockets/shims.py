@@ -39,6 +39,16 @@ class Message(msgspec.Struct):
     size: _Count = 0
 
 
+def parse_message(packet: bytes) -> Message | None:
+    """Decode a shim's packet. Return None if it is too long or damaged."""
+    if len(packet) > MAX_PACKET:
+        return None
+    try:
+        return msgspec.json.decode(packet, type=Message)
+    except (ValueError, RecursionError):
+        return None
+
+
 @dataclass(eq=False)
 class Link:
     """The connection to one worker's shim, and what the shim has told us."""
@@ -113,13 +123,13 @@ class Shims:
     def _read(self, link: Link) -> None:
         try:
             packet = link.socket.recv(MAX_PACKET + 1)
-            if len(packet) > MAX_PACKET or self._is_flooding(link):
-                self._drop(link)
+            if not self._is_flooding(link) and (message := parse_message(packet)):
+                self._handle(link, message)
             else:
-                self._handle(link, msgspec.json.decode(packet, type=Message))
+                self._drop(link)
         except BlockingIOError:
             pass
-        except (OSError, ValueError, RecursionError):
+        except (OSError, ValueError):
             self._drop(link)
 
     def _is_flooding(self, link: Link) -> bool:
