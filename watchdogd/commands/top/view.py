@@ -224,7 +224,7 @@ def _missing_features(messages: Iterable[str], width: int) -> list[Line]:
     pointer = f" See `{NAME} status`."
     text = " ".join(messages) + pointer
     width = max(width, 2 * len(pointer))  # textwrap refuses a placeholder that does not fit
-    lines = textwrap.wrap(text, width, max_lines=2, placeholder=f" ...{pointer}")
+    lines = textwrap.wrap(text, width, max_lines=2, placeholder=f" ...{pointer}", break_on_hyphens=False)
     return [[Span(line, "yellow")] for line in lines]
 
 
