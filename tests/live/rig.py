@@ -182,11 +182,6 @@ class Rig:
         """Make a prefix for start() that gives some public constants of a module other values in the daemon."""
         return self.altered(set_figures, module.__name__, figures)
 
-    def patched(self, source):
-        """A prefix for start() that first runs `source` in the daemon."""
-        script = f"{source}\nimport sys, watchdogd.commands\nsys.exit(watchdogd.commands.main(sys.argv[4:]))"
-        return [sys.executable, self.write("patched.py", script)]
-
     def stop(self):
         if self.daemon and self.daemon.poll() is None:
             self.daemon.send_signal(signal.SIGCONT)

@@ -14,7 +14,7 @@ from tests.live.lab import Lab
 from tests.live.rig import DEADLINE_S, free_port, state_of, wait_for
 from tests.live.terminal import Terminal
 from tests.unit import statuses
-from watchdogd.base.units import GIB
+from watchdogd.base.units import GIB, MIB
 
 RENAME = r"ctypes.CDLL(None).prctl(15, b'\x1b]0;[red]x\x07')"
 STATUS_ONLY = f"[ $1 = status ] && echo {shlex.quote(json.dumps(statuses.status()))} && exit"
@@ -68,7 +68,8 @@ def test_it_shows_room_the_largest_jobs_and_the_latest_incidents(rig, lab):
     rig.caught_up()
     lab.host("spark1", lab.product())
     report = lab.reports("spark1", "--rows=1")["spark1"]
-    assert report["room_bytes"] == pytest.approx(rig.status()["gate"]["headroom_bytes"], abs=GIB / 2)
+    margin_of_a_loading_job = 192 * MIB
+    assert report["room_bytes"] == rig.status()["gate"]["headroom_bytes"] - margin_of_a_loading_job
     assert report["state"] == "ok"
     assert report["job_count"] >= 2
     assert not report["daemon"]["older_release"]
@@ -76,8 +77,7 @@ def test_it_shows_room_the_largest_jobs_and_the_latest_incidents(rig, lab):
     assert [(found["id"], found["line"]["function"]) for found in report["incidents"]] == [(incident.id, "greedy")]
     result = lab.fleet("spark1", "spark1")
     assert (result.returncode, result.stderr) == (0, "")
-    assert row(result.stdout, "spark1")[1:4:2] == ["ok", "121.7 GiB"]
-    assert float(row(result.stdout, "spark1")[2].removesuffix(" GiB")) == pytest.approx(67, abs=0.5)
+    assert row(result.stdout, "spark1")[1:4] == ["ok", f"{report['room_bytes'] / GIB:.1f} GiB", "121.7 GiB"]
     assert re.search(
         rf"(?s)Largest jobs.* {large.pid} .* {small.pid} .*Latest incidents.*refused.*greedy", result.stdout
     )

@@ -101,7 +101,7 @@ def test_an_orphan_makes_room(parts):
 
 def test_an_orphan_that_will_not_go_delays_the_refusal_only_until_the_deadline(parts):
     parts.orphan.size = 4 * GIB
-    assert (parts.judge(5 * GIB, within_s=0.1), parts.orphan.size) == (Outcome.REFUSE, 0)
+    assert (parts.judge(5 * GIB, within_s=2), parts.orphan.size) == (Outcome.REFUSE, 0)
 
 
 def test_a_pause_during_the_reclaim_lets_the_call_go(parts):

@@ -59,6 +59,8 @@ def test_a_lines_literals_reach_its_owner_and_no_alert_log_hook_or_notice(rig, i
 
 
 def test_a_dead_launchers_command_line_is_kept_for_root_and_out_of_the_runtime_folder(rig):
+    rig.runtime.mkdir()
+    (rig.runtime / "parentage.json").write_text("S3CRET, as 0.1.0 left it")
     rig.start("--orphan-grace=1h")
     launcher = rig.worker("--login", "S3CRET")
     launcher.run("os.fork() or (ctypes.CDLL(None).prctl(15, b'pt_data_worker'), time.sleep(600))")

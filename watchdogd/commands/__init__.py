@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `run` and perhaps `add_arguments`, imported only when chosen."""
 
 import argparse
+import functools
 import importlib
 import io
 import os
@@ -8,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from watchdogd import NAME, __version__
 from watchdogd.base.errors import WatchdogError
@@ -41,10 +42,17 @@ COMMANDS = {
     "config": "check the config file, and print its settings",
     "demo": "watch the daemon at work on a simulated GPU",
 }
+_HELP_COLUMNS = 78  # where there is no terminal to measure
 
 
 class _Parser(argparse.ArgumentParser):
     """Reports a wrong command line in one line, without the usage."""
+
+    def __init__(self, **options: Any) -> None:
+        # Given no width, argparse imports shutil to find one, which the daemon would keep in locked memory.
+        columns = os.get_terminal_size().columns if os.isatty(1) else 0
+        formatter = functools.partial(argparse.HelpFormatter, width=columns or _HELP_COLUMNS)
+        super().__init__(formatter_class=formatter, **options)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")

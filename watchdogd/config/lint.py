@@ -5,7 +5,6 @@ They are reported and not rejected, since a process may give itself any name, an
 
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -30,7 +29,7 @@ def probable_mistakes(config: Config, for_service: bool = True) -> list[str]:
             f"Other users can read {config.open_file}. Run `chmod 600` on it, since notify.urls are secrets."
         )
     # Only root can tell, since another user may not see root's program. The hook is not quoted: it may hold a token.
-    if hook and os.geteuid() == 0 and not shutil.which(hook):
+    if hook and os.geteuid() == 0 and not _is_a_program(hook):
         messages.append(
             "hook.command: its program is missing or not executable. Give its full path, and `chmod +x` it."
         )
@@ -128,3 +127,9 @@ def _covers(wide: str, narrow: str) -> bool:
     if narrow_has_wildcards and wide_matches_single_characters:
         return False
     return fnmatchcase(narrow, wide)
+
+
+def _is_a_program(name: str) -> bool:
+    import shutil  # only now, since the daemon would keep it in locked memory
+
+    return shutil.which(name) is not None

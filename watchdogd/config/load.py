@@ -1,7 +1,6 @@
 """Reads config.toml into a Config, and says what is wrong with a bad one."""
 
 import contextlib
-import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -174,6 +173,8 @@ def _suggestion(unknown_key: str) -> str:
 
 def _closest_key(unknown_key: str) -> str | None:
     """Find the one setting that has this name in another section, or else the one with the closest spelling."""
+    import difflib  # only now, since the daemon would keep it in locked memory
+
     name = _without_section(unknown_key).lower().replace("-", "_")
     same_name = [key for key, field in _FIELD_BY_KEY.items() if name in (field, _without_section(key))]
     if len(same_name) == 1:

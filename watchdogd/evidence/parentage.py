@@ -69,6 +69,8 @@ def losses(orphans: Iterable[Orphan]) -> list[Loss]:
 def publish(config: Config, found: list[Loss]) -> None:
     """Store the losses, for the daemon's user only. This blocks on the disk."""
     with contextlib.suppress(OSError):
+        # Containers mount the runtime folder, and 0.1.0 left command lines there, which may hold secrets.
+        (config.runtime_dir / _FILE).unlink(missing_ok=True)
         record = _Record(_boot_id(), pid_namespace(os.getpid()), found)
         # The record means nothing after a reboot, so it need not outlast a power cut.
         write_atomically(config.state_dir / _FILE, msgspec.json.encode(record), mode=0o600, sync=False)

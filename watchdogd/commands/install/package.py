@@ -16,7 +16,7 @@ from watchdogd.commands.install.changes import Content, put
 from watchdogd.commands.install.command import describe
 from watchdogd.config import load
 from watchdogd.config.load import protect
-from watchdogd.protocol.control import ask_status
+from watchdogd.protocol.control import OtherRelease, ask_status
 
 
 def configure() -> None:
@@ -70,6 +70,8 @@ def report() -> None:
         config = load(None)
         status = ask_status(config.runtime_dir)
         describe(status, config)
+    except OtherRelease as error:
+        system.say(f"{NAME}: {error}")
     except (WatchdogError, OSError):
         system.say(f"{NAME} is not running, so nothing guards this host. See `systemctl status {NAME}`.")
 

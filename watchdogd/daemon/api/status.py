@@ -12,7 +12,7 @@ from watchdogd.base.text import printable
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.gate.gate import Gate
-from watchdogd.daemon.gate.newcomers import Terms
+from watchdogd.daemon.gate.new_job import Terms
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.libraries.libraries import Libraries
 from watchdogd.daemon.mode import Mode

@@ -17,7 +17,7 @@ from watchdogd.daemon.gate.dry_run import DryRun
 from watchdogd.daemon.gate.judge import POLL_S, Judge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.managed_memory import ManagedMemoryLimits
-from watchdogd.daemon.gate.newcomers import Terms, terms_for_new_job
+from watchdogd.daemon.gate.new_job import Terms, terms_for_new_job
 from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
 from watchdogd.daemon.gate.rules import Outcome

@@ -5,15 +5,12 @@ Killing a busy MPS client can break the other clients of its server. So `detach_
 
 import contextlib
 import os
-import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
-
-import psutil
 
 from watchdogd.base import proc
 from watchdogd.base.children import spawn
@@ -53,6 +50,8 @@ class MpsError(WatchdogError):
 
 def find_program() -> str:
     """Find the control program on our own PATH. Another process's copy is that process's choice, and not trusted."""
+    import shutil  # only now, since the daemon would keep it in locked memory
+
     program = shutil.which(PROGRAM)
     if not program:
         raise MpsError(f"{PROGRAM} is not on PATH", "Install the driver's compute utilities")
@@ -177,9 +176,9 @@ def detach_clients(victims: Sequence[proc.Stat], scope: Scope, deadline_s: float
             with _connect(daemon, folder) as control:
                 if control:
                     _detach(control, possible_clients, deadline, result)
-        except (FileNotFoundError, psutil.NoSuchProcess):
+        except (FileNotFoundError, ProcessLookupError):
             continue  # the daemon has gone
-        except (MpsError, OSError, psutil.Error) as error:
+        except (MpsError, OSError) as error:
             result.problems.append(f"MPS daemon {daemon.pid}: {printable(str(error))}")
     return result
 
@@ -233,12 +232,18 @@ def _possible_clients(daemon: proc.Stat, victims: Sequence[proc.Stat], scope: Sc
     return found
 
 
+def _environment_of(pid: int) -> dict[str, str]:
+    with open(f"/proc/{pid}/environ", "rb") as file:
+        entries = os.fsdecode(file.read()).split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
 def _pipe_folder(daemon: proc.Stat, scope: Scope) -> str | None:
     """Find a daemon's pipe folder. Return None for a private daemon outside --only-under, which we must not ask."""
     our_folder = os.environ.get(PIPE_VARIABLE) or DEFAULT_PIPE_FOLDER
     try:
-        env = psutil.Process(daemon.pid).environ()
-    except psutil.AccessDenied:
+        env = _environment_of(daemon.pid)
+    except PermissionError:
         # An ordinary user cannot read the operator's daemon, and would reach it as a client does.
         return our_folder
     folder = env.get(PIPE_VARIABLE) or DEFAULT_PIPE_FOLDER
