@@ -240,6 +240,11 @@ INLINE int command_call(struct thread *self, u64 command, u64 started_ns, u64 un
 	switch (command) {
 	case CMD_ADMIT:
 		return admit_call(self, call);
+	case CMD_REFUND:
+		if (call->turn == RUNNING)
+			return 0;
+		refund(self, call);
+		break;
 	case CMD_PARK:
 		return replace(call->turn, WAITING, PARKED);
 	case CMD_REFUSE:

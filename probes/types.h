@@ -55,6 +55,7 @@ enum command {
 	CMD_LET_GO,
 	CMD_REFUSE_REPEATS,
 	CMD_LEAVE_ALONE,
+	CMD_REFUND,
 };
 
 /* Where a call stands with the gate. */

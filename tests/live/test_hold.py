@@ -187,3 +187,13 @@ def test_every_thread_gets_its_verdict_when_more_come_at_once_than_the_channel_h
     wait_for(lambda: [state_of(thread.id) for thread in psutil.Process(worker.pid).threads()].count("t") == 600)
     end_hold(rig)
     assert worker.result() == [2] * 600
+
+
+def test_a_daemon_that_did_not_get_to_run_says_that_the_gate_was_open(rig):
+    rig.start()
+    worker = rig.worker()
+    rig.known(worker.pid)
+    rig.daemon.send_signal(signal.SIGSTOP)
+    worker.run("code_of(cuda.alloc, 400 * GIB)")  # which returns once the lease has ended
+    rig.daemon.send_signal(signal.SIGCONT)
+    wait_for(lambda: "The gate was open for" in rig.log, "the warning")

@@ -1,13 +1,17 @@
 """A limit holds while processes start, end, and change their user or their cgroup."""
 
+import math
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.jobs import Guarded
 from tests.live.rig import wait_for
+from watchdogd.base import tasks
+from watchdogd.daemon.gate.judge import Judge
 
 EACH_USER = '[[limit]]\nuser = "*"\nsize = "10GiB"'
 # Each job takes 8 GiB, and frees nothing. It then exits, or runs the next in its place.
@@ -106,3 +110,34 @@ def test_a_child_is_under_its_jobs_limit_after_more_forks_than_the_probes_have_r
     child = "os.waitstatus_to_exitcode(os.waitpid(os.fork() or os._exit(code_of(Cuda().alloc, {} * GIB)), 0)[1])"
     assert [job.run(child.format(size)) for size in (9, 7)] == [2, 0]
     assert "members" not in rig.status()["missing"]
+
+
+def wait_after_the_first_verdict(folder):
+    """Keep the daemon between its verdict on a call of 6 GiB and the debit, until the test has made the file `go`."""
+
+    async def judge_and_wait(self, process, hold, deadline):
+        outcome = await judge(self, process, hold, deadline)
+        if hold.size == 6 << 30:
+            Path(folder, "judged").touch()
+            await tasks.until(Path(folder, "go").exists, math.inf, 0.01)
+        return outcome
+
+    judge = replace(Judge, "judge", judge_and_wait)
+
+
+@pytest.mark.parametrize(("others_gib", "code"), [(5, 2), (3, 0)])
+def test_a_held_call_does_not_pass_a_limit_that_another_fills_just_after_its_verdict(rig, others_gib, code):
+    config = 'gate.reclaim_deadline = "30s"\n[[limit]]\nuser = "*"\nsize = "10GiB"'
+    rig.start(config=config, prefix=rig.altered(wait_after_the_first_verdict, str(rig.folder)))
+    held = rig.worker()
+    other = rig.worker()
+    other.run("os.setuid(61001); cuda.alloc(MIB)")
+    # A change of user with memory in hand has the next call held.
+    held.run("cuda.alloc(MIB)")
+    rig.known(held.pid)
+    rig.known(other.pid)
+    held.start("os.setuid(61001); code_of(cuda.alloc, 6 * GIB)")
+    wait_for((rig.folder / "judged").exists, "the verdict")
+    assert other.run(f"code_of(cuda.alloc, {others_gib} * GIB)") == 0
+    (rig.folder / "go").touch()
+    assert held.result() == code

@@ -5,6 +5,8 @@ import errno
 import functools
 import math
 import socket
+import subprocess
+import sys
 import threading
 import time
 
@@ -117,3 +119,21 @@ async def test_a_tracer_that_could_not_get_its_channel_is_started_again(monkeypa
     assert link.ready
     assert not failures
     link.close()
+
+
+def test_a_signal_arrives_behind_a_thousand_callbacks_from_other_threads():
+    program = """if True:
+        import asyncio, os, signal
+        from watchdogd.base import tasks
+
+        async def main():
+            arrived = tasks.Latch()
+            tasks.handle_signals({signal.SIGHUP: arrived.set})
+            for _ in range(1000):
+                asyncio.get_running_loop().call_soon_threadsafe(int)
+            os.kill(os.getpid(), signal.SIGHUP)
+            print(await tasks.within(30, arrived))
+
+        asyncio.run(main())
+    """
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"

@@ -118,7 +118,7 @@ def test_a_server_from_a_shell_and_as_a_service(stage):
     guest.run(f"kill -9 $(ps -o ppid= $({ENGINES}))")
     assert by_hand.wait() == -9 and not engines(guest), by_hand
 
-    unit = block(SERVER, "[Service]").replace("User=my-user", f"User=worker\nEnvironment={GPU_ENV}")
+    unit = block(SERVER, "[Service]").replace("User=serve", f"User=worker\nEnvironment={GPU_ENV}")
     (guest.share / "my-server.service").write_text(unit)
     guest.run(f"cp /mnt/share/my-server.service {units}")
     follow(guest, block(SERVER, "daemon-reload"))

@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import os
+import select
+import signal
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping
 from typing import Any, TypeVar
 
 from watchdogd.base.errors import WatchdogError
@@ -118,6 +121,24 @@ def every(period_s: float, callback: Callback) -> None:
     """Call a function now, and then once each period, even after it has raised an error."""
     later(period_s, lambda: every(period_s, callback))
     callback()
+
+
+def handle_signals(actions: Mapping[int, Callback]) -> None:
+    """Run an action on the loop for each signal.
+
+    asyncio's add_signal_handler() shares one small socket with call_soon_threadsafe(), and loses a signal that comes
+    while a few hundred callbacks are waiting.
+    """
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in actions:
+        signal.signal(number, lambda *_: None)
+
+    def run_actions() -> None:
+        for number in set(os.read(reader, select.PIPE_BUF)):
+            log_errors(actions[number])
+
+    asyncio.get_running_loop().add_reader(reader, run_actions)
 
 
 def report_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -80,11 +80,17 @@ def _shadowed_rules(
         for earlier_index, earlier in enumerate(selectors[:later_index]):
             if shadows(earlier, later):
                 yield (
-                    f"{key}: rule {later_index + 1} ({later.by} {later.pattern}) is shadowed by rule "
-                    f"{earlier_index + 1} ({earlier.by} {earlier.pattern}), since the first match wins. "
+                    f"{key}: rule {later_index + 1} ({_describe(later)}) is shadowed by rule "
+                    f"{earlier_index + 1} ({_describe(earlier)}), since the first match wins. "
                     "Move it up, or remove it."
                 )
                 break
+
+
+def _describe(selector: Selector) -> str:
+    if selector.by == "user" and selector.pattern.isdecimal():
+        return f"user id {selector.pattern}"  # a name is kept only as its id, and looking it up again could block
+    return f"{selector.by} {selector.pattern}"
 
 
 def _shadows_limit(earlier: Selector, later: Selector) -> bool:

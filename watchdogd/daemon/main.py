@@ -215,10 +215,13 @@ class Daemon:
 
     async def _serve(self) -> None:
         stop = Latch()
-        self._loop.add_signal_handler(signal.SIGTERM, stop.set)
-        self._loop.add_signal_handler(signal.SIGINT, stop.set)
-        self._loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(self._reloader.reload()))
-        self._loop.add_signal_handler(signal.SIGUSR1, self._snapshots.take_all)
+        actions: dict[int, tasks.Callback] = {
+            signal.SIGTERM: stop.set,
+            signal.SIGINT: stop.set,
+            signal.SIGHUP: lambda: tasks.spawn(self._reloader.reload()),
+            signal.SIGUSR1: self._snapshots.take_all,
+        }
+        tasks.handle_signals(actions)
         self._start_sensing()
         starting = tasks.spawn(self._become_ready())
         await tasks.within(math.inf, starting, stop)  # a failure to start is raised here

@@ -102,6 +102,7 @@ class Command(enum.IntEnum):
     LET_GO = 5  # end the call's hold
     REFUSE_REPEATS = 6  # let the probe refuse calls of the same kind and size until the time `second`
     LEAVE_ALONE = 7  # in observe mode, hold none of the process's calls until the time `first`
+    REFUND = 8  # take back the debit of a call that is still held
 
 
 class Turn(enum.IntEnum):

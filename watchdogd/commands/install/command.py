@@ -11,7 +11,7 @@ from watchdogd.protocol.status import Status
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    explanation = "Report only: hold, refuse and stop nothing. An upgrade keeps the earlier choice."
+    explanation = "Report only: refuse no call and end no process. An upgrade keeps the earlier choice."
     parser.add_argument("--observe", action=argparse.BooleanOptionalAction, help=explanation)
 
 

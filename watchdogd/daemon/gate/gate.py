@@ -1,16 +1,18 @@
 """Answers each call that the probes hold because it seems not to fit.
 
-The tracer hands over a held call, and `Gate._decide` settles what becomes of it. The arithmetic of whether it fits,
-and making room for it, are in judge.py, which the story can do without. A call that is refused goes on to refusals.py.
+The tracer hands over a held call, and `Gate._decide` settles what becomes of it. rules.py says whether it fits, and
+judge.py gathers the figures and makes room. A call that is refused goes on to refusals.py.
 """
 
 import asyncio
 import collections
+import logging
 import time
 from contextlib import AbstractContextManager
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import errors_logged
+from watchdogd.base.units import format_duration
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.dry_run import DryRun
@@ -20,7 +22,7 @@ from watchdogd.daemon.gate.managed_memory import ManagedMemoryLimits
 from watchdogd.daemon.gate.new_job import Terms, terms_for_new_job
 from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
-from watchdogd.daemon.gate.rules import Outcome
+from watchdogd.daemon.gate.rules import Outcome, Verdict
 from watchdogd.daemon.gate.unrefusable import UnrefusableCalls
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
@@ -41,6 +43,7 @@ EVENTS = (Event.PLACE, Event.GRANTED, Event.FAILED)
 _CALLS_PER_S = 1000
 _THROTTLE_DELAY_S = 0.02
 _DETAILS_WITHIN_S = 0.25  # short, since the thread is held meanwhile
+log = logging.getLogger(__name__)
 
 
 class Gate:
@@ -115,9 +118,8 @@ class Gate:
         self._held_count += 1
         if process.uid and not self._throttle.allows(self._view.quota_owner(process.uid)):
             await asyncio.sleep(_THROTTLE_DELAY_S)
-        verdict, left_bytes = await self._judge.judge(process, hold, deadline)
+        verdict, left_bytes = await self._judge_and_debit(process, hold, deadline)
         if verdict.outcome == Outcome.ADMIT:
-            self._ledger.command_call(Command.ADMIT, hold)
             return None
         if verdict.outcome == Outcome.LET_GO:
             await self._unrefusable.report_if_escaped(process, held)
@@ -131,6 +133,23 @@ class Gate:
         if held.debugger:
             self._unrefusable.watch_for_escape(refused)
         return refused
+
+    async def _judge_and_debit(self, process: Process, hold: Hold, deadline: float) -> tuple[Verdict, int]:
+        """Judge a call, and debit it if it is admitted. Also return what the job could still have of the host.
+
+        Between the verdict and the debit, the probe may let another call take the last of a limit. So the limits are
+        read again after the debit, which every later call sees.
+        """
+        while True:
+            verdict, left_bytes = await self._judge.judge(process, hold, deadline)
+            if verdict.outcome != Outcome.ADMIT:
+                return verdict, left_bytes
+            self._ledger.command_call(Command.ADMIT, hold)
+            is_overtaken = any(limit.left_bytes < 0 for limit in self._limits.allowances(process))
+            if not is_overtaken or time.monotonic() >= deadline:
+                return verdict, left_bytes
+            self._ledger.command_call(Command.REFUND, hold)
+            await asyncio.sleep(POLL_S)
 
     async def _wait_for_details(self, process: Process) -> None:
         """Give a process that is held as it starts a moment to be read, so that it is known by its program."""
@@ -157,10 +176,15 @@ class Gate:
 
     def renew_lease(self) -> None:
         """Let the probes hold calls for a little longer. If the daemon hangs, the lease ends and every call runs."""
-        if self.armed:
-            self._ledger.shared.lease_until_ns = time.monotonic_ns() + int(LEASE_S * 1e9)
-        else:
+        if not self.armed:
             self.end_lease()
+            return
+        now_ns = time.monotonic_ns()
+        ended_ns = self._ledger.shared.lease_until_ns
+        self._ledger.shared.lease_until_ns = now_ns + int(LEASE_S * 1e9)
+        if 0 < ended_ns < now_ns:
+            open_for = format_duration((now_ns - ended_ns) / 1e9)
+            log.warning(f"The gate was open for {open_for}, because the daemon did not get to run.")
 
     def end_lease(self) -> None:
         """Have the probes hold no more calls."""

@@ -126,14 +126,10 @@ class Refusals:
         self._set_state(refusal, State.AWAITING_RETRY)
         await self._wait_for_retry(refusal)
         if not self._is_awaiting_retry(refusal):
-            return  # a later refusal has merged with it or filed it
+            return  # its retry got the memory (`record_grant`), or a later refusal has merged with it or filed it
 
-        grant = refusal.grant.result() if refusal.grant.done() else None
-        if grant and refusal.call.is_met_by(grant):
-            self._recover(refusal)
-        else:
-            self._set_state(refusal, State.FINAL)
-            self._file(refusal)
+        self._set_state(refusal, State.FINAL)
+        self._file(refusal)
 
     def _set_state(self, refusal: Refusal, state: State) -> None:
         refusal.state = state
@@ -286,8 +282,12 @@ class Refusals:
     def record_grant(self, event: Hold) -> None:
         """Take the probe's word that a refused thread's next request has succeeded."""
         refusal = self._awaiting_retry.get((event.tid, event.time_ns))
-        if refusal and not refusal.grant.done():
-            refusal.grant.set_result(event)
+        if not refusal or refusal.grant.done():
+            return
+        refusal.grant.set_result(event)
+        # At once, since the process's next refusal may be read in this same turn of the loop, and must not be undone.
+        if refusal.call.is_met_by(event):
+            self._recover(refusal)
 
     def stop_waiting(self) -> bool:
         """Have every refusal that awaits a retry filed. Return True once none is left."""

@@ -48,7 +48,7 @@ class Library:
             self._attach()
 
     def update_exposed(self, user: proc.Stat, patches: bool) -> None:
-        """Probe the exposed functions in one process, unless it patches libcuda."""
+        """Probe the functions that have no stub in one process, unless it patches libcuda and would overwrite them."""
         with self._lock:
             if self._fd is not None:
                 self.exposed.update(self._fd, self.points, user, patches)

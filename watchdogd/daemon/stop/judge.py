@@ -193,7 +193,7 @@ class Judge(NamedTuple):
                 return None
             return Decision(Action.NOTE, job, outlook, since)
         was_warned = episode.warned_at > -math.inf
-        if was_warned and job.growth.total < episode.peak + self._half_reserve_bytes:
+        if was_warned and job.growth.total < episode.peak + self._two_margins_bytes:
             return None
         return Decision(Action.WARN, job, outlook, since)
 
@@ -240,7 +240,7 @@ class Judge(NamedTuple):
         spare = self.trend.spare
         newest_first = zip(reversed(spare.times), reversed(spare.values), strict=True)
         since_last_stop = itertools.takewhile(lambda point: point[0] >= self.past.blame_from, newest_first)
-        enough_bytes = max(self._half_reserve_bytes, self.trend.thresholds.noise_bytes)
+        enough_bytes = max(self._two_margins_bytes, self.trend.thresholds.noise_bytes)
         since, fall_bytes = last_stretch(since_last_stop, spare.latest, enough_bytes)
         return since or self.now, fall_bytes
 
@@ -357,7 +357,7 @@ class Judge(NamedTuple):
     # Growth
 
     @property
-    def _half_reserve_bytes(self) -> int:
+    def _two_margins_bytes(self) -> int:
         return 2 * self.trend.thresholds.margin_bytes
 
     def _growers(self, since: float, fall_bytes: int) -> list[_Grower]:

@@ -320,7 +320,7 @@ class Devices:
         before = self._accounts_when_asked.get(process.pid, Account())
         after = gpu.account
         # If the ledger moved while the driver was asked, the difference may be a passing allocation.
-        is_steady = before.calls == after.calls and not after.in_flight
+        is_steady = _calls_with_sizes(before) == _calls_with_sizes(after) and not after.in_flight
         gpu.nvml_bytes = size
         if is_steady and self.unified:
             shared = pins_shared(process)
@@ -337,3 +337,8 @@ class Devices:
             self._tracker.members[process].discount_driver_memory(gpu.other_bytes)
         if is_steady and self._ledger and after.pool_spare > other:
             self._ledger.command(Command.CAP_POOL, process.pid, 0, other)  # the pool has given some back
+
+
+def _calls_with_sizes(account: Account) -> int:
+    """Count a process's calls but for arrays and graph nodes, whose memory only the driver's figure can show."""
+    return account.calls - account.arrays - account.graph_nodes

@@ -153,7 +153,7 @@ class Collection:
         order = [*NAMES, *sorted(artefacts.keys() - set(NAMES))]
         return [artefacts[name] for name in order if name in artefacts]
 
-    def read_from_outside(self, name: str, target: Target, deadline: float, may_rescue: bool = False) -> None:
+    def read_from_outside(self, name: str, target: Target, deadline: float, may_signal: bool = False) -> None:
         """Take a process's stacks without its help: with py-spy, or else its faulthandler, or else as native frames."""
         pid = target.stat.pid
         failures = []
@@ -162,7 +162,7 @@ class Collection:
             text = stacks.python_stacks(pid, deadline - time.monotonic(), target.held, target.thread_pointer)
         except ChildFailed as error:
             failures.append(str(error))
-        if not text and target.link and may_rescue:
+        if not text and target.link and may_signal:
             rescue_deadline = min(deadline, time.monotonic() + _RESCUE_WITHIN_S)
             text = decode(rescue_stacks(target.link, partial(self._signal, target.link), rescue_deadline))
         if not text and stacks.runs_python(pid):
@@ -190,15 +190,15 @@ class Collection:
         if not self._file_access and proc.is_running(*target.stat.identity):
             notebook = self._incident.process.get("notebook") or ""
             self._file_access = sources.file_access_of(target.stat.pid, self._incident.uid, notebook)
-        may_touch = depth != Depth.OUTSIDE
-        if target.link and may_touch:
+        may_signal = depth != Depth.OUTSIDE  # asking the shim takes a signal, which a held or frozen job must not get
+        if target.link and may_signal:
             self._ask_shim(target.link, depth, deadline)
         else:
             self.problems[SNAPSHOT] = self._why_not_asked(target)
         if self.has_earlier_stacks:
             return
         if not self.texts.get(STACKS):
-            self.read_from_outside(STACKS, target, deadline, may_rescue=may_touch)
+            self.read_from_outside(STACKS, target, deadline, may_signal=may_signal)
         if kernel := stacks.kernel_stacks(target.stat.pid):
             self.texts[KERNEL_STACK] = kernel.encode()
 
