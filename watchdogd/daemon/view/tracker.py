@@ -12,6 +12,7 @@ from typing import NamedTuple
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import log_errors
 from watchdogd.base.workers import Workers
+from watchdogd.daemon.view.environment import Environment
 from watchdogd.daemon.view.inspector import Inspector
 from watchdogd.daemon.view.members import Member, due
 from watchdogd.host.actions.scope import Scope
@@ -43,10 +44,13 @@ class Tracker:
     A job is built around each GPU process, and around each process that a feature has asked to watch.
     """
 
-    def __init__(self, ledger: Ledger | None, scope: Scope, subuids: Subuids, listeners: Listeners) -> None:
+    def __init__(
+        self, ledger: Ledger | None, scope: Scope, environment: Environment, subuids: Subuids, listeners: Listeners
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._ledger = ledger
         self._scope = scope
+        self._environment = environment
         self._listeners = listeners
         self.roles = Roles()
         self._subuids = subuids
@@ -125,7 +129,8 @@ class Tracker:
     async def watch_holders(self) -> None:
         """Search the host for processes that have a GPU open, and watch them."""
         for pid in await self.inspector.find_holders():
-            self.watch(pid, BRIEF_WATCH_S)
+            if self._environment.lives_here(pid):
+                self.watch(pid, BRIEF_WATCH_S)
         self.wake()
 
     def enrol(self, pid: int) -> Process | None:

@@ -52,7 +52,7 @@ class HostView:
         self.scope = scope
         self._subuids = Subuids(config.proc_root)
         self.environment = Environment.of(config.proc_root, scope)
-        self.tracker = Tracker(ledger, scope, self._subuids, listeners)
+        self.tracker = Tracker(ledger, scope, self.environment, self._subuids, listeners)
         self.devices = Devices(ledger, self.tracker, alerts, config, scope)
         self.nvml = self.devices.nvml
         self.breakdown = Breakdown(self.host, self.tracker)
