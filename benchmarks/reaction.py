@@ -21,7 +21,7 @@ def trial(stage: Stage, floor_kib: int, rest_s: float) -> float | None:
     guest = stage.guest
     for _ in range(3):
         result = guest.run(f"{GPU_ENV} {AS_WORKER} trial {floor_kib} {int(rest_s * 1000)}; exit $?", 300).stdout.strip()
-        wait_for(lambda: guest.run("pgrep -f 'py-sp[y]|evidence.nativ[e]'", check=False).status, "the dumps to end")
+        wait_for(lambda: guest.run("pgrep -f 'py-sp[y]|collect.nativ[e]'", check=False).status, "the dumps to end")
         if result != "spoilt":  # other processes' memory took the host over the floor during the rest
             return None if result == "before" else float(result)
     sys.exit(f"{stage.guard} keeps stopping the grower while it rests")

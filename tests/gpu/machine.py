@@ -124,7 +124,7 @@ class Machine(Rig):
         held = self.process(pid).get("kinds", {})
         return sum(held.get(kind, 0) for kind in kinds or held.keys() - {"other"})
 
-    def per_cpu_free_bytes(self, pid):
+    def listed_bytes(self, pid):
         """Ask NVML itself what the process holds. 0 if it gives no figure."""
         return int(subprocess.check_output([sys.executable, "-c", _ASK_NVML, str(pid)], env=self.env))
 
@@ -138,7 +138,7 @@ class Machine(Rig):
 
     def leave_room(self, worker, size):
         """Set a limit that leaves the worker this much more. Its context counts, and NVML tells of that late."""
-        listed = self.per_cpu_free_bytes(worker.pid) or None
+        listed = self.listed_bytes(worker.pid) or None
         wait_for(lambda: self.process(worker.pid)["nvml_bytes"] == listed, "the daemon to hear from NVML")
         self.set_limit(self.process(worker.pid)["gpu_bytes"] + size)
 

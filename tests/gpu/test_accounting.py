@@ -20,19 +20,17 @@ def worker(machine):
     worker = machine.worker()
     machine.await_probes(worker, "cuda.alloc(4 * KIB)")
     worker.run("cuda.free(cuda.alloc(MIB)), cuda.free(cuda.managed(MIB))")  # the first of each loads more
-    wait_for(lambda: machine.process(worker.pid).get("nvml_bytes") == (machine.per_cpu_free_bytes(worker.pid) or None))
+    wait_for(lambda: machine.process(worker.pid).get("nvml_bytes") == (machine.listed_bytes(worker.pid) or None))
     return worker
 
 
 def grows_by(machine, worker, source, size, field="host_bytes"):
-    before, usage, listed = machine.process(worker.pid), proc.usage(worker.pid), machine.per_cpu_free_bytes(worker.pid)
+    before, usage, listed = machine.process(worker.pid), proc.usage(worker.pid), machine.listed_bytes(worker.pid)
     worker.run(source)
     after = proc.usage(worker.pid)
     changes = {name: getattr(after, name) - getattr(usage, name) for name in ("anonymous", "shared", "file")}
-    print(source, changes | {"nvml": machine.per_cpu_free_bytes(worker.pid) - listed})
-    wait_for(
-        lambda: machine.process(worker.pid)["nvml_bytes"] == (machine.per_cpu_free_bytes(worker.pid) or None), "NVML"
-    )
+    print(source, changes | {"nvml": machine.listed_bytes(worker.pid) - listed})
+    wait_for(lambda: machine.process(worker.pid)["nvml_bytes"] == (machine.listed_bytes(worker.pid) or None), "NVML")
     wait_for(lambda: machine.process(worker.pid)[field] - before[field] == about(size), f"{field} to follow")
     assert machine.process(worker.pid)["kinds"]["other"] == about(before["kinds"]["other"])
 

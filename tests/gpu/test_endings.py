@@ -15,7 +15,7 @@ USE = "code_of(cuda.fill, block, 64 * MIB)"
 
 
 def assert_released(machine, pid):
-    wait_for(lambda: not machine.per_cpu_free_bytes(pid), "the driver to let go of its memory")
+    wait_for(lambda: not machine.listed_bytes(pid), "the driver to let go of its memory")
 
 
 def test_a_job_that_takes_the_host_to_its_floor_is_frozen_and_stopped(machine):

@@ -32,9 +32,9 @@ def test_the_device_and_its_memory_model_are_those_that_cuda_reports(machine):
 def test_nvml_alone_follows_a_process_that_is_older_than_the_daemon(machine):
     worker = machine.worker()
     worker.run("block = cuda.alloc(256 * MIB)")
-    if not (before := machine.per_cpu_free_bytes(worker.pid)):
+    if not (before := machine.listed_bytes(worker.pid)):
         pytest.skip("NVML gives no figure under this PID, as in a container or on Jetson")
     machine.start("--loader=none")
-    wait_for(lambda: machine.process(worker.pid).get("gpu_bytes") == machine.per_cpu_free_bytes(worker.pid))
+    wait_for(lambda: machine.process(worker.pid).get("gpu_bytes") == machine.listed_bytes(worker.pid))
     worker.run("cuda.free(block)")
     wait_for(lambda: machine.process(worker.pid).get("gpu_bytes") == pytest.approx(before - 256 * MIB, abs=16 * MIB))

@@ -41,13 +41,13 @@ def test_the_ledger_follows_torchs_reserved_bytes(machine, backend):
 
 def test_the_ledger_agrees_with_nvml(machine, backend):
     def read(worker):
-        if not (nvml := machine.per_cpu_free_bytes(worker.pid)):
+        if not (nvml := machine.listed_bytes(worker.pid)):
             pytest.skip("NVML gives no figure under this PID, as in a container or on Jetson")
         return machine.process(worker.pid)["kinds"][KIND[backend]], nvml
 
     for worker, _, (ledger, nvml) in changes(machine, backend, read):
         assert ledger == pytest.approx(nvml, abs=SLACK_BYTES)
-        total = pytest.approx(machine.per_cpu_free_bytes(worker.pid), abs=SLACK_BYTES)
+        total = pytest.approx(machine.listed_bytes(worker.pid), abs=SLACK_BYTES)
         wait_for(lambda pid=worker.pid, total=total: machine.process(pid)["gpu_bytes"] == total, "status to match NVML")
 
 

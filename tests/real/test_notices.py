@@ -65,7 +65,7 @@ def test_a_refusal_shows_in_its_cell_and_in_no_other(bench, notebook, shim):
     cell = kernel.run(LEAK)
     command = f"gpu-watchdogd show {bench.refusal(kernel.pid).id} "
     assert cell["error"] == "OutOfMemoryError" and "of its 2.0 GiB limit" in cell["shown"]
-    assert "who held the memory" in cell["shown"]
+    assert "next:   gpu-watchdogd " in cell["shown"]
     if not shim:  # whose dump is stored only after the error
         assert command in cell["shown"]
     assert ("of its 2.0 GiB limit" in cell["message"]) == shim
@@ -81,7 +81,7 @@ def test_a_warning_shows_in_the_cell_that_is_running(bench, notebook):
     grow = "for _ in range(50):\n    kept.append(torch.empty(1 << 24, device='cuda')); time.sleep(0.05)"
     wait = f"import os\nwhile not os.path.exists('{over}'):\n    time.sleep(0.05)"
     kernel.start(f"{grow}\n{wait}")
-    wait_for(lambda: "who held the memory" in kernel.errors, "the kernel's own copy")
+    wait_for(lambda: "next:   gpu-watchdogd " in kernel.errors, "the kernel's own copy")
     over.touch()
     cell = kernel.said()
     assert not cell["error"] and "gpu-watchdogd: memory warning for " in cell["shown"]

@@ -19,7 +19,7 @@ class GpuLevel(msgspec.Struct, frozen=True):
     uuid: str | None = None
     total_bytes: int | None = None
     used_bytes: int | None = None
-    per_cpu_free_bytes: int = 0  # the part of the used memory that has a PID
+    listed_bytes: int = 0  # the part of the used memory that has a PID
 
     def is_below(self, limit: Size) -> bool:
         if self.used_bytes is None or not self.total_bytes:
@@ -64,7 +64,7 @@ def _level_by_nvml(choice: visible.Choice, device: nvml.Device | nvml.Instance |
 def _level_in_ram(level: GpuLevel, survey: Survey, host: Host) -> GpuLevel:
     """Measure a GPU on unified memory, where NVML has no total and MemAvailable follows every other program too."""
     counted = sum(process.gpu_bytes for process in survey.processes.values())
-    listed = max(level.per_cpu_free_bytes, counted)
+    listed = max(level.listed_bytes, counted)
     # The processes' GPU pages are among those that meminfo does not name, so the two are not added.
     used = max(listed, unnamed_bytes(host.meminfo()))
     return GpuLevel(level.label, level.uuid, host.total, used, listed)
@@ -74,9 +74,9 @@ def explain_unlisted(level: GpuLevel, limit: Size, survey: Survey, unified: bool
     """Say why a GPU is not clean. Return None if the listed processes account for that."""
     if level.used_bytes is None or not level.total_bytes:
         return causes.unmeasured(survey.reading.error or "not supported, or no permission")
-    unlisted = level.used_bytes - level.per_cpu_free_bytes
+    unlisted = level.used_bytes - level.listed_bytes
     if unlisted <= 0:
         return None
-    if unlisted < limit.of(level.total_bytes) and unlisted <= level.per_cpu_free_bytes:
+    if unlisted < limit.of(level.total_bytes) and unlisted <= level.listed_bytes:
         return None
     return causes.DRIVER if unified else causes.UNLISTED
