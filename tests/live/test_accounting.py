@@ -55,9 +55,13 @@ def test_pinned_memory_is_in_one_place_and_hides_no_context(rig, pinned_shared, 
     worker.run("cuda.pinned(4 * GIB), cuda.alloc(GIB)")
     wait_for(lambda: rig.process(worker.pid)["nvml_bytes"] == 300 * MIB + (1 if pinned_shared else 5) * GIB)
     holds(rig, worker, 5 * GIB + 300 * MIB)
-    parts = rig.status()["host"]["breakdown"]
-    changes = {name: size - before[name] for name, size in parts.items() if abs(size - before[name]) > MIB}
-    assert changes == {"gpu_device": GIB, "gpu_pinned": 4 * GIB, "free": -5 * GIB}
+
+    def changes():
+        parts = rig.status()["host"]["breakdown"]
+        return {name: size - before[name] for name, size in parts.items() if abs(size - before[name]) > MIB}
+
+    # The context's share is known from the first of NVML's answers that follows a reading of the process's RSS.
+    wait_for(lambda: changes() == {"gpu_device": GIB, "gpu_pinned": 4 * GIB, "free": -5 * GIB}, "the breakdown")
 
 
 def touched(rig, *workers):

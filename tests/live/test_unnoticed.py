@@ -1,11 +1,11 @@
 """A job sees nothing of the daemon but an ordinary out-of-memory error, or an ordinary SIGTERM."""
 
+import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -14,8 +14,9 @@ from tests.live.altered import replace
 from tests.live.rig import PUPPET, state_of, wait_for
 from tests.live.terminal import Terminal
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, read_stacks_when_told, start, step
+from watchdogd.base import tasks
 from watchdogd.base.units import GIB, MIB
-from watchdogd.host.sensors import cgroups
+from watchdogd.daemon.view.inspector import Inspector
 
 IN_OWN_GROUP = [sys.executable, "-c", "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"]
 
@@ -159,14 +160,13 @@ def test_a_limit_holds_from_a_processs_very_first_call(rig, by):
 
 
 def read_cgroups_when_told(signal_file):
-    """Make the daemon's threads wait for that file before they read a process's cgroup."""
+    """Make the daemon wait for that file before it reads who a process is, and in which cgroup."""
 
-    def placement(*arguments):
-        while threading.current_thread() is not threading.main_thread() and not os.path.exists(signal_file):
-            time.sleep(0.02)
-        return real_placement(*arguments)
+    async def inspect_when_told(inspector, process):
+        await tasks.until(lambda: os.path.exists(signal_file), math.inf, 0.02)
+        inspect(inspector, process)
 
-    real_placement = replace(cgroups, "placement", placement)
+    inspect = replace(Inspector, "inspect", lambda *arguments: tasks.spawn(inspect_when_told(*arguments)))
 
 
 def test_what_a_process_takes_before_the_daemon_knows_its_cgroup_counts_against_the_limit(rig):
@@ -260,15 +260,16 @@ def test_exceptions_and_backtraces_work_around_refused_and_admitted_calls(rig):
 def test_five_hundred_gpu_processes_are_each_counted_and_gated(rig):
     rig.start("--process-limit=1G", config="dump.enabled = false")
     parent = rig.worker(gpu=False)
-    codes = parent.run("""
+    fifty_children = """
         (reader, writer), codes = os.pipe(), []
-        for index in range(500):
+        for index in range(50):
             if not os.fork():
                 cuda = Cuda()
-                os.write(writer, bytes([code_of(cuda.alloc, MIB) + (index % 50 == 49 and code_of(cuda.alloc, GIB))]))
+                os.write(writer, bytes([code_of(cuda.alloc, MIB) + (index == 49 and code_of(cuda.alloc, GIB))]))
                 time.sleep(600)
             codes += os.read(reader, 1)
         codes
-    """)
-    assert codes == ([0] * 49 + [2]) * 10
+    """
+    for _ in range(10):
+        assert parent.run(fifty_children) == [0] * 49 + [2]
     assert [process["gpu_bytes"] for process in rig.status()["processes"]] == [MIB] * 500

@@ -170,7 +170,7 @@ class Devices:
     def due_queries(self, now: float, busy: bool) -> list[Query]:
         """Return the queries that are due, which the caller must run. Also report a source that has gone silent."""
         queries = []
-        in_use = self._is_in_use()
+        in_use = self.is_in_use()
         calm_s = _CALM_S if in_use or not self._ledger else _IDLE_S
         nvml_s = self._nvml_period_s(now, busy, calm_s)
         if self.nvml.is_due(now, nvml_s):
@@ -231,7 +231,7 @@ class Devices:
     def _report_stale(self, source: str) -> None:
         self._alerts.degraded(source.lower(), f"{source} is not answering, so its figures are stale. Decisions go on.")
 
-    def _is_in_use(self) -> bool:
+    def is_in_use(self) -> bool:
         """Tell whether any process uses a GPU.
 
         NVML's last list counts too, since it takes one more answer to learn what a process that ended has freed.
@@ -252,7 +252,7 @@ class Devices:
     async def _ask_nvml(self) -> Figures | None:
         accounts = self._accounts()
         reading = await self.nvml.ask()
-        if not self._is_in_use():
+        if not self.is_in_use():
             self.nvml.dismiss_helper()
         if reading.devices:
             self._record_devices(reading.devices)

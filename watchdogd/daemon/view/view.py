@@ -157,13 +157,17 @@ class HostView:
         return level.available + level.cma_free + per_cpu_bytes
 
     async def await_driver(self, within_s: float) -> bool:
-        """Wait for NVML's next answer. Return False if none comes in time."""
+        """Wait for NVML's next answer. Return False if none comes in time.
+
+        Once no process uses a GPU, NVML is left shut, and its last answer stands.
+        """
         nvml = self.nvml
         asked_at = time.monotonic()
 
         def has_answered() -> bool:
             self.ask_driver(busy=True)
-            return nvml.answered_at > asked_at and not nvml.reading.error
+            is_current = nvml.answered_at > asked_at or not self.devices.is_in_use()
+            return is_current and not nvml.reading.error
 
         await tasks.until(has_answered, asked_at + within_s, _DRIVER_POLL_S)
         return has_answered()
