@@ -67,12 +67,13 @@ def test_a_wildcard_gives_each_match_its_own_limit_and_the_first_rule_wins():
     }
 
 
-def test_protection_by_name_user_unit_and_cgroup():
+def test_protection_by_name_user_unit_container_and_cgroup():
     protected = settings("""
         [protect]
         names = ["redis-*", "serve.py", "a-name-of-many-characters"]
         users = [33]
         units = ["vllm"]
+        containers = ["cccc"]
         cgroups = ["/prod"]
     """).protected
     spared = [
@@ -82,9 +83,11 @@ def test_protection_by_name_user_unit_and_cgroup():
         process(uid=33),
         process("/system.slice/vllm.service/sub"),
         process("/prod/a/b"),
+        process(f"/docker/{'c' * 64}"),
     ]
     assert all(is_protected(each, protected) for each in spared)
     others = [process("/production"), process("/system.slice/vllm2.service"), process(argv=("python", "x", "serve.py"))]
+    others.append(process(f"/docker/{'d' * 64}"))
     assert not any(is_protected(each, protected) for each in others)
 
 

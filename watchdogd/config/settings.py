@@ -186,6 +186,12 @@ class Config:
         [],
         "Never stop or reap processes in these systemd units (globs).",
     )
+    protect_containers: tuple[Selector, ...] = _setting(
+        "protect.containers",
+        values.selectors("container"),
+        [],
+        "Never stop or reap the processes in these containers.",
+    )
     protect_cgroups: tuple[Selector, ...] = _setting(
         "protect.cgroups",
         values.selectors("cgroup"),
@@ -299,7 +305,13 @@ class Config:
 
     @property
     def protected(self) -> tuple[Selector, ...]:
-        return self.protect_names + self.protect_users + self.protect_units + self.protect_cgroups
+        return (
+            self.protect_names
+            + self.protect_users
+            + self.protect_units
+            + self.protect_containers
+            + self.protect_cgroups
+        )
 
     def selectors_by_key(self) -> dict[str, tuple[Selector, ...]]:
         """Return the selectors of all rules, by the key of the setting that holds them."""
@@ -307,6 +319,7 @@ class Config:
             "protect.names": self.protect_names,
             "protect.users": self.protect_users,
             "protect.units": self.protect_units,
+            "protect.containers": self.protect_containers,
             "protect.cgroups": self.protect_cgroups,
             "limit": tuple(rule.selector for rule in self.limits),
             "priority": tuple(rule.selector for rule in self.priorities),

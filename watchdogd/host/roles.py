@@ -223,7 +223,7 @@ class Roles:
         invoked = invocation(process)
         parent = process.first_parent
         if OLLAMA_RUNNER_PATTERN.match(invoked):
-            # A script can start one too, and a shell rarely adopts unless it is a container's first process.
+            # If its parent is a shell, that probably started it, unless the shell is a container's first process.
             started_by_script = parent and is_shell(parent) and not _is_namespace_init(parent)
             return replace(RUNNER, certain=not started_by_script)
         if parent and invoked == "llama-server" and invocation(parent) == "ollama serve":

@@ -86,7 +86,7 @@ def is_protected(process: Process, protected: Sequence[Selector]) -> bool:
     for selector in protected:
         if match(selector, process):
             return True
-        if selector.by in ("unit", "cgroup") and not process.placement:
+        if selector.by in ("unit", "container", "cgroup") and not process.placement:
             return True  # its cgroup has not been read yet
     names = [selector for selector in protected if selector.by == "name"]
     if not names:

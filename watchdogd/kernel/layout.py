@@ -228,6 +228,23 @@ class Hold(NamedTuple):
     exit: int = 0
     steerable: int = 0
 
+    # Other events reuse the fields for sizes.
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The cgroup's id and the uid, in a PLACE event."""
+        return self.size, self.host_size
+
+    @property
+    def request_bytes(self) -> int:
+        """The size of the whole request, in a GRANTED event."""
+        return self.host_size
+
+    @property
+    def earlier_pieces_bytes(self) -> int:
+        """What the same request had been given before this call, in a FAILED event."""
+        return self.host_size
+
 
 ID = struct.Struct("I")  # a PID, a thread's id or an array's index
 BLOCK_ID = struct.Struct("Q")

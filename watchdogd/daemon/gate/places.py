@@ -37,8 +37,7 @@ class Places:
 
     async def learn(self, event: Hold) -> None:
         """Read the place that a PLACE event reports, from the process that has just started there."""
-        cgroup_id = event.size
-        uid = event.host_size
+        cgroup_id, uid = event.place
         key = PLACE.pack(cgroup_id, uid)
         stat = proc.stat(event.pid)
         placement = await self._view.read_cgroups(_READ_WITHIN_S, partial(_placement_in, cgroup_id, event.pid))

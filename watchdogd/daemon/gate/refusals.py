@@ -105,7 +105,7 @@ class Refusals:
         """Take the probe's word that the driver had no memory for a call that the gate let through."""
         process = self._view.tracker.enrol(event.pid)
         if process:
-            call = RefusedCall(process, event, by_driver=True).after_pieces(event.host_size)
+            call = RefusedCall(process, event, by_driver=True).after_pieces(event.earlier_pieces_bytes)
             tasks.spawn(self._follow(Refusal(call), released=None))
 
     async def _follow(self, refusal: Refusal, released: Latch | None) -> None:

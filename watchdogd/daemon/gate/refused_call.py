@@ -64,7 +64,7 @@ class RefusedCall:
 
     def is_met_by(self, grant: Hold) -> bool:
         """Tell whether the thread's next request got what was refused. Placed elsewhere, it may need a piece less."""
-        granted_bytes = grant.host_size  # in a GRANTED event, that field has the size of the whole request
+        granted_bytes = grant.request_bytes
         return grant.size == self.hold.size and granted_bytes >= self.earlier_pieces_bytes
 
 
