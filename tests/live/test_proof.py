@@ -1,5 +1,6 @@
 """`doctor` on the host's own driver. The simulated GPU stands as that driver, and so does the host's memory."""
 
+import contextlib
 import json
 import os
 import re
@@ -164,9 +165,10 @@ def test_the_worker_is_unprivileged_and_small_and_no_other_process_is_touched(ri
         if now < least:
             least = now
             for child in psutil.Process(doctor.pid).children(recursive=True):
-                if child.ppid() != doctor.pid and b"--unprivileged" in read_or_empty(f"/proc/{child.pid}/cmdline"):
-                    users.update(child.uids(), child.gids())
-                    assert "API_TOKEN" not in child.environ()
+                with contextlib.suppress(psutil.NoSuchProcess):  # doctor's helpers come and go
+                    if child.ppid() != doctor.pid and b"--unprivileged" in read_or_empty(f"/proc/{child.pid}/cmdline"):
+                        users.update(child.uids(), child.gids())
+                        assert "API_TOKEN" not in child.environ()
         return doctor.poll() is not None
 
     wait_for(has_ended, "doctor to end", 120)
