@@ -20,6 +20,7 @@ from watchdogd.kernel.placement.symbols import ARGUMENT_WIDTHS, PATCHED, SYMBOLS
 SHAPES = Path(__file__).with_name("shapes.c")
 NO_STUBS = SHAPES.parents[1] / "live/no_stubs.S"
 POINTER_AND_SIZE = (8, 8)
+ZIG = (sys.executable, "-m", "ziglang")
 HARDENING = {"x86_64": "-fcf-protection=full", "aarch64": "-mbranch-protection=standard"}
 OPTIONS = ("-O0", "-O2", "-Os", "-O2 {hardening} -fno-optimize-sibling-calls -fno-omit-frame-pointer")
 BUILDS = [("clang", machine, options) for machine in ARCHITECTURES for options in OPTIONS]
@@ -33,12 +34,15 @@ def opened(path, machine):
 
 
 def build(output, compiler, machine, *arguments):
-    command = [compiler]
-    if compiler == "clang":
-        command = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-gnu", "-fno-sanitize=all"]
-    subprocess.run(
-        [*command, "-shared", "-fPIC", "-nostdlib", "-fno-stack-protector", *arguments, "-o", output], check=True
-    )
+    flags = ["-fPIC", "-fno-stack-protector", *arguments]
+    if compiler == "gcc":
+        subprocess.run(["gcc", "-shared", "-nostdlib", *flags, "-o", output], check=True)
+        return output
+    # Asked to link, `zig cc` would first spend seconds on a runtime library for each target and level of optimisation.
+    code = output.with_suffix(".o")
+    target = f"{machine}-linux-gnu"
+    subprocess.run([*ZIG, "cc", "-c", "-target", target, "-fno-sanitize=all", *flags, "-o", code], check=True)
+    subprocess.run([*ZIG, "ld.lld", "-shared", "-znow", "--eh-frame-hdr", code, "-o", output], check=True)
     return output
 
 
