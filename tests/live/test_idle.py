@@ -6,7 +6,15 @@ from tests.live.rig import wait_for
 from watchdogd.base.units import GIB
 
 CONFIG = '[idle]\nafter = "3s"\n[protect]\nnames = ["server"]'
-SPIN = "while True: pass"
+# A job counts as working from a hundredth of a core, and this takes a tenth.
+WORK = """
+import time
+while True:
+    until = time.process_time() + 0.005
+    while time.process_time() < until:
+        pass
+    time.sleep(0.045)
+"""
 
 
 def holder(rig, size=20 * GIB):
@@ -26,7 +34,7 @@ def idles_for(rig, worker, seconds):
 def test_an_idle_holder_is_reminded_once_a_spell_and_left_alone(rig):
     rig.start(config=CONFIG)
     busy = holder(rig)
-    busy.start(SPIN)
+    busy.start(WORK)
     idle = holder(rig)
     (said,) = wait_for(lambda: reminders(rig, idle), "the reminder")
     assert "holds 20.0 GiB of GPU memory and has been idle for" in said and ", user root) is idle" in said
@@ -46,7 +54,7 @@ def test_no_reminder_for_a_small_job_a_protected_one_or_one_whose_child_works(ri
     rig.start(config=CONFIG)
     parent = rig.worker()
     server = rig.worker()
-    parent.run(f"subprocess.Popen([sys.executable, '-c', {SPIN!r}]); cuda.alloc(20 * GIB)")
+    parent.run(f"subprocess.Popen([sys.executable, '-c', {WORK!r}]); cuda.alloc(20 * GIB)")
     server.run("ctypes.CDLL(None).prctl(15, b'server')")
     wait_for(lambda: rig.process(server.pid).get("protected"))
     server.run("cuda.alloc(20 * GIB)")
