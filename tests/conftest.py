@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,12 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Without cached bytecode, each of the thousands of processes that the tests start would compile the product again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    """Keep the modules and the collected tests, which all stay, out of each later round of garbage collection."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
