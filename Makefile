@@ -1,5 +1,6 @@
 VENV := .venv
-PYTHON ?= python3
+# The distribution's Python, if it is new enough. It runs the tests a quarter faster than one built as pyenv builds it.
+PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; assert sys.version_info >= (3, 10); print(sys.executable)' 2>/dev/null || echo python3)
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PYTEST = $(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest
