@@ -4,7 +4,7 @@ PYTHON ?= $(shell /usr/bin/python3 -c 'import sys; assert sys.version_info >= (3
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PYTEST = $(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest
-NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/* watchdogd/kernel/*.c) scripts/build_native.py scripts/fetch_libbpf.py
+NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/* watchdogd/*/*.c) scripts/build_native.py scripts/fetch_libbpf.py
 # Most tests spend their time waiting, so two workers share a core.
 WORKERS ?= $(shell expr 2 \* $$(nproc))
 REAL_CUDA := .cache/cuda

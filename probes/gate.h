@@ -43,14 +43,22 @@ struct wait {
 
 INLINE int wait_is_over(struct wait *wait)
 {
+	struct call *call = wait->call;
 	u64 now = now_ns();
+	u64 turn = read_once(call->turn);
 
-	if (read_once(wait->call->turn) != WAITING)
-		return 1;
 	/* A thread in a probe takes no signal, so the probe itself looks out for SIGKILL. */
 	if (read_once(wait->process->killed_signal) == KILL_SIGNAL)
 		return 1;
-	return now > read_once(wait->shared->lease_until_ns) || now - wait->call->started_ns > LONGEST_WAIT_NS;
+	/* Only the tracer's death ends this early, so that no write lands after the thread has moved on. */
+	if (turn == KEPT)
+		return now > read_once(call->kept_until_ns);
+	if (turn != WAITING)
+		return 1;
+	if (now <= read_once(wait->shared->lease_until_ns) && now - call->started_ns <= LONGEST_WAIT_NS)
+		return 0;
+	/* Give up atomically, so that the tracer never takes a thread that has gone on for one that waits. */
+	return replace(call->turn, WAITING, RUNNING);
 }
 
 STEP(wait_a_moment)(u32 index, struct wait *wait)
@@ -69,22 +77,28 @@ STEP(wait_a_while)(u32 index, struct wait *wait)
 	return CONTINUE_LOOP;
 }
 
-/* Keep the thread in the probe until the tracer has seized it or has a verdict for it. Returns the call's turn. */
+/* Report a call to the tracer, and keep its thread in the probe until the tracer says otherwise. Returns its turn. */
+INLINE u64 wait_for_tracer(struct thread *self, struct call *call, struct hold *hold)
+{
+	struct wait wait = { self->shared, self->process, call };
+
+	call->turn = WAITING; /* before the event, since the tracer may answer at once */
+	if (ring_put(MAP(hold_events), hold, sizeof(*hold), RING_WAKE) == 0)
+		REPEAT(wait_a_while, &wait);
+	if (replace(call->turn, WAITING, RUNNING))
+		return RUNNING;
+	return call->turn;
+}
+
+/* Keep the thread until the tracer has seized it or has a verdict for it. Returns the call's turn. */
 INLINE u64 hold_thread(struct thread *self, struct call *call, u64 *regs, u64 cookie)
 {
 	struct hold hold = describe_call(self, call, regs, EV_HELD);
-	struct wait wait = { self->shared, self->process, call };
 
 	hold.result_pointer = result_is_zero(call) ? 0 : call->args[0];
 	hold.exit = exit_address(regs, cookie);
 	hold.steerable = may_steer(cookie);
-	call->turn = WAITING; /* before the event, since the tracer may answer at once */
-	if (ring_put(MAP(hold_events), &hold, sizeof(hold), RING_WAKE) == 0)
-		REPEAT(wait_a_while, &wait);
-	/* Give up atomically, so that the tracer never takes a thread that has gone on for one that waits. */
-	if (replace(call->turn, WAITING, RUNNING))
-		return RUNNING;
-	return call->turn;
+	return wait_for_tracer(self, call, &hold);
 }
 
 /* Tell whether the daemon has just refused the same request for good, so that the probe may refuse it unasked. */

@@ -2,7 +2,7 @@
 /*
  * The ledger: BPF programs that count each process's GPU memory, and hold an allocation that may not fit.
  *
- * One entry probe and one return probe serve all of libcuda's functions, which the attach cookie tells apart.
+ * One entry probe and two return probes serve all of libcuda's functions, which the attach cookie tells apart.
  * This file has the entry probe, and the program through which the daemon and the tracer send commands.
  * The loader puts libbpf.h or bcc.h before it.
  */
@@ -18,6 +18,7 @@
 #include "memory.h" /* allocations, contexts and pools */
 #include "blocks.h" /* cuMemCreate's memory */
 #include "returns.h" /* the return probe */
+#include "answers.h" /* telling a job how much it can have */
 #include "lifecycle.h" /* fork, exec, signals and exit */
 
 /* A call that began longer ago than this is taken to have been abandoned, and not to enclose a new one. */
@@ -112,7 +113,6 @@ INLINE void begin_call(struct thread *self, struct call *call, u64 *regs, u64 co
 	call->host_size = 0;
 	call->from_pool = 0;
 	call->took = 0;
-	add(self->process->calls, 1);
 }
 
 /* Return the least that cuMemAllocPitch can take. The driver has yet to choose the pitch. */
@@ -186,6 +186,9 @@ INLINE void enter_call(u64 *regs, u64 cookie)
 		refund(&self, call);
 	}
 	begin_call(&self, call, regs, cookie, now);
+	if (op == OP_MEM_INFO || op == OP_TOTAL_MEM)
+		return; /* and not counted, since a job that only asks is idle */
+	add(self.process->calls, 1);
 
 	/* Take the record now. Another thread may be given the same address or handle before our return probe runs. */
 	switch (op) {
@@ -230,6 +233,13 @@ INLINE int admit_call(struct thread *self, struct call *call)
 	return 1;
 }
 
+/* Keep a waiting thread in its probe until a time, whatever becomes of the daemon. Returns 0 if it has gone on. */
+INLINE int keep_call(struct call *call, u64 until_ns)
+{
+	call->kept_until_ns = until_ns;
+	return replace(call->turn, WAITING, KEPT) || call->turn == KEPT;
+}
+
 /* Carry out a command about the thread's call that began at `started_ns`. Returns whether it could. */
 INLINE int command_call(struct thread *self, u64 command, u64 started_ns, u64 until_ns)
 {
@@ -249,6 +259,8 @@ INLINE int command_call(struct thread *self, u64 command, u64 started_ns, u64 un
 		return replace(call->turn, WAITING, PARKED);
 	case CMD_REFUSE:
 		return replace(call->turn, WAITING, REFUSED);
+	case CMD_KEEP:
+		return keep_call(call, until_ns);
 	case CMD_LET_GO:
 		call->turn = RUNNING;
 		break;

@@ -27,6 +27,11 @@ INLINE u64 is_past_ceiling(struct meter *meter, u64 debited)
 	return exceeds(debited - meter->credited, meter->ceiling);
 }
 
+INLINE s64 room_on(struct meter *meter)
+{
+	return meter->ceiling - meter->debited + meter->credited;
+}
+
 /* Return how many bytes of an allocation come out of the host's RAM. */
 INLINE u64 host_size(struct thread *self, u64 kind, u64 size)
 {

@@ -230,19 +230,28 @@ INLINE void finish_call(struct thread *self, struct call *call)
 	}
 }
 
+/* Fill in `self`, and find the record of the call that is returning. Returns 0 if it is not the one on record. */
+INLINE struct call *find_returning_call(struct thread *self, u64 *regs)
+{
+	if (!find_thread(self, pid_and_tid()))
+		return 0;
+
+	struct call *call = find_call(self->tid);
+
+	if (!call || !call->started_ns || call->owner != self->process->id)
+		return 0;
+	if (regs[R_SP] != call->sp + RETURN_POPS)
+		return 0; /* a nested call */
+	return call;
+}
+
 INLINE void leave_call(u64 *regs)
 {
 	struct thread self;
+	struct call *call = find_returning_call(&self, regs);
 
-	if (!find_thread(&self, pid_and_tid()))
+	if (!call)
 		return;
-
-	struct call *call = find_call(self.tid);
-
-	if (!call || !call->started_ns || call->owner != self.process->id)
-		return;
-	if (regs[R_SP] != call->sp + RETURN_POPS)
-		return; /* a nested call is returning, and not the one on record */
 
 	u32 result = regs[R_RESULT];
 

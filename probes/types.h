@@ -34,6 +34,8 @@ enum op {
 	OP_PRIMARY_RESET,
 	OP_POOL_CREATE,
 	OP_POOL_GET,
+	OP_MEM_INFO,
+	OP_TOTAL_MEM,
 };
 
 enum flag {
@@ -45,7 +47,7 @@ enum flag {
 };
 
 /* layout.py says what each event and command means. */
-enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_HELD, EV_PLACE, EV_GRANTED, EV_MEMBERS, EV_FAILED };
+enum event_type { EV_PROCESS, EV_WAKE, EV_LARGE, EV_HELD, EV_PLACE, EV_GRANTED, EV_MEMBERS, EV_FAILED, EV_ANSWERED };
 enum command {
 	CMD_ADMIT,
 	CMD_CLOSE_EXPORT,
@@ -56,14 +58,16 @@ enum command {
 	CMD_REFUSE_REPEATS,
 	CMD_LEAVE_ALONE,
 	CMD_REFUND,
+	CMD_KEEP,
 };
 
 /* Where a call stands with the gate. */
 enum turn {
 	RUNNING,
-	WAITING, /* in the entry probe */
+	WAITING, /* in a probe */
 	PARKED, /* it will stop for a tracer after the function's first instruction */
 	REFUSED, /* the entry probe is to make it fail */
+	KEPT, /* in a probe, while the tracer writes its answer */
 };
 
 /* A member's place under --only-under. The higher bits are a mark of the daemon's, which forks inherit. */
@@ -98,6 +102,7 @@ struct shared {
 	u64 large_bytes; /* a call of this size is reported as EV_LARGE */
 	s64 wake_after; /* host bytes still to be debited before the daemon is woken */
 	s64 host_in_flight; /* host bytes of the calls that are debited and have not returned */
+	u64 host_spare; /* what pools and ZFS's cache could add to the room on the host's meter */
 	u64 next_id;
 	u64 lost; /* updates that a full map or a long walk dropped */
 	struct meter meters[METERS];
@@ -176,6 +181,8 @@ struct rules {
 	u64 unseen; /* bytes that no probed call has taken */
 	u64 margin; /* host bytes that must be left after a call of this process */
 	u64 older; /* whether the process started before the daemon */
+	u64 total; /* the most that it may be told a GPU has, or 0 until the daemon has said */
+	u64 sees_driver; /* whether the driver's answers are left as they are */
 	struct place place; /* for which the meters were chosen */
 	u32 meters[METERS_PER_PROCESS]; /* indices into shared.meters. 0 ends the list. */
 };
@@ -232,22 +239,23 @@ struct call {
 	u64 piece; /* the size of the last of them */
 	u64 refused_ns; /* when the call began that last ran out of memory, until a request succeeds */
 	u64 freed; /* whether the thread has freed anything since then */
+	u64 kept_until_ns; /* while it is KEPT, the tracer keeps renewing this */
 };
 
-/* A call that the gate holds. Events reuse the layout. */
+/* A call that the gate holds. Events reuse the layout, and the second name in each union is EV_ANSWERED's. */
 struct hold {
 	u32 type;
 	u32 pid;
 	u32 tid;
 	u32 kind;
 	u64 time_ns;
-	u64 size;
-	u64 host_size;
+	union { u64 size, driver_free; };
+	union { u64 host_size, driver_total; };
 	u64 ip;
 	u64 sp;
 	u64 caller;
 	u64 counted; /* the process's bytes before the call */
-	u64 result_pointer; /* the caller's pointer, unless that is known to be zero */
-	u64 exit; /* the address of a `ret` in libcuda */
+	union { u64 result_pointer, free_pointer; }; /* the caller's pointer, unless that is known to be zero */
+	union { u64 exit, total_pointer; }; /* the address of a `ret` in libcuda */
 	u64 steerable; /* whether the probe can make it fail */
 };

@@ -40,9 +40,10 @@ def probe_commands(arch: str) -> list[list[str]]:
 
 
 def library_commands(arch: str) -> list[list[str]]:
-    """List the commands that compile ordering.so and the simulated GPU's libraries for one architecture."""
+    """List the commands that compile the product's and the simulated GPU's libraries for one architecture."""
     compiler = [*COMPILER, "-target", f"{arch}-linux-gnu.{OLDEST_GLIBC}", "-shared", "-fPIC", "-g0"]
     commands = [[*compiler, "-nostdlib", "watchdogd/kernel/ordering.c", "-o", str(BUILT / arch / "ordering.so")]]
+    commands.append([*compiler, "watchdogd/protocol/meminfo.c", "-ldl", "-o", str(BUILT / arch / "libmeminfo.so")])
     folder = ROOT / "watchdogd" / "demo" / "native"
     for name, pattern in LIBRARIES.items():
         paths = sorted([*folder.glob(pattern), *folder.glob("common*.c")])

@@ -69,7 +69,7 @@ _REF, _U64 = c_void_p, c_uint64
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuDeviceGetCount cuCtxGetCurrent cuCtxPopCurrent_v2 cuStreamSynchronize": (_REF,),
-    "cuDeviceGet cuDevicePrimaryCtxRetain cuDeviceGetDefaultMemPool": (_REF, c_int),
+    "cuDeviceGet cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDeviceGetDefaultMemPool": (_REF, c_int),
     "cuMemGetInfo_v2 cuMemPoolCreate cuArrayCreate_v2 cuArray3DCreate_v2 cuGraphLaunch": (_REF, _REF),
     "cuMemGetDefaultMemPool cuMemGetMemPool": (_REF, _REF, c_int),
     "cuCtxCreate_v2": (_REF, c_uint, c_int),

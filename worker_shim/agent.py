@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from . import torch_state
+from . import torch_cache, torch_state
 from .channel import Channel, Connection
 from .dump import dump_locally, write_dump
 from .log import guarded, say
@@ -135,6 +135,15 @@ class Agent(ShimThread):
                 self._connection.send(type="rescue", signal=signum)
             elif kind == "dump" and fd is not None:
                 self._dump_to_daemon(fd, full=bool(message.get("full")))
+            elif kind == "empty":
+                self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        with guarded("emptying torch's cache"):
+            torch_cache.empty()
+            self._next_stats = 0.0
+            self._report_stats()
+        self._connection.send(type="emptied")
 
     def _dump_to_daemon(self, fd: int, full: bool) -> None:
         answers_plain_kill = self._local_dump_due is not None

@@ -8,6 +8,7 @@ import threading
 
 from .agent import Agent
 from .log import guarded, say
+from .room import correct_psutil
 from .settings import Settings, device_index
 from .signals import DumpSignal, RescueSignal, has_faulthandler
 from .torch_setup import TorchSetup
@@ -48,6 +49,7 @@ class _Shim:
         self._start_threads()
         os.register_at_fork(after_in_child=self._restart_in_child)
         atexit.register(self._stop)
+        correct_psutil(self._settings.runtime_dir)
         self._torch.install()
 
     def choose_device(self, index: int) -> None:

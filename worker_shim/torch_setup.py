@@ -6,19 +6,17 @@ They come into force after torch initialises CUDA and before its first allocatio
 from __future__ import annotations
 
 import functools
-import importlib
 import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
-from . import torch_state
+from . import torch_cache, torch_state
 from .dump import write_pickle
 from .files import atomic_write
+from .imports import when_imported
 from .log import guarded, say
 from .settings import Settings
 from .threads import format_frames, main_thread_frame
@@ -46,7 +44,7 @@ class TorchSetup:
         self._trace = _OomTrace(settings.trace_dir, settings.trace_entries) if settings.trace_dir else None
 
     def install(self) -> None:
-        _when_imported("torch.cuda", self._on_import)
+        when_imported("torch.cuda", self._on_import)
 
     def chosen_device(self) -> int | None:
         """Return the device that was given to arm(), if one was."""
@@ -65,6 +63,8 @@ class TorchSetup:
         if self._cap:
             with guarded("TORCH_MEM_FRACTION"):
                 self._cap.hook_set_device()
+        with guarded("following graph captures"):
+            torch_cache.follow_captures(cuda.CUDAGraph)
         with guarded("waiting for CUDA to initialise"):
             cuda._lazy_call(self._on_cuda_init)
 
@@ -222,61 +222,3 @@ class _OomTrace:
 
 def _format_mib(size_bytes: int) -> str:
     return f"{size_bytes / _MIB:.1f} MiB ({size_bytes} bytes)"
-
-
-def _when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call `callback` with a module once the worker has imported it, which may be now."""
-    if sys.modules.get(name) is not None:
-        callback(importlib.import_module(name))  # This only waits, if another thread is still importing it.
-    else:
-        # The finder is never removed: changing the list would make an import on another thread skip a finder.
-        sys.meta_path.insert(0, _NotifyingFinder(name, callback))
-
-
-class _NotifyingFinder:
-    """Lets the other finders find one module, and wraps the loader that they choose."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._callback = callback
-        self._is_searching = False
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True  # The search comes back here, directly and through other hooks of this kind.
-        try:
-            spec = _ask_finders(name, path, target)
-        finally:
-            self._is_searching = False
-        if spec is not None and spec.loader:
-            loader: Any = _NotifyingLoader(spec, self._callback)
-            spec.loader = loader
-        return spec
-
-
-def _ask_finders(name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
-    for finder in list(sys.meta_path):
-        if hasattr(finder, "find_spec"):
-            spec = finder.find_spec(name, path, target)
-            if spec is not None:
-                return spec
-    return None
-
-
-class _NotifyingLoader:
-    """Runs a module with its real loader, and then calls back. The module never sees this wrapper."""
-
-    def __init__(self, spec: ModuleSpec, callback: Callable[[ModuleType], None]) -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-        self._callback = callback
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = self._loader
-        module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        self._callback(module)

@@ -7,7 +7,7 @@ services:
       args:
         PACKAGE: .
     entrypoint: [gpu-watchdogd, exec, --need, 24G, --limit, 32G, --]
-    command: [vllm, serve, Qwen/Qwen3-0.6B, --gpu-memory-utilization, "0.2"]
+    command: [vllm, serve, Qwen/Qwen3-0.6B]
     ports: ["127.0.0.1:8000:8000"]
     ipc: host
     volumes:

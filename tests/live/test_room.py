@@ -90,4 +90,6 @@ def test_discrete_gpus_share_one_limit(rig):
     rig.start(config=LIMIT)
     assert "You can allocate 80.0 GiB now, all that the emptiest GPU has to give." in status(rig)
     assert need(rig, "5G", prefix=as_user(NOBODY), env={"CUDA_VISIBLE_DEVICES": "1"})[0] == 0
-    assert "the most is 4.0 GiB, by the limit" in need(rig, "5G", prefix=as_user(NOBODY))[1]
+    assert need(rig, "5G", prefix=as_user(NOBODY))[0] == 0
+    _, said = need(rig, "5G", prefix=as_user(NOBODY), env={"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert "the most is 4.0 GiB for each of 2 GPUs, by the limit" in said

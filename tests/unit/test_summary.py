@@ -7,9 +7,10 @@ import pytest
 
 from watchdogd.base.units import GIB
 from watchdogd.commands import main
-from watchdogd.commands.summary import period
-from watchdogd.commands.summary.advice import advise
-from watchdogd.commands.summary.cases import cases
+from watchdogd.commands.summary import advice, period
+from watchdogd.commands.summary import cases as grouping
+from watchdogd.config import Config
+from watchdogd.config.load import parse
 from watchdogd.daemon.incidents.store import Store
 from watchdogd.evidence import facts
 from watchdogd.evidence.incidents import Incident
@@ -23,6 +24,14 @@ BOB = {"user": "bob", "label": "vllm (PID 7)", "gpu_bytes": 60 * GIB}
 def incident(kind="refused", details=None, **fields):
     usual = {"id": "1", "pid": 1, "uid": 0, "time": 0, "summary": "", "process": ADA, "host": HOST}
     return Incident(kind=kind, details=details or {}, **usual | fields)
+
+
+def advise(alike, config=""):
+    return advice.advise(alike, Config(**parse(config.encode(), "config.toml")))
+
+
+def cases(incidents):
+    return grouping.cases(incidents, Config())
 
 
 def refusal(gib, limit=None, **more):
@@ -41,13 +50,66 @@ def refusal(gib, limit=None, **more):
         ("stopped", {"limit": "unit a", "limit_bytes": GIB, "touched_bytes": 2 * GIB}, "limit", "touched 2.0 GiB"),
         ("stopped", refusal(3, "unit a.service"), "limit", "to at least 10.0 GiB. That admits one more call"),
         ("stopped", refusal(500), None, "no setting would do"),
-        ("stopped", {}, "limit", 'add "train.py" to protect.names'),
+        ("stopped", {}, "protect.names", 'add "train.py" to protect.names'),
         ("orphan", {}, "protect.names", 'add "train.py" to protect.names'),
     ],
 )
 def test_the_advice_names_the_setting_that_decided(kind, details, setting, words):
-    advice = advise([incident(kind, details)])
-    assert advice.setting == setting and words in advice.text
+    given = advise([incident(kind, details)])
+    assert given.setting == setting and words in given.text
+
+
+@pytest.mark.parametrize(
+    ("config", "setting"),
+    [
+        ('limit = [{user = "*", size = "70GiB"}]', "guarantee"),
+        ('limit = [{group = "root", size = "70GiB"}]', "guarantee"),
+        ('limit = [{user = "root", size = "none"}, {user = "*", size = "70GiB"}]', "limit"),
+        ('limit = [{user = "nobody", size = "70GiB"}]', "limit"),
+    ],
+)
+def test_it_never_advises_a_limit_that_the_holder_has(config, setting):
+    assert advise([incident(details=refusal(30, holders=[BOB | {"user": "root"}]))], config).setting == setting
+
+
+@pytest.mark.parametrize(
+    ("record", "config"),
+    [
+        (incident(details=refusal(3, "user 0")), 'limit = [{user = "*", size = "10GiB"}]'),
+        (incident("orphan"), 'protect.names = ["train*"]'),
+        (incident("stopped"), 'protect.names = ["train.py"]'),
+        (incident(details=refusal(500, backed_off=True)), ""),
+    ],
+)
+def test_there_is_no_advice_once_it_has_been_taken_or_for_a_job_that_backed_off(record, config):
+    assert advise([record], config) is None
+
+
+@pytest.mark.parametrize(
+    ("record", "setting", "words"),
+    [
+        (
+            incident(details=refusal(30, "user 0"), host=HOST | {"available_bytes": 11 * GIB}),
+            None,
+            "20.0 GiB short too",
+        ),
+        (
+            incident(details=refusal(30, holders=[BOB]), process=ADA | {"gpu_bytes": 90 * GIB}),
+            None,
+            "no setting would do",
+        ),
+        (
+            incident(details=refusal(30, guaranteed_bytes=40 * GIB, holders=[BOB])),
+            "guarantee",
+            "29.0 GiB short of what",
+        ),
+        (incident(details=refusal(30, held_by=[BOB | {"cache_bytes": 50 * GIB}])), None, "50.0 GiB in torch's cache"),
+        (incident("stopped", {"gave_way_to": "vllm (PID 7)"}), "guarantee", "gave way to vllm (PID 7)"),
+    ],
+)
+def test_it_advises_only_what_would_have_helped(record, setting, words):
+    given = advise([record])
+    assert given.setting == setting and words in given.text
 
 
 def test_it_never_advises_protecting_every_python():

@@ -70,8 +70,7 @@ def test_a_job_that_fits_is_left_alone(stage, workload):
         assert job.answers()
         assert [incident["kind"] for incident in scene.incidents()] in ([], ["warning"])
         job.end()
-        # A warning's helpers take as much as a full server leaves in this small guest, and a call then needs room made.
-        assert calls_held(stage) == before or (workload == "full_server" and "Reclaimed" in scene.journal())
+        assert calls_held(stage) == before
 
 
 def test_under_the_unit_a_user_finds_their_leak_and_reads_of_its_refusal_in_the_journal(stage):

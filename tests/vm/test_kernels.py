@@ -86,3 +86,7 @@ def test_probes_on_the_exports_would_harm_a_ucx_job_or_miss_it_and_ours_do_neith
     assert outcome in ("crashed after attach", "crashed after detach", "spoilt the patch", "passed the gate")
     if not kernel:  # the others run the whole suite
         run_live_tests(guest, "tests/live/test_ucx.py", "-k", "keeps_its_hooks")
+
+
+def test_a_job_is_told_its_room(guest):
+    run_live_tests(guest, "tests/live/test_answers.py")

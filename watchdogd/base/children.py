@@ -46,18 +46,23 @@ def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
 
 
 def output_of(
-    command: Sequence[str], deadline_s: float, feed: bytes = b"", expendable: bool = False, name: str = ""
+    command: Sequence[str],
+    deadline_s: float,
+    feed: bytes = b"",
+    expendable: bool = False,
+    name: str = "",
+    **options: Any,
 ) -> bytes:
     """Run a helper with `feed` on its stdin, and return its stdout. Raise ChildFailed, calling the helper `name`.
 
     Unlike subprocess.run(), this caps the output, kills the helper's whole group, and does not wait for it to die.
-    An `expendable` helper gives up the daemon's priority and its immunity to the OOM killer.
+    An `expendable` helper gives up the daemon's priority and its immunity to the OOM killer. `options` are Popen's.
     """
     deadline = time.monotonic() + deadline_s
     name = name or _name_of(command)
     if deadline_s <= 0:
         raise ChildFailed(f"no time was left for {name}")
-    child = _spawn_with_input(command, feed)
+    child = _spawn_with_input(command, feed, options)
     assert child.stdout and child.stderr
     try:
         if expendable:
@@ -84,13 +89,13 @@ def _name_of(command: Sequence[str]) -> str:
     return os.path.basename(command[0])
 
 
-def _spawn_with_input(command: Sequence[str], feed: bytes) -> "subprocess.Popen[bytes]":
+def _spawn_with_input(command: Sequence[str], feed: bytes, options: dict[str, Any]) -> "subprocess.Popen[bytes]":
     """Start a helper with its input in a memory file, since a write to a pipe could block."""
     with open(libc.memfd_create("input"), "w+b") as source:
         source.write(feed)
         source.seek(0)
         try:
-            return spawn(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            return spawn(command, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
         except OSError as error:
             raise ChildFailed(f"cannot run {command[0]}: {error.strerror}") from None
 

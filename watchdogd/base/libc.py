@@ -41,6 +41,7 @@ _NUMBERS = {
     "fsmount": 432,
     "pidfd_open": 434,
     "pidfd_getfd": 438,
+    "process_madvise": 440,
 }
 
 # From the C headers, under their names there.
@@ -58,6 +59,7 @@ _F_SEAL_SHRINK = 2
 _F_SEAL_GROW = 4
 _RWF_APPEND = 0x10
 _M_ARENA_MAX = -8
+_MADV_PAGEOUT = 21
 _CLOCK_MONOTONIC = 1
 _SIGEV_SIGNAL = 0
 _SIGEV_THREAD_ID = 4
@@ -111,6 +113,12 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     syscall("pidfd_send_signal", pidfd, int(number))
+
+
+def page_out(pidfd: int, address: int, size: int) -> None:
+    """Have the kernel reclaim a range of another process's pages. It passes over those that others map too."""
+    vector = (ctypes.c_size_t * 2)(address, size)
+    syscall("process_madvise", pidfd, vector, 1, _MADV_PAGEOUT)
 
 
 def memfd_create(name: str) -> int:

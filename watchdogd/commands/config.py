@@ -15,8 +15,7 @@ from watchdogd.config import DEFAULT_PATH, Config, Selector
 from watchdogd.config.reference import commented_config
 from watchdogd.config.settings import SETTINGS
 from watchdogd.config.values import Limit, Url
-from watchdogd.daemon.startup import check_fits
-from watchdogd.host.sensors.host import Host
+from watchdogd.daemon.startup import check_fits_host
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +30,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.example:
         print(commented_config(), end="")
         return
-    check_fits(config, Host(config.proc_root).total)
+    check_fits_host(config)
     if arguments.check:
         return
     if arguments.json:

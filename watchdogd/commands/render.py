@@ -11,7 +11,7 @@ from watchdogd.base.text import printable
 from watchdogd.base.units import KIB, format_size
 from watchdogd.base.users import user_name
 from watchdogd.host.sensors.cgroups import place_title
-from watchdogd.protocol.limits import limited_uid
+from watchdogd.protocol.limits import UNGUARANTEED, limited_uid
 from watchdogd.protocol.status import JobStatus, ProcessStatus
 
 _SHORT_CONTAINER_ID = 12  # characters, as in `docker ps`
@@ -67,10 +67,13 @@ def rate(bytes_per_s: float) -> str:
 
 def holder_rows(holders: Iterable[Mapping[str, Any]]) -> list[tuple[str, ...]]:
     """Make rows of job, user, GPU memory and RAM from an incident's `holders`."""
-    return [
-        (holder["label"], holder["user"] or "", format_size(holder["gpu_bytes"]), format_size(holder["host_bytes"]))
-        for holder in holders
-    ]
+    rows: list[tuple[str, ...]] = []
+    for holder in holders:
+        on_gpu = format_size(holder["gpu_bytes"])
+        if holder.get("cache_bytes"):
+            on_gpu += f" ({format_size(holder['cache_bytes'])} cache)"
+        rows.append((holder["label"], holder["user"] or "", on_gpu, format_size(holder["host_bytes"])))
+    return rows
 
 
 def breakdown_rows(parts: dict[str, int]) -> list[tuple[str, str, str]]:
@@ -91,6 +94,8 @@ def title_of(stored: Mapping[str, Any]) -> str:
 
 def describe_limit(name: str) -> str:
     """Word a limit for people, with a user's name in place of the uid."""
+    if name == UNGUARANTEED:
+        return name
     uid = limited_uid(name)
     if uid is None:
         return f"the limit on {name}"

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_duration, format_room, format_size
+from watchdogd.base.users import user_name
 from watchdogd.commands.options import add_json, add_user
 from watchdogd.commands.render import breakdown_rows, describe_limit, gpus_of, place_of, print_json, print_table, rate
 from watchdogd.config import Config
 from watchdogd.host.sensors.cgroups import without_place
 from watchdogd.protocol.control import NoDaemon, ask_status
-from watchdogd.protocol.status import DeviceStatus, ProcessStatus, RoomStatus, Status
+from watchdogd.protocol.status import DeviceStatus, GuaranteeStatus, ProcessStatus, RoomStatus, Status
 
 # The exit status of `status --json` that tells a missing daemon from other failures. systemctl uses the same.
 EXIT_NO_DAEMON = 3
@@ -55,6 +56,9 @@ def _print_status(status: Status, is_one_user: bool) -> None:
     if status["users"]:
         print()
         _print_users(status)
+    if status["waiting"]:
+        print()
+        _print_waiting(status)
     if notes := list(_notes(status)):
         print()
         for note in notes:
@@ -70,6 +74,7 @@ def only_user(status: Status, uid: int | None) -> Status:
     roots = {process["job"] for process in shown["processes"]}
     shown["jobs"] = [job for job in status["jobs"] if job["uid"] == uid or job["pid"] in roots]
     shown["users"] = [user for user in status["users"] if user["uid"] == uid]
+    shown["waiting"] = [waiter for waiter in status["waiting"] if waiter["uid"] == uid]
     room = status["room"]
     if room and room["uid"] != uid:
         shown["room"] = None  # the daemon worked it out for whoever asked
@@ -172,6 +177,20 @@ def _print_users(status: Status) -> None:
     print_table(("USER", ">JOBS", ">GPU", ">RAM"), rows)
 
 
+def _print_waiting(status: Status) -> None:
+    rows = []
+    for waiter in status["waiting"]:
+        who = (waiter["program"], waiter["pid"], user_name(waiter["uid"]))
+        short = format_size(waiter["short_bytes"]) if waiter["short_bytes"] else None
+        rows.append((*who, format_size(waiter["size_bytes"]), short, format_duration(waiter["waited_s"])))
+    print_table(("WAITING", ">PID", "USER", ">NEEDS", ">SHORT", ">FOR"), rows)
+
+
+def describe_guarantee(guarantee: GuaranteeStatus) -> str:
+    used = f"{format_size(guarantee['used_bytes'])} of {format_size(guarantee['size_bytes'])} used"
+    return f"Guarantee for {guarantee['name']}: {used}."
+
+
 def _notes(status: Status) -> Iterator[str]:
     """Yield the lines that follow the tables."""
     for process in status["processes"]:
@@ -193,6 +212,7 @@ def _notes(status: Status) -> Iterator[str]:
     for limit in status["gate"]["limits"]:
         used = f"{format_size(limit['used_bytes'])} of {format_size(limit['limit_bytes'])} used"
         yield f"Limit on {limit['title']}: {used}."
+    yield from map(describe_guarantee, status["gate"]["guarantees"])
     yield from status["missing"].values()
 
 

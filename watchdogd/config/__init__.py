@@ -2,6 +2,6 @@
 
 from watchdogd.config.load import DEFAULT_PATH, load
 from watchdogd.config.settings import Config
-from watchdogd.config.values import Limit, Priority, Selector
+from watchdogd.config.values import Guarantee, Limit, Priority, Release, Selector, View
 
-__all__ = ["DEFAULT_PATH", "Config", "Limit", "Priority", "Selector", "load"]
+__all__ = ["DEFAULT_PATH", "Config", "Guarantee", "Limit", "Priority", "Release", "Selector", "View", "load"]

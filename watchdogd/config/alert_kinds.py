@@ -33,6 +33,7 @@ KINDS = {
     "shortage": Kind("49c6e3d1b57a40f2a8d90e64c1b35908", syslog.LOG_ERR),
     "blind": Kind("9a4e72c0b1d84f36a5c7e08d3b6f2c14", syslog.LOG_ERR),
     "idle": Kind("f41c7b92d05e4a68b3a9e6270c8d5f13", syslog.LOG_WARNING),
+    "gave_up": Kind("3e7a51c8d92b4f06a1c4b8e05d7f9215", syslog.LOG_NOTICE),
     "suspect": Kind("b7d20a5e83f14c69952e7ab0d48c1a09", syslog.LOG_NOTICE),
     "degraded": Kind("2c8f61b94d0e47a3bf7358e1a92d0b10", syslog.LOG_NOTICE),
 }

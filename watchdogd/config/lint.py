@@ -33,14 +33,15 @@ def probable_mistakes(config: Config, for_service: bool = True) -> list[str]:
         messages.append(
             "hook.command: its program is missing or not executable. Give its full path, and `chmod +x` it."
         )
-    for key, user in unknown_users(config):
+    for key, selector in unknown_users(config):
         messages.append(
-            f"{key}: there is no user {user!r}, so that rule is not in force. The daemon applies it once the account "
-            "is there. Correct the name, or remove the rule."
+            f"{key}: there is no {selector.by} {selector.pattern!r}, so that rule is not in force. The daemon applies "
+            "it once the account is there. Correct the name, or remove the rule."
         )
     selectors = config.selectors_by_key()
     messages += _shadowed_rules("limit", selectors["limit"], _shadows_limit)
-    messages += _shadowed_rules("priority", selectors["priority"], _shadows_priority)
+    for key in ("guarantee", "priority", "release", "view"):
+        messages += _shadowed_rules(key, selectors[key], _matches_all_of)
     for key in selectors:
         messages += _suspect_patterns(key, selectors[key])
     return messages
@@ -65,6 +66,8 @@ def _suspect_patterns(key: str, selectors: Sequence[Selector]) -> Iterator[str]:
 
 def _suspect_text(selector: Selector) -> str | None:
     """Return the first part of a selector's pattern that does not belong in it, if there is one."""
+    if selector.by == "group":
+        return None  # it is looked up, and may be called "domain users"
     if found := _NOT_IN_A_GLOB.search(selector.pattern):
         return found[0]
     if selector.by != "cgroup" and "/" in selector.pattern:
@@ -110,7 +113,7 @@ def _shadows_limit(earlier: Selector, later: Selector) -> bool:
     return not fnmatchcase(inner, earlier.pattern)
 
 
-def _shadows_priority(earlier: Selector, later: Selector) -> bool:
+def _matches_all_of(earlier: Selector, later: Selector) -> bool:
     """Tell whether the earlier rule matches every process that the later one does."""
     if earlier.by in ("user", "name") and earlier.pattern == "*":
         return True

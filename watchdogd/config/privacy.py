@@ -72,6 +72,8 @@ def _without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
         public["notify.urls"] = [f"{url}{number}" for number, url in enumerate(urls, 1)]
     if public.get("hook.command"):
         public["hook.command"] = ["/***"]  # its arguments may hold a token
+    if public.get("release"):
+        public["release"] = [{**rule, "command": ["/***"]} for rule in public["release"]]
     return public
 
 

@@ -10,14 +10,17 @@ from watchdogd import NAME
 from watchdogd.base.units import Size
 from watchdogd.config import values
 from watchdogd.config.alert_kinds import KINDS, SEVERITIES
-from watchdogd.config.values import Limit, Priority, Selector, Url
+from watchdogd.config.values import Guarantee, Limit, Priority, Release, Selector, Url, View
 
 FORMAT_VERSION = 1
 RETIRED_KEYS = ("gate.escort",)  # a stored config may have them, and they change nothing
 # The settings that are written as arrays of tables, such as [[limit]], each with an example of one entry.
 TABLE_ARRAYS = {
     "limit": 'unit = "batch-*.service"\nsize = "24GiB"',
+    "guarantee": 'unit = "vllm.service"\nsize = "48GiB"',
     "priority": 'unit = "vllm.service"\nlevel = "high"',
+    "release": 'unit = "ollama.service"\ncommand = ["/usr/local/bin/unload-models"]\ndeadline = "10s"',
+    "view": 'unit = "vllm.service"\nsees = "driver"',
 }
 
 
@@ -126,7 +129,7 @@ class Config:
         "gate.evict_deadline",
         values.duration(60),
         "60s",
-        "Hold a call for at most this long while swap or ZFS's cache makes room.",
+        "Hold a call for at most this long while swap, ZFS's cache or other jobs make room.",
     )
     stack_deadline_s: float = _setting(
         "gate.stack_deadline", values.duration(60), "2s", "Hold a job for at most this long while its stack is read."
@@ -289,13 +292,31 @@ class Config:
         "limit",
         values.rules(values.limit),
         [],
-        "Limit the GPU memory of each unit, container, cgroup or user that matches. A size of none exempts it.",
+        "Limit the GPU memory of each program, unit, container, cgroup, user or group that matches. None exempts it.",
+    )
+    guarantees: tuple[Guarantee, ...] = _setting(
+        "guarantee",
+        values.rules(values.guarantee),
+        [],
+        "Keep this much GPU memory for the jobs that match, even while none of them runs.",
     )
     priorities: tuple[Priority, ...] = _setting(
         "priority",
         values.rules(values.priority),
         [],
-        "Give the jobs that match a priority for GPU memory: low, normal or high.",
+        "Give the jobs that match a priority: low, normal or high. A lower job gives way to a higher one's call.",
+    )
+    releases: tuple[Release, ...] = _setting(
+        "release",
+        values.rules(values.release),
+        [],
+        "Run this command to ask a job that matches to let go of its GPU memory, before another's call is refused.",
+    )
+    views: tuple[View, ...] = _setting(
+        "view",
+        values.rules(values.view),
+        [],
+        "Tell the jobs that match their room when they ask how much memory there is, or let them see the driver's.",
     )
 
     # The file cannot set the rest.
@@ -322,7 +343,10 @@ class Config:
             "protect.containers": self.protect_containers,
             "protect.cgroups": self.protect_cgroups,
             "limit": tuple(rule.selector for rule in self.limits),
+            "guarantee": tuple(rule.selector for rule in self.guarantees),
             "priority": tuple(rule.selector for rule in self.priorities),
+            "release": tuple(rule.selector for rule in self.releases),
+            "view": tuple(rule.selector for rule in self.views),
         }
 
 

@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from watchdogd.base.units import Size, parse_duration, parse_size
-from watchdogd.base.users import user_id
+from watchdogd.base.users import group_members, user_id
 
 Reader = Callable[[Any], Any]
 PRIORITIES = ("low", "normal", "high")
+SELECTOR_KEYS = ("name", "unit", "container", "cgroup", "user", "group")
 MAX_URLS = 16
+_LONGEST_RELEASE_S = 60  # a call is held meanwhile
 _YEAR_S = 365 * 86400
 _UNIT_ENDINGS = (".service", ".scope", ".slice", ".socket", ".mount", ".swap", "*")
 _URL_START = re.compile(r"\s*[a-zA-Z0-9]{1,32}://\S")
@@ -31,12 +33,15 @@ _CONTAINER_GLOB = re.compile(r"[\w.*?\[\]!-]+", re.ASCII)
 class Selector:
     """Picks out the processes that a rule applies to."""
 
-    by: str  # name, user, unit, container or cgroup
-    pattern: str  # a glob, or for a user the numeric id or *
+    by: str  # one of SELECTOR_KEYS
+    pattern: str  # a glob, a group's name, or for a user the numeric id or *
+    members: frozenset[int] | None = None  # a group's users, if it was found
 
     @property
-    def is_unknown_user(self) -> bool:
-        """Tell whether the pattern is still a user's name in place of the id, and so matches nothing."""
+    def is_unknown(self) -> bool:
+        """Tell whether it names a user or a group that was not found, and so matches nothing."""
+        if self.by == "group":
+            return self.members is None
         return self.by == "user" and self.pattern != "*" and not self.pattern.isdecimal()
 
 
@@ -50,6 +55,29 @@ class Limit:
 class Priority:
     selector: Selector
     level: str
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    selector: Selector
+    size: Size  # for all that it matches, together
+
+
+@dataclass(frozen=True)
+class Release:
+    """A command that asks a job to let go of its GPU memory."""
+
+    selector: Selector
+    command: tuple[str, ...]
+    deadline: float  # in seconds
+
+
+@dataclass(frozen=True)
+class View:
+    """What a job is told when it asks how much GPU memory there is."""
+
+    selector: Selector
+    sees: str  # its room, or the driver's own answer
 
 
 @dataclass(frozen=True)
@@ -233,8 +261,10 @@ def selectors(by: str) -> Reader:
 
 
 def parse_selector(by: str, value: object) -> Selector:
-    """Read a name, user, unit, container or cgroup, as `by` says, into the form that processes are matched against."""
+    """Read a selector of the kind that `by` names, into the form that processes are matched against."""
     pattern = text(value)
+    if by == "group":
+        return Selector(by, pattern, group_members(pattern))
     if by == "user" and pattern != "*":
         # The account may be gone, or its directory service down. Neither may keep the daemon from starting.
         with contextlib.suppress(ValueError):
@@ -266,21 +296,45 @@ def rules(reader: Reader) -> Reader:
 
 
 def limit(value: object) -> Limit:
-    selector, amount = _split_rule(value, ("unit", "container", "cgroup", "user"), "size")
+    selector, fields = _split_rule(value, "size")
     read_size = word_or("none", positive_size)
-    return Limit(selector, read_size(amount))
+    return Limit(selector, read_size(fields["size"]))
+
+
+def guarantee(value: object) -> Guarantee:
+    selector, fields = _split_rule(value, "size")
+    if selector.pattern == "*":
+        raise ValueError(f"all that a guarantee matches share it, so name one {selector.by} in place of *")
+    return Guarantee(selector, positive_size(fields["size"]))
 
 
 def priority(value: object) -> Priority:
-    selector, level = _split_rule(value, ("name", "unit", "container", "cgroup", "user"), "level")
+    selector, fields = _split_rule(value, "level")
     read_level = choice(*PRIORITIES)
-    return Priority(selector, read_level(level))
+    return Priority(selector, read_level(fields["level"]))
 
 
-def _split_rule(rule: object, selector_keys: tuple[str, ...], value_key: str) -> tuple[Selector, Any]:
-    """Split a table of two keys into its selector, under one of `selector_keys`, and its value."""
-    if isinstance(rule, dict):
-        for by in selector_keys:
-            if rule.keys() == {by, value_key}:
-                return parse_selector(by, rule[by]), rule[value_key]
-    raise ValueError(f"each entry needs {value_key} and exactly one of {', '.join(selector_keys)}, not {rule!r}")
+def release(value: object) -> Release:
+    selector, fields = _split_rule(value, "command", optional_key="deadline")
+    words = command(fields["command"])
+    if not words:
+        raise ValueError("its command is empty")
+    read_deadline = duration(_LONGEST_RELEASE_S, positive=True)
+    return Release(selector, words, read_deadline(fields.get("deadline", "10s")))
+
+
+def view(value: object) -> View:
+    selector, fields = _split_rule(value, "sees")
+    read_sees = choice("room", "driver")
+    return View(selector, read_sees(fields["sees"]))
+
+
+def _split_rule(rule: object, value_key: str, optional_key: str = "") -> tuple[Selector, dict[str, Any]]:
+    """Check a table's keys, and return its one selector and the table. The error quotes no command."""
+    needs = f"each entry needs {value_key} and exactly one of {', '.join(SELECTOR_KEYS)}"
+    if not isinstance(rule, dict):
+        raise ValueError(f"{needs}, not {rule!r}")
+    for by in SELECTOR_KEYS:
+        if rule.keys() - {optional_key} == {by, value_key}:
+            return parse_selector(by, rule[by]), rule
+    raise ValueError(f"{needs}, and this one has {', '.join(map(repr, rule)) or 'nothing'}")

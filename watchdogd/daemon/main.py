@@ -25,12 +25,14 @@ from watchdogd.daemon.api import commands
 from watchdogd.daemon.api.exporter import Exporter
 from watchdogd.daemon.api.leaks import LeakRequests
 from watchdogd.daemon.api.pauses import Pauses
+from watchdogd.daemon.api.queue import Queue
 from watchdogd.daemon.api.snapshots import Snapshots
 from watchdogd.daemon.api.status import StatusSource
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.gate.gate import EVENTS as GATE_EVENTS
 from watchdogd.daemon.gate.gate import Gate
+from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.handover import Handover
 from watchdogd.daemon.idle.reminders import Reminders
 from watchdogd.daemon.incidents.incidents import Incidents
@@ -41,6 +43,7 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.orphans.reaper import Reaper
 from watchdogd.daemon.outbox.outbox import Outbox
 from watchdogd.daemon.passes import Bell, Passes, Steps
+from watchdogd.daemon.reclaim.checkpoints import Checkpoints
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.reload import LOOK_UP_USERS_EVERY_S, Reloader
 from watchdogd.daemon.sockets import control
@@ -146,6 +149,7 @@ class Daemon:
 
         self._reaper = Reaper(mode, view, incidents, terminator)
         self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
+        self._checkpoints = Checkpoints(mode, view)
         self._watches = Watches(mode, view, incidents, ledger.loader if ledger else "libbpf")
         self._stopper = Stopper(mode, view, incidents, self._reclaimer, self._freezer, terminator, self._watches)
         self._device_warnings = DeviceWarnings(mode, view, incidents, self._watches)
@@ -158,7 +162,8 @@ class Daemon:
         self._libraries: Libraries | None = None
         if ledger:
             self._kills = Kills(view, ledger, incidents)
-            self._gate = Gate(mode, view, ledger, incidents, self._reclaimer, terminator, self._tracer)
+            give_way = GiveWay(mode, view, incidents, terminator, self._reminders)
+            self._gate = Gate(mode, view, ledger, incidents, self._reclaimer, terminator, give_way, self._tracer)
             self._libraries = Libraries(ledger, config, view.scope, view.quota_owner)
 
     def _build_services(self, config: Config) -> None:
@@ -166,6 +171,7 @@ class Daemon:
         mode = self._mode
         view = self._view
         self._snapshots = Snapshots(mode, view, self._incidents)
+        queue = Queue(view, self._incidents, self._gate)
         status = StatusSource(
             mode=mode,
             view=view,
@@ -175,6 +181,7 @@ class Daemon:
             reaper=self._reaper,
             recorder=self._recorder,
             tracer=self._tracer,
+            queue=queue,
             ledger=self._ledger,
             gate=self._gate,
             libraries=self._libraries,
@@ -185,11 +192,15 @@ class Daemon:
             "snapshot": self._snapshots.handle,
             "leaks": LeakRequests(view, self._incidents, self._watches).handle,
             "ending": self._explain_exit,
+            "wait": queue.handle_wait,
+            "start": queue.handle_start,
+            "give_up": queue.handle_give_up,
             "pause": self._pauses.handle,
             "resume": self._pauses.handle,
         }
         if self._gate:
             self._handlers["limit"] = self._gate.handle_limit
+            self._handlers["room"] = self._gate.handle_room
         dispatch = self._on_decision_loop(self._dispatch)
         self._listeners = control.serve(self._client_loop, config.runtime_dir, view.quota_owner, dispatch)
         self._reloader = Reloader(mode, self._alerts, self._read_config, self._apply_config)
@@ -200,6 +211,7 @@ class Daemon:
         deciders = (
             self._follow_memory_model,
             self._reclaimer.update,  # takes what is free to take
+            self._checkpoints.update,  # releases the page cache of a model that is loading
             self._judge,  # warns of a job that grows, and stops one that takes the host to its floor
             self._device_warnings.update,  # warns of a job that fills a discrete GPU
             self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
@@ -250,6 +262,7 @@ class Daemon:
         started_at = time.monotonic()
         await tasks.until(lambda: view.nvml.answered_at > -math.inf, started_at + _NVML_WAIT_S, _POLL_S)
         await tasks.until(lambda: self._tracer.ready, started_at + _TRACER_WAIT_S, _POLL_S)
+        self._check_fits(self._mode.config)
         self._apply_config_again()
         if self._handover.maps:  # only the probes that saw a call begin see it return
             await tasks.until(lambda: not view.in_flight_bytes, time.monotonic() + _LONGEST_CALL_S, _POLL_S)
@@ -291,7 +304,12 @@ class Daemon:
         self._alerts.flush()
 
     def _read_config(self) -> Config:
-        return startup.check_fits(self._load_config(), self._view.host.total)
+        config = self._load_config()
+        self._check_fits(config)
+        return config
+
+    def _check_fits(self, config: Config) -> None:
+        startup.check_fits(config, self._view.host.total, self._view.devices.discrete, self._view.devices.unified)
 
     def _apply_config(self, config: Config) -> None:
         self._mode.configure(config)

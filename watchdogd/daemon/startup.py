@@ -7,18 +7,20 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from watchdogd import NAME
+from watchdogd import MEMINFO_LIBRARY, NAME
 from watchdogd.base import libc, proc
 from watchdogd.base.errors import WatchdogError
-from watchdogd.base.files import read_or_empty
+from watchdogd.base.files import read_or_empty, write_atomically
 from watchdogd.base.units import MIB, format_size
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem
+from watchdogd.host.sensors import nvml, platform
 from watchdogd.host.sensors.host import Host
+from watchdogd.host.sensors.nvml import Device
 from watchdogd.host.thresholds import Thresholds
 from watchdogd.kernel.canary import return_probes_are_safe
 from watchdogd.kernel.layout import Flag
@@ -29,6 +31,7 @@ _SWITCH_INTERVAL_S = 0.001  # how long a worker thread can keep the decision loo
 _OOM_SCORE_FILE = "/proc/self/oom_score_adj"
 _NEVER_OOM_KILLED = b"-1000"
 _NICENESS = -10
+_NVML_DEADLINE_S = 10.0
 _CAP_IPC_LOCK = 1 << 14
 
 
@@ -46,6 +49,7 @@ def settle_in(config: Config) -> tuple[Host, Alerts]:
     logging.basicConfig(level=logging.INFO, handlers=[alerts], force=True)
     try:
         claim(config.state_dir, "--state-dir")
+        _publish_meminfo_library(config.state_dir)
     except OSError as error:
         problem = f"Cannot write to {config.state_dir} ({error.strerror}), so no evidence is kept."
         alerts.degraded("evidence", f"{problem} Check the disk, or give another --state-dir.")
@@ -69,15 +73,39 @@ def claim(folder: Path, flag: str) -> None:
         raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
-def check_fits(config: Config, total_bytes: int) -> Config:
-    """Return the config, or raise WatchdogError if its reserve is all of the host's RAM."""
-    if not config.reserve:
-        return config
-    reserve = config.reserve.of(total_bytes)
+def _publish_meminfo_library(state_dir: Path) -> None:
+    """Keep a copy of protocol/meminfo.c's library at a path that never changes, for containers to mount."""
+    library = Path(MEMINFO_LIBRARY)
+    content = library.read_bytes()
+    if read_or_empty(state_dir / library.name) != content:
+        write_atomically(state_dir / library.name, content)
+
+
+def check_fits(config: Config, total_bytes: int, gpus: Sequence[Device] = (), unified: bool = False) -> None:
+    """Raise WatchdogError if the reserve is all of the host's RAM, or the guarantees cannot all be kept.
+
+    The guarantees are checked only if GPU memory is known to be `unified`, or the discrete `gpus` are known.
+    """
+    reserve = Thresholds.of(config, total_bytes, unified).reserve_bytes
     if reserve >= total_bytes:
         problem = f"a reserve of {format_size(reserve)} is all of this host's {format_size(total_bytes)}"
         raise WatchdogError(problem, "It is the RAM to keep free, so give less, such as 2.5%.")
-    return config
+    guaranteed = sum(rule.size.of(total_bytes) for rule in config.guarantees)
+    if unified:
+        most = total_bytes - reserve
+        has = f"this host has {format_size(most)} above its reserve"
+    else:
+        most = sum(gpu.total_bytes or 0 for gpu in gpus)
+        has = f"this host's GPUs have {format_size(most)}"
+    if 0 < most < guaranteed:
+        raise WatchdogError(f"the guarantees add up to {format_size(guaranteed)}, and {has}", "Make them smaller.")
+
+
+def check_fits_host(config: Config) -> None:
+    """Run `check_fits` for a command, which must first ask the hardware about its GPUs."""
+    gpus = nvml.read_once(_NVML_DEADLINE_S).devices if config.guarantees else ()
+    board = platform.read_board(platform.sys_root(config.proc_root))
+    check_fits(config, Host(config.proc_root).total, gpus, board.is_unified(gpus, config.memory_model))
 
 
 def prepare_process() -> None:

@@ -60,9 +60,13 @@ class HostFull(Fact, frozen=True):
     reserve_bytes: int
     cma_bytes: int = 0  # in MemAvailable, but of no use to the GPU
     unevicted_bytes: int = 0  # in ZFS's ARC or for swap, where that would have been enough
+    kept_for: dict[str, int] = {}  # what others' guarantees keep from the caller, by their names
 
     def details(self) -> Details:
-        return {"headroom_bytes": self.left_bytes}
+        details = {"headroom_bytes": self.left_bytes}
+        if self.kept_for:
+            details["guaranteed_bytes"] = sum(self.kept_for.values())
+        return details
 
 
 class OverLimit(Fact, frozen=True):
@@ -96,6 +100,7 @@ class Allocation(Fact, frozen=True, kw_only=True):
     shortfall: HostFull | OverLimit | DriverFull
     unheld: UnheldRam | UnheldOnGpu | None = None
     obstacle: str = ""  # why the tracer cannot refuse it
+    would_fit: str = ""  # for an inference server, a flag and its value
 
     def details(self) -> Details:
         details = {
@@ -108,7 +113,36 @@ class Allocation(Fact, frozen=True, kw_only=True):
             "limit": None,
             "limit_bytes": None,
         }
+        if self.would_fit:
+            details["would_fit"] = self.would_fit
         return details | _details_of(self.shortfall, self.unheld)
+
+
+class GaveWay(Fact, frozen=True, kw_only=True):
+    """A job whose memory a call of higher rank needs."""
+
+    who: str
+    held_bytes: int
+    level: str
+    to: str  # the caller
+    needed_bytes: int
+    to_level: str
+    guarantee: str  # the one that covers the call, if any
+
+    def details(self) -> Details:
+        return {"gave_way_to": self.to, "needed_bytes": self.needed_bytes, "guarantee": self.guarantee or None}
+
+
+class GaveUp(Fact, frozen=True, kw_only=True):
+    """An `exec --need` whose time ran out."""
+
+    program: str
+    needed_bytes: int
+    short_bytes: int
+    waited_s: float
+
+    def details(self) -> Details:
+        return {"needed_bytes": self.needed_bytes, "short_bytes": self.short_bytes, "waited_s": round(self.waited_s)}
 
 
 class TouchedPastLimit(Fact, frozen=True, kw_only=True):
@@ -238,11 +272,12 @@ class Orphaned(Fact, frozen=True, kw_only=True):
 class Idle(Fact, frozen=True, kw_only=True):
     job: str
     gpu_bytes: int
+    cache_bytes: int = 0  # the part of that which is torch's cache
     idle_s: int
     age_s: int
 
     def details(self) -> Details:
-        return {"idle_s": self.idle_s, "age_s": self.age_s}
+        return {"idle_s": self.idle_s, "age_s": self.age_s, "cache_bytes": self.cache_bytes}
 
 
 SnapshotTrigger = Literal["request", "signal", "all"]
@@ -280,6 +315,8 @@ class UncleanEnd(Fact, frozen=True, kw_only=True):
 
 Cause = (
     Allocation
+    | GaveWay
+    | GaveUp
     | TouchedPastLimit
     | Growing
     | Unexplained
@@ -313,6 +350,7 @@ class Result(enum.Enum):
     RECORDED = enum.auto()  # there was nothing to do
     REFUSED = enum.auto()
     FAILED = enum.auto()
+    BACKED_OFF = enum.auto()  # the call got an error, and its program went on with less
     ESCAPED = enum.auto()  # the call left the probe before it could be refused
     NOTHING_STOPPED = enum.auto()
     LEFT_ALONE = enum.auto()

@@ -32,7 +32,11 @@ class _Host(TypedDict, total=False):
     breakdown: dict[str, float]
 
 
-class _Holder(TypedDict):
+class _HolderCache(TypedDict, total=False):
+    cache_bytes: float
+
+
+class _Holder(_HolderCache):
     label: str
     user: str | None
     gpu_bytes: float
@@ -62,6 +66,10 @@ class _Details(TypedDict, total=False):
     leak_bytes_per_s: float
     seconds_to_exhaustion: float | None
     holders: list[_Holder]
+    held_by: list[_Holder]
+    would_fit: str
+    guaranteed_bytes: float
+    needed_bytes: float
     candidates: list[_Candidate]
     verdict: str
     why: str

@@ -15,7 +15,7 @@ from watchdogd.evidence.wording import layout
 FORMAT_VERSION = 1
 RECORD = "incident.json"
 IncidentKind = Literal[
-    "snapshot", "warning", "refused", "stopped", "orphan", "postmortem", "failed", "shortage", "killed"
+    "snapshot", "warning", "refused", "stopped", "orphan", "postmortem", "failed", "shortage", "killed", "gave_up"
 ]
 ACTIONS = ("refused", "stopped", "orphan")  # the kinds that a dry run only reports
 
@@ -80,6 +80,8 @@ class Incident(msgspec.Struct, kw_only=True):
             label += f" x{self.count}"
         if self.dry_run:
             label += " (dry run)"
+        if self.details.get("backed_off"):
+            label += " (backed off)"
         return label
 
     def concerns(self, uid: int | None) -> bool:

@@ -1,10 +1,11 @@
-"""How much a job that starts now could allocate. `status` and `exec --need` both go by these rules."""
+"""How much a job could allocate now. `status`, `exec --need` and the answers that jobs get all go by these rules."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from watchdogd.host.memory import room_for_call
+from watchdogd.host.model import Process
 from watchdogd.host.sensors.host import Level
 from watchdogd.host.sensors.nvml import Device, Instance
 
@@ -16,6 +17,7 @@ class Allowance:
     name: str
     limit_bytes: int
     used_bytes: int
+    processes: Sequence[Process] = field(default=(), compare=False)  # those that share it
 
     @property
     def left_bytes(self) -> int:

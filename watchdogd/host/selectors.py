@@ -1,27 +1,31 @@
-"""Matches processes against the config's names, users, units, containers and cgroups."""
+"""Matches processes against the config's names, users, groups, units, containers and cgroups."""
 
 import os.path
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from watchdogd.base.proc import COMM_CHARS, cgroup_and_parents
-from watchdogd.config import Priority, Selector
+from watchdogd.config import Guarantee, Priority, Release, Selector, View
 from watchdogd.host.model import Process
 from watchdogd.host.roles import Roles, is_shared_runtime, is_shell, is_system_program
 from watchdogd.host.sensors.cgroups import Placement
 
 # A container's pattern of this form may be an id, or the start of one. Any other is a name.
 CONTAINER_ID = re.compile(r"\*|[0-9a-f]{4,64}")
+Rule = TypeVar("Rule", Guarantee, Priority, Release, View)
 
 
 def match(selector: Selector, process: Process) -> str | None:
-    """Return the name, uid, unit, container id or cgroup by which a selector matches a process, or None."""
+    """Return the name, uid, group, unit, container id or cgroup by which a selector matches a process, or None."""
     pattern = selector.pattern
     if selector.by == "name":
         return _match_name(pattern, process)
     if selector.by == "user":
         return _match_user(pattern, process)
+    if selector.by == "group":
+        return pattern if _user_of(process) in (selector.members or ()) else None
     place = process.placement
     if not place:
         return None
@@ -30,6 +34,17 @@ def match(selector: Selector, process: Process) -> str | None:
     if selector.by == "container":
         return _match_container(pattern, place)
     return _first_match(pattern, reversed(cgroup_and_parents(place.cgroup)))  # the outermost that fits
+
+
+def match_program(selector: Selector, process: Process) -> str | None:
+    """Match as `match` does, except that a program's name also stands for its workers."""
+    found = match(selector, process)
+    if found or selector.by != "name":
+        return found
+    for server in _servers_above(process):
+        if found := match(selector, server):
+            return found
+    return None
 
 
 def _first_match(pattern: str, candidates: Iterable[str]) -> str | None:
@@ -69,9 +84,14 @@ def _match_container(pattern: str, place: Placement) -> str | None:
     return None
 
 
+def _user_of(process: Process) -> int:
+    """Return a process's uid. A rootless container's uids count as the user who was given them."""
+    return process.subuid_owner.uid if process.subuid_owner else process.uid
+
+
 def _match_user(pattern: str, process: Process) -> str | None:
-    """Return the uid that the pattern picks. A rootless container's uids count as the user who was given them."""
-    user = str(process.subuid_owner.uid if process.subuid_owner else process.uid)
+    """Return the uid that the pattern picks."""
+    user = str(_user_of(process))
     if pattern in ("*", user):
         return user
     if pattern == str(process.uid):
@@ -84,17 +104,10 @@ def is_protected(process: Process, protected: Sequence[Selector]) -> bool:
     if process.pid == 1 or is_system_program(process):
         return True
     for selector in protected:
-        if match(selector, process):
+        if match_program(selector, process):
             return True
         if selector.by in ("unit", "container", "cgroup") and not process.placement:
             return True  # its cgroup has not been read yet
-    names = [selector for selector in protected if selector.by == "name"]
-    if not names:
-        return False
-    for server in _servers_above(process):
-        for name in names:
-            if match(name, server):
-                return True
     return False
 
 
@@ -111,11 +124,16 @@ def _servers_above(process: Process) -> Iterator[Process]:
             return
 
 
-def priority(process: Process, priorities: Sequence[Priority]) -> str:
-    """Return the level of the first rule that matches a process or the root of its job."""
-    for rule in priorities:
-        if match(rule.selector, process):
-            return rule.level
+def first_rule(rules: Sequence[Rule], process: Process) -> Rule | None:
+    """Return the first rule that matches a process or the root of its job."""
+    for rule in rules:
+        if match_program(rule.selector, process):
+            return rule
         if process.job and match(rule.selector, process.job.root):
-            return rule.level
-    return "normal"
+            return rule
+    return None
+
+
+def priority(process: Process, priorities: Sequence[Priority]) -> str:
+    rule = first_rule(priorities, process)
+    return rule.level if rule else "normal"

@@ -34,7 +34,7 @@ def return_probes_are_safe(programs: Programs, denied_call: int = _URETPROBE_CAL
     child = spawn(command, stdin=subprocess.PIPE)
     links: list[int] = []
     try:
-        links += programs.attach_points(path, [(offset, Op.INIT)], returns=True, pid=child.pid)
+        links += programs.attach_points("on_return", path, [(offset, Op.INIT)], child.pid)
         child.communicate(b"go", timeout=_CHILD_DEADLINE_S)
     except (OSError, subprocess.TimeoutExpired):
         child.kill()

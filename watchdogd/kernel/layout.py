@@ -68,6 +68,8 @@ class Op(enum.IntEnum):
     PRIMARY_RESET = enum.auto()
     POOL_CREATE = enum.auto()
     POOL_GET = enum.auto()
+    MEM_INFO = enum.auto()
+    TOTAL_MEM = enum.auto()
 
 
 class Flag(enum.IntFlag):
@@ -89,6 +91,7 @@ class Event(enum.IntEnum):
     GRANTED = 5  # the first request to succeed after the call of `time_ns` failed. `host_size` is a run's total
     MEMBERS = 6  # many members have been added, or one could not be
     FAILED = 7  # the driver had no memory for a call that the gate let through. `host_size` is the run before it
+    ANSWERED = 8  # the driver has told a job how much memory there is, and the thread waits in the return probe
 
 
 class Command(enum.IntEnum):
@@ -103,15 +106,17 @@ class Command(enum.IntEnum):
     REFUSE_REPEATS = 6  # let the probe refuse calls of the same kind and size until the time `second`
     LEAVE_ALONE = 7  # in observe mode, hold none of the process's calls until the time `first`
     REFUND = 8  # take back the debit of a call that is still held
+    KEEP = 9  # keep a waiting thread in its probe until the time `second`, even if the lease ends
 
 
 class Turn(enum.IntEnum):
     """Where a call stands with the gate."""
 
     RUNNING = 0
-    WAITING = 1  # in the entry probe
+    WAITING = 1  # in a probe
     PARKED = 2  # it will stop for the tracer after the function's first instruction
     REFUSED = 3  # the entry probe is to make it fail
+    KEPT = 4  # in a probe, while the tracer writes its answer
 
 
 class Meter(ctypes.Structure):
@@ -127,6 +132,7 @@ class Shared(ctypes.Structure):
         ("large_bytes", c_uint64),
         ("wake_after", c_int64),
         ("host_in_flight", c_int64),
+        ("host_spare", c_uint64),
         ("next_id", c_uint64),
         ("lost", c_uint64),
         ("meters", Meter * METERS),
@@ -144,6 +150,8 @@ class Rules(ctypes.Structure):
         ("unseen", c_uint64),
         ("margin", c_uint64),
         ("older", c_uint64),
+        ("total", c_uint64),
+        ("sees_driver", c_uint64),
         ("place", c_uint64 * 2),
         ("meters", c_uint32 * METERS_PER_PROCESS),
     ]
@@ -245,6 +253,16 @@ class Hold(NamedTuple):
         """What the same request had been given before this call, in a FAILED event."""
         return self.host_size
 
+    @property
+    def driver_answer(self) -> tuple[int, int]:
+        """The free and the total bytes that the driver gave, in an ANSWERED event."""
+        return self.size, self.host_size
+
+    @property
+    def answer_pointers(self) -> tuple[int, int]:
+        """Where the caller has those two, or 0 for one that it did not ask for."""
+        return self.result_pointer, self.exit
+
 
 ID = struct.Struct("I")  # a PID, a thread's id or an array's index
 BLOCK_ID = struct.Struct("Q")
@@ -255,7 +273,7 @@ PLACE = struct.Struct("2Q")
 TERMS = struct.Struct(f"I{METERS_PER_TERMS}I")
 BUDGET = struct.Struct("4q")
 KEY = struct.Struct("3Q")
-CALL = struct.Struct("5Q200x4Q")
+CALL = struct.Struct("5Q200x4Q8x")
 ENTRY_BYTES = 32
 SLOT_BYTES = 64
 

@@ -15,7 +15,7 @@ from watchdogd.kernel.layout import ACCOUNT, HOLD, ID, KEY, MARK_UNIT, MEMBER, A
 from watchdogd.kernel.loaders import STEERING_LEDGER, Programs, ledger_builds
 from watchdogd.kernel.placement.exits import with_cookies
 from watchdogd.kernel.placement.points import Points, find_points
-from watchdogd.kernel.placement.symbols import ENTRY_ONLY
+from watchdogd.kernel.placement.symbols import ENTRY_ONLY, QUESTIONS
 
 _LARGE_CALL_BYTES = 64 * MIB  # the probes report each call of this size, for the black box
 _SWEEP_BATCH = 1024
@@ -115,15 +115,17 @@ class Ledger:
             self.shared.attachments += 1
             cookies = with_cookies(points.ops, points.exit, self.shared.attachments)
         entries = list(cookies.items())
-        returns = [(offset, cookie) for offset, cookie in entries if points.ops[offset] not in ENTRY_ONLY]
+        returns = [(offset, cookie) for offset, cookie in entries if points.ops[offset] not in ENTRY_ONLY | QUESTIONS]
+        answers = [(offset, cookie) for offset, cookie in entries if points.ops[offset] in QUESTIONS]
+        # Return probes go first, so that no call is seen to begin and never seen to return.
+        wanted = {"on_return": returns, "on_answer": answers, "on_enter": entries}
         if self.shared.flags & Flag.NO_RETURNS:
-            returns = []
+            wanted = {"on_enter": entries}
 
         links = []
         with contextlib.ExitStack() as undo:
-            # Return probes go first, so that no call is seen to begin and never seen to return.
-            for wanted, at_return in ((returns, True), (entries, False)):
-                for link in self.programs.attach_points(path, wanted, at_return, pid):
+            for program, places in wanted.items():
+                for link in self.programs.attach_points(program, path, places, pid):
                     undo.callback(os.close, link)
                     links.append(link)
             undo.pop_all()

@@ -35,13 +35,14 @@ LEDGER = Build(
     "ledger",
     {
         **_UPROBES,
+        "on_answer": bpf.KPROBE,
         "on_fork": bpf.TRACEPOINT,
         "on_signal": bpf.TRACEPOINT,
         "on_exec": bpf.RAW_TRACEPOINT,
         "on_thread_exit": bpf.RAW_TRACEPOINT,
         "on_command": bpf.RAW_TRACEPOINT,
     },
-    sleepable=("on_enter",),
+    sleepable=("on_enter", "on_answer"),
     callbacks=("wait_a_moment", "wait_a_while", "wait_for_terms", "unmap_next"),
 )
 # Its probe can refuse a call by writing registers.
@@ -144,8 +145,9 @@ def load_with_libbpf(build: Build, maps: Mapping[str, bpf.Map], attach_type: int
         programs = {}
         for name in build.programs:
             programs[name] = libbpf.call_for_pointer("bpf_object__find_program_by_name", bpf_object, name.encode())
-        for name in _UPROBES:
-            libbpf.call("bpf_program__set_expected_attach_type", programs[name], attach_type)
+        for name, kind in build.programs.items():
+            if kind == bpf.KPROBE:
+                libbpf.call("bpf_program__set_expected_attach_type", programs[name], attach_type)
         libbpf.call("bpf_object__load", bpf_object)
         # Closing the object closes its own descriptors.
         return {name: os.dup(libbpf.call("bpf_program__fd", program)) for name, program in programs.items()}
@@ -187,7 +189,7 @@ def load_with_bcc(build: Build, maps: Mapping[str, bpf.Map], attach_type: int) -
     with contextlib.ExitStack() as undo:
         for name, kind in build.programs.items():
             code, callback_starts = with_callbacks(functions[name], callbacks)
-            own_attach_type = attach_type if name in _UPROBES else 0
+            own_attach_type = attach_type if kind == bpf.KPROBE else 0
             flags = bpf.SLEEPABLE if name in build.sleepable else 0
             programs[name] = bpf.load_program(name, kind, code, own_attach_type, flags, callback_starts)
             undo.callback(os.close, programs[name])
@@ -219,11 +221,10 @@ class Programs:
         remedy = "They need Linux 6.0 with BTF, and either glibc 2.34, or python3-bpfcc with the kernel's headers."
         raise WatchdogError(f"cannot load the probes ({reasons})", remedy)
 
-    def attach_points(
-        self, path: bytes, points: Collection[tuple[int, int]], returns: bool, pid: int = 0
-    ) -> Iterator[int]:
-        """Attach the entry or the return probe at each (offset, cookie) of a file. Yield links, to close to detach."""
-        program = self.fds["on_return" if returns else "on_enter"]
+    def attach_points(self, name: str, path: bytes, points: Collection[tuple[int, int]], pid: int = 0) -> Iterator[int]:
+        """Attach a uprobe's program at each (offset, cookie) of a file. Yield links, to close to detach."""
+        program = self.fds[name]
+        returns = name != "on_enter"
         if self._attach_type == _ATTACH_BY_PERF_EVENT:
             for offset, cookie in points:
                 event = perf.open_uprobe(path, offset, returns, pid)

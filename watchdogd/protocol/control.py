@@ -20,6 +20,7 @@ SOCKET = "control.sock"
 # Root has a socket of its own, because any user can flood the queue of the public one.
 ROOT_SOCKET = "control-root.sock"
 _DEADLINE_S = 10.0
+LONGEST_PROGRAM_CHARS = 64
 _LARGEST_PID = 1 << 22  # the kernel's PID_MAX_LIMIT
 
 
@@ -30,6 +31,11 @@ class Request(msgspec.Struct, omit_defaults=True):
     pid: Annotated[int, msgspec.Meta(ge=0, le=_LARGEST_PID)] = 0
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
     size: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SIZE)] = 0
+    program: Annotated[str, msgspec.Meta(max_length=LONGEST_PROGRAM_CHARS)] = ""  # that the client is about to start
+    # The rest is for `exec --need`.
+    gpus: list[str] = []  # UUIDs
+    short: Annotated[int, msgspec.Meta(ge=0, le=LARGEST_SIZE)] = 0  # what it lacks of `size`
+    is_limited: bool = False  # whether it lacks that because of a limit
 
 
 @contextlib.contextmanager
@@ -83,9 +89,9 @@ def _exchange(runtime_dir: Path, line: bytes, deadline_s: float) -> bytes:
         return connection.makefile("rb").readline()
 
 
-def ask_status(runtime_dir: Path, deadline_s: float = _DEADLINE_S) -> Status:
+def ask_status(runtime_dir: Path, deadline_s: float = _DEADLINE_S, program: str = "") -> Status:
     """Ask for the status. Raise OtherRelease if it lacks something that this release's commands rely on."""
-    answer = ask(runtime_dir, Request("status"), deadline_s)
+    answer = ask(runtime_dir, Request("status", program=program), deadline_s)
     try:
         msgspec.convert(answer, Status)
     except msgspec.ValidationError:
@@ -95,9 +101,9 @@ def ask_status(runtime_dir: Path, deadline_s: float = _DEADLINE_S) -> Status:
     return cast(Status, answer)  # not the converted copy, which would drop the fields of a later release
 
 
-def status_if_any(runtime_dir: Path) -> Status | None:
+def status_if_any(runtime_dir: Path, program: str = "") -> Status | None:
     """Ask for the status, and return None if no daemon gives one."""
     try:
-        return ask_status(runtime_dir)
+        return ask_status(runtime_dir, program=program)
     except WatchdogError:
         return None

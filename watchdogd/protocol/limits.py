@@ -3,6 +3,7 @@
 PROCESS = "the process"  # gate.process_limit
 JOB_PREFIX = "the job of PID "  # `exec --limit`
 CGROUP_PREFIX = "memory.max of "
+UNGUARANTEED = "the unguaranteed GPU memory"  # of discrete GPUs
 USER_PREFIX = "user "  # followed by the uid
 
 

@@ -136,15 +136,33 @@ class LimitStatus(LimitUse):
     title: str  # like `name`, but with a user's name in place of the id
 
 
+class GuaranteeStatus(TypedDict):
+    name: str  # its selector, such as "unit vllm.service"
+    size_bytes: int
+    used_bytes: int  # by the jobs that it matches, which may have more than its size
+
+
+class WaiterStatus(TypedDict):
+    """An `exec --need` that waits for room."""
+
+    pid: int
+    uid: int
+    program: str
+    size_bytes: int
+    short_bytes: int  # 0 if it waits only for its turn
+    waited_s: int
+
+
 class RoomStatus(TypedDict):
     """How much the client that asked could allocate now."""
 
     uid: int
     bytes: int
-    free_bytes: int  # before any limit
+    free_bytes: int  # before any limit, and after others' guarantees
     limit: str | None  # the name of the limit that sets `bytes`
     limits: list[LimitUse]  # all that apply to the client
     process_limit_bytes: int | None
+    others_guarantees_bytes: int  # the size of all guarantees but the client's own
 
 
 class GateStatus(TypedDict):
@@ -155,6 +173,7 @@ class GateStatus(TypedDict):
     refused: int
     recovered: int  # refused calls whose retry got the memory
     limits: list[LimitStatus]
+    guarantees: list[GuaranteeStatus]
 
 
 class RecorderStatus(TypedDict):
@@ -179,6 +198,7 @@ class Status(TypedDict):
     processes: list[ProcessStatus]
     jobs: list[JobStatus]
     users: list[UserStatus]
+    waiting: list[WaiterStatus]  # in the order of the queue
     nvml: NvmlStatus
     probes: ProbesStatus
     gate: GateStatus

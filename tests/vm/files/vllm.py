@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`, at 1/256 of a 120 GiB host. It loads the plugins and forks an engine."""
+"""Stands in for `vllm serve`, at 1/256 of a 120 GiB host. It loads the plugins and forks an engine that sizes itself."""
 
 import argparse
 import ctypes
@@ -9,14 +9,19 @@ from importlib.metadata import entry_points
 from setproctitle import setproctitle
 
 MIB = 1 << 20
+LARGEST_BYTES = 192 * MIB
+SPARE_BYTES = 32 * MIB
 
 
-def run_engine(fraction):
+def run_engine():
     setproctitle("VLLM::EngineCore")
     cuda, context, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
     assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0))
     assert not cuda.cuCtxSetCurrent(context)
-    assert not cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(round(fraction * 480) * MIB))
+    free = ctypes.c_size_t()
+    assert not cuda.cuMemGetInfo_v2(ctypes.byref(free), None)
+    size = min(free.value - SPARE_BYTES, LARGEST_BYTES)
+    assert not cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size))
     if not (result := cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(64 * MIB))):
         cuda.cuMemFree_v2(address)
     print("loaded, and 64 MiB more gives", result, flush=True)
@@ -26,11 +31,10 @@ def run_engine(fraction):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("words", nargs=2)
-parser.add_argument("--gpu-memory-utilization", type=float, default=0.4)
-arguments = parser.parse_args()
+parser.parse_args()
 for plugin in entry_points(group="vllm.general_plugins"):
     plugin.load()()
 if not (engine := os.fork()):
-    run_engine(arguments.gpu_memory_utilization)
+    run_engine()
 signal.signal(signal.SIGTERM, lambda *_: os.kill(engine, signal.SIGTERM))
 os.waitpid(engine, 0)

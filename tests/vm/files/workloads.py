@@ -26,6 +26,11 @@ def left_share():
     return available / total
 
 
+def meminfo_kib(name):
+    with open("/proc/meminfo") as file:
+        return next(int(line.split()[1]) for line in file if line.startswith(f"{name}:"))
+
+
 def load_until(cuda, share):
     while (left := left_share()) > share:
         cuda.alloc(32 * MIB if left > share + 0.05 else MIB)
@@ -114,6 +119,19 @@ def staged_load(cuda, staging_mib, weights_mib):
         cuda.alloc(16 * MIB)
         for piece in staging[done : done + 16]:
             piece[::4096]
+
+
+def checkpoint_load(cuda, shards, mapped):
+    """Copies each shard of a checkpoint to the GPU in pieces, and notes the least MemFree at any of those calls."""
+    least_free_kib = meminfo_kib("MemFree")
+    for number in range(shards):
+        with open(f"/home/worker/shard{number}", "rb", buffering=0) as file:
+            source = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if mapped else file
+            while piece := source.read(2 * MIB):
+                least_free_kib = min(least_free_kib, meminfo_kib("MemFree"))
+                cuda.alloc(len(piece))
+                time.sleep(0.05)  # a Spark's disk reads its RAM's size in 20 s
+    print("least free", least_free_kib >> 10, flush=True)
 
 
 def steps(cuda, *mibs):

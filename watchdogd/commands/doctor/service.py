@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from watchdogd import NAME, __version__, config
@@ -13,8 +14,7 @@ from watchdogd.commands.doctor.facts import Facts
 from watchdogd.commands.doctor.findings import AS_ROOT, Finding, fail, ok, skip, warn
 from watchdogd.config.lint import probable_mistakes
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem, python_stacks
-from watchdogd.daemon.startup import check_fits
-from watchdogd.host.sensors.host import Host
+from watchdogd.daemon.startup import check_fits_host
 from watchdogd.protocol.status import ProcessStatus
 
 # The daemon's missing features that have a check of their own.
@@ -37,7 +37,7 @@ def check_config(facts: Facts) -> Finding:
         public = f"The daemon would not start, since {path} is not valid. {_SEE_TEXT_REPORT}"
         return Finding("fail", f"The daemon would not start: {error}", remedy, public_detail=public)
     try:
-        check_fits(loaded, Host(facts.config.proc_root).total)
+        check_fits_host(replace(loaded, proc_root=facts.config.proc_root))
     except WatchdogError as error:
         return fail(f"The daemon would not start: {error}", remedy)
 

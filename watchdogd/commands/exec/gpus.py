@@ -17,11 +17,13 @@ from worker_shim import visible
 
 # NVML blocks while the driver is busy or short of memory, and a job that waits anyway can afford to be patient.
 NVML_DEADLINE_S = 20.0
+HOST = "the host"  # the one pool of unified memory
 
 
 class Pool(NamedTuple):
     """One reading of the host's RAM, or of a discrete GPU or MIG device."""
 
+    name: str  # in messages
     free_bytes: int
     grant: Grant  # what the job may have of that, under the limits that it shares
     job_bytes: int | None  # what the job holds, if the driver can tell
@@ -30,8 +32,19 @@ class Pool(NamedTuple):
 class VisibleGpus:
     """The job's GPUs. On unified memory they share one pool, and otherwise each device is a pool."""
 
-    def __init__(self, config: Config, status: Status | None, reading: nvml.Reading, env: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        program: str,
+        status: Status | None,
+        reading: nvml.Reading,
+        env: Mapping[str, str],
+        pick_count: int | None,
+    ) -> None:
+        """With `pick_count`, the job gets that many of the devices, and otherwise all of them."""
         self._config = config
+        self.program = program
+        self.pick_count = pick_count
         self._devices = reading.devices
         self._host = Host(config.proc_root)
         board = platform.read_board(platform.sys_root(config.proc_root))
@@ -47,39 +60,51 @@ class VisibleGpus:
             raise WatchdogError(f"--need cannot read the GPUs: {reading.error}", "Check that nvidia-smi works.")
 
         choices = _visible_choices(reading, env)
-        self.uuids = sorted({choice.gpu.uuid for choice in choices})
-        self._names = {choice.uuid: _pool_name(choice) for choice in choices}
+        if pick_count and pick_count > len(choices):
+            raise WatchdogError(f"--gpus {pick_count} can never be met: this process sees {len(choices)}")
+        self._choices = {choice.uuid: choice for choice in choices}
+        self.guaranteed_bytes = status["room"]["others_guarantees_bytes"] if status and status["room"] else 0
+        # A limit counts all of a job's GPUs. But a job that merely sees every GPU of a server mostly uses one.
+        self.used_count = 1
+        if not self._unified and (pick_count or visible.VARIABLE in env):
+            self.used_count = pick_count or len(choices)
         if self._unified:
-            self.pool_count = 1
             self.total_bytes = self._host.total
-            usable_bytes = self.total_bytes - self._reserve_bytes
+            usable_bytes = self.total_bytes - self._reserve_bytes - self.guaranteed_bytes
         else:
-            self.pool_count = len(self._names)
             self.total_bytes = self._smallest_device_bytes(reading)
             usable_bytes = self.total_bytes
         unused_limits = [replace(limit, used_bytes=0) for limit in _shared_limits(status)]
         # What the job could have with nothing else running.
-        self.largest_grant = grant(usable_bytes, unused_limits, self.pool_count)
+        self.largest_grant = grant(usable_bytes, unused_limits, self.used_count)
 
     def read(self, job_pids: Collection[int] = ()) -> dict[str, Pool]:
-        """Read each pool, by its name in messages. Return none while a discrete GPU's NVML does not answer."""
-        status = status_if_any(self._config.runtime_dir)
+        """Read each pool, by its device's UUID or by HOST. Return none while a discrete GPU's NVML does not answer."""
+        status = status_if_any(self._config.runtime_dir, self.program)
         limits = _shared_limits(status)
         if self._unified:
             free = self._free_ram_bytes(status)
-            return {"the host": Pool(free, grant(free, limits), self._job_ram_bytes(job_pids))}
+            return {HOST: Pool(HOST, free, grant(free, limits), self._job_ram_bytes(job_pids))}
         pools = {}
         for device in self._visible_devices(nvml.read_once(NVML_DEADLINE_S)):
+            name = _pool_name(self._choices[device.uuid])
             free = free_on_device(device)
-            granted = grant(free, limits, self.pool_count)
-            pools[self._names[device.uuid]] = Pool(free, granted, _job_bytes(device, job_pids))
+            pools[device.uuid] = Pool(name, free, grant(free, limits, self.used_count), _job_bytes(device, job_pids))
         return pools
+
+    def devices_of(self, pools: Collection[str]) -> list[str]:
+        """List the UUIDs of the devices that draw on these pools, in CUDA's order."""
+        return [uuid for uuid in self._choices if uuid in pools or HOST in pools]
+
+    def gpus_of(self, pools: Collection[str]) -> list[str]:
+        """List the UUIDs of the whole GPUs behind these pools."""
+        return sorted({self._choices[uuid].gpu.uuid for uuid in self.devices_of(pools)})
 
     def _visible_devices(self, reading: nvml.Reading) -> list[nvml.Device | nvml.Instance]:
         devices: list[nvml.Device | nvml.Instance] = list(reading.devices)
         for gpu in reading.devices:
             devices.extend(gpu.instances)
-        return [device for device in devices if device.uuid in self._names]
+        return [device for device in devices if device.uuid in self._choices]
 
     def _smallest_device_bytes(self, reading: nvml.Reading) -> int:
         smallest = min(device.total_bytes or 0 for device in self._visible_devices(reading))

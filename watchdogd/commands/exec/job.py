@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 from collections.abc import Collection, Iterable, Sequence
@@ -12,6 +13,7 @@ from typing import NoReturn
 import psutil
 
 import worker_shim
+from watchdogd import MEMINFO_LIBRARY
 from watchdogd.base import proc
 from watchdogd.commands.exec.messages import NOT_FOUND, NOT_RUNNABLE, say
 from watchdogd.commands.exec.mps import PrivateMps
@@ -37,6 +39,19 @@ def job_environment(runtime_dir: Path, shim: bool) -> dict[str, str]:
     elif _BOOT_FOLDER in entries:
         env["PYTHONPATH"] = ":".join(own_entries)
     return env
+
+
+def with_own_meminfo(env: dict[str, str], is_wanted: bool) -> dict[str, str]:
+    """Have the job preload the library that corrects its /proc/meminfo, or else undo that of an outer `exec`."""
+    preloads = re.findall(r"[^ :]+", env.get("LD_PRELOAD", ""))
+    if is_wanted == (MEMINFO_LIBRARY in preloads) or re.search("[ :]", MEMINFO_LIBRARY):  # which cannot be quoted
+        return env
+    if not is_wanted:
+        preloads.remove(MEMINFO_LIBRARY)
+        return env | {"LD_PRELOAD": ":".join(preloads)}
+    # A program that is built with AddressSanitizer would refuse to start after another library.
+    asan_options = ":".join(filter(None, ["verify_asan_link_order=0", env.get("ASAN_OPTIONS")]))
+    return env | {"LD_PRELOAD": ":".join([*preloads, MEMINFO_LIBRARY]), "ASAN_OPTIONS": asan_options}
 
 
 @dataclass(frozen=True)

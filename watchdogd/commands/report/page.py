@@ -26,6 +26,7 @@ _HEADLINES = {
     "killed": "Job killed by another program",
     "orphan": "Orphaned worker",
     "postmortem": "Post-mortem",
+    "gave_up": "Job gave up waiting",
 }
 _TEXTS = {"stacks.txt": "Stacks", "kernel-stack.txt": "Kernel stack", "kernel-log.txt": "Kernel log"}
 _PROCESS_LABELS = {

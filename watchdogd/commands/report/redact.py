@@ -155,6 +155,11 @@ def _summary(incident: Incident) -> Iterator[str]:
 def _process_sentence(incident: Incident) -> str:
     who = f"{incident.process['name']} (PID {incident.pid})"
     held = f"held {format_size(incident.process.get('gpu_bytes', 0))} of GPU memory"
+    if "needed_bytes" in incident.details:
+        needed = format_size(incident.details["needed_bytes"])
+        if incident.kind == "gave_up":
+            return f"{who} gave up waiting for {needed}."
+        return f"{who} {held}, and gave way to a call of higher rank for {needed}."
     if incident.kind in _ROLES:
         return f"{who} {_ROLES[incident.kind]}, and {held}."
     return f"{who} {held}."

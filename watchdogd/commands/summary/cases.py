@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from watchdogd.commands.render import title_of
 from watchdogd.commands.summary.advice import Advice, advise
+from watchdogd.config import Config
 from watchdogd.evidence.incidents import Incident
 from watchdogd.protocol import limits
 
@@ -38,7 +39,7 @@ class _Key(NamedTuple):
     limit: str | None
 
 
-def cases(incidents: Iterable[Incident]) -> list[Case]:
+def cases(incidents: Iterable[Incident], config: Config) -> list[Case]:
     """Group incidents, given newest first. The daemon's actions come first, and then the most frequent."""
     groups: defaultdict[_Key, list[Incident]] = defaultdict(list)
     for incident in incidents:
@@ -50,7 +51,7 @@ def cases(incidents: Iterable[Incident]) -> list[Case]:
             count=sum(incident.count for incident in group),
             last_time=max(incident.last_time or incident.time for incident in group),
             incidents=[incident.id for incident in group],
-            advice=advise(group),
+            advice=advise(group, config),
         )
         for key, group in groups.items()
     ]
@@ -62,7 +63,7 @@ def _key(incident: Incident) -> _Key:
     if limit and limit.startswith(limits.JOB_PREFIX):
         limit = "the job"  # each run has another PID
     return _Key(
-        kind=incident.kind,
+        kind="backed_off" if incident.details.get("backed_off") else incident.kind,
         # Outside a dry run too, an orphan is left alone if reap.enabled is off or MPS makes a signal unsafe.
         only_reported=incident.dry_run or bool(incident.details.get("only_reported")),
         user=incident.process.get("user"),

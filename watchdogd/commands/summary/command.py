@@ -23,6 +23,8 @@ _OUTCOMES = {
     "killed": "killed by another",
     "shortage": "host ran short",
     "postmortem": "host went down",
+    "gave_up": "gave up waiting",
+    "backed_off": "backed off",
 }
 
 
@@ -34,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, config: Config) -> None:
     stored = period.read(config.state_dir, arguments.since)
     status = status_if_any(config.runtime_dir)
-    found = cases(stored.incidents)
+    found = cases(stored.incidents, config)
     if arguments.json:
         document = {
             "since": arguments.since,

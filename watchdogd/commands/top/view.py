@@ -12,7 +12,7 @@ from watchdogd import NAME
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.commands.render import is_flat, rate
-from watchdogd.commands.status import discrete_gpus, gpu_outlook, headline
+from watchdogd.commands.status import describe_guarantee, discrete_gpus, gpu_outlook, headline
 from watchdogd.commands.top.jobs import JobList, Row
 from watchdogd.evidence.incidents import Incident
 from watchdogd.protocol.status import DeviceStatus, Status
@@ -203,7 +203,7 @@ def _legend(parts: dict[str, int], width: int) -> list[Line]:
 
 
 def _notes(status: Status, width: int) -> list[Line]:
-    """Warn of the job that will exhaust the host first, of a stall, and of missing features."""
+    """Tell of the job that will exhaust the host first, a stall, memory that is spoken for, and missing features."""
     lines = []
     growing = [job for job in status["jobs"] if job["seconds_to_exhaustion"] is not None]
     if growing:
@@ -214,6 +214,11 @@ def _notes(status: Status, width: int) -> list[Line]:
     stall_share = status["host"]["stall_share"] or 0
     if stall_share >= _NOTABLE_STALL_SHARE:
         lines.append([Span(f"The host is stalled on memory {stall_share:.0%} of the time.", "bold red")])
+    if guarantees := status["gate"]["guarantees"]:
+        lines.append([Span(" ".join(map(describe_guarantee, guarantees)))])
+    if waiting := status["waiting"]:
+        needs = [f"{waiter['program']} ({format_size(waiter['size_bytes'])})" for waiter in waiting]
+        lines.append([Span("Waiting for room: ", "bold"), Span(", ".join(needs))])
     if status["missing"]:
         lines += _missing_features(status["missing"].values(), width)
     return lines

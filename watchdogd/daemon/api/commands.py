@@ -11,6 +11,7 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Process
 from watchdogd.protocol.control import Request
 
+_FOR_CONTAINERS = ("status", "room", "limit", "wait", "start", "give_up")
 _LONGEST_ECHO_CHARS = 40  # of a command that is not known
 
 Handlers = dict[str, Callable[[Request, Client], Coroutine[Any, Any, None] | None]]
@@ -22,7 +23,7 @@ def dispatch(handlers: Handlers, is_ready: bool, request: Request, client: Clien
         client = dataclasses.replace(client, uid=0)  # this concerns only the job of the process that asks
     if not is_ready:
         client.refuse("the daemon is still starting. Try again in a moment.")
-    elif client.uid == CONTAINED_ROOT and request.command not in ("status", "limit"):
+    elif client.uid == CONTAINED_ROOT and request.command not in _FOR_CONTAINERS:
         client.refuse("root in a container may only read the status and limit its own job. Run this on the host.")
     elif handler := handlers.get(request.command):
         answering = handler(request, client)

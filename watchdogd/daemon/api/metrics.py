@@ -84,6 +84,7 @@ class Exposition:
             *_host_families(status),
             *self._job_families(status["jobs"]),
             *_device_families(status),
+            *_sharing_families(status),
             *_action_families(status),
         ]
         return "".join(families).encode()
@@ -148,6 +149,17 @@ def _device_families(status: Status) -> Iterator[str]:
     yield _family(
         "device_exhaustion_seconds", "The time until a growing job fills each discrete GPU.", _by("gpu", full_in_s)
     )
+
+
+def _sharing_families(status: Status) -> Iterator[str]:
+    guarantees = status["gate"]["guarantees"]
+    sizes = {guarantee["name"]: guarantee["size_bytes"] for guarantee in guarantees}
+    used = {guarantee["name"]: guarantee["used_bytes"] for guarantee in guarantees}
+    needed_bytes = sum(waiter["size_bytes"] for waiter in status["waiting"])
+    yield _family("guarantee_bytes", "The GPU memory that each guarantee keeps.", _by("guarantee", sizes))
+    yield _family("guarantee_used_bytes", "What the jobs under it hold.", _by("guarantee", used))
+    yield _single("waiting_jobs", "Jobs that wait for room with `exec --need`.", len(status["waiting"]))
+    yield _single("waiting_bytes", "What those jobs need together.", needed_bytes)
 
 
 def _action_families(status: Status) -> Iterator[str]:

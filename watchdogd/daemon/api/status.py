@@ -10,6 +10,7 @@ from typing import TypeVar
 from watchdogd import __version__
 from watchdogd.base.text import printable
 from watchdogd.daemon.alerts import Alerts
+from watchdogd.daemon.api.queue import Queue
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.gate.gate import Gate
 from watchdogd.daemon.gate.new_job import Terms
@@ -30,7 +31,9 @@ from watchdogd.protocol.status import GateStatus, JobStatus, LimitUse, ProbesSta
 
 # However many users ask, the loop builds a status this often at most. Root always gets a fresh one.
 _FRESH_S = 0.1
-_NO_GATE = GateStatus(armed=False, method=None, headroom_bytes=None, held=0, refused=0, recovered=0, limits=[])
+_NO_GATE = GateStatus(
+    armed=False, method=None, headroom_bytes=None, held=0, refused=0, recovered=0, limits=[], guarantees=[]
+)
 _CONFIG_PROBLEM = "The config file is not all in force. Run this as root to see why."
 Entry = TypeVar("Entry", ProcessStatus, JobStatus)
 
@@ -47,6 +50,7 @@ class StatusSource:
     reaper: Reaper
     recorder: FlightRecorder
     tracer: TracerLink
+    queue: Queue
     ledger: Ledger | None
     gate: Gate | None
     libraries: Libraries | None
@@ -54,11 +58,11 @@ class StatusSource:
     _cached: Status | None = None
     _cached_at: float = -math.inf
 
-    async def handle(self, _request: Request, client: Client) -> None:
+    async def handle(self, request: Request, client: Client) -> None:
         status = self._build() if client.uid == 0 else for_user(self.recent(), client.uid)
         terms = Terms()
         if self.gate:
-            terms = await self.gate.terms_for(client)
+            terms = await self.gate.terms_for(client, request.program)
         client.reply({**status, "room": _room_for(client.uid, terms, self.view)})
 
     def recent(self) -> Status:
@@ -90,6 +94,7 @@ class StatusSource:
             "processes": [reports.process(process, now) for process in processes],
             "jobs": [reports.job(job, now) for job in jobs],
             "users": reports.users(),
+            "waiting": self.queue.report(),
             "nvml": reports.nvml(now),
             "probes": self._probes(),
             "gate": self.gate.report() if self.gate else _NO_GATE,
@@ -153,7 +158,7 @@ def _with_public_title(entry: Entry, reader: int) -> Entry:
 
 def _room_for(uid: int, terms: Terms, view: HostView) -> RoomStatus | None:
     """Work out how much a client could allocate now. Return None while a discrete GPU's memory is unknown."""
-    free_bytes = _free_bytes(view, terms.margin_bytes)
+    free_bytes = _free_bytes(view, terms)
     if free_bytes is None:
         return None
     granted = grant(free_bytes, terms.allowances)
@@ -168,13 +173,16 @@ def _room_for(uid: int, terms: Terms, view: HostView) -> RoomStatus | None:
         "limit": printable(granted.allowance.name) if granted.allowance else None,
         "limits": limits,
         "process_limit_bytes": terms.process_limit_bytes or None,
+        "others_guarantees_bytes": terms.others_guarantees_bytes,
     }
 
 
-def _free_bytes(view: HostView, margin_bytes: int) -> int | None:
+def _free_bytes(view: HostView, terms: Terms) -> int | None:
     """Return what the host has to give, or with discrete GPUs, what the emptiest GPU or MIG device has."""
+    if view.thresholds.unified and terms.host_bytes is not None:
+        return terms.host_bytes
     if view.thresholds.unified:
-        kept_bytes = view.thresholds.reserve_bytes + margin_bytes + max(0, view.in_flight_bytes)
+        kept_bytes = view.thresholds.reserve_bytes + max(0, view.in_flight_bytes)
         return free_on_host(view.trend.level, kept_bytes, view.breakdown.pooled_bytes())
     free = []
     for gpu in view.devices.discrete:

@@ -81,6 +81,7 @@ class Terminator:
         self._ledger = ledger
         self._signaller = signaller
         self._incidents = incidents
+        self.signalled_at = -math.inf  # when an ending last began
         self._under_way: set[_Victims] = set()
         self._overlapping: set[_Victims] = set()  # of those, the ones that have not been under way alone
         self._marks = itertools.count(1 + time.monotonic_ns() // _NS_PER_MARK % _MARK_RANGE)
@@ -155,6 +156,7 @@ class Terminator:
         return mark
 
     def _note_start(self, family: _Victims) -> None:
+        self.signalled_at = time.monotonic()
         self._under_way.add(family)
         if len(self._under_way) > 1:
             self._overlapping |= self._under_way

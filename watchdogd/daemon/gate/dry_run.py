@@ -8,6 +8,8 @@ from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
 from watchdogd.daemon.gate.rules import Headroom, Outcome, verdict
+from watchdogd.daemon.gate.terms import terms_of_call
+from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.tracer.messages import HeldCall
 from watchdogd.daemon.view.view import HostView
@@ -31,13 +33,20 @@ class DryRun:
     """Judges as if the calls that it would have refused had failed, so the memory that they took is left out."""
 
     def __init__(
-        self, view: HostView, ledger: Ledger, limits: KernelLimits, refusals: Refusals, reclaimer: Reclaimer
+        self,
+        view: HostView,
+        ledger: Ledger,
+        limits: KernelLimits,
+        refusals: Refusals,
+        reclaimer: Reclaimer,
+        give_way: GiveWay,
     ) -> None:
         self._view = view
         self._ledger = ledger
         self._limits = limits
         self._refusals = refusals
         self._reclaimer = reclaimer
+        self._give_way = give_way
         self._first_refusals: dict[Process, _FirstRefusal] = {}
         self._report_counts: dict[Process, int] = {}
 
@@ -84,21 +93,20 @@ class DryRun:
         room_bytes = limits.read_host().bytes + sum(self.unrefused_ram().values())
         spare_bytes = view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
         headroom = Headroom(room_bytes, room_bytes, pooled=spare_bytes)
-        allowances = [
-            dataclasses.replace(each, used_bytes=each.used_bytes - own_bytes) for each in limits.allowances(process)
-        ]
-        decision = verdict(hold.size, hold.host_size, first.margin_bytes, headroom, allowances, can_wait=False)
-        if decision.outcome == Outcome.ADMIT:
+        terms = terms_of_call(limits, process, hold, first.margin_bytes)
+        allowances = [dataclasses.replace(each, used_bytes=each.used_bytes - own_bytes) for each in terms.allowances]
+        decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, allowances, can_wait=False)
+        plea = terms._replace(allowances=allowances).plea(process, hold, room_bytes + spare_bytes)
+        if decision.outcome == Outcome.ADMIT or await self._give_way.would_make_room(plea):
             if not was_refused_before:
                 self._first_refusals.pop(process, None)
             return None
 
         if not decision.allowance:
             await view.unheld.list_items(view.thresholds)
-        left_bytes = room_bytes - first.margin_bytes
-        call = RefusedCall(
-            process, hold, left_bytes, decision.allowance, held.thread_pointer, unrefused_bytes=own_bytes
-        )
+        left_bytes = room_bytes - terms.margin_bytes
+        call = RefusedCall(process, hold, left_bytes, decision.allowance, held.thread_pointer)
+        call = dataclasses.replace(call, unrefused_bytes=own_bytes, kept_for=terms.kept_for)
         thread = self._ledger.latest_call(hold.tid)
         if thread and thread.started_ns == hold.time_ns:
             return call.after_pieces(thread.run)

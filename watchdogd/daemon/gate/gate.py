@@ -2,6 +2,7 @@
 
 The tracer hands over a held call, and `Gate._decide` settles what becomes of it. rules.py says whether it fits, and
 judge.py gathers the figures and makes room. A call that is refused goes on to refusals.py.
+A job that asks how much it can have is held too, and rooms.py has its answer.
 """
 
 import asyncio
@@ -22,8 +23,10 @@ from watchdogd.daemon.gate.managed_memory import ManagedMemoryLimits
 from watchdogd.daemon.gate.new_job import Terms, terms_for_new_job
 from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
+from watchdogd.daemon.gate.rooms import Rooms
 from watchdogd.daemon.gate.rules import Outcome, Verdict
 from watchdogd.daemon.gate.unrefusable import UnrefusableCalls
+from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
@@ -57,6 +60,7 @@ class Gate:
         incidents: Incidents,
         reclaimer: Reclaimer,
         terminator: Terminator,
+        give_way: GiveWay,
         tracer: TracerLink,
     ) -> None:
         self._mode = mode
@@ -65,10 +69,11 @@ class Gate:
         self._tracer = tracer
         self._budgets = Budgets(view, ledger)
         self._limits = KernelLimits(mode, view, ledger, self._budgets)
-        self._judge = Judge(mode, view, ledger, self._limits, reclaimer)
+        self._judge = Judge(mode, view, ledger, self._limits, reclaimer, give_way)
+        self._rooms = Rooms(mode, view, self._limits, give_way, reclaimer, terminator)
         self._refusals = Refusals(mode, view, ledger, incidents, tracer)
         self._unrefusable = UnrefusableCalls(mode, view, self._limits, incidents, terminator)
-        self._dry_run = DryRun(view, ledger, self._limits, self._refusals, reclaimer)
+        self._dry_run = DryRun(view, ledger, self._limits, self._refusals, reclaimer, give_way)
         self._managed_memory = ManagedMemoryLimits(mode, view, self._limits, incidents, terminator)
         self._queues: dict[int, collections.deque[tuple[HeldCall, float]]] = {}  # by PID, each call with its deadline
         self._throttle = Throttle(_CALLS_PER_S, burst=_CALLS_PER_S)
@@ -81,6 +86,9 @@ class Gate:
         """Put each held call in its process's queue."""
         while True:
             held = await self._tracer.next_call()
+            if held.hold.type == Event.ANSWERED:
+                tasks.spawn(self._correct_answer(held.hold))
+                continue
             pid = held.hold.pid
             deadline = time.monotonic() + self._mode.config.reclaim_deadline_s
             if pid in self._queues:
@@ -116,16 +124,24 @@ class Gate:
             return None
 
         self._held_count += 1
-        if process.uid and not self._throttle.allows(self._view.quota_owner(process.uid)):
-            await asyncio.sleep(_THROTTLE_DELAY_S)
-        verdict, left_bytes = await self._judge_and_debit(process, hold, deadline)
+        await self._slow_a_flood(process)
+        verdict = await self._judge_and_debit(process, hold, deadline)
         if verdict.outcome == Outcome.ADMIT:
             return None
         if verdict.outcome == Outcome.LET_GO:
             await self._unrefusable.report_if_escaped(process, held)
             return None
 
-        refused = RefusedCall(process, hold, left_bytes, verdict.allowance, held.thread_pointer)
+        left_bytes = verdict.allowance.left_bytes if verdict.allowance else verdict.left_bytes
+        refused = RefusedCall(
+            process,
+            hold,
+            verdict.left_bytes,
+            verdict.allowance,
+            held.thread_pointer,
+            kept_for=verdict.kept_for,
+            would_fit=self._rooms.flag_that_fits(process, max(0, left_bytes)),
+        )
         obstacle = self._unrefusable.find_obstacle(held, self._tracer.pid)
         if obstacle:
             await self._unrefusable.kill_or_warn(refused, obstacle)
@@ -134,20 +150,20 @@ class Gate:
             self._unrefusable.watch_for_escape(refused)
         return refused
 
-    async def _judge_and_debit(self, process: Process, hold: Hold, deadline: float) -> tuple[Verdict, int]:
-        """Judge a call, and debit it if it is admitted. Also return what the job could still have of the host.
+    async def _judge_and_debit(self, process: Process, hold: Hold, deadline: float) -> Verdict:
+        """Judge a call, and debit it if it is admitted.
 
         Between the verdict and the debit, the probe may let another call take the last of a limit. So the limits are
         read again after the debit, which every later call sees.
         """
         while True:
-            verdict, left_bytes = await self._judge.judge(process, hold, deadline)
+            verdict = await self._judge.judge(process, hold, deadline)
             if verdict.outcome != Outcome.ADMIT:
-                return verdict, left_bytes
+                return verdict
             self._ledger.command_call(Command.ADMIT, hold)
             is_overtaken = any(limit.left_bytes < 0 for limit in self._limits.allowances(process))
             if not is_overtaken or time.monotonic() >= deadline:
-                return verdict, left_bytes
+                return verdict
             self._ledger.command_call(Command.REFUND, hold)
             await asyncio.sleep(POLL_S)
 
@@ -158,6 +174,19 @@ class Gate:
             return process.details is not None or not self._view.is_reading_details(process)
 
         await tasks.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, POLL_S)
+
+    async def _slow_a_flood(self, process: Process) -> None:
+        if process.uid and not self._throttle.allows(self._view.quota_owner(process.uid)):
+            await asyncio.sleep(_THROTTLE_DELAY_S)
+
+    async def _correct_answer(self, hold: Hold) -> None:
+        """Give a thread that has asked the driver how much memory there is the answer that holds for it."""
+        answer = hold.driver_answer
+        with errors_logged():  # after a bug, the driver's answer stands
+            if process := self._view.tracker.enrol(hold.pid):
+                await self._slow_a_flood(process)
+                answer = await self._rooms.corrected(process, *answer)
+        self._tracer.correct(hold, *answer)
 
     def handle_event(self, event: Hold) -> None:
         """Take one of the probes' EVENTS."""
@@ -214,9 +243,19 @@ class Gate:
         unrefused = self._dry_run.unrefused_ram()
         return {} if self._mode.acting else unrefused
 
-    async def terms_for(self, client: Client) -> Terms:
-        """Find what a job would be held to, if the client started one now."""
-        return await terms_for_new_job(client, self._mode, self._view, self._limits)
+    async def terms_for(self, client: Client, program: str) -> Terms:
+        """Find what a program would be held to, if the client started it now."""
+        return await terms_for_new_job(client, program, self._mode, self._view, self._limits, self._rooms)
+
+    async def handle_room(self, _request: Request, client: Client) -> None:
+        """Answer a process that is reading /proc/meminfo. Only one that uses the GPU gets figures."""
+        is_gated = self._ledger.account(client.pid) and self._view.scope.contains(client.pid)
+        process = self._view.tracker.enrol(client.pid) if is_gated else None
+        if not process:
+            client.reply({})
+            return
+        await self._slow_a_flood(process)
+        client.reply(await self._rooms.for_meminfo(process))
 
     def handle_limit(self, request: Request, client: Client) -> None:
         """Answer `exec --limit`, once the probes have the limit, so that it holds from the job's first call."""
@@ -244,4 +283,5 @@ class Gate:
             "refused": self._refusals.refused_count + shared.refused,
             "recovered": self._refusals.recovered_count,
             "limits": self._limits.report(),
+            "guarantees": self._limits.guarantees.report(),
         }

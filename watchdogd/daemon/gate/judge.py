@@ -9,6 +9,8 @@ import time
 
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Headroom, Outcome, Verdict, verdict
+from watchdogd.daemon.gate.terms import CallTerms, terms_of_call
+from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.view.view import HostView
@@ -18,25 +20,29 @@ from watchdogd.kernel.layout import KINDS, Hold
 from watchdogd.kernel.ledger import Ledger
 
 POLL_S = 0.002  # short, since a thread is held meanwhile
+_RETURN_POLL_S = 0.02
 
 
 class Judge:
     """Decides whether a held call fits."""
 
-    def __init__(self, mode: Mode, view: HostView, ledger: Ledger, limits: KernelLimits, reclaimer: Reclaimer) -> None:
+    def __init__(
+        self, mode: Mode, view: HostView, ledger: Ledger, limits: KernelLimits, reclaimer: Reclaimer, give_way: GiveWay
+    ) -> None:
         self._mode = mode
         self._view = view
         self._ledger = ledger
         self._limits = limits
         self._reclaimer = reclaimer
+        self._give_way = give_way
         self._pools = AsyncPools(view)
         self._frees_known_to_nvml: dict[Process, int] = {}
 
     def calibrate_pools(self) -> None:
         self._pools.calibrate()
 
-    async def judge(self, process: Process, hold: Hold, deadline: float) -> tuple[Verdict, int]:
-        """Return a verdict of ADMIT, REFUSE or LET_GO, and the bytes that the job could still have of the host."""
+    async def judge(self, process: Process, hold: Hold, deadline: float) -> Verdict:
+        """Return a verdict of ADMIT, REFUSE or LET_GO. Room comes from caches and pools, other jobs, and swap."""
         view = self._view
         reclaimer = self._reclaimer
         await self._limits.wait_for_rules(process, deadline)
@@ -48,7 +54,8 @@ class Judge:
             return process.alive and self._mode.acting and self._ledger.is_held(hold)
 
         while True:
-            margin = self._limits.margin(process, time.monotonic())
+            terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
+            margin = terms.margin_bytes
             headroom = self._limits.read_host()
             drainable_bytes = 0  # on the kernel's per-CPU free lists
             is_short = headroom.bytes < hold.host_size + margin
@@ -61,12 +68,12 @@ class Judge:
                 if time.monotonic() < evict_deadline:
                     headroom = dataclasses.replace(headroom, evictable=reclaimer.evictable_bytes())
             if not is_waiting():
-                return Verdict(Outcome.LET_GO), 0
+                return Verdict(Outcome.LET_GO)
 
             can_wait = time.monotonic() < deadline
             left_bytes = headroom.bytes - margin
             short_bytes = hold.host_size - left_bytes
-            decision = verdict(hold.size, hold.host_size, margin, headroom, self._limits.allowances(process), can_wait)
+            decision = verdict(hold.size, hold.host_size, margin, headroom, terms.allowances, can_wait)
             if decision.outcome == Outcome.RECLAIM and drainable_bytes and not has_drained:
                 has_drained = True  # that alone may do, and it costs nobody anything
                 await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, deadline)
@@ -74,16 +81,37 @@ class Judge:
                 has_reclaimed = True
                 await reclaimer.reclaim(short_bytes - view.trend.level.arc, deadline=deadline)
                 view.refresh()
-            elif decision.outcome == Outcome.EVICT:
-                await reclaimer.evict(short_bytes - headroom.pooled, evict_deadline, is_waiting)
-                await asyncio.sleep(POLL_S)
             elif decision.outcome == Outcome.WAIT:
                 await asyncio.sleep(POLL_S)
             elif decision.allowance and can_wait and self._needs_fresh_nvml(hold):
                 view.ask_driver(busy=True)
                 await asyncio.sleep(POLL_S)
+            elif decision.outcome == Outcome.ADMIT:
+                return decision
+            elif await self._others_gave_way(process, hold, terms, headroom, evict_deadline):
+                # What they freed may lie in pools and on free lists.
+                deadline = min(evict_deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
+                has_drained = False
+                has_reclaimed = False
+            elif time.monotonic() < min(self._give_way.returns_by, evict_deadline):
+                await asyncio.sleep(_RETURN_POLL_S)
+            elif decision.outcome == Outcome.EVICT:
+                await reclaimer.evict(short_bytes - headroom.pooled, evict_deadline, is_waiting)
+                await asyncio.sleep(POLL_S)
             else:
-                return decision, left_bytes
+                return dataclasses.replace(decision, left_bytes=left_bytes, kept_for=terms.kept_for)
+
+    async def _others_gave_way(
+        self, process: Process, hold: Hold, terms: CallTerms, headroom: Headroom, deadline: float
+    ) -> bool:
+        """Have other jobs take one step to make room, unless memory is still coming back from the last."""
+        now = time.monotonic()
+        if now >= deadline or now < self._give_way.returns_by:
+            return False
+        thread = self._ledger.latest_call(hold.tid)
+        plea = terms.plea(process, hold, headroom.bytes + headroom.pooled)
+        plea = plea._replace(is_retry=bool(thread and thread.refused_ns))
+        return await self._give_way.take_step(plea, headroom.evictable, deadline)
 
     def _read_host_with_pools(self, process: Process, hold: Hold, margin: int) -> Headroom:
         """Read the headroom, with the pools that could serve the call although MemAvailable does not show them."""

@@ -16,8 +16,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.text import printable
+from watchdogd.base.units import LARGEST_SIZE
 from watchdogd.daemon.gate import limits as group_limits
 from watchdogd.daemon.gate.budgets import Budgets
+from watchdogd.daemon.gate.guarantees import Guarantees
 from watchdogd.daemon.gate.limits import Group, limit_title
 from watchdogd.daemon.gate.places import Places
 from watchdogd.daemon.gate.rules import Headroom, margin_bytes
@@ -27,7 +29,7 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.host.memory import room_for_call, uncharged_by_probes
 from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance
-from watchdogd.host.selectors import is_protected, priority
+from watchdogd.host.selectors import first_rule, is_protected, priority
 from watchdogd.host.sensors import cgroups
 from watchdogd.kernel.layout import (
     ID,
@@ -93,6 +95,7 @@ class KernelLimits:
         self._view = view
         self._ledger = ledger
         self._budgets = budgets
+        self.guarantees = Guarantees(mode, view)
         self._shared = ledger.shared
         self._host_meter = ledger.shared.meters[_HOST_SLOT]
         self._places = Places(view, ledger)
@@ -103,11 +106,17 @@ class KernelLimits:
         self._memory_maxes: dict[str, cgroups.MemoryMax | None] = {}
         self._reading_memory_maxes: asyncio.Future[None] | None = None
         self._recent_debits: collections.deque[tuple[float, int]] = collections.deque()
+        self._limits_programs = False
+        self._needs_names = False
         self.headroom = Headroom(0, 0)  # at the last sample
         self.configure()
 
     def configure(self) -> None:
+        config = self._mode.config
         thresholds = self._view.thresholds
+        self._limits_programs = any(limit.selector.by == "name" for limit in config.limits)
+        selectors = config.selectors_by_key()
+        self._needs_names = any(each.by == "name" for key in ("limit", "guarantee", "view") for each in selectors[key])
         self._ledger.set_flag(Flag.UNIFIED, thresholds.unified)
         self._ledger.set_flag(Flag.REPORT_ONLY, not self._mode.acting)
         self._ledger.set_flag(Flag.NEEDS_RULES, self._needs_placement)
@@ -193,14 +202,23 @@ class KernelLimits:
         """Return every limit on the process, with what is in use of it now."""
         found = []
         for group in self._groups.values():
-            if process in group.processes:
+            if group.is_limit and process in group.processes:
                 used = self._used(group) + self._used_by_unlisted(group)
-                found.append(Allowance(group.name, group.limit_bytes, used))
+                found.append(Allowance(group.name, group.limit_bytes, used, group.processes))
         process_limit = self._view.thresholds.process_limit_bytes
         if process_limit:
             alone = Group(PROCESS, process_limit, processes=[process])
-            found.append(Allowance(PROCESS, process_limit, self._used(alone)))
+            found.append(Allowance(PROCESS, process_limit, self._used(alone), [process]))
         return found
+
+    def smallest_limit(self, process: Process) -> int:
+        """Return the size of the smallest limit on the process, or LARGEST_SIZE if it has none."""
+        return self._smallest_limit([group.name for group in self._groups.values() if process in group.processes])
+
+    def sees_driver(self, process: Process) -> bool:
+        """Tell whether a rule has the process see the driver's own figures in place of its room."""
+        rule = first_rule(self._mode.config.views, process)
+        return rule is not None and rule.sees == "driver"
 
     def allowances_of_child(
         self, example: Process, parent_pid: int, memory_maxes: Mapping[str, cgroups.MemoryMax | None]
@@ -239,7 +257,9 @@ class KernelLimits:
             self._reading_memory_maxes = tasks.spawn(self._read_memory_maxes())
         self._places.forget_old(now)
         self._budgets.forget_ended()
-        self._groups = self._find_groups(self._processes_and_examples())
+        processes = self._processes_and_examples()
+        self._groups = self._find_groups(processes) | self.guarantees.groups(processes, lambda: self.host_room_bytes)
+        self._shared.host_spare = self._view.trend.level.arc + self._view.breakdown.pooled_bytes()
         limit_names: dict[Process, list[str]] = collections.defaultdict(list)
         for group in self._groups.values():
             for process in group.processes:
@@ -274,7 +294,8 @@ class KernelLimits:
         """Tell the probes which meters a new process is charged to, in each known place and under each budget."""
         names_by_key = {}
         for key, example in self._places.examples.items():
-            if self._knows_memory_max(example):
+            # A probe cannot tell which program it is in, so a limit on one leaves every new process to the daemon.
+            if self._knows_memory_max(example) and not self._limits_programs:
                 names_by_key[key] = limit_names[example]
         for number, names in self._budgets.names_by_number().items():
             names_by_key[PLACE.pack(0, number)] = names
@@ -300,11 +321,17 @@ class KernelLimits:
             rules = Rules(account.id, uncharged_by_probes(process), self.margin(process, now))
             rules.place[:] = account.place
             rules.older = self._view.tracker.is_older(process)
+            rules.total = self._smallest_limit(limit_names[process])
+            rules.sees_driver = self.sees_driver(process)
             rules.meters[:] = self._tightest_slots(limit_names[process], rooms, METERS_PER_PROCESS)
             packed = bytes(rules)
             self._written_rules[process] = packed
             if earlier.get(process) != packed:
                 self._ledger.maps["rules"].put(ID.pack(process.pid), packed)
+
+    def _smallest_limit(self, names: list[str]) -> int:
+        sizes = [self._groups[name].limit_bytes for name in names if self._groups[name].is_limit]
+        return min([*sizes, self._view.thresholds.process_limit_bytes or LARGEST_SIZE])
 
     def _tightest_slots(self, names: list[str], rooms: Mapping[str, int], count: int) -> list[int]:
         """List `count` meters for the probes to follow, those with least room. A held call is judged against all."""
@@ -317,9 +344,12 @@ class KernelLimits:
 
     @property
     def _needs_placement(self) -> bool:
-        return bool(self._mode.config.limits) or self._mode.config.cgroup_memory_max
+        config = self._mode.config
+        return bool(config.limits or config.guarantees or config.views) or config.cgroup_memory_max
 
     def _knows_limits(self, process: Process) -> bool:
+        if self._needs_names and not process.details and self._view.is_reading_details(process):
+            return False
         if not self._needs_placement:
             return True
         return self._places.is_current(process) and self._knows_memory_max(process)

@@ -8,7 +8,7 @@ from watchdogd.base.text import printable
 from watchdogd.config import Limit, Selector
 from watchdogd.host.memory import pinned_shared, uncharged_by_probes
 from watchdogd.host.model import Process
-from watchdogd.host.selectors import CONTAINER_ID, match
+from watchdogd.host.selectors import CONTAINER_ID, match_program
 from watchdogd.host.sensors.cgroups import SLURM_UNITS, MemoryMax
 from watchdogd.protocol.limits import CGROUP_PREFIX, USER_PREFIX
 
@@ -23,6 +23,7 @@ class Group:
     limit_bytes: int
     charged_bytes: int = 0  # what the kernel already counts against it
     processes: list[Process] = field(default_factory=list)
+    is_limit: bool = True  # or else it only has a meter, for the guarantees
 
 
 def used_bytes(process: Process) -> int:
@@ -48,7 +49,7 @@ def groups(
     total_bytes: int,
     memory_maxes: Mapping[str, MemoryMax | None] = {},
 ) -> dict[str, Group]:
-    """Group processes by limit. Each unit, Slurm job, container, cgroup or user that a rule matches has its own."""
+    """Group processes by limit. Each program, unit, Slurm job, user and so on that a rule matches has its own."""
     found: dict[str, Group] = {}
     first_rules: dict[tuple[str, str], Limit] = {}
 
@@ -80,7 +81,7 @@ def groups(
 
 def _subject(selector: Selector, process: Process) -> tuple[str, str] | None:
     """Return the kind and the name of what a rule limits, or None if it does not match the process."""
-    value = match(selector, process)
+    value = match_program(selector, process)
     if not value:
         return None
     slurm_job = process.placement.slurm_job if process.placement else None
@@ -94,6 +95,8 @@ def _name(selector: Selector, subject: tuple[str, str], process: Process) -> str
     kind, value = subject
     if selector.by == "user":
         return USER_PREFIX + value
+    if selector.by == "name":
+        return f"program {value}"
     if selector.by == "container" and process.placement:
         if CONTAINER_ID.fullmatch(selector.pattern):
             value = value[:_SHORT_ID_LENGTH]

@@ -1,33 +1,42 @@
 """What the gate would hold a new job to, if a client started one now. `status` and `exec --need` ask this."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from watchdogd.base import proc
 from watchdogd.config import Config
+from watchdogd.config.values import PRIORITIES
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
+from watchdogd.daemon.gate.rooms import Rooms
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance
+from watchdogd.host.selectors import priority
 from watchdogd.host.sensors import cgroups
 
 _READ_WITHIN_S = 1.0  # well within the time that `exec` gives a status
-_NAMELESS = proc.Stat(0, "", "R", 0, 0, 0, -1, 0, 1, 0, False)  # the job has not started, so no rule by name matches it
+_NAMELESS = proc.Stat(0, "", "R", 0, 0, 0, -1, 0, 1, 0, False)
 
 
 class Terms(NamedTuple):
-    """The margin and the limits that a job is held to."""
+    """The room and the limits that a job would have."""
 
-    margin_bytes: int = 0
+    host_bytes: int | None = None  # what it could have of unified memory before any limit, if the gate acts
     allowances: Sequence[Allowance] = ()  # those that its processes share
     process_limit_bytes: int = 0
+    level: int = PRIORITIES.index("normal")
+    guaranteed_bytes: int = 0  # what is unused of its own guarantee
+    others_guarantees_bytes: int = 0
 
 
-async def terms_for_new_job(client: Client, mode: Mode, view: HostView, limits: KernelLimits) -> Terms:
-    """Find the terms of a job with the client's user and cgroup. Wait only if a rule depends on the cgroup."""
+async def terms_for_new_job(
+    client: Client, program: str, mode: Mode, view: HostView, limits: KernelLimits, rooms: Rooms
+) -> Terms:
+    """Find the terms of a program with the client's user and cgroup. Wait only if a rule depends on the cgroup."""
     config = mode.config
     if not config.gate or not mode.acting:
         return Terms()
@@ -35,22 +44,25 @@ async def terms_for_new_job(client: Client, mode: Mode, view: HostView, limits: 
     if _depends_on_cgroup(config):
         place = await view.read_cgroups(_READ_WITHIN_S, partial(_read_place, client.pid, config.cgroup_memory_max))
     placement, memory_maxes = place or (cgroups.Placement(), {})
-    example = Process(_NAMELESS, usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
+    example = Process(_NAMELESS._replace(comm=program), usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
     example.subuid_owner = view.subuid_owner(example.uid)
+    standing = limits.guarantees.standing(example)
+    shared = limits.allowances_of_child(example, client.pid, memory_maxes)
     return Terms(
-        margin_bytes=limits.margin_if(example, growing=True),  # as any job is while it loads
-        allowances=limits.allowances_of_child(example, client.pid, memory_maxes),
+        host_bytes=rooms.free_on_host(example, standing),
+        allowances=shared + limits.guarantees.on_gpus(standing, 0),
         process_limit_bytes=view.thresholds.process_limit_bytes,
+        level=PRIORITIES.index(priority(example, config.priorities)),
+        guaranteed_bytes=standing.own_bytes,
+        others_guarantees_bytes=sum(claim.size_bytes for claim in standing.others),
     )
 
 
 def _depends_on_cgroup(config: Config) -> bool:
     if config.cgroup_memory_max:
         return True
-    selectors = [limit.selector for limit in config.limits]
-    selectors += [priority.selector for priority in config.priorities]
-    selectors += config.protected
-    return any(selector.by not in ("user", "name") for selector in selectors)
+    selectors = itertools.chain.from_iterable(config.selectors_by_key().values())
+    return any(selector.by in ("unit", "container", "cgroup") for selector in selectors)
 
 
 def _read_place(pid: int, with_memory_maxes: bool) -> tuple[cgroups.Placement, dict[str, cgroups.MemoryMax | None]]:

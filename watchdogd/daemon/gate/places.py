@@ -42,7 +42,8 @@ class Places:
         stat = proc.stat(event.pid)
         placement = await self._view.read_cgroups(_READ_WITHIN_S, partial(_placement_in, cgroup_id, event.pid))
         if stat and placement and proc.is_running(*stat.identity):
-            example = Process(stat, usage=proc.Usage(uid=uid), placement=placement)
+            nameless = stat._replace(comm="")  # it stands for any program
+            example = Process(nameless, usage=proc.Usage(uid=uid), placement=placement)
             example.subuid_owner = self._view.subuid_owner(example.uid)
             self._known[key] = (example, time.monotonic())
         else:

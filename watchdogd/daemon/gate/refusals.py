@@ -8,6 +8,7 @@ memory then nothing went wrong. So a refusal is filed only when its retry is ref
      +-----------+--> FINAL -> FILED, REPEAT or IGNORED
      +-----------+--> MERGED
 
+A filed refusal's alert waits for back_off.py to say that the program has not got over it by asking for less.
 The story goes on in incidents/incidents.py, where `open` stores the evidence and `conclude` sends the alert.
 It can do without refused_call.py, which puts the figures into the incident, and repeats.py, which counts repeats.
 """
@@ -19,8 +20,9 @@ from dataclasses import dataclass, field
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import Latch, errors_logged
+from watchdogd.daemon.gate.back_off import BackOffs
 from watchdogd.daemon.gate.refused_call import RefusedCall, draft_incident
-from watchdogd.daemon.gate.repeats import REPEAT_WITHIN_S, Repeats
+from watchdogd.daemon.gate.repeats import REPEAT_WITHIN_S, Repeats, Tally
 from watchdogd.daemon.gate.rules import STAGE_NAME
 from watchdogd.daemon.incidents.collect.collection import Collection, Depth
 from watchdogd.daemon.incidents.collect.gatherer import HeldThread, has_python_stacks
@@ -80,6 +82,11 @@ class Refusal:
         return self.stacks.line() if self.stacks else None
 
 
+def _is_elsewhere(refusal: Refusal, tally: Tally) -> bool:
+    """Tell whether a refusal that is counted in a search's incident is known to be from another line."""
+    return not tally.is_reported and refusal.line is not None and tally.line not in (None, refusal.line)
+
+
 class Refusals:
     """Takes each refusal, and each of the driver's own failures, through its states."""
 
@@ -89,7 +96,9 @@ class Refusals:
         self._ledger = ledger
         self._incidents = incidents
         self._tracer = tracer
-        self._repeats = Repeats(mode, view, incidents)
+        self._back_offs = BackOffs(ledger)
+        self._repeats = Repeats(mode, view, incidents, self._back_offs)
+        self._undecided: dict[Tally, Refusal] = {}  # those whose alert waits, each with its latest refusal
         self._awaiting_retry: dict[tuple[int, int], Refusal] = {}  # by the thread, and the time of its call
         self._stack_wasted_at: dict[Process, float] = {}  # when each last recovered after its stack was taken
         self.refused_count = 0
@@ -174,7 +183,7 @@ class Refusals:
 
         # The shim is told even if the refusal is not final, since only torch knows whether it will retry.
         tally = self._repeats.find(call, refusal.line)
-        explanation = tally.incident if tally else refusal.draft
+        explanation = tally.incident if tally and not _is_elsewhere(refusal, tally) else refusal.draft
         if explanation:
             self._incidents.tell_shim(call.process, explanation)
 
@@ -186,6 +195,7 @@ class Refusals:
         if self._is_self_test(call.process):
             refusal.is_self_test = True
             return
+        self._back_offs.record_refusal(call.process, call.hold)
         job = call.process.job
         host_is_full = not call.allowance and not call.by_driver
         if job and host_is_full and self._mode.acting:
@@ -225,7 +235,8 @@ class Refusals:
             return
         incidents = self._incidents
         process = refusal.call.process
-        if not self._repeats.find(refusal.call):
+        tally = self._repeats.find(refusal.call)
+        if not tally or not tally.is_reported:
             incidents.prepare_notice(process, refusal.draft)
         refusal.stacks = await incidents.take_held_stacks(refusal.draft, process, held)
         line = refusal.stacks.line()
@@ -281,6 +292,7 @@ class Refusals:
 
     def record_grant(self, event: Hold) -> None:
         """Take the probe's word that a refused thread's next request has succeeded."""
+        self._back_offs.record_grant(event)
         refusal = self._awaiting_retry.get((event.tid, event.time_ns))
         if not refusal or refusal.grant.done():
             return
@@ -294,11 +306,13 @@ class Refusals:
         for refusal in self._awaiting_retry.values():
             if not refusal.grant.done():
                 refusal.grant.set_result(None)
-        return not self._awaiting_retry
+        self._back_offs.hurry()
+        return not self._awaiting_retry and not self._undecided
 
     def awaits_ended_process(self) -> bool:
         """Tell whether a refusal is still to be filed although its process has ended."""
-        return any(not refusal.call.process.alive for refusal in self._awaiting_retry.values())
+        pending = [*self._awaiting_retry.values(), *self._undecided.values()]
+        return any(not refusal.call.process.alive for refusal in pending)
 
     # RECOVERED
 
@@ -355,13 +369,48 @@ class Refusals:
         if tally:
             self._set_state(refusal, State.REPEAT)
             self._repeats.count(tally, call, refusal.call_count)
-            self._incidents.cancel_notice(call.process)
-            return None
-        self._set_state(refusal, State.FILED)
-        return self._open_incident(refusal, is_held)
+            if tally.is_reported:
+                self._incidents.cancel_notice(call.process)
+        else:
+            self._set_state(refusal, State.FILED)
+            tally = self._open_incident(refusal, is_held)
+        if not tally.is_reported:
+            is_being_watched = tally in self._undecided
+            self._undecided[tally] = refusal
+            if not is_being_watched:
+                tasks.spawn(self._report_unless_backed_off(tally, call.process))
+        return tally.incident if refusal.state == State.FILED else None
 
-    def _open_incident(self, refusal: Refusal, is_held: bool) -> OpenIncident:
-        """Open a refusal's incident, and have the alert and the job's notice sent."""
+    async def _report_unless_backed_off(self, tally: Tally, process: Process) -> None:
+        """Send an incident's alert, unless its program gets by with less. A dry run never sees whether it would."""
+        is_dry_run = tally.incident.record.dry_run
+        has_succeeded = not is_dry_run and await self._back_offs.succeeds(process, tally.started_at)
+        if self._back_offs.has_had_memory_since(process, tally.latest.time_ns):
+            await self._wait_for_filing(process)
+        latest = self._undecided.pop(tally)
+        if has_succeeded:
+            self._incidents.cancel_notice(process)
+            self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
+            return
+        if _is_elsewhere(latest, tally):  # it got over the first, and then ran out at another line
+            self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
+            tally = self._open_incident(latest, is_held=False)
+        elif tally.incident.told:
+            self._incidents.cancel_notice(process)
+        tally.is_reported = True
+        self._incidents.conclude(tally.incident, tally.outcome, key=tally.incident.record.id)
+
+    async def _wait_for_filing(self, process: Process) -> None:
+        """Wait until the refusals of a process that await a retry now have come to their ends."""
+        pending = [refusal for refusal in self._awaiting_retry.values() if refusal.call.process is process]
+
+        def are_filed() -> bool:
+            return not any(refusal.state in (State.AWAITING_RETRY, State.FINAL) for refusal in pending)
+
+        await tasks.until(are_filed, time.monotonic() + _LONGEST_WAIT_S, _CHECK_THREAD_EVERY_S)
+
+    def _open_incident(self, refusal: Refusal, is_held: bool) -> Tally:
+        """Open a refusal's incident, and have the job's notice sent."""
         incidents = self._incidents
         call = refusal.call
         draft = refusal.draft or self._draft(call)
@@ -380,11 +429,13 @@ class Refusals:
         outcome: facts.Outcome = Result.FAILED if call.by_driver else Result.REFUSED
         if draft.record.dry_run:
             outcome = facts.WouldHave("refused", self._mode.why_not_acting)
-        self._repeats.start_tally(call, incident, outcome, stacks.line(), refusal.call_count)
-        incidents.conclude(incident, outcome, key=incident.record.id)
-        if not shim_gives_stack:  # the line is known, or never will be
+        incident.set_outcome(outcome)
+        incidents.save(incident)
+        if shim_gives_stack:  # the line is known only once the dump is in
+            incident.filed.add_done_callback(lambda _: incidents.tell_owner(incident))
+        elif not self._back_offs.has_had_memory_since(call.process, call.hold.time_ns):
             incidents.tell_owner(incident)
-        return incident
+        return self._repeats.start_tally(call, incident, outcome, stacks.line(), refusal.call_count)
 
     # Details, which the story can do without.
 

@@ -1,7 +1,8 @@
 """A call that did not fit, and the figures that its incident gives as the cause."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from watchdogd.base.text import printable
 from watchdogd.daemon.gate.limits import limit_title
@@ -35,6 +36,8 @@ class RefusedCall:
     earlier_pieces_bytes: int = 0
     by_driver: bool = False  # the gate had let it through
     unrefused_bytes: int = 0  # what the process has only because this is a dry run
+    kept_for: Mapping[str, int] = field(default_factory=dict)  # what others' guarantees keep from it, by their names
+    would_fit: str = ""  # for an inference server, a flag and its value
 
     @property
     def kind(self) -> str:
@@ -92,8 +95,11 @@ def draft_incident(kind: IncidentKind, call: RefusedCall, view: HostView, incide
         tid=call.hold.tid,
         shortfall=shortfall,
         unheld=unheld,
+        would_fit=call.would_fit,
     )
-    return incidents.draft(kind, process, cause)
+    draft = incidents.draft(kind, process, cause)
+    incidents.name_rivals(draft, call.allowance.processes if call.allowance else None)
+    return draft
 
 
 def _over_limit(call: RefusedCall, allowance: Allowance) -> facts.OverLimit:
@@ -112,6 +118,7 @@ def _host_full(call: RefusedCall, short_bytes: int, view: HostView) -> facts.Hos
         reserve_bytes=thresholds.reserve_bytes,
         cma_bytes=cma_bytes if cma_bytes >= thresholds.noise_bytes else 0,
         unevicted_bytes=evictable_bytes if 0 < short_bytes <= evictable_bytes else 0,
+        kept_for=dict(call.kept_for),
     )
 
 

@@ -1,6 +1,7 @@
 """Counts repeats of a refusal in the incident of the first, so that a retry loop costs few stacks and little disk.
 
-A repeat is a refusal of the same process, for the same want, of the same size and at the same line.
+A repeat is a refusal of the same process, for the same want, of the same size and at the same line. While the
+program may still be backing off, its further tries are repeats too.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from watchdogd.base import tasks
+from watchdogd.daemon.gate.back_off import BackOffs
 from watchdogd.daemon.gate.refused_call import RefusedCall
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
@@ -18,6 +20,7 @@ from watchdogd.evidence import facts
 from watchdogd.evidence.incidents import Line
 from watchdogd.host.model import Process
 from watchdogd.host.sensors import smaps
+from watchdogd.kernel.layout import Hold
 
 REPEAT_WITHIN_S = 60.0  # of the one before
 _MOST_TALLIES = 8  # for one topic. Past that, a search over sizes is counted in the last incident.
@@ -33,20 +36,22 @@ _KINDS_THAT_TORCH_RETRIES = ("device", "vmm")
 _READ_MAPS_WITHIN_S = 2.0
 
 
-@dataclass
+@dataclass(eq=False)
 class Tally:
     """A refusal's incident, which is open to repeats."""
 
     incident: OpenIncident
     outcome: facts.Outcome
-    call_bytes: int
+    latest: Hold  # the call that was refused last
     line: Line | None
     call_count: int
     uses_torch: asyncio.Future[bool | None] | None  # None if torch would not retry this call
+    started_at: float
     repeated_at: float
     line_checked_at: float
     line_checks: int = 0
     is_save_pending: bool = False
+    is_reported: bool = False  # its alert has gone out
 
     def record_line_check(self) -> None:
         self.line_checks += 1
@@ -64,8 +69,9 @@ class _ProbeRefusals:
 class Repeats:
     """Keeps the tallies of each process's recent refusals."""
 
-    def __init__(self, mode: Mode, view: HostView, incidents: Incidents) -> None:
+    def __init__(self, mode: Mode, view: HostView, incidents: Incidents, back_offs: BackOffs) -> None:
         self._mode = mode
+        self._back_offs = back_offs
         self._view = view
         self._incidents = incidents
         self._tallies: dict[tuple[Process, str, bool], list[Tally]] = {}
@@ -74,27 +80,37 @@ class Repeats:
 
     def start_tally(
         self, call: RefusedCall, incident: OpenIncident, outcome: facts.Outcome, line: Line | None, call_count: int
-    ) -> None:
+    ) -> Tally:
         """Have later refusals like this one counted in its incident."""
         uses_torch = None
         if call.kind in _KINDS_THAT_TORCH_RETRIES and not incident.record.dry_run:
             uses_torch = self._uses_torch.get(call.process)
         now = time.monotonic()
-        tally = Tally(incident, outcome, call.hold.size, line, call_count, uses_torch, now, now)
+        tally = Tally(incident, outcome, call.hold, line, call_count, uses_torch, now, now, now)
         self._tallies = {key: tallies for key, tallies in self._tallies.items() if key[0].alive}
         self._tallies[self._key(call)] = [*self._recent(call), tally]
+        return tally
 
     def find(self, call: RefusedCall, line: Line | None = None) -> Tally | None:
         """Find the tally that a call belongs in. With no line, that is the last one of its size to be repeated."""
         recent = self._recent(call)
-        alike = [tally for tally in recent if tally.call_bytes == call.hold.size]
+        alike = [tally for tally in recent if tally.latest.size == call.hold.size]
         if line:
             alike = [tally for tally in alike if tally.line in (None, line)]
         if alike:
             return max(alike, key=lambda tally: tally.repeated_at)
-        if len(recent) >= _MOST_TALLIES:
+        if recent and (len(recent) >= _MOST_TALLIES or self._is_another_try(call, line, recent[-1])):
             return recent[-1]
         return None
+
+    def _is_another_try(self, call: RefusedCall, line: Line | None, tally: Tally) -> bool:
+        """Tell whether a call goes on with a search: it asks for less at the same line, or has had memory since."""
+        if tally.is_reported:
+            return False
+        if self._back_offs.has_had_memory_since(call.process, tally.latest.time_ns):
+            return True
+        is_elsewhere = line is not None and tally.line not in (None, line)
+        return call.hold.size < tally.latest.size and not is_elsewhere
 
     def is_line_check_due(self, call: RefusedCall, tally: Tally) -> bool:
         """Tell whether a seeming repeat should have its stack taken, in case it comes from another line."""
@@ -106,6 +122,7 @@ class Repeats:
 
     def count(self, tally: Tally, call: RefusedCall, call_count: int) -> None:
         """Count one refused request, which took `call_count` calls."""
+        tally.latest = call.hold
         tasks.spawn(self._add(tally, 1, call_count, call.request_bytes))
 
     def expect_from_probe(self, call: RefusedCall) -> bool:
@@ -167,4 +184,7 @@ class Repeats:
         age_s = time.time() - record.time
         await asyncio.sleep(min(REPEAT_WITHIN_S, _LEAST_SAVE_DELAY_S + age_s * _SAVE_DELAY_SHARE_OF_AGE))
         tally.is_save_pending = False
-        self._incidents.conclude(tally.incident, tally.outcome, key=record.id)
+        if tally.is_reported:
+            self._incidents.conclude(tally.incident, tally.outcome, key=record.id)
+        else:
+            self._incidents.save(tally.incident)

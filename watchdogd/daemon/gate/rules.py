@@ -1,8 +1,8 @@
 """The arithmetic of whether a held call fits. It reads nothing and changes nothing."""
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from watchdogd.host.room import Allowance, tightest_of
 from watchdogd.host.thresholds import Thresholds
@@ -45,6 +45,8 @@ class Headroom:
 class Verdict:
     outcome: Outcome
     allowance: Allowance | None = None  # the limit that refused, if it was not the host
+    left_bytes: int = 0  # what the job could still have had of the host
+    kept_for: Mapping[str, int] = field(default_factory=dict)  # what others' guarantees keep from it, by their names
 
 
 def margin_bytes(priority: str, growing: bool, thresholds: Thresholds) -> int:

@@ -1,7 +1,8 @@
 """Keeps each GPU job's idle time, and reminds of an idle job once for each idle spell. It never touches the job.
 
 host/sensors/connections.py also judges idleness, but of one process that may be ended for it. A mistake here costs
-only a reminder, so this test is a cheaper and looser one, of a whole job: its CPU time and its calls to the driver.
+only a reminder or a cache, so this test is a cheaper and looser one, of a whole job: its CPU time and its calls to
+the driver.
 """
 
 import asyncio
@@ -26,6 +27,7 @@ _WORKING_SHARE = 0.01
 _SHORTEST_PERIOD_S = 1.0  # long enough that one tick of CPU time is not work
 _LONGEST_PERIOD_S = 10.0  # long enough that a stray wake-up is not work
 _READ_WITHIN_S = 5.0
+_READ_FOR_A_CALL_S = 0.5  # short, since a thread is held meanwhile
 
 
 class _Effort(NamedTuple):
@@ -53,6 +55,21 @@ class Reminders:
                 self._remind_of_idle_jobs()
             await asyncio.sleep(self._period_s())
 
+    async def idle_among(self, jobs: list[Job], for_s: float) -> set[Job]:
+        """Find which of the jobs have done no work for that long, up to this moment."""
+        cpu_s = await self._read_cpu_seconds([list(job.members) for job in jobs], _READ_FOR_A_CALL_S)
+        if cpu_s is None:
+            return set()
+        now = time.monotonic()
+        idle = set()
+        for job in jobs:
+            earlier = self._efforts.get(job)
+            if not earlier or _has_worked(earlier, _effort(now, job.members, cpu_s)):
+                continue
+            if (job.idle_s or 0) + now - earlier.at >= for_s:
+                idle.add(job)
+        return idle
+
     def _period_s(self) -> float:
         after_s = self._mode.config.idle_after_s
         if not after_s:
@@ -62,7 +79,7 @@ class Reminders:
     async def _record_activity(self) -> None:
         """Tell each GPU job whether it has worked since the last sample."""
         members_by_job = {job: list(job.members) for job in self._view.tracker.jobs if job.holds_gpu}
-        cpu_s = await self._read_cpu_seconds(members_by_job.values())
+        cpu_s = await self._read_cpu_seconds(members_by_job.values(), _READ_WITHIN_S)
         if cpu_s is None:
             return
         now = time.monotonic()
@@ -71,21 +88,19 @@ class Reminders:
         for job in earlier.keys() - members_by_job.keys():
             job.forget_activity()
         for job, members in members_by_job.items():
-            job_cpu_s = {member: cpu_s[member] for member in members if member in cpu_s}
-            calls = sum(member.gpu.account.calls for member in members if member.gpu)
-            effort = _Effort(now, job_cpu_s, calls)
+            effort = _effort(now, members, cpu_s)
             self._efforts[job] = effort
             if job in earlier:
                 job.record_activity(_has_worked(earlier[job], effort), now - earlier[job].at)
 
-    async def _read_cpu_seconds(self, groups: Iterable[list[Process]]) -> dict[Process, float] | None:
+    async def _read_cpu_seconds(self, groups: Iterable[list[Process]], within_s: float) -> dict[Process, float] | None:
         """Read CPU times off the loop, since `stat` adds up every thread. Return None if that takes too long."""
         processes = []
         for group in groups:
             processes += group
         if not processes:
             return {}
-        return await self._view.read_processes(_READ_WITHIN_S, partial(_cpu_seconds, processes))
+        return await self._view.read_processes(within_s, partial(_cpu_seconds, processes))
 
     def _remind_of_idle_jobs(self) -> None:
         idle = {job for job in self._view.tracker.jobs if job.idle_s}
@@ -97,7 +112,13 @@ class Reminders:
 
     def _remind(self, job: Job) -> None:
         holder = max(job.members, key=lambda process: process.gpu_bytes)
-        cause = facts.Idle(job=job.label, gpu_bytes=job.gpu_bytes, idle_s=round(job.idle_s or 0), age_s=age_s(job.root))
+        cause = facts.Idle(
+            job=job.label,
+            gpu_bytes=job.gpu_bytes,
+            cache_bytes=self._incidents.cache_bytes(job),
+            idle_s=round(job.idle_s or 0),
+            age_s=age_s(job.root),
+        )
         self._incidents.remind("idle", holder, cause, holder.gpu_bytes)
 
 
@@ -110,9 +131,16 @@ def _cpu_seconds(processes: Iterable[Process]) -> dict[Process, float]:
     return found
 
 
+def _effort(now: float, members: list[Process], cpu_s: Mapping[Process, float]) -> _Effort:
+    job_cpu_s = {member: cpu_s[member] for member in members if member in cpu_s}
+    calls = sum(member.gpu.account.calls for member in members if member.gpu)
+    return _Effort(now, job_cpu_s, calls)
+
+
 def _has_worked(earlier: _Effort, later: _Effort) -> bool:
     spent_s = sum(cpu_s - earlier.cpu_s.get(process, 0) for process, cpu_s in later.cpu_s.items())
-    return later.calls != earlier.calls or spent_s > _WORKING_SHARE * (later.at - earlier.at)
+    period_s = max(later.at - earlier.at, _SHORTEST_PERIOD_S)
+    return later.calls != earlier.calls or spent_s > _WORKING_SHARE * period_s
 
 
 def _deserves_reminder(job: Job, config: Config, total_bytes: int) -> bool:

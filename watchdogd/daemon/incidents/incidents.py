@@ -39,7 +39,7 @@ from watchdogd.evidence.facts import Cause, Outcome, Result, Superseded
 from watchdogd.evidence.incidents import ACTIONS, Artefact, Incident, IncidentKind, Line
 from watchdogd.evidence.wording import sentences
 from watchdogd.host.actions.signals import Signaller
-from watchdogd.host.model import Process
+from watchdogd.host.model import Job, Process
 
 _TOO_MANY = "too many incidents at once"
 _DISK_GRACE_S = 1.5  # after this an alert goes out without its evidence, so that a hung disk cannot silence it
@@ -49,7 +49,7 @@ _KERNEL_STACKS_WITHIN_S = 2.0
 # How long a directory service gets to name the owner. A thread may be held for the notice, so that waits less.
 _NAME_FOR_ALERT_S = 1.0
 _NAME_FOR_NOTICE_S = 0.1
-_KINDS_WITH_HOLDERS = ("warning", "refused", "failed", "stopped", "shortage")
+_KINDS_WITH_HOLDERS = ("warning", "refused", "failed", "stopped", "shortage", "gave_up")
 log = logging.getLogger(__name__)
 
 
@@ -75,7 +75,7 @@ class Incidents:
         self._store = self._gatherer.store
         self._announcer = Announcer(mode, alerts, view.quota_owner)
         self._notices = Notices(mode, view, shims, self._store)
-        self._holders = Holders(view)
+        self._holders = Holders(view, shims)
         self._exit_causes = ExitCauses(mode, view, self._store)
         self._writer = Workers("records")
         self._namer = Workers("names")
@@ -109,6 +109,14 @@ class Incidents:
         if process:
             self._exit_causes.remember(process, record)
         return Draft(record, process, cause)
+
+    def name_rivals(self, draft: Draft, sharers: Sequence[Process] | None) -> None:
+        """Record which other jobs have the memory that a call wanted: of a limit's `sharers`, or of the host."""
+        record = draft.record
+        own_job = draft.process.job if draft.process else None
+        rivals = self._holders.rivals_of(own_job, sharers, record.uid, record.details.get("gpu_uuid"))
+        if rivals:
+            record.details["held_by"] = rivals
 
     def open(
         self,
@@ -218,6 +226,12 @@ class Incidents:
         self.save(incident)
         tasks.spawn(self._announce(incident, alert, key, is_first))
 
+    def conclude_quietly(self, incident: OpenIncident, outcome: Outcome) -> None:
+        """Record an outcome that calls for no alert, no hook and no count."""
+        incident.set_outcome(outcome)
+        self.save(incident)
+        log.info(f"{incident.record.summary} {incident.record.action} It is incident {incident.record.id}.")
+
     async def _announce(self, incident: OpenIncident, alert: str, key: object, is_first: bool) -> None:
         """Wait for the evidence's path and the owner's name. `Announcer.alert` then takes it to the journal."""
         with self._delaying_shutdown():
@@ -299,7 +313,7 @@ class Incidents:
         if uid is not None and record.process["user"] == str(uid):
             name = await self._namer.attempt(_NAME_FOR_ALERT_S, partial(user_name, uid))
             if name and name != str(uid):
-                for entry in (record.process, *record.details.get("holders", ())):
+                for entry in (record.process, *record.details.get("holders", ()), *record.details.get("held_by", ())):
                     if entry["user"] == str(uid):
                         entry["user"] = name
                 self.save(incident)
@@ -383,6 +397,9 @@ class Incidents:
 
     def shim_of(self, process: Process) -> Link | None:
         return self._shims.link(process.stat)
+
+    def cache_bytes(self, job: Job) -> int:
+        return self._holders.cache_bytes(job)
 
     async def take_held_stacks(self, draft: Draft, process: Process, held: HeldThread) -> Collection:
         """Take a held thread's stack into memory, for an incident that may never be opened."""

@@ -26,6 +26,11 @@ class Draft:
             self.cause = msgspec.structs.replace(self.cause, **changes)
             sentences.record_cause(self.record, self.cause)
 
+    def stand_for(self, program: str) -> None:
+        """Name the record after the program that its process was about to start."""
+        self.record.process |= {"name": program, "title": program, "public_title": program}
+        self.process = None
+
     def found(self, line: Line | None, owner: str = "") -> None:
         """Name the line. `owner` labels the process that it is in, if that is not the incident's own."""
         if "leak_bytes_per_s" in self.record.details:

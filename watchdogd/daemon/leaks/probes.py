@@ -131,8 +131,8 @@ class Probes:
                 raise ValueError("it lacks the functions to probe")
             path = b"/proc/self/fd/%d" % fd
             returning = [(offset, cookie) for offset, cookie in points if cookie in _NEED_RETURN_PROBE]
-            yield from self._programs.attach_points(path, returning, True, self._pid)
-            yield from self._programs.attach_points(path, points, False, self._pid)
+            yield from self._programs.attach_points("on_return", path, returning, self._pid)
+            yield from self._programs.attach_points("on_enter", path, points, self._pid)
 
 
 def _driver_points(fd: int) -> list[tuple[int, int]]:

@@ -46,6 +46,7 @@ class Reclaimer:
         self._drops: dict[int, asyncio.Future[None]] = {}  # the latest of each kind
         self._cache_dropped_at = -math.inf
         self._routine_at = -math.inf
+        self.acted_at = -math.inf  # when it last tried to make room
 
     @property
     def _may_drop_caches(self) -> bool:
@@ -81,6 +82,7 @@ class Reclaimer:
         """Try to make that much more memory available, and return by the deadline at the latest."""
         deadline = min(deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
         goal_bytes = self._view.host.level().available + need_bytes
+        self.acted_at = time.monotonic()
         wanted = plan(need_bytes, self.spare(), stalled)
         steps = []
         if wanted.hurry_orphans:
@@ -101,6 +103,7 @@ class Reclaimer:
 
     async def drain_free_lists(self, goal_bytes: int, deadline: float) -> None:
         """Drain those lists until `goal_bytes` is available. It costs nobody anything."""
+        self.acted_at = time.monotonic()
         await self._free_lists.drain(goal_bytes, deadline)
 
     def evictable_bytes(self) -> int:
@@ -109,6 +112,7 @@ class Reclaimer:
 
     async def evict(self, need_bytes: int, deadline: float, is_wanted: Callable[[], bool]) -> None:
         """Make room from ZFS's ARC and by swapping, which is slow, for as long as it is wanted."""
+        self.acted_at = time.monotonic()
         await self._evictor.evict(need_bytes, deadline, is_wanted)
 
     def _join_drop(self, what: int) -> asyncio.Future[None]:

@@ -61,12 +61,23 @@ class Link:
     rescue_signal: int = 0
     torch: tuple[int, int] | None = None  # allocated and reserved
     out_of_memory: tuple[float, int] = (0.0, 0)  # when torch last raised that error, and for how many bytes
+    emptied_at: float = 0.0  # when the shim last answered a request to empty torch's cache
     _last_note: str = ""
     _last_note_at: float = 0.0
 
     @property
     def uid(self) -> int:
         return 0 if self.peer == CONTAINED_ROOT else self.peer
+
+    @property
+    def cache_bytes(self) -> int:
+        """What torch has reserved and holds no tensor in."""
+        allocated, reserved = self.torch or (0, 0)
+        return max(0, reserved - allocated)
+
+    def ask_to_empty_cache(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.send(b'{"type":"empty"}')
 
     def send_note(self, note: str) -> None:
         """Give the shim a note to add to the error that torch may be about to raise."""
@@ -146,6 +157,8 @@ class Shims:
             link.rescue_signal = message.signal
         elif message.type == "stats":
             link.torch = (message.allocated, message.reserved)
+        elif message.type == "emptied":
+            link.emptied_at = time.monotonic()
         elif message.type == "oom":
             link.out_of_memory = (time.monotonic(), message.size)
         elif message.type == "signalled" and link.tid:

@@ -55,6 +55,11 @@ class TracerLink:
         self.unanswered.discard(hold)
         self.send(Verdict(hold.tid, hold.time_ns, refused))
 
+    def correct(self, hold: Hold, free_bytes: int, total_bytes: int) -> None:
+        """Have these figures written over the driver's answer, and the thread let go."""
+        self.unanswered.discard(hold)
+        self.send(Verdict(hold.tid, hold.time_ns, answer=(free_bytes, total_bytes)))
+
     def send(self, message: Verdict | Freeze) -> None:
         self._unsent.append(encode(message))
         if len(self._unsent) == 1:

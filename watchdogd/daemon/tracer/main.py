@@ -7,6 +7,8 @@ A hold goes like this, in `Holds.handle`:
 3. We send the daemon a HeldCall, and wait for its Verdict. link.py is the daemon's end.
 4. To refuse the call, we set its result and send the thread to a `ret`. Either way we then detach.
 
+A thread whose answer from the driver is to be corrected is not seized. It stays in the probe, in `Holds.correct`.
+
 The tracer is not a thread of the daemon, because only its death frees the threads that a stuck tracer has stopped.
 A kernel timer sees to that. It schedules its own coroutines, because asyncio would add to its locked memory of about
 9 MiB and to the delay of every hold.
@@ -26,7 +28,7 @@ from watchdogd.daemon.tracer.debugger import Debuggers
 from watchdogd.daemon.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, HeldCall, Verdict, encode, from_daemon
 from watchdogd.daemon.tracer.threads import Memory, Threads, next_turn, tracer_of, until
 from watchdogd.kernel import bpf, layout, ptrace
-from watchdogd.kernel.layout import Command, Flag, Hold, Turn
+from watchdogd.kernel.layout import Command, Event, Flag, Hold, Turn
 
 _LONGEST_HOLD_S = 150.0  # the daemon answers within its own deadlines, which the config caps well below this
 _DEBUGGER_EXIT_S = 1.0  # a debugger that is being killed lets go of its thread only at the end of its exit
@@ -53,7 +55,7 @@ class Holds:
         self._shared = layout.map_shared(shared)
         self._calls = bpf.Map(calls, layout.ID.size, layout.CALL.size)
         self._commands = commands
-        self._verdicts: dict[tuple[int, int], bool | None] = {}  # by thread and time. None until it has come.
+        self._verdicts: dict[tuple[int, int], Verdict | None] = {}  # by thread and time. None until it has come.
         self.ring = bpf.Ring(ring, layout.HOLD_RING_BYTES)
 
     def new_holds(self) -> list[Hold]:
@@ -62,7 +64,7 @@ class Holds:
     def take_verdict(self, verdict: Verdict) -> None:
         key = (verdict.tid, verdict.time_ns)
         if key in self._verdicts:
-            self._verdicts[key] = verdict.refused
+            self._verdicts[key] = verdict
 
     def end_lease(self) -> None:
         """Let every call go, once the daemon has gone."""
@@ -149,8 +151,33 @@ class Holds:
             with contextlib.suppress(OSError):
                 await self._memory.copy(hold.tid, hold.result_pointer, null, write=True)
 
+    async def correct(self, hold: Hold) -> None:
+        """Write the daemon's figures over the driver's answer to a thread that waits in the return probe."""
+        try:
+            verdict = await self._ask(HeldCall(hold))
+            if verdict and verdict.answer and self._keep(hold):
+                await self._write_answer(hold, verdict.answer)
+        finally:
+            self._command(Command.LET_GO, hold)
+
+    async def _write_answer(self, hold: Hold, answer: tuple[int, int]) -> None:
+        for pointer, figure, drivers in zip(hold.answer_pointers, answer, hold.driver_answer, strict=True):
+            if pointer and figure != drivers:
+                word = (ctypes.c_uint64 * 1)(figure)
+                with contextlib.suppress(OSError):
+                    await self._memory.copy(hold.tid, pointer, word, write=True, meanwhile=lambda: self._keep(hold))
+
+    def _keep(self, hold: Hold) -> bool:
+        """Keep a thread in its probe for longer than we can be stuck and live. Return False if it has gone on."""
+        until_ns = time.monotonic_ns() + int(LEASE_S * 1e9)
+        return layout.run_command(self._commands, Command.KEEP, hold.pid, hold.tid, hold.time_ns, until_ns)
+
     async def _is_refused(self, call: HeldCall) -> bool:
-        """Ask the daemon. A call that it does not judge in time is not refused."""
+        verdict = await self._ask(call)
+        return verdict is not None and verdict.refused
+
+    async def _ask(self, call: HeldCall) -> Verdict | None:
+        """Ask the daemon. Return None if it does not judge the call in time."""
         key = (call.hold.tid, call.hold.time_ns)
         message = encode(call)
         self._verdicts[key] = None
@@ -163,7 +190,7 @@ class Holds:
 
         await until(try_to_send, _LONGEST_HOLD_S)
         await until(is_settled, _LONGEST_HOLD_S)
-        return bool(self._verdicts.pop(key))
+        return self._verdicts.pop(key)
 
     def _is_leased(self) -> bool:
         """Tell whether the daemon is alive and judging. It renews its lease at each pass."""
@@ -241,7 +268,10 @@ class Tracer:
             self._threads.collect_stops()
         if self._holds and self._holds.ring.fd in ready:
             for hold in self._holds.new_holds():
-                self._tasks.append(self._holds.handle(hold))
+                if hold.type == Event.ANSWERED:
+                    self._tasks.append(self._holds.correct(hold))
+                else:
+                    self._tasks.append(self._holds.handle(hold))
 
     def _step_tasks(self) -> None:
         """Run each task as far as its next wait, and note how soon the next turn is due."""

@@ -20,11 +20,12 @@ class HeldCall(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """From the daemon: whether the call that this thread began at this time is refused."""
+    """From the daemon: what becomes of the call that this thread began at this time."""
 
     tid: int
     time_ns: int
-    refused: bool
+    refused: bool = False
+    answer: tuple[int, int] | None = None  # the free and the total bytes to give in place of the driver's
 
 
 class Freeze(NamedTuple):

@@ -4,17 +4,19 @@ import _thread
 import collections
 import ctypes
 import errno
-import math
 import os
 import time
 import types
 from collections.abc import Callable, Generator
+from typing import TypeAlias
 
 from watchdogd.base import libc, proc
 from watchdogd.kernel import ptrace
 
 # Stops and messages each begin a turn. Nothing announces that the lease or a deadline has run out.
 _TURN_S = 0.25
+
+Words: TypeAlias = "ctypes.Array[ctypes.c_uint64]"
 
 
 @types.coroutine
@@ -100,10 +102,13 @@ class Memory:
     def __init__(self) -> None:
         self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when a copy has ended
 
-    async def copy(self, tid: int, address: int, data: "ctypes.Array[ctypes.c_uint64]", write: bool) -> None:
+    async def copy(
+        self, tid: int, address: int, data: Words, write: bool, meanwhile: Callable[[], object] = lambda: None
+    ) -> None:
         """Write `data` to the thread's memory, or fill it from there. Raises OSError.
 
-        There is no deadline, since a write must never land after its thread has moved on.
+        There is no deadline, since a write must never land after its thread has moved on. `meanwhile` is called
+        at each turn of the wait.
         """
         outcome: list[OSError | None] = []
 
@@ -119,6 +124,8 @@ class Memory:
             _thread.start_new_thread(work, ())
         except RuntimeError:
             raise OSError(errno.EAGAIN, "the host has no thread to give") from None
-        await until(lambda: outcome, math.inf)
+        while not outcome:
+            await next_turn()
+            meanwhile()
         if outcome[0]:
             raise outcome[0]

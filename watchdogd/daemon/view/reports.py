@@ -69,7 +69,7 @@ def _torch_sizes(link: Link | None, gpu: GpuUse) -> dict[str, int] | None:
     tensors, reserved = link.torch
     return {
         "tensors_bytes": tensors,
-        "cache_bytes": max(0, reserved - tensors),
+        "cache_bytes": link.cache_bytes,
         "outside_bytes": max(0, gpu.bytes - reserved),
     }
 

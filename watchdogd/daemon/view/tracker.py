@@ -23,6 +23,7 @@ from watchdogd.host.roles import Roles
 from watchdogd.host.sensors.cgroups import Placement
 from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
+from watchdogd.host.sensors.wait_status import wait_status
 from watchdogd.kernel.ledger import Ledger
 
 # A search for GPU holders reads every descriptor on the host, so the deaths within this time share one.
@@ -282,6 +283,7 @@ class Tracker:
 
     def _record_death(self, process: Process) -> None:
         if process in self.gpu_processes:
+            process.record_exit(wait_status(*process.stat.identity, self.gpu_processes[process]))
             log_errors(partial(self._listeners.gpu_process_died, process))
             self._drop_gpu_use(process)
             tasks.spawn(self._search_for_forks())

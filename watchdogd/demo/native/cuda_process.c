@@ -235,15 +235,32 @@ static CUresult host_memory(size_t *free_bytes, size_t *total)
 EXPORT CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total)
 {
     BEGIN_CALL;
-    REQUIRE(free_bytes && total);
+    size_t unwanted; /* a caller may ask for only one of the two */
+    if (!free_bytes)
+        free_bytes = &unwanted;
+    if (!total)
+        total = &unwanted;
     struct block *context;
     TRY(current_context(&context));
     sim_settle(&self.sim);
-    if (!self.sim.state->config.discrete)
+    const struct config *config = &self.sim.state->config;
+    if (!config->discrete)
         return host_memory(free_bytes, total);
-    *total = self.sim.state->config.device_total;
     uint64_t used = sim_device_used(&self.sim, self.devices[context->device]);
-    *free_bytes = saturating_sub(*total, used);
+    *total = config->device_total;
+    *free_bytes = saturating_sub(config->device_total, used);
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuDeviceTotalMem_v2(size_t *total, int device)
+{
+    BEGIN_CALL;
+    REQUIRE(total);
+    TRY(check_device(device));
+    size_t free_bytes;
+    if (!self.sim.state->config.discrete)
+        return host_memory(&free_bytes, total);
+    *total = self.sim.state->config.device_total;
     return CUDA_SUCCESS;
 }
 

@@ -7,8 +7,9 @@ read by others than the job's owner and root has the source text blanked.
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from watchdogd import NAME
 from watchdogd.base.text import printable
@@ -23,7 +24,7 @@ Row = tuple[str, str]  # a label and its text
 # With these caps a notice stays under the 4,096 bytes that are one atomic write to a pipe.
 _LONG_ROW_BYTES = 850
 _SHORT_ROW_BYTES = 250
-_SHORT_ROWS = ("where", "stack", "action", "evidence")
+_SHORT_ROWS = ("where", "stack", "fits", "action", "evidence")
 _LABEL_WIDTH = len("action: ")
 _HEADLINES = {
     "snapshot": "took a snapshot of {who}",
@@ -35,6 +36,7 @@ _HEADLINES = {
     "killed": "{who} was killed for memory",
     "shortage": "the host is short of memory",
     "postmortem": "the host went down",
+    "gave_up": "{who} gave up waiting for memory",
     "unkillable": "could not end {who}",
     "idle": "{who} is idle",
     "suspect": "{who} may be an orphan",
@@ -48,6 +50,7 @@ _ADVICE = {
     "killed": "Find what took the memory before you start the job again.",
     "orphan": "Find out why its launcher left it behind.",
     "postmortem": "Check that the host's jobs have started again.",
+    "gave_up": "Free some memory, or give the job a longer --need-timeout.",
     "unkillable": "If it stays, only a GPU reset or a reboot frees its memory.",
     "shortage": f"Look at `{NAME} top` now, and end what you can spare.",
     "blind": "Until it is mended, start no job that could fill the host.",
@@ -157,12 +160,22 @@ def _rows(incident: Incident) -> list[Row]:
     line = incident.line
     if line:
         rows.append(_line_row(incident, line))
-    if not (line and line.line) and incident.kind != "postmortem":
+    if not (line and line.line) and incident.kind not in ("postmortem", "gave_up"):
         for artefact in incident.artefacts:
             if artefact.name == "stacks.txt" and artefact.reason:
                 rows.append(("stack", f"no Python stack: {artefact.reason}"))
+    rows.append(("held", "; ".join(map(_holding, incident.details.get("held_by", ())))))
+    rows.append(("fits", incident.details.get("would_fit", "")))
     rows.append(("action", incident.action))
     return [(label, text) for label, text in rows if text]
+
+
+def _holding(holder: Mapping[str, Any]) -> str:
+    owner = f"{holder['user']}'s " if holder["user"] else ""
+    text = f"{format_size(holder['gpu_bytes'])} by {owner}{holder['label']}"
+    if holder.get("cache_bytes"):
+        text += f", {format_size(holder['cache_bytes'])} of it torch's cache"
+    return text
 
 
 def _line_row(incident: Incident, line: Line) -> Row:

@@ -24,6 +24,7 @@ _RESULTS = {
     Result.RECORDED: "",
     Result.REFUSED: "The call was refused with CUDA_ERROR_OUT_OF_MEMORY.",
     Result.FAILED: "The call failed with CUDA_ERROR_OUT_OF_MEMORY.",
+    Result.BACKED_OFF: "The call got CUDA_ERROR_OUT_OF_MEMORY, and the program backed off and ran on.",
     Result.ESCAPED: "It may have gone ahead, because it had already left the probe.",
     Result.NOTHING_STOPPED: "Nothing has been stopped.",
     Result.LEFT_ALONE: "It is left alone.",
@@ -51,6 +52,10 @@ def record_outcome(incident: Incident, outcome: facts.Outcome) -> None:
     incident.action = action(outcome)
     if isinstance(outcome, facts.Fact):
         incident.details |= outcome.details()
+    if outcome is Result.BACKED_OFF:
+        incident.details["backed_off"] = True
+    else:
+        incident.details.pop("backed_off", None)  # it may have run out again since
     if isinstance(outcome, facts.WouldHave | facts.UnsafeForMps):
         incident.details["only_reported"] = True
     else:
@@ -64,6 +69,10 @@ def summary(cause: facts.Cause) -> str:
             held = format_size(cause.held_bytes)
             asked = f"{cause.who}, holding {held}, asked for {_request(cause)}, and {_shortfall(cause.shortfall)}."
             return _join(asked, *_remarks_on(cause))
+        case facts.GaveWay():
+            return _gave_way(cause.who, cause)
+        case facts.GaveUp():
+            return _gave_up(cause)
         case facts.TouchedPastLimit():
             return _touched(cause.who, cause)
         case facts.Growing():
@@ -98,6 +107,8 @@ def _why(cause: facts.Cause) -> str:
             shortfall = f"{_shortfall(cause.shortfall)}."
             asked = f"The process holds {format_size(cause.held_bytes)} and asked for {_request(cause)}."
             return _join(shortfall, asked, *_remarks_on(cause))
+        case facts.GaveWay():
+            return _gave_way("The job", cause)
         case facts.TouchedPastLimit():
             return _touched("The process", cause)
         case facts.Growing() if not cause.job:
@@ -177,6 +188,9 @@ def _shortfall(shortfall: facts.HostFull | facts.OverLimit | facts.DriverFull) -
     if isinstance(shortfall, facts.OverLimit):
         return f"{shortfall.title} has {left} left of its {format_size(shortfall.limit_bytes)} limit"
     text = f"the host has {left} to give above its {format_size(shortfall.reserve_bytes)} reserve"
+    if shortfall.kept_for:
+        kept = [f"{format_size(size)} for {name}" for name, size in shortfall.kept_for.items()]
+        text += f" and what is guaranteed ({', '.join(kept[:_MOST_JOBS])})"
     if shortfall.cma_bytes:
         text += f" ({format_size(shortfall.cma_bytes)} of MemAvailable is CMA, which the GPU cannot use)"
     if shortfall.unevicted_bytes:
@@ -212,6 +226,21 @@ def _unheld(unheld: facts.UnheldRam | facts.UnheldOnGpu | None) -> list[str]:
             # Not said to be nobody's: it may be a job's that neither the probes nor NVML can see.
             sentences.append(f"A driver has {format_size(parts['unexplained'])} of RAM that is counted for no process.")
     return sentences
+
+
+def _gave_way(subject: str, cause: facts.GaveWay) -> str:
+    rank = f"within the guarantee of {cause.guarantee}" if cause.guarantee else f"and has {cause.to_level} priority"
+    return (
+        f"{cause.to} needs {format_size(cause.needed_bytes)} {rank}. "
+        f"{subject} holds {format_size(cause.held_bytes)}, and has {cause.level} priority."
+    )
+
+
+def _gave_up(cause: facts.GaveUp) -> str:
+    waited = f"{cause.program} waited {format_duration(cause.waited_s)} for {format_size(cause.needed_bytes)}"
+    if cause.short_bytes:
+        return f"{waited}, and was still {format_size(cause.short_bytes)} short."
+    return f"{waited}, behind other jobs."
 
 
 def _touched(subject: str, cause: facts.TouchedPastLimit) -> str:
@@ -309,8 +338,11 @@ def _orphans_end(orphan: facts.Orphaned) -> list[str]:
 
 
 def _idle(subject: str, cause: facts.Idle) -> str:
+    held = f"{format_size(cause.gpu_bytes)} of GPU memory"
+    if cause.cache_bytes:
+        held += f" ({format_size(cause.cache_bytes)} of it only torch's cache)"
     return (
-        f"{subject} holds {format_size(cause.gpu_bytes)} of GPU memory and has been idle for "
+        f"{subject} holds {held} and has been idle for "
         f"{format_duration(cause.idle_s)}. It started {format_duration(cause.age_s)} ago."
     )
 

@@ -48,19 +48,23 @@ _NAMES = {
     # cudart 13 calls the unsuffixed forms of these two.
     Op.PRIMARY_RELEASE: "cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2",
     Op.PRIMARY_RESET: "cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2",
+    Op.MEM_INFO: "cuMemGetInfo_v2",
+    Op.TOTAL_MEM: "cuDeviceTotalMem_v2",
 }
 SYMBOLS = _by_name(_NAMES)
 # These get no return probe.
 ENTRY_ONLY = {Op.INIT, Op.CTX_SET, Op.CTX_PUSH, Op.CTX_POP}
+# These have a return probe of their own, which corrects the driver's answer.
+QUESTIONS = {Op.MEM_INFO, Op.TOTAL_MEM}
 # By the widths of their arguments in bytes, as cuda.h declares them.
 _SIGNATURES: dict[tuple[int, ...], str] = {
     (4,): "cuInit cuDevicePrimaryCtxRelease cuDevicePrimaryCtxRelease_v2 "
     "cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2",
     (8,): "cuMemFree_v2 cuMemFreeHost cuMemPoolDestroy cuMemRelease cuCtxDestroy cuCtxDestroy_v2 cuCtxSetCurrent "
     "cuCtxPushCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent cuCtxPopCurrent_v2",
-    (8, 4): "cuDevicePrimaryCtxRetain",
+    (8, 4): "cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2",
     (8, 8): "cuMemAlloc_v2 cuMemAllocHost_v2 cuMemFreeAsync cuMemFreeAsync_ptsz cuMemPoolCreate cuMemPoolTrimTo "
-    "cuMemUnmap cuMemRetainAllocationHandle cuArrayCreate_v2 cuArray3DCreate_v2",
+    "cuMemUnmap cuMemRetainAllocationHandle cuArrayCreate_v2 cuArray3DCreate_v2 cuMemGetInfo_v2",
     (8, 4, 4): "cuCtxCreate_v2",
     (8, 4, 8): "cuMemPoolSetAttribute",
     (8, 8, 4): "cuMemAllocManaged cuMemHostAlloc cuMemGetDefaultMemPool cuMemGetMemPool "

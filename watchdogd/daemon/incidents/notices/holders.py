@@ -1,14 +1,17 @@
 """Who held most memory at an incident, in no more detail than `ps` gives the user who may read it."""
 
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from watchdogd.base import proc
+from watchdogd.daemon.sockets.shims import Shims
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Job, Process
 from watchdogd.host.sensors.details import proc_is_public
 
 _MOST_JOBS = 8
+_MOST_RIVALS = 2  # they are named in the alert itself
 
 
 def _gpu_bytes(holder: Job | Process, gpu_uuid: str | None) -> int:
@@ -33,8 +36,9 @@ def _size(holder: Job | Process, gpu_uuid: str | None) -> int:
 
 
 class Holders:
-    def __init__(self, view: HostView) -> None:
+    def __init__(self, view: HostView, shims: Shims) -> None:
         self._view = view
+        self._shims = shims
         self._public = proc_is_public()
 
     def seen_by(self, uid: int, gpu_uuid: str | None = None) -> list[dict[str, Any]]:
@@ -42,20 +46,47 @@ class Holders:
 
         Those that are hidden make one row with no PID.
         """
+        return self._rows(self._view.tracker.jobs, _MOST_JOBS, uid, gpu_uuid)
+
+    def rivals_of(
+        self, own: Job | None, sharers: Sequence[Process] | None, uid: int, gpu_uuid: str | None
+    ) -> list[dict[str, Any]]:
+        """List the largest other jobs that hold GPU memory, of those with a process among `sharers` if it is given."""
+        rivals = []
+        for job in self._view.tracker.jobs:
+            is_sharer = sharers is None or any(process.job is job for process in sharers)
+            if job is not own and is_sharer and _gpu_bytes(job, gpu_uuid) >= self._view.thresholds.noise_bytes:
+                rivals.append(job)
+        return self._rows(rivals, _MOST_RIVALS, uid, gpu_uuid)
+
+    def cache_bytes(self, job: Job) -> int:
+        """Return how much of a job's GPU memory is only torch's cache, as far as its shims have said."""
+        links = [self._shims.link(member.stat) for member in job.members]
+        return min(job.gpu_bytes, sum(link.cache_bytes for link in links if link))
+
+    def _rows(self, jobs: Iterable[Job], most: int, uid: int, gpu_uuid: str | None) -> list[dict[str, Any]]:
         size = partial(_size, gpu_uuid=gpu_uuid)
         rows: list[dict[str, Any]] = []
         hidden: list[Job] = []
-        holding = [job for job in self._view.tracker.jobs if size(job)]
+        holding = [job for job in jobs if size(job)]
         holding.sort(key=size, reverse=True)
-        for job in holding[:_MOST_JOBS]:
+        for job in holding[:most]:
             process = max(job.members, key=size)
             if self._public or uid in (0, proc.owner(process.pid)):
-                rows.append(_row(process.pid, _label(process, job), process.user, [job], gpu_uuid))
+                who = {"pid": process.pid, "label": _label(process, job), "user": process.user}
+                rows.append(who | self._sizes([job], gpu_uuid))
             else:
                 hidden.append(job)
         if hidden:
-            rows.append(_row(None, "other users' jobs", None, hidden, gpu_uuid))
+            rows.append({"pid": None, "label": "other users' jobs", "user": None} | self._sizes(hidden, gpu_uuid))
         return rows
+
+    def _sizes(self, jobs: list[Job], gpu_uuid: str | None) -> dict[str, Any]:
+        return {
+            "gpu_bytes": sum(_gpu_bytes(job, gpu_uuid) for job in jobs),
+            "host_bytes": sum(job.host_bytes for job in jobs),
+            "cache_bytes": sum(map(self.cache_bytes, jobs)),
+        }
 
 
 def _label(process: Process, job: Job) -> str:
@@ -65,9 +96,3 @@ def _label(process: Process, job: Job) -> str:
         return process.label
     noun = "process" if others == 1 else "processes"
     return f"{process.label} and {others} more {noun}"
-
-
-def _row(pid: int | None, label: str, user: str | None, jobs: list[Job], gpu_uuid: str | None) -> dict[str, Any]:
-    gpu_bytes = sum(_gpu_bytes(job, gpu_uuid) for job in jobs)
-    host_bytes = sum(job.host_bytes for job in jobs)
-    return {"pid": pid, "label": label, "user": user, "gpu_bytes": gpu_bytes, "host_bytes": host_bytes}

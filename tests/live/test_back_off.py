@@ -1,0 +1,90 @@
+"""A program that backs off and succeeds pages nobody, and one that fails still does. The GPU is simulated."""
+
+import pytest
+
+from tests.live.rig import wait_for
+from watchdogd.daemon.gate import back_off
+
+# As JAX does.
+SHRINK = """
+    size = 128 * GIB
+    while code_of(cuda.alloc, size):
+        size = size * 9 // 10
+        time.sleep(0.3)
+"""
+# As a batch-size finder does over torch, which asks twice. Each try gets some of its memory first.
+START_AGAIN = """
+    def step(batch):
+        activations = cuda.alloc(batch * GIB // 8)
+        try:
+            gradients = code_of(cuda.alloc, batch * GIB) and code_of(cuda.alloc, batch * GIB)
+        finally:
+            cuda.free(activations)
+        return not gradients
+
+    batch = 400
+    while not step(batch):
+        batch //= 2
+"""
+
+
+@pytest.fixture
+def hooked(rig):
+    """A daemon with a 60 GiB limit, and a file that its hook makes."""
+    hooked = rig.folder / "hooked"
+    config = f'hook.command = ["/bin/touch", "{hooked}"]'
+    rig.start("--process-limit=60G", config=config, prefix=rig.with_figures(back_off, RUNS_ON_FOR_S=3))
+    return hooked
+
+
+@pytest.mark.parametrize(("search", "ending"), [(SHRINK, "os._exit(0)"), (START_AGAIN, "")], ids=["exits", "runs on"])
+def test_a_search_that_succeeds_leaves_one_quiet_record(rig, hooked, search, ending):
+    worker = rig.worker()
+    worker.run(search)
+    if ending:
+        worker.start(ending)
+    incident = rig.incident("refused", worker.pid, "backed off")
+    assert incident.details["backed_off"] and rig.status()["incident_counts"] == {}
+    summary = rig.cli("summary").stdout
+    assert "backed off" in summary and "should have run on" not in summary
+    rig.stop()
+    assert len(rig.incidents()) == 1 and " refused: " not in rig.log and not hooked.exists()
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "[code_of(cuda.alloc, size * GIB) for size in (90, 80, 70)]",
+        "code_of(cuda.alloc, 90 * GIB); cuda.alloc(GIB); os._exit(1)",
+        "while code_of(cuda.alloc, 90 * GIB): time.sleep(0.1)",
+    ],
+    ids=["gives up", "fails after a checkpoint", "never asks for less"],
+)
+def test_a_program_that_does_not_get_over_its_refusal_is_reported_once(rig, hooked, failure):
+    worker = rig.worker()
+    worker.start(failure)
+    wait_for(hooked.exists, "the hook")
+    (incident,) = rig.incidents()
+    assert "backed_off" not in incident.details and rig.status()["incident_counts"] == {"refused": 1}
+    wait_for(lambda: " refused: " in rig.log, "the alert")
+
+
+def test_a_program_that_backs_off_and_then_runs_out_elsewhere_is_reported_at_the_later_line(rig, hooked):
+    worker = rig.worker()
+    worker.start("""
+        def try_algorithms():
+            cuda.lib.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), 90 * GIB)
+            cuda.alloc(50 * GIB)
+
+        def backward():
+            os._exit(cuda.lib.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), 20 * GIB))
+
+        try_algorithms()
+        backward()
+    """)
+    wait_for(hooked.exists, "the hook")
+    rig.stop()
+    later, first = rig.incidents()
+    assert first.details["backed_off"] and "backed_off" not in later.details
+    assert (first.line.function, later.line.function) == ("try_algorithms", "backward")
+    assert rig.log.count(" refused: ") == 1

@@ -1,0 +1,41 @@
+"""Who is ended for a call of higher rank."""
+
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from watchdogd.daemon.giveway.rules import Neighbour, Shortfall, victims
+
+
+class Job(SimpleNamespace):
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+def neighbour(size, level=0, is_lower=True, may_end=True, is_idle=False):
+    return Neighbour(Job(host_bytes=size, gpu_bytes=size), level, is_lower, may_end, 0, None, is_idle)
+
+
+def sizes_ended(short, *neighbours):
+    return sorted(victim.job.host_bytes for victim in victims(neighbours, [Shortfall(short)]))
+
+
+def test_one_job_that_suffices_goes_before_several_and_an_idle_one_before_a_busy_one():
+    assert sizes_ended(3, neighbour(1), neighbour(1), neighbour(1), neighbour(9), neighbour(50)) == [9]
+    assert sizes_ended(3, neighbour(9), neighbour(50, is_idle=True)) == [50]
+    assert sizes_ended(20, neighbour(9), neighbour(50, level=1)) == [50]
+
+
+NEIGHBOURS = st.builds(neighbour, st.integers(1, 40), st.integers(0, 2), st.booleans(), st.booleans(), st.booleans())
+
+
+@given(st.lists(NEIGHBOURS, max_size=7), st.integers(1, 100))
+def test_only_lower_jobs_go_and_only_if_that_is_enough_and_each_of_them_is_needed(neighbours, short):
+    chosen = victims(neighbours, [Shortfall(short)])
+    allowed = [each for each in neighbours if each.is_lower and each.may_end]
+    freed = sum(each.job.host_bytes for each in chosen)
+    assert bool(chosen) == (sum(each.job.host_bytes for each in allowed) >= short) == (freed >= short)
+    for victim in chosen:
+        assert victim in allowed and freed - victim.job.host_bytes < short
+        assert sum(each.job.host_bytes for each in allowed if each.level < victim.level) < short

@@ -1,0 +1,53 @@
+"""What one call is held to: its margin, its limits, and the guarantees."""
+
+from typing import NamedTuple
+
+from watchdogd.daemon.gate.guarantees import Standing
+from watchdogd.daemon.gate.kernel_limits import KernelLimits
+from watchdogd.daemon.giveway.giveway import Plea
+from watchdogd.daemon.giveway.rules import Shortfall
+from watchdogd.host.model import Process
+from watchdogd.host.room import Allowance
+from watchdogd.kernel.layout import KINDS, Hold
+
+
+class CallTerms(NamedTuple):
+    margin_bytes: int  # what it must leave of the host, above the reserve
+    allowances: list[Allowance]
+    standing: Standing
+    kept_for: dict[str, int]  # the others' guarantees that the margin stands for, by their names
+
+    def plea(self, process: Process, hold: Hold, headroom_bytes: int) -> Plea:
+        """List everything that the call does not fit, so that nobody gives way for a call that is refused anyway."""
+        shortfalls = [Shortfall(hold.size - limit.left_bytes, limit.processes) for limit in self.allowances]
+        if hold.host_size:
+            shortfalls.append(Shortfall(hold.host_size + self.margin_bytes - headroom_bytes))
+        short = [shortfall for shortfall in shortfalls if shortfall.bytes > 0]
+        return plea_for(process, hold.size, self.standing)._replace(shortfalls=short)
+
+
+def terms_of_call(limits: KernelLimits, process: Process, hold: Hold, margin_bytes: int) -> CallTerms:
+    """Read a call's terms as they are now. `margin_bytes` is that of the process's priority."""
+    guarantees = limits.guarantees
+    standing = guarantees.standing(process)
+    allowances = limits.allowances(process)
+    if KINDS[hold.kind] != "pinned":
+        allowances += guarantees.on_gpus(standing, hold.size)
+    whole_margin = guarantees.host_margin(standing, hold.size, margin_bytes)
+    kept_for = {}
+    if whole_margin > margin_bytes:
+        kept_for = {claim.name: claim.unused_bytes for claim in standing.others if claim.unused_bytes}
+    return CallTerms(whole_margin, allowances, standing, kept_for)
+
+
+def plea_for(process: Process, size: int, standing: Standing) -> Plea:
+    """Give a call its rank. A job is safe from it unless all of that job's memory is beyond its guarantee."""
+    guaranteed = set()
+    for claim in standing.others:
+        for job in filter(None, (owner.job for owner in claim.processes)):
+            if claim.used_bytes - job.gpu_bytes < claim.size_bytes:
+                guaranteed.add(job)
+    own = standing.own
+    if not own:
+        return Plea(process, size, (), guaranteed=guaranteed)
+    return Plea(process, size, (), own.name if standing.covers(size) else "", own.processes, guaranteed)

@@ -1,0 +1,1 @@
+"""Have other jobs make room for a held call: first by asking them, and last by ending those of lower rank."""
