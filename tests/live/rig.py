@@ -32,6 +32,9 @@ SPARK_BYTES = 127600524 * 1024
 # Deadlines only end a test that has failed. An emulated guest needs longer ones.
 DEADLINE_S = float(os.environ.get("GPU_WATCHDOGD_TEST_DEADLINE", "30"))
 PUPPET = Path(__file__).with_name("puppet.py")
+# Config for a test that only counts many verdicts. Each incident would start three helpers: for its stack, for its
+# line's text and for its notice.
+NO_EVIDENCE = "dump.enabled = false\nnotices.enabled = false\n"
 
 
 def wait_for(condition, what="the condition", deadline_s=None):

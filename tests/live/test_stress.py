@@ -1,5 +1,6 @@
 """The gate under load, and failing open. `make stress` runs these at full size."""
 
+import itertools
 import os
 import random
 import signal
@@ -7,19 +8,26 @@ import time
 
 import pytest
 
-from tests.live.rig import state_of, wait_for
+from tests.live.rig import NO_EVIDENCE, state_of, wait_for
 from tests.live.test_ledger import MODEL, kinds
 
 FULL = bool(os.environ.get("GPU_WATCHDOGD_FULL"))
 PROCESSES = THREADS = 8
 RUNS_ON_WITHIN_S = 5
+ROUNDS = 8 if FULL else 1
+SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
+VICTIMS = (["daemon"], ["daemon", "tracer"], ["tracer"])
+MOMENTS = random.Random(0)
 
-pytestmark = [pytest.mark.timeout(900), pytest.mark.alone]
+pytestmark = [pytest.mark.timeout(1800), pytest.mark.alone]
 
 
-def crowd(rig, model="gb10"):
-    rig.simulate(model=model)
-    rig.start("--process-limit=60GiB")
+def start(rig, config=""):
+    # The daemon takes this priority by itself, but only after its imports, which a crowd would drag out.
+    rig.start("--process-limit=60GiB", config=config, prefix=["nice", "-n", "-10"])
+
+
+def crowd(rig):
     workers = [rig.worker() for _ in range(PROCESSES)]
     for index, worker in enumerate(workers):
         worker.run(f"""
@@ -30,6 +38,7 @@ def crowd(rig, model="gb10"):
 
 
 def test_every_verdict_is_right_and_the_ledger_is_exact(rig):
+    start(rig)
     workers = crowd(rig)
     calls = 0
     while calls < (100_000 if FULL else 10_000):
@@ -49,27 +58,36 @@ def test_every_verdict_is_right_and_the_ledger_is_exact(rig):
         assert rig.process(worker.pid)["in_flight_bytes"] == 0
 
 
-def victims(rig, which):
-    helpers = rig.status()["helpers"]
-    return [{"daemon": rig.daemon.pid, **helpers}[name] for name in which.split("+")]
+def strike(rig, number, names):
+    """Signal these parts of the guard at a random moment while it is refusing calls, and return their PIDs."""
+    refused = rig.status()["gate"]["refused"]
+    wait_for(lambda: rig.status()["gate"]["refused"] > refused + 100, "the gate to refuse")
+    parts = rig.status()["helpers"] | {"daemon": rig.daemon.pid}
+    pids = [parts[name] for name in names]
+    time.sleep(MOMENTS.random() * 0.3)
+    for pid in pids:
+        os.kill(pid, number)
+    return pids
 
 
-@pytest.mark.parametrize(
-    ("number", "which"),
-    [
-        (signal.SIGKILL, "daemon"),
-        (signal.SIGSTOP, "daemon"),
-        (signal.SIGKILL, "daemon+tracer"),
-        (signal.SIGSTOP, "daemon+tracer"),
-        (signal.SIGKILL, "tracer"),
-        (signal.SIGSTOP, "tracer"),
-    ],
-    ids=lambda value: getattr(value, "name", value),
-)
-def test_every_worker_runs_on_when_the_guard_dies_or_hangs(rig, number, which):
-    moments = random.Random(f"{number}{which}")
-    slowest_s = 0
-    workers = crowd(rig, "discrete")  # on unified memory, such a call would rightly get its job stopped
+def seconds_to_run_on(workers):
+    began_at = time.monotonic()
+    for worker in workers:
+        # 40 moves take nearly every thread through a call that the gate would hold.
+        worker.start("""
+            marks = [player.made + 40 for player in players]
+            while any(player.made < mark for player, mark in zip(players, marks)):
+                time.sleep(0.01)
+            time.monotonic()
+        """)
+    return max(worker.result() for worker in workers) - began_at
+
+
+def test_every_worker_runs_on_when_the_guard_dies_or_hangs(rig):
+    config = "" if FULL else NO_EVIDENCE
+    rig.simulate(model="discrete")  # on unified memory, such a call would rightly get its job stopped
+    start(rig, config)
+    workers = crowd(rig)
     for worker in workers:
         worker.run("""
             def play(player):
@@ -81,30 +99,16 @@ def test_every_worker_runs_on_when_the_guard_dies_or_hangs(rig, number, which):
             threads = [threading.Thread(target=play, args=(player,)) for player in players]
             [thread.start() for thread in threads]
         """)
-    for _ in range(8 if FULL else 1):
-        refused = rig.status()["gate"]["refused"]
-        wait_for(lambda: rig.status()["gate"]["refused"] > refused + 100)  # noqa: B023
-        pids = victims(rig, which)
-        time.sleep(moments.random() * 0.3)
-        for pid in pids:
-            os.kill(pid, number)
-        struck_at = time.monotonic()
-        for worker in workers:
-            # 40 moves take nearly every thread through a call that the gate would hold.
-            worker.start("""
-                marks = [player.made + 40 for player in players]
-                while any(player.made < mark for player, mark in zip(players, marks)):
-                    time.sleep(0.01)
-                time.monotonic()
-            """)
-        slowest_s = max(slowest_s, *(worker.result() - struck_at for worker in workers))
+    for _, number, names in itertools.product(range(ROUNDS), SIGNALS, VICTIMS):
+        pids = strike(rig, number, names)
+        took_s = seconds_to_run_on(workers)
+        print(f"{number.name} to the {' and the '.join(names)}: every thread had run on after {took_s:.1f} s")
+        assert took_s < RUNS_ON_WITHIN_S
         if number == signal.SIGSTOP:
             for pid in filter(state_of, pids):
                 os.kill(pid, signal.SIGCONT)
-        elif "daemon" in which:
+        elif "daemon" in names:
             rig.daemon.wait()
-            rig.start("--process-limit=60GiB")
-    print(f"every thread had run on after {slowest_s:.1f} s")
-    assert slowest_s < RUNS_ON_WITHIN_S
+            start(rig, config)
     for worker in workers:
         assert worker.run("alive = all(t.is_alive() for t in threads); stop.set(); [t.join() for t in threads]; alive")
