@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.live.rig import wait_for
-from watchdogd.base import proc
+from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB, MIB
 
 OWN = pytest.approx(0, abs=48 * MIB)  # the interpreter
@@ -113,7 +112,7 @@ def test_a_limit_covers_touched_pages_and_a_job_that_touches_on_past_it_is_stopp
         "past its 4.0 GiB limit" in incident.summary
         and str(snippet) in rig.artefact(incident, "stacks.txt").read_text()
     )
-    assert not proc.stat(job.pid) or proc.stat(job.pid).ended
+    assert state_of(job.pid) is None
     assert healthy.run("code_of(cuda.alloc, 512 * MIB)") == 0 and rig.incidents(pid=healthy.pid) == []
 
 

@@ -332,8 +332,11 @@ def test_a_background_job_is_told_unless_its_terminal_forbids_background_output(
     mode = "tostop" if tostop else "-tostop"
     script = f"stty {mode}; set -m; {sys.executable} {rig.write('job.py', DIE_OF_A_REFUSAL)} & read _"
     rig.spawn(["setsid", "--ctty", "bash", "-c", script], stdin=pair[1], stdout=pair[1], stderr=pair[1])
-    settled(rig)
-    assert (not is_empty(pair[0]) and b"refused" in os.read(pair[0], 65536)) != tostop
+    if tostop:
+        settled(rig)
+        assert is_empty(pair[0]) or b"refused" not in os.read(pair[0], 65536)
+    else:
+        assert "refused" in read_notice(pair[0])  # a terminal may pass it on in pieces
 
 
 @pytest.mark.parametrize("pair", ["journal"], indirect=True)
