@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.live.rig import DEADLINE_S, wait_for
+from tests.live.rig import DEADLINE_S, NO_EVIDENCE, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.daemon.incidents.collect.stacks import py_spy_path
 from watchdogd.daemon.tracer.threads import tracer_of
@@ -123,12 +123,12 @@ def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
 
 def test_a_call_that_gets_through_as_strace_is_killed_is_warned_of(rig):
     needs("strace")
-    rig.start(config=f"{BY_PTRACE}gate.process_limit = '100MiB'")
+    rig.start(config=f"{BY_PTRACE}{NO_EVIDENCE}gate.process_limit = '100MiB'")
     for attempt in range(12):
         worker = rig.worker()
         strace = rig.spawn([*STRACE, "-qq", "-p", worker.pid])
         wait_for(lambda: tracer_of(worker.pid), "strace")  # noqa: B023
-        assert worker.run("{code_of(cuda.alloc, 200 * MIB) for _ in range(6)}.pop()") == 2  # these take stacks
+        assert worker.run("{code_of(cuda.alloc, 200 * MIB) for _ in range(6)}.pop()") == 2  # these make the incident
         worker.start("min(code_of(cuda.alloc, 200 * MIB) for _ in range(100))")
         time.sleep(0.02 + attempt / 1000)
         strace.kill()

@@ -32,6 +32,12 @@ def doctor(rig, *flags):
     return checks
 
 
+def leave_out_trials(rig):
+    """Have doctor skip its self-test and its proof, which start a daemon each. The running daemon keeps its probes."""
+    config = rig.folder / "config.toml"
+    config.write_text(f"{config.read_text()}{NO_PROBES}")
+
+
 def not_ok(checks):
     """Return each status but "ok". Other OOM killers are left out, since they are looked for on the real host."""
     return {name: check["status"] for name, check in checks.items() if check["status"] != "ok" and name != "rivals"}

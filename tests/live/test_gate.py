@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.live.altered import replace
-from tests.live.rig import state_of, wait_for
+from tests.live.rig import NO_EVIDENCE, state_of, wait_for
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.collect.collection import Collection
 from watchdogd.host.sensors import details
@@ -43,7 +43,7 @@ def test_one_huge_call_is_refused_with_its_size_and_line(rig):
 
 
 def test_every_allocator_is_gated_and_a_managed_range_is_not(rig):
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     worker = rig.worker()
     codes = worker.run("""
         huge, pool = 400 * GIB, cuda.create_pool()
@@ -138,7 +138,7 @@ def test_a_native_program_is_refused_with_a_native_stack(rig):
 
 def test_racing_threads_and_processes_cannot_each_take_the_last_gigabyte(rig):
     rig.simulate(available=11 * GIB + 512 * MIB)
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     workers = [rig.worker() for _ in range(4)]
     for _ in range(3):
         for worker in workers:
@@ -188,7 +188,7 @@ def test_pages_that_come_back_during_a_slow_free_are_room_only_once(rig, take, g
     library = rig.folder / "linger.so"
     flag = rig.folder / "linger"
     subprocess.run(["cc", "-shared", "-fPIC", rig.write("linger.c", LINGER), "-o", library], check=True)
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     worker = rig.worker(env={"LD_PRELOAD": str(library), "LINGER_WHILE": str(flag)})
     worker.run(take)
     flag.touch()
@@ -201,7 +201,7 @@ def test_pages_that_come_back_during_a_slow_free_are_room_only_once(rig, take, g
 
 
 def test_the_pages_of_a_closed_export_are_room_only_once(rig):
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     worker = rig.worker()
     worker.run("handle = cuda.create(60 * GIB, shareable=True); fd = cuda.export_handle(handle); cuda.release(handle)")
     worker.run("os.close(fd), cuda.synchronize()")
@@ -219,7 +219,7 @@ def test_the_pages_of_a_closed_export_are_room_only_once(rig):
 def test_the_pages_of_a_context_older_than_the_probes_are_room_only_once(rig):
     worker = rig.worker()
     worker.run("old = cuda.create_context()")
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     worker.run("cuda.alloc(60 * GIB); new = cuda.create_context(); cuda.destroy_context(old)")
     rig.caught_up()
     assert worker.run("cuda.destroy_context(new), code_of(cuda.alloc, 120 * GIB)") == [None, 2]
@@ -243,7 +243,7 @@ def test_a_call_held_on_a_stale_figure_is_admitted(rig):
 
 @pytest.mark.parametrize("threshold", [0, 2**64 - 1])
 def test_an_async_call_is_refused_only_if_its_pool_cannot_serve_it(rig, threshold):
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     worker = rig.worker()
     worker.run(
         f"cuda.call('cuMemPoolSetAttribute', cuda.default_pool(), 4, ctypes.byref(ctypes.c_uint64({threshold})))"
@@ -263,7 +263,7 @@ def test_an_async_call_is_refused_only_if_its_pool_cannot_serve_it(rig, threshol
 def test_a_process_older_than_the_daemon_is_held_to_its_limit_and_no_further(rig):
     worker = rig.worker()
     worker.run("old = cuda.alloc(7 * GIB)")
-    rig.start("--process-limit=8G")
+    rig.start("--process-limit=8G", config=NO_EVIDENCE)
     assert worker.run("code_of(cuda.alloc, 7 * GIB)") == 2
     assert worker.run("cuda.free(old); code_of(cuda.alloc, 7 * GIB)") == 0
     # A reference that it takes and drops now is not the primary context's last.
@@ -297,7 +297,7 @@ def test_a_driver_pool_may_serve_a_call_that_seems_not_to_fit(rig):
     parameters = rig.simulate().proc_root / "driver/nvidia/params"
     parameters.parent.mkdir(parents=True)
     parameters.write_text("EnableSystemMemoryPools: 529\n")
-    rig.start()
+    rig.start(config=NO_EVIDENCE)
     rig.gpu.take(64 * GIB, "driver")
     assert rig.status()["host"]["breakdown"]["driver_pool"] == 64 * GIB
     worker = rig.worker()
@@ -335,7 +335,7 @@ def test_repeats_are_counted_in_one_incident(rig):
 @pytest.mark.parametrize("model", ["gb10", "discrete"])
 def test_the_process_limit_holds_on_either_memory_model(rig, model):
     rig.simulate(model=model)
-    rig.start("--process-limit=8G")
+    rig.start("--process-limit=8G", config=NO_EVIDENCE)
     first = rig.worker()
     second = rig.worker()
     for worker in (first, second):
@@ -347,7 +347,7 @@ def test_the_process_limit_holds_on_either_memory_model(rig, model):
 def test_a_users_limit_is_shared_by_that_users_processes_alone(rig):
     older = rig.worker()
     older.run("cuda.alloc(2 * GIB)")
-    rig.start(config='[[limit]]\nuser = "root"\nsize = "8 GiB"')
+    rig.start(config=NO_EVIDENCE + '[[limit]]\nuser = "root"\nsize = "8 GiB"')
     first = rig.worker()
     second = rig.worker()
     other = rig.worker(gpu=False)
@@ -363,7 +363,7 @@ def test_a_users_limit_is_shared_by_that_users_processes_alone(rig):
 def test_priorities_decide_who_is_refused_first(rig):
     rig.simulate(available=10 * GIB)
     rules = '[[priority]]\nname = "lowly"\nlevel = "low"\n[[priority]]\nname = "grand"\nlevel = "high"'
-    rig.start(config=rules)
+    rig.start(config=NO_EVIDENCE + rules)
     left = []
     for name in (b"lowly", b"plain", b"grand"):
         worker = rig.worker()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.live.altered import replace
 from tests.live.jobs import Guarded
-from tests.live.rig import wait_for
+from tests.live.rig import NO_EVIDENCE, wait_for
 from watchdogd.base import tasks
 from watchdogd.daemon.gate.judge import Judge
 
@@ -49,7 +49,7 @@ def test_jobs_that_follow_one_another_within_a_limit_are_never_held(rig):
 
 
 def test_a_job_whose_main_thread_has_ended_still_counts(rig):
-    rig.start(config=EACH_USER)
+    rig.start(config=NO_EVIDENCE + EACH_USER)
     worker = rig.worker()
     worker.run("cuda.alloc(8 * GIB)")
     worker.start("threading.Thread(target=time.sleep, args=(600,)).start(); ctypes.CDLL(None).pthread_exit(0)")
@@ -59,7 +59,7 @@ def test_a_job_whose_main_thread_has_ended_still_counts(rig):
 
 @pytest.mark.parametrize("held_gib", [0, 6], ids=["holding nothing", "holding memory"])
 def test_a_process_that_changes_user_has_that_users_limit_at_its_next_call(rig, held_gib):
-    rig.start(config=f'[[limit]]\nuser = "root"\nsize = "50GiB"\n{EACH_USER}')
+    rig.start(config=f'{NO_EVIDENCE}[[limit]]\nuser = "root"\nsize = "50GiB"\n{EACH_USER}')
     for uid in range(61001, 61004):
         worker = rig.worker()
         worker.run(f"[cuda.alloc(GIB) for _ in range({held_gib})]")
@@ -72,7 +72,7 @@ def test_a_process_that_changes_user_has_that_users_limit_at_its_next_call(rig, 
 
 
 def test_a_new_users_processes_that_start_together_share_the_limit(rig):
-    rig.start(config=EACH_USER)
+    rig.start(config=NO_EVIDENCE + EACH_USER)
     codes = rig.worker(gpu=False).run("""
         (reader, writer), cuda = os.pipe(), Cuda()
         os.setuid(61001)

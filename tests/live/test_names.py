@@ -6,13 +6,11 @@ import pwd
 import shlex
 import sys
 
-import pytest
-
 from tests.live.altered import replace
 from tests.live.jobs import as_user
 from tests.live.rig import PUPPET, Worker, wait_for
 from tests.live.terminal import Terminal
-from tests.live.test_doctor import doctor
+from tests.live.test_doctor import doctor, leave_out_trials
 from tests.live.test_outputs import fetch, free_port
 from watchdogd.daemon.api.status import for_user
 from watchdogd.daemon.incidents.collect import stacks
@@ -179,12 +177,12 @@ def test_a_host_that_hides_processes_keeps_scripts_from_other_users(rig):
     assert "train.py" not in status_of(rig, 54321) + repr(list(history.read(rig.state)))
 
 
-@pytest.mark.alone
 def test_doctor_and_the_incident_say_that_py_spy_is_missing(rig):
-    rig.start(prefix=rig.altered(use_py_spy_at, NO_PY_SPY))
+    rig.start(config="gate.stack_deadline = '20s'", prefix=rig.altered(use_py_spy_at, NO_PY_SPY))
     incident = refuse(rig, rig.worker())
     assert "no Python stack: py-spy is not at /none/py-spy" in incident.story() in rig.log
     assert ("stacks.txt", "truncated") in [(artefact.name, artefact.state) for artefact in incident.artefacts]
+    leave_out_trials(rig)
     check = doctor(rig)["stacks"]
     assert check["status"] == "warn" and "/none/py-spy" in check["detail"] and "pip install" in check["detail"]
 
@@ -199,6 +197,7 @@ def test_the_incident_says_why_py_spy_failed(rig):
 def test_doctor_and_the_incident_say_that_dumping_is_off(rig):
     rig.start(config="dump.enabled = false")
     assert "no Python stack: dumping is switched off" in refuse(rig, rig.worker()).story()
+    leave_out_trials(rig)
     assert "Dumping is switched off" in doctor(rig)["stacks"]["detail"]
 
 

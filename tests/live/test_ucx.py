@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests.live.patchers import AIMDO, UCX
-from tests.live.rig import DEADLINE_S, wait_for
+from tests.live.rig import DEADLINE_S, NO_EVIDENCE, wait_for
+from tests.live.test_doctor import leave_out_trials
 from tests.live.test_real_libcuda import LIBRARY, NOT_INITIALISED, OUT_OF_MEMORY
 from watchdogd.kernel.placement.symbols import PATCHED_BY_AIMDO, PATCHED_BY_UCX
 
@@ -95,7 +96,7 @@ def test_ucx_and_aimdo_each_keeps_its_hooks_and_the_gate_still_refuses(rig, shap
     libcuda = make_libcuda(rig.folder, shape)
     jobs = [start_patcher(rig, libcuda, name) for name in AS_WITH_NO_DAEMON]
     assert [job.run(SMALL_AND_HUGE) for job in jobs] == [UNGATED] * 2
-    rig.start(f"--libcuda={libcuda}")
+    rig.start(f"--libcuda={libcuda}", config=NO_EVIDENCE)
     jobs += [start_patcher(rig, libcuda, name) for name in AS_WITH_NO_DAEMON]
     both = start_patcher(rig, libcuda, "ucx")
     jobs.append(both)
@@ -115,7 +116,7 @@ def test_with_no_stubs_patchers_are_left_whole_and_named_and_all_others_are_gate
     patchers.append(unknown)
     unknown.run(PATCH_BY_HAND)
     earlier = start_job(rig, libcuda)
-    rig.start(f"--libcuda={libcuda}")
+    rig.start(f"--libcuda={libcuda}", config=NO_EVIDENCE)
     for name, expected in AS_WITH_NO_DAEMON.items():
         job = start_job(rig, libcuda)
         patchers.append(job)
@@ -132,6 +133,7 @@ def test_with_no_stubs_patchers_are_left_whole_and_named_and_all_others_are_gate
     # Its frees are not seen, so it would only ever grow.
     assert unknown.run("code_of(cuda.get, 'cuMemHostAlloc', 400 * GIB, 0)") == NOT_INITIALISED
     expected = await_ungated(rig, patchers)
+    leave_out_trials(rig)
     for command in ("status", "doctor"):
         said = " ".join(rig.cli(command).stdout.split())
         assert expected in said and "cuMemAlloc_v2" in said and "probes.spare_ucx" in said, said

@@ -11,7 +11,7 @@ import time
 import pytest
 
 from tests.live.altered import replace
-from tests.live.rig import PUPPET, state_of, wait_for
+from tests.live.rig import NO_EVIDENCE, PUPPET, state_of, wait_for
 from tests.live.terminal import Terminal
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, read_stacks_when_told, start, step
 from watchdogd.base import tasks
@@ -258,7 +258,7 @@ def test_exceptions_and_backtraces_work_around_refused_and_admitted_calls(rig):
 
 
 def test_five_hundred_gpu_processes_are_each_counted_and_gated(rig):
-    rig.start("--process-limit=1G", config="dump.enabled = false")
+    rig.start("--process-limit=1G", config=NO_EVIDENCE)
     parent = rig.worker(gpu=False)
     fifty_children = """
         (reader, writer), codes = os.pipe(), []

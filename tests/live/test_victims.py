@@ -12,6 +12,7 @@ import pytest
 
 from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
+from tests.live.test_doctor import leave_out_trials
 from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.collect.collection import Collection
@@ -271,7 +272,9 @@ def test_a_death_by_another_memory_killer_is_on_record_and_an_ordinary_kill_is_n
         incident = rig.incident("killed", job.pid)
         assert "holding 20.0 GiB of GPU memory" in incident.summary
         assert f"was killed by {killer} (PID {other.pid}) with {number}" in incident.summary
-        assert killer != "raylet" or "with Ray's memory monitor" in rig.cli("doctor").stdout
+    if recorded and killer == "raylet":
+        leave_out_trials(rig)
+        assert "with Ray's memory monitor" in rig.cli("doctor").stdout
     rig.stop()
     assert len(rig.incidents()) == recorded
 
