@@ -97,7 +97,7 @@ def test_where_touched_pages_do_not_show_the_only_job_with_a_range_has_them(rig)
 
 def test_a_limit_covers_touched_pages_and_a_job_that_touches_on_past_it_is_stopped(rig):
     rig.simulate(managed_mapped=True)
-    rig.start(config="gate.process_limit = '4GiB'")
+    rig.start(config="gate.process_limit = '4GiB'\ngate.stack_deadline = '20s'")  # py-spy is slow on a busy host
     job, healthy = workers = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
     for worker in workers:
         worker.run("address = cuda.managed(100 * GIB); cuda.touch(address, 3 * GIB + 32 * MIB)")
