@@ -120,7 +120,8 @@ class Holds:
             if await self._park(hold, cleanup):  # its debugger has gone
                 await self._refuse_parked(hold)
                 return True
-            if tracer_of(hold.tid) in (call.debugger, 0):
+            # We are its tracer if the call has escaped, and the thread is already held in its next one.
+            if tracer_of(hold.tid) in (call.debugger, 0, os.getpid()):
                 obstacle = f"PID {call.debugger} is already tracing it, and could not be used: {failure}"
                 call = call._replace(obstacle=obstacle)  # the daemon may have to end the job instead
             else:

@@ -126,6 +126,9 @@ class Collection:
 
     def with_source(self, line: Line, deadline: float) -> Line:
         """Add the line's text and notebook cell. This needs only the job's files, so the job is not held for it."""
+        was_read = bool(line.blanked_source)  # as a refusal's line is, for its notice
+        if was_read and not self._sites():
+            return line
         if not self._may_read_source():  # asked only now, since the job may have grown while its stack was read
             return line
         left_s = max(deadline - time.monotonic(), 0)
