@@ -131,6 +131,7 @@ def test_many_threads_each_get_their_answer_and_none_is_stopped_or_interrupted(r
 @pytest.mark.parametrize("is_loading", [True, False], ids=["loading", "waiting for room"])
 def test_room_that_the_daemon_makes_is_hidden_from_a_job_that_is_loading(rig, is_loading):
     rig.start(config='[[priority]]\nuser = "nobody"\nlevel = "low"')
+    rig.gpu.take(10 * GIB)
     low = rig.worker()
     low.run("os.setuid(65534); cuda.alloc(60 * GIB)")
     wait_for(lambda: rig.process(low.pid)["uid"] == 65534)
@@ -143,5 +144,7 @@ def test_room_that_the_daemon_makes_is_hidden_from_a_job_that_is_loading(rig, is
     after, _ = server.run(ASK)
     if is_loading:
         assert before - GIB < after < before
+        rig.gpu.give(10 * GIB)
+        assert server.run(ASK)[0] == pytest.approx(before + 9 * GIB, abs=64 * MIB)
     else:
-        assert after == ROOM
+        assert after == ROOM - 10 * GIB

@@ -56,16 +56,17 @@ def test_a_search_that_succeeds_leaves_one_quiet_record(rig, hooked, search, end
     [
         "[code_of(cuda.alloc, size * GIB) for size in (90, 80, 70)]",
         "code_of(cuda.alloc, 90 * GIB); cuda.alloc(GIB); os._exit(1)",
+        "code_of(cuda.alloc, 90 * GIB); cuda.alloc(GIB); time.sleep(4); os._exit(1)",
         "while code_of(cuda.alloc, 90 * GIB): time.sleep(0.1)",
     ],
-    ids=["gives up", "fails after a checkpoint", "never asks for less"],
+    ids=["gives up", "fails after a checkpoint", "fails after a long one", "never asks for less"],
 )
 def test_a_program_that_does_not_get_over_its_refusal_is_reported_once(rig, hooked, failure):
     worker = rig.worker()
     worker.start(failure)
     wait_for(hooked.exists, "the hook")
-    (incident,) = rig.incidents()
-    assert "backed_off" not in incident.details and rig.status()["incident_counts"] == {"refused": 1}
+    assert rig.incident("refused", worker.pid, "was refused") and len(rig.incidents()) == 1
+    assert rig.status()["incident_counts"] == {"refused": 1}
     wait_for(lambda: " refused: " in rig.log, "the alert")
 
 

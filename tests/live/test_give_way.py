@@ -1,13 +1,15 @@
 """Other jobs make room for a call: by their cache, by a command, or by being ended. The GPU is simulated."""
 
+import signal
 import time
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.programs import program, rule
-from tests.live.rig import wait_for
+from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB
-from watchdogd.daemon.giveway import giveway
+from watchdogd.daemon.giveway import asking, giveway
 
 OUT_OF_MEMORY = 2
 RANKS = rule("priority", "serve.py", level="high") + rule("priority", "low*.py", level="low")
@@ -44,8 +46,13 @@ def asks(job, size_gib):
     return job.run(f"code_of(cuda.alloc, {size_gib} * GIB)")
 
 
+def hurry_asking():
+    replace(giveway, "IDLE_FOR_S", 1)
+    replace(asking, "ASK_AGAIN_AFTER_S", 1)
+
+
 def start_noticing_idleness(rig, config=""):
-    rig.start(config=QUICK_IDLE + config, prefix=rig.with_figures(giveway, IDLE_FOR_S=1))
+    rig.start(config=QUICK_IDLE + config, prefix=rig.altered(hurry_asking))
 
 
 def until_idle(rig, job):
@@ -97,11 +104,33 @@ def test_a_call_within_a_guarantee_outranks_any_priority_and_one_beyond_it_does_
 
 
 def test_a_job_that_ignores_sigterm_is_killed_while_the_call_waits(rig):
-    rig.start(config='stop.grace = "3s"\n' + RANKS)  # longer than the lease, and than a reclaim may take
+    rig.start(config='stop.grace = "5m"\ngate.evict_deadline = "6s"\n' + RANKS)  # longer than the lease
     low = holding(rig, "low.py", 90)
     low.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
     assert asks(program(rig, "serve.py"), 50) == 0
     rig.incident("stopped", low.pid, "SIGKILL")
+
+
+def test_nobody_is_ended_for_a_caller_that_has_died_meanwhile(rig):
+    rig.start(config=RANKS)
+    low = holding(rig, "low.py", 90)
+    server = program(rig, "serve.py")
+    rig.daemon.send_signal(signal.SIGSTOP)
+    server.start("cuda.alloc(50 * GIB)")
+    wait_for(lambda: state_of(server.pid) == "t", "the call to be held")
+    rig.daemon.send_signal(signal.SIGCONT)
+    wait_for(lambda: rig.status()["gate"]["held"])
+    server.process.kill()
+    rig.incident("warning", low.pid, "the call no longer waits")
+    assert low.alive
+
+
+def test_jobs_whose_commands_free_nothing_are_each_asked_once_and_then_one_is_ended(rig):
+    config = RANKS + rule("release", "low*.py", command=["/bin/true"], deadline="1s")
+    rig.start(config=config, prefix=rig.with_figures(asking, ASK_AGAIN_AFTER_S=0))
+    first, second = holding(rig, "low1.py", 40), holding(rig, "low2.py", 50)
+    assert asks(program(rig, "serve.py"), 30) == 0
+    assert rig.log.count("to let go") == 2 and (first.alive, second.alive) == (False, True)
 
 
 def test_in_observe_mode_the_job_that_would_have_given_way_is_reported_and_runs_on(rig):

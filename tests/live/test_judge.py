@@ -17,6 +17,7 @@ from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.judge import AsyncPools, Judge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Outcome
+from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim import free_lists, reclaimer
 from watchdogd.daemon.view.tracker import Listeners
@@ -69,11 +70,11 @@ def parts(rig, monkeypatch):
             monkeypatch.setattr(view, "ask_driver", lambda busy: None)
             giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
             limits = KernelLimits(mode, view, ledger, Budgets(view, ledger))
-            gate_judge = Judge(mode, view, ledger, limits, giver)
+            gate_judge = Judge(mode, view, ledger, limits, giver, GiveWay(mode, view, None, None, None))  # one job
 
             async def judge(size, within_s):
                 hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)
-                verdict, _ = await gate_judge.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s)
+                verdict = await gate_judge.judge(view.tracker.enrol(worker.pid), hold, time.monotonic() + within_s)
                 return verdict.outcome
 
             def judge_now(size, within_s=20):

@@ -1,11 +1,18 @@
 """Who is ended for a call of higher rank."""
 
+import os
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from watchdogd.daemon.giveway.rules import Neighbour, Shortfall, victims
+from watchdogd.base import proc
+from watchdogd.config import Priority, Selector
+from watchdogd.daemon.giveway.rules import Neighbour, Shortfall, Surplus, victims
+from watchdogd.host.model import Process
+from watchdogd.host.selectors import priority
+from watchdogd.host.sensors.cgroups import Placement
 
 
 class Job(SimpleNamespace):
@@ -14,7 +21,7 @@ class Job(SimpleNamespace):
 
 
 def neighbour(size, level=0, is_lower=True, may_end=True, is_idle=False):
-    return Neighbour(Job(host_bytes=size, gpu_bytes=size), level, is_lower, may_end, 0, None, is_idle)
+    return Neighbour(Job(host_bytes=size, gpu_bytes=size), size, level, is_lower, may_end, is_idle=is_idle)
 
 
 def sizes_ended(short, *neighbours):
@@ -25,6 +32,26 @@ def test_one_job_that_suffices_goes_before_several_and_an_idle_one_before_a_busy
     assert sizes_ended(3, neighbour(1), neighbour(1), neighbour(1), neighbour(9), neighbour(50)) == [9]
     assert sizes_ended(3, neighbour(9), neighbour(50, is_idle=True)) == [50]
     assert sizes_ended(20, neighbour(9), neighbour(50, level=1)) == [50]
+
+
+def test_jobs_that_share_a_guarantee_go_last_and_can_give_no_more_than_is_beyond_it():
+    owners = [neighbour(size)._replace(surplus=Surplus("user ada", 40)) for size in (29, 31)]
+    assert sizes_ended(41, *owners) == []
+    assert sizes_ended(30, *owners) == [31]
+    assert sizes_ended(30, *owners, neighbour(50, level=1)) == [50]
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "level", "matches"),
+    [
+        ("/system.slice/server.service", "high", True),
+        ("/user.slice/user-1000.slice/user@1000.service/app.slice/server.service", "high", False),
+        ("/user.slice/user-1000.slice/user@1000.service/app.slice/server.service", "low", True),
+    ],
+)
+def test_a_user_cannot_raise_a_jobs_rank_by_naming_a_unit_of_their_own(cgroup, level, matches):
+    process = Process(proc.stat(os.getpid()), placement=Placement(cgroup=cgroup))
+    assert (priority(process, [Priority(Selector("unit", "server.service"), level)]) == level) == matches
 
 
 NEIGHBOURS = st.builds(neighbour, st.integers(1, 40), st.integers(0, 2), st.booleans(), st.booleans(), st.booleans())

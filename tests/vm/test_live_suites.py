@@ -33,7 +33,7 @@ def run_live_tests(guest, *selection, loader="auto"):
     assert run.status == 0
 
 
-@pytest.mark.parametrize("suite", ["ledger", "shim_signals", "gate"])
+@pytest.mark.parametrize("suite", ["ledger", "shim_signals", "gate", "answers"])
 def test_aarch64(boot, suite):
     guest = boot("aarch64")
     guest.load_project()
@@ -45,7 +45,7 @@ def test_aarch64(boot, suite):
     run_live_tests(guest, f"tests/live/test_{suite}.py")
 
 
-@pytest.mark.parametrize("suite", ["ledger", "gate", "leaks"])
+@pytest.mark.parametrize("suite", ["ledger", "gate", "answers", "leaks"])
 def test_bcc(boot, suite):
     guest = boot()
     guest.load_project()

@@ -342,6 +342,7 @@ class Reason(enum.Enum):
     PROTECTED = enum.auto()
     OUT_OF_SCOPE = enum.auto()
     HOST_HAS_ROOM = enum.auto()
+    CALL_HAS_GONE = enum.auto()
 
 
 class Result(enum.Enum):

@@ -14,6 +14,7 @@ from watchdogd.host.sensors.cgroups import Placement
 
 # A container's pattern of this form may be an id, or the start of one. Any other is a name.
 CONTAINER_ID = re.compile(r"\*|[0-9a-f]{4,64}")
+_USERS_OWN_CGROUPS = re.compile(r"/user@\d+\.service/(.*)", re.DOTALL)
 Rule = TypeVar("Rule", Guarantee, Priority, Release, View)
 
 
@@ -127,11 +128,24 @@ def _servers_above(process: Process) -> Iterator[Process]:
 def first_rule(rules: Sequence[Rule], process: Process) -> Rule | None:
     """Return the first rule that matches a process or the root of its job."""
     for rule in rules:
-        if match_program(rule.selector, process):
-            return rule
-        if process.job and match(rule.selector, process.job.root):
+        found = match_program(rule.selector, process)
+        if not found and process.job:
+            found = match(rule.selector, process.job.root)
+        if found and not (_raises_rank(rule) and _is_named_by_its_user(rule.selector, found, process)):
             return rule
     return None
+
+
+def _raises_rank(rule: Rule) -> bool:
+    return isinstance(rule, Guarantee) or (isinstance(rule, Priority) and rule.level != "low")
+
+
+def _is_named_by_its_user(selector: Selector, found: str, process: Process) -> bool:
+    """Tell whether a unit or a container lies under `systemd --user`, where its user can give it any name."""
+    if selector.by not in ("unit", "container") or not process.placement:
+        return False
+    own_part = _USERS_OWN_CGROUPS.search(process.placement.cgroup)
+    return own_part is not None and found in own_part[1]
 
 
 def priority(process: Process, priorities: Sequence[Priority]) -> str:

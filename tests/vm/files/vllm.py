@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`, at 1/256 of a 120 GiB host. It loads the plugins and forks an engine that sizes itself."""
+"""Stands in for `vllm serve`, at 1/256 of a 120 GiB host. It loads the plugins, and forks a self-sizing engine."""
 
 import argparse
 import ctypes

@@ -24,7 +24,9 @@ def dispatch(handlers: Handlers, is_ready: bool, request: Request, client: Clien
     if not is_ready:
         client.refuse("the daemon is still starting. Try again in a moment.")
     elif client.uid == CONTAINED_ROOT and request.command not in _FOR_CONTAINERS:
-        client.refuse("root in a container may only read the status and limit its own job. Run this on the host.")
+        client.refuse(
+            "root in a container may only read the status, and limit or queue its own job. Run this on the host."
+        )
     elif handler := handlers.get(request.command):
         answering = handler(request, client)
         if answering:

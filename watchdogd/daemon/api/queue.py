@@ -30,6 +30,7 @@ _ABSENT_AFTER_S = 5.0  # a waiter that is stopped keeps its place, but holds nob
 _BLOCKS_FOR_S = 3.0
 _FRESH_FIGURES_WITHIN_S = 2.0  # two of a waiter's rounds, and less than it waits for our answer
 _LOOK_EVERY_S = 0.05
+_SWEEP_EVERY_S = 0.5  # each sweep reads /proc for every entry
 
 
 @dataclass(eq=False)
@@ -69,6 +70,7 @@ class Queue:
         self._incidents = incidents
         self._gate = gate
         self._entries: dict[Process, _Entry] = {}
+        self._swept_at = -math.inf
 
     async def handle_wait(self, request: Request, client: Client) -> None:
         """Keep a waiter's place, and tell it whom it must let go first, if anyone."""
@@ -79,7 +81,7 @@ class Queue:
         now = time.monotonic()
         entry.measured_after = entry.asked_at
         entry.asked_at = now
-        entry.rank = math.inf if request.size <= terms.guaranteed_bytes else terms.level
+        entry.rank = math.inf if 0 < request.size <= terms.guaranteed_bytes else terms.level
         if request.short <= self._overtakers_bytes(entry):
             entry.blocks_until = now + _BLOCKS_FOR_S
         first = None if request.short else await self._first_to_go(entry)
@@ -109,8 +111,9 @@ class Queue:
 
     async def handle_give_up(self, request: Request, client: Client) -> None:
         """File an incident for a waiter whose time has run out."""
-        entry = self._enter(request, client)
+        entry = next((waiter for waiter in self._waiters() if waiter.process.pid == client.pid), None)
         if not entry:
+            client.refuse("this process is not waiting.")
             return
         del self._entries[entry.process]
         self._view.tracker.watch(client.pid, BRIEF_WATCH_S)
@@ -176,6 +179,9 @@ class Queue:
         return total
 
     def _forget_ended(self) -> None:
+        if time.monotonic() - self._swept_at < _SWEEP_EVERY_S:
+            return
+        self._swept_at = time.monotonic()
         for process in list(self._entries):
             if not proc.is_running(*process.stat.identity):
                 del self._entries[process]

@@ -82,6 +82,7 @@ class Terminator:
         self._signaller = signaller
         self._incidents = incidents
         self.signalled_at = -math.inf  # when an ending last began
+        self.ended_bytes = 0  # what all victims so far have held
         self._under_way: set[_Victims] = set()
         self._overlapping: set[_Victims] = set()  # of those, the ones that have not been under way alone
         self._marks = itertools.count(1 + time.monotonic_ns() // _NS_PER_MARK % _MARK_RANGE)
@@ -157,6 +158,7 @@ class Terminator:
 
     def _note_start(self, family: _Victims) -> None:
         self.signalled_at = time.monotonic()
+        self.ended_bytes += max(family.held_bytes, sum(process.gpu_bytes for process in family.processes))
         self._under_way.add(family)
         if len(self._under_way) > 1:
             self._overlapping |= self._under_way

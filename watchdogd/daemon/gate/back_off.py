@@ -5,9 +5,11 @@ with a smaller batch. Each gets its memory by itself within moments, and runs on
 """
 
 import asyncio
+import os
 import time
 from dataclasses import dataclass
 
+from watchdogd.base import tasks
 from watchdogd.host.model import Process
 from watchdogd.kernel.layout import Hold
 from watchdogd.kernel.ledger import Ledger
@@ -16,7 +18,9 @@ _NEXT_TRY_WITHIN_S = 2.0
 _NEW_START_WITHIN_S = 10.0  # after freeing its memory, a program may first rebuild its data loaders
 RUNS_ON_FOR_S = 10.0  # a program that is failing may still allocate, to save a checkpoint
 _LONGEST_SEARCH_S = 300.0  # one that keeps running out for longer is leaking, or too large
+_FAILS_WITHIN_S = 120.0  # a large checkpoint takes this long
 _LOOK_EVERY_S = 0.05
+_LOOK_LATER_EVERY_S = 0.5
 
 
 @dataclass
@@ -76,6 +80,12 @@ class BackOffs:
                 return attempts.has_memory
             await asyncio.sleep(_LOOK_EVERY_S)
         return False
+
+    async def fails_soon(self, process: Process) -> bool:
+        """Watch a process that seemed to have backed off for a little longer, and tell whether it exits in error."""
+        await tasks.until(lambda: not process.alive, time.monotonic() + _FAILS_WITHIN_S, _LOOK_LATER_EVERY_S)
+        status = process.wait_status
+        return status is not None and os.waitstatus_to_exitcode(status) > 0
 
     def _patience_s(self, attempts: _Attempts) -> float:
         if attempts.has_memory:

@@ -9,8 +9,9 @@ import time
 
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Headroom, Outcome, Verdict, verdict
-from watchdogd.daemon.gate.terms import CallTerms, terms_of_call
+from watchdogd.daemon.gate.terms import terms_of_call
 from watchdogd.daemon.giveway.giveway import GiveWay
+from watchdogd.daemon.giveway.plea import Plea, Wait
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.view.view import HostView
@@ -20,7 +21,17 @@ from watchdogd.kernel.layout import KINDS, Hold
 from watchdogd.kernel.ledger import Ledger
 
 POLL_S = 0.002  # short, since a thread is held meanwhile
-_RETURN_POLL_S = 0.02
+_GIVE_WAY_POLL_S = 0.05  # other jobs take seconds
+
+
+@dataclasses.dataclass
+class _Effort:
+    """What has been tried for one call. It starts afresh each time another job has given way."""
+
+    deadline: float  # for reclaim, and for calls in flight
+    steps_done: int  # by other jobs, when it started
+    has_drained: bool = False
+    has_reclaimed: bool = False
 
 
 class Judge:
@@ -46,72 +57,79 @@ class Judge:
         view = self._view
         reclaimer = self._reclaimer
         await self._limits.wait_for_rules(process, deadline)
-        evict_deadline = hold.time_ns / 1e9 + self._mode.config.evict_deadline_s
-        has_drained = False
-        has_reclaimed = False
-
-        def is_waiting() -> bool:
-            return process.alive and self._mode.acting and self._ledger.is_held(hold)
-
+        wait = self._describe_wait(process, hold)
+        effort = _Effort(deadline, self._give_way.steps_done)
         while True:
+            if effort.steps_done != self._give_way.steps_done:  # what was freed may lie in pools and on free lists
+                effort = _Effort(self._reclaim_deadline(wait), self._give_way.steps_done)
             terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
-            margin = terms.margin_bytes
-            headroom = self._limits.read_host()
-            drainable_bytes = 0  # on the kernel's per-CPU free lists
-            is_short = headroom.bytes < hold.host_size + margin
-            if is_short and 0 < hold.host_size <= view.host.total:
-                if not has_reclaimed:
-                    drainable_bytes = await reclaimer.drainable_bytes(deadline)
-                headroom = self._read_host_with_pools(process, hold, margin)
-                if not has_reclaimed:
-                    headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.spare().total)
-                if time.monotonic() < evict_deadline:
-                    headroom = dataclasses.replace(headroom, evictable=reclaimer.evictable_bytes())
-            if not is_waiting():
+            headroom, drainable_bytes = await self._read_headroom(process, hold, terms.margin_bytes, effort, wait)
+            if not wait.is_held():
                 return Verdict(Outcome.LET_GO)
 
-            can_wait = time.monotonic() < deadline
-            left_bytes = headroom.bytes - margin
+            can_wait = time.monotonic() < effort.deadline
+            left_bytes = headroom.bytes - terms.margin_bytes
             short_bytes = hold.host_size - left_bytes
-            decision = verdict(hold.size, hold.host_size, margin, headroom, terms.allowances, can_wait)
-            if decision.outcome == Outcome.RECLAIM and drainable_bytes and not has_drained:
-                has_drained = True  # that alone may do, and it costs nobody anything
-                await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, deadline)
-            elif decision.outcome == Outcome.RECLAIM:
-                has_reclaimed = True
-                await reclaimer.reclaim(short_bytes - view.trend.level.arc, deadline=deadline)
+            decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, terms.allowances, can_wait)
+            if decision.outcome == Outcome.ADMIT:
+                return decision
+            plea = terms.plea(process, hold, headroom.at_most + headroom.pooled)
+            if decision.outcome == Outcome.RECLAIM and drainable_bytes and not effort.has_drained:
+                effort.has_drained = True  # that alone may do, and it costs nobody anything
+                await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, effort.deadline)
+            elif decision.outcome == Outcome.RECLAIM or self._would_spare_a_job(plea, headroom):
+                effort.has_reclaimed = True
+                until = effort.deadline if can_wait else self._reclaim_deadline(wait)
+                await reclaimer.reclaim(short_bytes - view.trend.level.arc, deadline=until)
                 view.refresh()
             elif decision.outcome == Outcome.WAIT:
                 await asyncio.sleep(POLL_S)
             elif decision.allowance and can_wait and self._needs_fresh_nvml(hold):
                 view.ask_driver(busy=True)
                 await asyncio.sleep(POLL_S)
-            elif decision.outcome == Outcome.ADMIT:
-                return decision
-            elif await self._others_gave_way(process, hold, terms, headroom, evict_deadline):
-                # What they freed may lie in pools and on free lists.
-                deadline = min(evict_deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
-                has_drained = False
-                has_reclaimed = False
-            elif time.monotonic() < min(self._give_way.returns_by, evict_deadline):
-                await asyncio.sleep(_RETURN_POLL_S)
+            elif await self._give_way.is_making_room(plea, wait, headroom.evictable):
+                await asyncio.sleep(_GIVE_WAY_POLL_S)
             elif decision.outcome == Outcome.EVICT:
-                await reclaimer.evict(short_bytes - headroom.pooled, evict_deadline, is_waiting)
+                await reclaimer.evict(short_bytes - headroom.pooled, wait.deadline, wait.is_held)
                 await asyncio.sleep(POLL_S)
             else:
                 return dataclasses.replace(decision, left_bytes=left_bytes, kept_for=terms.kept_for)
 
-    async def _others_gave_way(
-        self, process: Process, hold: Hold, terms: CallTerms, headroom: Headroom, deadline: float
-    ) -> bool:
-        """Have other jobs take one step to make room, unless memory is still coming back from the last."""
-        now = time.monotonic()
-        if now >= deadline or now < self._give_way.returns_by:
-            return False
+    def _describe_wait(self, process: Process, hold: Hold) -> Wait:
+        def is_held() -> bool:
+            return process.alive and self._mode.acting and self._ledger.is_held(hold)
+
+        since = hold.time_ns / 1e9
         thread = self._ledger.latest_call(hold.tid)
-        plea = terms.plea(process, hold, headroom.bytes + headroom.pooled)
-        plea = plea._replace(is_retry=bool(thread and thread.refused_ns))
-        return await self._give_way.take_step(plea, headroom.evictable, deadline)
+        return Wait(since, since + self._mode.config.evict_deadline_s, is_held, bool(thread and thread.refused_ns))
+
+    def _reclaim_deadline(self, wait: Wait) -> float:
+        return min(wait.deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
+
+    def _would_spare_a_job(self, plea: Plea, headroom: Headroom) -> bool:
+        """Tell whether to reclaim although that cannot be enough, since jobs will be ended for the rest."""
+        if not headroom.reclaimable:
+            return False
+        return self._give_way.would_end_jobs(plea.less_on_host(headroom.reclaimable + headroom.evictable))
+
+    async def _read_headroom(
+        self, process: Process, hold: Hold, margin: int, effort: _Effort, wait: Wait
+    ) -> tuple[Headroom, int]:
+        """Read the host, and if it is short what could add to it. Also return what is on the per-CPU free lists."""
+        reclaimer = self._reclaimer
+        headroom = self._limits.read_host()
+        is_short = headroom.bytes < hold.host_size + margin
+        if not is_short or not 0 < hold.host_size <= self._view.host.total:
+            return headroom, 0
+        drainable_bytes = 0
+        if not effort.has_reclaimed:
+            drainable_bytes = await reclaimer.drainable_bytes(effort.deadline)
+        headroom = self._read_host_with_pools(process, hold, margin)
+        if not effort.has_reclaimed:
+            headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.spare().total)
+        if time.monotonic() < wait.deadline:
+            headroom = dataclasses.replace(headroom, evictable=reclaimer.evictable_bytes())
+        return headroom, drainable_bytes
 
     def _read_host_with_pools(self, process: Process, hold: Hold, margin: int) -> Headroom:
         """Read the headroom, with the pools that could serve the call although MemAvailable does not show them."""

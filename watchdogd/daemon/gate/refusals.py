@@ -236,7 +236,7 @@ class Refusals:
         incidents = self._incidents
         process = refusal.call.process
         tally = self._repeats.find(refusal.call)
-        if not tally or not tally.is_reported:
+        if not tally or (not tally.is_reported and tally.latest.size != refusal.call.hold.size):
             incidents.prepare_notice(process, refusal.draft)
         refusal.stacks = await incidents.take_held_stacks(refusal.draft, process, held)
         line = refusal.stacks.line()
@@ -389,9 +389,13 @@ class Refusals:
             await self._wait_for_filing(process)
         latest = self._undecided.pop(tally)
         if has_succeeded:
-            self._incidents.cancel_notice(process)
             self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
-            return
+            has_failed = await self._back_offs.fails_soon(process)
+            if tally.is_reported or tally in self._undecided:
+                return  # a later refusal has taken it over
+            if not has_failed:
+                self._incidents.cancel_notice(process)
+                return
         if _is_elsewhere(latest, tally):  # it got over the first, and then ran out at another line
             self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
             tally = self._open_incident(latest, is_held=False)

@@ -4,9 +4,8 @@ The answer replaces the driver's in cuMemGetInfo and cuDeviceTotalMem, by way of
 also goes to the shim and to protocol/meminfo.c, which put it in place of /proc/meminfo's figures.
 """
 
-import math
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from watchdogd.base.units import LARGEST_SIZE, MIB
 from watchdogd.daemon.ending.terminator import Terminator
@@ -27,15 +26,12 @@ _RULES_WITHIN_S = 2.0  # a new process's are known in milliseconds, unless the h
 _STARTING_S = 900.0  # a large server has loaded and measured itself by this age
 
 
-@dataclass
-class _Told:
-    """The last answer that a process was given."""
+class _Told(NamedTuple):
+    """The last answer that a process was given whole."""
 
-    at: float = math.inf
-    free_bytes: int = 0
-    counted_bytes: int = 0  # what it had allocated by then
-    is_frozen: bool = False  # later answers may not offer more
-    reads_meminfo: bool = False  # its /proc/meminfo is corrected too
+    free_bytes: int
+    counted_bytes: int  # what it had allocated by then
+    made_bytes: int  # all the room that the daemon had made by then
 
 
 class Rooms:
@@ -55,6 +51,7 @@ class Rooms:
         self._reclaimer = reclaimer
         self._terminator = terminator
         self._told: dict[Process, _Told] = {}
+        self._meminfo_readers: set[Process] = set()  # those whose /proc/meminfo is corrected too
 
     async def corrected(self, process: Process, free_bytes: int, total_bytes: int) -> tuple[int, int]:
         """Correct the driver's answer of what is free, and of the total. Either is 0 if it was not asked for."""
@@ -71,7 +68,7 @@ class Rooms:
         if not self._view.thresholds.unified or not await self._is_to_be_told(process):
             return {}
         room_bytes, limit_bytes = self._measure(process)
-        self._told[process].reads_meminfo = True
+        self._meminfo_readers = {reader for reader in self._meminfo_readers if reader.gpu} | {process}
         return {"free_bytes": room_bytes, "total_bytes": min(self._view.host.total, limit_bytes)}
 
     def free_on_host(self, process: Process, standing: Standing) -> int:
@@ -93,7 +90,7 @@ class Rooms:
         seen_free_bytes = left_bytes
         seen_total_bytes = view.host.total
         if view.thresholds.unified:
-            if not self._told.get(process, _Told()).reads_meminfo:
+            if process not in self._meminfo_readers:
                 seen_free_bytes = view.trend.level.available + view.trend.level.cma_free
         elif gpu := view.devices.fullest_of(process):
             seen_total_bytes = gpu.total_bytes or 0
@@ -125,21 +122,17 @@ class Rooms:
     def _steadied(self, process: Process, room_bytes: int) -> int:
         """Hide the room that the daemon has made from a job that is loading.
 
-        vLLM gives up if what is free has risen since it began to load. What the job frees itself still shows.
+        vLLM gives up if what is free has risen since it began to load. Room that comes in other ways still shows.
         """
-        if process not in self._told:
-            self._told = {known: told for known, told in self._told.items() if known.gpu}
-            self._told[process] = _Told()
-        told = self._told[process]
         self._view.tracker.recount(process)
         counted_bytes = process.gpu.account.counted if process.gpu else 0
-        made_room_at = max(self._reclaimer.acted_at, self._give_way.acted_at, self._terminator.signalled_at)
-        if made_room_at > told.at and counted_bytes > told.counted_bytes:
-            told.is_frozen = True
-        if told.is_frozen and age_s(process) < _STARTING_S:
-            freed_bytes = max(0, told.counted_bytes - counted_bytes)
-            return min(room_bytes, max(0, told.free_bytes + freed_bytes - MIB))  # older releases want it to fall
-        told.at = time.monotonic()
-        told.free_bytes = room_bytes
-        told.counted_bytes = counted_bytes
+        made_bytes = self._reclaimer.sought_bytes + self._give_way.asked_bytes + self._terminator.ended_bytes
+        told = self._told.get(process)
+        is_loading = told and counted_bytes > told.counted_bytes and age_s(process) < _STARTING_S
+        if told and is_loading and made_bytes > told.made_bytes:
+            unrisen_bytes = max(0, told.free_bytes - MIB)  # older releases want it to have fallen
+            return min(room_bytes, max(unrisen_bytes, room_bytes - (made_bytes - told.made_bytes)))
+        if not told:
+            self._told = {known: each for known, each in self._told.items() if known.gpu}
+        self._told[process] = _Told(room_bytes, counted_bytes, made_bytes)
         return room_bytes

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from watchdogd.daemon.gate.guarantees import Standing
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
-from watchdogd.daemon.giveway.giveway import Plea
-from watchdogd.daemon.giveway.rules import Shortfall
+from watchdogd.daemon.giveway.plea import Plea
+from watchdogd.daemon.giveway.rules import Shortfall, Surplus
 from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance
 from watchdogd.kernel.layout import KINDS, Hold
@@ -41,13 +41,13 @@ def terms_of_call(limits: KernelLimits, process: Process, hold: Hold, margin_byt
 
 
 def plea_for(process: Process, size: int, standing: Standing) -> Plea:
-    """Give a call its rank. A job is safe from it unless all of that job's memory is beyond its guarantee."""
-    guaranteed = set()
+    """Give a call the rank that the guarantees mean for it."""
+    surpluses = {}
     for claim in standing.others:
         for job in filter(None, (owner.job for owner in claim.processes)):
-            if claim.used_bytes - job.gpu_bytes < claim.size_bytes:
-                guaranteed.add(job)
+            surpluses[job] = Surplus(claim.name, claim.used_bytes - claim.size_bytes)
     own = standing.own
     if not own:
-        return Plea(process, size, (), guaranteed=guaranteed)
-    return Plea(process, size, (), own.name if standing.covers(size) else "", own.processes, guaranteed)
+        return Plea(process, size, surpluses=surpluses)
+    guarantee = own.name if standing.covers(size) else ""
+    return Plea(process, size, guarantee=guarantee, fellows=own.processes, surpluses=surpluses)

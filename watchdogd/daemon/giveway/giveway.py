@@ -1,4 +1,4 @@
-"""Has other jobs make room for a held call, one step at a time. The gate judges the call again after each.
+"""Has other jobs make room for a held call, one step at a time. The gate keeps judging the call meanwhile.
 
 rules.py chooses who gives way, and asking.py does the asking. A job that is ended goes on to ending/terminator.py.
 """
@@ -6,15 +6,16 @@ rules.py chooses who gives way, and asking.py does the asking. A job that is end
 import asyncio
 import math
 import time
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Coroutine
+from typing import Any
 
 from watchdogd.base import tasks
 from watchdogd.config.values import PRIORITIES
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.giveway import rules
 from watchdogd.daemon.giveway.asking import Asker
-from watchdogd.daemon.giveway.rules import Neighbour, Shortfall
+from watchdogd.daemon.giveway.plea import Plea, Wait
+from watchdogd.daemon.giveway.rules import Neighbour
 from watchdogd.daemon.idle.reminders import Reminders
 from watchdogd.daemon.incidents.collect.collection import Depth
 from watchdogd.daemon.incidents.incidents import Incidents
@@ -23,23 +24,10 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
-from watchdogd.host.selectors import first_rule, is_protected, priority
+from watchdogd.host.selectors import is_protected, priority
 
 IDLE_FOR_S = 5.0  # longer than a training step waits for its data
 _RETURNS_WITHIN_S = 2.0  # the pages of a process that has ended may take this long to show as available
-_LONGEST_ENDING_S = 60.0
-
-
-class Plea(NamedTuple):
-    """A call that does not fit, and the rank that it has."""
-
-    process: Process
-    size_bytes: int
-    shortfalls: Sequence[Shortfall]
-    guarantee: str = ""  # the one that covers the call, if any. That outranks every priority.
-    fellows: Collection[Process] = ()  # under the caller's own guarantee, where only priority counts
-    guaranteed: Collection[Job] = ()  # the jobs that are within other guarantees
-    is_retry: bool = False
 
 
 class GiveWay:
@@ -51,47 +39,62 @@ class GiveWay:
         self._incidents = incidents
         self._terminator = terminator
         self._reminders = reminders
-        self._asker = Asker(view, incidents)
-        self._step: asyncio.Future[None] | None = None  # one at a time, since it may make room for other calls too
+        self._asker = Asker(mode, view, incidents)
+        self._steps: dict[Job, asyncio.Future[None]] = {}  # those under way
         self._reported: set[Job] = set()  # in a dry run
-        self.acted_at = -math.inf
-        self.returns_by = -math.inf  # until then, more memory may yet come back
+        self._returns_by = -math.inf  # until then, more memory may yet come back
+        self.steps_done = 0
+        self.asked_bytes = 0  # the most that all the asking so far can have freed
 
-    async def take_step(self, plea: Plea, evictable_bytes: int, deadline: float) -> bool:
-        """Take the mildest step that is left, if all of them together would make the call fit. Return False if not.
+    async def is_making_room(self, plea: Plea, wait: Wait, evictable_bytes: int) -> bool:
+        """Start the mildest step that is left, if all of them together would make the call fit.
 
-        Nobody is ended for what swap and ZFS's cache can give, which is `evictable_bytes` of the host.
+        Return whether the call should wait. Nobody is ended for the `evictable_bytes` that swap and ZFS can give.
         """
-        neighbours = await self._neighbours(plea)
-        if not neighbours:
+        if not plea.shortfalls or time.monotonic() >= wait.deadline:
             return False
-        if not self._step or self._step.done():
-            step = self._start_step(plea, neighbours, evictable_bytes)
-            if not step:
-                return False
-            self._step = step
-        await tasks.within(deadline - time.monotonic(), self._step)
-        self.acted_at = time.monotonic()
-        return True
+        steps_before = self.steps_done
+        neighbours = await self._neighbours(plea, wait)
+        if self.steps_done != steps_before:
+            return True  # the shortfall is out of date
+        beyond_eviction = plea.less_on_host(evictable_bytes).shortfalls
+        giving = [neighbour for neighbour in neighbours if neighbour.job in self._steps]
+        most = rules.offers(neighbours) | rules.everything_of([*rules.endable(neighbours), *giving])
+        is_returning = time.monotonic() < self._returns_by
+        if not rules.is_enough(beyond_eviction, most):
+            return is_returning and wait.since < self._returns_by - _RETURNS_WITHIN_S
+        if any(rules.could_help(neighbour, plea.shortfalls) for neighbour in giving):
+            return True
 
-    def _start_step(self, plea: Plea, neighbours: list[Neighbour], evictable_bytes: int) -> asyncio.Future[None] | None:
-        shortfalls = _after_eviction(plea.shortfalls, evictable_bytes)
-        most = rules.offers(neighbours) | rules.everything_of(rules.endable(neighbours))
-        if not rules.is_enough(shortfalls, most):
-            return None
-        asked = rules.next_to_ask(neighbours, plea.shortfalls)
+        victims = rules.victims(neighbours, beyond_eviction)
+        asking_s = wait.deadline - time.monotonic()
+        if victims:
+            asking_s -= self._ending_s()
+        asked = rules.next_to_ask(neighbours, plea.shortfalls) if asking_s > 0 else None
         if asked and asked.cache_bytes:
-            return tasks.spawn(self._asker.empty_cache(asked.job, plea.process))
-        if self._can_help_itself(plea):
-            return None
-        if asked:
-            return tasks.spawn(self._run_command(asked, plea))
-        victims = rules.victims(neighbours, shortfalls)
-        return tasks.spawn(self._end(victims, plea)) if victims else None
+            self.asked_bytes += asked.cache_bytes
+            self._start(asked, self._asker.empty_cache(asked.job, plea.process))
+        elif self._can_help_itself(plea, wait):
+            return False
+        elif asked:
+            self._start(asked, self._run_command(asked, plea, asking_s))
+        elif not is_returning and not self._is_another_ending_under_way():
+            for victim in victims:
+                self._start(victim, self._end(victim, plea, wait))
+        return bool(asked or victims)
+
+    def would_end_jobs(self, plea: Plea) -> bool:
+        """Tell whether ending jobs of lower rank would make the call fit."""
+        return bool(rules.victims(self._rank_jobs(plea, Wait()), plea.shortfalls))
+
+    def endable_bytes(self, plea: Plea) -> int:
+        """Return the RAM that ending every job of lower rank, and under no guarantee, would give."""
+        lower = rules.endable(self._rank_jobs(plea, Wait()))
+        return sum(neighbour.ram_bytes for neighbour in lower if not neighbour.surplus)
 
     async def would_make_room(self, plea: Plea) -> bool:
         """Tell whether others would have given way in a dry run, and report those that would have been ended."""
-        neighbours = await self._neighbours(plea)
+        neighbours = await self._neighbours(plea, Wait())
         if rules.is_enough(plea.shortfalls, rules.offers(neighbours)):
             return True
         victims = rules.victims(neighbours, plea.shortfalls)
@@ -100,88 +103,109 @@ class GiveWay:
             if victim.job not in self._reported:
                 self._reported.add(victim.job)
                 outcome = facts.WouldHave("stopped", self._mode.why_not_acting)
-                self._incidents.conclude(self._open_incident(victim, plea), outcome)
+                self._incidents.conclude(self._open_incident(victim, plea, math.inf), outcome)
         return bool(victims)
 
-    def endable_bytes(self, plea: Plea) -> int:
-        """Return the RAM that ending every job of lower rank would give."""
-        return sum(neighbour.job.host_bytes for neighbour in rules.endable(self._rank_jobs(plea)))
+    # Who could give way.
 
-    def _can_help_itself(self, plea: Plea) -> bool:
-        """Tell whether the caller's own cache would do. torch answers a refusal by emptying that, and asks again."""
-        job = plea.process.job
-        if plea.guarantee or plea.is_retry or not job:
-            return False
-        link = self._incidents.shim_of(plea.process)
-        return link is not None and rules.is_enough(plea.shortfalls, {job: link.cache_bytes})
-
-    async def _neighbours(self, plea: Plea) -> list[Neighbour]:
+    async def _neighbours(self, plea: Plea, wait: Wait) -> list[Neighbour]:
         """List the jobs that could give way, and find out which of them are idle."""
-        neighbours = [each for each in self._rank_jobs(plea) if each.is_lower or each.cache_bytes or each.release]
-        if not neighbours:
-            return []
+        neighbours = self._rank_jobs(plea, wait)
+        if not neighbours or any(neighbour.job in self._steps for neighbour in neighbours):
+            return neighbours
         self._view.refresh()
         idle = await self._reminders.idle_among([neighbour.job for neighbour in neighbours], IDLE_FOR_S)
-        # Ranked again, since another call's step may have ended meanwhile.
-        return [neighbour._replace(is_idle=neighbour.job in idle) for neighbour in self._rank_jobs(plea)]
+        return [neighbour._replace(is_idle=neighbour.job in idle) for neighbour in self._rank_jobs(plea, wait)]
 
-    def _rank_jobs(self, plea: Plea) -> list[Neighbour]:
+    def _rank_jobs(self, plea: Plea, wait: Wait) -> list[Neighbour]:
+        """List the other jobs that rank below the call, or that are its equals and can be asked."""
         own_level = self._level(plea.process)
         neighbours = []
         for job in self._view.jobs:
             holders = _gpu_users(job)
-            if not job.gpu_bytes or job is plea.process.job or job in plea.guaranteed:
+            surplus = plea.surpluses.get(job)
+            if not holders or job is plea.process.job or (surplus and surplus.bytes <= 0):
                 continue
-            level = max(map(self._level, holders), default=0)
+            level = max(map(self._level, holders))
             is_fellow = any(holder in plea.fellows for holder in holders)
             is_lower = level < own_level or (bool(plea.guarantee) and not is_fellow)
-            if is_lower or level == own_level:
-                neighbours.append(self._describe(job, holders, level, is_lower))
+            if not is_lower and level > own_level:
+                continue
+            if neighbour := self._describe(Neighbour(job, 0, level, is_lower, surplus=surplus), wait):
+                neighbours.append(neighbour)
         return neighbours
 
-    def _describe(self, job: Job, holders: list[Process], level: int, is_lower: bool) -> Neighbour:
-        config = self._mode.config
-        cache_bytes = self._asker.cache_bytes(job)
-        matching = (first_rule(config.releases, holder) for holder in holders)
-        release = next(filter(None, matching), None)
-        if not (is_lower or cache_bytes or release) or not self._terminator.may_signal(holders[0].pid):
-            return Neighbour(job, level, is_lower=False, may_end=False, cache_bytes=0, release=None)
-        # A protected server needs its cache for its next request, and an equal would not give that memory back.
-        keeps_cache = not is_lower and any(is_protected(holder, config.protected) for holder in holders)
-        if keeps_cache or not config.reclaim or not self._asker.may_empty_cache(job):
-            cache_bytes = 0
-        if not self._asker.may_run_command(job):
-            release = None
-        # One that has outlived SIGKILL gives nothing.
-        may_end = all(self._terminator.may_end(holder) and not holder.is_ending for holder in holders)
-        return Neighbour(job, level, is_lower, may_end and self._view.thresholds.may_stop, cache_bytes, release)
+    def _describe(self, neighbour: Neighbour, wait: Wait) -> Neighbour | None:
+        """Fill in the ways in which a job could give way. Return None if it has none."""
+        job = neighbour.job
+        holders = _gpu_users(job)
+        cache_bytes = self._asker.cache_to_ask_for(job, wait.since)
+        release = self._asker.command_to_run(job, wait.since)
+        has_way = neighbour.is_lower or cache_bytes or release or job in self._steps
+        if not has_way or not self._terminator.may_signal(holders[0].pid):
+            return None
+        is_kept = any(is_protected(holder, self._mode.config.protected) for holder in holders)
+        if is_kept and not neighbour.is_lower:
+            cache_bytes = 0  # a server needs it for its next request, and an equal would not give it back
+        is_ending = any(holder.is_ending for holder in holders)
+        may_end = self._view.thresholds.may_stop and not is_kept and not is_ending
+        return neighbour._replace(ram_bytes=_ram_bytes(job), may_end=may_end, cache_bytes=cache_bytes, release=release)
 
     def _level(self, process: Process) -> int:
         return PRIORITIES.index(priority(process, self._mode.config.priorities))
 
-    async def _run_command(self, neighbour: Neighbour, plea: Plea) -> None:
+    def _can_help_itself(self, plea: Plea, wait: Wait) -> bool:
+        """Tell whether the caller's own cache would do. torch answers a refusal by emptying that, and asks again."""
+        job = plea.process.job
+        link = self._incidents.shim_of(plea.process)
+        if plea.guarantee or wait.is_retry or not job or not link:
+            return False
+        return rules.is_enough(plea.shortfalls, {Neighbour(job, _ram_bytes(job)): link.cache_bytes})
+
+    def _ending_s(self) -> float:
+        config = self._mode.config
+        return config.stack_deadline_s + config.stop_grace_s + _RETURNS_WITHIN_S
+
+    def _is_another_ending_under_way(self) -> bool:
+        """Tell whether an orphan or a stopped job is about to give its memory back. One that is stuck is not."""
+        is_recent = time.monotonic() < self._terminator.signalled_at + self._ending_s()
+        return is_recent and any(process.is_ending for process in self._view.tracker.gpu_processes)
+
+    # The steps.
+
+    def _start(self, neighbour: Neighbour, step: Coroutine[Any, Any, None]) -> None:
+        def finish(_: object) -> None:
+            del self._steps[neighbour.job]
+            self.steps_done += 1
+
+        self._steps[neighbour.job] = tasks.spawn(step)
+        self._steps[neighbour.job].add_done_callback(finish)
+
+    async def _run_command(self, neighbour: Neighbour, plea: Plea, within_s: float) -> None:
         assert neighbour.release
         held_bytes = neighbour.job.gpu_bytes
-        await self._asker.run_command(neighbour.job, neighbour.release, plea.process)
+        self.asked_bytes += neighbour.all_bytes
+        await self._asker.run_command(neighbour.job, neighbour.release, plea.process, within_s)
         if neighbour.job.gpu_bytes < held_bytes:
-            self.returns_by = time.monotonic() + _RETURNS_WITHIN_S
+            self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
-    async def _end(self, victims: list[Neighbour], plea: Plea) -> None:
-        """End the jobs together, and wait until they have gone."""
-        endings = [tasks.spawn(self._end_one(victim, plea)) for victim in victims]
-        for ending in endings:
-            await ending
-        self.returns_by = time.monotonic() + _RETURNS_WITHIN_S
-
-    async def _end_one(self, victim: Neighbour, plea: Plea) -> None:
-        """End the processes of a job that use the GPU. A server's front end or a launcher is left to clean up."""
+    async def _end(self, victim: Neighbour, plea: Plea, wait: Wait) -> None:
+        """End a job's GPU processes in time for the call. A front end or a launcher is left to clean up."""
         holders = _gpu_users(victim.job)
-        incident = self._open_incident(victim, plea)
+        incident = self._open_incident(victim, plea, (wait.deadline - time.monotonic()) / 2)
         await incident.gathered
-        termination = await self._terminator.terminate(incident, holders, self._mode.config.stop_grace_s)
-        await tasks.within(_LONGEST_ENDING_S, termination.over, termination.stuck)
+        if not wait.is_held():
+            incident.downgrade_to_warning()
+            self._incidents.cancel_notice(incident.process or holders[0])
+            self._incidents.conclude_quietly(incident, facts.NotStopped(facts.Reason.CALL_HAS_GONE))
+            return
+        left_s = wait.deadline - time.monotonic()
+        grace_s = max(0, min(self._mode.config.stop_grace_s, left_s - _RETURNS_WITHIN_S))
+        termination = await self._terminator.terminate(incident, holders, grace_s)
+        await tasks.within(math.inf, termination.over, termination.stuck)
+        self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
-    def _open_incident(self, victim: Neighbour, plea: Plea) -> OpenIncident:
+    def _open_incident(self, victim: Neighbour, plea: Plea, stacks_within_s: float) -> OpenIncident:
         holder = max(victim.job.members, key=lambda member: member.gpu_bytes)
         cause = facts.GaveWay(
             who=holder.label,
@@ -193,13 +217,16 @@ class GiveWay:
             guarantee=plea.guarantee,
         )
         draft = self._incidents.draft("stopped", holder, cause)
-        return self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=self._mode.config.stack_deadline_s)
+        deadline_s = min(self._mode.config.stack_deadline_s, stacks_within_s)
+        return self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=deadline_s)
 
 
 def _gpu_users(job: Job) -> list[Process]:
     return [member for member in job.members if member.gpu]
 
 
-def _after_eviction(shortfalls: Sequence[Shortfall], evictable_bytes: int) -> list[Shortfall]:
-    """Take what eviction can give off the host's shortfall. It does nothing for a limit."""
-    return [Shortfall(each.bytes - evictable_bytes) if each.processes is None else each for each in shortfalls]
+def _ram_bytes(job: Job) -> int:
+    """Sum the RAM of a job's GPU processes and their descendants."""
+    holders = set(_gpu_users(job))
+    going = [member for member in job.members if member in holders or holders.intersection(member.ancestors())]
+    return sum(member.footprint.total for member in going if member.footprint)

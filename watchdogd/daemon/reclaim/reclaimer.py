@@ -46,7 +46,7 @@ class Reclaimer:
         self._drops: dict[int, asyncio.Future[None]] = {}  # the latest of each kind
         self._cache_dropped_at = -math.inf
         self._routine_at = -math.inf
-        self.acted_at = -math.inf  # when it last tried to make room
+        self.sought_bytes = 0  # about the most room that all reclaims so far can have made
 
     @property
     def _may_drop_caches(self) -> bool:
@@ -82,8 +82,9 @@ class Reclaimer:
         """Try to make that much more memory available, and return by the deadline at the latest."""
         deadline = min(deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
         goal_bytes = self._view.host.level().available + need_bytes
-        self.acted_at = time.monotonic()
-        wanted = plan(need_bytes, self.spare(), stalled)
+        spare = self.spare()
+        wanted = plan(need_bytes, spare, stalled)
+        self.sought_bytes += max(0, need_bytes) + (spare.cache if wanted.drop_cache else 0)
         steps = []
         if wanted.hurry_orphans:
             steps += self._orphans.hurry()
@@ -103,7 +104,7 @@ class Reclaimer:
 
     async def drain_free_lists(self, goal_bytes: int, deadline: float) -> None:
         """Drain those lists until `goal_bytes` is available. It costs nobody anything."""
-        self.acted_at = time.monotonic()
+        self.sought_bytes += max(0, goal_bytes - self._view.trend.level.available)
         await self._free_lists.drain(goal_bytes, deadline)
 
     def evictable_bytes(self) -> int:
@@ -112,7 +113,7 @@ class Reclaimer:
 
     async def evict(self, need_bytes: int, deadline: float, is_wanted: Callable[[], bool]) -> None:
         """Make room from ZFS's ARC and by swapping, which is slow, for as long as it is wanted."""
-        self.acted_at = time.monotonic()
+        self.sought_bytes += need_bytes + self._view.thresholds.margin_bytes
         await self._evictor.evict(need_bytes, deadline, is_wanted)
 
     def _join_drop(self, what: int) -> asyncio.Future[None]:

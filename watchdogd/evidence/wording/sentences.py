@@ -19,6 +19,7 @@ _REASONS = {
     Reason.PROTECTED: "it is protected",
     Reason.OUT_OF_SCOPE: "it is outside --only-under",
     Reason.HOST_HAS_ROOM: "the host has room",
+    Reason.CALL_HAS_GONE: "the call no longer waits",
 }
 _RESULTS = {
     Result.RECORDED: "",

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from watchdogd.host.actions.signals import open_pidfd
 _MOST_LINKS = 4096  # of one process's descriptors, and of its mappings
 _PAGE_OUT_BYTES = GIB  # one call takes under 2 GiB, and holds the process's mmap lock
 _F_GET_SEALS = 1034
+_MAPPING_AND_ANONYMOUS = re.compile(rb"^([0-9a-f]+)-.*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
 
 
 class File(NamedTuple):
@@ -32,7 +34,8 @@ def large_files(pid: int, least_bytes: int) -> set[File]:
         for fd in os.listdir(f"/proc/{pid}/fd")[:_MOST_LINKS]:
             link = f"/proc/{pid}/fd/{fd}"
             with contextlib.suppress(OSError):
-                if not os.lstat(link).st_mode & stat.S_IWUSR:  # the link has the descriptor's access
+                access = os.lstat(link).st_mode & (stat.S_IRUSR | stat.S_IWUSR)  # the descriptor's own
+                if access == stat.S_IRUSR:
                     links.append(link)
     return {file for link in links if (file := _file_behind(link, least_bytes))}
 
@@ -49,8 +52,12 @@ def release(reader: proc.Stat, files: set[File], least_bytes: int) -> None:
             return
         cleanup.callback(os.close, pidfd)
         # The kernel keeps a page that is mapped, so the reader's own mappings come first.
+        modified = _modified_mappings(reader.pid)
         for start, end in _data_mappings(reader.pid, least_bytes):
-            if _file_behind(f"/proc/{reader.pid}/map_files/{start:x}-{end:x}", least_bytes) in opened:
+            if (
+                start not in modified
+                and _file_behind(f"/proc/{reader.pid}/map_files/{start:x}-{end:x}", least_bytes) in opened
+            ):
                 _page_out(pidfd, start, end)
         for fd in opened.values():
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
@@ -74,6 +81,12 @@ def _data_mappings(pid: int, least_bytes: int) -> list[tuple[int, int]]:
         if end - start >= least_bytes:
             ranges.append((start, end))
     return ranges[:_MOST_LINKS]
+
+
+def _modified_mappings(pid: int) -> set[int]:
+    """Return the start of each mapping that has pages of the process's own, which could only go to swap."""
+    found = _MAPPING_AND_ANONYMOUS.findall(read_or_empty(f"/proc/{pid}/smaps"))
+    return {int(start, 16) for start, anonymous_kib in found if int(anonymous_kib)}
 
 
 def _file_behind(link: str, least_bytes: int) -> File | None:

@@ -1,0 +1,33 @@
+"""A held call, as the jobs that might give way to it are measured against it."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from watchdogd.daemon.giveway.rules import Shortfall, Surplus
+from watchdogd.host.model import Job, Process
+
+
+class Plea(NamedTuple):
+    """What a call lacks, and the rank that it has."""
+
+    process: Process
+    size_bytes: int
+    shortfalls: Sequence[Shortfall] = ()
+    guarantee: str = ""  # the one that covers the call, if any. That outranks every priority.
+    fellows: Collection[Process] = ()  # under the caller's own guarantee, where only priority counts
+    surpluses: Mapping[Job, Surplus] = {}  # of the jobs under other guarantees
+
+    def less_on_host(self, size: int) -> "Plea":
+        """Take what reclaim or swap can give off the host's shortfall. That does nothing for a limit."""
+        shortfalls = [Shortfall(each.bytes - size) if each.processes is None else each for each in self.shortfalls]
+        return self._replace(shortfalls=shortfalls)
+
+
+class Wait(NamedTuple):
+    """How a call is held."""
+
+    since: float = math.inf
+    deadline: float = math.inf
+    is_held: Callable[[], bool] = lambda: True
+    is_retry: bool = False  # its thread's last call was refused
