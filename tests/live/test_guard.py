@@ -132,7 +132,6 @@ def test_the_grower_is_stopped_and_the_larger_neighbours_live(rig):
     server = rig.worker()
     for neighbour in (cache, server):
         neighbour.run("kept = b'x' * (160 * MIB)")
-    time.sleep(5)  # a load counts as finished only once it has been flat for a while
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
     incident = rig.incident("stopped", culprit.pid, "1 process ended on SIGTERM")

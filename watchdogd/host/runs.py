@@ -18,7 +18,7 @@ _SPANS_IF_REFUSED = 3  # a job that is being refused is asking for more, so less
 _SHORTEST_PERIOD_S = 0.25
 _PERIOD_FACTOR = 1.25
 
-_SHORTEST_PAUSE_S = 2.0  # no shorter pause ends a run, however fast its rises came
+_SHORTEST_PAUSE_S = 2.0  # no shorter pause ends a run, however fast its rises came, unless the run was shorter still
 _PAUSE_FACTOR = 2  # a pause ends a run if it is this many times the longest recent one
 _RECENT_DIVISOR = 3  # the last third of a run is recent
 _LONGEST_LOAD_S = 1800.0  # growth that has gone on for longer may be uneven, and is given a whole span to resume
@@ -70,7 +70,8 @@ def has_ended(rises: Series, now: float, since: float) -> bool:
     recent_times = rises.times[max(0, first_recent - 1) :]
     pauses_s = [later - max(earlier, since) for earlier, later in itertools.pairwise(recent_times)]
 
-    allowed_s = max(_SHORTEST_PAUSE_S, _PAUSE_FACTOR * max(pauses_s, default=0))
+    shortest_s = min(_SHORTEST_PAUSE_S, duration_s)
+    allowed_s = max(shortest_s, _PAUSE_FACTOR * max(pauses_s, default=0))
     if duration_s > _LONGEST_LOAD_S:
         allowed_s = max(allowed_s, duration_s / _SPANS)
     return now - last_rise_at > allowed_s
