@@ -43,6 +43,17 @@ def torch_worker(machine, cuda_torch):
     return worker
 
 
+def test_under_a_limit_torch_is_told_the_limit_and_can_have_what_it_is_told_is_free(machine, cuda_torch):
+    machine.start_with_probes("--process-limit=2G")
+    worker = machine.torch_worker()
+    machine.await_probes(worker, "kept = tensor(2 * MIB); torch.cuda.empty_cache()")
+    machine.leave_room(worker, 256 * MIB)
+    free, total = worker.run("torch.cuda.mem_get_info()")
+    assert free == pytest.approx(256 * MIB, abs=8 * MIB) and total <= 2 * GIB
+    assert worker.run("torch.cuda.get_device_properties(0).total_memory") <= 2 * GIB
+    assert worker.run(f"tensor({free} - 8 * MIB).numel()")
+
+
 def test_refused_pinned_memory_is_torchs_general_cuda_error(machine, torch_worker):
     worker = torch_worker
     machine.leave_room(worker, 256 * MIB)

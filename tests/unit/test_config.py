@@ -308,3 +308,26 @@ def test_an_exemption_is_printed_as_it_was_written(tmp_path, capsys):
     path = written(tmp_path, 'limit = [{user = "root", size = "None"}]')
     assert main(["config", "--json", f"--config={path}"]) == 0
     assert json.loads(capsys.readouterr().out)["limit"] == [{"selector": "user 0", "size": "none"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[[guarantee]]\nuser = "*"\nsize = "8G"', "name one user in place of"),
+        ('[[guarantee]]\nunit = "a"\nsize = "none"', "not a size"),
+        ('[[guarantee]]\nprogram = "vllm"\nsize = "8G"', "exactly one of name, .* has 'program', 'size'"),
+        ('[[release]]\nunit = "a"\ncommand = "ollama stop"', "give a list of quoted words"),
+        ('[[release]]\nunit = "a"\ncommand = []', "its command is empty"),
+        ('[[release]]\nunit = "a"\ncommand = ["/bin/true"]\ndeadline = "5m"', "longer than the limit of 60s"),
+        ('[[view]]\nunit = "a"\nsees = "old"', "one of room, driver"),
+    ],
+)
+def test_a_bad_rule_for_sharing_names_its_cause(text, cause):
+    with pytest.raises(WatchdogError, match=cause):
+        loaded(text)
+
+
+def test_a_group_that_is_not_there_costs_only_its_own_rule(tmp_path, capsys):
+    text = 'limit = [{group = "no such", size = "8G"}, {group = "root", size = "9G"}]'
+    assert [rule.selector.members for rule in loaded(text).limits] == [None, {0}]
+    assert "there is no group 'no such'" in checked(tmp_path, capsys, text)

@@ -18,6 +18,7 @@ tar -cC /tmp/image . | docker import - worker
 RUN = (
     "docker run --rm --interactive --name {name} --network none --device /dev/gpusim --volume /usr:/usr:ro"
     f" --volume /opt/project:/opt/project:ro --volume {GPU}:/gpu --env GPU_WATCHDOGD_SIM_DIR=/gpu"
+    f" -v /run/{OURS}:/run/{OURS}:ro -v /var/lib/{OURS}/libmeminfo.so:/libmeminfo.so:ro -e LD_PRELOAD=/libmeminfo.so"
     " --env LD_LIBRARY_PATH=/driver --env PYTHONPATH=/opt/project worker python3 /opt/project/tests/vm/files/asker.py"
 )
 
@@ -48,6 +49,9 @@ def test_a_container_is_attributed_limited_refused_and_named(boot, kernel):
             before = wait_for(partial(counted_after, stage, name, container, 1), f"the probes in {name}")
             assert counted_after(stage, name, container, 32) == before + 32 * MIB
         assert any(path.endswith("/driver/libcuda.so.1") for path in stage.status()["probes"]["libraries"])
+
+        containers["lab-ada"].write("meminfo\n")
+        assert containers["lab-ada"].expect(r"^MemTotal: +(\d+) kB")[1] == str(64 * 1024)
 
         assert ask(containers["production"], 48) == 0 and not scene.incidents()
         assert ask(containers["lab-ada"], 48) == 2

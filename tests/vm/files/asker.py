@@ -1,4 +1,4 @@
-"""Allocates as many MiB as each line of its input says, and prints CUDA's result."""
+"""Allocates as many MiB as each line of its input says, and prints CUDA's result, or else its MemTotal."""
 
 import sys
 
@@ -8,6 +8,10 @@ cuda = Cuda()
 cuda.init()
 print("ready", flush=True)
 for line in sys.stdin:
+    if line == "meminfo\n":
+        with open("/proc/meminfo") as file:
+            print(file.readline(), flush=True)
+        continue
     try:
         cuda.alloc(int(line) << 20)
         print("result 0", flush=True)
