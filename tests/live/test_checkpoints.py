@@ -1,7 +1,8 @@
 """The cache of what a load has read is released when MemFree is low. The files are real, and MemFree is simulated."""
 
+import ctypes
+import mmap
 import os
-import subprocess
 
 import pytest
 
@@ -20,8 +21,11 @@ def cached_file(rig, name):
 
 
 def is_cached(path):
-    cached = subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output=RES", path])
-    return int(cached) > FILE_BYTES / 2
+    pages = ctypes.create_string_buffer(FILE_BYTES // mmap.PAGESIZE)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapping)))
+        assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(FILE_BYTES), pages) == 0
+    return sum(page & 1 for page in pages.raw) > len(pages) / 2
 
 
 def has_seen_growth(rig, loader):

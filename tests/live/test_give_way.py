@@ -1,13 +1,13 @@
 """Other jobs make room for a call: by their cache, by a command, or by being ended. The GPU is simulated."""
 
-import signal
 import time
 
 import pytest
 
 from tests.live.altered import replace
-from tests.live.programs import program, rule
-from tests.live.rig import state_of, wait_for
+from tests.live.programs import program, rule, under_exec
+from tests.live.rig import wait_for
+from tests.live.test_guard import read_stacks_when_told
 from watchdogd.base.units import GIB
 from watchdogd.daemon.giveway import asking, giveway
 
@@ -99,7 +99,7 @@ def test_a_call_within_a_guarantee_outranks_any_priority_and_one_beyond_it_does_
     assert owner.run("cuda.memory_info()")[0] == 30 * GIB
     assert asks(owner, 31) == OUT_OF_MEMORY and high.alive
     assert asks(owner, 30) == 0
-    assert "within the guarantee of name owner.py" in rig.incident("stopped", high.pid, "ended").summary
+    assert "within the guarantee of program owner.py" in rig.incident("stopped", high.pid, "ended").summary
     assert other_owner.alive
 
 
@@ -112,15 +112,16 @@ def test_a_job_that_ignores_sigterm_is_killed_while_the_call_waits(rig):
 
 
 def test_nobody_is_ended_for_a_caller_that_has_died_meanwhile(rig):
-    rig.start(config=RANKS)
+    rig.start(
+        config='gate.stack_deadline = "30s"\n' + RANKS, prefix=rig.altered(read_stacks_when_told, str(rig.folder))
+    )
     low = holding(rig, "low.py", 90)
     server = program(rig, "serve.py")
-    rig.daemon.send_signal(signal.SIGSTOP)
     server.start("cuda.alloc(50 * GIB)")
-    wait_for(lambda: state_of(server.pid) == "t", "the call to be held")
-    rig.daemon.send_signal(signal.SIGCONT)
-    wait_for(lambda: rig.status()["gate"]["held"])
+    wait_for((rig.folder / "gathering").exists, "the victim's stacks to be read")
     server.process.kill()
+    server.process.wait()
+    (rig.folder / "go").touch()
     rig.incident("warning", low.pid, "the call no longer waits")
     assert low.alive
 
@@ -204,3 +205,13 @@ def test_a_lower_job_is_asked_even_if_busy_and_is_ended_only_if_that_does_not_wo
     assert asks(program(rig, "serve.py"), 50) == 0
     wait_for(lambda: logged in rig.log)
     assert server.alive == ("kill" in script)
+
+
+def test_a_job_that_waits_for_room_has_others_asked_but_nobody_ended(rig):
+    server = start_with_release(rig, 'kill -USR2 "$GPU_PID"', RANKS)
+    other = holding(rig, "low2.py", 15)
+    need = [f"--proc-root={rig.gpu.proc_root}", "--need-timeout=0", "--need=95G"]
+    assert rig.cli("exec", *need, "--", "true").returncode == 125
+    assert rig.process(server.pid)["gpu_bytes"] == 80 * GIB
+    assert asks(program(rig, "train.py", under_exec(rig, "--need=50G")), 50) == 0
+    assert server.alive and other.alive

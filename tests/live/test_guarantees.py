@@ -36,7 +36,7 @@ def test_others_are_refused_the_memory_before_its_owner_starts_while_it_runs_and
     assert server.run("cuda.memory_info()")[0] == pytest.approx(41 * GIB, abs=192 * MIB)
     server.run("weights = cuda.alloc(30 * GIB)")
     assert rig.status()["gate"]["guarantees"] == [
-        {"name": "name serve.py", "size_bytes": 40 * GIB, "used_bytes": 30 * GIB}
+        {"name": "program serve.py", "size_bytes": 40 * GIB, "used_bytes": 30 * GIB}
     ]
     assert (can_have(other, 2 * GIB), can_have(other, GIB // 2)) == (False, True)
     assert can_have(server, 10 * GIB + GIB // 2)
@@ -72,11 +72,11 @@ def test_status_top_metrics_and_need_count_a_guarantee(rig):
     port = free_port()
     rig.start(config=f"metrics.enabled = true\nmetrics.port = {port}\n" + GUARANTEE)
     shown = rig.cli("status").stdout
-    assert "You can allocate 59.0 GiB now" in shown
+    assert "You can allocate 59.0 GiB now, all that the host has to give beside what is guaranteed." in shown
     for text in (shown, screen(rig.status())):
-        assert "Guarantee for name serve.py: 0 B of 40.0 GiB used." in text
+        assert "Guarantee for program serve.py: 0 B of 40.0 GiB used." in text
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
-        assert f'gpu_watchdogd_guarantee_bytes{{guarantee="name serve.py"}} {40 * GIB}' in page.read().decode()
+        assert f'gpu_watchdogd_guarantee_bytes{{guarantee="program serve.py"}} {40 * GIB}' in page.read().decode()
 
     need = [f"--proc-root={rig.gpu.proc_root}", "--need-timeout=0"]
     assert "the host has 59.0 GiB to give" in rig.cli("exec", *need, "--need=70G", "--", "true").stderr

@@ -331,3 +331,12 @@ def test_a_group_that_is_not_there_costs_only_its_own_rule(tmp_path, capsys):
     text = 'limit = [{group = "no such", size = "8G"}, {group = "root", size = "9G"}]'
     assert [rule.selector.members for rule in loaded(text).limits] == [None, {0}]
     assert "there is no group 'no such'" in checked(tmp_path, capsys, text)
+
+
+def test_a_guarantee_above_its_owners_limit_and_a_missing_release_program_are_reported(tmp_path, capsys):
+    guarantee = 'guarantee = [{user = "root", size = "1GiB"}]\n'
+    release = 'release = [{unit = "a", command = ["/usr/bin/curl -X POST"]}]\n'
+    said = checked(tmp_path, capsys, guarantee + release + 'limit = [{user = "*", size = "512MiB"}]')
+    assert "user root has a smaller limit" in said and "release: rule 1: its program is missing" in said
+    exempt = 'limit = [{user = "root", size = "none"}, {user = "*", size = "512MiB"}]'
+    assert checked(tmp_path, capsys, guarantee + exempt) == ""

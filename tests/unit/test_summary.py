@@ -64,11 +64,12 @@ def test_the_advice_names_the_setting_that_decided(kind, details, setting, words
     [
         ('limit = [{user = "*", size = "70GiB"}]', "guarantee"),
         ('limit = [{group = "root", size = "70GiB"}]', "guarantee"),
-        ('limit = [{user = "root", size = "none"}, {user = "*", size = "70GiB"}]', "limit"),
+        ('limit = [{user = "root", size = "none"}, {user = "*", size = "70GiB"}]', None),
+        ('guarantee = [{user = "root", size = "70GiB"}]', None),
         ('limit = [{user = "nobody", size = "70GiB"}]', "limit"),
     ],
 )
-def test_it_never_advises_a_limit_that_the_holder_has(config, setting):
+def test_it_never_advises_a_limit_that_the_holder_has_or_is_spared(config, setting):
     assert advise([incident(details=refusal(30, holders=[BOB | {"user": "root"}]))], config).setting == setting
 
 

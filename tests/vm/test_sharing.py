@@ -72,6 +72,8 @@ def test_a_lower_job_gives_its_real_pages_to_a_higher_ones_call(stage, command):
         assert low.outcome() == "done"
         assert scene.start(f"server {mib}").outcome() == "done"
         assert low.process.wait() == 143
-        stopped = [incident["pid"] for incident in scene.incidents("stopped")]
-        assert stopped == ([low.pid] if command == "true" else [])
         scene.assert_unharmed()
+        if command == "true":
+            assert scene.incident("stopped", "ended")["pid"] == low.pid
+        else:
+            assert not scene.incidents("stopped")

@@ -233,7 +233,7 @@ def test_a_grower_is_stopped(locked):
         assert " in managed\n" in scene.artefact(incident, "stacks.txt")
         assert scene.artefact(incident, "kernel-stack.txt").count("+0x") > 1
         scene.assert_unharmed()
-    locked.use(OURS, "")
+    locked.use(OURS, SETTINGS)
 
 
 def test_an_orphan_is_reaped(locked):

@@ -120,7 +120,8 @@ def _describe_room(status: Status, room: RoomStatus) -> str:
         text += f"what is left of {describe_limit(room['limit'])}."
         text += f" The {source} has {format_room(room['free_bytes'])} to give."
     else:
-        text += f"all that the {source} has to give."
+        beside = " beside what is guaranteed" if room["others_guarantees_bytes"] else ""
+        text += f"all that the {source} has to give{beside}."
     process_limit = room["process_limit_bytes"]
     if process_limit and process_limit < room["bytes"]:
         text += f" One process may have {format_room(process_limit)}."

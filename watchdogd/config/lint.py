@@ -28,11 +28,9 @@ def probable_mistakes(config: Config, for_service: bool = True) -> list[str]:
         messages.append(
             f"Other users can read {config.open_file}. Run `chmod 600` on it, since notify.urls are secrets."
         )
-    # Only root can tell, since another user may not see root's program. The hook is not quoted: it may hold a token.
-    if hook and os.geteuid() == 0 and not _is_a_program(hook):
-        messages.append(
-            "hook.command: its program is missing or not executable. Give its full path, and `chmod +x` it."
-        )
+    if os.geteuid() == 0:  # another user may not see root's programs
+        messages += _missing_programs(config)
+    messages += _unreachable_guarantees(config)
     for key, selector in unknown_users(config):
         messages.append(
             f"{key}: there is no {selector.by} {selector.pattern!r}, so that rule is not in force. The daemon applies "
@@ -83,17 +81,30 @@ def _shadowed_rules(
         for earlier_index, earlier in enumerate(selectors[:later_index]):
             if shadows(earlier, later):
                 yield (
-                    f"{key}: rule {later_index + 1} ({_describe(later)}) is shadowed by rule "
-                    f"{earlier_index + 1} ({_describe(earlier)}), since the first match wins. "
+                    f"{key}: rule {later_index + 1} ({later}) is shadowed by rule "
+                    f"{earlier_index + 1} ({earlier}), since the first match wins. "
                     "Move it up, or remove it."
                 )
                 break
 
 
-def _describe(selector: Selector) -> str:
-    if selector.by == "user" and selector.pattern.isdecimal():
-        return f"user id {selector.pattern}"  # a name is kept only as its id, and looking it up again could block
-    return f"{selector.by} {selector.pattern}"
+def _unreachable_guarantees(config: Config) -> Iterator[str]:
+    """Yield a message for each guarantee that is larger than the limit on the same thing."""
+    for guarantee in config.guarantees:
+        selector = guarantee.selector
+        alike = (limit for limit in config.limits if limit.selector.by == selector.by)
+        limit = next((limit for limit in alike if _covers(limit.selector.pattern, selector.pattern)), None)
+        size = limit.size if limit else None
+        if size and size.percent == guarantee.size.percent and size.amount < guarantee.size.amount:
+            yield f"guarantee: {selector} has a smaller limit, so it cannot use all that is kept. Raise that limit."
+
+
+def _missing_programs(config: Config) -> Iterator[str]:
+    """Yield a message for each command whose program is not there. None is quoted, since it may hold a token."""
+    commands = {f"release: rule {number}": rule.command for number, rule in enumerate(config.releases, 1)}
+    for key, command in ({"hook.command": config.hook_command} | commands).items():
+        if command and not _is_a_program(command[0]):
+            yield f"{key}: its program is missing or not executable. Give its full path, and `chmod +x` it."
 
 
 def _shadows_limit(earlier: Selector, later: Selector) -> bool:

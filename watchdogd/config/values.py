@@ -36,6 +36,11 @@ class Selector:
     by: str  # one of SELECTOR_KEYS
     pattern: str  # a glob, a group's name, or for a user the numeric id or *
     members: frozenset[int] | None = None  # a group's users, if it was found
+    written: str = field(default="", compare=False)  # a user as the file has it
+
+    def __str__(self) -> str:
+        kind = "program" if self.by == "name" else self.by
+        return f"{kind} {self.written or self.pattern}"
 
     @property
     def is_unknown(self) -> bool:
@@ -262,13 +267,17 @@ def selectors(by: str) -> Reader:
 
 def parse_selector(by: str, value: object) -> Selector:
     """Read a selector of the kind that `by` names, into the form that processes are matched against."""
+    if isinstance(value, list):
+        raise ValueError(f"give one {by}, with an entry of its own for each of {value!r}")
     pattern = text(value)
+    if by == "group" and "*" in pattern:
+        raise ValueError(f"a group is looked up by its whole name, so {pattern!r} cannot be a glob")
     if by == "group":
         return Selector(by, pattern, group_members(pattern))
     if by == "user" and pattern != "*":
         # The account may be gone, or its directory service down. Neither may keep the daemon from starting.
         with contextlib.suppress(ValueError):
-            pattern = str(user_id(pattern))
+            return Selector(by, str(user_id(pattern)), written=pattern)
     elif by == "cgroup":
         pattern = "/" + pattern.removeprefix("/sys/fs/cgroup").strip("/")
     elif by == "unit" and not pattern.endswith(_UNIT_ENDINGS):

@@ -120,6 +120,8 @@ def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[Job, list[B
     if arguments.need:
         gpus = VisibleGpus(config, program, status, reading, env, arguments.gpus)
         need = Need(gpus, arguments.need.of(gpus.total_bytes), config.runtime_dir, arguments.load_timeout)
+        if arguments.limit and arguments.limit.of(Host(config.proc_root).total) < need.size:
+            raise WatchdogError("--need is more than --limit lets the job have")
         need.wait(arguments.need_timeout)
         env |= need.variables
         tasks.append(need.release_when_loaded)

@@ -37,7 +37,7 @@ class Need:
     def __init__(self, gpus: VisibleGpus, size: int, runtime_dir: Path, load_timeout_s: float) -> None:
         _check_possible(gpus, size)
         self._gpus = gpus
-        self._size = size
+        self.size = size
         self._runtime_dir = runtime_dir
         self._load_timeout_s = load_timeout_s
         self._began_at = time.monotonic()
@@ -54,7 +54,7 @@ class Need:
 
     def wait(self, timeout_s: float) -> None:
         """Wait until the memory is available and it is this job's turn, and return with the lock held."""
-        size = format_size(self._size)
+        size = format_size(self.size)
         last_said_at: dict[str, float] = {}
         while obstacle := self._try_to_start():
             now = time.monotonic()
@@ -95,7 +95,7 @@ class Need:
             return pools
 
         def merit(uuid: str) -> tuple[bool, int]:
-            is_ready = pools[uuid].grant.bytes >= self._size and not self._is_locked(uuid)
+            is_ready = pools[uuid].grant.bytes >= self.size and not self._is_locked(uuid)
             return is_ready, pools[uuid].free_bytes
 
         best = sorted(pools, key=merit, reverse=True)[: self._gpus.pick_count]
@@ -113,11 +113,11 @@ class Need:
     def _tell_queue(self, command: str) -> dict[str, Any]:
         """Give the daemon this job's figures, and return its answer. With no daemon there is no queue."""
         tightest = min((pool.grant for pool in self._pools.values()), key=lambda grant: grant.bytes, default=Grant(0))
-        short_bytes = max(0, self._size - tightest.bytes)
+        short_bytes = max(0, self.size - tightest.bytes)
         request = Request(
             command,
             seconds=time.monotonic() - self._began_at,
-            size=self._size,
+            size=self.size,
             program=self._gpus.program,
             gpus=self._gpus.gpus_of(self._pools),
             short=short_bytes,
@@ -136,12 +136,12 @@ class Need:
             while time.monotonic() < deadline:
                 time.sleep(_POLL_S)
                 taken = self._taken_bytes(keeper_pid)
-                nearly_all = taken >= self._size * _LOADED_SHARE
-                if taken >= self._size or (nearly_all and taken <= previous):
+                nearly_all = taken >= self.size * _LOADED_SHARE
+                if taken >= self.size or (nearly_all and taken <= previous):
                     return
                 previous = taken
             say(
-                f"the job has taken {format_size(previous)} of its --need {format_size(self._size)} after "
+                f"the job has taken {format_size(previous)} of its --need {format_size(self.size)} after "
                 f"{format_duration(self._load_timeout_s)}, so other jobs may now start."
             )
         finally:
@@ -154,10 +154,12 @@ class Need:
         shortages = []
         for pool in self._pools.values():
             size, limit = pool.grant
-            if size >= self._size:
+            if size >= self.size:
                 continue
             if not limit:
                 shortage = f"{pool.name} has {format_room(size)} to give"
+                if self._gpus.guaranteed_bytes:
+                    shortage += " beside what is guaranteed"
             else:
                 shortage = f"{describe_limit(limit.name)} has {format_room(size)} left{_for_each(self._gpus)}"
             if shortage not in shortages:

@@ -10,7 +10,7 @@ from watchdogd import NAME
 from watchdogd.base.units import GIB, MIB, format_room, format_size
 from watchdogd.base.users import user_id
 from watchdogd.commands.render import describe_limit
-from watchdogd.config import Config
+from watchdogd.config import Config, Selector
 from watchdogd.evidence.incidents import Incident
 from watchdogd.host.programs import PYTHON
 from watchdogd.host.thresholds import usual_reserve_bytes
@@ -85,12 +85,23 @@ def _setting_behind(limit_name: str) -> tuple[str, str]:
     return "limit", describe_limit(limit_name)
 
 
+def _uid_of(user: str | None) -> int | None:
+    try:
+        return user_id(user or "")
+    except ValueError:
+        return None
+
+
+def _is_favoured(user: str | None, config: Config) -> bool:
+    """Tell whether the config exempts a user from limits or gives them a guarantee, as it would a server's account."""
+    own = Selector("user", str(_uid_of(user)))
+    is_exempt = any(limit.selector == own and limit.size is None for limit in config.limits)
+    return is_exempt or any(guarantee.selector == own for guarantee in config.guarantees)
+
+
 def _user_limit_bytes(user: str | None, config: Config, total_bytes: int) -> int | None:
     """Return the smallest limit that the config now puts on a user or on a group of theirs, if any."""
-    try:
-        uid = user_id(user or "")
-    except ValueError:
-        uid = None
+    uid = _uid_of(user)
     own = [rule for rule in config.limits if rule.selector.by == "user" and rule.selector.pattern in ("*", str(uid))]
     of_groups = [rule for rule in config.limits if uid in (rule.selector.members or ())]
     return min((rule.size.of(total_bytes) for rule in own[:1] + of_groups if rule.size), default=None)
@@ -185,7 +196,7 @@ def _for_crowded_host(worst: Incident, config: Config) -> Advice:
     text = f"The host was {format_size(short)} short"
     for holder in worst.details.get("holders", ()):
         is_another_user = holder["user"] not in (None, worst.process.get("user"))
-        if not is_another_user or holder["gpu_bytes"] < short:
+        if not is_another_user or holder["gpu_bytes"] < short or _is_favoured(holder["user"], config):
             continue
         text += f" while {_whose(holder)} held {format_size(holder['gpu_bytes'])}."
         if _user_limit_bytes(holder["user"], config, worst.host["total_bytes"]) is None:

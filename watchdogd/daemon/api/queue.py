@@ -84,6 +84,8 @@ class Queue:
         entry.rank = math.inf if 0 < request.size <= terms.guaranteed_bytes else terms.level
         if request.short <= self._overtakers_bytes(entry):
             entry.blocks_until = now + _BLOCKS_FOR_S
+        if self._gate and terms.example and request.short and not request.is_limited:
+            await self._gate.ask_others_for(terms.example, request.size, request.short)
         first = None if request.short else await self._first_to_go(entry)
         if first:
             needs = format_size(first.request.size)

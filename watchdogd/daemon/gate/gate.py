@@ -25,8 +25,11 @@ from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
 from watchdogd.daemon.gate.rooms import Rooms
 from watchdogd.daemon.gate.rules import Outcome, Verdict
+from watchdogd.daemon.gate.terms import plea_for
 from watchdogd.daemon.gate.unrefusable import UnrefusableCalls
 from watchdogd.daemon.giveway.giveway import GiveWay
+from watchdogd.daemon.giveway.plea import Wait
+from watchdogd.daemon.giveway.rules import Shortfall
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
@@ -46,6 +49,7 @@ EVENTS = (Event.PLACE, Event.GRANTED, Event.FAILED)
 _CALLS_PER_S = 1000
 _THROTTLE_DELAY_S = 0.02
 _DETAILS_WITHIN_S = 0.25  # short, since the thread is held meanwhile
+_ASK_FOR_A_WAITER_EVERY_S = 60.0
 log = logging.getLogger(__name__)
 
 
@@ -67,6 +71,7 @@ class Gate:
         self._view = view
         self._ledger = ledger
         self._tracer = tracer
+        self._give_way = give_way
         self._budgets = Budgets(view, ledger)
         self._limits = KernelLimits(mode, view, ledger, self._budgets)
         self._judge = Judge(mode, view, ledger, self._limits, reclaimer, give_way)
@@ -246,6 +251,13 @@ class Gate:
     async def terms_for(self, client: Client, program: str) -> Terms:
         """Find what a program would be held to, if the client started it now."""
         return await terms_for_new_job(client, program, self._mode, self._view, self._limits, self._rooms)
+
+    async def ask_others_for(self, example: Process, size: int, short_bytes: int) -> None:
+        """Have idle or lower jobs asked to let go of the host's memory, for a job that waits to start."""
+        if self._view.thresholds.unified:
+            plea = plea_for(example, size, self._limits.guarantees.standing(example))
+            wait = Wait(since=time.monotonic() - _ASK_FOR_A_WAITER_EVERY_S, only_asks=True)
+            await self._give_way.is_making_room(plea._replace(shortfalls=[Shortfall(short_bytes)]), wait, 0)
 
     async def handle_room(self, _request: Request, client: Client) -> None:
         """Answer a process that is reading /proc/meminfo. Only one that uses the GPU gets figures."""

@@ -25,7 +25,7 @@ class Claim(NamedTuple):
 
     @property
     def name(self) -> str:
-        return printable(f"{self.rule.selector.by} {self.rule.selector.pattern}")
+        return printable(str(self.rule.selector))
 
     @property
     def unused_bytes(self) -> int:

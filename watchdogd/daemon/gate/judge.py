@@ -62,6 +62,7 @@ class Judge:
         while True:
             if effort.steps_done != self._give_way.steps_done:  # what was freed may lie in pools and on free lists
                 effort = _Effort(self._reclaim_deadline(wait), self._give_way.steps_done)
+            # The terms are the margin that the call must leave of the host, and the limits on its process.
             terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
             headroom, drainable_bytes = await self._read_headroom(process, hold, terms.margin_bytes, effort, wait)
             if not wait.is_held():
@@ -73,6 +74,7 @@ class Judge:
             decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, terms.allowances, can_wait)
             if decision.outcome == Outcome.ADMIT:
                 return decision
+            # It does not fit. Try each way of making room, the mildest first, and judge it again after each.
             plea = terms.plea(process, hold, headroom.at_most + headroom.pooled)
             if decision.outcome == Outcome.RECLAIM and drainable_bytes and not effort.has_drained:
                 effort.has_drained = True  # that alone may do, and it costs nobody anything

@@ -31,6 +31,7 @@ class Terms(NamedTuple):
     level: int = PRIORITIES.index("normal")
     guaranteed_bytes: int = 0  # what is unused of its own guarantee
     others_guarantees_bytes: int = 0
+    example: Process | None = None  # stands for the job
 
 
 async def terms_for_new_job(
@@ -44,7 +45,9 @@ async def terms_for_new_job(
     if _depends_on_cgroup(config):
         place = await view.read_cgroups(_READ_WITHIN_S, partial(_read_place, client.pid, config.cgroup_memory_max))
     placement, memory_maxes = place or (cgroups.Placement(), {})
-    example = Process(_NAMELESS._replace(comm=program), usage=proc.Usage(uid=max(0, client.uid)), placement=placement)
+    example = Process(
+        _NAMELESS._replace(pid=client.pid, comm=program), usage=proc.Usage(uid=max(0, client.uid)), placement=placement
+    )
     example.subuid_owner = view.subuid_owner(example.uid)
     standing = limits.guarantees.standing(example)
     shared = limits.allowances_of_child(example, client.pid, memory_maxes)
@@ -54,6 +57,7 @@ async def terms_for_new_job(
         process_limit_bytes=view.thresholds.process_limit_bytes,
         level=PRIORITIES.index(priority(example, config.priorities)),
         guaranteed_bytes=standing.own_bytes,
+        example=example,
         others_guarantees_bytes=sum(claim.size_bytes for claim in standing.others),
     )
 

@@ -51,6 +51,7 @@ class Asker:
     async def empty_cache(self, job: Job, caller: Process) -> None:
         """Have each of the job's shims empty torch's cache, and wait until they have."""
         links = self._shims_with_cache(job)
+        label = _largest_holder(job).label
         held_bytes = job.gpu_bytes
         asked_at = time.monotonic()
         for link in links:
@@ -61,14 +62,15 @@ class Asker:
 
         await tasks.until(have_answered, asked_at + _SHIM_WITHIN_S, _LOOK_EVERY_S)
         _note_time(self._caches_asked_at, job)
-        self._log_outcome(job, "empty torch's cache", caller, held_bytes)
+        self._log_outcome(job, label, "empty torch's cache", caller, held_bytes)
 
     async def run_command(self, job: Job, rule: Release, caller: Process, within_s: float) -> None:
         """Run the rule's command, and wait within its deadline for the job to let go of most of what it holds."""
         held_bytes = job.gpu_bytes
         rule = replace(rule, deadline=min(rule.deadline, within_s))
         deadline = time.monotonic() + rule.deadline
-        running = in_thread("release", partial(_run_as_owner, rule, _largest_holder(job).stat))
+        holder = _largest_holder(job)
+        running = in_thread("release", partial(_run_as_owner, rule, holder.stat))
         failure = running.result() if await tasks.within(rule.deadline + 1, running) else "it is stuck"
 
         def has_let_go() -> bool:
@@ -76,20 +78,20 @@ class Asker:
             return 2 * job.gpu_bytes < held_bytes
 
         if failure:
-            log.warning(f"The command that asks {job.label} to let go failed: {failure}.")
+            log.warning(f"The command that asks {holder.label} to let go failed: {failure}.")
         else:
             await tasks.until(has_let_go, deadline, _LOOK_EVERY_S)  # a server may answer first, and unload after
-            self._log_outcome(job, "let go", caller, held_bytes)
+            self._log_outcome(job, holder.label, "let go", caller, held_bytes)
         _note_time(self._commands_run_at, job)
 
     def _shims_with_cache(self, job: Job) -> list[Link]:
         links = filter(None, map(self._incidents.shim_of, job.members))
         return [link for link in links if link.cache_bytes >= self._view.thresholds.noise_bytes]
 
-    def _log_outcome(self, job: Job, what: str, caller: Process, held_bytes: int) -> None:
+    def _log_outcome(self, job: Job, label: str, what: str, caller: Process, held_bytes: int) -> None:
         self._view.refresh()
         freed = format_size(max(0, held_bytes - job.gpu_bytes))
-        log.info(f"Asked {job.label} to {what} for a call of {caller.label}, and it freed {freed}.")
+        log.info(f"Asked {label} to {what} for {caller.label}, and it freed {freed}.")
 
 
 def _largest_holder(job: Job) -> Process:

@@ -53,34 +53,40 @@ class GiveWay:
         """
         if not plea.shortfalls or time.monotonic() >= wait.deadline:
             return False
+        if not wait.for_jobs.isdisjoint(self._steps):
+            return True
         steps_before = self.steps_done
         neighbours = await self._neighbours(plea, wait)
         if self.steps_done != steps_before:
             return True  # the shortfall is out of date
-        beyond_eviction = plea.less_on_host(evictable_bytes).shortfalls
-        giving = [neighbour for neighbour in neighbours if neighbour.job in self._steps]
-        most = rules.offers(neighbours) | rules.everything_of([*rules.endable(neighbours), *giving])
-        is_returning = time.monotonic() < self._returns_by
-        if not rules.is_enough(beyond_eviction, most):
-            return is_returning and wait.since < self._returns_by - _RETURNS_WITHIN_S
-        if any(rules.could_help(neighbour, plea.shortfalls) for neighbour in giving):
-            return True
 
-        victims = rules.victims(neighbours, beyond_eviction)
+        beyond_eviction = plea.less_on_host(evictable_bytes).shortfalls
+        giving = [each for each in neighbours if each.job in self._steps and rules.could_help(each, plea.shortfalls)]
+        most = rules.offers(neighbours) | rules.everything_of([*rules.endable(neighbours), *giving])
+        if not rules.is_enough(beyond_eviction, most):
+            return bool(wait.for_jobs) and time.monotonic() < self._returns_by
+        if giving:
+            wait.for_jobs.update(neighbour.job for neighbour in giving)
+            return True
+        return self._start_mildest_step(plea, wait, neighbours, rules.victims(neighbours, beyond_eviction))
+
+    def _start_mildest_step(
+        self, plea: Plea, wait: Wait, neighbours: list[Neighbour], victims: list[Neighbour]
+    ) -> bool:
         asking_s = wait.deadline - time.monotonic()
         if victims:
             asking_s -= self._ending_s()
         asked = rules.next_to_ask(neighbours, plea.shortfalls) if asking_s > 0 else None
         if asked and asked.cache_bytes:
             self.asked_bytes += asked.cache_bytes
-            self._start(asked, self._asker.empty_cache(asked.job, plea.process))
+            self._start(asked, wait, self._asker.empty_cache(asked.job, plea.process))
         elif self._can_help_itself(plea, wait):
             return False
         elif asked:
-            self._start(asked, self._run_command(asked, plea, asking_s))
-        elif not is_returning and not self._is_another_ending_under_way():
+            self._start(asked, wait, self._run_command(asked, plea, asking_s))
+        elif not self._is_memory_on_its_way():
             for victim in victims:
-                self._start(victim, self._end(victim, plea, wait))
+                self._start(victim, wait, self._end(victim, plea, wait))
         return bool(asked or victims)
 
     def would_end_jobs(self, plea: Plea) -> bool:
@@ -148,7 +154,7 @@ class GiveWay:
         if is_kept and not neighbour.is_lower:
             cache_bytes = 0  # a server needs it for its next request, and an equal would not give it back
         is_ending = any(holder.is_ending for holder in holders)
-        may_end = self._view.thresholds.may_stop and not is_kept and not is_ending
+        may_end = self._view.thresholds.may_stop and not (is_kept or is_ending or wait.only_asks)
         return neighbour._replace(ram_bytes=_ram_bytes(job), may_end=may_end, cache_bytes=cache_bytes, release=release)
 
     def _level(self, process: Process) -> int:
@@ -166,18 +172,22 @@ class GiveWay:
         config = self._mode.config
         return config.stack_deadline_s + config.stop_grace_s + _RETURNS_WITHIN_S
 
-    def _is_another_ending_under_way(self) -> bool:
-        """Tell whether an orphan or a stopped job is about to give its memory back. One that is stuck is not."""
-        is_recent = time.monotonic() < self._terminator.signalled_at + self._ending_s()
+    def _is_memory_on_its_way(self) -> bool:
+        """Tell whether a job that gave way, an orphan or a stopped job is about to give memory back."""
+        now = time.monotonic()
+        if now < self._returns_by or any(not job.gpu_bytes for job in self._steps):
+            return True
+        is_recent = now < self._terminator.signalled_at + self._ending_s()
         return is_recent and any(process.is_ending for process in self._view.tracker.gpu_processes)
 
     # The steps.
 
-    def _start(self, neighbour: Neighbour, step: Coroutine[Any, Any, None]) -> None:
+    def _start(self, neighbour: Neighbour, wait: Wait, step: Coroutine[Any, Any, None]) -> None:
         def finish(_: object) -> None:
             del self._steps[neighbour.job]
             self.steps_done += 1
 
+        wait.for_jobs.add(neighbour.job)
         self._steps[neighbour.job] = tasks.spawn(step)
         self._steps[neighbour.job].add_done_callback(finish)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from watchdogd.daemon.giveway.rules import Shortfall, Surplus
@@ -24,10 +25,13 @@ class Plea(NamedTuple):
         return self._replace(shortfalls=shortfalls)
 
 
-class Wait(NamedTuple):
-    """How a call is held."""
+@dataclass
+class Wait:
+    """How a call is held, and for whom it has waited."""
 
     since: float = math.inf
     deadline: float = math.inf
     is_held: Callable[[], bool] = lambda: True
     is_retry: bool = False  # its thread's last call was refused
+    only_asks: bool = False  # nobody is ended for a job that has not started
+    for_jobs: set[Job] = field(default_factory=set)

@@ -46,7 +46,7 @@ class Reclaimer:
         self._drops: dict[int, asyncio.Future[None]] = {}  # the latest of each kind
         self._cache_dropped_at = -math.inf
         self._routine_at = -math.inf
-        self.sought_bytes = 0  # about the most room that all reclaims so far can have made
+        self.sought_bytes = 0  # the most room that it can have made so far, which gate/rooms.py hides from a load
 
     @property
     def _may_drop_caches(self) -> bool:

@@ -3,6 +3,7 @@
 Blame goes to growth, not to size, so a host that is low but flat is left alone. At the floor there are two questions.
 The jobs that are taking the last of the memory are frozen, which saves the host. The job that used up the room is the
 one to stop (see blame.py). If there is no such job, the one that grew most in the last stretch of the fall is stopped.
+Growth `explains` a fall if it is more than half of it, and `floor_at` raises the floor for growth that is fast.
 """
 
 import enum
