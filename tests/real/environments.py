@@ -12,6 +12,9 @@ REQUIREMENTS = Path(__file__).with_name("requirements")
 NAMES = ("torch", "vllm", "sglang", "launchers")
 MODEL = "distilbert/distilgpt2"
 PROGRAMS = ("python=3.14", "openmpi", "llama.cpp=*=cpu*")  # what PyPI does not have
+LLAMA_FOR_CUDA = ("llama.cpp=7880=cuda129*",)
+LLAMA_SERVER = "llama/bin/llama-server"
+CUDA12_HEADERS = ("cuda-version=12", "cuda-cudart-dev", "cuda-crt")  # for the stand-in that this llama.cpp runs on
 PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")  # each with torch alone, for the leak watch
 _DOWNLOAD = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:])"
 
@@ -31,8 +34,7 @@ def set_up(cache: Path, name: str, requirements: str, python: str | Path) -> Non
     # uv links one copy of NVIDIA's libraries into them all. The shim is installed for its plugin entry points.
     uv = (sys.executable, "-m", "uv", "--quiet")
     subprocess.run([*uv, "venv", "--python", python, cache / name], check=True)
-    options = ("--python", cache / name, "--compile-bytecode")
-    subprocess.run([*uv, "pip", "install", *options, "--requirement", wanted, shim], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", cache / name, "--requirement", wanted, shim], check=True)
     stamp.touch()
 
 
@@ -42,7 +44,9 @@ def from_conda_forge(cache: Path, name: str, packages: tuple[str, ...]) -> bool:
     if not stamp.exists() and shutil.which("micromamba"):
         print(f"Installing {name} in {stamp.parent}", flush=True)
         options = ("--quiet", "--yes", "--override-channels", "--channel=conda-forge", f"--prefix={stamp.parent}")
-        subprocess.run(["micromamba", "create", *options, *packages], check=True)
+        # A build for CUDA is otherwise installed only where there is a driver.
+        env = os.environ | {"CONDA_OVERRIDE_CUDA": "13.0"}
+        subprocess.run(["micromamba", "create", *options, *packages], env=env, check=True)
         stamp.touch()
     return stamp.exists()
 
@@ -60,6 +64,8 @@ if __name__ == "__main__":
         for environment in NAMES:
             set_up(folder, environment, environment, os.path.realpath(sys.executable))
         from_conda_forge(folder, "programs", PROGRAMS)
+        from_conda_forge(folder, "llama", LLAMA_FOR_CUDA)
+        from_conda_forge(folder, "cuda12", CUDA12_HEADERS)
         from_conda_forge(folder, "ntfy", ("ntfy",))
         for version in PYTHONS:
             if from_conda_forge(folder, f"python{version}", (f"python={version}",)):

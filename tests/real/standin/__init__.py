@@ -11,37 +11,49 @@ HERE = Path(__file__).parent
 SIMULATOR = HERE.parents[2] / "watchdogd/demo/native"
 # torch's RPATH leads to NVIDIA's runtime, which needs the real driver's private tables.
 PRELOADED = ("libcudart.so.13", "libstandin-blas.so")
+PRELOADED_FOR_CUDA12 = ("libcudart.so.12", PRELOADED[1])
 # Never an allocator: it would be probed, and report memory that nobody took.
 _HARMLESS_DRIVER_CALL = re.compile(
     r"cu(Ctx(From|SetLimit|Get(Dev|Limit|Api))|Dev|Event|Func|Graph(?!AddMem)|Green|Kernel|Launch|Library|Link|Logs|Memset|"
-    r"MemGetAddressRange|MemGetAllocationProp|MemSetAccess|Module|Multicast|Occ|Pointer|Stream|Tensor)"
+    r"Memcpy|MemGetAddressRange|MemGetAllocationProp|MemSetAccess|Module|Multicast|Occ|Pointer|Stream|Tensor)"
 )
+
+
+def _declared(headers, pattern, *names):
+    return set(re.findall(pattern, "".join((headers / name).read_text() for name in names)))
+
+
+def _compile(headers, library, sources, succeeding=(), options=()):
+    filler = library.with_name(f"succeed-{library.name}.c")
+    filler.write_text("".join(f"__attribute__((weak)) int {f}(void) {{ return 0; }}\n" for f in sorted(succeeding)))
+    command = ["gcc", "-O2", "-shared", "-fPIC", f"-I{SIMULATOR}", f"-I{headers}", f"-Wl,-soname,{library.name}"]
+    subprocess.run([*command, *sources, filler, *options, "-o", library], check=True)
 
 
 def build(headers: Path, folder: Path) -> None:
     """Compiles against the CUDA 13 headers that came with torch, which also name the calls that only succeed."""
-
-    def declared(pattern, *names):
-        return set(re.findall(pattern, "".join((headers / name).read_text() for name in names)))
-
-    def compile_(name, sources, succeeding=(), options=()):
-        filler = folder / f"succeed-{name}.c"
-        filler.write_text("".join(f"__attribute__((weak)) int {f}(void) {{ return 0; }}\n" for f in sorted(succeeding)))
-        command = ["gcc", "-O2", "-shared", "-fPIC", f"-I{SIMULATOR}", f"-I{headers}", f"-Wl,-soname,{name}"]
-        subprocess.run([*command, *sources, filler, *options, "-o", folder / name], check=True)
-
     common = list(SIMULATOR.glob("common*.c"))
-    driver = declared(r"CUDAAPI (cu\w+)\(", "cuda.h") | declared(r"#define +cu\w+ +(cu\w+_v\d)\n", "cuda.h")
+    driver = _declared(headers, r"CUDAAPI (cu\w+)\(", "cuda.h")
+    driver |= _declared(headers, r"#define +cu\w+ +(cu\w+_v\d)\n", "cuda.h")
     sources = [*SIMULATOR.glob("cuda*.c"), *common, HERE / "driver.c"]
     own = set(re.findall(r"CUresult (cu\w+)\(", "".join(source.read_text() for source in sources)))
     aliases = {re.sub(r"_v\d$", "", name) for name in own} - own
-    compile_("libcuda.so.1", sources, filter(_HARMLESS_DRIVER_CALL.match, driver - aliases))
-    compile_("libnvidia-ml.so.1", [*SIMULATOR.glob("nvml*.c"), *common, HERE / "nvml.c"])
+    harmless = filter(_HARMLESS_DRIVER_CALL.match, driver - aliases)
+    _compile(headers, folder / "libcuda.so.1", sources, harmless, ["-Wl,--wrap=block_commit"])
+    _compile(headers, folder / "libnvidia-ml.so.1", [*SIMULATOR.glob("nvml*.c"), *common, HERE / "nvml.c"])
+    build_runtime(headers, folder, 13)
+    blas = _declared(headers, r"\b(cublas[A-Z]\w+)\(", "cublas_api.h", "cublasLt.h")
+    _compile(headers, folder / PRELOADED[1], [HERE / "blas.c"], blas)
 
-    runtime = declared(r"CUDARTAPI (cuda\w+)\(", "cuda_runtime_api.h") | {"cudaProfilerStart", "cudaProfilerStop"}
-    runtime |= {f"{name}_ptsz" for name in runtime if "Launch" in name}
-    runtime |= declared(r"\b(__cuda[A-Z]\w+)\(", "crt/host_runtime.h", "crt/device_functions.h")
-    (versions := folder / "versions").write_text("libcudart.so.13 { global: *; };")
+
+def build_runtime(headers: Path, folder: Path, major_version: int) -> None:
+    """Compile libcudart over the driver in `folder`. Its structures differ by version, so the headers must match."""
+    name = f"libcudart.so.{major_version}"
+    calls = _declared(headers, r"CUDARTAPI (cuda\w+)\(", "cuda_runtime_api.h")
+    calls |= {"cudaProfilerStart", "cudaProfilerStop"}
+    calls |= {f"{call}_ptsz" for call in calls if "Launch" in call}
+    calls |= _declared(headers, r"\b(__cuda[A-Z]\w+)\(", "crt/host_runtime.h", "crt/device_functions.h")
+    versions = folder / "versions"
+    versions.write_text(f"{name} {{ global: *; }};")
     linking = [folder / "libcuda.so.1", f"-Wl,--version-script={versions}"]
-    compile_("libcudart.so.13", [HERE / "runtime.c"], runtime, linking)
-    compile_(PRELOADED[1], [HERE / "blas.c"], declared(r"\b(cublas[A-Z]\w+)\(", "cublas_api.h", "cublasLt.h"))
+    _compile(headers, folder / name, [HERE / "runtime.c"], calls, linking)

@@ -2,8 +2,12 @@
 #include "driver.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "standin.h"
 
@@ -22,6 +26,25 @@ static const int attributes[] = {
     [75] = 12, [76] = 1,                          /* compute capability */
     [19] = 1, [41] = 1, [83] = 1, [102] = 1, [103] = 1, [115] = 1, /* mapped, managed, virtual and pooled memory */
 };
+
+/* The simulator's addresses are only names, but programs write to pinned ones. So the linker sends its calls of
+ * block_commit here, which puts pages behind them. The pages stay for the next block that gets the address. */
+CUresult __real_block_commit(struct block *block, uint64_t bytes, uint64_t *address);
+
+CUresult __wrap_block_commit(struct block *block, uint64_t bytes, uint64_t *address)
+{
+    TRY(__real_block_commit(block, bytes, address));
+    if (block->kind != PINNED)
+        return CUDA_SUCCESS;
+    uint64_t span = getpagesize();
+    while (span < block->size)
+        span *= 2;
+    int kind = MAP_FIXED_NOREPLACE | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void *pages = mmap((void *)(block->address & -span), span, PROT_READ | PROT_WRITE, kind, -1, 0);
+    if (pages == MAP_FAILED && errno != EEXIST)
+        abort();
+    return CUDA_SUCCESS;
+}
 
 EXPORT CUresult cuDriverGetVersion(int *version)
 {
@@ -75,14 +98,6 @@ EXPORT CUresult cuDeviceGetUuid_v2(unsigned char *uuid, int device)
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuDeviceTotalMem_v2(size_t *total, int device)
-{
-    BEGIN_CALL;
-    const struct config *config = &self.sim.state->config;
-    *total = config->discrete ? config->device_total : config->host_total;
-    return check_device(device);
-}
-
 EXPORT CUresult cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)
 {
     BEGIN_CALL;
@@ -126,6 +141,13 @@ EXPORT enum residence standinResidence(const void *pointer)
     if (block_overlapping(DEVICE, address, 1) || block_overlapping(ASYNC, address, 1))
         return ON_DEVICE;
     return block_overlapping(MAPPING, address, 1) ? ON_DEVICE : UNKNOWN;
+}
+
+/* Streams are always idle. JAX learns by this that a copy is done. */
+EXPORT CUresult cuLaunchHostFunc(void *stream, void (*call)(void *), void *data)
+{
+    call(data);
+    return CUDA_SUCCESS;
 }
 
 /* Triton checks each kernel that it has compiled against these. */

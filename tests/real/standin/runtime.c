@@ -3,9 +3,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "standin.h"
 
@@ -107,7 +105,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
     FILL(managedMemory, ManagedMemory);
     FILL(memoryPoolsSupported, MemoryPoolsSupported);
     cuDeviceGetName(properties->name, sizeof properties->name, device);
-    cuDeviceGetUuid(&properties->uuid, device);
+    cuDeviceGetUuid_v2(&properties->uuid, device);
     return noted(cuDeviceTotalMem(&properties->totalGlobalMem, device));
 }
 
@@ -158,15 +156,10 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr att
 
 /* Host memory */
 
-/* The simulator's addresses are only names, but torch writes to pinned ones. So pages are put behind them. */
 cudaError_t cudaHostAlloc(void **address, size_t size, unsigned flags)
 {
     size = (size | !size) + 0xffff & ~0xffffUL;
-    cudaError_t error = IN_CONTEXT(cuMemHostAlloc(address, size, flags));
-    int kind = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    if (!error && mmap(*address, size, PROT_READ | PROT_WRITE, kind, -1, 0) == MAP_FAILED)
-        abort();
-    return error;
+    return IN_CONTEXT(cuMemHostAlloc(address, size, flags));
 }
 
 cudaError_t cudaMallocHost(void **address, size_t size) { return cudaHostAlloc(address, size, 0); }
@@ -247,6 +240,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
     return IN_CONTEXT(0);
 }
 
+#if CUDART_VERSION >= 13000 /* CUDA 12's has other arguments, and llama.cpp does not call it */
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
                                      cudaGraph_t *graph, const cudaGraphNode_t **nodes,
                                      const cudaGraphEdgeData **edges, size_t *count)
@@ -255,6 +249,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
         *id = captures;
     return cudaStreamIsCapturing(stream, status);
 }
+#endif
 
 /* Kernels do nothing, but their callers size work and scratch memory by these answers. */
 
