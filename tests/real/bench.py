@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.gpu.machine import BACKENDS, Machine
 from tests.live.rig import SPARK_BYTES, Rig, wait_for
 from tests.real import standin
@@ -15,8 +17,11 @@ from watchdogd.base.units import GIB, MIB
 
 JOBS = Path(__file__).with_name("jobs")
 CONTEXT_BYTES = 300 * MIB
-# An engine takes a minute to import on two cores.
-DEADLINE_S = 300
+# An engine takes a minute to import on two cores, and the first time several to compile its modules and kernels.
+DEADLINE_S = 600
+# `exec` may have put a library of its own there.
+_PRELOAD = 'export LD_PRELOAD="$0 $LD_PRELOAD"; exec "$@"'
+_BIND_MEMINFO = 'mount --bind "$0" /proc/meminfo && exec "$@"'
 
 
 def line_of(script, text):
@@ -58,42 +63,56 @@ class Bench(Machine):
     def __init__(self, cache, standins):
         """`standins` is the folder of the stand-in's libraries, or None for the machine's GPU."""
         super().__init__(simulated=False)
-        self._cache, self._standins = cache, standins
+        self.cache = cache
+        self._standins = standins
         self.on_gpu = not standins
 
-    def start_with_room(self, room_bytes, *flags, devices=1):
+    def start_with_room(self, room_bytes, *flags, devices=1, config=""):
         """Jobs can have `room_bytes`: on the stand-in all together, as the host's, and on a GPU each, as a limit."""
         if self.on_gpu:
-            return self.start_with_probes(f"--process-limit={room_bytes}", *flags)
-        self.simulate(room_bytes + GIB, SPARK_BYTES, context_overhead=CONTEXT_BYTES, devices=devices)
+            return self.start_with_probes(f"--process-limit={room_bytes}", *flags, config=config)
+        self.simulate_host(room_bytes + GIB, SPARK_BYTES, devices=devices)
+        # The usual margin is more than most scenes have.
+        return Rig.start(self, *flags, config=f"warn.margin = '1GiB'\n{config}")
+
+    def simulate_host(self, available_bytes, total_bytes, **options):
+        """Put the stand-in on a simulated host. `options` are the simulated GPU's."""
+        if self.on_gpu:
+            pytest.skip("this scene needs a simulated host")
+        self.simulate(available_bytes, total_bytes, context_overhead=CONTEXT_BYTES, **options)
         for library in self._standins.glob("lib*.so*"):
             shutil.copy(library, self.gpu.libcuda.parent)
-        # The usual margin is more than most scenes have.
-        return Rig.start(self, *flags, config="warn.margin = '1GiB'")
 
     def job(self, *arguments, **options):
         """Runs Python with `arguments`, of which scripts are taken from jobs/. `shim` runs it under `exec`."""
         return Job(self, *self.command(*arguments, **options))
 
-    def command(self, *arguments, environment="torch", allocator="native", shim=False, **variables):
+    def command(self, *arguments, environment="torch", allocator="native", shim=False, host_meminfo=False, **variables):
         """Returns such a job's words and environment."""
         words = [JOBS / word if str(word).endswith(".py") else word for word in arguments]
-        command = [python_of(self._cache, environment), *words]
-        if self._standins:
-            preloaded = " ".join(str(self.gpu.libcuda.with_name(name)) for name in standin.PRELOADED)
-            command = ["env", f"LD_PRELOAD={preloaded}", *command]
-        if shim:
-            command = [sys.executable, "-m", "watchdogd", "exec", *self.folders, "--", *command]
+        command = [python_of(self.cache, environment), *words]
+        command = self.wrapped(command, standin.PRELOADED, shim, host_meminfo)
         env = {
-            "HF_HOME": self._cache / "models",
+            "HF_HOME": self.cache / "models",
             "HF_HUB_OFFLINE": 1,
             "USE_HUB_KERNELS": 0,
             "MODEL": MODEL,
             "HOME": self.folder,
         }
-        env["TRITON_CACHE_DIR"] = self._cache / "triton"
+        env["TRITON_CACHE_DIR"] = self.cache / "triton"
         env |= {"TMPDIR": self.folder, "PYTORCH_CUDA_ALLOC_CONF": BACKENDS[allocator], "OMP_NUM_THREADS": 1}
         return command, {name: str(value) for name, value in (env | variables).items()}
+
+    def wrapped(self, command, libraries, under_exec, host_meminfo):
+        """Put a command on the stand-in's `libraries`. `host_meminfo` makes its /proc/meminfo the simulated host's."""
+        if self._standins:
+            preloaded = " ".join(str(self.gpu.libcuda.with_name(name)) for name in libraries)
+            command = ["sh", "-c", _PRELOAD, preloaded, *command]
+        if under_exec:
+            command = [sys.executable, "-m", "watchdogd", "exec", *self.folders, "--", *command]
+        if self._standins and host_meminfo:
+            command = ["unshare", "--mount", "sh", "-c", _BIND_MEMINFO, self.gpu.proc_root / "meminfo", *command]
+        return command
 
     def ledger_bytes(self, pid, *kinds):
         return sum(self.process(pid)["kinds"][kind] for kind in kinds or ("device", "pool", "vmm"))

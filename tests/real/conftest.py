@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,8 @@ import pytest
 from tests.gpu.machine import why_no_gpu
 from tests.live.rig import why_no_probes
 from tests.real import standin
-from tests.real.bench import Bench
+from tests.real.bench import JOBS, Bench
+from tests.real.environments import LLAMA_SERVER, python_of
 
 TIMEOUT_S = 900
 
@@ -50,7 +52,19 @@ def standins(request, cache, tmp_path_factory):
         return None
     folder = tmp_path_factory.mktemp("standin")
     standin.build(next(cache.glob("torch/lib/python3*/site-packages/nvidia/cu13/include")), folder)
+    for headers in cache.glob("cuda12/targets/*/include"):
+        standin.build_runtime(headers, folder, 12)
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_model(cache, tmp_path_factory):
+    """A GGUF file, alone in its folder."""
+    if not (cache / LLAMA_SERVER).exists():
+        pytest.skip("llama.cpp is installed only where there is micromamba")
+    path = tmp_path_factory.mktemp("models") / "zeroes.gguf"
+    subprocess.run([python_of(cache, "torch"), JOBS / "make_gguf.py", path], check=True)
+    return path
 
 
 @pytest.fixture

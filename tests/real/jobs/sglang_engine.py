@@ -1,4 +1,4 @@
-"""SGLang's offline engine, whose scheduler is a process of its own. The argument is the KV cache's size in tokens."""
+"""SGLang's offline engine, whose scheduler is a process of its own. The argument is its memory settings, as JSON."""
 
 import json
 import os
@@ -13,10 +13,10 @@ if __name__ == "__main__":
         sampling_backend="pytorch",
         disable_cuda_graph=True,
         context_length=128,
-        max_total_tokens=int(sys.argv[1]),
-        mem_fraction_static=0.5,
+        **json.loads(sys.argv[1]),
     )
-    print(json.dumps({"pid": os.getpid()}), flush=True)
+    fraction = engine.get_server_info()["mem_fraction_static"]
+    print(json.dumps({"pid": os.getpid(), "fraction": fraction}), flush=True)
     for prompt in sys.stdin:
         reply = engine.generate(prompt, {"max_new_tokens": 4, "temperature": 0, "ignore_eos": True})
         print(json.dumps({"new_tokens": reply["meta_info"]["completion_tokens"]}), flush=True)

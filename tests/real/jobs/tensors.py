@@ -42,6 +42,29 @@ def refill(size):
     say(retries=torch.cuda.memory_stats()["num_alloc_retries"])
 
 
+def cache(size):
+    """Keep 64 MiB in a tensor and `size` in torch's cache, as a notebook does after a large cell."""
+    kept = mebibytes(64)
+    mebibytes(size)
+    while pause(size=kept.nbytes):
+        pass
+
+
+def capture(size):
+    """Wait in the middle of a graph's capture with `size` in torch's cache, and again once it has ended."""
+    kept = mebibytes(64)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        mebibytes(size)
+        graph.capture_begin()  # torch.cuda.graph() would empty the cache first
+        kept += 1
+        pause(capturing=torch.cuda.is_current_stream_capturing())
+        say()
+        graph.capture_end()
+    while pause(capturing=False):
+        pass
+
+
 def survive(size):
     try:
         mebibytes(size)
