@@ -15,7 +15,7 @@ def start(bench, engine, cache_gib):
         "vllm": {"gpu_memory_utilization": 0.01, "kv_cache_memory_bytes": cache_gib * GIB},
         "sglang": {"mem_fraction_static": 0.5, "max_total_tokens": cache_gib * GIB // TOKEN_BYTES},
     }
-    return start_engine(bench, engine, settings[engine])
+    return start_engine(bench, engine, settings[engine], host_meminfo=True)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -35,7 +35,8 @@ def test_an_engine_starts_with_its_worker_armed_and_counted(bench, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_cache_past_the_limit_is_refused_with_the_engines_line_and_snapshot(bench, engine):
-    bench.start_with_room(32 * GIB, "--process-limit=2G")
+    # SGLang would shrink its cache to a limit that it could see.
+    bench.start_with_room(32 * GIB, "--process-limit=2G", config='[[view]]\nuser = "*"\nsees = "driver"')
     job = start(bench, engine, 3)
     assert job.finish() != 0 and "OutOfMemoryError" in job.errors
     incident = bench.refusal(None)

@@ -109,22 +109,23 @@ def test_llama_cpp_out_of_reach_is_refused_with_a_flag_that_makes_it_start(bench
     assert sum(process["gpu_bytes"] for process in bench.status()["processes"]) > 0.8 * ROOM_BYTES
 
 
-def test_an_orphan_that_is_reaped_while_vllm_profiles_does_not_trip_its_check(bench):
+@pytest.mark.parametrize("phase", ["profiling"])
+def test_an_orphan_that_is_reaped_while_vllm_starts_does_not_trip_its_check(bench, phase):
     """vLLM asserts that no more is free after its profile than before it loaded the model."""
     scene = Scene(bench, "cma", ROOM_BYTES, "--orphan-grace=200ms")
     neighbour = Tree(bench, lone_engine(mib=8192)).seen_by(bench)
-    fifo = bench.folder / "profiling"
+    fifo = bench.folder / "pause"
     os.mkfifo(fifo)
-    job = start_engine(bench, "vllm", {}, host_meminfo=True, PROFILING_FIFO=fifo)
+    job = start_engine(bench, "vllm", {}, host_meminfo=True, PAUSE_WHILE=phase)
 
-    def open_once_it_profiles():
+    def open_once_it_pauses():
         assert job.process.poll() is None, job.errors
         try:
             return os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
         except OSError:
             return None
 
-    descriptor = wait_for(open_once_it_profiles, "vLLM to profile", DEADLINE_S)
+    descriptor = wait_for(open_once_it_pauses, f"vLLM to be {phase}", DEADLINE_S)
     neighbour["top"].kill()
     bench.incident("orphan", neighbour["engine"].pid, "came back")
     bench.caught_up()

@@ -1,6 +1,7 @@
 """vLLM's offline engine, whose core is a process of its own. The argument is its memory settings, as JSON."""
 
 import json
+import logging
 import os
 import sys
 
@@ -8,16 +9,29 @@ import torch
 from vllm import LLM, SamplingParams
 
 
-def wait_at_fifo(module, inputs):
-    """Wait in the first forward pass, which is the one that vLLM profiles, until the test has closed the FIFO."""
-    hook.remove()
-    with open(os.environ["PROFILING_FIFO"]) as fifo:
+def wait_at_fifo():
+    with open("pause") as fifo:
         fifo.read()
 
 
-# The core's process imports this file too.
-if "PROFILING_FIFO" in os.environ:
-    hook = torch.nn.modules.module.register_module_forward_pre_hook(wait_at_fifo)
+def wait_while_loading(record):
+    """Wait at the last message before the weights are read."""
+    if "Available RAM" in record.getMessage():
+        wait_at_fifo()
+    return True
+
+
+def wait_while_profiling(module, inputs):
+    """Wait in the first forward pass, which is the one that vLLM profiles."""
+    hook.remove()
+    wait_at_fifo()
+
+
+# The core's process imports this file too. A pause lasts until the test has opened the FIFO and closed it.
+if os.environ.get("PAUSE_WHILE") == "loading":
+    logging.getLogger("vllm.model_executor.model_loader.weight_utils").addFilter(wait_while_loading)
+elif os.environ.get("PAUSE_WHILE") == "profiling":
+    hook = torch.nn.modules.module.register_module_forward_pre_hook(wait_while_profiling)
 
 if __name__ == "__main__":
     llm = LLM(os.environ["MODEL"], enforce_eager=True, max_model_len=128, max_num_seqs=2, **json.loads(sys.argv[1]))
