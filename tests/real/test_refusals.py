@@ -42,7 +42,9 @@ def test_a_refusal_that_torch_cures_by_freeing_its_cache_is_counted_and_no_more(
 def test_a_tensor_that_arrives_in_pieces_is_reported_as_one_request(bench, shim):
     bench.start_with_room(3 * GIB)
     job = bench.job("tensors.py", "survive", 50 * 1024, allocator="expandable", shim=shim)
-    assert job.said()["error"] and job.ask()["size"] == 64 * MIB
+    assert job.said()["error"]
+    bench.refusal(None)  # a smaller tensor before the alert would make it a back-off
+    assert job.ask()["size"] == 64 * MIB
     wait_for(lambda: only_refusal(bench).details["size_is_exact"] == shim, "torch's figure, which comes with its dump")
     incident = only_refusal(bench)
     assert (incident.line.file, incident.line.line) == line_of("tensors.py", "torch.ones(count")
