@@ -47,7 +47,8 @@ def test_a_refused_script_leaves_the_limit_and_its_line_in_its_log(bench, alloca
 def test_a_script_that_catches_its_refusal_and_succeeds_is_told_nothing(bench, shim):
     bench.start_with_room(32 * GIB, "--process-limit=1G")
     job = bench.job("tensors.py", "survive", 2048, shim=shim)
-    assert job.finish() == 0 and bench.refusal(None)
+    assert job.finish() == 0
+    wait_for(lambda: bench.incident("refused").details.get("backed_off"), "the record of its back-off")
     assert "gpu-watchdogd" not in job.errors
 
 
