@@ -109,7 +109,7 @@ def test_llama_cpp_out_of_reach_is_refused_with_a_flag_that_makes_it_start(bench
     assert sum(process["gpu_bytes"] for process in bench.status()["processes"]) > 0.8 * ROOM_BYTES
 
 
-@pytest.mark.parametrize("phase", ["profiling"])
+@pytest.mark.parametrize("phase", ["loading", "profiling"])
 def test_an_orphan_that_is_reaped_while_vllm_starts_does_not_trip_its_check(bench, phase):
     """vLLM asserts that no more is free after its profile than before it loaded the model."""
     scene = Scene(bench, "cma", ROOM_BYTES, "--orphan-grace=200ms")

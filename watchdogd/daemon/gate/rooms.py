@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from watchdogd.base.units import LARGEST_SIZE, MIB
 from watchdogd.daemon.ending.terminator import Terminator
-from watchdogd.daemon.gate.engine_rules import flag_that_fits
+from watchdogd.daemon.gate.engine_rules import flag_that_fits, is_vllm
 from watchdogd.daemon.gate.guarantees import Standing
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.limits import used_bytes
@@ -128,7 +128,9 @@ class Rooms:
         counted_bytes = process.gpu.account.counted if process.gpu else 0
         made_bytes = self._reclaimer.sought_bytes + self._give_way.asked_bytes + self._terminator.ended_bytes
         told = self._told.get(process)
-        is_loading = told and counted_bytes > told.counted_bytes and age_s(process) < _STARTING_S
+        has_grown = told is not None and counted_bytes > told.counted_bytes
+        # vLLM allocates its weights and asks before it reads them, and asks again after, with nothing more allocated.
+        is_loading = (has_grown or is_vllm(f"{process.name} {process.title()}")) and age_s(process) < _STARTING_S
         if told and is_loading and made_bytes > told.made_bytes:
             unrisen_bytes = max(0, told.free_bytes - MIB)  # older releases want it to have fallen
             return min(room_bytes, max(unrisen_bytes, room_bytes - (made_bytes - told.made_bytes)))
