@@ -29,7 +29,8 @@ def scene(rig, uid, prefix=()):
 def test_the_largest_holders_are_listed_with_no_command_line(rig, uid, prefix):
     pids, incident, holders = scene(rig, uid, prefix)
     assert holders[:3] == list(zip(pids, (30, 20, 10), strict=True)) and "SECRET" not in str(incident.details)
-    (row,) = (line for line in rig.cli("show").stdout.splitlines() if f"(PID {pids[0]})" in line)
+    held, row = (line for line in rig.cli("show").stdout.splitlines() if f"(PID {pids[0]})" in line)
+    assert held.split()[0] == "held:"
     assert "12346" in row and "30.0 GiB" in row
     assert f"(PID {pids[0]})" in rig.cli("report", "-o", "-").stdout
     assert "12346" not in rig.cli("report", "--redact", "-o", "-").stdout

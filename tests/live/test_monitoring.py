@@ -110,7 +110,7 @@ def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig, 
 
     (series,) = wait_for(lambda: query("gpu_watchdogd_job_gpu_bytes > 0"))
     assert (series["metric"]["program"], series["value"][1]) == ('a"} 1\\n\\\\x1b$(x)', str(3 * GIB))
-    assert query("ALERTS") == []
+    assert query(f'ALERTS{{instance="{unified}"}}') == []  # the other target is not up yet
     worker.run("code_of(cuda.alloc, 400 * GIB)")
     firing = wait_for(lambda: query('ALERTS{alertstate="firing"}'))
     assert [alert["metric"]["alertname"] for alert in firing] == ["GpuAllocationRefused"]

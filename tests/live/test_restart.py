@@ -138,7 +138,8 @@ def test_damaged_state_files_cost_only_what_was_in_them(rig, damage):
         path.write_bytes(damage)
     if rig.start()["paused"]:  # an operator wanted some pause, so it lasts until `resume`
         assert rig.cli("resume").returncode == 0
-    assert worker.run("code_of(cuda.alloc, 400 * GIB), code_of(cuda.alloc, GIB)") == [2, 0]
+    assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
     wait_for(lambda: rig.status()["incident_counts"].get("refused"), "a new incident")
+    assert worker.run("code_of(cuda.alloc, GIB)") == 0
     for command in ("incidents", "history", "orphans"):
         assert "Traceback" not in rig.cli(command).stderr
