@@ -74,7 +74,7 @@ def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
         assert b"Samples: " in output
     else:
         assert run.returncode == 0
-    assert rig.incident("refused", action="was refused").line.file.endswith("job.py")
+    assert rig.incident("refused", action="backed off").line.file.endswith("job.py")
     assert {incident.kind for incident in rig.incidents()} == {"refused"}
     assert rig.status()["gate"]["refused"] == 30
 

@@ -174,7 +174,8 @@ def live_facts(rig):
 
 
 def _metric_facts(textfile):
-    wait_for(textfile.exists, "the metrics")
+    # A daemon's first file may be written before it has found the jobs that were already running.
+    wait_for(lambda: textfile.exists() and "job_gpu_bytes{" in textfile.read_text(), "the metrics of the jobs")
     for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", textfile.read_text(), re.MULTILINE):
         if "degraded" not in name:
             yield f"metric {name} " + re.sub(r'(version|program)="[^"]*"', r"\1", labels)
