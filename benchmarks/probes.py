@@ -78,8 +78,8 @@ def _start_probed_worker(rig: Rig) -> Worker:
     proc_root.mkdir()
     (proc_root / "meminfo").symlink_to("/proc/meminfo")
     shell = rig.spawn(["sh", "-c", "read _; ./worker 0; exit"], cwd=rig.folder, **PIPES)
+    native_worker(rig)  # to compile ./worker. Later, this outsider would have the probes replaced while they are timed.
     rig.start(f"--proc-root={proc_root}", only_under=shell.pid)
-    native_worker(rig)  # to compile ./worker
     print(file=shell.stdin)
     assert shell.stdout.readline() == "ready\n"
     while not _counted_calls(rig):  # a confined daemon attaches a moment after the library is mapped
