@@ -193,6 +193,16 @@ def test_one_file_probed_twice_counts_once(rig):
         assert account.live_bytes == account.counted == 3 * MIB
 
 
+def test_probes_that_are_taken_off_leave_no_call_open_to_hide_the_next_one(rig):
+    with ledger_alone(rig, max_entries=64, attachments=0) as ledger, open(rig.gpu.libcuda, "rb") as library:
+        links, _ = ledger.attach(library.fileno())
+        worker = rig.worker()
+        for link in links:
+            os.close(link)
+            worker.run("cuda.free(cuda.alloc(MIB))")
+        assert ledger.latest_call(worker.pid).started_ns == 0
+
+
 def test_destroying_the_first_context_frees_only_its_memory_and_a_failed_attempt_frees_none(rig):
     with ledger_alone(rig, max_entries=64) as ledger:
         worker = rig.worker(gpu=False)

@@ -106,7 +106,7 @@ class Ledger:
     def attach(self, fd: int, found: Points | None = None, pid: int = 0) -> tuple[list[int], int]:
         """Probe an open libcuda, in one process or in all.
 
-        Return the links, which the caller closes to detach, and the number of functions that are probed.
+        Return the links, which the caller closes in that order to detach, and the number of functions that are probed.
         """
         points = found or find_points(fd)
         path = b"/proc/self/fd/%d" % fd
@@ -117,7 +117,7 @@ class Ledger:
         entries = list(cookies.items())
         returns = [(offset, cookie) for offset, cookie in entries if points.ops[offset] not in ENTRY_ONLY | QUESTIONS]
         answers = [(offset, cookie) for offset, cookie in entries if points.ops[offset] in QUESTIONS]
-        # Return probes go first, so that no call is seen to begin and never seen to return.
+        # Return probes come first and go last, so that no call is seen to begin and never seen to return.
         wanted = {"on_return": returns, "on_answer": answers, "on_enter": entries}
         if self.shared.flags & Flag.NO_RETURNS:
             wanted = {"on_enter": entries}
@@ -129,7 +129,7 @@ class Ledger:
                     undo.callback(os.close, link)
                     links.append(link)
             undo.pop_all()
-        return links, len(entries)
+        return links[::-1], len(entries)
 
     def drain_events(self) -> list[Hold]:
         return [Hold(*HOLD.unpack(record)) for record in self.events.drain()]
