@@ -290,6 +290,11 @@ class Job:
     idle_s: float | None = None  # 0 while it works. None until that is known, and with no GPU
 
     @property
+    def largest_holder(self) -> Process:
+        """The member with the most GPU memory."""
+        return max(self.members, key=lambda member: member.gpu_bytes)
+
+    @property
     def name(self) -> str:
         return (self.command or self.root).name
 

@@ -46,12 +46,12 @@ class Asker:
         rules = self._mode.config.releases
         if not rules or not _is_due(self._commands_run_at, job, call_began_at):
             return None
-        return first_rule(rules, _largest_holder(job))
+        return first_rule(rules, job.largest_holder)
 
     async def empty_cache(self, job: Job, caller: Process) -> None:
         """Have each of the job's shims empty torch's cache, and wait until they have."""
         links = self._shims_with_cache(job)
-        label = _largest_holder(job).label
+        label = job.largest_holder.label
         held_bytes = job.gpu_bytes
         asked_at = time.monotonic()
         for link in links:
@@ -69,7 +69,7 @@ class Asker:
         held_bytes = job.gpu_bytes
         rule = replace(rule, deadline=min(rule.deadline, within_s))
         deadline = time.monotonic() + rule.deadline
-        holder = _largest_holder(job)
+        holder = job.largest_holder
         running = in_thread("release", partial(_run_as_owner, rule, holder.stat))
         failure = running.result() if await tasks.within(rule.deadline + 1, running) else "it is stuck"
 
@@ -92,10 +92,6 @@ class Asker:
         self._view.refresh()
         freed = format_size(max(0, held_bytes - job.gpu_bytes))
         log.info(f"Asked {label} to {what} for {caller.label}, and it freed {freed}.")
-
-
-def _largest_holder(job: Job) -> Process:
-    return max(job.members, key=lambda member: member.gpu_bytes)
 
 
 def _is_due(times: dict[Job, float], job: Job, call_began_at: float) -> bool:

@@ -216,7 +216,7 @@ class GiveWay:
         self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
     def _open_incident(self, victim: Neighbour, plea: Plea, stacks_within_s: float) -> OpenIncident:
-        holder = max(victim.job.members, key=lambda member: member.gpu_bytes)
+        holder = victim.job.largest_holder
         cause = facts.GaveWay(
             who=holder.label,
             held_bytes=victim.job.gpu_bytes,

@@ -111,7 +111,7 @@ class Reminders:
                 self._remind(job)
 
     def _remind(self, job: Job) -> None:
-        holder = max(job.members, key=lambda process: process.gpu_bytes)
+        holder = job.largest_holder
         cause = facts.Idle(
             job=job.label,
             gpu_bytes=job.gpu_bytes,
