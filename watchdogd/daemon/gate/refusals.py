@@ -84,7 +84,7 @@ class Refusal:
 
 def _is_elsewhere(refusal: Refusal, tally: Tally) -> bool:
     """Tell whether a refusal that is counted in a search's incident is known to be from another line."""
-    return not tally.is_reported and refusal.line is not None and tally.line not in (None, refusal.line)
+    return not tally.is_reported and tally.is_at_other_line(refusal.line)
 
 
 class Refusals:

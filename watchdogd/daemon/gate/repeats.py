@@ -53,6 +53,10 @@ class Tally:
     is_save_pending: bool = False
     is_reported: bool = False  # its alert has gone out
 
+    def is_at_other_line(self, line: Line | None) -> bool:
+        """Tell whether a line is known to differ from this tally's."""
+        return line is not None and self.line not in (None, line)
+
     def record_line_check(self) -> None:
         self.line_checks += 1
         self.line_checked_at = time.monotonic()
@@ -95,8 +99,7 @@ class Repeats:
         """Find the tally that a call belongs in. With no line, that is the last one of its size to be repeated."""
         recent = self._recent(call)
         alike = [tally for tally in recent if tally.latest.size == call.hold.size]
-        if line:
-            alike = [tally for tally in alike if tally.line in (None, line)]
+        alike = [tally for tally in alike if not tally.is_at_other_line(line)]
         if alike:
             return max(alike, key=lambda tally: tally.repeated_at)
         if recent and (len(recent) >= _MOST_TALLIES or self._is_another_try(call, line, recent[-1])):
@@ -109,8 +112,7 @@ class Repeats:
             return False
         if self._back_offs.has_had_memory_since(call.process, tally.latest.time_ns):
             return True
-        is_elsewhere = line is not None and tally.line not in (None, line)
-        return call.hold.size < tally.latest.size and not is_elsewhere
+        return call.hold.size < tally.latest.size and not tally.is_at_other_line(line)
 
     def is_line_check_due(self, call: RefusedCall, tally: Tally) -> bool:
         """Tell whether a seeming repeat should have its stack taken, in case it comes from another line."""
