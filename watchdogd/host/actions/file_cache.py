@@ -52,8 +52,9 @@ def release(reader: proc.Stat, files: set[File], least_bytes: int) -> None:
             return
         cleanup.callback(os.close, pidfd)
         # The kernel keeps a page that is mapped, so the reader's own mappings come first.
-        modified = _modified_mappings(reader.pid)
-        for start, end in _data_mappings(reader.pid, least_bytes):
+        mappings = _data_mappings(reader.pid, least_bytes)
+        modified = _modified_mappings(reader.pid) if mappings else set()  # that walks all of its page tables
+        for start, end in mappings:
             if (
                 start not in modified
                 and _file_behind(f"/proc/{reader.pid}/map_files/{start:x}-{end:x}", least_bytes) in opened
