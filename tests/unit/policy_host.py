@@ -104,8 +104,8 @@ class Host:
         return None
 
     def decisions(self, *actions):
-        """List the decisions so far with these actions, or by default all that would reach a person."""
-        return [d for d in self.log if d.action in (actions or set(Action) - {Action.NOTE})]
+        """List the decisions so far with these actions, or by default all."""
+        return [d for d in self.log if d.action in (actions or set(Action))]
 
     def _level(self):
         return Level(self.available, self.swap + self.zram, self.swap, swappable=self.swappable)

@@ -1,9 +1,7 @@
-"""Blame by history and the pace of a leak, on a clock of their own.
+"""Blame by history, on a clock of its own.
 
 The drawn days use the seeds that the rule was tuned on.
 """
-
-import random
 
 import pytest
 
@@ -15,7 +13,6 @@ from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.stop.blame import growth_at_refusal
 from watchdogd.daemon.stop.inquiry import inquire
 from watchdogd.daemon.stop.judge import Action
-from watchdogd.daemon.view.forecast import forecast
 
 
 def leak_until_refused(host, process, size, every):
@@ -44,27 +41,7 @@ def test_a_load_that_finished_a_minute_ago_is_not_a_leak(load_s):
     small = host.job("small")
     host.run(load_s, lambda: host.allocate(server, GIB // 4), every=load_s / 400)
     host.run(60, every=0.5)
-    assert forecast(host.now, server.job, host.trend) is None
     assert host.run(60, lambda: host.fault(small, 10 * MIB), until=Action.STOP).job is small.job
-
-
-@pytest.mark.parametrize("every", [0.01, 0.1, 0.7, 3])
-def test_a_steady_leaks_rate_and_time_left_are_right_within_a_tenth(every):
-    host = Host(20 * GIB)
-    rng = random.Random(1)
-    job = host.job("leak", anonymous=GIB)
-    jitter = [0]
-    host.allocate(job, 7 * GIB)  # its model
-
-    def leak():
-        host.allocate(job, int(100 * MIB * every))
-        change = rng.randrange(8 * MIB)
-        host.fault(job, (change) - jitter[0])
-        jitter[0] = change
-
-    outlook = host.run(200, leak, every=every, until=Action.WARN).forecast
-    assert outlook.bytes_per_s == pytest.approx(100 * MIB, rel=0.1)
-    assert outlook.seconds_left == pytest.approx((host.available - GIB) / (100 * MIB), rel=0.1)
 
 
 @pytest.mark.parametrize("cause", ["a", "b", "c", "outside", "over"])

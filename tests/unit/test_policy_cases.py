@@ -26,30 +26,16 @@ def ended_by(host, stop):
     return victims(stop.job, stop.job.members, stop.growers_since, host.now, host.thresholds.noise_bytes, steady=steady)
 
 
-def test_a_start_up_that_keeps_going_is_warned_and_then_refused():
+def test_a_start_up_that_keeps_going_is_refused_and_then_left_alone():
     host = Host(29 * GIB, swap=16 * GIB)
     server = host.job("vllm")
     host.run(30, refused(host, server, 20 * MIB), every=20 / 3072)
     assert GIB <= host.available < 1.25 * GIB + 20 * MIB
     host.run(60)
-    (warning,) = host.decisions()
-    assert (warning.action, warning.job) == (Action.WARN, server.job)
-    assert warning.forecast.bytes_per_s == pytest.approx(3 * GIB, rel=0.1)
-    assert warning.forecast.seconds_left == pytest.approx(2, rel=0.15)
-
-
-@pytest.mark.parametrize("chunk", [20 * MIB, 5 * GIB])
-def test_a_fast_load_that_fits_pages_nobody(chunk):
-    host = Host(110 * GIB)
-    server = host.job("vllm")
-    host.run(100 / 45, refused(host, server, chunk), every=chunk / (45 * GIB))
-    host.run(60)
-    assert host.available == 10 * GIB
     assert host.decisions() == []
-    assert len(host.decisions(Action.NOTE)) == 1
 
 
-def test_a_server_that_lives_near_the_reserve_gets_one_notice():
+def test_a_server_that_lives_near_the_reserve_is_left_alone():
     host = Host(int(116.5 * GIB), swap=16 * GIB)
     rng = random.Random(4)
     server = host.job("vllm")
@@ -60,7 +46,7 @@ def test_a_server_that_lives_near_the_reserve_gets_one_notice():
         host.fault(server, host.available - rng.randrange(1536, 1946) * MIB)
 
     host.run(6 * 3600, serve, every=2)
-    assert [decision.action for decision in host.decisions()] == [Action.WARN]
+    assert host.decisions() == []
     assert host.trend.pause_s(host.now) >= 0.1
 
 
@@ -72,14 +58,13 @@ def test_page_cache_is_not_a_shortage():
     assert host.log == []
 
 
-def test_a_creeping_batch_job_is_named_and_refused_and_the_servers_still_allocate():
+def test_a_creeping_batch_job_is_refused_and_the_servers_still_allocate():
     host = Host(19 * GIB, swap=16 * GIB)
     servers = [host.job("server", device=32 * GIB, anonymous=16 * MIB) for _ in range(3)]
     batch = host.job("batch", anonymous=17 * MIB)
     host.run(3600, refused(host, batch, 10 * MIB), every=1)
     assert host.now - 1000 == pytest.approx(1800, rel=0.05)
-    assert {(d.action, d.job) for d in host.decisions()} == {(Action.WARN, batch.job)}
-    assert host.decisions()[0].forecast.seconds_left == pytest.approx(600, rel=0.15)
+    assert host.decisions() == []
     assert [host.allocate(server, 32 * MIB) for server in servers] == [Outcome.ADMIT] * 3
 
 
@@ -109,7 +94,6 @@ def test_all_the_compilers_go_and_their_server_stays(swap):
     turns = itertools.cycle([compiler for compiler in compilers for _ in range(10)])
     stop = host.run(60, lambda: host.fault(next(turns), int(16 * 5.7 * GIB / 6000)), until=Action.STOP)
     assert stop.job is server.job
-    assert host.decisions()[0].action == Action.WARN
     assert host.thresholds.floor_bytes * 0.9 <= host.available + host.swap < host.thresholds.reserve_bytes
 
     chosen = ended_by(host, stop)
@@ -202,7 +186,7 @@ def test_thresholds_scale_to_a_small_board_and_zram_is_not_room():
     assert (limits.reserve_bytes, limits.floor_bytes) == (8 * GIB // 40, 8 * GIB // 80)
     job = host.job("detector")
     assert run_to_the_floor(host, job, 200 * MIB).job is job.job
-    assert [decision.action for decision in host.decisions()] == [Action.WARN, Action.STOP]
+    assert [decision.action for decision in host.decisions()] == [Action.STOP]
     assert limits.floor_bytes <= host.available < limits.reserve_bytes
 
 

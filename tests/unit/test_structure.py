@@ -12,7 +12,7 @@ ROOT = Path(watchdogd.__file__).parent
 ORDERS = {
     "watchdogd": "base config kernel host evidence protocol daemon demo commands",
     "watchdogd.daemon": "mode systemd sockets alerts libraries tracer view outbox incidents leaks idle ending orphans"
-    " reclaim stop giveway gate blackbox api handover housekeeping passes reload startup main",
+    " reclaim stop giveway gate warn blackbox api handover housekeeping passes reload startup main",
 }
 # The daemon's pure rules: these, and every file whose name ends in rules.py. They get figures and return a decision.
 RULES = "stop/judge stop/blame stop/inquiry view/forecast view/trend view/managed blackbox/danger ending/victims"

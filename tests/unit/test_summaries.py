@@ -4,8 +4,8 @@ import pytest
 
 from tests.unit.test_limits import process
 from watchdogd.base.units import GIB
-from watchdogd.daemon.stop.causes import of_growth
 from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.daemon.warn.causes import of_growth
 from watchdogd.evidence.wording import sentences
 from watchdogd.host.model import Job
 

@@ -50,7 +50,6 @@ from watchdogd.daemon.sockets import control
 from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.sockets.loop import new_client_loop
 from watchdogd.daemon.sockets.shims import Link, Shims
-from watchdogd.daemon.stop.device_warnings import DeviceWarnings
 from watchdogd.daemon.stop.freezer import Freezer
 from watchdogd.daemon.stop.kills import Kills
 from watchdogd.daemon.stop.stopper import Stopper
@@ -60,6 +59,7 @@ from watchdogd.daemon.view.non_gpu_scan import NonGpuScan
 from watchdogd.daemon.view.reports import Reports
 from watchdogd.daemon.view.tracker import Listeners
 from watchdogd.daemon.view.view import HostView
+from watchdogd.daemon.warn.warner import Warner
 from watchdogd.evidence import parentage
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.actions.signals import Signaller
@@ -151,8 +151,8 @@ class Daemon:
         self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
         self._checkpoints = Checkpoints(mode, view)
         self._watches = Watches(mode, view, incidents, ledger.loader if ledger else "libbpf")
-        self._stopper = Stopper(mode, view, incidents, self._reclaimer, self._freezer, terminator, self._watches)
-        self._device_warnings = DeviceWarnings(mode, view, incidents, self._watches)
+        self._stopper = Stopper(mode, view, incidents, self._reclaimer, self._freezer, terminator)
+        self._warner = Warner(mode, view, incidents, self._watches, self._stopper)
         self._non_gpu_scan = NonGpuScan(view)
         self._reminders = Reminders(mode, view, incidents)
         self._recorder = FlightRecorder(mode, view, ledger, self._alerts, incidents)
@@ -212,8 +212,8 @@ class Daemon:
             self._follow_memory_model,
             self._reclaimer.update,  # takes what is free to take
             self._checkpoints.update,  # releases the page cache of a model that is loading
-            self._judge,  # warns of a job that grows, and stops one that takes the host to its floor
-            self._device_warnings.update,  # warns of a job that fills a discrete GPU
+            self._judge,  # stops a job that takes the host to its floor
+            self._warn,  # warns of a job that will soon run out of memory
             self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
             self._reaper.update,  # ends orphans
         )
@@ -338,6 +338,9 @@ class Daemon:
             self._stopper.update(now, self._gate.armed, self._gate.phantom_bytes())
         else:
             self._stopper.update(now, False, {})
+
+    def _warn(self, now: float) -> None:
+        self._warner.update(now, self._gate.phantom_bytes() if self._gate else {})
 
     def _needs_watching(self) -> bool:
         return self._reaper.is_watching or self._mode.config.cgroup_memory_max

@@ -18,7 +18,7 @@ from watchdogd.base import tasks
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.notices import notices
 from watchdogd.daemon.leaks.watches import Watches
-from watchdogd.daemon.stop.judge import Action, Judge
+from watchdogd.daemon.warn.rules import Episodes
 
 
 @pytest.mark.parametrize("launcher_status", [0, 1])
@@ -136,22 +136,17 @@ def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):
 
 
 def decide_warnings_during_the_stop(due):
-    """In the daemon, hold back the judge's warning until its job is being ended, and then make the file `due`."""
+    """In the daemon, hold back the warning until its job is being ended, and then make the file `due`."""
     held_back = []
 
-    def decide_late(judge):
-        decisions = []
-        for decision in decide(judge):
-            if decision.action == Action.WARN:
-                held_back.append(decision)
-            else:
-                decisions.append(decision)
+    def decide_late(*arguments):
+        held_back.extend(warning for warning in decide(*arguments) if warning.is_warning)
         if held_back and held_back[-1].job.root.is_ending:
-            decisions.append(held_back[-1])
             Path(due).touch()
-        return decisions
+            return held_back[-1:]
+        return []
 
-    decide = replace(Judge, "decide", decide_late)
+    decide = replace(Episodes, "decide", decide_late)
 
 
 def test_a_job_that_is_being_stopped_gets_no_warning(rig):
@@ -159,7 +154,7 @@ def test_a_job_that_is_being_stopped_gets_no_warning(rig):
     rig.start(config="stop.grace = '60s'", prefix=rig.altered(decide_warnings_during_the_stop, str(rig.folder / "due")))
     culprit = grower(rig, "signal.signal(signal.SIGTERM, signal.SIG_IGN) and None")
     grow_to_the_floor(rig, culprit.pid)
-    wait_for((rig.folder / "due").exists, "the judge's warning")
+    wait_for((rig.folder / "due").exists, "the warning")
     rig.stop()
     assert [incident.kind for incident in rig.incidents()] == ["stopped"]
 

@@ -1,1 +1,1 @@
-"""Warn of a job that is using up the host, and stop it."""
+"""Stop the job that is using up the host."""

@@ -1,41 +1,10 @@
-"""Turns the judge's decisions into the facts of a warning, a stop or a shortage."""
+"""Turns the judge's decisions into the facts of a stop or a shortage."""
 
 from watchdogd.daemon.stop.judge import Decision
-from watchdogd.daemon.view.forecast import Forecast
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 
 _SHORTEST_GROWTH_S = 0.001  # so that a rate can be given
-
-
-def of_growth(
-    job: Job,
-    grower: Process,
-    forecast: Forecast,
-    free_bytes: int,
-    unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None,
-    gpu: facts.Gpu | None = None,
-) -> facts.Growing:
-    """Describe a growing job, in GPU memory where that is most of what it holds."""
-    in_gpu_memory = 2 * job.gpu_bytes > job.host_bytes
-    if in_gpu_memory:
-        held_bytes = grower.gpu_bytes
-        job_bytes = job.gpu_bytes
-    else:
-        held_bytes = grower.footprint.total if grower.footprint else 0
-        job_bytes = job.host_bytes
-    return facts.Growing(
-        who=grower.label,
-        job=_label_if_other(job, grower),
-        in_gpu_memory=in_gpu_memory,
-        held_bytes=held_bytes,
-        job_bytes=job_bytes,
-        bytes_per_s=forecast.bytes_per_s,
-        seconds_left=forecast.seconds_left,
-        free_bytes=free_bytes,
-        gpu=gpu,
-        unheld=unheld,
-    )
 
 
 def of_shortage(decision: Decision, available_bytes: int, unheld: facts.UnheldRam | None) -> facts.Shortage:

@@ -1,4 +1,4 @@
-"""The rules that decide which job to warn about and which to stop. They only read the figures, and never act.
+"""The rules that decide which job to stop. They only read the figures, and never act.
 
 Blame goes to growth, not to size, so a host that is low but flat is left alone. At the floor there are two questions.
 The jobs that are taking the last of the memory are frozen, which saves the host. The job that used up the room is the
@@ -14,29 +14,23 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from watchdogd.daemon.stop.blame import users_of_room
-from watchdogd.daemon.view.forecast import Forecast, forecast
 from watchdogd.daemon.view.trend import REACTION_S, RECENT_S, STALL_SHARE, STALL_WINDOW_S, Trend, explains, last_stretch
 from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Footprint, Job, Process
 from watchdogd.host.runs import Run
 
 RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
-EPISODE_S = 600.0  # the least time between two warnings about one job
-_EPISODE_ENDS_AFTER_S = 60.0  # this long above the warning level makes the next shortage a new one
 _RECLAIM_AGAIN_S = 6 * STALL_WINDOW_S  # a stall after this long is a new one, so reclaim is tried first again
 _STALL_GOES_ON_S = 2.0  # the window that shows whether a stall has outlasted the reclaim
 _RATE_WINDOW_S = 0.25  # for the speed that raises the floor
 _LULL_S = 2.0  # swap is taken in batches and NVML answers late, so a job's growth can lag the fall by this much
 _WHILE_SWAPPING_SHARE = 0.8  # writing to swap stalls the writer, so it is left alone up to this share of stall
-_BYSTANDER_SHARE = 1 / 4  # a job with less of the host's fall is not warned about
 _FREEZE_SHARE = 1 / 8  # a job with this much of the fall's last stretch is frozen during another's stop
 _CLOSE_SECOND_SHARE = 1 / 2  # a runner-up with more of the first job's growth makes the blame unclear
 _MAX_CANDIDATES = 8  # a shortage keeps the stacks of each
 
 
 class Action(enum.Enum):
-    NOTE = "note"  # fast growth, above the warning level
-    WARN = "warn"
     RECLAIM = "reclaim"
     STOP = "stop"
     UNEXPLAINED = "unexplained"  # the floor is reached, and no measured growth did it
@@ -47,7 +41,6 @@ class Action(enum.Enum):
 class Decision:
     action: Action
     job: Job | None = None  # for an inquiry, the one whose managed pages the fall is guessed to be
-    forecast: Forecast | None = None
     since: float = 0.0
     grown_bytes: int = 0
     fall_bytes: int = 0
@@ -75,18 +68,9 @@ class Decision:
         return [job for job, grown in self.candidates if job is not self.job and grown >= least_bytes]
 
 
-class Episode(NamedTuple):
-    """The warnings about one job. It gets no more until it has grown well past the size at which it settled."""
-
-    warned_at: float = -math.inf
-    noted_at: float = -math.inf
-    peak: int = 0
-
-
 class Past(NamedTuple):
     """What earlier decisions leave for later ones."""
 
-    episodes: Mapping[Job, Episode] = {}
     blame_from: float = -math.inf
     reclaimed_at: float = -math.inf
     reported_spare: float = math.inf  # at the last shortage that no job explained
@@ -138,65 +122,23 @@ class Judge(NamedTuple):
 
     def decide(self) -> list[Decision]:
         """List what is to be done now, the most urgent first."""
-        decisions = [self.emergency()]
-        decisions += [self._warning(job) for job in self.jobs]
-        return [decision for decision in decisions if decision]
+        decision = self.emergency()
+        return [decision] if decision else []
 
     def remember(self, carried_out: Iterable[Decision]) -> Past:
         """Return the past for the next judge, given the decisions that were acted on."""
         past = self.past
-        episodes = {job: self._episode(job) for job in self.jobs if job in past.episodes}
         if self.trend.level.available >= self.trend.thresholds.reserve_bytes:
             past = past._replace(reported_spare=math.inf)
         for decision in carried_out:
             while decision.otherwise:
                 decision = decision.otherwise
-            job = decision.job
-            if job and decision.action == Action.NOTE:
-                episodes[job] = self._episode(job)._replace(noted_at=self.now)
-            elif job and decision.action == Action.WARN:
-                episodes[job] = self._episode(job)._replace(warned_at=self.now, peak=job.growth.total)
-            elif decision.action == Action.RECLAIM:
+            if decision.action == Action.RECLAIM:
                 past = past._replace(reclaimed_at=self.now)
             elif decision.action in (Action.UNEXPLAINED, Action.INQUIRE) and not decision.stalled:
                 spare = self.trend.room_for_growth(decision.since, decision.fall_bytes)
                 past = past._replace(reported_spare=spare, reported_at=self.now)
-        return past._replace(episodes=episodes)
-
-    # Warnings
-
-    def _episode(self, job: Job) -> Episode:
-        """Bring the job's episode up to date."""
-        episode = self.past.episodes.get(job) or Episode()
-        if self.now - self.trend.low_at > _EPISODE_ENDS_AFTER_S:
-            return episode._replace(warned_at=-math.inf)
-        if self.now - episode.warned_at < EPISODE_S:
-            return episode._replace(peak=max(episode.peak, job.growth.total))
-        return episode
-
-    def _warning(self, job: Job) -> Decision | None:
-        """Decide whether the job's growth deserves a warning, or only a note in the log."""
-        thresholds = self.trend.thresholds
-        outlook = forecast(self.now, job, self.trend)
-        if not outlook or outlook.seconds_left > thresholds.warn_horizon_s:
-            return None
-        episode = self._episode(job)
-        if self.now - episode.warned_at < EPISODE_S:
-            return None
-        since = self.now - outlook.window_s
-        if outlook.grown_bytes < _BYSTANDER_SHARE * self.trend.fall_since(since):
-            return None
-        if any(self.phantoms.get(member) for member in job.members):
-            return None  # outside a dry run it would not have grown
-
-        if outlook.room_bytes + sum(self.phantoms.values()) >= thresholds.warn_bytes:
-            if self.now - episode.noted_at < EPISODE_S:
-                return None
-            return Decision(Action.NOTE, job, outlook, since)
-        was_warned = episode.warned_at > -math.inf
-        if was_warned and job.growth.total < episode.peak + self._two_margins_bytes:
-            return None
-        return Decision(Action.WARN, job, outlook, since)
+        return past
 
     # The floor
 

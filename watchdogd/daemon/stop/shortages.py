@@ -15,11 +15,12 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.freezer import FREEZE_TAKES_S, Freezer, are_still
 from watchdogd.daemon.stop.inquiry import Finding, Trial, inquire, trial_for
-from watchdogd.daemon.stop.judge import EPISODE_S, Decision
+from watchdogd.daemon.stop.judge import Decision
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 
+_REPORT_EVERY_S = 600.0  # a shortage that goes on gets one incident in this time
 _MOST_STACKS = 8
 _LOOK_EVERY_S = 0.004  # jobs are paused meanwhile, and memory may be falling fast
 _REST_S = 10.0  # after an inquiry that found nobody
@@ -48,7 +49,7 @@ class Shortages:
         """File one incident for each shortage, and another for each episode that it goes on."""
         now = time.monotonic()
         is_new = now - self._seen_at > _RECOVERED_S
-        if is_new or now - self._reported_at > EPISODE_S:
+        if is_new or now - self._reported_at > _REPORT_EVERY_S:
             self._reported_at = now
             tasks.spawn(self._file(decision, self._view.trend.level.available))
         self._seen_at = now

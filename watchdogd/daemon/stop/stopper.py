@@ -1,4 +1,4 @@
-"""Carries out what judge.py decides: warns of a growing job, or stops it.
+"""Carries out what judge.py decides: stops the job that takes the host to its floor.
 
 `Stopper._stop` has the steps of a stop. It chooses the victims (ending/victims.py), freezes them, opens an incident
 and makes room (reclaim/reclaimer.py). If the host is still short, ending/terminator.py ends them and concludes the
@@ -6,7 +6,6 @@ incident, which sends the alert.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,6 @@ from watchdogd.daemon.ending.victims import Reach, obstacle, steady_growers, vic
 from watchdogd.daemon.incidents.collect.collection import Depth
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
-from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
@@ -27,12 +25,10 @@ from watchdogd.daemon.stop.freezer import FREEZE_TAKES_S, Freezer, are_still
 from watchdogd.daemon.stop.inquiry import likeliest_first
 from watchdogd.daemon.stop.judge import Action, Decision, Judge, Past
 from watchdogd.daemon.stop.shortages import Shortages
-from watchdogd.daemon.view.forecast import Forecast
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.evidence.facts import Reason
 from watchdogd.evidence.incidents import IncidentKind
-from watchdogd.evidence.wording import sentences
 from watchdogd.host.model import Job, Process
 
 # A job that is spared or rescued again and again gets one incident in this time.
@@ -45,7 +41,6 @@ _SECOND_CHANCE_S = 60.0
 _DYING_TAKES_S = 3.0
 # The helpers that read a frozen job's stacks take memory too. A smaller fall is not proof that the job grows on.
 _STACK_READERS_BYTES = 32 << 20
-log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -90,7 +85,6 @@ class Stopper:
         reclaimer: Reclaimer,
         freezer: Freezer,
         terminator: Terminator,
-        watches: Watches,
     ) -> None:
         self._mode = mode
         self._view = view
@@ -98,7 +92,6 @@ class Stopper:
         self._reclaimer = reclaimer
         self._freezer = freezer
         self._terminator = terminator
-        self._watches = watches
         self._shortages = Shortages(mode, view, incidents, freezer)
         self._past = Past()
         self._stops: list[_Stop] = []
@@ -110,20 +103,22 @@ class Stopper:
     def update(self, now: float, gated: bool, phantoms: Mapping[Process, int]) -> None:
         """Ask the judge, and start what it decides. `phantoms` is memory that only a dry run has let processes take."""
         self._forget_old_stops(now)
-        phantoms = dict(phantoms)
-        for process in self._dry_run_victims:
-            if process.footprint:
-                phantoms[process] = process.footprint.total
+        phantoms = {**phantoms, **self.phantom_bytes()}
         judge = Judge(now, self._view.trend, self._view.jobs, self._past, gated, phantoms)
         decisions = judge.decide()
         self._past = judge.remember(decisions)
         for decision in decisions:
             if decision.action == Action.RECLAIM:
                 tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
-            elif decision.job and decision.forecast:
-                self._warn(decision, decision.job, decision.forecast)
             else:
                 tasks.spawn(self._handle_emergency(decision, now))
+
+    def phantom_bytes(self) -> dict[Process, int]:
+        """Give the memory of each process that only a dry run has kept from being ended."""
+        return {process: process.footprint.total for process in self._dry_run_victims if process.footprint}
+
+    def is_stopping(self, job: Job) -> bool:
+        return any(job is stop.job for stop in self._stops)
 
     def _forget_old_stops(self, now: float) -> None:
         self._last_stops = {job: last for job, last in self._last_stops.items() if now - last.at < _SECOND_CHANCE_S}
@@ -133,25 +128,6 @@ class Stopper:
             self._dry_run_victims = []
         else:
             self._dry_run_victims = [process for process in self._dry_run_victims if process.job]
-
-    def _warn(self, decision: Decision, job: Job, forecast: Forecast) -> None:
-        """Open a warning with the job's stacks, or only log the growth while the host still has much room."""
-        is_being_stopped = any(job is stop.job for stop in self._stops)
-        if is_being_stopped or not self._mode.config.warn:
-            return
-        grower = job.growers(decision.growers_since)[0]
-        if decision.action != Action.WARN:
-            if job.holds_gpu:
-                log.info(sentences.summary(causes.of_growth(job, grower, forecast, self._available)))
-            return
-        stacks_of = []
-        if job.holds_gpu:
-            # The shim may be in the server whose compilers are growing.
-            other_gpu_users = [member for member in job.members if member.gpu and member is not grower]
-            stacks_of = [grower, *other_gpu_users[:1]]
-        cause = causes.of_growth(job, grower, forecast, self._available, self._unheld(job))
-        incident = self._incidents.open(self._incidents.draft("warning", grower, cause), stacks_of=stacks_of)
-        self._watches.conclude_warning(incident, grower, forecast.seconds_left)
 
     async def _handle_emergency(self, decision: Decision, now: float) -> None:
         """Stop the job that is to blame. If there is none, report the shortage and look for its cause."""

@@ -66,7 +66,6 @@ class Trend:
         self.thresholds = thresholds
         self.level = level
         self.spare = Series(level.spare)
-        self.low_at = -math.inf  # when the host was last below the warning level
         self._fell_at = -math.inf
         self._swappable = Series(_swappable_beyond_swap(level))
         self._stalled_s = Series(stalled_s)
@@ -81,8 +80,6 @@ class Trend:
         _record_change(self._reclaims, now, reclaims)
         if self.fall_since(now - 1) > self.thresholds.noise_bytes:
             self._fell_at = now
-        if level.available < self.thresholds.warn_bytes:
-            self.low_at = now
 
     def fall_since(self, then: float) -> int:
         return -int(self.spare.since(then))

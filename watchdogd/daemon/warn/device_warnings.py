@@ -3,10 +3,10 @@
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.stop import causes
-from watchdogd.daemon.stop.judge import EPISODE_S
 from watchdogd.daemon.view.forecast import Forecast, forecast_device, is_nearly_full
 from watchdogd.daemon.view.view import HostView
+from watchdogd.daemon.warn import causes
+from watchdogd.daemon.warn.rules import EPISODE_S
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job
 from watchdogd.host.sensors.nvml import Device

@@ -1,0 +1,1 @@
+"""Warn of a job whose growth will soon use up its memory."""
