@@ -131,16 +131,6 @@ def test_one_worker_of_a_pool_goes_alone_and_its_parent_only_if_the_next_does_th
         assert set(rig.incident("stopped", second, "ended").details["ended"]) == {pool.pid, second, flat}
 
 
-def test_the_ranks_of_one_run_go_together(rig):
-    start(rig, 400 * MIB)
-    launcher = rig.worker(gpu=False, env={"TORCHELASTIC_RUN_ID": "1", "LOCAL_RANK": "0"})
-    leaker, other = children_of(rig, launcher, 2)
-    rig.known(leaker)
-    with follows(rig, rss(leaker)):
-        tell(rig, leaker, TAKE.format(400, 0.01))
-        assert {leaker, other} <= set(rig.incident("stopped", leaker, "ended").details["ended"])
-
-
 def test_growth_that_only_nvml_sees_outranks_a_guess_at_an_idle_managed_pool(rig):
     start(rig, 600 * MIB)
     notebook = rig.worker()

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import Latch
+from watchdogd.daemon.ending.ranks import other_ranks
 from watchdogd.daemon.ending.returns import Returns
 from watchdogd.daemon.incidents.collect.collection import KERNEL_STACK
 from watchdogd.daemon.incidents.incidents import Incidents
@@ -112,6 +113,9 @@ class Terminator:
         if urgent.done():
             grace_s = 0
 
+        if incident.record.kind == "stopped":
+            ranks = other_ranks(victims, self._view.tracker.gpu_processes)
+            victims = [*victims, *filter(self.may_end, ranks)]
         held_bytes = sum(victim.footprint.total for victim in victims if victim.footprint)
         processes = dict.fromkeys(victims)
         returns = Returns(self._view, processes)

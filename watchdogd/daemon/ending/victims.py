@@ -52,8 +52,6 @@ def victims(
         if helper.name in names and helper.growth and helper.growth.since(now - RECENT_S) >= noise_bytes:
             chosen.add(helper)
 
-    if any(_is_torchrun_rank(process) for process in chosen):
-        return ranked  # the other ranks could only wait for the one that went
     if reach == Reach.JOB and core:  # a job with no GPU may be all that a service has started, so it never goes whole
         return ranked
     if reach != Reach.GROWERS:
@@ -85,10 +83,6 @@ def _main_growers(ranked: list[Process], helpers: list[Process], grown: Mapping[
         return set()
     least_bytes = grown[candidates[0]] * _GROWER_SHARE
     return {process for process in candidates if grown[process] >= least_bytes}
-
-
-def _is_torchrun_rank(process: Process) -> bool:
-    return bool(process.gpu and process.details and "TORCHELASTIC_RUN_ID" in process.details.rank)
 
 
 def _starter(process: Process, job: Job) -> Process:

@@ -13,6 +13,7 @@ from watchdogd.base.masking import masked_words
 from watchdogd.base.text import printable
 from watchdogd.base.users import look_up_user
 from watchdogd.host.programs import KERNEL, SYSTEM_PROGRAMS, Program, program_of
+from watchdogd.host.sensors.rank_variables import RankPlace, place_of
 
 # A process chooses its own command line and environment, and what is taken of them stays in locked memory.
 MAX_COMMAND_CHARS = 2048
@@ -40,6 +41,7 @@ class Details:
     user: str = ""  # the name of `uid`
     devices: frozenset[str] = frozenset()  # the /dev/nvidia* files that it has open
     rank: str = ""  # the variables that gave it its place in a distributed run, as NAME=VALUE words
+    rank_place: RankPlace | None = None  # where its variables also say which run that is
     ignored: int = 0  # bit N is signal N
     namespace_init: bool = False
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES as it started with, unless a title has overwritten it
@@ -84,6 +86,7 @@ def inspect(pid: int) -> Details | None:
         user=look_up_user(usage.uid),
         devices=open_devices(task),
         rank=_rank_words(environment),
+        rank_place=place_of(task, environment),
         ignored=proc.signal_mask(f"/proc/{pid}/status", b"SigIgn"),
         namespace_init=proc.inner_id(pid, pid) == 1,
         visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
