@@ -1,5 +1,9 @@
 """Pages that a job's processes share count once. The pages and forks are real, and the GPU and the host simulated."""
 
+import json
+import signal
+from pathlib import Path
+
 import pytest
 
 from tests.live.rig import wait_for
@@ -44,6 +48,7 @@ POOL = f"""
 def parent(rig):
     rig.start()
     worker = rig.worker(prefix=["sh", "-c", '"$@"; :', "sh"])
+    rig.known(worker.pid)
     worker.run(POOL)
     wait_for_size(rig, worker, 1, 2 * DATA_BYTES)
     return worker
@@ -94,14 +99,27 @@ def test_forks_that_outlive_their_parent_count_its_pages_once_between_them(rig, 
     wait_for(lambda: 2 * DATA_BYTES <= size_of_forks() < 2 * DATA_BYTES + SLACK_BYTES, "their shares")
 
 
-@pytest.mark.parametrize(("work", "grows"), [("read_all", False), ("take_more", True)])
-def test_only_new_pages_are_growth(rig, parent, work, grows):
-    wait_for(lambda: not job_of(rig, parent)["growth_bytes_per_s"], "the load to be over")
-    rates = []
-    for _ in range(2 * WORKERS):
+@pytest.mark.parametrize("is_seen", [True, False], ids=["seen at its start", "found late"])
+@pytest.mark.parametrize(("work", "taken_bytes"), [("read_all", 0), ("take_more", DATA_BYTES)])
+def test_only_new_pages_are_growth(rig, parent, work, taken_bytes, is_seen):
+    def grown_bytes():
+        """Read the job's growth from the record that the daemon writes as it stops."""
+        rig.stop()
+        last = json.loads(rig.cli("history", "--json").stdout)[-1]
+        return next(job["grown_bytes"] for job in last["jobs"] if job["pid"] == parent.pid)
+
+    let_go = parent.run("go, let_go = os.pipe(); let_go")
+    if is_seen:
+        parent.start(f"fork(lambda: (os.read(go, 1), {work}()))")
+        wait_for_size(rig, parent, 2, 2 * DATA_BYTES)
+        Path(f"/proc/{parent.pid}/fd/{let_go}").write_bytes(b".")
+        parent.result()
+    else:
+        rig.daemon.send_signal(signal.SIGSTOP)
         parent.run(f"fork({work})")
-        rates.append(job_of(rig, parent)["growth_bytes_per_s"])
-    assert (max(rates) > 10 * MIB) == grows
+        rig.daemon.send_signal(signal.SIGCONT)
+    wait_for_size(rig, parent, 2, 2 * DATA_BYTES + taken_bytes)
+    assert grown_bytes() == pytest.approx(2 * DATA_BYTES + taken_bytes, abs=SLACK_BYTES)
 
 
 def test_the_search_for_a_culprit_discounts_only_what_a_new_fork_inherited(rig):

@@ -38,6 +38,7 @@ class Member:
         is_young = self.is_new and proc.ticks_now() - process.stat.start < _YOUNG_S * proc.TICKS_PER_S
         if is_young and not self.forked:  # a fork's pages are its parent's, counted a second time
             self._own_baseline = 0
+        self._parent_was_counted = bool(process.parent and process.parent.footprint)
         self._driver_baseline = 0
         self._touched_baseline = 0
         self._gated_baselines: dict[bool, int] = {}  # by whether memory is unified, which may be learnt later
@@ -107,6 +108,8 @@ class Member:
         if not self._last_footprint and self.forked and parent and parent.job is process.job:
             process.duplicates = inherited_by(process, parent)
             self._inherited_shared = process.duplicates.shared
+            if self.is_new and self._parent_was_counted:  # it may have grown between its fork and this pass
+                self._own_baseline = process.duplicates.anonymous
         self._last_inputs = None if gpu else (process.usage, process.duplicates)
 
         current = footprint(process, unified)
