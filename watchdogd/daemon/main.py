@@ -146,6 +146,7 @@ class Daemon:
         self._tracer = TracerLink(ledger)
         self._freezer = Freezer(self._tracer)
         terminator = Terminator(mode, view, ledger, signaller, incidents)
+        self._ranks = terminator.ranks
 
         self._reaper = Reaper(mode, view, incidents, terminator)
         self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
@@ -215,6 +216,7 @@ class Daemon:
             self._judge,  # stops a job that takes the host to its floor
             self._warn,  # warns of a job that will soon run out of memory
             self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
+            self._ranks.update,  # learns which ranks would go with a victim
             self._reaper.update,  # ends orphans
         )
         return Steps(deciders, self._heartbeat, self._needs_watching)

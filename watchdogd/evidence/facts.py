@@ -389,6 +389,7 @@ class NotKilled(Fact, frozen=True):
 
 class Ended(Fact, frozen=True, kw_only=True):
     pids: Sequence[int]
+    other_ranks: int = 0  # how many of them went only because their run did
     last_signal: str
     took_s: float
     ram_bytes: int  # that came back

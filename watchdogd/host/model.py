@@ -6,7 +6,7 @@ import enum
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -110,6 +110,7 @@ class Process:
     wait_status: int | None = None  # how it ended, where that was seen
     details: Details | None = None
     connections: Connections | None = None  # read only for what may be an orphan
+    connected_ranks: Collection[Process] = ()  # of its run, with itself. Read only when an ending may be near
     placement: Placement | None = None
     usage: Usage | None = None
     subuid_owner: Owner | None = None  # whose rootless container its uid belongs to
@@ -228,6 +229,9 @@ class Process:
 
     def record_connections(self, connections: Connections | None) -> None:
         self.connections = connections
+
+    def record_connected_ranks(self, ranks: Collection[Process]) -> None:
+        self.connected_ranks = ranks
 
     def restore_last_whole(self) -> None:
         """Go back to the figures from before its death began to unmap its memory."""

@@ -1,9 +1,15 @@
-"""Tells which GPU processes are ranks of one distributed run. When one goes, the others could only wait for it."""
+"""Tells which GPU processes are ranks of one distributed run. When one goes, the others could only wait for it.
+
+They are one user's, and either their variables name one run, or they run one program and their process groups are
+connected. A wrong kill is worse than a rank left behind, so whatever could also be two runs counts as none.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from watchdogd.host.model import Job, Process
+from watchdogd.host.programs import Program
+from watchdogd.host.sensors.process_groups import Member
 from watchdogd.host.sensors.rank_variables import RankPlace
 
 
@@ -18,6 +24,8 @@ def other_ranks(processes: Collection[Process], among: Iterable[Process]) -> lis
     for run in _named_runs(among):
         if not run.isdisjoint(processes):
             found |= run
+    for process in processes:
+        found.update(process.connected_ranks)
     return sorted(found.difference(processes), key=lambda process: process.pid)
 
 
@@ -35,3 +43,29 @@ def _named_runs(processes: Iterable[Process]) -> list[set[Process]]:
 
 def _place(process: Process) -> RankPlace | None:
     return process.details.rank_place if process.gpu and process.details else None
+
+
+def lookalikes(processes: Iterable[Process]) -> list[list[Process]]:
+    """Group the processes in which one user runs one program several times. Only their connections matter."""
+    groups: defaultdict[tuple[int, Program], list[Process]] = defaultdict(list)
+    for process in processes:
+        if details := process.namesake.details:
+            groups[process.uid, details.program].append(process)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def connected_runs(group: Iterable[Process], members: Mapping[int, Member]) -> list[set[Process]]:
+    """Divide lookalikes into runs. A chain of connections is enough, since NCCL joins its ranks in a ring."""
+    unplaced = {process.pid: process for process in group if process.pid in members}
+    runs = []
+    while unplaced:
+        _, first = unplaced.popitem()
+        run = [first]
+        for rank in run:  # the list grows as it is walked
+            run += [unplaced.pop(pid) for pid in members[rank.pid].peers if pid in unplaced]
+        # A run has one store and one name. With more, these are runs that talk to each other, as client and server.
+        stores = [rank for rank in run if members[rank.pid].hosts_store]
+        names = {place.run for place in map(_place, run) if place}
+        if len(run) > 1 and len(stores) <= 1 and len(names) <= 1:
+            runs.append(set(run))
+    return runs

@@ -1,4 +1,4 @@
-"""Ends an incident's processes, with all that they start meanwhile, and reports how much memory came back.
+"""Ends an incident's processes, with their run's other ranks and all that they start, and reports what came back.
 
 host/actions/ladder.py sends the signals, and returns.py measures the memory. The last step concludes the incident
 (incidents/incidents.py), which sends the alert.
@@ -9,12 +9,12 @@ import itertools
 import math
 import signal
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import Latch
-from watchdogd.daemon.ending.ranks import other_ranks
+from watchdogd.daemon.ending.rank_finder import RankFinder
 from watchdogd.daemon.ending.returns import Returns
 from watchdogd.daemon.incidents.collect.collection import KERNEL_STACK
 from watchdogd.daemon.incidents.incidents import Incidents
@@ -39,6 +39,7 @@ _MOST_KERNEL_STACKS = 4
 _NS_PER_MARK = 10**8
 _MARK_RANGE = 2**29
 _CELL_S = 1.0  # ipykernel sends what it reads from its stderr every 0.2 s
+_RANKS_WAIT_S = 0.25  # ranks that are found later are signalled later
 
 
 class Termination:
@@ -69,6 +70,7 @@ class _Victims:
     mark: int  # the ledger passes it from each victim to its children
     spared: set[Process]
     held_bytes: int
+    other_ranks: list[Process] = field(default_factory=list)  # those that go only because their run does
 
 
 class Terminator:
@@ -82,6 +84,7 @@ class Terminator:
         self._ledger = ledger
         self._signaller = signaller
         self._incidents = incidents
+        self.ranks = RankFinder(mode, view)
         self.signalled_at = -math.inf  # when an ending last began
         self.ended_bytes = 0  # what all victims so far have held
         self._under_way: set[_Victims] = set()
@@ -105,24 +108,24 @@ class Terminator:
     ) -> Termination:
         """Tell the owner, send the first signals and return. The incident is concluded when the victims have gone.
 
-        Once `urgent` is set, neither the owner's notice nor the grace period is waited for.
+        Once `urgent` is set, neither the owner's notice, the search for ranks nor the grace period is waited for.
         """
         urgent = urgent or Latch()
         incident.set_outcome(Result.TERMINATING)
+        search = tasks.spawn(self._search_for_ranks(incident, victims))
         await self._tell_owner(incident, urgent)  # first, since whatever shows the job's output may be a victim too
+        await tasks.within(_RANKS_WAIT_S, search, urgent)
         if urgent.done():
             grace_s = 0
 
-        if incident.record.kind == "stopped":
-            ranks = other_ranks(victims, self._view.tracker.gpu_processes)
-            victims = [*victims, *filter(self.may_end, ranks)]
-        held_bytes = sum(victim.footprint.total for victim in victims if victim.footprint)
-        processes = dict.fromkeys(victims)
+        ranks = self._other_ranks(incident, victims)
+        processes = dict.fromkeys([*victims, *ranks])
+        held_bytes = _held_bytes(processes)
         returns = Returns(self._view, processes)
         await returns.start()
-        mark = self._mark(victims)
         spared = _exec_supervisors(victims) - {incident.process}
-        family = _Victims(processes, mark, spared, held_bytes)
+        family = _Victims(processes, next(self._marks), spared, held_bytes, ranks)
+        self._mark(processes, family.mark)
 
         def find_targets() -> list[proc.Stat]:
             # The ladder asks before each step, so a pause also calls off a SIGKILL that is pending.
@@ -134,7 +137,10 @@ class Terminator:
         async def end_and_report() -> None:
             started_at = time.monotonic()
             self._note_start(family)
+            late_ranks = tasks.spawn(self._add_late_ranks(family, search))
             await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
+            if await late_ranks:
+                await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
             if self._was_called_off(family, ladder):
                 self._report_called_off(incident, family, ladder)
             else:
@@ -149,16 +155,36 @@ class Terminator:
             await tasks.within(WAIT_S, incident.filed, urgent)  # by then, the line has its text and its cell
         await tasks.within(WAIT_S, self._incidents.tell_owner(incident), urgent)
 
-    def _mark(self, victims: Sequence[Process]) -> int:
-        """Give the victims a new mark in the ledger, which their future children inherit, and return the mark."""
-        mark = next(self._marks)
+    async def _search_for_ranks(self, incident: OpenIncident, victims: Sequence[Process]) -> list[Process]:
+        if _takes_whole_runs(incident):
+            await self.ranks.read()
+        return self._other_ranks(incident, victims)
+
+    def _other_ranks(self, incident: OpenIncident, victims: Sequence[Process]) -> list[Process]:
+        """List the ranks that are known by now to go with the victims."""
+        if not _takes_whole_runs(incident):
+            return []
+        running = [rank for rank in self.ranks.going_with(victims) if rank.alive and not rank.is_ending]
+        return [rank for rank in running if self.may_end(rank)]
+
+    async def _add_late_ranks(self, family: _Victims, search: asyncio.Future[list[Process]]) -> bool:
+        """Add the ranks that the first signals could not wait for, and return whether there were any."""
+        late = [rank for rank in await search if rank not in family.processes]
+        family.processes.update(dict.fromkeys(late))
+        family.other_ranks += late
+        family.held_bytes += _held_bytes(late)
+        self.ended_bytes += _held_bytes(late)
+        self._mark(late, family.mark)
+        return bool(late)
+
+    def _mark(self, victims: Iterable[Process], mark: int) -> None:
+        """Give the victims a mark in the ledger, which their future children inherit."""
         if not self._ledger:
-            return mark
+            return
         for victim in victims:
             takes_children = self.may_end(victim) and not self._view.tracker.roles.hosts_jobs(victim)
             if takes_children and proc.is_running(*victim.stat.identity):
                 self._ledger.mark(victim.pid, mark)
-        return mark
 
     def _note_start(self, family: _Victims) -> None:
         self.signalled_at = time.monotonic()
@@ -249,6 +275,7 @@ class Terminator:
         self._note_end(family)
         outcome = facts.Ended(
             pids=[pid for pid, _ in ladder.sent],
+            other_ranks=sum(rank.stat.identity in ladder.sent for rank in family.other_ranks),
             last_signal=_strongest_signal(ladder).name,
             took_s=took_s,
             ram_bytes=ram_bytes,
@@ -265,6 +292,15 @@ class Terminator:
         await self._incidents.add_kernel_stacks(incident, pids[:_MOST_KERNEL_STACKS])
         outcome = facts.Unkillable(pids=pids, labels=labels, waited_s=UNKILLABLE_AFTER_S, stack_file=KERNEL_STACK)
         self._incidents.conclude(incident, outcome, alert="unkillable")
+
+
+def _takes_whole_runs(incident: OpenIncident) -> bool:
+    """Tell whether the victims are ended for their memory. An orphan's fellow ranks are each judged on their own."""
+    return incident.record.kind == "stopped"
+
+
+def _held_bytes(processes: Iterable[Process]) -> int:
+    return sum(process.footprint.total for process in processes if process.footprint)
 
 
 def _exec_supervisors(victims: Sequence[Process]) -> set[Process]:

@@ -361,6 +361,9 @@ def _ended(outcome: facts.Ended) -> str:
     if not outcome.pids:
         return "It had already ended."
     count = "1 process" if len(outcome.pids) == 1 else f"{len(outcome.pids)} processes"
+    if outcome.other_ranks:
+        ranks = "1 other rank" if outcome.other_ranks == 1 else f"{outcome.other_ranks} other ranks"
+        count += f", with {ranks} of the same run among them,"
     ended = f"{count} ended on {outcome.last_signal} in {format_duration(outcome.took_s)}"
     ram = format_size(outcome.ram_bytes)
     if not outcome.gpu_held_bytes:
