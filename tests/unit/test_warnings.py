@@ -1,5 +1,6 @@
-"""Which job is warned about and when, on a host of a Spark's size with a clock of its own."""
+"""When a job is watched and when it is warned about, on a host of a Spark's size with a clock of its own."""
 
+import itertools
 import random
 
 import pytest
@@ -7,102 +8,267 @@ import pytest
 from watchdogd.base.proc import Stat
 from watchdogd.base.units import GIB, MIB
 from watchdogd.config import Config
-from watchdogd.daemon.view.forecast import forecast
+from watchdogd.daemon.view.forecast import forecast_host, forecast_limit
 from watchdogd.daemon.view.trend import Trend
-from watchdogd.daemon.warn.rules import Episodes
-from watchdogd.host.model import Footprint, Job, Process
+from watchdogd.daemon.warn import causes, rules
+from watchdogd.evidence.wording import sentences
+from watchdogd.host.model import Footprint, GpuUse, Job, Process
+from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.host import Level, Pressure
 from watchdogd.host.thresholds import Thresholds
 
+WATCH_S = 5
+
+
+def new_process(gpu_bytes=0):
+    process = Process(Stat(100, "job", "S", 1, 100, 100, -1, 0, 1, 0, False), None, gpu=GpuUse(other_bytes=gpu_bytes))
+    process.footprint = Footprint(driver=gpu_bytes)
+    return process
+
 
 class Host:
-    def __init__(self, available):
+    """One job, and whatever else changes `available`."""
+
+    def __init__(self, available, limit=0, swap=0):
         self.available = available
+        self.limit = limit
+        self.swap = swap
         self.now = 1000.0
-        self.trend = Trend(Thresholds.of(Config(), 120 * GIB, True), Level(available, 0, 0), Pressure(0.0, 0))
-        self.jobs = []
-        self.episodes = Episodes()
+        self.job = Job(new_process())
+        self.trend = Trend(Thresholds.of(Config(), 120 * GIB, True), self._level(), Pressure(0.0, 0))
+        self.past = rules.Past()
         self.warnings = []
+        self.watches = []  # the time that was left at each
 
-    def job(self):
-        process = Process(Stat(100, "job", "S", 1, 100, 100, -1, 0, 1, 0, False), None)
-        self.jobs.append(Job(process, [process]))
-        return self.jobs[-1]
-
-    def take(self, job, size):
+    def take(self, size, kind="gated"):
         self.available -= size
-        job.growth.add(self.now, Footprint(gated=size))
+        self.job.growth.add(self.now, Footprint(**{kind: size}))
 
     def run(self, seconds, step=lambda: None, every=0.5):
         for _ in range(round(seconds / every)):
             self.now += every
             step()
-            self.trend.observe(self.now, Level(self.available, 0, 0), Pressure(0.0, 0))
-            self.warnings += [
-                due for due in self.episodes.decide(self.now, self.trend, self.jobs, {}) if due.is_warning
-            ]
+            self._pass()
+
+    def leak_until_warned(self, size, every):
+        while not self.warnings:
+            self.take(size)
+            assert self.available >= GIB
+            assert not self.limit or self.job.growth.total <= self.limit
+            self.run(every, every=min(every, 1))
+        return self.warnings[0]
+
+    def forecasts(self):
+        found = [forecast_host(self.now, self.job, self.trend)]
+        if self.limit:
+            limit = Allowance("user ana", self.limit, self.job.growth.total)
+            found.append(forecast_limit(self.now, [self.job.growth.measured], limit, Config().warn_margin))
+        return found
+
+    def _level(self):
+        return Level(self.available, self.swap, self.swap, swappable=int(self.job.growth.anonymous.latest))
+
+    def _pass(self):
+        self.trend.observe(self.now, self._level(), Pressure(0.0, 0))
+        forecasts = self.forecasts()
+        size = self.job.growth.total
+        self.past.follow(self.now, size, forecasts)
+        nearest = rules.nearest(forecasts)
+        if rules.is_warning_due(self.now, size, forecasts, self.past, self.trend.thresholds):
+            self.past.record_warning(self.now, size)
+            self.warnings.append(nearest)
+        elif rules.is_watch_due(self.now, nearest, self.past):
+            self.past.record_watch(self.now + WATCH_S)
+            self.watches.append(nearest.seconds_left)
 
 
 def test_a_start_up_that_keeps_going_gets_one_warning():
     host = Host(29 * GIB)
-    server = host.job()
-    host.run(9, lambda: host.take(server, 30 * MIB), every=30 / 3072)
+    host.run(9, lambda: host.take(30 * MIB), every=30 / 3072)
     host.run(60)
     (warning,) = host.warnings
-    assert warning.forecast.bytes_per_s == pytest.approx(3 * GIB, rel=0.1)
-    assert warning.forecast.seconds_left == pytest.approx(2, rel=0.15)
+    assert warning.growth.bytes_per_s == pytest.approx(3 * GIB, rel=0.1)
+    assert warning.seconds_left == pytest.approx(2, rel=0.15)
 
 
 @pytest.mark.parametrize("chunk", [256 * MIB, 5 * GIB])
 def test_a_fast_load_that_fits_pages_nobody(chunk):
     host = Host(110 * GIB)
-    server = host.job()
-    host.run(100 / 45, lambda: host.take(server, chunk), every=chunk / (45 * GIB))
+    host.run(100 / 45, lambda: host.take(chunk), every=chunk / (45 * GIB))
     host.run(60)
     assert host.warnings == []
 
 
-def test_a_server_that_lives_near_the_reserve_gets_one_notice():
-    host = Host(int(116.5 * GIB))
-    rng = random.Random(4)
-    server = host.job()
-    host.run(115 / 45, lambda: host.take(server, 256 * MIB), every=0.25 / 45)
-    host.run(2 * 3600, lambda: host.take(server, host.available - rng.randrange(1536, 1946) * MIB), every=2)
-    assert len(host.warnings) == 1
-
-
-def test_a_creeping_job_is_named_ten_minutes_ahead():
-    host = Host(19 * GIB)
-    host.job()
-    batch = host.job()
-    host.run(1700, lambda: host.take(batch, 10 * MIB), every=1)
-    assert {warning.job for warning in host.warnings} == {batch}
-    assert host.warnings[0].forecast.seconds_left == pytest.approx(600, rel=0.15)
+@pytest.mark.parametrize("load_s", [2, 20, 100])
+def test_a_load_that_leaves_most_of_the_room_is_not_even_watched(load_s):
+    host = Host(110 * GIB)
+    host.run(load_s, lambda: host.take(300 * MIB), every=load_s / 100)
+    host.run(600, every=2)
+    assert (host.watches, host.warnings) == ([], [])
 
 
 @pytest.mark.parametrize("load_s", [3, 60, 300])
 def test_a_load_that_finished_a_minute_ago_has_no_forecast(load_s):
     host = Host(103 * GIB)
-    server = host.job()
-    host.run(load_s, lambda: host.take(server, GIB // 4), every=load_s / 400)
+    host.run(load_s, lambda: host.take(GIB // 4), every=load_s / 400)
     host.run(60)
-    assert forecast(host.now, server, host.trend) is None
+    assert host.forecasts()[0].growth is None
+
+
+def test_a_server_that_lives_near_the_reserve_gets_one_warning():
+    host = Host(int(116.5 * GIB))
+    rng = random.Random(4)
+    host.run(115 / 45, lambda: host.take(256 * MIB), every=0.25 / 45)
+    host.run(2 * 3600, lambda: host.take(host.available - rng.randrange(1536, 1946) * MIB), every=2)
+    assert len(host.warnings) == 1
+
+
+def test_a_job_that_gave_its_memory_back_is_warned_about_again():
+    host = Host(10 * GIB)
+    for _ in range(2):
+        host.run(20, lambda: host.take(128 * MIB))
+        host.take(-host.job.growth.total)
+        host.run(70)
+    assert len(host.warnings) == 2
+
+
+def test_a_creeping_job_is_named_ten_minutes_ahead():
+    assert Host(19 * GIB).leak_until_warned(10 * MIB, 1).seconds_left == pytest.approx(600, rel=0.15)
+
+
+def test_a_job_is_not_warned_about_for_the_room_that_a_neighbour_takes():
+    host = Host(40 * GIB)
+
+    def step():
+        host.take(20 * MIB)
+        host.available -= 600 * MIB
+
+    host.run(30, step)
+    assert host.warnings == []
+
+
+@pytest.mark.parametrize("swap", [0, 64 * GIB])
+def test_swap_is_room_for_ordinary_memory(swap):
+    host = Host(8 * GIB, swap=swap)
+    host.run(20, lambda: host.take(128 * MIB, "anonymous"))
+    assert bool(host.warnings) == (not swap)
+
+
+@pytest.mark.parametrize("creep", [0, MIB])
+@pytest.mark.parametrize(("kind", "pieces"), [("gated", 1), ("gated", 3), ("driver", 2), ("anonymous", 15)])
+def test_one_large_step_is_no_warning(kind, pieces, creep):
+    host = Host(8 * GIB)
+    host.run(200, lambda: host.take(creep, "anonymous"), every=1)
+    host.run(pieces / 10, lambda: host.take(3 * GIB // pieces, kind), every=0.1)
+    host.run(200, lambda: host.take(creep, "anonymous"), every=1)
+    assert host.warnings == []
+
+
+def test_memory_that_comes_and_goes_is_no_growth():
+    host = Host(3 * GIB)
+    sizes = itertools.cycle([400 * MIB, -400 * MIB])
+    host.run(600, lambda: host.take(next(sizes)), every=1)
+    assert (host.watches, host.warnings) == ([], [])
 
 
 @pytest.mark.parametrize("every", [0.05, 0.1, 0.7, 3])
 def test_a_steady_leaks_rate_and_time_left_are_right_within_a_tenth(every):
     host = Host(20 * GIB)
     rng = random.Random(1)
-    job = host.job()
     jitter = [0]
-    host.take(job, 7 * GIB)  # its model
+    host.take(7 * GIB)  # its model
 
     def leak():
         jitter.append(rng.randrange(8 * MIB))
-        host.take(job, int(100 * MIB * every) + jitter[-1] - jitter[-2])
+        host.take(int(100 * MIB * every) + jitter[-1] - jitter[-2])
 
     while not host.warnings:
         host.run(every, leak, every)
-    outlook = host.warnings[0].forecast
-    assert outlook.bytes_per_s == pytest.approx(100 * MIB, rel=0.1)
-    assert outlook.seconds_left == pytest.approx((host.available - GIB) / (100 * MIB), rel=0.1)
+    assert host.warnings[0].growth.bytes_per_s == pytest.approx(100 * MIB, rel=0.1)
+    assert host.warnings[0].seconds_left == pytest.approx((host.available - GIB) / (100 * MIB), rel=0.1)
+
+
+def test_a_runaway_after_hours_of_creep_is_forecast_at_its_own_pace():
+    host = Host(40 * GIB)
+    host.run(6 * 3600, lambda: host.take(60 * MIB), every=60)
+    assert host.leak_until_warned(100 * MIB, 0.1).growth.bytes_per_s == pytest.approx(1000 * MIB, rel=0.1)
+
+
+@pytest.mark.parametrize("limit", [0, 19 * GIB])
+@pytest.mark.parametrize(("size", "every"), [(400 * MIB, 0.1), (32 * MIB, 0.5), (256 * MIB, 3), (2 * GIB, 60)])
+def test_a_leak_is_watched_before_it_is_warned_about_and_warned_about_before_its_nearest_wall(size, every, limit):
+    host = Host(40 * GIB, limit)
+    warning = host.leak_until_warned(size, every)
+    assert isinstance(warning.wall, Allowance) == bool(limit)
+    assert host.watches[0] > warning.seconds_left + 2
+
+
+def test_a_limit_beyond_the_hosts_room_is_not_the_wall():
+    assert Host(10 * GIB, 60 * GIB).leak_until_warned(64 * MIB, 0.5).wall is None
+
+
+def test_an_engine_that_fills_nine_tenths_of_its_limit_is_not_warned_about():
+    host = Host(100 * GIB, 20 * GIB)
+    host.run(18, lambda: host.take(GIB // 2))
+    host.run(60)
+    assert host.warnings == []
+
+
+def test_a_job_that_grows_for_hours_is_watched_for_a_small_share_of_them():
+    host = Host(100 * GIB)
+    host.run(6 * 3600, lambda: host.take(20 * MIB), every=20)
+    assert 0 < len(host.watches) * WATCH_S < 6 * 3600 / 100
+
+
+def test_only_a_job_that_grows_past_its_peak_near_a_wall_is_sampled_faster():
+    host = Host(100 * GIB, 8 * GIB)
+    racing = []
+    for size in (2 * GIB, -2 * GIB, 2 * GIB):
+        host.run(2, every=1)
+        host.take(size)
+        racing.append(any(map(rules.is_racing, host.forecasts())))
+    assert racing == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("path", "age_s", "is_loading"),
+    [
+        ("/m/model-00001-of-00004.safetensors", 60, True),
+        ("/m/pytorch_model.bin", 60, True),
+        ("/m/llama.gguf", 3600, False),
+        ("/models/train.bin", 60, False),
+    ],
+)
+def test_a_young_process_that_reads_weights_is_loading(path, age_s, is_loading):
+    assert rules.is_loading(age_s, ["/data/shard.arrow", path]) == is_loading
+
+
+def summary_of(forecast, others_bytes=0):
+    actor = new_process(2 * GIB)
+    other = new_process(others_bytes)
+    return sentences.summary(causes.of_growth(Job(other, [other, actor]), actor, forecast, 6 * GIB))
+
+
+@pytest.mark.parametrize(
+    ("others_gib", "text"),
+    [
+        (0, "holds 2.0 GiB of GPU memory and is growing by 1.0 GiB/s."),
+        (30, "holds 2.0 GiB of GPU memory. Its job holds 32.0 GiB and is growing by 1.0 GiB/s."),
+    ],
+)
+def test_a_process_is_said_to_hold_only_its_own_memory(others_gib, text):
+    assert text in summary_of(Host(20 * GIB).leak_until_warned(GIB // 2, 0.5), others_gib * GIB)
+
+
+def test_a_warning_names_its_limit():
+    summary = summary_of(Host(100 * GIB, 40 * GIB).leak_until_warned(GIB // 2, 0.5))
+    assert summary.endswith("It is at a limit in about 1.5 s: user ana has 1.5 GiB left of its 40.0 GiB limit.")
+
+
+def test_a_guess_is_worded_as_one_and_is_not_watched():
+    host = Host(8 * GIB)
+    host.run(20, lambda: host.take(128 * MIB, "guessed"))
+    summary = summary_of(host.warnings[0])
+    assert " may be touching " in summary
+    assert " holds " not in summary
+    assert host.watches == []

@@ -56,17 +56,55 @@ def test_a_dry_run_does_not_claim_to_have_acted():
     assert incident.story().startswith("would have refused 400.0 GiB")
 
 
-def test_a_leak_and_another_processs_line_are_labelled():
+LEAK = Line("/srv/train.py", 48, "step", 'keep("SECRET")', bytes=GIB, blanked_source='keep("***")')
+
+
+def test_a_refusal_leads_with_the_leak_and_keeps_the_call():
     incident = refusal()
-    incident.details |= {"leak_bytes_per_s": 29 * MIB, "line_of": "serve.py (PID 7)"}
-    assert "leak: /srv/train.py:16 in load, keeps 29.0 MiB/s, in the job's serve.py (PID 7)" in incident.story()
+    incident.name_leak(LEAK, 29 * MIB)
+    _, first, _, call, *_ = layout.for_notice(incident, True, None).splitlines()
+    assert first == 'gpu-watchdogd:   leak:   /srv/train.py:48 in step, keeps 29.0 MiB/s: `keep("***")`'
+    assert call == 'gpu-watchdogd:   call:   /srv/train.py:16 in load, which only came last: `load("***")`'
+    assert "SECRET" not in repr(incident.for_others())
+    assert "It leaks at /srv/train.py:48" in layout.for_exec(incident, 1, True, None)
 
 
-def test_the_longest_notice_is_one_atomic_write():
+def test_a_dump_that_comes_after_the_watch_does_not_replace_the_leak():
+    incident = refusal()
+    incident.name_leak(LEAK, MIB)
+    incident.name_stack_line(Line("/srv/train.py", 9, "rest"))
+    assert (incident.line.line, incident.stack_line.line) == (48, 9)
+
+
+def test_the_small_last_call_of_a_growing_job_is_not_given_as_the_cause():
+    incident = refusal()
+    incident.process["growth_bytes_per_s"] = GIB
+    assert "only came last" not in incident.story()
+    incident.details["size_bytes"] = GIB
+    assert "only came last" in incident.story()
+
+
+@pytest.mark.parametrize("kind", ["warning", "stopped", "postmortem"])
+def test_where_a_job_happened_to_be_is_said_to_be_only_that_and_gives_way_to_a_leak(kind):
+    incident = Incident(id="1", kind=kind, pid=1, uid=0, time=0, summary="It grew.")
+    incident.name_stack_line(Line("/srv/train.py", 9, "rest"), "serve.py (PID 7)")
+    assert "seen: the job happened to be at /srv/train.py:9 in rest, in the job's serve.py (PID 7)" in incident.story()
+    assert layout.line_for_table(kind, incident.line) == "(seen at /srv/train.py:9 in rest)"
+    incident.name_leak(LEAK, MIB)
+    assert "rest" not in incident.story()
+    assert "serve.py" not in incident.story()
+    assert layout.line_for_table(kind, incident.line) == "/srv/train.py:48 in step"
+
+
+@pytest.mark.parametrize("has_leak", [False, True])
+def test_the_longest_notice_is_one_atomic_write(has_leak):
     long = "x" * 9999
     incident = Incident(id="1", kind="refused", pid=1, uid=0, time=0, summary=long, action=long)
     incident.process = {"name": long, "pod": long}
     incident.line = Line(long, 0, long)
+    if has_leak:
+        incident.details["call_bytes"] = 1
+        incident.name_leak(Line(long, 1, long), 1)
     incident.artefacts = [Artefact("stacks.txt", "missing", 0, long)]
     notice = layout.for_notice(incident, False, Path(long))
     assert len(f"\n{notice}\n".encode()) <= select.PIPE_BUF

@@ -221,3 +221,9 @@ def cgroup_and_parents(cgroup: str) -> list[str]:
         cgroups.append(parent)
         parent = os.path.dirname(parent)
     return cgroups
+
+
+def boot_id() -> str:
+    """Return the kernel's id of this boot, as the journal writes it."""
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip().replace("-", "")

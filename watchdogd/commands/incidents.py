@@ -19,6 +19,7 @@ from watchdogd.config import Config
 from watchdogd.evidence import incidents
 from watchdogd.evidence.incidents import Incident
 from watchdogd.evidence.stored import LATEST_TIME
+from watchdogd.evidence.wording import layout
 
 
 def moment(text: str) -> float:
@@ -77,4 +78,5 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
 def _row(incident: Incident) -> tuple[object, ...]:
     title = title_of(incident.process)
     user = incident.process.get("user")
-    return incident.id, clock(incident.time), incident.label, incident.pid, title, user, incident.line
+    line = layout.line_for_table(incident.kind, incident.line)
+    return incident.id, clock(incident.time), incident.label, incident.pid, title, user, line

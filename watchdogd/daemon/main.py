@@ -60,6 +60,7 @@ from watchdogd.daemon.view.reports import Reports
 from watchdogd.daemon.view.tracker import Listeners
 from watchdogd.daemon.view.view import HostView
 from watchdogd.daemon.warn.warner import Warner
+from watchdogd.daemon.warn.watcher import Watcher
 from watchdogd.evidence import parentage
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.actions.signals import Signaller
@@ -153,9 +154,10 @@ class Daemon:
         self._checkpoints = Checkpoints(mode, view)
         self._watches = Watches(mode, view, incidents, ledger.loader if ledger else "libbpf")
         self._stopper = Stopper(mode, view, incidents, self._reclaimer, self._freezer, terminator)
-        self._warner = Warner(mode, view, incidents, self._watches, self._stopper)
         self._non_gpu_scan = NonGpuScan(view)
         self._reminders = Reminders(mode, view, incidents)
+        self._watcher = Watcher(mode, view, incidents, self._watches)
+        self._warner = Warner(mode, view, incidents, self._watcher, self._reminders, self._stopper)
         self._recorder = FlightRecorder(mode, view, ledger, self._alerts, incidents)
 
         self._kills: Kills | None = None
@@ -213,6 +215,7 @@ class Daemon:
             self._follow_memory_model,
             self._reclaimer.update,  # takes what is free to take
             self._checkpoints.update,  # releases the page cache of a model that is loading
+            self._incidents.leaks.update,  # forgets a leak that no longer holds
             self._judge,  # stops a job that takes the host to its floor
             self._warn,  # warns of a job that will soon run out of memory
             self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
@@ -283,7 +286,7 @@ class Daemon:
 
     def _file_what_is_pending(self) -> bool:
         """Hurry every incident that waits for something. Return True once all are written."""
-        self._watches.give_up_all()
+        self._watcher.give_up_all()
         if self._gate and not self._gate.file_pending_refusals():
             return False
         return not self._tracer.unanswered and not self._incidents.unwritten
@@ -342,7 +345,10 @@ class Daemon:
             self._stopper.update(now, False, {})
 
     def _warn(self, now: float) -> None:
-        self._warner.update(now, self._gate.phantom_bytes() if self._gate else {})
+        if self._gate:
+            self._warner.update(now, self._gate.allowances(), self._gate.phantom_bytes())
+        else:
+            self._warner.update(now, [], {})
 
     def _needs_watching(self) -> bool:
         return self._reaper.is_watching or self._mode.config.cgroup_memory_max

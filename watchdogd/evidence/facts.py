@@ -160,7 +160,7 @@ class TouchedPastLimit(Fact, frozen=True, kw_only=True):
 
 
 class Growing(Fact, frozen=True, kw_only=True):
-    """A job that will soon have filled the host, or a discrete GPU."""
+    """A job that will soon have filled the host, a discrete GPU or a limit."""
 
     who: str
     job: str  # empty if the process is what the job is known by
@@ -171,13 +171,17 @@ class Growing(Fact, frozen=True, kw_only=True):
     seconds_left: float
     free_bytes: int
     gpu: Gpu | None = None
+    limit: OverLimit | None = None
     unheld: UnheldRam | UnheldOnGpu | None = None
+    is_a_guess: bool = False  # the growth is of unexplained RAM, which is taken for its managed pages
 
     def details(self) -> Details:
         details = {"growth_bytes_per_s": int(self.bytes_per_s), "seconds_to_exhaustion": round(self.seconds_left, 2)}
         if self.gpu:
             details["gpu_free_bytes"] = self.free_bytes
-        return details | _details_of(self.gpu, self.unheld)
+        if self.is_a_guess:
+            details["growth_is_a_guess"] = True
+        return details | _details_of(self.gpu, self.limit, self.unheld)
 
 
 class Candidate(NamedTuple):

@@ -22,6 +22,7 @@ class _Process(TypedDict, total=False):
     pod: str | None
     gpu_bytes: float
     host_bytes: float
+    growth_bytes_per_s: float
     torch: dict[str, float] | None
 
 

@@ -28,7 +28,7 @@ class Artefact(msgspec.Struct):
 
 
 class Line(msgspec.Struct):
-    """The guilty line, or for native code the function."""
+    """A line of a job's source, or for native code the function."""
 
     file: str
     line: int
@@ -66,6 +66,7 @@ class Incident(msgspec.Struct, kw_only=True):
     action: str = ""
     dry_run: bool = False
     line: Line | None = None
+    stack_line: Line | None = None  # what `line` would be, where a leak has taken its place
     count: int = 1  # repeats are counted in the first
     last_time: float | None = None
     process: dict[str, Any] = {}
@@ -88,16 +89,38 @@ class Incident(msgspec.Struct, kw_only=True):
         """Tell whether the incident is about that user's process. None is anyone."""
         return uid in (None, self.process.get("uid"))
 
+    @property
+    def has_leak(self) -> bool:
+        return self.line is not None and "leak_bytes_per_s" in self.details
+
+    def name_leak(self, line: Line, bytes_per_s: int) -> None:
+        """Make the line that leaks the incident's line."""
+        if not self.has_leak:
+            self.stack_line = self.line
+        self.line = line
+        self.details["leak_bytes_per_s"] = bytes_per_s
+        self.details.pop("line_of", None)
+
+    def name_stack_line(self, line: Line | None, owner: str = "") -> None:
+        """Name the line that a dump gave. `owner` labels the process that it is in, if not the incident's own."""
+        if self.has_leak:
+            self.stack_line = line or self.stack_line
+            return
+        self.line = line or self.line
+        if owner:
+            self.details["line_of"] = owner
+
     def for_others(self) -> "Incident":
         """Return a copy that may go to a log, an alert or a hook, since its source text is blanked."""
-        if not self.line:
-            return self
-        blanked = msgspec.structs.replace(self.line, source=self.line.blanked_source)
-        return msgspec.structs.replace(self, line=blanked)
+        return msgspec.structs.replace(self, line=_blanked(self.line), stack_line=_blanked(self.stack_line))
 
     def story(self) -> str:
         """Tell the incident in one line, with its source text as it is."""
         return layout.in_one_line(self)
+
+
+def _blanked(line: Line | None) -> Line | None:
+    return line and msgspec.structs.replace(line, source=line.blanked_source)
 
 
 def incidents_dir(state_dir: Path) -> Path:

@@ -253,6 +253,7 @@ class Growth:
     def __init__(self) -> None:
         self.parts = tuple(Series() for _ in Footprint._fields)
         self.measured = Series()  # the sum of all parts but the guessed one
+        self.anonymous = self.parts[-2]
         self.guessed = self.parts[-1]
         self.gated_at = -math.inf  # when it last grew through the gate
 

@@ -17,8 +17,10 @@ from tests.live.trees import caught_up
 from watchdogd.base import tasks
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.notices import notices
-from watchdogd.daemon.leaks.watches import Watches
-from watchdogd.daemon.warn.rules import Episodes
+from watchdogd.daemon.warn import rules
+from watchdogd.daemon.warn.warner import Warner
+from watchdogd.daemon.warn.watcher import Watcher
+from watchdogd.host.model import Process
 
 
 @pytest.mark.parametrize("launcher_status", [0, 1])
@@ -118,11 +120,11 @@ def test_notices_that_are_waiting_do_not_crowd_out_a_stops(rig, pair, log):
 def conclude_warnings_during_the_stop():
     """In the daemon, keep each warning open until its process is being ended."""
 
-    async def conclude_late(watches, incident, process, seconds_left):
-        await tasks.until(lambda: process.is_ending, math.inf, 0.02)
-        conclude(watches, incident, process, 0)
+    async def conclude_late(watcher, incident, seconds_left):
+        await tasks.until(lambda: incident.process.is_ending, math.inf, 0.02)
+        conclude(watcher, incident, 0)
 
-    conclude = replace(Watches, "conclude_warning", lambda *arguments: tasks.spawn(conclude_late(*arguments)))
+    conclude = replace(Watcher, "conclude_warning", lambda *arguments: tasks.spawn(conclude_late(*arguments)))
 
 
 def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):
@@ -136,17 +138,21 @@ def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):
 
 
 def decide_warnings_during_the_stop(due):
-    """In the daemon, hold back the warning until its job is being ended, and then make the file `due`."""
-    held_back = []
+    """In the daemon, have a warning be due just while a job is being ended, and then make the file `due`."""
+    ending = []
 
-    def decide_late(*arguments):
-        held_back.extend(warning for warning in decide(*arguments) if warning.is_warning)
-        if held_back and held_back[-1].job.root.is_ending:
+    def note_ending(process):
+        mark_ending(process)
+        ending.append(process)
+
+    def update_and_tell(*arguments):
+        update(*arguments)
+        if ending:
             Path(due).touch()
-            return held_back[-1:]
-        return []
 
-    decide = replace(Episodes, "decide", decide_late)
+    mark_ending = replace(Process, "mark_ending", note_ending)
+    update = replace(Warner, "update", update_and_tell)
+    replace(rules, "is_warning_due", lambda *_: bool(ending))
 
 
 def test_a_job_that_is_being_stopped_gets_no_warning(rig):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from watchdogd.base.units import format_duration, format_room, format_size
 from watchdogd.commands.fleet.reports import HostReport, Incident, Job
 from watchdogd.commands.render import clock, counted, print_table, rate
+from watchdogd.evidence.wording import layout
 
 # A host's text is cut to these lengths, so that one host cannot wreck the table.
 _NAME_WIDTH = 48
@@ -128,5 +129,7 @@ def _incident_row(host: str, incident: Incident) -> tuple[object, ...]:
         kind += " (dry run)"
     when = clock(incident.last_time or incident.time)
     name = _cut(incident.process.title or incident.process.name)
-    line = _cut(str(incident.line), _TEXT_WIDTH) if incident.line else None
+    line = layout.line_for_table(incident.kind, incident.line)
+    if line:
+        line = _cut(line, _TEXT_WIDTH)
     return host, _cut(incident.id), when, _cut(kind), name, _cut(incident.process.user), line

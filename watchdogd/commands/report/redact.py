@@ -91,6 +91,7 @@ def _incident(incident: Incident, aliases: Aliases) -> Incident:
         action=_action(incident),
         dry_run=incident.dry_run,
         line=aliases.line(incident.line) if incident.line else None,
+        stack_line=aliases.line(incident.stack_line) if incident.stack_line else None,
         count=incident.count,
         last_time=incident.last_time,
         process=process,

@@ -15,6 +15,7 @@ from watchdogd.commands.render import is_flat, rate
 from watchdogd.commands.status import describe_guarantee, discrete_gpus, gpu_outlook, headline
 from watchdogd.commands.top.jobs import JobList, Row
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.wording import layout
 from watchdogd.protocol.status import DeviceStatus, Status
 
 
@@ -333,7 +334,8 @@ def _incident_lines(incidents: Sequence[Incident], withheld: str, free_lines: in
 def _incident(incident: Incident) -> Line:
     colour = _INCIDENT_COLOURS.get(incident.kind, "red")
     when = _when(incident.last_time or incident.time)
-    return [Span(f"{incident.id:>4} {when:<8} "), Span(f"{incident.label:<8}", colour), Span(f" {incident.summary}")]
+    text = layout.in_brief(incident)
+    return [Span(f"{incident.id:>4} {when:<8} "), Span(f"{incident.label:<8}", colour), Span(f" {text}")]
 
 
 def _footer(notice: str, visible: range, row_count: int) -> Line:

@@ -5,10 +5,9 @@ import math
 import os
 import time
 from collections import deque
-from pathlib import Path
 from typing import NamedTuple
 
-from watchdogd.base import tasks
+from watchdogd.base import proc, tasks
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.blackbox import earlier_boots
@@ -75,7 +74,7 @@ class FlightRecorder:
         self._alerts = alerts
         self._incidents = incidents
         config = mode.config
-        self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip().replace("-", "")
+        self._boot_id = proc.boot_id()
         self._recorder = Recorder(config.state_dir, self._boot_id, config.recorder_max_size.of(view.host.total))
         self._writer = Workers("recorder", backlog=1)
         guards_host = "JOURNAL_STREAM" in os.environ and config.only_under is None

@@ -11,10 +11,11 @@ import msgspec
 from watchdogd.base.users import user_name
 from watchdogd.daemon.blackbox.rules import Diagnosis, diagnose
 from watchdogd.daemon.incidents.collect.shim_dump import STACKS
-from watchdogd.evidence import digest, facts, history, incidents, samples
+from watchdogd.evidence import digest, facts, history, incidents, known_leaks, samples
 from watchdogd.evidence.artefacts import read_artefact
 from watchdogd.evidence.history import Boot
 from watchdogd.evidence.incidents import Artefact, Incident
+from watchdogd.evidence.leaks import LEAKS
 from watchdogd.evidence.postmortem import KERNEL_LOG, LAST_MINUTES
 from watchdogd.evidence.samples import Sample
 from watchdogd.evidence.wording import sentences
@@ -76,11 +77,16 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
         files[STACKS] = stacks
         incident.details.update(stack_incident=source.id, stack_pid=source.pid, stack_time=source.time)
         if verdict.process or verdict.job:
-            incident.line = source.line
+            incident.line = source.stack_line if source.has_leak else source.line
         if incident.line and last.time - source.time > SPAN_S:
             stack_age_s = last.time - source.time
     else:
         missing.append(Artefact(STACKS, "missing", reason="none was taken before the end"))
+    for leak in known_leaks.read(state_dir, boot.id):
+        site = leak.watch.leak
+        if site and verdict.job and leak.job == verdict.job.pid:
+            incident.name_leak(site.line, site.growth_bytes_per_s)
+            files[LEAKS] = msgspec.json.encode(leak.watch)
     present = [Artefact(name, "present", len(data)) for name, data in files.items()]
     incident.artefacts = present + missing
 

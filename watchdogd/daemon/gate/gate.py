@@ -39,6 +39,7 @@ from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.tracer.messages import LEASE_S, HeldCall
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Process
+from watchdogd.host.room import Allowance
 from watchdogd.kernel.layout import Command, Event, Hold
 from watchdogd.kernel.ledger import Ledger
 from watchdogd.protocol.control import Request
@@ -247,6 +248,10 @@ class Gate:
         """Return the RAM that each process has only because a dry run did not refuse it."""
         unrefused = self._dry_run.unrefused_ram()
         return {} if self._mode.acting else unrefused
+
+    def allowances(self) -> list[Allowance]:
+        """Return the limits that calls are held to."""
+        return self._limits.all_allowances() if self._mode.config.gate else []
 
     async def terms_for(self, client: Client, program: str) -> Terms:
         """Find what a program would be held to, if the client started it now."""

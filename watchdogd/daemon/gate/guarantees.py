@@ -103,6 +103,7 @@ class Guarantees:
                 continue  # the host's own meter says it all
             name = f"the guarantee of {standing.own.name}" if standing.own else UNGUARANTEED
             group = groups.setdefault(name, Group(name, free_bytes - standing.kept_bytes, is_limit=False))
+            group.kept_bytes = standing.kept_bytes
             group.processes.append(process)
             group.limit_bytes += used_bytes(process)
         return groups

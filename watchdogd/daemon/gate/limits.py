@@ -24,6 +24,7 @@ class Group:
     charged_bytes: int = 0  # what the kernel already counts against it
     processes: list[Process] = field(default_factory=list)
     is_limit: bool = True  # or else it only has a meter, for the guarantees
+    kept_bytes: int = 0  # what the guarantees of others keep from it
 
 
 def used_bytes(process: Process) -> int:

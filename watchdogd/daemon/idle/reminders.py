@@ -26,6 +26,7 @@ from watchdogd.host.selectors import is_protected
 _WORKING_SHARE = 0.01
 _SHORTEST_PERIOD_S = 1.0  # long enough that one tick of CPU time is not work
 _LONGEST_PERIOD_S = 10.0  # long enough that a stray wake-up is not work
+_MOMENT_S = 0.5
 _READ_WITHIN_S = 5.0
 _READ_FOR_A_CALL_S = 0.5  # short, since a thread is held meanwhile
 
@@ -69,6 +70,18 @@ class Reminders:
             if (job.idle_s or 0) + now - earlier.at >= for_s:
                 idle.add(job)
         return idle
+
+    async def is_working(self, job: Job) -> bool:
+        """Tell whether the job does any work in the next moments."""
+        members = list(job.members)
+        efforts = []
+        for wait_s in (0, _MOMENT_S):
+            await asyncio.sleep(wait_s)
+            cpu_s = await self._read_cpu_seconds([members], _READ_WITHIN_S)
+            if cpu_s is None:
+                return False
+            efforts.append(_effort(time.monotonic(), members, cpu_s))
+        return _has_worked(*efforts)
 
     def _period_s(self) -> float:
         after_s = self._mode.config.idle_after_s

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import errors_logged
 from watchdogd.base.users import user_name
@@ -25,6 +27,7 @@ from watchdogd.daemon.incidents.collect.collection import KERNEL_STACK, Collecti
 from watchdogd.daemon.incidents.collect.gatherer import Gatherer, HeldThread
 from watchdogd.daemon.incidents.collect.shim_dump import STACKS
 from watchdogd.daemon.incidents.collect.stacks import kernel_stacks
+from watchdogd.daemon.incidents.known_leaks import KnownLeaks
 from watchdogd.daemon.incidents.notices.exit_causes import ExitCauses
 from watchdogd.daemon.incidents.notices.holders import Holders
 from watchdogd.daemon.incidents.notices.notices import WAIT_S, Notices
@@ -37,6 +40,7 @@ from watchdogd.daemon.view.reports import Reports, identity_of
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.facts import Cause, Outcome, Result, Superseded
 from watchdogd.evidence.incidents import ACTIONS, Artefact, Incident, IncidentKind, Line
+from watchdogd.evidence.leaks import LEAKS, Watch
 from watchdogd.evidence.wording import sentences
 from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.model import Job, Process
@@ -50,6 +54,8 @@ _KERNEL_STACKS_WITHIN_S = 2.0
 _NAME_FOR_ALERT_S = 1.0
 _NAME_FOR_NOTICE_S = 0.1
 _KINDS_WITH_HOLDERS = ("warning", "refused", "failed", "stopped", "shortage", "gave_up")
+_KINDS_WITH_LEAK = ("warning", "refused", "failed", "stopped", "killed")
+_LEAK_WITHIN_S = 1.0  # how long an alert waits for a watch that has been told to end
 log = logging.getLogger(__name__)
 
 
@@ -79,6 +85,7 @@ class Incidents:
         self._exit_causes = ExitCauses(mode, view, self._store)
         self._writer = Workers("records")
         self._namer = Workers("names")
+        self.leaks = KnownLeaks(mode, view, self._writer)
         self._unsent_warnings: list[OpenIncident] = []
         self.counts: Counter[str] = Counter()
         self.dry_run_counts: Counter[str] = Counter()
@@ -107,8 +114,22 @@ class Incidents:
         if kind in _KINDS_WITH_HOLDERS:
             record.details["holders"] = self._holders.seen_by(record.uid, record.details.get("gpu_uuid"))
         if process:
+            self._lead_with_leak(record, process)
             self._exit_causes.remember(process, record)
         return Draft(record, process, cause)
+
+    def _lead_with_leak(self, record: Incident, process: Process) -> Watch | None:
+        """Name the job's known leak as the record's line, and return the watch that found it."""
+        if record.kind not in _KINDS_WITH_LEAK:
+            return None
+        if record.kind != "warning":
+            self.leaks.record_wall(process)
+        leak = self.leaks.leak_of(process)
+        site = leak.watch.leak if leak else None
+        if not leak or not site or record.uid not in (0, leak.uid):
+            return None
+        record.name_leak(site.line, site.growth_bytes_per_s)
+        return leak.watch
 
     def name_rivals(self, draft: Draft, sharers: Sequence[Process] | None) -> None:
         """Record which other jobs have the memory that a call wanted: of a limit's `sharers`, or of the host."""
@@ -163,6 +184,7 @@ class Incidents:
         is_requested = record.kind == "snapshot" and deadline_s is None
         workers = self._gatherer.workers_for(depth, is_requested)
         tasks.spawn(self._write_first(incident, dump, workers))
+        tasks.spawn(self._add_leak(incident, draft.process))
 
         if process:
             tasks.spawn(self._identify(incident, process))
@@ -192,18 +214,19 @@ class Incidents:
     def _gather_and_store(self, incident: OpenIncident, stored: Incident, dump: _Dump) -> list[Artefact]:
         """Take the stacks and the dump, and store them. It runs on a thread, with its own copy of the record."""
         collection = dump.collection
+        line = stored.stack_line if stored.has_leak else stored.line
         owner = ""
         with errors_logged():
-            stored.line = collection.gather(dump.targets, dump.depth, dump.deadline) or stored.line
-            if not stored.line and collection.other_line:  # a compiler may have ended, while its server is there
-                stored.line = collection.other_line.line
+            line = collection.gather(dump.targets, dump.depth, dump.deadline) or line
+            if not line and collection.other_line:  # a compiler may have ended, while its server is there
+                line = collection.other_line.line
                 owner = dump.labels[collection.other_line.pid]
-                stored.details["line_of"] = owner
-        self._loop.call_soon_threadsafe(incident.found, stored.line, owner)
+        self._loop.call_soon_threadsafe(incident.found, line, owner)
         self._loop.call_soon_threadsafe(incident.gathered.set)
-        if stored.line:
-            stored.line = collection.with_source(stored.line, dump.deadline)
-            self._loop.call_soon_threadsafe(incident.found, stored.line, owner)
+        if line:
+            line = collection.with_source(line, dump.deadline)
+            self._loop.call_soon_threadsafe(incident.found, line, owner)
+        stored.name_stack_line(line, owner)
         try:
             stored.artefacts = collection.save()
             self._store.commit(stored)
@@ -211,6 +234,33 @@ class Incidents:
             self._store.discard(stored)
             raise
         return stored.artefacts
+
+    async def _add_leak(self, incident: OpenIncident, process: Process | None) -> None:
+        """Store the watch that found the job's leak, and then wait for any watch that is under way."""
+        record = incident.record
+        try:
+            if not process or record.kind not in _KINDS_WITH_LEAK:
+                return
+            if known := self._lead_with_leak(record, process):
+                self.add_watch(incident, known)
+            search = self.leaks.search_of(process)
+            if not search or record.uid not in (0, search.uid):
+                return
+            await search.over
+            if watch := self._lead_with_leak(record, process) or search.watch:
+                self.add_watch(incident, watch)
+            elif search.failure:
+                await incident.filed
+                incident.note_missing(LEAKS, search.failure)
+                self.save(incident)
+        finally:
+            incident.searched.set()
+
+    def add_watch(self, incident: OpenIncident, watch: Watch) -> None:
+        """Store a leak watch with an incident, and name the line that leaks, if there is one."""
+        if site := watch.leak:
+            incident.record.name_leak(site.line, site.growth_bytes_per_s)
+        self.save(incident, {LEAKS: msgspec.json.encode(watch)})
 
     def conclude(self, incident: OpenIncident, outcome: Outcome, key: object = None, alert: str = "") -> None:
         """Record the outcome, and have `_announce` send one alert once the evidence is stored.
@@ -235,6 +285,8 @@ class Incidents:
     async def _announce(self, incident: OpenIncident, alert: str, key: object, is_first: bool) -> None:
         """Wait for the evidence's path and the owner's name. `Announcer.alert` then takes it to the journal."""
         with self._delaying_shutdown():
+            if incident.record.kind != "warning":  # which has waited for as long as it could
+                await tasks.within(_LEAK_WITHIN_S, incident.searched)
             await incident.filed
             await incident.named
             self._announcer.alert(incident.record, incident.failure, alert, key)

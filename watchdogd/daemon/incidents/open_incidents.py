@@ -33,11 +33,7 @@ class Draft:
 
     def found(self, line: Line | None, owner: str = "") -> None:
         """Name the line. `owner` labels the process that it is in, if that is not the incident's own."""
-        if "leak_bytes_per_s" in self.record.details:
-            return  # a dump that is late may end after the leak watch, which knows better
-        self.record.line = line
-        if owner:
-            self.record.details["line_of"] = owner
+        self.record.name_stack_line(line, owner)
 
 
 class OpenIncident(Draft):
@@ -51,6 +47,7 @@ class OpenIncident(Draft):
         self.named = Latch()  # the owner's name is in the record, or has had its time
         self.gathered = Latch()  # the process is no longer needed
         self.filed = Latch()  # the disk has had its time
+        self.searched = Latch()  # no leak watch that could name its line is under way
         self.superseded = Latch()  # of a warning: its job has had another incident
         self.failure = "the disk did not answer in time"  # empty once it is stored
         self.unsaved: dict[str, bytes] | None = None  # further artefacts, if the record has changed
@@ -70,11 +67,6 @@ class OpenIncident(Draft):
 
     def downgrade_to_dry_run(self) -> None:
         self.record.dry_run = True
-
-    def found_leak(self, line: Line, bytes_per_s: int) -> None:
-        self.record.line = line
-        self.record.details["leak_bytes_per_s"] = bytes_per_s
-        self.record.details.pop("line_of", None)
 
     def note_missing(self, artefact: str, reason: str) -> None:
         self.record.artefacts.append(Artefact(artefact, "missing", 0, reason))

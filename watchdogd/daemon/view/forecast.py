@@ -1,21 +1,22 @@
-"""How fast a job grows, and when that will exhaust the host or a GPU."""
+"""When a job's growth will bring it to a wall: the host's reserve, a full GPU, or a limit."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from watchdogd.base.units import Size
 from watchdogd.daemon.view.trend import RECENT_S, Trend
-from watchdogd.host import runs
 from watchdogd.host.model import Job
+from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.nvml import Device
 from watchdogd.host.series import Series
+from watchdogd.host.steady_growth import SteadyGrowth, steady_growth
 from watchdogd.host.thresholds import Thresholds, noise_bytes
 
-WINDOWS_S = (0.25, 1.0, 4.0, 30.0, 240.0, 1800.0)  # from a start-up burst to a leak that takes half an hour
-_LEAST_SHARE_OF_A_HALF = 1 / 8  # each half of a window needs this much of its growth, as one large step is no trend
-_RISE_SHARE_OF_NOISE = 1 / 4  # the smallest step that counts as a rise, when the rate is measured between rises
 _SHOWN_WINDOW_S = 10.0  # for the rate that `status` shows for a job with no trend
-_NEARLY_FULL_PERCENT = 5  # the most that a GPU's margin may be, since a size that suits a host can fill a small GPU
+_NEARLY_FULL_PERCENT = 5  # the most that the margin of a GPU or a limit may be, since one that suits a host can fill it
+_BYSTANDER_SHARE = 1 / 4  # a job with less of the host's fall is not what takes the host to its reserve
+_SPURT_S = 1.5  # longer than the pause between two calm passes
 # A slow leak passes the noise only over the long window, and shows in the short one that it is still going.
 _SLOW_WINDOW_S = 600.0
 _STILL_GOING_WINDOW_S = 60.0
@@ -23,51 +24,112 @@ _STILL_GOING_WINDOW_S = 60.0
 
 @dataclass(frozen=True)
 class Forecast:
-    window_s: float
-    grown_bytes: int
-    bytes_per_s: float
-    seconds_left: float  # until the reserve, or until the GPU is full
-    room_bytes: int  # available to this kind of growth
+    """One job and one wall."""
+
+    wall: Device | Allowance | None  # None is the host's reserve
+    room_bytes: int  # before the wall
+    margin_bytes: int  # with less room than this, the wall is near
+    growth: SteadyGrowth | None  # of the memory that this wall counts
+    spurt_bytes_per_s: float  # the last moments' growth past all earlier sizes, which may not be a trend yet
+    is_by_calls: bool = True  # the memory comes from calls to the driver, and not page by page
+    is_a_guess: bool = False  # the memory is unexplained, and only taken to be the job's managed pages
+    is_bystander: bool = False  # others are taking most of the room
+
+    @property
+    def seconds_left(self) -> float:
+        if not self.growth:
+            return math.inf
+        return max(0, self.room_bytes) / self.growth.bytes_per_s
+
+    @property
+    def is_near(self) -> bool:
+        """Whether the room is within the margin, or too little for the job's next step."""
+        step_bytes = self.growth.step_bytes if self.growth else 0
+        return self.room_bytes < max(self.margin_bytes, step_bytes)
 
 
-class SteadyGrowth(NamedTuple):
-    window_s: float
-    grown_bytes: int
-    bytes_per_s: float
-
-
-def steady_growth(now: float, series: Series, noise_bytes: int) -> SteadyGrowth | None:
-    """Find the shortest window in which the series grew in both halves, and is still growing."""
-    rises = None  # found at most once, and only if needed
-    for window_s in WINDOWS_S:
-        grown = series.since(now - window_s)
-        if grown < noise_bytes:
-            continue
-        second_half = series.since(now - window_s / 2)
-        first_half = grown - second_half
-        last_quarter = series.since(now - window_s / 4)
-        if min(first_half, second_half) < grown * _LEAST_SHARE_OF_A_HALF or last_quarter <= 0:
-            continue
-        rises = rises or runs.lasting_rises(series, noise_bytes * _RISE_SHARE_OF_NOISE)
-        if runs.has_ended(rises, now, now - window_s):
-            continue
-        if rate := runs.rate(rises, now, window_s):
-            return SteadyGrowth(window_s, int(grown), rate)
-    return None
-
-
-def forecast(now: float, job: Job, trend: Trend) -> Forecast | None:
-    """Forecast when the job's growth takes the host to its reserve. Return None if it is not growing steadily."""
-    noise = trend.thresholds.noise_bytes
-    growth = steady_growth(now, job.growth.measured, noise) or steady_growth(now, job.growth.guessed, noise)
+def forecast_host(now: float, job: Job, trend: Trend) -> Forecast:
+    """Forecast when the job takes the host to its reserve."""
+    thresholds = trend.thresholds
+    room_bytes = trend.level.available + trend.level.arc - thresholds.reserve_bytes
+    margin_bytes = thresholds.warn_bytes - thresholds.reserve_bytes
+    forecast = _forecast(now, None, room_bytes, margin_bytes, [job.growth.measured], thresholds.noise_bytes)
+    if not forecast.growth and (guess := steady_growth(now, job.growth.guessed, thresholds.noise_bytes)):
+        forecast = replace(forecast, growth=guess, is_a_guess=True)
+    growth = forecast.growth
     if not growth:
+        return forecast
+
+    since = now - growth.duration_s
+    grown = job.growth.since(since)
+    if 2 * grown.anonymous > grown.total:  # which may go to swap
+        room_bytes += trend.room_for_growth(since, growth.grown_bytes) - trend.level.available
+    return replace(
+        forecast,
+        room_bytes=room_bytes,
+        is_by_calls=2 * grown.gated > grown.total,
+        is_bystander=growth.grown_bytes < _BYSTANDER_SHARE * trend.fall_since(since),
+    )
+
+
+def forecast_gpu(now: float, job: Job, device: Device, margin: Size) -> Forecast | None:
+    """Forecast when the job fills a discrete GPU. Return None if it does not use that one."""
+    sizes = [p.gpu.on_gpus[device.uuid] for p in job.members if p.gpu and device.uuid in p.gpu.on_gpus]
+    if not sizes:
         return None
-    since = now - growth.window_s
-    can_swap = job.growth.since(since).anonymous > growth.grown_bytes / 2
-    room_bytes = trend.room_for_growth(since, growth.grown_bytes) if can_swap else trend.level.available
-    room_bytes += trend.level.arc
-    seconds_left = max(0, room_bytes - trend.thresholds.reserve_bytes) / growth.bytes_per_s
-    return Forecast(growth.window_s, growth.grown_bytes, growth.bytes_per_s, seconds_left, room_bytes)
+    total_bytes, free_bytes = _capacity(job, device)
+    if not total_bytes:
+        return None
+    return _forecast(now, device, free_bytes, _margin_of(total_bytes, margin), sizes, noise_bytes(total_bytes))
+
+
+def forecast_limit(now: float, sizes: Sequence[Series], limit: Allowance, margin: Size) -> Forecast:
+    """Forecast when a job reaches a limit, given the sizes of its own that count against that."""
+    total_bytes = limit.limit_bytes
+    return _forecast(now, limit, limit.left_bytes, _margin_of(total_bytes, margin), sizes, noise_bytes(total_bytes))
+
+
+def _forecast(
+    now: float, wall: Device | Allowance | None, room_bytes: int, margin_bytes: int, sizes: Sequence[Series], noise: int
+) -> Forecast:
+    growths = [growth for size in sizes if (growth := steady_growth(now, size, noise))]
+    total = None
+    if growths:
+        total = SteadyGrowth(
+            duration_s=max(growth.duration_s for growth in growths),
+            grown_bytes=sum(growth.grown_bytes for growth in growths),
+            bytes_per_s=sum(growth.bytes_per_s for growth in growths),
+            step_bytes=sum(growth.step_bytes for growth in growths),
+        )
+    spurt_bytes = sum(_spurt_bytes(now, size, noise) for size in sizes)
+    return Forecast(wall, room_bytes, margin_bytes, total, spurt_bytes / _SPURT_S)
+
+
+def _spurt_bytes(now: float, size: Series, noise: int) -> float:
+    since = now - _SPURT_S
+    if size.since(since) < noise:
+        return 0
+    earlier = [value for time, value in zip(size.times, size.values, strict=True) if time <= since]
+    return max(0, size.latest - max(earlier, default=size.first))
+
+
+def _capacity(job: Job, device: Device) -> tuple[int, int]:
+    """Return the total and the free bytes of the GPU, or of the job's MIG device on it."""
+    pids = {member.pid for member in job.members}
+    used_instances = (instance for instance in device.instances if not pids.isdisjoint(instance.processes))
+    part = next(used_instances, device)
+    total = part.total_bytes or 0
+    used = part.used_bytes or 0
+    return total, max(0, total - used)
+
+
+def _margin_of(total_bytes: int, margin: Size) -> int:
+    return min(margin.of(total_bytes), total_bytes * _NEARLY_FULL_PERCENT // 100)
+
+
+def is_nearly_full(job: Job, device: Device, margin: Size) -> bool:
+    total, free = _capacity(job, device)
+    return free < _margin_of(total, margin)
 
 
 def shown_rate(now: float, series: Series, noise_bytes: int) -> int:
@@ -78,45 +140,6 @@ def shown_rate(now: float, series: Series, noise_bytes: int) -> int:
     if change >= noise_bytes:
         return 0
     return int(change / _SHOWN_WINDOW_S)
-
-
-def capacity(job: Job, device: Device) -> tuple[int, int]:
-    """Return the total and the free bytes of the GPU, or of the job's MIG device on it."""
-    pids = {member.pid for member in job.members}
-    used_instances = (instance for instance in device.instances if not pids.isdisjoint(instance.processes))
-    part = next(used_instances, device)
-    total = part.total_bytes or 0
-    used = part.used_bytes or 0
-    return total, max(0, total - used)
-
-
-def is_nearly_full(job: Job, device: Device, margin: Size) -> bool:
-    total, free = capacity(job, device)
-    return free < min(margin.of(total), total * _NEARLY_FULL_PERCENT // 100)
-
-
-def forecast_device(now: float, job: Job, device: Device) -> Forecast | None:
-    """Forecast when the job's growth fills a discrete GPU. Return None if it is not growing steadily there."""
-    histories = [p.gpu.on_gpus[device.uuid] for p in job.members if p.gpu and device.uuid in p.gpu.on_gpus]
-    if not histories:
-        return None
-    total, free = capacity(job, device)
-    if not total:
-        return None
-    growths = []
-    for history in histories:
-        if growth := steady_growth(now, history, noise_bytes(total)):
-            growths.append(growth)
-    if not growths:
-        return None
-    rate = sum(growth.bytes_per_s for growth in growths)
-    return Forecast(
-        window_s=max(growth.window_s for growth in growths),
-        grown_bytes=sum(growth.grown_bytes for growth in growths),
-        bytes_per_s=rate,
-        seconds_left=free / rate,
-        room_bytes=free,
-    )
 
 
 def is_growing(now: float, job: Job, thresholds: Thresholds) -> bool:

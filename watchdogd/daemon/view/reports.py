@@ -7,7 +7,7 @@ from watchdogd.base import proc
 from watchdogd.base.text import printable
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.shims import Link, Shims
-from watchdogd.daemon.view.forecast import forecast, forecast_device, shown_rate
+from watchdogd.daemon.view.forecast import forecast_gpu, forecast_host, shown_rate
 from watchdogd.daemon.view.trend import STALL_WINDOW_S
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.memory import swap_room
@@ -160,7 +160,8 @@ class Reports:
         seconds_left = {}
         if self._view.devices.discrete and device.processes:
             for job in self._view.tracker.jobs:
-                if outlook := forecast_device(now, job, device):
+                outlook = forecast_gpu(now, job, device, self._mode.config.warn_margin)
+                if outlook and outlook.growth:
                     seconds_left[job] = outlook.seconds_left
         first = min(seconds_left, key=lambda job: seconds_left[job], default=None)
         return {
@@ -174,7 +175,8 @@ class Reports:
         }
 
     def job(self, job: Job, now: float) -> JobStatus:
-        outlook = forecast(now, job, self._view.trend)
+        outlook = forecast_host(now, job, self._view.trend)
+        is_growing = outlook.growth and not (outlook.is_a_guess and job.idle_s)
         if self._view.thresholds.unified:
             growth = self._rate((job.growth.measured, job.growth.guessed), now)
         else:
@@ -190,7 +192,7 @@ class Reports:
             "gpu_bytes": job.gpu_bytes,
             "host_bytes": job.host_bytes,
             "growth_bytes_per_s": growth,
-            "seconds_to_exhaustion": round(outlook.seconds_left, 2) if outlook else None,
+            "seconds_to_exhaustion": round(outlook.seconds_left, 2) if is_growing else None,
             "age_s": age_s(job.root),
             "idle_s": _idle_s(job),
             "gpus": self._gpus(job.members),

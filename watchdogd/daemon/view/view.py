@@ -84,6 +84,10 @@ class HostView:
     def in_flight_bytes(self) -> int:
         return self._ledger.shared.host_in_flight if self._ledger else 0
 
+    def size_of(self, job: Job) -> int:
+        """Add up a job's memory, in RAM and on discrete GPUs."""
+        return job.host_bytes if self.thresholds.unified else job.host_bytes + job.gpu_bytes
+
     def quota_owner(self, uid: int) -> int:
         """Return the user whose quota a uid counts against, which for a rootless container is its owner."""
         return self._subuids.quota_owner(uid)

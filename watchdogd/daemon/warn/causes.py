@@ -1,17 +1,38 @@
 """Turns a forecast into the facts of a warning."""
 
+from watchdogd.daemon.gate.limits import limit_title
 from watchdogd.daemon.view.forecast import Forecast
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
+from watchdogd.host.room import Allowance
+from watchdogd.host.sensors.nvml import Device
+
+
+def grower_of(job: Job, forecast: Forecast, now: float) -> Process:
+    """Find the process that has grown most in the memory that the wall counts."""
+    since = now - forecast.growth.duration_s if forecast.growth else now
+    wall = forecast.wall
+    members = job.growers(since)
+    if isinstance(wall, Allowance):
+        members = [member for member in members if member in wall.processes] or members
+    if not wall:
+        return members[0]
+
+    def grown_on_gpus(process: Process) -> float:
+        on_gpus = process.gpu.on_gpus if process.gpu else {}
+        if isinstance(wall, Device):
+            return on_gpus[wall.uuid].since(since) if wall.uuid in on_gpus else 0
+        return sum(series.since(since) for series in on_gpus.values())
+
+    return max(members, key=grown_on_gpus)
 
 
 def of_growth(
     job: Job,
     grower: Process,
     forecast: Forecast,
-    free_bytes: int,
+    available_bytes: int,
     unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None,
-    gpu: facts.Gpu | None = None,
 ) -> facts.Growing:
     """Describe a growing job, in GPU memory where that is most of what it holds."""
     in_gpu_memory = 2 * job.gpu_bytes > job.host_bytes
@@ -21,15 +42,24 @@ def of_growth(
     else:
         held_bytes = grower.footprint.total if grower.footprint else 0
         job_bytes = job.host_bytes
+    wall = forecast.wall
+    gpu = None
+    limit = None
+    if isinstance(wall, Device):
+        gpu = facts.Gpu(wall.index, wall.uuid)
+    elif wall:
+        limit = facts.OverLimit(wall.name, limit_title(wall.name, grower), wall.limit_bytes, max(0, wall.left_bytes))
     return facts.Growing(
         who=grower.label,
         job="" if grower in (job.root, job.command) else job.label,
         in_gpu_memory=in_gpu_memory,
         held_bytes=held_bytes,
         job_bytes=job_bytes,
-        bytes_per_s=forecast.bytes_per_s,
+        bytes_per_s=forecast.growth.bytes_per_s if forecast.growth else 0,
         seconds_left=forecast.seconds_left,
-        free_bytes=free_bytes,
+        free_bytes=forecast.room_bytes if gpu else available_bytes,
         gpu=gpu,
+        limit=limit,
         unheld=unheld,
+        is_a_guess=forecast.is_a_guess,
     )

@@ -1,81 +1,111 @@
-"""The rules that decide which job to warn about. They only read the figures, and never act."""
+"""The rules that decide when a job is watched for a leak, and when it is warned about. They never act."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from watchdogd.daemon.view.forecast import Forecast, forecast
-from watchdogd.daemon.view.trend import Trend
-from watchdogd.host.model import Job, Process
+from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.host.thresholds import Thresholds
 
-EPISODE_S = 600.0  # the least time between two warnings about one job
-_EPISODE_ENDS_AFTER_S = 60.0  # this long above the warning level makes the next shortage a new one
-_BYSTANDER_SHARE = 1 / 4  # a job with less of the host's fall is not warned about
+EPISODE_S = 600.0  # the least time between two warnings about one job, while a wall stays near
+_EPISODE_ENDS_AFTER_S = 60.0  # this long with no wall near makes the next shortage a new one
+# One buffer of a few GiB takes this long to fill, page by page, and looks like growth meanwhile.
+_ONE_STEP_S = 2.0
+_ONE_STEP_AT_THE_WALL_S = 1.0  # a job that is about to hit its wall gets less benefit of the doubt
+
+_LONGEST_LOAD_S = 120.0  # most models are loaded by then, so growth that goes on for longer is watched
+_TAKEN_PER_LEFT = 1 / 2  # and so is growth that has taken a third of the room that it had
+# The rest after a quiet watch doubles each time, so a job that grows for a day is watched for under 2 % of it.
+_FIRST_REST_S = 60.0
+_LONGEST_REST_S = 3600.0
+_LOOK_AT_A_LOAD_EVERY_S = 2.0
+_STARTING_S = 900.0  # a large model has been loaded by this age
+_WEIGHTS = re.compile(r".*(\.(safetensors|gguf|ckpt|pth?)|model[^/]*\.bin)")
+_RACING_WITHIN_S = 30.0  # a job this close to a wall must be sampled faster, for its trend to show in time
 
 
-class Due(NamedTuple):
-    """A job that is to be warned about, or only noted in the log while the host still has much room."""
+@dataclass
+class Past:
+    """What has been done about one job's growth."""
 
-    job: Job
-    forecast: Forecast
-    is_warning: bool
-
-
-class Episode(NamedTuple):
-    """The warnings about one job. It gets no more until it has grown well past the size at which it settled."""
-
-    warned_at: float = -math.inf
     noted_at: float = -math.inf
-    peak: int = 0
+    warned_at: float = -math.inf
+    near_at: float = -math.inf  # when a wall was last near
+    settled_bytes: int = 0  # its largest size in the time after its warning
+    no_watch_before: float = -math.inf
+    rest_s: float = 0.0
+
+    def follow(self, now: float, size_bytes: int, forecasts: Sequence[Forecast]) -> None:
+        """Bring the episode up to date. Call it on each pass."""
+        if any(forecast.is_near for forecast in forecasts):
+            self.near_at = now
+        elif now - self.near_at > _EPISODE_ENDS_AFTER_S:
+            self.warned_at = -math.inf
+        if now - self.warned_at < EPISODE_S:
+            self.settled_bytes = max(self.settled_bytes, size_bytes)
+
+    def record_warning(self, now: float, size_bytes: int) -> None:
+        self.warned_at = now
+        self.settled_bytes = size_bytes
+
+    def record_watch(self, ended_at: float) -> None:
+        self.rest_s = min(max(_FIRST_REST_S, 2 * self.rest_s), _LONGEST_REST_S)
+        self.no_watch_before = ended_at + self.rest_s
+
+    def record_loading(self, now: float) -> None:
+        self.no_watch_before = now + _LOOK_AT_A_LOAD_EVERY_S
 
 
-class Episodes:
-    """Remembers what has been said about each job."""
+def nearest(forecasts: Sequence[Forecast]) -> Forecast:
+    """Choose the wall that the job will hit first by its own growth."""
+    return min(forecasts, key=lambda forecast: (forecast.is_bystander, forecast.seconds_left))
 
-    def __init__(self) -> None:
-        self._episodes: dict[Job, Episode] = {}
-        self._low_at = -math.inf
 
-    def decide(self, now: float, trend: Trend, jobs: Sequence[Job], phantoms: Mapping[Process, int]) -> list[Due]:
-        """List the warnings and notes that are due. `phantoms` is memory that only a dry run has let processes take."""
-        if trend.level.available < trend.thresholds.warn_bytes:
-            self._low_at = now
-        self._episodes = {job: self._episode(now, job) for job in jobs if job in self._episodes}
-        dues = [due for job in jobs if (due := self._due(now, trend, job, phantoms))]
-        for job, _, is_warning in dues:
-            if is_warning:
-                self._episodes[job] = self._episode(now, job)._replace(warned_at=now, peak=job.growth.total)
-            else:
-                self._episodes[job] = self._episode(now, job)._replace(noted_at=now)
-        return dues
+def is_warning_due(
+    now: float, size_bytes: int, forecasts: Sequence[Forecast], past: Past, thresholds: Thresholds
+) -> bool:
+    """Tell whether a wall is near and the job is heading for it. It is warned again only after it has grown on."""
+    if now - past.warned_at < EPISODE_S:
+        return False
+    was_warned = past.warned_at > -math.inf
+    if was_warned and size_bytes < past.settled_bytes + 2 * thresholds.margin_bytes:
+        return False
+    return any(each.is_near and _is_heading_for(each, thresholds) and _is_a_trend(each) for each in forecasts)
 
-    def _episode(self, now: float, job: Job) -> Episode:
-        """Bring the job's episode up to date."""
-        episode = self._episodes.get(job) or Episode()
-        if now - self._low_at > _EPISODE_ENDS_AFTER_S:
-            return episode._replace(warned_at=-math.inf)
-        if now - episode.warned_at < EPISODE_S:
-            return episode._replace(peak=max(episode.peak, job.growth.total))
-        return episode
 
-    def _due(self, now: float, trend: Trend, job: Job, phantoms: Mapping[Process, int]) -> Due | None:
-        thresholds = trend.thresholds
-        outlook = forecast(now, job, trend)
-        if not outlook or outlook.seconds_left > thresholds.warn_horizon_s:
-            return None
-        episode = self._episode(now, job)
-        if now - episode.warned_at < EPISODE_S:
-            return None
-        if outlook.grown_bytes < _BYSTANDER_SHARE * trend.fall_since(now - outlook.window_s):
-            return None
-        if any(phantoms.get(member) for member in job.members):
-            return None  # outside a dry run it would not have grown
+def is_note_due(now: float, forecast: Forecast, past: Past, thresholds: Thresholds) -> bool:
+    """Tell whether to log growth that would be warned about if its wall were near."""
+    if now - max(past.noted_at, past.warned_at) < EPISODE_S or forecast.is_a_guess:
+        return False
+    return not forecast.is_near and _is_heading_for(forecast, thresholds)
 
-        if outlook.room_bytes + sum(phantoms.values()) >= thresholds.warn_bytes:
-            if now - episode.noted_at < EPISODE_S:
-                return None
-            return Due(job, outlook, is_warning=False)
-        was_warned = episode.warned_at > -math.inf
-        if was_warned and job.growth.total < episode.peak + 2 * thresholds.margin_bytes:
-            return None
-        return Due(job, outlook, is_warning=True)
+
+def is_watch_due(now: float, forecast: Forecast, past: Past) -> bool:
+    """Tell whether to look for the line that leaks. A short load that leaves most of the room is never watched."""
+    if not forecast.growth or forecast.is_a_guess or now < past.no_watch_before:
+        return False
+    patience_s = min(_LONGEST_LOAD_S, forecast.seconds_left * _TAKEN_PER_LEFT)
+    return forecast.growth.duration_s >= patience_s and _is_a_trend(forecast)
+
+
+def is_loading(age_s: float, paths_in_use: Iterable[str]) -> bool:
+    """Tell whether a process is reading a model's weights as it starts. To a watch, that would look like a leak."""
+    return age_s < _STARTING_S and any(map(_WEIGHTS.fullmatch, paths_in_use))
+
+
+def is_racing(forecast: Forecast) -> bool:
+    return 0 < forecast.room_bytes < forecast.spurt_bytes_per_s * _RACING_WITHIN_S
+
+
+def _is_heading_for(forecast: Forecast, thresholds: Thresholds) -> bool:
+    return forecast.seconds_left <= thresholds.warn_horizon_s and not forecast.is_bystander
+
+
+def _is_a_trend(forecast: Forecast) -> bool:
+    """Tell whether the growth is more than one buffer being filled."""
+    if not forecast.growth:
+        return False
+    if forecast.is_by_calls:
+        return True
+    return forecast.growth.duration_s >= min(_ONE_STEP_S, max(_ONE_STEP_AT_THE_WALL_S, forecast.seconds_left))

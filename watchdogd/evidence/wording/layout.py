@@ -25,6 +25,7 @@ Row = tuple[str, str]  # a label and its text
 _LONG_ROW_BYTES = 850
 _SHORT_ROW_BYTES = 250
 _SHORT_ROWS = ("where", "stack", "fits", "action", "evidence")
+_LAST_STRAW_S = 10.0
 _LABEL_WIDTH = len("action: ")
 _HEADLINES = {
     "snapshot": "took a snapshot of {who}",
@@ -41,6 +42,7 @@ _HEADLINES = {
     "idle": "{who} is idle",
     "suspect": "{who} may be an orphan",
 }
+_KINDS_OF_A_CALL = ("refused", "failed")
 _DRY_RUN_HEADLINES = {"refused": "would have refused {size} to {who}", "stopped": "would have stopped {who}"}
 _ADVICE = {
     "warning": "Fix or restart the job before it takes the last of the memory.",
@@ -107,8 +109,9 @@ def for_notice(incident: Incident, is_stored: bool, state_dir: Path | None) -> s
         rows.append(("evidence", "not stored so far"))
     rows.append(("next", _next_command(incident, is_stored, state_dir)))
     lines = [_clipped(printable(_headline(incident)), _SHORT_ROW_BYTES)]
+    short_rows = (*_SHORT_ROWS, "call", "most") if incident.has_leak else _SHORT_ROWS
     for label, text in rows:
-        most_bytes = _SHORT_ROW_BYTES if label in _SHORT_ROWS else _LONG_ROW_BYTES
+        most_bytes = _SHORT_ROW_BYTES if label in short_rows else _LONG_ROW_BYTES
         lines.append(_clipped(_indented((label, text)), most_bytes))
     return "\n".join(f"{NAME}: {line}" for line in lines)
 
@@ -120,7 +123,21 @@ def for_exec(incident: Incident, age_s: float, is_stored: bool, state_dir: Path 
         pointer = f"For the stacks and who held the memory, run `{command}`."
     else:
         pointer = f"The stacks and who held the memory are not stored so far. See `{command}`."
-    return f"{format_duration(age_s)} before, {incident.kind}: {incident.summary} {pointer}"
+    return f"{format_duration(age_s)} before, {incident.kind}: {in_brief(incident)} {pointer}"
+
+
+def in_brief(incident: Incident) -> str:
+    """Give an incident's summary, after its job's leak if one is known."""
+    if not incident.has_leak:
+        return incident.summary
+    return f"It leaks at {incident.line}. {incident.summary}"
+
+
+def line_for_table(kind: str, line: Line | None) -> str | None:
+    """Give an incident's line for a column, marked if it is only where the job was."""
+    if not line:
+        return None
+    return str(line) if line.bytes or kind in _KINDS_OF_A_CALL else f"(seen at {line})"
 
 
 def _headline(incident: Incident, alert_kind: str = "") -> str:
@@ -152,14 +169,14 @@ def _who(incident: Incident) -> str:
 
 
 def _rows(incident: Incident) -> list[Row]:
-    rows = [("why", incident.details.get("why") or incident.summary)]
+    """List what there is to say. A leak comes first, since it is what to mend."""
+    rows = [("leak", _leak(incident)), ("why", incident.details.get("why") or incident.summary)]
     if incident.kind == "postmortem" and incident.process:
         rows.append(("job", _who(incident)))
     if not incident.process.get("title"):  # a title has the place in it
         rows.append(("where", place_title(incident.process) or ""))
+    rows.append(_line_row(incident))
     line = incident.line
-    if line:
-        rows.append(_line_row(incident, line))
     if not (line and line.line) and incident.kind not in ("postmortem", "gave_up"):
         for artefact in incident.artefacts:
             if artefact.name == "stacks.txt" and artefact.reason:
@@ -178,21 +195,41 @@ def _holding(holder: Mapping[str, Any]) -> str:
     return text
 
 
-def _line_row(incident: Incident, line: Line) -> Row:
-    """Label the line by what is known of it: that it leaks, that it holds most, or only that the job was there."""
-    label = "call" if "call_bytes" in incident.details else "line"
-    text = str(line)
-    if rate := incident.details.get("leak_bytes_per_s"):
-        label = "leak"
-        text += f", keeps {format_size(rate)}/s"
-    elif line.bytes:
-        label = "most"
-        text += f", holds {format_size(line.bytes)}"
+def _leak(incident: Incident) -> str:
+    if not incident.line or not incident.has_leak:
+        return ""
+    return _quoted(incident, incident.line, f", keeps {format_size(incident.details['leak_bytes_per_s'])}/s")
+
+
+def _line_row(incident: Incident) -> Row:
+    """Label a dump's line by what is known of it: that it holds most, made the call, or only that the job was there."""
+    line = incident.stack_line if incident.has_leak else incident.line
+    if not line:
+        return "", ""
+    if line.bytes:
+        return "most", _quoted(incident, line, f", holds {format_size(line.bytes)}")
+    if "call_bytes" in incident.details:
+        is_last_straw = incident.has_leak or _was_growing(incident)
+        return "call", _quoted(incident, line, ", which only came last" if is_last_straw else "")
+    if incident.has_leak:
+        return "", ""
+    return "seen", f"the job happened to be at {_quoted(incident, line, '')}"
+
+
+def _was_growing(incident: Incident) -> bool:
+    """Tell whether a refused process was growing by more than its last call in a few seconds."""
+    rate: float = incident.process.get("growth_bytes_per_s", 0)
+    size_bytes: float = incident.details.get("size_bytes", 0)
+    return 0 < size_bytes < rate * _LAST_STRAW_S
+
+
+def _quoted(incident: Incident, line: Line, remark: str) -> str:
+    text = f"{line}{remark}"
     if owner := incident.details.get("line_of"):
         text += f", in the job's {owner}"
     if line.source:
         text += f": `{line.source}`"
-    return label, text
+    return text
 
 
 def _repeats(incident: Incident) -> list[Row]:

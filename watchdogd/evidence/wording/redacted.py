@@ -76,8 +76,11 @@ def _request_sentence(incident: Incident) -> str:
 
 
 def _growth_sentence(details: dict[str, Any]) -> str:
-    text = f"Its job was growing by {format_size(details['growth_bytes_per_s'])}/s"
+    verb = "may have been" if details.get("growth_is_a_guess") else "was"
+    text = f"Its job {verb} growing by {format_size(details['growth_bytes_per_s'])}/s"
     if left_s := details.get("seconds_to_exhaustion"):
         end = "a full GPU" if "gpu" in details else "the reserve"
+        if details.get("limit_bytes"):
+            end = "a limit"
         text += f", {format_duration(left_s)} from {end}"
     return f"{text}."

@@ -252,24 +252,37 @@ def _touched(subject: str, cause: facts.TouchedPastLimit) -> str:
 
 
 def _growing(subject: str, cause: facts.Growing) -> str:
+    return _join(_growth(subject, cause), _wall(cause), *_unheld(cause.unheld))
+
+
+def _growth(subject: str, cause: facts.Growing) -> str:
+    rate = f"{format_size(cause.bytes_per_s)}/s"
+    if cause.is_a_guess:
+        return (
+            f"{subject} may be touching managed memory: RAM that no figure explains is growing by {rate}, "
+            "while the job works and has managed memory left to touch."
+        )
     own = format_size(cause.held_bytes)
     whole = format_size(cause.job_bytes)
-    growth = f"{subject} holds {own}"
+    text = f"{subject} holds {own}"
     if cause.in_gpu_memory:
-        growth += " of GPU memory"
+        text += " of GPU memory"
     if whole != own:
-        growth += f". Its job holds {whole}"
-    growth += f" and is growing by {format_size(cause.bytes_per_s)}/s"
-
-    free = format_size(cause.free_bytes)
-    when = f"in about {format_duration(cause.seconds_left)}"
+        text += f". Its job holds {whole}"
+    text += f" and is growing by {rate}"
     if cause.gpu:
-        text = f"{growth} on GPU {cause.gpu.index}. {free} is free there, so it is full {when}."
-    elif cause.seconds_left:
-        text = f"{growth}. {free} is available, so the host is at its reserve {when}."
-    else:
-        text = f"{growth}. {free} is available, so the host is at its reserve already."
-    return _join(text, *_unheld(cause.unheld))
+        text += f" on GPU {cause.gpu.index}"
+    return f"{text}."
+
+
+def _wall(cause: facts.Growing) -> str:
+    free = format_size(cause.free_bytes)
+    when = f"in about {format_duration(cause.seconds_left)}" if cause.seconds_left else "already"
+    if cause.gpu:
+        return f"{free} is free there, so it is full {when}."
+    if cause.limit:
+        return f"It is at a limit {when}: {_shortfall(cause.limit)}."
+    return f"{free} is available, so the host is at its reserve {when}."
 
 
 def _state_of_host(shortage: facts.Shortage) -> str:

@@ -1,0 +1,110 @@
+"""Starts the leak watches that nobody asked for, and holds a warning back until its watch has named the line."""
+
+import time
+from functools import partial
+
+from watchdogd.base import proc, tasks
+from watchdogd.base.children import ChildFailed
+from watchdogd.daemon.incidents.incidents import Incidents
+from watchdogd.daemon.incidents.known_leaks import Search
+from watchdogd.daemon.incidents.open_incidents import OpenIncident
+from watchdogd.daemon.leaks.watches import Watches
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.view.reports import age_s, identity_of
+from watchdogd.daemon.view.view import HostView
+from watchdogd.daemon.warn.rules import Past, is_loading
+from watchdogd.evidence.facts import Result
+from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.leaks import SHORTEST_S
+from watchdogd.host.actions import file_cache
+from watchdogd.host.model import Process
+
+# Each watch is a process, on a host that may be running short. Quiet ones leave places for those of warnings.
+_QUIET_AT_ONCE = 2
+_MOST_AT_ONCE = 4
+_FRESH_S = 10.0  # an older finding may be of some earlier growth
+_FILES_WITHIN_S = 0.25
+# Of the time that a growing job has left, so that its warning still arrives in time to be of use.
+_WATCH_SHARE = 1 / 3
+_ALERT_DELAY_SHARE = 1 / 2
+
+
+class Watcher:
+    """A watch makes no alert and no incident. What it finds goes to incidents/known_leaks.py."""
+
+    def __init__(self, mode: Mode, view: HostView, incidents: Incidents, watches: Watches) -> None:
+        self._mode = mode
+        self._view = view
+        self._incidents = incidents
+        self._leaks = incidents.leaks
+        self._watches = watches
+        self._running = 0
+        self._unsent: list[OpenIncident] = []  # the warnings that wait for their watch
+
+    def watch_quietly(self, grower: Process, seconds_left: float, past: Past) -> None:
+        if self._running < _QUIET_AT_ONCE:
+            self._start(grower, seconds_left, past)
+
+    def watch_for_warning(self, grower: Process, seconds_left: float, past: Past) -> None:
+        """Watch a job that is about to be warned about, unless its leak has only just been found."""
+        leak = self._leaks.leak_of(grower)
+        is_fresh = leak is not None and time.monotonic() - leak.found_at < _FRESH_S
+        if self._running < _MOST_AT_ONCE and not is_fresh:
+            self._start(grower, seconds_left, past)
+
+    def _start(self, grower: Process, seconds_left: float, past: Past) -> None:
+        config = self._mode.config
+        if not config.dump or not config.warn_watch_s or seconds_left < SHORTEST_S:
+            return
+        if grower.gpu and self._view.scope.contains(grower.pid) and not self._leaks.search_of(grower):
+            seconds = max(SHORTEST_S, min(config.warn_watch_s, seconds_left * _WATCH_SHARE))
+            tasks.spawn(self._watch(grower, seconds, past))
+
+    async def _watch(self, grower: Process, seconds: float, past: Past) -> None:
+        owner = proc.owner(grower.pid)
+        record = Incident(
+            id="", kind="warning", pid=grower.pid, uid=owner, time=0, summary="", process=dict(identity_of(grower))
+        )
+        search = Search(grower, owner)
+        self._running += 1
+        try:
+            with self._leaks.searching(search):
+                if await self._is_loading(grower):
+                    past.record_loading(time.monotonic())
+                    return
+                try:
+                    search.watch = await self._watches.run(record, seconds)
+                except ChildFailed as error:
+                    search.failure = str(error)
+                finally:
+                    past.record_watch(time.monotonic())
+        finally:
+            self._running -= 1
+
+    async def _is_loading(self, process: Process) -> bool:
+        read = partial(file_cache.large_files, process.pid, self._view.thresholds.noise_bytes)
+        files = await self._view.read_processes(_FILES_WITHIN_S, read) or set()
+        return is_loading(age_s(process), [file.path for file in files])
+
+    def conclude_warning(self, warning: OpenIncident, seconds_left: float) -> None:
+        """Send a warning after its watch, or before the job's next incident. A late watch is still stored.
+
+        The line at which the job happens to be says little about what leaks, so the alert is worth the wait.
+        """
+        self._incidents.watch_for_sequel(warning)
+        self._unsent.append(warning)
+        tasks.spawn(self._send_when_due(warning, seconds_left * _ALERT_DELAY_SHARE))
+
+    async def _send_when_due(self, warning: OpenIncident, longest_s: float) -> None:
+        await tasks.within(longest_s, warning.searched, warning.superseded)
+        if warning in self._unsent:
+            self._send(warning)
+
+    def _send(self, warning: OpenIncident) -> None:
+        self._unsent.remove(warning)
+        self._incidents.conclude(warning, warning.outcome or Result.NOTHING_STOPPED)
+
+    def give_up_all(self) -> None:
+        """Send the warnings that wait for a watch, now: the daemon is stopping, and its loop may not turn again."""
+        for warning in list(self._unsent):
+            self._send(warning)
