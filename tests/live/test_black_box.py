@@ -14,7 +14,7 @@ import pytest
 
 from tests.live.rig import wait_for
 from watchdogd.base.units import GIB
-from watchdogd.evidence import history
+from watchdogd.evidence import history, known_leaks
 
 NO_MEMORY = "NVRM: nvCheckOkFailedNoLog: Check failed: Out of memory [NV_ERR_NO_MEMORY] (0x00000051)"
 
@@ -43,6 +43,8 @@ def reboot(rig, **options):
     for segment in history.segments(rig.state):
         if segment.boot == boot:
             (folder / segment.name).rename(folder / segment._replace(boot=renamed).name)
+    if leaks := known_leaks.read(rig.state, boot.id):
+        known_leaks.write(rig.state, renamed.id, leaks)
     rig.start(**options)
     wait_for(lambda: (folder / "examined").exists() and renamed.id in (folder / "examined").read_text())
 

@@ -10,9 +10,11 @@ from watchdogd.daemon.api.metrics import Exposition
 
 LEAK = """
     def train():
-        while not (code := code_of(cuda.alloc, GIB // 4)):
-            time.sleep(0.12)
-        return code, time.time()
+        try:
+            while cuda.alloc(GIB // 4):
+                time.sleep(0.12)
+        except CudaError as error:
+            return error.code, time.time()
     train()
 """
 

@@ -215,7 +215,7 @@ def test_a_warning_names_the_servers_line_if_its_compiler_has_ended(rig, compile
     server = rig.worker()
     go = rig.folder / "go"
     source = f"import os, time\nMIB = 1 << 20\nwhile not os.path.exists('{go}'): time.sleep(0.02)\n"
-    compiler = rig.write("compiler.py", source + TAKE.format(140, 0.01) + "\ntime.sleep(600)")
+    compiler = rig.write("compiler.py", source + TAKE.format(140, 0.025) + "\ntime.sleep(600)")
     pid = server.run(f"import subprocess; subprocess.Popen([sys.executable, '{compiler}']).pid")
     server.run("cuda.alloc(MIB)")
     serving = server.start("time.sleep(600)")
@@ -235,7 +235,7 @@ def test_a_runners_commands_are_not_taken_for_one_build(rig, apart_by):
     runner = rig.write("runner.py", f"import subprocess, sys\nsubprocess.run(sys.argv[1:], **{in_sessions})")
     job = rig.worker(prefix=[sys.executable, runner, *OWN_SHELL], gpu=False)
     with follows(rig, rss(job.pid)):
-        job.run(TAKE.format(140, 0.01))
+        job.run(TAKE.format(140, 0.025))
         assert (rig.incident("warning", job.pid).process["job"] == job.process.pid) == (apart_by == "the GPU")
     job.run("cuda = Cuda(); cuda.init(); cuda.alloc(MIB)")
     wait_for(lambda: rig.process(job.pid).get("job") == job.pid, "it to be a job by itself")

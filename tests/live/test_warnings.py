@@ -8,9 +8,147 @@ import pytest
 
 from tests.live.altered import replace
 from tests.live.rig import wait_for
+from tests.live.test_black_box import crash, reboot, recorded
 from tests.live.test_leaks import looping, watchers
+from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.idle.reminders import Reminders
+from watchdogd.daemon.incidents import leak_rules
 from watchdogd.daemon.incidents.collect.collection import Collection
+from watchdogd.daemon.warn import rules
+from watchdogd.evidence import known_leaks
+
+# Its own memory comes and goes at one line, and it leaks at another.
+TRAIN = """
+    def train(kept=[]):
+        while not (code := code_of(lambda: cuda.free(cuda.alloc(64 * MIB)))):
+            kept.append(cuda.alloc({size}))
+            time.sleep(0.02)
+        return code
+    train()
+"""
+
+
+def stored_leaks(rig):
+    return known_leaks.read(rig.state, proc.boot_id())
+
+
+def alert(rig, kind):
+    return wait_for(lambda: re.search(f" {kind}: .*", rig.log), f"the alert of kind {kind}")[0]
+
+
+def watch_at_once():
+    """In the daemon, watch any steady grower once, without the patience that spares a load."""
+    replace(rules, "is_watch_due", lambda now, forecast, past: forecast.growth and not past.rest_s)
+
+
+@pytest.mark.parametrize(
+    ("config", "limit"),
+    [
+        ("[[limit]]\nuser = '*'\nsize = '60GiB'", "user 0"),
+        ("gate.process_limit = '60GiB'", "the process"),
+        ("[[guarantee]]\nname = 'server'\nsize = '39GiB'", "the unguaranteed GPU memory"),
+    ],
+    ids=["user", "process", "guarantee"],
+)
+def test_a_leak_is_warned_about_before_its_limit_and_a_flat_neighbour_is_not(rig, config, limit):
+    rig.start(config=f"warn.watch = '0s'\n{config}")
+    rig.worker().run("cuda.alloc(GIB)")
+    leaker = rig.worker()
+    leaker.run("cuda.alloc(56 * GIB)")
+    warning, *_ = wait_for(lambda: leaker.run("cuda.alloc(2 * MIB); cuda.alloc(2 * MIB) and 0") or rig.incidents())
+    assert (warning.kind, warning.pid, warning.details["limit"]) == ("warning", leaker.pid, limit)
+    assert warning.details["headroom_bytes"] > 0
+    assert "It is at a limit in about" in warning.summary
+
+
+def test_a_quiet_watch_tells_nobody_and_what_follows_leads_with_its_leak_even_after_a_restart(rig):
+    rig.start(config="warn.watch = '2s'", prefix=rig.altered(watch_at_once))
+    worker, file = looping(rig, size=16 * MIB, in_thread=True)
+    worker.result()
+    wait_for(lambda: stored_leaks(rig), "the quiet watch")
+    assert not rig.incidents()
+    assert "leak" not in rig.log
+
+    rig.stop()
+    rig.start(config="warn.watch = '0s'")
+    call = worker.start("code_of(lambda: cuda.alloc(400 * GIB))")
+    assert worker.result() == 2
+    assert f" | leak: {file}:3 in remember, keeps " in alert(rig, "refused").partition(" | why: ")[0]
+    refusal = rig.incident("refused")
+    assert (refusal.line.file, refusal.stack_line.file) == (file, str(call))
+    wait_for(rig.artefact(refusal, "leaks.json").exists, "the watch that found it")
+
+
+def test_a_post_mortem_leads_with_a_leak_that_the_command_found(rig):
+    rig.start("--dry-run", config="warn.enabled = false")
+    worker, file = looping(rig, in_thread=True)
+    worker.result()
+    rig.cli("leaks", worker.pid, "--for=2s", check=True)
+    wait_for(lambda: stored_leaks(rig), "the leak to be stored")
+    worker.run(f"cuda.alloc({rig.status()['host']['available_bytes'] - 900 * MIB})")
+    recorded(rig, lambda sample: sample.available_bytes < sample.reserve_bytes)
+    crash(rig)
+    worker.process.kill()
+
+    reboot(rig, config="dry_run = true")
+    postmortem = rig.incident("postmortem")
+    assert (postmortem.line.file, postmortem.line.line) == (file, 3)
+    assert "the host went down | leak: " in postmortem.story()
+
+
+def test_a_load_that_was_taken_for_a_leak_is_forgotten_once_it_has_ended(rig):
+    rig.start(config="warn.enabled = false", prefix=rig.with_figures(leak_rules, SHORTEST_PAUSE_S=0))
+    worker, _ = looping(rig, size=16 * MIB, in_thread=True)
+    worker.result()
+    rig.cli("leaks", worker.pid, "--for=2s", check=True)
+    wait_for(lambda: stored_leaks(rig), "the leak to be stored")
+    worker.run("done = True")
+    wait_for(lambda: not stored_leaks(rig), "it to be forgotten")
+    call = worker.start("code_of(lambda: cuda.alloc(400 * GIB))")
+    assert "leak: " not in alert(rig, "refused")
+    assert rig.incident("refused").line.file == str(call)
+
+
+def test_a_job_that_is_reading_its_weights_is_warned_about_and_never_said_to_leak(rig):
+    weights = rig.folder / "model.safetensors"
+    weights.touch()
+    os.truncate(weights, GIB)
+    rig.simulate(available=8 * GIB)
+    rig.start()
+    worker = rig.worker()
+    worker.run(f"weights = open('{weights}', 'rb')")
+    worker.start(TRAIN.format(size=16 * MIB))
+    assert "leak" not in alert(rig, "warning")
+    assert not rig.artefact(rig.incident("warning"), "leaks.json").exists()
+
+
+@pytest.mark.parametrize("works", [False, True], ids=["idle", "working"])
+def test_growth_that_is_only_guessed_is_warned_about_as_a_guess_and_only_in_a_job_that_works(rig, works):
+    checks = rig.folder / "checks"
+    rig.simulate(available=7 * GIB)
+    rig.start(prefix=rig.altered(count_checks_for_work, str(checks)))
+    worker = rig.worker()
+    worker.run("cuda.managed(20 * GIB)")
+    worker.start("while True: pass" if works else "time.sleep(600)")
+
+    def has_decided():
+        rig.gpu.take(2 * MIB, "driver")
+        return rig.incidents() if works else len(read_or_empty(str(checks))) >= 2
+
+    wait_for(has_decided, "the daemon to look at the job")
+    assert [" may be touching " in incident.summary for incident in rig.incidents()] == [True] * works
+
+
+def count_checks_for_work(path):
+    async def check_and_count(*arguments):
+        answer = await is_working(*arguments)
+        with open(path, "a") as file:
+            file.write(".")
+        return answer
+
+    is_working = replace(Reminders, "is_working", check_and_count)
 
 
 @pytest.mark.parametrize("setting", ["2s", "0"])

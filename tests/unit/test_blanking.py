@@ -70,5 +70,5 @@ def test_blanking_agrees_with_pythons_own_tokenizer_on_what_is_code(module):
 def test_a_line_that_was_never_blanked_has_no_text_for_others():
     line = Line("a.py", 1, "f", "connect('SECRET')")
     incident = Incident(id="1", kind="refused", pid=1, uid=0, time=0, summary="Refused.", line=line)
-    assert incident.for_others().story().endswith("| line: a.py:1 in f")
+    assert incident.for_others().story().endswith("| call: a.py:1 in f")
     assert "SECRET" in incident.story()

@@ -118,13 +118,14 @@ def test_notices_that_are_waiting_do_not_crowd_out_a_stops(rig, pair, log):
 
 
 def conclude_warnings_during_the_stop():
-    """In the daemon, keep each warning open until its process is being ended."""
+    """In the daemon, warn at the first growth, and keep the warning open until its process is being ended."""
 
     async def conclude_late(watcher, incident, seconds_left):
         await tasks.until(lambda: incident.process.is_ending, math.inf, 0.02)
         conclude(watcher, incident, 0)
 
     conclude = replace(Watcher, "conclude_warning", lambda *arguments: tasks.spawn(conclude_late(*arguments)))
+    replace(rules, "is_warning_due", lambda now, size, forecasts, past, thresholds: past.warned_at < 0)
 
 
 def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):

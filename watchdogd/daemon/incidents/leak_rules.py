@@ -7,7 +7,7 @@ forgotten. A job that has hit a wall cannot grow, and then its leak holds for as
 from dataclasses import dataclass
 
 _SLOWEST_SHARE = 1 / 4  # of the leak's pace, since a job does other things between the rounds of its loop
-_SHORTEST_PAUSE_S = 10.0  # that ends a leak. A refusal takes a few seconds to be filed.
+SHORTEST_PAUSE_S = 10.0  # that ends a leak. A refusal takes a few seconds to be filed.
 _PAUSE_SHARE = 1 / 4  # of the time for which it has held: an old leak may pause for an evaluation, and a load is short
 
 
@@ -35,5 +35,5 @@ class Progress:
             self.held_at = now
 
     def holds(self, now: float) -> bool:
-        allowed_s = max(_SHORTEST_PAUSE_S, self.round_s, (self.held_at - self.found_at) * _PAUSE_SHARE)
+        allowed_s = max(SHORTEST_PAUSE_S, self.round_s, (self.held_at - self.found_at) * _PAUSE_SHARE)
         return now - self.held_at <= allowed_s

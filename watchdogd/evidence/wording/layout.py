@@ -208,7 +208,7 @@ def _line_row(incident: Incident) -> Row:
         return "", ""
     if line.bytes:
         return "most", _quoted(incident, line, f", holds {format_size(line.bytes)}")
-    if "call_bytes" in incident.details:
+    if incident.kind in _KINDS_OF_A_CALL or "call_bytes" in incident.details:
         is_last_straw = incident.has_leak or _was_growing(incident)
         return "call", _quoted(incident, line, ", which only came last" if is_last_straw else "")
     if incident.has_leak:
