@@ -72,24 +72,26 @@ class Config:
         "Empty the driver's pools and the caches before refusing a call or stopping a job.",
     )
     swap: bool = _setting("memory.swap", values.switch, True, "Send unused pages to swap before refusing a call.")
-    warn: bool = _setting("warn.enabled", values.switch, True, "Warn when a job's growth will exhaust the host.")
+    warn: bool = _setting(
+        "warn.enabled", values.switch, True, "Warn when a job's growth will exhaust the host, its GPU or a limit."
+    )
     warn_margin: Size = _setting(
         "warn.margin",
         values.size,
         "5%",
-        "Warn only when available memory is within this much of the reserve. Until then, growth is only logged.",
+        "Warn only within this much of the reserve, or of a full GPU or a limit, where 5% is the most that counts.",
     )
     warn_horizon_s: float = _setting(
         "warn.horizon",
         values.duration(),
         "10m",
-        "Warn only when a job's growth would reach the reserve within this time.",
+        "Warn only when a job's growth would get there within this time.",
     )
     warn_watch_s: float = _setting(
         "warn.watch",
         values.duration(120),
         "5s",
-        "After a warning, watch the job for this long to find the line that leaks. Use 0 not to watch.",
+        "A warning waits this long for a watch to find the line that leaks. Use 0 never to watch unasked.",
     )
     notices: bool = _setting(
         "notices.enabled",
