@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +19,7 @@ from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import MIB
-from watchdogd.daemon.leaks.launch import watch as watch_here
+from watchdogd.daemon.leaks.launch import Launch
 
 LOOP = """
     import collections
@@ -52,6 +54,33 @@ NATIVE = r"""
 """
 
 
+# Each keeps memory at its second line if `leaks`, beside larger blocks that take the heap's new pages and soon go.
+HOST_LOOP = """
+    def step():
+        {statement}
+        if not {leaks}: kept.clear()
+    def loop():
+        while True:
+            scratch = b"s" * (8 * MIB)
+            del scratch
+            step()
+            time.sleep(0.02)
+    kept = []
+"""
+HOST_LEAKS = {
+    "malloc": ("host", "kept.append(b'x' * (200 * KIB))"),
+    "pages": ("host", "kept.append([[str(n * 1001) for n in range(50)] for _ in range(50)])"),
+    "mmap": ("shared", "kept.append(shared_segment(256 * KIB))"),
+}
+SHARED_SEGMENT = """
+    import mmap, tempfile
+    def shared_segment(size):
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            file.truncate(size)
+            return mmap.mmap(file.fileno(), size)
+"""
+
+
 def looping(rig, leaks=True, size=MIB, in_thread=False, **options):
     """Start a worker in its loop. Return it, and the file that has the loop."""
     worker = rig.worker(**options)
@@ -61,8 +90,8 @@ def looping(rig, leaks=True, size=MIB, in_thread=False, **options):
     return worker, str(file)
 
 
-def watch(rig, pid):
-    return json.loads(rig.cli("leaks", pid, "--for=2s", "--json", check=True).stdout)
+def watch(rig, pid, span="2s"):
+    return json.loads(rig.cli("leaks", pid, f"--for={span}", "--json", check=True).stdout)
 
 
 def leaking(found):
@@ -83,7 +112,7 @@ def probes_of(process):
 
 def begin_long_watch(rig, worker):
     """Start a watch. Return the command, and the daemon's child once it has attached."""
-    command = [sys.executable, "-m", "watchdogd", "leaks", *rig.folders, "--for=100s", worker.pid]
+    command = [sys.executable, "-m", "watchdogd", "leaks", *rig.folders, worker.pid]
     client = rig.spawn(command, stdout=subprocess.PIPE, text=True)
     (watcher,) = wait_for(lambda: watchers(rig), "the watch")
     wait_for(lambda: probes_of(watcher), "its probes")
@@ -105,6 +134,79 @@ def test_the_line_that_keeps_its_blocks_is_named_and_a_bounded_cache_is_not(rig,
     assert leaker.alive
     assert healthy.alive
     assert not watchers(rig)
+
+
+@pytest.mark.parametrize("allocator", HOST_LEAKS)
+def test_a_line_that_keeps_ordinary_memory_is_named_and_its_cured_twin_is_not(rig, allocator):
+    memory, statement = HOST_LEAKS[allocator]
+    rig.start()
+    sites = {}
+    for leaks in (True, False):
+        worker = rig.worker(gpu=False)
+        worker.run(SHARED_SEGMENT)
+        worker.run(HOST_LOOP.format(statement=statement, leaks=leaks))
+        worker.start("loop()")
+        if leaks:
+            found = json.loads(rig.cli("leaks", worker.pid, "--json", check=True).stdout)
+        else:
+            found = watch(rig, worker.pid)
+        sites[leaks] = [site for site in found["sites"] if site["growth_bytes_per_s"]]
+        worker.process.kill()
+    first = sites[True][0]
+    assert (first["memory"], first["allocator"]) == (memory, allocator)
+    assert first["line"]["source"] == statement or first["line"]["function"] == "shared_segment"
+    assert sites[False] == []
+
+
+def test_a_worker_that_copies_its_parents_pages_is_found_from_the_parents_pid(rig):
+    rig.start()
+    parent = rig.worker()
+    child = parent.run("""
+        items = [str(number) * 40 for number in range(400_000)]
+        def read_all():
+            for start in range(0, len(items), 400):
+                batch = items[start : start + 400]
+                time.sleep(0.02)
+        if not (child := os.fork()):
+            read_all()
+            os._exit(0)
+        child
+    """)
+    site = json.loads(rig.cli("leaks", parent.pid, "--json", check=True).stdout)["sites"][0]
+    assert (site["pid"], site["line"]["line"], site["memory"]) == (child, 4, "host")
+    assert site["growth_bytes_per_s"]
+
+
+def test_growth_that_no_line_explains_is_not_called_no_leak(rig):
+    rig.start()
+    worker, _ = looping(rig, leaks=False, in_thread=True)
+    worker.result()
+    # The kernel fills these pages without a fault, so no probe sees them.
+    worker.start("""
+        import mmap
+        kept = []
+        while True:
+            kept.append(mmap.mmap(-1, 256 * KIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            time.sleep(0.02)
+    """)
+    printed = rig.cli("leaks", worker.pid, "--for=2s", check=True).stdout
+    assert re.match(r"A watch of 2 s could not name a line. The job's host memory grew by .*unexplained", printed)
+
+
+def test_ctrl_c_gives_the_result_so_far(rig):
+    rig.start()
+    client, _ = begin_long_watch(rig, rig.worker())
+    client.send_signal(signal.SIGINT)
+    assert re.match(r"A watch of .* (too short to tell|too few rounds)", client.stdout.read())
+    assert client.wait() == 0
+
+
+def test_a_watch_ends_with_its_command(rig):
+    rig.start()
+    client, watcher = begin_long_watch(rig, rig.worker())
+    client.kill()
+    client.wait()
+    wait_for(lambda: not watcher.is_running(), "the watch to end", 20)
 
 
 def test_a_thread_with_a_small_stack_is_not_taken_for_its_neighbour(rig):
@@ -167,10 +269,11 @@ def test_a_user_may_watch_only_their_own(rig):
     assert "another user's" in refused.stderr
 
 
-@pytest.mark.parametrize(("uid", "cause"), [(12345, "has not loaded CUDA"), (23456, "another user's")])
-def test_a_process_that_has_changed_hands_since_the_request_is_not_looked_into(rig, uid, cause):
-    with pytest.raises(WatchdogError, match=cause):
-        watch_here(rig.worker(prefix=as_user(uid), gpu=False).pid, 1, owner=12345)
+def test_a_process_that_has_changed_hands_since_the_request_is_not_looked_into(rig):
+    pid = rig.worker(prefix=as_user(23456), gpu=False).pid
+    launch = Launch(pid, 1, False, owner=12345)
+    with contextlib.closing(launch), pytest.raises(WatchdogError, match="another user's"):
+        launch.run([pid])
 
 
 @pytest.mark.parametrize(
@@ -178,12 +281,14 @@ def test_a_process_that_has_changed_hands_since_the_request_is_not_looked_into(r
     [
         (["--for=0.1s"], 2, "at least 1s"),
         (["--for=1h"], 2, "limit of 120s"),
-        ([], 1, "has not loaded CUDA. Give a PID that `status` lists.\n"),
+        ([], 1, "there is no process"),
     ],
 )
 def test_a_watch_that_cannot_be_made_says_why(rig, words, status, cause):
     rig.start()
-    result = rig.cli("leaks", rig.spawn(["sleep", "600"]).pid, *words)
+    ended = rig.spawn(["true"])
+    ended.wait()
+    result = rig.cli("leaks", ended.pid, *words)
     assert (result.returncode, result.stdout) == (status, "")
     assert cause in result.stderr
     assert not rig.incidents()

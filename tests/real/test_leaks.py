@@ -30,6 +30,15 @@ def test_the_allocating_line_comes_first_and_a_cured_loop_has_no_leak(bench, cac
     assert job.finish() == 0
 
 
+def test_a_line_that_keeps_host_memory_comes_first_and_a_cured_loop_has_no_leak(bench):
+    bench.start_with_room(32 * GIB)
+    for name in ("copies_on_the_host", "arrays"):
+        job = bench.job("leaks.py")  # a new one, since a leak that has been freed leaves room in the heap
+        assert leaking_lines(bench, job, f"{name} leaks")[:1] == [line_of("leaks.py", f"# {name}")]
+        assert leaking_lines(bench, job, f"{name} healthy") == []
+        assert job.finish() == 0
+
+
 @pytest.mark.parametrize("allocator", ["expandable", "cudaMallocAsync"])
 def test_the_line_is_found_under_the_other_allocators(bench, allocator):
     bench.start_with_room(32 * GIB)

@@ -1,4 +1,4 @@
-"""What counts as a leak, from a job's allocations and frees alone."""
+"""What counts as a leak, from a job's allocations and frees and its measured growth."""
 
 import itertools
 import random
@@ -7,66 +7,73 @@ from collections import deque
 import pytest
 
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
-from watchdogd.daemon.leaks.rules import TICKS, Tally, growth_per_tick
+from watchdogd.daemon.leaks.balance_rules import Evidence, balance, measure
+from watchdogd.daemon.leaks.floor_rules import Account
+from watchdogd.daemon.leaks.layer_rules import Layer
+from watchdogd.daemon.leaks.pace_rules import Need, has_seen_enough, need_of, should_probe
+from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
 from watchdogd.evidence.incidents import Incident, Line
+from watchdogd.evidence.leaks import Balance, Watch
 
 MIB = 1 << 20
+ORIGINS = {name: Origin(name) for name in ("step", "scratch", "buffer")}
 
 
 class Job:
-    """Its loop runs `step` and then makes a larger tensor that it soon drops."""
+    """Its loop runs `step` beside a larger tensor that it soon drops."""
 
     def __init__(self):
-        self.tally = Tally()
+        self.now = 0
+        self.tally = Tally(0)
         self._addresses = itertools.count(1 << 40, 1 << 32)
-        self.sites = {name: [self.tally.new_holder()] for name in ("step", "scratch")} | {"?": [self.tally.unknown]}
 
     def make(self, size, site="step"):
         address = next(self._addresses)
-        self.tally.allocated(address, size, True, self.sites[site][0])
+        self.tally.allocated(self.now, address, size, ORIGINS[site])
         return address, size
 
     def made_earlier(self, size):
         return next(self._addresses), size
 
     def drop(self, block):
-        self.tally.freed(*block, True)
+        self.tally.freed(self.now, *block)
 
-    def growth(self, step, every=1):
-        for tick in range(TICKS):
+    def growth(self, step, rounds=60, round_s=1):
+        for _ in range(rounds):
             scratch = self.make(500 * MIB, "scratch")
-            if tick % every == 0:
-                step()
-            self.tally.tick()
+            step()
+            self.now += round_s
             self.drop(scratch)
-        return growth_per_tick(self.sites, TICKS)
+        return {found.site: found.bytes_per_s for found in self.tally.findings(self.now) if found.bytes_per_s}
 
 
-@pytest.mark.parametrize("every", [1, 3, 6])
-def test_blocks_that_pile_up_leak_at_their_rate(every):
+@pytest.mark.parametrize(("rounds", "round_s"), [(600, 0.01), (60, 1), (6, 3)])
+def test_blocks_that_pile_up_leak_at_their_rate(rounds, round_s):
     job = Job()
-    assert job.growth(lambda: job.make(MIB), every) == {"step": pytest.approx(MIB / every, rel=0.1)}
+    assert job.growth(lambda: job.make(MIB), rounds, round_s) == {"step": pytest.approx(MIB / round_s, rel=0.1)}
 
 
-def test_one_block_that_is_replaced_by_ever_larger_ones_leaks():
+@pytest.mark.parametrize("gains", [[MIB], [MIB, 2048, 512]], ids=["alone", "beside small ones"])
+def test_a_block_that_is_replaced_by_ever_larger_ones_leaks(gains):
     job = Job()
-    blocks = [job.made_earlier(100 * MIB)]
+    blocks = {gain: job.made_earlier(100 * gain) for gain in gains}
 
     def step():
-        blocks.append(job.make(blocks[0][1] + MIB))
-        job.drop(blocks.pop(0))
+        for gain, old in blocks.items():
+            blocks[gain] = job.make(old[1] + gain)
+            job.drop(old)
 
     assert job.growth(step) == {"step": pytest.approx(MIB, rel=0.1)}
 
 
 def test_a_load_that_ends_is_no_leak():
     job = Job()
-    left = iter(range(TICKS // 3))
+    left = iter(range(30))
     assert job.growth(lambda: next(left, None) is None or job.make(MIB)) == {}
 
 
 @pytest.mark.parametrize("length", [1, 8, 500])
-@pytest.mark.parametrize("spread", [0, MIB], ids=["equal", "mixed"])
+@pytest.mark.parametrize("spread", [0, MIB, 100 * MIB])
 def test_a_full_buffer_that_turns_over_is_no_leak(length, spread):
     for seed in range(40):
         job = Job()
@@ -80,16 +87,119 @@ def test_a_full_buffer_that_turns_over_is_no_leak(length, spread):
         assert job.growth(step) == {}, seed
 
 
-def test_the_call_that_grows_torchs_pool_is_not_blamed_for_it():
+def test_a_leak_is_told_from_a_larger_buffer_that_turns_over_beside_it():
     job = Job()
+    buffer = deque(job.made_earlier(16 * MIB) for _ in range(500))
 
     def step():
-        address, _ = job.made_earlier(0)
-        job.tally.allocated(address, 20 * MIB, False, job.sites["scratch"][0])
-        job.tally.allocated(address, MIB, True, job.sites["step"][0])
+        buffer.append(job.make(16 * MIB, "buffer"))
+        job.drop(buffer.popleft())
+        job.make(MIB)
 
     assert job.growth(step) == {"step": pytest.approx(MIB)}
-    assert job.tally.driver_calls == 0
+
+
+def measured(level_at, seconds=10):
+    account = Account(0, level_at(0))
+    for tenth in range(1, 10 * seconds + 1):
+        account.record(tenth / 10, int(level_at(tenth / 10)))
+    return measure([account], seconds)
+
+
+def growing(bytes_per_s, seconds=10):
+    return measured(lambda now: now * bytes_per_s, seconds)
+
+
+def leak(site, bytes_per_s):
+    return Evidence([Finding(site, {ORIGINS[site]: MIB}, 1, bytes_per_s, True)])
+
+
+def leaking(books):
+    return [found.site for found in books.leaks]
+
+
+def test_the_line_that_grows_a_pool_is_not_blamed_for_what_another_keeps_in_it():
+    evidence = {Layer.TENSORS: leak("step", 9 * MIB), Layer.DRIVER: leak("scratch", 10 * MIB)}
+    books = balance("gpu", growing(10 * MIB), evidence)
+    assert (leaking(books), books.unexplained_bytes) == (["step"], 0)
+
+
+def test_nor_is_it_blamed_while_tensors_grow_at_a_line_that_is_not_yet_known():
+    evidence = {Layer.TENSORS: Evidence(gained_bytes_per_s=9 * MIB), Layer.DRIVER: leak("scratch", 10 * MIB)}
+    books = balance("gpu", growing(10 * MIB), evidence)
+    assert (leaking(books), books.unexplained_bytes) == ([], pytest.approx(100 * MIB, rel=0.05))
+
+
+def test_no_line_leaks_in_a_process_that_does_not_grow():
+    assert leaking(balance("host", growing(0), {Layer.ARRAYS: leak("buffer", MIB)})) == []
+
+
+def test_what_a_small_leak_leaves_unexplained_is_counted_and_searched_for():
+    books = balance("host", growing(10 * MIB), {Layer.ARRAYS: leak("step", 2 * MIB)})
+    assert books.unexplained_bytes == pytest.approx(80 * MIB, rel=0.05)
+    assert need_of(Layer.MALLOC, books) is Need.SEARCH
+
+
+@pytest.mark.parametrize("bytes_per_s", [0, MIB])
+def test_malloc_is_left_alone_unless_growth_is_unexplained(bytes_per_s):
+    books = balance("host", growing(bytes_per_s), {Layer.ARRAYS: leak("step", MIB)})
+    assert need_of(Layer.MALLOC, books) is Need.NOTHING
+
+
+@pytest.mark.parametrize("at", [0.5, 5, 9.9])
+def test_one_step_up_is_growth_whenever_it_comes(at):
+    assert measured(lambda now: 100 * MIB * (now >= at)).grown_bytes == 100 * MIB
+
+
+def test_a_loops_own_memory_is_not_growth():
+    assert measured(lambda now: 100 * MIB * (now % 1 > 0.5)).grown_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("level_at", "rounds", "enough_s"),
+    [
+        (lambda now: 0, 100, 10),
+        (lambda now: 0, 3, 30),
+        (lambda now: 100 * MIB * (now >= 2), 100, 22),
+        (lambda now: now * MIB, 100, 30),
+    ],
+    ids=["flat", "slow steps", "one step up", "unexplained"],
+)
+def test_a_watch_with_no_leak_goes_on_while_more_could_come(level_at, rounds, enough_s):
+    def is_enough(seconds):
+        return has_seen_enough([balance("host", measured(level_at, seconds), {})], rounds, seconds)
+
+    assert next(filter(is_enough, range(1, 60))) == enough_s
+
+
+@pytest.mark.parametrize("need", [Need.LOOKOUT, Need.SEARCH])
+@pytest.mark.parametrize("slowdown", [0.3, 3])
+def test_probes_that_slow_a_job_take_under_a_twentieth_of_a_watch(need, slowdown):
+    cost_s = 0
+    is_probing = True
+    for tick in range(1000):
+        is_probing = should_probe(need, is_probing, cost_s, tick * 0.02, 20)
+        if is_probing:
+            cost_s += 0.02 * slowdown / (1 + slowdown)
+    assert 0.5 < cost_s < 1.1
+
+
+@pytest.mark.parametrize(
+    ("rounds", "books", "words"),
+    [
+        (50, [], "found no leak: the job did not grow."),
+        (2, [], "saw no growth, but too few rounds"),
+        (
+            50,
+            [Balance(memory="host", pid=1, grown_bytes=MIB, growth_bytes_per_s=0, unexplained_bytes=MIB)],
+            "could not",
+        ),
+        (0, None, "found no line that keeps GPU memory."),
+    ],
+)
+def test_no_leak_is_said_only_of_a_job_that_worked_and_did_not_grow(rounds, books, words):
+    watch = Watch(pid=1, pids=[1], seconds=10, rounds=rounds, tensors=0, driver_calls=0, books=books)
+    assert watch.verdict().startswith(f"A watch of 10 s {words}")
 
 
 @pytest.mark.parametrize(("details", "function"), [({"leak_bytes_per_s": MIB}, "leak"), ({}, "sleep")])

@@ -190,10 +190,13 @@ class Daemon:
             libraries=self._libraries,
         )
         self._exporter = Exporter(self._client_loop, mode, self._alerts, view.quota_owner, status.recent)
+        leaks = LeakRequests(view, self._incidents, self._watches)
         self._handlers: commands.Handlers = {
             "status": status.handle,
             "snapshot": self._snapshots.handle,
-            "leaks": LeakRequests(view, self._incidents, self._watches).handle,
+            "leaks": leaks.handle,
+            "leaks_progress": leaks.handle_progress,
+            "leaks_finish": leaks.handle_finish,
             "ending": self._explain_exit,
             "wait": queue.handle_wait,
             "start": queue.handle_start,

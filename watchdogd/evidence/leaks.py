@@ -2,8 +2,10 @@
 
 import logging
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.evidence.incidents import Line
@@ -14,8 +16,18 @@ FORMAT_VERSION = 1
 # How long a watch may take.
 SHORTEST_S = 1
 LONGEST_S = 120
+ENOUGH_ROUNDS = 10  # of the job's loop, to say that it does not leak
 _MOST_FRAMES = 256  # twice what the probes record of a stack
 log = logging.getLogger(__name__)
+
+Memory = Literal["gpu", "pinned", "host", "shared"]
+MEMORY_NAMES = {"gpu": "GPU memory", "pinned": "pinned memory", "host": "host memory", "shared": "shared memory"}
+# What may lie behind steady growth that no line explains.
+_ADVICE = {
+    "gpu": "The driver may be keeping it, for streams, graphs, handles or kernels that are made again and again.",
+    "host": "If malloc's heap is fragmented, MALLOC_MMAP_THRESHOLD_=65536 ends it. Otherwise try memray.",
+    "shared": "Look for batches that are kept from DataLoader workers, and in /dev/shm.",
+}
 
 
 class Stack(msgspec.Struct):
@@ -29,15 +41,33 @@ class Site(msgspec.Struct):
     blocks: int
     growth_bytes_per_s: int  # 0 unless it leaks
     stacks: list[Stack]  # the largest first
+    memory: Memory = "gpu"
+    allocator: str = ""  # torch, cuda, numpy, malloc, mmap, or pages for those that the line was first to touch
+    pid: int = 0  # the process in which it keeps most
+    library: Line | None = None  # the library's function that the line calls, and that allocates
+    modules: list[str] = []  # the classes of the torch modules that were running, the innermost first
+
+
+class Balance(msgspec.Struct, kw_only=True):
+    """How one kind of the job's memory was measured to grow. Pinned memory counts with the GPU's."""
+
+    memory: Memory
+    pid: int  # the process with most that is unexplained, or else with most growth
+    grown_bytes: int
+    growth_bytes_per_s: int  # 0 unless it grew steadily
+    unexplained_bytes: int  # what the lines that leak do not account for
 
 
 class Watch(msgspec.Struct, kw_only=True):
     version: int = FORMAT_VERSION
     pid: int
+    pids: list[int] = []  # the processes that were probed
     seconds: float
-    tensors: int  # how many were allocated
+    rounds: int = 0  # of the job's loop, at least
+    tensors: int  # how many were allocated on the GPU while the probes were in
     driver_calls: int  # allocations that were not for torch's pool
     notes: list[str] = []
+    books: list[Balance] | None = None  # the kinds that grew, the largest first. The first release did not measure.
     sites: list[Site] = []  # those that leak first, the fastest at the top
     frames: list[Line] = []
 
@@ -45,17 +75,42 @@ class Watch(msgspec.Struct, kw_only=True):
     def leak(self) -> Site | None:
         return next((site for site in self.sites if site.growth_bytes_per_s), None)
 
+    def in_brief(self) -> "Watch":
+        """Return a copy that has only the first site, and no stacks."""
+        return replace(self, sites=[replace(site, stacks=[]) for site in self.sites[:1]], frames=[])
+
     def verdict(self) -> str:
-        watched = f"A watch of {format_duration(self.seconds)}"
+        """Say what was found, and what grew with no line to explain it."""
+        unexplained = [self._unexplained(balance) for balance in self.books or () if balance.unexplained_bytes]
         if self.leak:
-            found = f"{watched} found a line that keeps {format_size(self.leak.growth_bytes_per_s)}/s."
+            rate = format_size(self.leak.growth_bytes_per_s)
+            found = f"found a line that keeps {rate}/s of {MEMORY_NAMES[self.leak.memory]}."
         elif self.seconds < SHORTEST_S:
-            found = f"{watched} was too short to tell."
-        elif self.tensors or self.driver_calls:
-            found = f"{watched} found no leak."
+            found = "was too short to tell."
+            unexplained = []
+        elif unexplained:
+            found = "could not name a line."
+        elif self.books is None:
+            found = "found no line that keeps GPU memory."
+        elif self.rounds < ENOUGH_ROUNDS:
+            found = "saw no growth, but too few rounds of a loop to be sure. Watch for longer, while the job works."
         else:
-            found = f"{watched} saw no GPU allocation."
-        return " ".join([found, *self.notes])
+            found = "found no leak: the job did not grow."
+        return " ".join([f"A watch of {format_duration(self.seconds)}", found, *unexplained, *self.notes])
+
+    def _unexplained(self, balance: Balance) -> str:
+        grew = f"The job's {MEMORY_NAMES[balance.memory]} grew by {format_size(balance.grown_bytes)}"
+        if balance.unexplained_bytes < balance.grown_bytes:
+            grew += f", of which {format_size(balance.unexplained_bytes)} is unexplained"
+        else:
+            grew += ", which is unexplained"
+        if len(self.pids) > 1 or balance.pid != self.pid:
+            grew += f", most of it in PID {balance.pid}"
+        if balance.pid not in self.pids:
+            return f"{grew}. That process was not probed, so watch again from its PID."
+        if not balance.growth_bytes_per_s:
+            return f"{grew}. The growth was not steady, so watch for longer to see if it comes again."
+        return f"{grew}. {_ADVICE.get(balance.memory, '')}"
 
 
 def read(folder: Path) -> Watch | None:

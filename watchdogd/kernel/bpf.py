@@ -24,6 +24,7 @@ MMAPABLE = 1 << 10
 # Program types, and a flag for a program
 KPROBE = 2  # uprobes too
 TRACEPOINT = 5
+PERF_EVENT = 7
 RAW_TRACEPOINT = 17
 SLEEPABLE = 1 << 4
 

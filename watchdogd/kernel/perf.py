@@ -1,4 +1,4 @@
-"""Opens perf events: single uprobes, tracepoints, and a feed of the executable mappings that processes make."""
+"""Opens perf events: single uprobes, tracepoints, page faults, and a feed of new executable mappings."""
 
 import contextlib
 import ctypes
@@ -17,14 +17,16 @@ from watchdogd.kernel.ordering import Ordering
 # From <linux/perf_event.h>
 _TYPE_SOFTWARE = 1
 _TYPE_TRACEPOINT = 2
+_SOFTWARE_MINOR_FAULTS = 5
 _SOFTWARE_DUMMY = 9
 _FD_CLOEXEC = 8
+_INHERIT_BY_THREADS = 1 << 1 | 1 << 35  # `inherit` and `inherit_thread`
 _REPORT_MMAP = 1 << 8
 _WAKE_BY_BYTES = 1 << 14  # `watermark`
 _RECORD_MMAP = 1
 _RECORD_LOST = 2
 _RECORD_FORK = 7
-_ATTRIBUTES = struct.Struct("IIQ24xQI4xQQ40x")  # type, size, config, flags, wakeup, config1, config2
+_ATTRIBUTES = struct.Struct("IIQQ16xQI4xQQ40x")  # type, size, config, period, flags, wakeup, config1, config2
 _RECORD_START = struct.Struct("I2xHII")  # its type, its size, a PID, and in a fork the parent's PID
 _WAKE_AT_ONCE = 1
 _ANY_PROCESS = -1
@@ -36,8 +38,10 @@ _MOUNT_CLOEXEC = 1
 _FSCONFIG_CMD_CREATE = 6
 
 
-def _open(kind: int, config: int, pid: int, cpu: int, flags: int = 0, path: int = 0, offset: int = 0) -> int:
-    attributes = _ATTRIBUTES.pack(kind, _ATTRIBUTES.size, config, flags, _WAKE_AT_ONCE, path, offset)
+def _open(
+    kind: int, config: int, pid: int, cpu: int, flags: int = 0, path: int = 0, offset: int = 0, period: int = 0
+) -> int:
+    attributes = _ATTRIBUTES.pack(kind, _ATTRIBUTES.size, config, period, flags, _WAKE_AT_ONCE, path, offset)
     return syscall("perf_event_open", attributes, pid, cpu, _NO_GROUP, _FD_CLOEXEC)
 
 
@@ -49,6 +53,11 @@ def open_uprobe(path: bytes, offset: int, returns: bool, pid: int) -> int:
         return _open(kind, config, pid, _ANY_CPU, path=address(path), offset=offset)
     # An event for every process must name a CPU, but its BPF program runs on all of them.
     return _open(kind, config, _ANY_PROCESS, cpu=0, path=address(path), offset=offset)
+
+
+def open_page_faults(tid: int) -> int:
+    """Open an event for each minor page fault of a thread, and of the threads that it goes on to start."""
+    return _open(_TYPE_SOFTWARE, _SOFTWARE_MINOR_FAULTS, tid, _ANY_CPU, _INHERIT_BY_THREADS, period=1)
 
 
 def open_tracepoint(name: str, offsets: Mapping[str, int]) -> int:

@@ -148,6 +148,24 @@ def moving_average(leaks, model):
         yield
 
 
+def copies_on_the_host(leaks, model):
+    outputs, batch = [] if leaks else deque(maxlen=2), new_batch()
+    while True:
+        torch.ones(4096, WIDTH)  # it takes the heap's new pages, and keeps none
+        outputs.append(batch.cpu().numpy())  # copies_on_the_host
+        yield
+
+
+def arrays(leaks, model):
+    import numpy  # only the full environment has it
+
+    frames = [] if leaks else deque(maxlen=2)
+    while True:
+        screen = numpy.ones((2048, WIDTH))
+        frames.append(screen[:64].copy())  # arrays
+        yield
+
+
 def main():
     model = Net().cuda()
     optimizer = torch.optim.Adam(model.parameters())

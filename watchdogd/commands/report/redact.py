@@ -46,14 +46,19 @@ def _evidence(evidence: Evidence, aliases: Aliases) -> Evidence:
 def _watch(watch: Watch, aliases: Aliases) -> Watch:
     return Watch(
         pid=watch.pid,
+        pids=watch.pids,
         seconds=watch.seconds,
+        rounds=watch.rounds,
         tensors=watch.tensors,
         driver_calls=watch.driver_calls,
-        sites=[
-            Site(aliases.line(site.line), site.blocks, site.growth_bytes_per_s, site.stacks) for site in watch.sites
-        ],
+        books=watch.books,
+        sites=[_site(site, aliases) for site in watch.sites],
         frames=list(map(aliases.line, watch.frames)),
     )
+
+
+def _site(site: Site, aliases: Aliases) -> Site:
+    return Site(aliases.line(site.line), site.blocks, site.growth_bytes_per_s, site.stacks, site.memory)
 
 
 def _numbers(record: dict[str, Any]) -> dict[str, Any]:

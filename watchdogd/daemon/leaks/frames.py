@@ -1,49 +1,74 @@
-"""Turn the stacks that the probes copied into frames."""
+"""Turn the stacks that the probes copied into frames, and find the line that answers for each."""
 
 import ctypes
 import functools
 import struct
+from typing import NamedTuple
 
 from watchdogd.base.text import decode, printable
 from watchdogd.daemon.incidents.collect.native import ADDRESS_BITS, Scanned, label
-from watchdogd.daemon.leaks.python import Interpreter
-from watchdogd.evidence.incidents import Line
+from watchdogd.daemon.incidents.collect.stacks import own_frame
+from watchdogd.daemon.leaks.python import Frame, Interpreter
+from watchdogd.daemon.leaks.rules import Origin
 from watchdogd.host.sensors.image import Image
 
-_HEAD = struct.Struct("2Q")  # the stack's id, and the caller's address if the stack is native
+_HEAD = struct.Struct("3Q")
 _PYTHON_FRAME = struct.Struct("2Q")  # the code object, and the position in it
 _MAX_NAME_CHARS = 256  # a template's name can be far longer
-# A Python frame is read at once, while its code object lives. A native one is an address, named only if it matters.
-Frame = tuple[str, int, str] | int
+_MAX_STACKS = 8192  # of a process. Any more count as not read.
+UNREAD = Origin(None)
+
+
+class Record(NamedTuple):
+    """A stack as the probes sent it."""
+
+    id: int
+    pid: int
+    caller: int  # 0 unless the stack is native
+    body: bytes
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Record":
+        stack_id, pid, caller = _HEAD.unpack_from(data)
+        return cls(stack_id, pid, caller, data[_HEAD.size :])
 
 
 class Frames:
+    """Reads the stacks of one process."""
+
     def __init__(self, image: Image, interpreter: Interpreter | None) -> None:
         self._interpreter = interpreter
         self._scanned = Scanned(image)
-        self.line = functools.cache(self._line)
+        self._native_frame = functools.cache(self._name_address)
+        self._origins: dict[tuple[Frame, ...], Origin] = {(): UNREAD}
 
-    def read(self, record: bytes) -> tuple[int, tuple[Frame, ...]]:
-        """Return a record's stack id, and its frames with the innermost first."""
-        stack_id, caller = _HEAD.unpack_from(record)
-        body = record[_HEAD.size :]
-        if caller or not self._interpreter:
-            return stack_id, tuple(self._scanned.callers(body, [caller & ADDRESS_BITS]))
+    def read(self, record: Record) -> Origin:
+        """Read a stack at once, while its code objects live."""
+        frames = tuple(self._frames(record))
+        if frames not in self._origins and len(self._origins) < _MAX_STACKS:
+            lines = [frame.as_line() for frame in frames]
+            own = own_frame(lines) or lines[0]
+            self._origins[frames] = Origin(frames[lines.index(own)], frames)
+        return self._origins.get(frames, UNREAD)
+
+    def _frames(self, record: Record) -> list[Frame]:
+        """List a record's frames, with the innermost first."""
+        if record.caller or not self._interpreter:
+            addresses = self._scanned.callers(record.body, [record.caller & ADDRESS_BITS])
+            return [frame for frame in map(self._native_frame, addresses) if frame]
         frames = []
-        for code, position in _PYTHON_FRAME.iter_unpack(body):
+        for code, position in _PYTHON_FRAME.iter_unpack(record.body):
             if not code:
                 break
-            if line := self._interpreter.frame(code, position):
-                frames.append((line.file, line.line, line.function))
-        return stack_id, tuple(frames)
+            if frame := self._interpreter.frame(code, position):
+                frames.append(frame)
+        return frames
 
-    def _line(self, frame: Frame) -> Line:
-        if not isinstance(frame, int):
-            return Line(*frame)
-        place = self._scanned.locate(frame)
+    def _name_address(self, address: int) -> Frame | None:
+        place = self._scanned.locate(address)
         if not place:
-            return Line("?", 0, label("", frame))
-        return Line(place.path, 0, label(_demangled(place.function), place.offset))
+            return None
+        return Frame(place.path, 0, label(_demangled(place.function), place.offset))
 
 
 def _demangled(name: str) -> str:

@@ -19,6 +19,18 @@ _MAX_SYMBOL_BYTES = 16 * MIB
 _NOT_PYTHONS = ("<shim>", "__init__")  # the file names of frames that the interpreter puts in for itself
 
 
+class Frame(NamedTuple):
+    """A frame of a stack. A native one has no line."""
+
+    file: str
+    line: int
+    function: str
+    owner: str = ""  # a method's class, from Python 3.11
+
+    def as_line(self) -> Line:
+        return Line(self.file, self.line, self.function)
+
+
 class Layout(NamedTuple):
     """Offsets in bytes, on both architectures. tests/real/test_leaks.py runs each version."""
 
@@ -47,6 +59,7 @@ _OBJECT_LENGTH = 16  # of bytes and of a string
 _BYTES_DATA = 32
 _STRING_STATE = 32
 _FUNCTION_NAME = 8  # from a code object's file name
+_QUALIFIED_NAME = 16  # likewise, from 3.11
 _TAG_BITS = 0b111  # 3.14 keeps a tag in a frame's pointer to its code
 _ENCODINGS = {2: "utf-16-le", 4: "utf-32-le"}  # by a string's bytes per character
 
@@ -78,6 +91,7 @@ class Interpreter:
         if minor not in LAYOUTS or (has_debug_offsets and image.word(runtime + _FREE_THREADED)):
             raise Unsupported("Only native frames are given: its Python is not 3.10 to 3.14, or is free-threaded.")
         self.layout = LAYOUTS[minor]
+        self._has_qualified_names = minor >= 11
         interpreters = self.layout.interpreters
         threads = self.layout.threads
         if has_debug_offsets:
@@ -96,7 +110,7 @@ class Interpreter:
             thread = older
         return thread
 
-    def _frame(self, code: int, position: int) -> Line | None:
+    def _frame(self, code: int, position: int) -> Frame | None:
         """Read the line at a position in a code object. Return None if that is no code of the program's."""
         word = self._image.word
         _, file_name, _, _ = self.layout.in_code
@@ -107,7 +121,12 @@ class Interpreter:
         if file in _NOT_PYTHONS:
             return None
         function = self._text(word(code + file_name + _FUNCTION_NAME))
-        return Line(file, self._line_number(code, position), function)
+        owner = ""
+        if self._has_qualified_names:
+            scopes = self._text(word(code + file_name + _QUALIFIED_NAME)).split(".")[:-1]
+            if scopes and scopes[-1].isidentifier():
+                owner = scopes[-1]
+        return Frame(file, self._line_number(code, position), function, owner)
 
     def _line_number(self, code: int, position: int) -> int:
         word = self._image.word

@@ -1,197 +1,165 @@
-"""Which allocations stay alive, and whether that is a leak.
+"""The bytes that each line keeps, and whether that is a leak.
 
-A loop's own memory comes and goes, so only a line's floor counts: the bytes that it has not given back since.
-The line leaks if its floor rises in each of three successive fifths of the watch, by more blocks or by ever larger
-ones, and not merely as older blocks are freed. So neither a load that ends nor a full cache that turns over is a leak.
+A line leaks if its floor rises steadily. So neither a load that ends nor a full cache that turns over is a leak.
 """
 
-import itertools
-import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-TICKS = 60  # a watch of any length is sampled this many times
-# Shares of the watch. Before the first mark the loop is still freeing what it had. After the last, what it makes
-# may be about to go.
-_MARKS = (0.1, 0.3, 0.5, 0.7)
-_KEPT_FROM = 0.85  # what stays alive from this share of the watch on is reported as kept
-_GAIN_PER_REPLACED = 2  # a gain must be this many times the older memory that was freed, or it is only turnover
-K = TypeVar("K", bound=Hashable)
+from watchdogd.daemon.leaks.floor_rules import NOISE_BYTES, ROUND_S, Account, Floor, Trend
 
-
-class Tick(NamedTuple):
-    """What a stack or a line held during one tick."""
-
-    low: int = 0  # the fewest bytes that were alive
-    blocks: int = 0  # how many blocks those were
-    largest: int = 0  # of the blocks that were allocated
-    replaced: int = 0  # bytes from before the watch that were freed, and that these seem to stand in for
+# How often a leak's floor must have risen. Blocks that stay alive prove it soon. Where each block replaces the last,
+# batches of random length raise the floor 1.7 times on average, and this often in one watch of 2,000.
+_RISES_BY_LASTING_BLOCKS = 3
+_RISES_BY_LARGER_BLOCKS = 8
+_RISES_TO_BE_SURE = 3  # more than those
+_SIZE_CLASS_BITS = 5  # a block's size, as malloc records it, is a little more than was asked for
+_MOST_BLOCKS = 200_000  # any more are not followed
 
 
-@dataclass(slots=True, eq=False)
-class Holder:
-    """The blocks that one stack has allocated."""
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """A stack that allocates."""
 
-    ticks: list[Tick] = field(default_factory=list)
-    live: int = 0  # bytes
-    blocks: int = 0
-    # The figures of the tick that is under way:
-    low: int = 0
-    low_blocks: int = 0
-    largest: int = 0
-    replaced: int = 0
+    site: Hashable  # the line that answers for it, or None if the stack was not read
+    frames: tuple[Hashable, ...] = ()
 
-    def add(self, size: int) -> None:
-        self.live += size
-        self.blocks += 1
-        self.largest = max(self.largest, size)
 
-    def remove(self, size: int) -> None:
-        self.live -= size
-        self.blocks -= 1
-        if self.live < self.low:
-            self.low = self.live
-            self.low_blocks = self.blocks
+class Finding(NamedTuple):
+    """What one line keeps."""
 
-    def end_tick(self) -> None:
-        self.ticks.append(Tick(self.low, self.low_blocks, self.largest, self.replaced))
-        self.low = self.live
-        self.low_blocks = self.blocks
-        self.largest = 0
-        self.replaced = 0
+    site: Hashable
+    kept: dict[Origin, int]  # bytes
+    blocks: int
+    bytes_per_s: float  # 0 unless it leaks
+    is_sure: bool  # whether more rounds would add nothing
+
+
+class _Holder:
+    """The blocks of one line."""
+
+    def __init__(self, start: float) -> None:
+        self.floor = Floor(start)
+        self.replaced = Floor(start)  # the bytes from before the tally that were freed, and that these stand in for
+        self.blocks: dict[int, _Block] = {}  # by address, the oldest first
+
+
+class _Block(NamedTuple):
+    holder: _Holder
+    origin: Origin
+    size: int
+    weight: int  # the bytes that this sample stands for
+    born: float
 
 
 class Tally:
-    """Follows every allocation of a watch. A block is a tensor in torch's pool, or a range from the driver."""
+    """Follows the blocks of one allocator in one process. A block smaller than `sample_bytes` stands for that much."""
 
-    def __init__(self) -> None:
-        self.holders: list[Holder] = []
-        self.ticks = 0
-        self.tensors = 0
-        self.driver_calls = 0
-        self.unknown = self.new_holder()  # for blocks whose stack was not read
-        self._tensors: dict[int, tuple[Holder, int]] = {}  # with their sizes, by address
-        self._ranges: dict[int, tuple[Holder, int]] = {}
-        self._new_ranges: dict[int, None] = {}  # those since the last tensor, which may yet prove to be torch's pool
-        self._last_of_size: dict[int, Holder] = {}
-        self._last_range = (self.unknown, 0)
+    def __init__(self, start: float, sample_bytes: int = 0) -> None:
+        self.start = start
+        self.net = Account(start, 0)  # of all lines together
+        self.allocations: Counter[Origin] = Counter()
+        self.rounds: Counter[Origin] = Counter()  # in how many each has allocated a block that is always sampled
+        self._sample_bytes = sample_bytes
+        self._holders: dict[Hashable, _Holder] = {}
+        self._blocks: dict[int, _Block] = {}
+        self._round_ends: dict[Origin, float] = defaultdict(float)
+        self._last_of_class: dict[int, _Holder] = {}
+        self._last_of_magnitude: dict[int, _Holder] = {}
 
-    def new_holder(self) -> Holder:
-        holder = Holder([Tick()] * self.ticks)
-        self.holders.append(holder)
-        return holder
-
-    def allocated(self, address: int, size: int, is_tensor: bool, holder: Holder) -> None:
-        table = self._tensors if is_tensor else self._ranges
-        if address in table:  # its free was missed
-            self.freed(address, 0, is_tensor)
-        if is_tensor:
-            self.tensors += 1
-            if self._new_ranges:
-                self._forget_pool(address, size)
-        else:
-            self.driver_calls += 1
-            self._new_ranges[address] = None
-            self._last_range = (holder, size)
-        table[address] = (holder, size)
-        self._last_of_size[size] = holder
-        holder.add(size)
-
-    def freed(self, address: int, size: int, is_tensor: bool) -> None:
-        """Record a free. The size is 0 where the call does not give it."""
-        table = self._tensors if is_tensor else self._ranges
-        if address not in table:
-            self._freed_older_block(size)
+    def allocated(self, time: float, address: int, size: int, origin: Origin) -> None:
+        if address in self._blocks:  # its free was missed
+            self._remove(time, address)
+        if len(self._blocks) >= _MOST_BLOCKS:
             return
-        end = address + max(size, 1)
-        while address < end and address in table:  # one unmapping can cover several ranges
-            holder, length = table.pop(address)
-            holder.remove(length)
-            if is_tensor:
-                break
-            address += length
+        holder = self._holders.get(origin.site)
+        if not holder:
+            holder = self._holders[origin.site] = _Holder(self.start)
+        weight = max(size, self._sample_bytes)
+        self._blocks[address] = holder.blocks[address] = _Block(holder, origin, size, weight, time)
+        self._change(time, holder, weight)
+        self._last_of_class[_size_class(size)] = holder
+        self._last_of_magnitude[size.bit_length()] = holder
+        self.allocations[origin] += weight // size
+        if weight == size and time >= self._round_ends[origin]:
+            self._round_ends[origin] = time + ROUND_S
+            self.rounds[origin] += 1
 
-    def tick(self) -> None:
-        self.ticks += 1
-        for holder in self.holders:
-            holder.end_tick()
-
-    def ticks_to_peak(self) -> int:
-        """Count the ticks until most was held. A process frees everything as it ends, which says nothing of a leak."""
-        totals = []
-        for index in range(self.ticks):
-            totals.append(sum(holder.ticks[index].low for holder in self.holders))
-        return totals.index(max(totals)) + 1 if totals else 0
-
-    def _freed_older_block(self, size: int) -> None:
-        """Credit a block from before the watch to the stack that seems to be replacing it: the last with that size."""
-        if size:
-            holder = self._last_of_size.get(size, self.unknown)
+    def freed(self, time: float, address: int, size: int = 0) -> None:
+        """Record a free. The size is 0 where it is not known."""
+        if address in self._blocks:
+            self._remove(time, address)
         else:
-            holder, size = self._last_range
-        holder.replaced += size
+            self._freed_older_block(time, size)
 
-    def _forget_pool(self, address: int, size: int) -> None:
-        """Stop counting the new ranges in which this tensor lies. They were only torch's pool growing."""
-        for start in self._new_ranges.keys() & self._ranges.keys():
-            _, length = self._ranges[start]
-            if start < address + size and address < start + length:
-                self.freed(start, 0, is_tensor=False)
-                self._ranges[start] = (Holder(), length)  # kept, so that its free is not taken for an older block's
-                self._last_range = (self.unknown, 0)
-                self.driver_calls -= 1
-        self._new_ranges.clear()
+    def unmapped(self, time: float, address: int, size: int) -> None:
+        """Record the end of a range, which can cover several blocks."""
+        end = address + size
+        while address < end and address in self._blocks:
+            address += self._remove(time, address)
 
+    def holds(self, address: int) -> bool:
+        return address in self._blocks
 
-def kept(holder: Holder, ticks: int) -> Tick:
-    """Return the stack's floor near the end of a watch of this many ticks."""
-    return min(holder.ticks[int(ticks * _KEPT_FROM) : ticks], default=Tick())
+    def findings(self, now: float) -> list[Finding]:
+        """List the lines that keep memory."""
+        findings = [_judge(site, holder, now) for site, holder in self._holders.items() if site and holder.blocks]
+        return [finding for finding in findings if finding.kept]
 
+    def _remove(self, time: float, address: int) -> int:
+        block = self._blocks.pop(address)
+        del block.holder.blocks[address]
+        self._change(time, block.holder, -block.weight)
+        return block.size
 
-def growth_per_tick(sites: Mapping[K, Sequence[Holder]], ticks: int) -> dict[K, float]:
-    """Find the sites that leak, and the bytes that each gains in a tick. A site is the stacks of one line."""
-    marks = [math.ceil(ticks * mark) for mark in _MARKS]
-    if len(set(marks)) < len(marks):
-        return {}  # the watch was too short
-    gains = {}
-    unmatched_bytes = 0  # freed from before the watch, beyond what the same site gained
-    for site, holders in sites.items():
-        columns = zip(*(holder.ticks[:ticks] for holder in holders), strict=True)
-        series = [_combine(column) for column in columns]
-        gain = _floor_gain(series, marks)
-        replaced = _steadily_replaced(series, marks)
-        unmatched_bytes += max(0, replaced - gain)
-        if gain > _GAIN_PER_REPLACED * replaced:
-            gains[site] = gain - replaced
-    if sum(gains.values()) <= _GAIN_PER_REPLACED * unmatched_bytes:
-        return {}  # a buffer of mixed sizes that is turning over
-    return {site: gain / (marks[-1] - marks[0]) for site, gain in gains.items()}
+    def _change(self, time: float, holder: _Holder, change: int) -> None:
+        holder.floor.record(time, holder.floor.level + change)
+        self.net.record(time, self.net.floor.level + change)
 
-
-def _floor_gain(series: Sequence[Tick], marks: Sequence[int]) -> int:
-    """Return how far the floor rose from the first mark to the last, or 0 unless it rose as a leak's does."""
-    floors = [min(series[mark:]) for mark in marks]
-    if any(later.low <= earlier.low for earlier, later in itertools.pairwise(floors)):
-        return 0
-    first = floors[0]
-    last = floors[-1]
-    # Batches of random length may rise a few times by chance, but gain neither in number nor past all earlier ones.
-    gains_blocks = last.blocks - first.blocks >= len(marks) - 1
-    largest_early_block = max(tick.largest for tick in series[: marks[1]])
-    blocks_grow = last.low > last.blocks * largest_early_block
-    return last.low - first.low if gains_blocks or blocks_grow else 0
+    def _freed_older_block(self, time: float, size: int) -> None:
+        """Take a block from before the tally off the line that seems to be replacing it."""
+        if size:
+            holder = self._last_of_class.get(_size_class(size)) or self._last_of_magnitude.get(size.bit_length())
+        else:
+            holder = max(self._holders.values(), key=lambda holder: len(holder.blocks), default=None)
+            if holder and holder.blocks:
+                size = next(reversed(holder.blocks.values())).size
+        if holder and size:
+            weight = max(size, self._sample_bytes)
+            holder.replaced.record(time, holder.replaced.level + weight)
+            self._change(time, holder, -weight)
 
 
-def _steadily_replaced(series: Sequence[Tick], marks: Sequence[int]) -> int:
-    """Estimate the older bytes that turned over, by the part of the watch with fewest, so that one free is none."""
-    parts = []
-    for start, end in itertools.pairwise(marks):
-        parts.append(sum(tick.replaced for tick in series[start:end]))
-    return len(parts) * min(parts)
+def _size_class(size: int) -> int:
+    dropped_bits = max(0, size.bit_length() - _SIZE_CLASS_BITS)
+    return size >> dropped_bits << dropped_bits
 
 
-def _combine(ticks: Iterable[Tick]) -> Tick:
-    """Add up one tick of several stacks."""
-    low, blocks, largest, replaced = zip(*ticks, strict=True)
-    return Tick(sum(low), sum(blocks), max(largest), sum(replaced))
+def _judge(site: Hashable, holder: _Holder, now: float) -> Finding:
+    trend = holder.floor.trend(now)
+    replaced_bytes = holder.replaced.at(trend.end) - holder.replaced.at(trend.start)
+    is_turnover = trend.gain <= replaced_bytes
+    grows = trend.gain >= NOISE_BYTES and trend.is_steady and not is_turnover
+    spare_rises = trend.rises - _rises_needed(holder, trend) if grows else -1
+    bytes_per_s = trend.bytes_per_s if spare_rises >= 0 else 0
+
+    # The oldest blocks make up the floor.
+    floor_bytes = holder.floor.at(trend.end) + holder.replaced.at(trend.end)
+    kept: dict[Origin, int] = defaultdict(int)
+    blocks = 0
+    for block in holder.blocks.values():
+        if floor_bytes <= 0:
+            break
+        kept[block.origin] += min(block.weight, floor_bytes)
+        blocks += block.weight // block.size
+        floor_bytes -= block.weight
+    return Finding(site, kept, blocks, bytes_per_s, spare_rises >= _RISES_TO_BE_SURE)
+
+
+def _rises_needed(holder: _Holder, trend: Trend) -> int:
+    lasting = [block for block in holder.blocks.values() if trend.start <= block.born <= trend.end]
+    if len(lasting) >= _RISES_BY_LASTING_BLOCKS and 2 * sum(block.weight for block in lasting) >= trend.gain:
+        return _RISES_BY_LASTING_BLOCKS
+    return _RISES_BY_LARGER_BLOCKS

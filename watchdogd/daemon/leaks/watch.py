@@ -1,186 +1,194 @@
 """One watch, from attaching to the result. Reading a process may block, so launch.py runs it as a child."""
 
-import select
+import contextlib
+import resource
+import socket
 import sys
 import time
-from collections import defaultdict
-from typing import Any, NamedTuple
+from collections import Counter
 
 import msgspec
-from msgspec.structs import astuple, replace
 
-from watchdogd.base import libc, proc, sandbox
+from watchdogd.base import proc, sandbox
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.text import printable
 from watchdogd.base.units import GIB
 from watchdogd.daemon.incidents.collect.native import OpenImage
-from watchdogd.daemon.incidents.collect.stacks import own_frame
-from watchdogd.daemon.leaks.frames import Frame, Frames
+from watchdogd.daemon.leaks import result
+from watchdogd.daemon.leaks.frames import UNREAD, Record
 from watchdogd.daemon.leaks.launch import START_WITHIN_S, check_owner
-from watchdogd.daemon.leaks.probes import EVENT, Probes
-from watchdogd.daemon.leaks.python import Unsupported, find_interpreter
-from watchdogd.daemon.leaks.rules import TICKS, Holder, Tally, Tick, growth_per_tick, kept
-from watchdogd.evidence.incidents import Line
-from watchdogd.evidence.leaks import Site, Stack, Watch
+from watchdogd.daemon.leaks.layer_rules import Layer
+from watchdogd.daemon.leaks.member import Member
+from watchdogd.daemon.leaks.messages import MAX_MESSAGE_BYTES, Order, Update
+from watchdogd.daemon.leaks.meters import Meter
+from watchdogd.daemon.leaks.others import Others
+from watchdogd.daemon.leaks.pace_rules import has_seen_enough
+from watchdogd.daemon.leaks.probes import EVENT, MAX_PROCESSES, Probes
+from watchdogd.daemon.leaks.result import ProcessBooks
+from watchdogd.daemon.leaks.rules import Origin
+from watchdogd.evidence.leaks import Watch
 
 _DRAIN_EVERY_S = 0.02  # often, since a Python frame can be read only while its code object lives
-_MAX_STACKS = 8192  # any more are counted together, as unknown
-_MAX_SITES = 20  # in the result, which the daemon keeps in its locked memory
-_MAX_STACKS_OF_A_SITE = 24
+_JUDGE_EVERY_S = 0.25
+_JUDGING_SHARE = 0.1  # of the time, at most
 _MEMORY_BYTES = GIB  # BCC's compiler inherits the cap
-_UNKNOWN = Line("?", 0, "a stack that was not read")
+_RARE_STACK_SHARE = 0.1  # the loop has gone round as often as all but this share of its stacks have come again
+_LAYERS = list(Layer)
 
 
-class _Follower:
-    """Feeds the probes' records to a tally."""
+class _Watcher:
+    """Feeds the probes' records and the daemon's figures to the job's members, and judges them."""
 
-    def __init__(self, probes: Probes, frames: Frames, seconds: float) -> None:
+    def __init__(self, order: Order, probes: Probes, members: list[Member]) -> None:
+        self._order = order
         self._probes = probes
-        self._frames = frames
-        self.tally = Tally()
-        self.holders: dict[tuple[Frame, ...], Holder] = {(): self.tally.unknown}
-        self._by_id: dict[int, Holder] = {}
-        self._tick_ns = int(seconds * 1e9 / TICKS)
-        self._next_tick_ns = time.monotonic_ns() + self._tick_ns
+        self._members = {member.pid: member for member in members}
+        self._others = Others()
+        self._channel = socket.socket(fileno=order.socket_fd)
+        self._channel.setblocking(False)
+        self._origins: dict[int, Origin] = {}  # by the stack's id
+        self._start = time.monotonic()
+        self._books: list[ProcessBooks] = []
+        self._is_over = False
 
-    def catch_up(self) -> None:
-        now_ns = time.monotonic_ns()
+    def run(self) -> Watch:
+        judge_at = self._start
+        found = self._result(self._start)
+        last_leak = None
+        while not self._is_over:
+            time.sleep(_DRAIN_EVERY_S)
+            now = time.monotonic()
+            self._drain()
+            self._read_updates(now)
+            if self._members[self._order.pid].has_ended:
+                # A process frees everything as it ends, which says nothing of a leak.
+                found = last_leak or found
+                found.notes.append("The process ended meanwhile.")
+                break
+            self._is_over |= now - self._start >= self._order.seconds
+            if now >= judge_at or self._is_over:
+                found = self._judge(now)
+                last_leak = found if found.leak else last_leak
+                judge_at = now + max(_JUDGE_EVERY_S, (time.monotonic() - now) / _JUDGING_SHARE)
+            for pid, books, _ in self._books:
+                if member := self._members.get(pid):
+                    member.pace(now, books, now - self._start, self._order.seconds)
+        return found
+
+    def _drain(self) -> None:
         events = self._probes.events.drain()
-        self._read_stacks()  # after the events, since each stack is sent before its event
-        for time_ns, address, stack_id, size, is_tensor in map(EVENT.unpack, events):
-            if time_ns >= self._next_tick_ns:
-                self._tick_until(time_ns)
-            if size > 0:
-                self.tally.allocated(address, size, is_tensor, self._holder_of(stack_id))
-            elif address:
-                self.tally.freed(address, -size, is_tensor)
-        self._tick_until(now_ns)
+        # After the events, since each stack is sent before its event.
+        for record in map(Record.parse, self._probes.stacks.drain()):
+            self._origins[record.id] = self._members[record.pid].frames.read(record)
+        for time_ns, address, stack_id, size, total, pid, layer, device, is_pinned in map(EVENT.unpack, events):
+            member = self._members[pid]
+            at = time_ns / 1e9
+            origin = self._origins.get(stack_id, UNREAD)
+            if stack_id % 2 == 0:  # a native stack's id, which is used only once
+                self._origins.pop(stack_id, None)
+            member.record(_LAYERS[layer], at, address, size, origin)
+            if layer == Layer.TENSORS:
+                member.record_tensor_total(at, device, total)
+            elif is_pinned:
+                member.pinned.add(origin)
 
-    def _read_stacks(self) -> None:
-        for record in self._probes.stacks.drain():
-            stack_id, frames = self._frames.read(record)
-            if frames not in self.holders and len(self.holders) < _MAX_STACKS:
-                self.holders[frames] = self.tally.new_holder()
-            self._by_id[stack_id] = self.holders.get(frames, self.tally.unknown)
+    def _read_updates(self, now: float) -> None:
+        """Measure the job whenever the daemon has, so that both sets of figures are of the same moment."""
+        update = None
+        with contextlib.suppress(BlockingIOError):
+            while not self._is_over:
+                message = self._channel.recv(MAX_MESSAGE_BYTES)
+                if message:
+                    update = msgspec.json.decode(message, type=Update)
+                self._is_over = not update or not message or update.finish
+        if not update:
+            return
+        for pid, member in self._members.items():
+            member.sample(now, update.members.get(pid))
+        self._others.sample(now, {pid: gpu for pid, gpu in update.members.items() if pid not in self._members})
 
-    def _holder_of(self, stack_id: int) -> Holder:
-        if stack_id % 2 == 0:  # a native stack's id, which is used only once
-            return self._by_id.pop(stack_id, self.tally.unknown)
-        return self._by_id.get(stack_id, self.tally.unknown)
+    def _judge(self, now: float) -> Watch:
+        """Balance the books, tell the result so far, and end the watch if it has seen enough."""
+        living = [member for member in self._members.values() if not member.has_ended]
+        self._books = [ProcessBooks(member.pid, member.books(now), frozenset(member.pinned)) for member in living]
+        self._books += self._others.books(now)
+        found = self._result(now)
+        all_books = [books for process in self._books for books in process.books]
+        if self._order.until_enough and has_seen_enough(all_books, found.rounds, found.seconds):
+            self._is_over = True
+        with contextlib.suppress(OSError):
+            self._channel.send(msgspec.json.encode(found.in_brief()))
+        return found
 
-    def _tick_until(self, time_ns: int) -> None:
-        while time_ns >= self._next_tick_ns:
-            self._next_tick_ns += self._tick_ns
-            if self.tally.ticks < TICKS:
-                self.tally.tick()
+    def _result(self, now: float) -> Watch:
+        tensors = 0
+        driver_calls = 0
+        rounds = 0
+        notes = []
+        for member in self._members.values():
+            counts = {layer: trace.counts() for layer, trace in member.traces.items()}
+            tensor_counts, _ = counts[Layer.TENSORS]
+            driver_counts, _ = counts[Layer.DRIVER]
+            tensors += sum(tensor_counts.values())
+            driver_calls += sum(count for origin, count in driver_counts.items() if origin not in tensor_counts)
+            rounds = max(rounds, _rounds([by_stack for _, by_stack in counts.values()]))
+            notes += member.notes
+        watch = Watch(
+            pid=self._order.pid,
+            pids=list(self._members),
+            seconds=round(min(now - self._start, self._order.seconds), 1),
+            rounds=rounds,
+            tensors=tensors,
+            driver_calls=driver_calls,
+            notes=list(dict.fromkeys(notes)),
+        )
+        result.add_books(watch, self._books)
+        result.add_sites(watch, self._books)
+        return watch
 
 
-def watch(pid: int, seconds: float, loader: str, owner: int) -> Watch:
+def _rounds(by_layer: list[Counter[Origin]]) -> int:
+    """Estimate how often a process's outermost loop has gone round, by the layer that has seen most of it."""
+    rounds = 0
+    for by_stack in by_layer:
+        repeats = sorted(count for count in by_stack.values() if count > 1)
+        if repeats:
+            rounds = max(rounds, repeats[int(len(repeats) * _RARE_STACK_SHARE)])
+    return rounds
+
+
+def watch(order: Order) -> Watch:
     """Attach the probes, give up the rights that this takes, and follow them. Raises WatchdogError and OSError."""
-    sandbox.cap(seconds + START_WITHIN_S, _MEMORY_BYTES)
+    sandbox.cap(order.seconds + START_WITHIN_S, _MEMORY_BYTES)
+    if not proc.in_host_pid_namespace():
+        raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each process's libraries are kept open
+    probes = Probes(order.loader)
+    members = [_open_member(order.pid, order.owner, probes)]
+    for pid in order.members:
+        if pid != order.pid and len(members) < MAX_PROCESSES:
+            with contextlib.suppress(WatchdogError, OSError):  # it is still measured, as one of the others
+                members.append(_open_member(pid, order.owner, probes))
+    for member in members:
+        member.start()
+    sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
+    return _Watcher(order, probes, members).run()
+
+
+def _open_member(pid: int, owner: int, probes: Probes) -> Member:
     stat = proc.stat(pid)
     if not stat or stat.ended:
         raise WatchdogError(f"there is no process {pid}", "`status` lists the GPU processes.")
-    if not proc.in_host_pid_namespace():
-        raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
-    pidfd = libc.pidfd_open(pid)
     image = OpenImage(pid)
-    check_owner(pid, owner)  # only now, since the image stays that of the program that was running
-    notes = []
-    try:
-        interpreter = find_interpreter(image)
-    except Unsupported as reason:
-        interpreter = None
-        notes.append(str(reason))
-    probes = Probes(pid, image, interpreter, loader)
-    frames = Frames(image, interpreter)
-
-    with probes.attached():
-        sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
-        follower = _Follower(probes, frames, seconds)
-        tally = follower.tally
-        ticks = 0  # those in which no event was lost
-        while ticks < TICKS and not _has_ended(pidfd):
-            time.sleep(_DRAIN_EVERY_S)
-            follower.catch_up()
-            if probes.lost_events:
-                notes.append("The watch was cut short, since the job allocates faster than it could be followed.")
-                break
-            ticks = tally.ticks
-    if _has_ended(pidfd):
-        ticks = tally.ticks_to_peak()
-        notes.append("The process ended meanwhile.")
-
-    result = Watch(
-        pid=pid,
-        seconds=round(seconds * ticks / TICKS, 3),
-        tensors=tally.tensors,
-        driver_calls=tally.driver_calls,
-        notes=notes + probes.notes,
-    )
-    _add_sites(result, _group_by_site(follower, frames, ticks), ticks)
-    return result
-
-
-def _has_ended(pidfd: int) -> bool:
-    readable, _, _ = select.select([pidfd], [], [], 0)
-    return bool(readable)
-
-
-class _NamedStack(NamedTuple):
-    lines: list[Line]  # the innermost first
-    own: int  # the index of the user's own line
-    holder: Holder
-    kept: Tick
-
-
-_LineKey = tuple[Any, ...]  # a Line's fields, since a Line cannot be hashed
-
-
-def _group_by_site(follower: _Follower, frames: Frames, ticks: int) -> dict[_LineKey, list[_NamedStack]]:
-    """Name the frames of each stack, and group the stacks by the user's own line."""
-    by_site = defaultdict(list)
-    for stack, holder in follower.holders.items():
-        lines = [frames.line(frame) for frame in stack] or [_UNKNOWN]
-        own = own_frame(lines) or lines[0]
-        by_site[astuple(own)].append(_NamedStack(lines, lines.index(own), holder, kept(holder, ticks)))
-    return by_site
-
-
-def _add_sites(result: Watch, by_site: dict[_LineKey, list[_NamedStack]], ticks: int) -> None:
-    """Add the sites that kept memory to the result: the fastest leak first, and then the largest."""
-    holders = {}
-    kept_bytes = {}
-    for site, stacks in by_site.items():
-        holders[site] = [stack.holder for stack in stacks]
-        kept_bytes[site] = sum(stack.kept.low for stack in stacks)
-    growth = growth_per_tick(holders, ticks)
-    ranked = [site for site in by_site if kept_bytes[site]]
-    ranked.sort(key=lambda site: (-growth.get(site, 0), -kept_bytes[site]))
-
-    frame_numbers: dict[_LineKey, int] = {}
-    for site in ranked[:_MAX_SITES]:
-        line = replace(Line(*site), bytes=kept_bytes[site])
-        blocks = sum(stack.kept.blocks for stack in by_site[site])
-        bytes_per_s = int(growth.get(site, 0) * ticks / result.seconds)
-        result.sites.append(Site(line, blocks, bytes_per_s, _largest_stacks(by_site[site], frame_numbers)))
-    result.frames = [Line(*fields) for fields in frame_numbers]
-
-
-def _largest_stacks(stacks: list[_NamedStack], frame_numbers: dict[_LineKey, int]) -> list[Stack]:
-    """List the stacks that kept most, with their frames as numbers. A new frame is added to `frame_numbers`."""
-    largest = sorted(stacks, key=lambda stack: -stack.kept.low)[:_MAX_STACKS_OF_A_SITE]
-    numbered = []
-    for stack in largest:
-        if stack.kept.low:
-            numbers = [frame_numbers.setdefault(astuple(line), len(frame_numbers)) for line in stack.lines]
-            numbered.append(Stack(stack.kept.low, numbers, stack.own))
-    return numbered
+    meter = Meter(pid)
+    check_owner(pid, owner)  # only now, since the open files stay those of the program that was running
+    return Member(stat, image, meter, probes)
 
 
 if __name__ == "__main__":
     try:
-        answer: Watch | str = watch(*msgspec.json.decode(sys.stdin.buffer.read()))
+        answer: Watch | str = watch(msgspec.json.decode(sys.stdin.buffer.read(), type=Order))
     except (WatchdogError, OSError) as error:
         answer = printable(str(error))
     sys.stdout.buffer.write(msgspec.json.encode(answer))

@@ -1,14 +1,10 @@
 """Runs leak watches as children, and adds what they find to an incident."""
 
-from functools import partial
-
 from watchdogd.base.children import ChildFailed
-from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import MIB
-from watchdogd.base.workers import in_thread
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
-from watchdogd.daemon.leaks import launch
+from watchdogd.daemon.leaks.running import RunningWatch
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.incidents import Incident
@@ -27,15 +23,14 @@ class Watches:
         self._loader = loader
 
     async def run(self, record: Incident, seconds: float) -> Watch:
-        """Watch the record's process for leaks. Raise ChildFailed if that cannot be done."""
+        """Watch the record's job until that has shown enough, or for `seconds`. Raises ChildFailed."""
+        return await self.prepare(record, seconds).result()
+
+    def prepare(self, record: Incident, seconds: float, until_enough: bool = True) -> RunningWatch:
+        """Make a watch of the record's job, which its `result` starts. Raise ChildFailed if there is no room."""
         if not self._view.can_spare(_WATCH_BYTES[self._loader], record.kind):
             raise ChildFailed("the host has too little memory for a watch")
-        notebook = record.process.get("notebook") or ""
-        watch = partial(launch.watch, record.pid or 0, seconds, self._loader, record.uid, notebook)
-        try:
-            return await in_thread("watch", watch)
-        except WatchdogError as error:
-            raise ChildFailed(str(error)) from None
+        return RunningWatch(self._view, record, seconds, until_enough, self._loader)
 
     def add(self, incident: OpenIncident, watch: Watch) -> None:
         """Store a watch with an incident. A leak that it found stays with the job."""

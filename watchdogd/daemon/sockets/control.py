@@ -100,5 +100,5 @@ def _keep_first(future: asyncio.Future[Answer], answer: Answer) -> None:
 def _time_to_answer_s(request: Request) -> float:
     if request.command != "leaks":
         return _ANSWER_WITHIN_S
-    watch_s = min(request.seconds or 0, LONGEST_S)
+    watch_s = min(request.seconds or LONGEST_S, LONGEST_S)
     return watch_s + 2 * _ANSWER_WITHIN_S  # the watch's probes may have to be compiled first

@@ -1,0 +1,108 @@
+"""Compares what the lines keep with what a process was measured to gain. Only growth that is real can be a leak."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from watchdogd.daemon.leaks.floor_rules import NOISE_BYTES, Account, Trend
+from watchdogd.daemon.leaks.layer_rules import LEVELS, Layer
+from watchdogd.daemon.leaks.rules import Finding
+from watchdogd.evidence.leaks import Memory
+
+_EXPLAINED_SHARE = 2 / 3  # pools grow in steps and samples have errors, so the two sides never match exactly
+_MOST_TIMES_MEASURED = 4  # a line that seems to keep more than this is replacing older memory
+_SETTLED_AFTER_S = 20.0  # growth that has not come again for this long is taken to be over
+
+
+class Measured(NamedTuple):
+    """How one kind of a process's memory has grown."""
+
+    trend: Trend = Trend()
+    grown_bytes: int = 0  # in the whole watch
+    is_settled: bool = True
+
+
+class Evidence(NamedTuple):
+    """What one layer has seen of a process."""
+
+    findings: Sequence[Finding] = ()
+    is_current: bool = True  # False if the probes have been taken out since
+    gained_bytes_per_s: float = 0  # what the layer says that it has handed out, to any line
+
+
+class Books(NamedTuple):
+    """One kind of one process's memory: its growth, and the lines that explain it."""
+
+    memory: Memory
+    measured: Measured
+    lines: list[tuple[Layer, Finding]]
+    explained_at: dict[Layer, bool]  # whether the growth is explained by the layers above each
+
+    @property
+    def leaks(self) -> list[Finding]:
+        return [finding for _, finding in self.lines if finding.bytes_per_s]
+
+    @property
+    def is_explained(self) -> bool:
+        return _explains(sum(leak.bytes_per_s for leak in self.leaks), self.measured)
+
+    @property
+    def unexplained_bytes(self) -> int:
+        if not self.leaks:
+            return self.measured.grown_bytes
+        if self.is_explained:
+            return 0
+        share = sum(leak.bytes_per_s for leak in self.leaks) / self.measured.trend.bytes_per_s
+        return int(self.measured.grown_bytes * (1 - share))
+
+
+def measure(accounts: Iterable[Account], now: float) -> Measured:
+    """Combine several measures of the same memory. Each can miss growth, so the one that shows most counts."""
+    trends = []
+    grown_bytes = 0
+    lately_bytes = 0
+    for account in accounts:
+        trends.append(account.floor.trend(now))
+        grown_bytes = max(grown_bytes, account.grown_bytes(0, now))
+        lately_bytes = max(lately_bytes, account.grown_bytes(now - _SETTLED_AFTER_S, now))
+    if grown_bytes < NOISE_BYTES:
+        return Measured()
+    trend = max(trends, key=lambda trend: (trend.is_steady and trend.is_rising, trend.bytes_per_s))
+    return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES)
+
+
+def balance(memory: Memory, measured: Measured, evidence: Mapping[Layer, Evidence]) -> Books:
+    """Go down the layers of one kind of memory, until the lines that leak explain its growth."""
+    lines: dict[object, tuple[Layer, Finding]] = {}
+    explained_at = {}
+    above_bytes_per_s = 0.0
+    for level in LEVELS[memory]:
+        is_explained = _explains(above_bytes_per_s, measured)
+        is_first_heard = not lines
+        for layer in level:
+            explained_at[layer] = is_explained
+            seen = evidence.get(layer, Evidence())
+            for finding in seen.findings:
+                if is_explained or not _is_borne_out(finding, seen, measured):
+                    finding = finding._replace(bytes_per_s=0)
+                if finding.site in lines:
+                    # The same bytes pass through each layer, so a lower one counts only if it has seen far more.
+                    _, earlier = lines[finding.site]
+                    is_news = finding.bytes_per_s * _EXPLAINED_SHARE > earlier.bytes_per_s
+                else:
+                    is_news = is_first_heard or finding.bytes_per_s > 0
+                if is_news:
+                    lines[finding.site] = (layer, finding)
+        named = sum(finding.bytes_per_s for _, finding in lines.values())
+        handed_out = sum(evidence[layer].gained_bytes_per_s for layer in level if layer in evidence)
+        above_bytes_per_s = max(above_bytes_per_s, named, handed_out)
+    return Books(memory, measured, list(lines.values()), explained_at)
+
+
+def _explains(bytes_per_s: float, measured: Measured) -> bool:
+    return bytes_per_s >= measured.trend.bytes_per_s * _EXPLAINED_SHARE
+
+
+def _is_borne_out(finding: Finding, seen: Evidence, measured: Measured) -> bool:
+    if not seen.is_current and not measured.trend.is_steady:
+        return False  # it may have stopped since
+    return finding.bytes_per_s <= measured.trend.bytes_per_s * _MOST_TIMES_MEASURED

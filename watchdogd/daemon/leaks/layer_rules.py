@@ -1,0 +1,42 @@
+"""The allocators that a watch follows. One often takes its memory from another, so they lie in layers."""
+
+import enum
+
+from watchdogd.base.units import KIB
+from watchdogd.evidence.leaks import Memory
+
+SAMPLE_BYTES = 32 * KIB  # as in watch.c. A smaller block that is sampled stands for this much.
+PAGE_STRIDE_BYTES = 128 * KIB
+
+
+class Layer(enum.IntEnum):
+    """An allocator, by its number in watch.c."""
+
+    TENSORS = 0
+    DRIVER = 1
+    CPU_TENSORS = 2
+    ARRAYS = 3
+    MALLOC = 4
+    MAPPINGS = 5
+    PAGES = 6
+
+
+# The layers of each kind of memory, from the top. A pool asks the layer below for more when any line finds it empty,
+# so a lower layer may name an innocent line. It is heard only about growth that those above it do not explain.
+LEVELS: dict[Memory, list[tuple[Layer, ...]]] = {
+    "gpu": [(Layer.TENSORS,), (Layer.DRIVER,)],
+    "host": [(Layer.CPU_TENSORS, Layer.ARRAYS), (Layer.MALLOC,), (Layer.PAGES,)],
+    "shared": [(Layer.MAPPINGS,)],
+}
+ALLOCATORS = {
+    Layer.TENSORS: "torch",
+    Layer.DRIVER: "cuda",
+    Layer.CPU_TENSORS: "torch",
+    Layer.ARRAYS: "numpy",
+    Layer.MALLOC: "malloc",
+    Layer.MAPPINGS: "mmap",
+    Layer.PAGES: "pages",
+}
+ALWAYS_ON = (Layer.DRIVER, Layer.PAGES)  # their probes cost little beside the calls and faults themselves
+ON_DEMAND = (Layer.MALLOC, Layer.MAPPINGS)  # in libc, and so probed only for growth that nothing else explains
+SAMPLED = (Layer.TENSORS, Layer.CPU_TENSORS, Layer.ARRAYS, Layer.MALLOC)

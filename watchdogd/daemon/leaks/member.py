@@ -1,0 +1,233 @@
+"""One process of a watched job: its probes, what they have seen, and how it has grown."""
+
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+
+from watchdogd.base import proc
+from watchdogd.daemon.incidents.collect.native import OpenImage
+from watchdogd.daemon.leaks import pace_rules
+from watchdogd.daemon.leaks.balance_rules import Books, Evidence, balance, measure
+from watchdogd.daemon.leaks.floor_rules import Account
+from watchdogd.daemon.leaks.frames import Frames
+from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, SAMPLE_BYTES, SAMPLED, Layer
+from watchdogd.daemon.leaks.messages import GpuFigures
+from watchdogd.daemon.leaks.meters import Meter
+from watchdogd.daemon.leaks.pages import Pages
+from watchdogd.daemon.leaks.points import FILES, points_in
+from watchdogd.daemon.leaks.probes import Library, Probes
+from watchdogd.daemon.leaks.python import Interpreter, Unsupported, find_interpreter
+from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
+from watchdogd.evidence.leaks import Memory
+
+_MAX_COPIES = 2  # of each library
+_LAST_ROUND_S = 0.3  # torch's total is taken to rest at its least of this long, while the probes are out
+_SURVEY_EVERY_S = 0.2
+_SURVEY_SHARE = 0.02  # of the time. A survey walks page tables, and the process cannot map memory meanwhile.
+
+
+class Trace:
+    """One layer's probes in one process. Each time that they are put in, the tally starts afresh."""
+
+    def __init__(self, layer: Layer, libraries: list[Library]) -> None:
+        self.libraries = libraries
+        self.links: contextlib.ExitStack | None = None
+        self.tally: Tally | None = None
+        self.lost = 0  # events, as last counted
+        self.past = Tally(0)  # has only the counts of earlier tallies
+        self._layer = layer
+        self._earlier: list[Finding] = []
+
+    def begin(self, now: float) -> Tally:
+        self.tally = Tally(now, SAMPLE_BYTES if self._layer in SAMPLED else 0)
+        return self.tally
+
+    def end(self, now: float, is_whole: bool = True) -> None:
+        """Drop the tally, and keep its findings unless it missed events."""
+        if not self.tally:
+            return
+        if is_whole:
+            self._earlier = list(self.evidence(now).findings)
+        self.past.allocations += self.tally.allocations
+        self.past.rounds += self.tally.rounds
+        self.tally = None
+
+    def evidence(self, now: float) -> Evidence:
+        """Give the present findings, or the earlier ones where only those have a leak."""
+        if self.tally:
+            findings = self.tally.findings(now)
+            if _has_leak(findings) or not _has_leak(self._earlier):
+                return Evidence(findings)
+        return Evidence(self._earlier, is_current=False)
+
+    def counts(self) -> tuple[Counter[Origin], Counter[Origin]]:
+        """Return each stack's allocations, and its rounds."""
+        tally = self.tally or Tally(0)
+        return self.past.allocations + tally.allocations, self.past.rounds + tally.rounds
+
+
+def _has_leak(findings: list[Finding]) -> bool:
+    return any(finding.bytes_per_s for finding in findings)
+
+
+class Member:
+    """Making one takes root's rights. Nothing after `start` does."""
+
+    def __init__(self, stat: proc.Stat, image: OpenImage, meter: Meter, probes: Probes) -> None:
+        self.pid = stat.pid
+        self.notes: list[str] = []
+        self.pinned: set[Origin] = set()  # the stacks that ask the driver for pinned memory
+        self.has_ended = False
+        self._is_fork = stat.forked
+        self._meter = meter
+        self._probes = probes
+        self._interpreter = self._find_interpreter(image)
+        self.frames = Frames(image, self._interpreter)
+        self.traces = {layer: Trace(layer, self._find_libraries(image, layer)) for layer in FILES}
+        self.traces[Layer.PAGES] = Trace(Layer.PAGES, [])
+        self._pages: Pages | None = None
+        self._accounts: dict[Memory, dict[Hashable, Account]] = defaultdict(dict)
+        self._tensor_totals: dict[Hashable, Account] = {}  # by device
+        self._survey_at = 0.0
+
+    def _find_interpreter(self, image: OpenImage) -> Interpreter | None:
+        try:
+            return find_interpreter(image)
+        except Unsupported as reason:
+            self.notes.append(str(reason))
+            return None
+
+    def _find_libraries(self, image: OpenImage, layer: Layer) -> list[Library]:
+        libraries = []
+        for code in image.files(FILES[layer])[:_MAX_COPIES]:
+            try:
+                with image.opened(code) as fd:
+                    points = points_in(fd, layer)
+            except (OSError, ValueError) as error:
+                self.notes.append(f"{code.path} is not followed: {error}.")
+                continue
+            if any(point.needs_return_probe for point in points) and not self._probes.survives_return_probes(self.pid):
+                self.notes.append("Calls to CUDA and malloc are not followed: on this kernel that would crash the job.")
+            elif points:
+                libraries.append(Library(fd, points))
+        return libraries
+
+    def start(self) -> None:
+        """Put in the first probes. Raises OSError."""
+        self._probes.add_target(self.pid, self._interpreter)
+        self._pages = Pages(self._meter, self.traces[Layer.PAGES].begin(time.monotonic()))
+        for layer in FILES:
+            if layer not in ON_DEMAND:
+                self._attach(layer)
+
+    def _attach(self, layer: Layer) -> None:
+        trace = self.traces[layer]
+        if not trace.libraries:
+            return
+        try:
+            trace.links = self._probes.attach(self.pid, layer, trace.libraries)
+        except OSError as error:
+            trace.libraries = []
+            if self._meter.usage():
+                self.notes.append(f"Its {layer.name.lower()} could not be probed: {error.strerror}.")
+            return
+        trace.begin(time.monotonic())  # only now, since a free could be missed while the probes went in
+
+    def record(self, layer: Layer, at: float, address: int, size: int, origin: Origin) -> None:
+        """Take in an allocation, or with a size that is not positive a free."""
+        tally = self.traces[layer].tally
+        if not tally or at < tally.start:
+            return
+        if layer is Layer.PAGES and self._pages:
+            self._pages.touched(at, address, origin)
+        elif size > 0:
+            tally.allocated(at, address, size, origin)
+        elif size and layer not in SAMPLED:
+            tally.unmapped(at, address, -size)
+        else:
+            tally.freed(at, address, -size)
+
+    def record_tensor_total(self, at: float, device: int, total: int) -> None:
+        if self.traces[Layer.TENSORS].tally:
+            _record(self._tensor_totals, device, at, total)
+
+    def sample(self, now: float, gpu: GpuFigures | None) -> None:
+        """Measure the process."""
+        usage = self._meter.usage()
+        if not usage:
+            self.has_ended = True
+            return
+        if gpu:
+            _record(self._accounts["gpu"], "ledger", now, gpu.bytes)
+        gpu = gpu or GpuFigures()
+        _record(self._accounts["host"], "resident", now, usage.anonymous + usage.swapped - gpu.in_anonymous)
+        _record(self._accounts["shared"], "resident", now, usage.shared - gpu.in_shared)
+        if now >= self._survey_at:
+            self._survey(now)
+
+    def _survey(self, now: float) -> None:
+        """Take the measures that cost more, the larger the process is."""
+        began_s = time.thread_time()
+        layout = self._meter.layout()
+        _record(self._accounts["shared"], "mapped", now, layout.shared_bytes)
+        if self._is_fork:
+            _record(self._accounts["host"], "private", now, self._meter.private_bytes())
+        if self._pages:
+            # In a fork, a page of the heap is more likely a copy of the parent's than a new one.
+            self._pages.survey(now, lambda address: not self._is_fork and layout.is_in_heap(address))
+        self._survey_at = now + max(_SURVEY_EVERY_S, (time.thread_time() - began_s) / _SURVEY_SHARE)
+
+    def books(self, now: float) -> list[Books]:
+        """Balance each kind of its memory."""
+        evidence = {layer: trace.evidence(now) for layer, trace in self.traces.items()}
+        accounts = {memory: list(self._accounts[memory].values()) for memory in LEVELS}
+
+        # Tensors can pile up within torch's cache. Their total is seen only while the probes are in, and so at any
+        # point of a round, which can look like growth but not like a trend.
+        totals = [total for total in self._tensor_totals.values() if total.floor.trend(now).is_rising]
+        accounts["gpu"] += totals
+        tensor_bytes_per_s = sum(total.floor.trend(now).bytes_per_s for total in totals)
+        evidence[Layer.TENSORS] = evidence[Layer.TENSORS]._replace(gained_bytes_per_s=tensor_bytes_per_s)
+        if driver := self.traces[Layer.DRIVER].tally:
+            accounts["gpu"].append(driver.net)
+        return [balance(memory, measure(accounts[memory], now), evidence) for memory in LEVELS]
+
+    def pace(self, now: float, all_books: Sequence[Books], elapsed_s: float, longest_s: float) -> None:
+        """Put each layer's probes in or take them out, by what they have cost and what they are needed for."""
+        counters = self._probes.counters(self.pid)
+        for layer, trace in self.traces.items():
+            if counters.lost[layer] > trace.lost and trace.tally and layer is not Layer.PAGES:
+                self.notes.append("The job allocates faster than it could be followed, so some was not seen.")
+                trace.end(now, is_whole=False)
+                trace.begin(time.monotonic())
+            trace.lost = counters.lost[layer]
+        if not self._probes.can_pause:
+            return
+        for books in all_books:
+            for layer in books.explained_at.keys() - ALWAYS_ON:
+                is_probing = bool(self.traces[layer].links)
+                need = pace_rules.need_of(layer, books)
+                should_probe = pace_rules.should_probe(need, is_probing, counters.cost_s, elapsed_s, longest_s)
+                if should_probe and not is_probing:
+                    self._attach(layer)
+                elif is_probing and not should_probe:
+                    self._detach(layer, now)
+
+    def _detach(self, layer: Layer, now: float) -> None:
+        trace = self.traces[layer]
+        if trace.links:
+            trace.links.close()
+        trace.links = None
+        trace.end(now)
+        self._probes.forget_samples(self.pid, layer)
+        if layer is Layer.TENSORS:
+            for total in self._tensor_totals.values():
+                total.record(now, total.floor.at(now - _LAST_ROUND_S))
+
+
+def _record(accounts: dict[Hashable, Account], name: Hashable, now: float, level: int) -> None:
+    if name in accounts:
+        accounts[name].record(now, level)
+    else:
+        accounts[name] = Account(now, level)

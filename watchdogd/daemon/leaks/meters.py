@@ -1,0 +1,78 @@
+"""Measures a process's host memory. The files are opened at once, since a watch soon gives up the right to."""
+
+import bisect
+import contextlib
+import mmap
+import os
+import re
+from typing import NamedTuple
+
+from watchdogd.base import proc
+from watchdogd.base.units import KIB, MIB
+
+_READ_BYTES = 64 * KIB
+_MAX_FILE_BYTES = 16 * MIB
+_MAPPING = re.compile(rb"^(\w+)-(\w+) .w.(.) \S+ \S+ \d+ *(.*)$", re.MULTILINE)  # a writable one
+_SHARED_MEMORY = (b"/dev/shm/", b"/SYSV")
+_PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss): +(\d+) kB", re.MULTILINE)
+_ARENA_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for threads
+_PAGEMAP_ENTRY_BYTES = 8
+
+
+class Layout(NamedTuple):
+    """What a process has mapped."""
+
+    shared_bytes: int  # its segments of shared memory, which take RAM even if only another process has touched them
+    heap_edges: list[int]  # where each of malloc's heaps starts and ends, in order
+
+    def is_in_heap(self, address: int) -> bool:
+        return bisect.bisect_right(self.heap_edges, address) % 2 == 1
+
+
+class Meter:
+    """Reads one process. Once that has ended, everything reads as nothing."""
+
+    def __init__(self, pid: int) -> None:
+        """Raises OSError."""
+        self._pid = pid
+        task = proc.live_thread(pid)
+        self._status = os.open(f"/proc/{pid}/status", os.O_RDONLY)
+        self._maps = os.open(f"/proc/{task}/maps", os.O_RDONLY)
+        self._rollup = os.open(f"/proc/{task}/smaps_rollup", os.O_RDONLY)
+        self._pagemap = os.open(f"/proc/{task}/pagemap", os.O_RDONLY)
+
+    def usage(self) -> proc.Usage | None:
+        return proc.parse_usage(_read_whole(self._status), self._pid)
+
+    def private_bytes(self) -> int:
+        """Read the memory that is this process's alone. A fork's RSS stays the same as it copies its parent's pages."""
+        return sum(map(int, _PRIVATE.findall(_read_whole(self._rollup)))) * KIB
+
+    def layout(self) -> Layout:
+        shared_bytes = 0
+        heap_edges = []
+        for start_text, end_text, sharing, name in _MAPPING.findall(_read_whole(self._maps)):
+            start = int(start_text, 16)
+            end = int(end_text, 16)
+            if sharing == b"s" and name.startswith(_SHARED_MEMORY):
+                shared_bytes += end - start
+            elif name == b"[heap]" or (not name and start % _ARENA_ALIGNMENT == 0):
+                heap_edges += [start, end]
+        return Layout(shared_bytes, heap_edges)
+
+    def page_flags(self, address: int, size: int) -> memoryview:
+        """Read the pagemap entries of a range. There are none for a process that has ended."""
+        entries = b""
+        with contextlib.suppress(OSError, OverflowError):
+            count = size // mmap.PAGESIZE
+            first = address // mmap.PAGESIZE
+            entries = os.pread(self._pagemap, count * _PAGEMAP_ENTRY_BYTES, first * _PAGEMAP_ENTRY_BYTES)
+        return memoryview(entries).cast("Q")
+
+
+def _read_whole(fd: int) -> bytes:
+    data = bytearray()
+    with contextlib.suppress(OSError):
+        while len(data) < _MAX_FILE_BYTES and (chunk := os.pread(fd, _READ_BYTES, len(data))):
+            data += chunk
+    return bytes(data)

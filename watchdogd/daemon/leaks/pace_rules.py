@@ -1,0 +1,69 @@
+"""When a watch's probes are in the job, and when the watch has seen enough.
+
+A trap takes about a microsecond even if its block is not sampled, which slows a host-bound loop by 7 % or more. So
+the busy probes are taken out whenever they have used their share of the time.
+"""
+
+import enum
+from collections.abc import Collection
+
+from watchdogd.daemon.leaks.balance_rules import Books
+from watchdogd.daemon.leaks.layer_rules import ON_DEMAND, Layer
+from watchdogd.evidence.leaks import ENOUGH_ROUNDS
+
+_SHARE = 0.035  # of the time, for which the probes may delay a process
+_FIRST_CREDIT_S = 0.1
+_LEAST_CREDIT_S = 0.06  # to put probes back in. With less they would hardly see a round.
+_MOST_LOAN_S = 3.0
+_LEAST_LOAN_S = 0.25
+
+# How long a watch goes on at least, by what it has to say. Each allows for an outer loop that is slower than the last.
+_FOR_A_LEAK_S = 6.0
+_FOR_NO_LEAK_S = 10.0
+_FOR_NO_LINE_S = 30.0
+_ENOUGH_RISES = 8  # of growth that no line explains
+
+
+class Need(enum.Enum):
+    """What a layer's probes are wanted for."""
+
+    NOTHING = enum.auto()
+    LOOKOUT = enum.auto()
+    SEARCH = enum.auto()  # for the line behind measured growth
+
+
+def need_of(layer: Layer, books: Books) -> Need:
+    """Tell what a layer can add to one process's books."""
+    is_growing = books.measured.trend.is_rising
+    is_sure = books.is_explained and all(leak.is_sure for leak in books.leaks)
+    if is_growing and not books.explained_at[layer]:
+        return Need.LOOKOUT if is_sure else Need.SEARCH
+    return Need.NOTHING if layer in ON_DEMAND else Need.LOOKOUT
+
+
+def should_probe(need: Need, is_probing: bool, cost_s: float, elapsed_s: float, longest_s: float) -> bool:
+    """Tell whether a layer's probes should be in a process that all probes have so far delayed by `cost_s`.
+
+    A search must see several rounds in a row, so it may borrow the share of the time that the watch has left.
+    """
+    if need is Need.NOTHING:
+        return False
+    credit_s = _FIRST_CREDIT_S + _SHARE * elapsed_s - cost_s
+    if need is Need.SEARCH:
+        credit_s += min(max(_SHARE * (longest_s - elapsed_s), _LEAST_LOAN_S), _MOST_LOAN_S)
+    if is_probing:
+        return credit_s > 0
+    return credit_s >= _LEAST_CREDIT_S
+
+
+def has_seen_enough(all_books: Collection[Books], rounds: int, elapsed_s: float) -> bool:
+    """Tell whether watching for longer is unlikely to change the result."""
+    growing = [books for books in all_books if not books.measured.is_settled]
+    if not growing:
+        return elapsed_s >= (_FOR_NO_LEAK_S if rounds >= ENOUGH_ROUNDS else _FOR_NO_LINE_S)
+    # The largest growth decides. Any job's RSS creeps a little beside it.
+    largest = max(growing, key=lambda books: books.measured.grown_bytes)
+    if largest.is_explained and any(leak.is_sure for leak in largest.leaks):
+        return elapsed_s >= _FOR_A_LEAK_S
+    trend = largest.measured.trend
+    return trend.is_steady and trend.rises >= _ENOUGH_RISES and elapsed_s >= _FOR_NO_LINE_S
