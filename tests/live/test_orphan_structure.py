@@ -19,7 +19,9 @@ from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.orphans import find_orphans
 from watchdogd.host.roles import Roles
 from watchdogd.host.sensors import cgroups, connections
+from watchdogd.host.sensors.activity import Activity
 from watchdogd.host.sensors.details import Details
+from watchdogd.host.sensors.listeners import Listeners
 
 CONFIG = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
 ENDED = "orphans"
@@ -53,11 +55,16 @@ SCENES = {
     "ranks in sessions of their own": (ranks(session=True), ENDED, DOUBTFUL),
     "an editor's kernel": (child(words="-m ipykernel_launcher", listens="tcp"), ENDED, ENDED),
     "a kernel that runs a cell": (child(words="-m ipykernel_launcher", works="computes"), DOUBTFUL, DOUBTFUL),
-    "computing": (child(given="pipe", works="computes"), DOUBTFUL, DOUBTFUL),
+    "spinning": (child(given="pipe", works="computes"), ENDED, DOUBTFUL),
+    "computing, and only in its parent's session": (child(works="computes"), DOUBTFUL, DOUBTFUL),
+    "with a heartbeat": (child(given="pipe", works="beats"), ENDED, ENDED),
+    "reading": (child(given="pipe", works="reads"), DOUBTFUL, DOUBTFUL),
+    "touching new memory": (child(given="pipe", works="touches"), DOUBTFUL, DOUBTFUL),
     "writing": (child(given="pipe", works="writes"), DOUBTFUL, DOUBTFUL),
-    "a multiprocessing child at work": (child(how="spawn", works="computes"), DOUBTFUL, DOUBTFUL),
-    "waiting for clients": (child(given="pipe", listens="tcp"), DOUBTFUL, DOUBTFUL),
-    "waiting for local clients": (child(given="pipe", listens="unix"), DOUBTFUL, DOUBTFUL),
+    "a multiprocessing child at work": (child(how="spawn", works="reads"), DOUBTFUL, DOUBTFUL),
+    "multiprocessing children that spin for each other": (ranks(how="spawn", works="computes"), ENDED, ENDED),
+    "waiting for clients": (child(given="pipe", listens="tcp"), ENDED, DOUBTFUL),
+    "waiting for local clients": (child(given="pipe", listens="unix"), ENDED, DOUBTFUL),
     "under nohup": (child(given="pipe", prefix=["nohup"]), DETACHED, DETACHED),
     "under setsid": (child(given="pipe", session=True), DETACHED, DETACHED),
     "in a script's background": (child(given="pipe", shell='"$@" &'), DETACHED, DETACHED),
@@ -80,7 +87,9 @@ def verdicts(rig):
 
 
 def reap(rig):
-    return rig.cli("reap", f"--only-under={os.getpid()}", check=True).stdout
+    done = rig.cli("reap", f"--only-under={os.getpid()}")
+    assert done.returncode == int("Doubtful" in done.stdout), done.stdout + done.stderr
+    return done.stdout
 
 
 def suspected(rig, member, why=""):
@@ -132,7 +141,7 @@ def test_reap_ends_helpers_and_lists_all_others_with_no_daemon(rig):
     trees, twin = start_scenes(rig)
     for tree in trees.values():
         tree["top"].kill()
-    assert re.search(rf"left alone: \S+ \(PID {trees['computing']['child'].pid}\)", reap(rig))
+    assert re.search(rf"left alone: \S+ \(PID {trees['spinning']['child'].pid}\)", reap(rig))
     assert outcomes(rig, trees) == expected
     assert twin.whole
 
@@ -196,7 +205,7 @@ def test_a_child_lives_while_the_program_that_made_its_pipes_does(rig):
 
 def test_a_helper_may_finish_its_task_and_an_unknown_job_that_has_worked_is_never_ended(rig):
     rig.start("--orphan-grace=1s", config=CONFIG, prefix=rig.with_figures(reaper, LOOK_AGAIN_S=1))
-    helper, unknown = (start(rig, child(works="computes", given=given)).seen_by(rig) for given in ("pipe", None))
+    helper, unknown = (start(rig, child(works="reads", given=given)).seen_by(rig) for given in ("pipe", None))
     for tree in (helper, unknown):
         tree["top"].kill()
     for tree in (unknown, helper):
@@ -279,12 +288,13 @@ def test_the_work_of_a_child_that_came_and_went_between_looks_counts(rig):
         shell.stdin.close()
         os.waitpid(shell.pid, os.WUNTRACED)
     stats = [proc.stat(shell.pid) for shell in (runner, twin)]
-    before = connections.read(dict.fromkeys(stats))
+    listeners = Listeners()
+    before = connections.read(dict.fromkeys(stats), listeners)
     for shell in (runner, twin):
         shell.send_signal(signal.SIGCONT)
         os.waitpid(shell.pid, os.WUNTRACED)
-    after = connections.read({stat: before[stat.pid] for stat in stats})
-    assert after[runner.pid].busy and not after[twin.pid].busy
+    after = connections.read({stat: before[stat.pid] for stat in stats}, listeners)
+    assert after[runner.pid].activity is Activity.WORKING and not after[twin.pid].activity
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGSTOP], ids=["setsid", "stopped"])
@@ -331,7 +341,7 @@ POOL = """
 """
 
 
-def test_a_look_at_a_pool_lists_each_process_once(rig, monkeypatch):
+def test_a_look_at_a_pool_lists_the_descriptors_of_each_once(rig, monkeypatch):
     pool = rig.spawn([sys.executable, rig.write("pool.py", POOL)], stdout=subprocess.PIPE, start_new_session=True)
     workers = {int(pool.stdout.readline()) for _ in range(33)} - {pool.pid}
     listed = []
@@ -342,5 +352,6 @@ def test_a_look_at_a_pool_lists_each_process_once(rig, monkeypatch):
         return real_listdir(path)
 
     monkeypatch.setattr(os, "listdir", listdir)
-    connections.read(dict.fromkeys(map(proc.stat, workers)))
-    assert len(listed) == len(set(listed))
+    connections.read(dict.fromkeys(map(proc.stat, workers)), Listeners())
+    folders = [path for path in listed if not path.endswith("/task")]
+    assert len(folders) == len(set(folders))

@@ -174,7 +174,7 @@ class TestOneDaemon:
         assert not tree.living
 
     def test_the_doubtful_are_reported_and_live(self, rig):
-        tree = orphan(rig, node("top", node("child", how="fork", mib=64, listens="tcp")))
+        tree = orphan(rig, node("top", node("child", how="fork", mib=64, works="writes")))
         notebook = orphan(
             rig,
             node(
@@ -218,7 +218,7 @@ def test_the_grace_period_until_the_gate_needs_the_memory(rig):
     waiting = orphan(rig, lone_engine(mib=6 << 10, stubborn=True))
     # It looks like an orphan until it opens a session of its own, which nothing announces.
     late = orphan(rig, node("top", node("server", how="fork", mib=64, then="setsid"), words="-m ipykernel_launcher"))
-    doubtful = orphan(rig, node("top", node("child", how="fork", mib=64, listens="tcp")))
+    server = orphan(rig, node("top", node("child", how="fork", mib=64, listens="tcp")))  # a client may yet come
     unproven = orphan(rig, node("top", node("child", mib=64)))  # idle so far, which is all that speaks against it
     gone(trainer.members)
     caught_up(rig)
@@ -228,7 +228,7 @@ def test_the_grace_period_until_the_gate_needs_the_memory(rig):
     assert late["server-detached"].alive
     assert rig.worker().run("code_of(cuda.alloc, 6 * GIB)") == 0
     assert "The host needs the memory" in rig.incident("orphan", waiting["engine"].pid, "ended on").summary
-    assert late["server"].alive and doubtful["child"].alive and unproven["child"].alive
+    assert late["server"].alive and server["child"].alive and unproven["child"].alive
     assert len(rig.incidents("orphan")) == 1 and not rig.incidents("refused")
 
 

@@ -149,16 +149,19 @@ def test_without_all_it_ends_the_orphans_that_it_lists_and_nothing_else(rig):
     assert stubborn["engine"].alive
 
     report = reap(rig)
-    assert report["clean"] and report["by_pid"].keys() == members
+    assert not report["clean"] and report["by_pid"].keys() == members
     assert not any(tree.living for tree in (*lost, stubborn, loader))
     assert [report["by_pid"][stubborn[name].pid]["signal"] for name in ("engine", "w0")] == ["SIGTERM", "SIGKILL"]
     assert unsure["child"].alive and all(tree.whole for tree in healthy)
+    assert "Dirty: a doubtful process holds 8.0 MiB of GPU memory" in run(rig).stdout
+    unsure["child"].kill()
+    assert reap(rig)["clean"]
 
 
 def test_what_a_daemon_saw_settles_the_doubtful(rig):
     rig.start("--orphan-grace=1h")
     kernel = Tree(rig, STACKS["jupyter"])
-    script = Tree(rig, node("top", node("engine", mib=8, listens="tcp")))
+    script = Tree(rig, node("top", node("engine", mib=8, works="writes")))
     for tree in (kernel, script):
         tree.seen_by(rig)["top"].kill()
     caught_up(rig)

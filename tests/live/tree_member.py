@@ -10,8 +10,10 @@ session, env    with exec: whether it leads a session, and more variables
 given           with exec: it inherits one end of a "pipe" or a "socket", or a pipe as its "input"
 title, comm     its command line, and its name in the kernel
 mib, gpus       how much it allocates, and its CUDA_VISIBLE_DEVICES
-listens, calls  it listens on "tcp" or "unix", or connects to the member of that name
-works           it "computes" or "writes", until the file NAME.done appears
+listens, calls  it listens on "tcp", "udp", "unix" or "unix datagram", or connects to the member of that name
+deaf            it never takes a client, like a fork that has inherited its parent's port
+works           it "computes", "reads", "writes", "touches" new memory or "beats" on a pipe of its own,
+                until the file NAME.done appears
 stubborn        it ignores SIGTERM
 subreaper, shim it adopts orphans, or arms the shim
 zombie          its main thread exits
@@ -21,6 +23,7 @@ then            "restart its children" whenever one ends; or on SIGUSR2 "setsid"
 
 import ctypes
 import json
+import mmap
 import os
 import signal
 import socket
@@ -58,24 +61,46 @@ def socket_path(name, folder):
     return str(Path(folder, f"{name}.sock"))
 
 
+SOCKET_KINDS = {
+    "tcp": (socket.AF_INET, socket.SOCK_STREAM),
+    "udp": (socket.AF_INET, socket.SOCK_DGRAM),
+    "unix": (socket.AF_UNIX, socket.SOCK_STREAM),
+    "unix datagram": (socket.AF_UNIX, socket.SOCK_DGRAM),
+}
+
+
 def connect(name, folder):
     """Connect to the member of that name."""
-    port_file = Path(folder, f"{name}.port")
-    if port_file.exists():
-        return socket.create_connection(("127.0.0.1", int(port_file.read_text())))
-    client = socket.socket(socket.AF_UNIX)
-    client.connect(socket_path(name, folder))
+    kind, address = json.loads(Path(folder, f"{name}.address").read_text())
+    client = socket.socket(*SOCKET_KINDS[kind])
+    client.connect(address if client.family == socket.AF_UNIX else tuple(address))
     return client
 
 
-def listen(kind, name, folder):
-    if kind == "tcp":
-        server = socket.create_server(("127.0.0.1", 0))
-        Path(folder, f"{name}.port").write_text(str(server.getsockname()[1]))
+def call_briefly(name, folder):
+    """Send the member of that name one byte, and hang up."""
+    with connect(name, folder) as client:
+        client.send(b"?")
+
+
+def listen(kind, name, folder, is_deaf):
+    server = socket.socket(*SOCKET_KINDS[kind])
+    server.bind(socket_path(name, folder) if server.family == socket.AF_UNIX else ("127.0.0.1", 0))
+    Path(folder, f"{name}.address").write_text(json.dumps([kind, server.getsockname()]))
+    if server.type == socket.SOCK_STREAM:
+        server.listen()
+    if is_deaf:
+        server.detach()
+    elif server.type == socket.SOCK_STREAM:
+        repeat(lambda: threading.Thread(target=serve, args=(server.accept()[0],), daemon=True).start())
     else:
-        server = socket.create_server(socket_path(name, folder), family=socket.AF_UNIX)
-    clients = []
-    repeat(lambda: clients.append(server.accept()))
+        repeat(lambda: server.recv(1))
+
+
+def serve(client):
+    with client:
+        while client.recv(1):
+            pass
 
 
 def repeat(step):
@@ -92,6 +117,18 @@ def work(kind, name, folder):
         threading.Event().wait()
     if kind == "computes":
         sum(range(300_000))
+    elif kind == "reads":
+        sum(range(300_000))
+        Path(__file__).read_bytes()
+    elif kind == "beats":
+        reader, writer = os.pipe()
+        os.write(writer, b"?")
+        os.read(reader, 1)
+        os.close(reader)
+        os.close(writer)
+    elif kind == "touches":
+        sum(range(300_000))
+        mmap.mmap(-1, 1 << 20).write(bytes(1 << 20))
     else:
         Path(folder, f"{name}.log").write_text("a step")
     time.sleep(0.2)
@@ -152,7 +189,7 @@ def take_on_traits(spec):
 
 def start_activities(spec, folder):
     if "listens" in spec:
-        listen(spec["listens"], spec["name"], folder)
+        listen(spec["listens"], spec["name"], folder, spec.get("deaf"))
     if "calls" in spec:
         while not Path(folder, f"{spec['calls']}.pid").exists():
             time.sleep(0.02)

@@ -37,6 +37,7 @@ LAUNCHERS = {
     "deepspeed": Launcher("launchers/bin/deepspeed --num_gpus=2 {job} rank", 2),
     "accelerate": Launcher("launchers/bin/accelerate launch --cpu --num_processes=1 {job} hold"),
     "mpirun": Launcher("programs/bin/mpirun --allow-run-as-root --oversubscribe -n 2 {python} {job} hold", 2),
+    "spawn": Launcher(f"{PYTHON} {{job}} spawn", 2),
     "ray": Launcher(f"{PYTHON} {{job}} ray"),
     "dask": Launcher(f"{PYTHON} {{job}} dask"),
     "loky": Launcher(f"{PYTHON} {{job}} loky", 2),
@@ -55,6 +56,7 @@ OUTCOMES = {
     ("deepspeed", 2): (ENDED, LISTED, ENDED, LISTED),
     ("accelerate", 1): (ENDED, ENDED, LISTED, LISTED),
     ("mpirun", 1): (ENDED, ENDED, ENDED, ENDED),
+    ("spawn", 1): (ENDED, ENDED, ENDED, LISTED),
     ("ray", 1): (LISTED,) * 4,
     ("ray", 2): (ENDED, LISTED, ENDED, LISTED),
     ("dask", 1): (LEAVES,) * 4,
@@ -65,7 +67,7 @@ OUTCOMES = {
     ("jupyter_client", 1): (LEAVES,) * 4,
     ("jupyter-server", 1): (LEAVES,) * 4,
     ("editor", 1): (ENDED, LISTED, ENDED, LISTED),
-    ("llama-server", 1): (LISTED,) * 4,
+    ("llama-server", 1): (ENDED, ENDED, LISTED, LISTED),
 }
 
 
@@ -101,7 +103,10 @@ def launch(rig, cache, name):
 
 def command(rig, prefix, *words):
     line = [*prefix, sys.executable, "-m", "watchdogd", *words, *rig.folders, f"--only-under={os.getpid()}", "--json"]
-    return json.loads(subprocess.run(line, env=rig.env, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run(line, env=rig.env, stdout=subprocess.PIPE)
+    report = json.loads(done.stdout)
+    assert done.returncode == (0 if report.get("clean", True) else 1)
+    return report
 
 
 def wait_until_gone(holders, seconds):
@@ -130,7 +135,9 @@ def test_a_whole_job_is_left_alone_and_its_leftovers_are_not(rig, cache, name, l
     if reaper == "daemon":
         ended = {pid for incident in rig.incidents("orphan") for pid in incident.details["members"]}
     else:
-        ended = {fate["pid"] for fate in command(rig, prefix, "reap")["processes"]}
+        report = command(rig, prefix, "reap")
+        ended = {fate["pid"] for fate in report["processes"]}
+        assert report["clean"] == (not report["doubtful"])
     listed = {pid for entries in found.values() for entry in entries for pid in entry["members"]}
     alive = {True: LISTED, False: MISSED}
     dead = {True: ENDED, False: LEAVES}

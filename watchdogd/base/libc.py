@@ -15,6 +15,10 @@ MACHINE = os.uname().machine
 _NUMBERS_BY_MACHINE = {
     "x86_64": {
         "bpf": 321,
+        "io_cancel": 210,
+        "io_getevents": 208,
+        "io_setup": 206,
+        "io_submit": 209,
         "kcmp": 312,
         "perf_event_open": 298,
         "ptrace": 101,
@@ -24,6 +28,10 @@ _NUMBERS_BY_MACHINE = {
     },
     "aarch64": {
         "bpf": 280,
+        "io_cancel": 3,
+        "io_getevents": 4,
+        "io_setup": 0,
+        "io_submit": 2,
         "kcmp": 272,
         "perf_event_open": 241,
         "ptrace": 117,

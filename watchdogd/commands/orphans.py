@@ -98,6 +98,8 @@ def _print_lists(by_verdict: dict[Verdict, list[Entry]]) -> None:
     if by_verdict[Verdict.ORPHAN]:
         _print_entries(by_verdict[Verdict.ORPHAN])
         print(f"\n`{NAME} reap` ends these.")
+    elif by_verdict[Verdict.DOUBTFUL]:
+        print("No process is certain to be an orphan.")
     else:
         print("There are no orphans.")
     for verdict, heading in _HEADINGS.items():

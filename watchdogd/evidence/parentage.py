@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from watchdogd.base import proc
 from watchdogd.base.files import write_atomically
 from watchdogd.base.masking import masked_words
 from watchdogd.base.proc import Stat
@@ -17,14 +18,15 @@ from watchdogd.config import Config
 from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan
 from watchdogd.host.programs import program_of
-from watchdogd.host.sensors.connections import Connections
+from watchdogd.host.sensors.activity import Activity
+from watchdogd.host.sensors.connections import Connections, History
 from watchdogd.host.sensors.details import Details, pid_namespace
 
 _FILE = "parentage.json"
 
 
 class Loss(msgspec.Struct, frozen=True):
-    """A living process's loss of its parent. `pid`, `start` and `worked` are the child's, and the rest the parent's."""
+    """A living process's loss of its parent. From `parent` to `wait_status`, the fields are the parent's."""
 
     pid: int
     start: int
@@ -34,13 +36,15 @@ class Loss(msgspec.Struct, frozen=True):
     rank: str = ""
     ignored: int = 0
     wait_status: int | None = None
-    worked: bool = False  # since the loss
+    worked: bool = False  # all that 0.1.0 knew of the history
+    history: History | None = None
 
 
 class _Record(msgspec.Struct):
     boot_id: str  # PIDs and start times repeat after a reboot
     namespace: str | None
     losses: list[Loss]
+    daemon: proc.Identity | None = None  # the histories are whole only while it runs
 
 
 def losses(orphans: Iterable[Orphan]) -> list[Loss]:
@@ -60,7 +64,7 @@ def losses(orphans: Iterable[Orphan]) -> list[Loss]:
             rank=details.rank,
             ignored=details.ignored,
             wait_status=parent.wait_status,
-            worked=orphan.has_worked,
+            history=orphan.history,
         )
         found.append(loss)
     return found
@@ -71,33 +75,39 @@ def publish(config: Config, found: list[Loss]) -> None:
     with contextlib.suppress(OSError):
         # Containers mount the runtime folder, and 0.1.0 left command lines there, which may hold secrets.
         (config.runtime_dir / _FILE).unlink(missing_ok=True)
-        record = _Record(_boot_id(), pid_namespace(os.getpid()), found)
+        own = proc.stat(os.getpid())
+        record = _Record(_boot_id(), pid_namespace(os.getpid()), found, own.identity if own else None)
         # The record means nothing after a reboot, so it need not outlast a power cut.
         write_atomically(config.state_dir / _FILE, msgspec.json.encode(record), mode=0o600, sync=False)
 
 
 def restore(config: Config, processes: Mapping[int, Process]) -> None:
     """Give processes back their first parents, if a daemon in this PID namespace saw those die."""
-    for loss in _read_losses(config):
+    record = _read_record(config)
+    if not record:
+        return
+    is_current = record.daemon is not None and proc.is_running(*record.daemon)
+    for loss in record.losses:
         process = processes.get(loss.pid)
         if not process or process.stat.start != loss.start:
             continue
         process.first_parent = _dead_parent(loss)
-        process.connections = Connections(has_worked=True) if loss.worked else None
+        history = loss.history or History(Activity.WORKING if loss.worked else Activity.IDLE)
+        process.connections = Connections(history=history._replace(has_gap=history.has_gap or not is_current))
 
 
-def _read_losses(config: Config) -> list[Loss]:
+def _read_record(config: Config) -> _Record | None:
     """Read the stored losses. Ignore a file that is damaged, or from another user, boot or PID namespace."""
     try:
         with open(config.state_dir / _FILE, "rb") as file:
             if os.fstat(file.fileno()).st_uid != os.geteuid():
-                return []
+                return None
             record = msgspec.json.decode(file.read(), type=_Record)
     except (OSError, ValueError, RecursionError):
-        return []
+        return None
     if record.boot_id != _boot_id() or record.namespace != pid_namespace(os.getpid()):
-        return []
-    return record.losses
+        return None
+    return record
 
 
 def _dead_parent(loss: Loss) -> Process:

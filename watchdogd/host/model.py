@@ -117,6 +117,7 @@ class Process:
     gpu: GpuUse | None = None
     used_gpu: bool = False  # ever, or said by arming the shim that it would
     is_ending: bool = False  # the daemon has begun to end it
+    may_be_orphan: bool = False  # the daemon has found it to be one, or in doubt
     grower: bool = False  # it is watched for its growth alone
     root_forked: bool = False  # the probes saw the root of --only-under start it, so that did not adopt it
     footprint: Footprint | None = None  # without its duplicates
@@ -223,6 +224,9 @@ class Process:
 
     def mark_ending(self) -> None:
         self.is_ending = True
+
+    def record_suspicion(self, may_be_orphan: bool) -> None:
+        self.may_be_orphan = may_be_orphan
 
     def record_exit(self, wait_status: int | None) -> None:
         self.wait_status = wait_status

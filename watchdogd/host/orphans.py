@@ -4,9 +4,12 @@ A process is an orphan if all three of these hold:
 
 1. It has lost its parent (`_judge`).
 2. It was that parent's helper, and was not meant to outlive it (`_classify`).
-3. Nobody uses it any more (`_sign_of_use` and `_spare_connected`).
+3. Nobody uses it any more (`_sign_of_use`, `_spare_servers` and `_spare_connected`).
 
 Structure decides, such as sessions, pipes and ignored signals. Known names only add confidence.
+
+A port that nobody calls, and CPU time with nothing to show for it, are no use. But that takes a witness: either the
+process has been watched ever since its parent failed, or its fellow workers account for both (`_only_serves_its_run`).
 """
 
 import enum
@@ -33,7 +36,8 @@ from watchdogd.host.roles import (
     is_shell,
     runs_kernels,
 )
-from watchdogd.host.sensors.connections import STDERR, STDIN, STDOUT, Connections, Link
+from watchdogd.host.sensors.activity import Activity
+from watchdogd.host.sensors.connections import STDERR, STDIN, STDOUT, Address, Connections, History, Link
 
 # Bits in a mask of ignored signals. nohup turns off the first, and a script's `&` the second.
 _SIGHUP_BIT = 1 << signal.SIGHUP
@@ -71,16 +75,59 @@ class Orphan:
         return self.verdict is Verdict.ORPHAN
 
     @property
-    def has_worked(self) -> bool:
-        """Whether any member has computed or written since the parent was lost."""
-        return any(_connections(member).has_worked for member in self.members)
+    def history(self) -> History:
+        """What any member has been seen to do since the parent was lost."""
+        histories = [_connections(member).history for member in self.members]
+        peak = max(history.peak for history in histories)
+        if peak is not Activity.IDLE and not self.only_talks_to_itself:
+            peak = Activity.WORKING
+        elif peak is Activity.LIGHT_IO:
+            peak = Activity.IDLE
+        return History(
+            peak=peak,
+            took_client=any(history.took_client for history in histories),
+            kept_client=any(history.kept_client for history in histories),
+            has_gap=any(history.has_gap for history in histories),
+        )
+
+    @property
+    def only_talks_to_itself(self) -> bool:
+        """Whether its members have read exactly as much as they have written, as with heartbeats among them."""
+        return sum(_connections(member).net_output_bytes for member in self.members) == 0
+
+    @property
+    def has_been_active(self) -> bool:
+        return self.history.peak is not Activity.IDLE
+
+    @property
+    def has_served(self) -> bool:
+        """Whether it has served a client since the parent was lost."""
+        history = self.history
+        # The ranks on other hosts stay connected to a known worker for a while, and are no clients.
+        return history.took_client or (history.kept_client and not self.spins)
+
+    @property
+    def addresses(self) -> set[Address]:
+        """The ports and paths on which any member listens."""
+        addresses: set[Address] = set()
+        for member in self.members:
+            addresses |= _connections(member).listening_on
+        return addresses
+
+    @property
+    def is_watched_since_failure(self) -> bool:
+        return _failed(self.launcher) and not self.history.has_gap
 
     @property
     def may_end_early(self) -> bool:
         """Whether the verdict owes so little to a long idle time that the grace period may be cut short."""
         if not self.certain:
             return False
-        return self.spins or (self.role is not None and not self.has_worked)
+        if self.spins:
+            return True
+        if not self.role or self.has_been_active:
+            return False
+        return not any(_addresses_for_clients(self, member) for member in self.members)
 
     def mark_doubtful(self, why: str) -> None:
         if self.certain:
@@ -114,6 +161,7 @@ def find_orphans(candidates: Iterable[Process], roles: Roles, going: Collection[
     for process in candidates:
         if process not in going and (orphan := _judge(process, roles)):
             found.append(orphan)
+    _spare_servers(found)
     _spare_connected(found, {process.pid for process in going})
 
     # A subtree within a certain orphan is ended with that one.
@@ -157,7 +205,7 @@ def _judge(process: Process, roles: Roles) -> Orphan | None:
 
     if use := _sign_of_use(orphan, roles):
         orphan.mark_doubtful(use)
-    elif orphan.certain and not orphan.spins and any(_connections(member).busy is None for member in orphan.members):
+    elif orphan.certain and not orphan.spins and not all(map(_is_measured, orphan.members)):
         orphan.unmeasured = True
         orphan.mark_doubtful("whether it works is not known")
     return orphan
@@ -217,6 +265,8 @@ def _classify(orphan: Orphan, roles: Roles) -> tuple[Verdict, str]:
         if _detaching_is_unclear(orphan):
             return Verdict.DOUBTFUL, sign
         return Verdict.DETACHED, sign
+    if not launcher and _looks_daemonised(orphan):
+        return Verdict.DETACHED, "it has made itself a daemon"
     if _is_own_job(orphan, roles):
         return Verdict.DETACHED, "it is a job of its own"
     started_by_notebook = launcher is not None and is_kernel(launcher)
@@ -232,7 +282,7 @@ def _classify(orphan: Orphan, roles: Roles) -> tuple[Verdict, str]:
         if role or _connections(process).broken_fds:
             return Verdict.DOUBTFUL, why
         return Verdict.DETACHED, why
-    if orphan.has_worked:
+    if orphan.has_been_active:
         return Verdict.DOUBTFUL, "it has worked on without a parent"
     if role:
         return Verdict.DOUBTFUL, f"it is {role.name}, perhaps on purpose"
@@ -256,6 +306,19 @@ def _sign_of_detaching(process: Process, launcher: Process | None, role: Role | 
     if _leads_session(process):
         return "it leads a session of its own"
     return "it leads a process group of its own"
+
+
+def _looks_daemonised(orphan: Orphan) -> bool:
+    """Tell whether the root is as a double fork leaves it. That is over before it opens a GPU, so it is rarely seen."""
+    stat = orphan.root.stat
+    connections = _connections(orphan.root)
+    if not stat.forked or stat.group != stat.session or connections.session_has_leader:
+        return False
+    # The same holds for a fork of any dead session leader. But that keeps its parent's pipes, or its parent's context.
+    if connections.broken_fds or not any(member.gpu for member in orphan.members):
+        return False
+    null_streams = connections.null_streams
+    return STDIN in null_streams and (STDOUT in null_streams or bool(orphan.addresses))
 
 
 def _launcher_gives_group(process: Process, launcher: Process | None, role: Role | None) -> bool:
@@ -299,7 +362,7 @@ def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     if has_broken_extra_pipe and not _exited_cleanly(orphan.launcher):
         return _BROKEN_PIPES
     # The other signs also fit a job that carries on alone. One that has shown itself to be such a job may rest.
-    if orphan.has_worked:
+    if orphan.has_been_active:
         return None
     return _weak_sign_of_helper(orphan, roles)
 
@@ -360,20 +423,65 @@ def _detached_member(orphan: Orphan, roles: Roles) -> Process | None:
 def _sign_of_use_in_member(orphan: Orphan, member: Process) -> str | None:
     connections = _connections(member)
     subject = "it" if member is orphan.root else member.label
-    addresses = connections.listening_on
-    # A notebook kernel always listens on its own ports, and a rank listens for the ranks that it is connected to.
-    if orphan.role is KERNEL:
-        addresses -= _connections(orphan.root).listening_on
-    listens_for_ranks = orphan.role in (RANK, RANK_STARTER) and any(link.peer for link in connections.links)
-    if addresses and not listens_for_ranks:
-        return f"{subject} waits for clients on {printable(min(addresses))}"
-    if connections.busy:
+    addresses = _addresses_for_clients(orphan, member)
+    if addresses and not orphan.is_watched_since_failure:
+        return f"{subject} listens on {printable(min(addresses).text)}, and may have clients"
+    if _is_at_work(orphan, member):
         return f"{subject} is at work"
     if member.stat.state == "T":
         return f"{subject} is stopped, and may have work to do"
     if connections.has_unreadable_sockets and not orphan.role:
         return f"the sockets of {member.label} cannot be examined"
     return None
+
+
+def _addresses_for_clients(orphan: Orphan, member: Process) -> frozenset[Address]:
+    """Return the ports and paths on which a member may be waiting for somebody outside its job."""
+    if _only_serves_its_run(orphan, member):
+        return frozenset()
+    addresses = _connections(member).listening_on
+    if orphan.role is KERNEL:  # it always listens, for the program that started it
+        return addresses - _connections(orphan.root).listening_on
+    return addresses
+
+
+def _is_at_work(orphan: Orphan, member: Process) -> bool:
+    activity = _connections(member).activity
+    if activity is Activity.LIGHT_IO:
+        return not orphan.only_talks_to_itself
+    if activity is not Activity.SPINNING:
+        return activity is Activity.WORKING
+    # A job that has read or written since may be between two results, and a notebook keeps its results in memory.
+    if orphan.history.peak is Activity.WORKING or orphan.role is KERNEL:
+        return True
+    return not orphan.is_watched_since_failure and not _only_serves_its_run(orphan, member)
+
+
+def _only_serves_its_run(orphan: Orphan, member: Process) -> bool:
+    """Tell whether a worker is connected to a fellow, as ranks are. They listen for each other, and spin as they wait.
+
+    If that fellow lives on, `_spare_connected` spares the worker too.
+    """
+    if not orphan.role or _exited_cleanly(orphan.launcher):
+        return False
+    peer_pids = {link.peer for link in _connections(member).links if link.peer}
+    if not peer_pids:
+        return False
+    # A server and its own workers are not fellows.
+    below = [other for other in orphan.members if member in other.ancestors()]
+    relatives = [member, *member.ancestors(), *below]
+    return bool(peer_pids - {relative.pid for relative in relatives})
+
+
+def _spare_servers(found: list[Orphan]) -> None:
+    """Mark as doubtful each orphan that has served a client, or shares a port with one that has."""
+    served: set[Address] = set()
+    for orphan in found:
+        if orphan.has_served:
+            served |= orphan.addresses
+    for orphan in found:
+        if orphan.verdict is not Verdict.DETACHED and (orphan.has_served or orphan.addresses & served):
+            orphan.mark_doubtful("it has served a client since")
 
 
 def _spare_connected(found: list[Orphan], ending_pids: set[int]) -> None:
@@ -416,6 +524,10 @@ def _links_to_survivors(orphan: Orphan, doomed_pids: set[int]) -> list[Link]:
 
 def _connections(process: Process) -> Connections:
     return process.connections or _NOT_READ
+
+
+def _is_measured(process: Process) -> bool:
+    return _connections(process).activity is not None
 
 
 def _leads_group(process: Process) -> bool:

@@ -41,6 +41,28 @@ def rank(folder):
     hold(folder)
 
 
+def spawn(folder):
+    import torch.multiprocessing
+
+    torch.multiprocessing.spawn(wedged_rank, (folder,), nprocs=2)
+
+
+def wedged_rank(number, folder):
+    """Spins in C, as in a collective, so that Python never handles the SIGINT that its parent's death sends."""
+    import ctypes
+
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=number, world_size=2)
+    torch.distributed.barrier()
+    libc = ctypes.CDLL(None)
+    lock = ctypes.byref(ctypes.c_int())
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
+    threading.Thread(target=take_gpu, args=(folder,)).start()
+    libc.pthread_spin_lock(lock)
+
+
 def forkserver(folder):
     import multiprocessing.forkserver
 

@@ -63,6 +63,8 @@ class DoubtfulProcess(msgspec.Struct):
     name: str
     reason: str
     title: str = ""
+    gpu_bytes: int = 0
+    protected: bool = False
 
 
 class Report(msgspec.Struct):
@@ -145,8 +147,10 @@ def _conclusion(report: Report, all_jobs: bool) -> str:
         return f"{would_end} processes would be ended."
     if all_jobs:
         return "Clean." if report.clean else "Dirty."
+    if doubtful := [process for process in report.doubtful if not process.protected]:
+        return _doubtful_remain(doubtful)
     if not outcomes:
-        return "There are no orphans."
+        return "Clean: only protected processes are in doubt." if report.doubtful else "There are no orphans."
     if report.dry_run:
         return ""
     if not report.clean:
@@ -154,6 +158,14 @@ def _conclusion(report: Report, all_jobs: bool) -> str:
     if SURVIVED in outcomes:
         return "Clean: only protected orphans remain."
     return "Clean: the orphans are gone."
+
+
+def _doubtful_remain(doubtful: list[DoubtfulProcess]) -> str:
+    size_bytes = sum(process.gpu_bytes for process in doubtful)
+    held = f"{format_size(size_bytes)} of GPU memory" if size_bytes else "a GPU"
+    if len(doubtful) == 1:
+        return f"Dirty: a doubtful process holds {held}. End it if nobody needs it."
+    return f"Dirty: {len(doubtful)} doubtful processes hold {held}. End those that nobody needs."
 
 
 def log_ending(process: ProcessResult) -> None:

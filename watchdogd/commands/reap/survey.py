@@ -21,6 +21,7 @@ from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
 from watchdogd.host.roles import FORK, Roles
 from watchdogd.host.sensors import cgroups, connections, details, jetson, nvml, platform
+from watchdogd.host.sensors.listeners import Listeners
 from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
 from watchdogd.protocol.control import ask_status
@@ -145,6 +146,11 @@ def _read_processes(processes: list[Process]) -> None:
     _run_in_threads(read_details, _READER_THREADS)
 
 
+@functools.cache
+def _listeners() -> Listeners:
+    return Listeners()
+
+
 def _read_connections(orphans: list[Orphan]) -> None:
     """Read the connections and the activity of the members of each subtree that may be an orphan."""
     members: list[Process] = []
@@ -155,11 +161,12 @@ def _read_connections(orphans: list[Orphan]) -> None:
     readings: dict[int, connections.Connections] = {}
 
     def read() -> None:
-        readings.update(connections.read(earlier))
+        readings.update(connections.read(earlier, _listeners()))
 
     _run_in_threads(read, 1)
     for member in members:
-        member.connections = readings.get(member.pid)
+        history = (member.connections or connections.Connections()).history
+        member.connections = readings.get(member.pid, connections.Connections(history=history))
 
 
 def _holder_of(pid: int, survey: Survey) -> Process | None:

@@ -26,6 +26,8 @@ from watchdogd.host.actions.ladder import end_now
 from watchdogd.host.actions.reclaim import SHRINKERS, drop_caches
 from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.model import Process
+from watchdogd.host.orphans import Orphan
+from watchdogd.host.selectors import is_protected
 from watchdogd.host.sensors.host import Host
 
 # After a round that achieved nothing, so that the rounds do not spin.
@@ -75,15 +77,14 @@ class Sweep:
                 break
 
         report.processes = self._process_results(plan)
-        for orphan in self._planner.doubtful(self._survey):
-            root = orphan.root
-            report.doubtful.append(DoubtfulProcess(root.pid, root.name, orphan.reason, root.placed_title()))
+        report.doubtful = list(map(self._doubtful_result, self._planner.doubtful(self._survey)))
         for first, last in zip(before, after, strict=True):
             report.gpus.append(self._gpu_result(first, last))
         if self._planner.all_jobs:
             report.clean = all(gpu.clean for gpu in report.gpus)
         else:
-            report.clean = not any(map(_is_unprotected_survivor, report.processes))
+            has_survivors = any(map(_is_unprotected_survivor, report.processes))
+            report.clean = not has_survivors and all(process.protected for process in report.doubtful)
         return report
 
     def _time_left_s(self) -> float:
@@ -183,6 +184,18 @@ class Sweep:
         if self._planner.all_jobs:
             results.extend(self._dead_holders())
         return results
+
+    def _doubtful_result(self, orphan: Orphan) -> DoubtfulProcess:
+        root = orphan.root
+        holders = [member for member in orphan.members if member.holds_gpu]
+        return DoubtfulProcess(
+            pid=root.pid,
+            name=root.name,
+            reason=orphan.reason,
+            title=root.placed_title(),
+            gpu_bytes=sum(holder.gpu_bytes for holder in holders),
+            protected=all(is_protected(holder, self._config.protected) for holder in holders),
+        )
 
     def _mark_survivors(self) -> None:
         for identity, result in self._results.items():

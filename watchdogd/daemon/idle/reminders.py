@@ -1,6 +1,6 @@
 """Keeps each GPU job's idle time, and reminds of an idle job once for each idle spell. It never touches the job.
 
-host/sensors/connections.py also judges idleness, but of one process that may be ended for it. A mistake here costs
+host/sensors/activity.py also judges idleness, but of one process that may be ended for it. A mistake here costs
 only a reminder or a cache, so this test is a cheaper and looser one, of a whole job: its CPU time and its calls to
 the driver.
 """

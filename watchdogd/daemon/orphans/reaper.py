@@ -6,6 +6,7 @@ ending/terminator.py, which sends the signals and concludes the incident.
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,9 @@ from watchdogd.host.actions import mps
 from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
 from watchdogd.host.sensors import connections
+from watchdogd.host.sensors.activity import WINDOW_S
+from watchdogd.host.sensors.connections import Connections
+from watchdogd.host.sensors.listeners import Listeners
 
 # When the host needs an orphan's memory, a held call may be waiting for it, so each step gets less time.
 _HURRIED_DEADLINE_S = 0.5
@@ -37,7 +41,7 @@ _MPS_S = 20.0
 _MPS_RETRY_S = 300.0  # for an orphan that could not be detached from MPS
 _MOST_STACKS = 4
 _LOOK_DEADLINE_S = 5.0  # for reading connections, which can block
-_SETTLING_S = 4 * connections.WINDOW_S  # it takes two looks to find a process idle
+_SETTLING_S = 4 * WINDOW_S  # it takes two looks to find a process idle
 LOOK_AGAIN_S = 30.0  # at what has been reported, and may yet fall idle
 RETURN_S = 1.0  # how long to wait for an ended orphan's memory
 _RETURN_POLL_S = 0.05  # each look reads zoneinfo, which takes the zones' locks
@@ -83,9 +87,13 @@ class Reaper:
         self._publisher = Workers("parentage")
         self._mps_worker = Workers("mps")
         self._reader = Workers("connections", backlog=1)
+        self._listeners = Listeners()
+        asyncio.get_running_loop().add_reader(self._listeners.arrival_fd, self._note_arrival)
         self._deaths = ParentDeaths(view.tracker, self._survey_soon)
         self._surveyed_generation: int | None = None  # of the tracker's process tree
+        self._candidates: set[Process] = set()  # at the last survey
         self._looked_at = 0.0
+        self._look_is_due = False
         self._looking: asyncio.Future[set[Process]] | None = None
         self._published: list[parentage.Loss] | None = None
         self._ending: list[_Watch] = []
@@ -108,11 +116,17 @@ class Reaper:
             if watch.is_reported:
                 look_every_s = min(look_every_s, LOOK_AGAIN_S)
                 continue
-            look_every_s = min(look_every_s, connections.WINDOW_S)
+            look_every_s = min(look_every_s, WINDOW_S)
             if watch not in self._ending:
                 self._act_if_due(watch, now)
-        if now - self._looked_at >= look_every_s:
+        if self._look_is_due or now - self._looked_at >= look_every_s:
             self._join_look()
+
+    def _note_arrival(self) -> None:
+        """Look at once when a server has a client, since `reap` relies on what is published."""
+        os.eventfd_read(self._listeners.arrival_fd)
+        self._look_is_due = True
+        self._view.tracker.wake()
 
     def _survey(self, now: float) -> None:
         """Rebuild the list of orphans, if the process tree has changed."""
@@ -131,12 +145,26 @@ class Reaper:
             watch = earlier.get(orphan.root)
             if not watch:
                 watch = _Watch(orphan, found_at=now, certain_at=now)
-                tracker.refresh_details(orphan.members)
+                self._begin_watching(orphan)
             if not watch.orphan.certain:
                 watch.certain_at = now
             watch.orphan = orphan
             self._watches[orphan.root] = watch
+        self._candidates = set(candidates)
+        suspects = _members_of(self._watches.values())
+        for process in candidates:
+            process.record_suspicion(process in suspects)
         self._publish(parentage.losses(orphans))
+
+    def _begin_watching(self, orphan: Orphan) -> None:
+        """Have a new suspect read at once, since a client that comes and goes before then is missed."""
+        self._view.tracker.refresh_details(orphan.members)
+        self._look_is_due = True
+        root = orphan.root
+        if root not in self._candidates:  # it had lost its parent before it was known to hold a GPU
+            history = (root.connections or Connections()).history
+            root.record_connections(Connections(history=history._replace(has_gap=True)))
+            self._survey_soon()
 
     def _is_worth_watching(self, orphan: Orphan) -> bool:
         """Tell whether ending the orphan would be right and would free GPU memory, which a protected holder keeps."""
@@ -195,7 +223,7 @@ class Reaper:
         was_read = is_in_time and root in look.result()
         earlier_look_will_do = watch.hurried.done() and root.connections
         if not was_read and not earlier_look_will_do:
-            watch.retry_at = time.monotonic() + connections.WINDOW_S
+            watch.retry_at = time.monotonic() + WINDOW_S
             return False
         return self._watches.get(root) is watch and watch.orphan.certain
 
@@ -260,11 +288,12 @@ class Reaper:
 
     async def _look(self) -> set[Process]:
         """Read the connections of all watched processes, which may be each other's peers. Return those read."""
-        watches = self._watches.values()
+        self._look_is_due = False
+        watches = [*self._watches.values(), *self._ending]
         members = _members_of(watches)
         roots = [watch.orphan.root for watch in watches]
         earlier = {member.stat: member.connections for member in members}
-        found = await self._reader.attempt(_LOOK_DEADLINE_S, partial(connections.read, earlier))
+        found = await self._reader.attempt(_LOOK_DEADLINE_S, partial(connections.read, earlier, self._listeners))
         self._looked_at = time.monotonic()
         if not found:
             return set()

@@ -192,6 +192,8 @@ def _holding(holder: Mapping[str, Any]) -> str:
     text = f"{format_size(holder['gpu_bytes'])} by {owner}{holder['label']}"
     if holder.get("cache_bytes"):
         text += f", {format_size(holder['cache_bytes'])} of it torch's cache"
+    if holder.get("may_be_orphan"):
+        text += ", which may be an orphan"
     return text
 
 

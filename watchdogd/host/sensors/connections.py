@@ -14,17 +14,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from watchdogd.base import proc
-from watchdogd.base.files import read_or_empty
-from watchdogd.host.sensors import peers
+from watchdogd.host.sensors import activity, peers
+from watchdogd.host.sensors.activity import Activity, Counters
+from watchdogd.host.sensors.listeners import Listeners
 
-# Work is judged over this long at least.
-WINDOW_S = 1.0
-# Timers and heartbeats keep an idle process from using no CPU at all.
-_IDLE_CPU_SHARE = 0.005
 # A process's start is rounded down to a tick, so a pipe that is this much younger may still be older in truth.
 _START_ERROR_TICKS = 1
-# cutime and cstime in /proc/PID/stat, counted from the field after the name.
-_CHILDREN_CPU_FIELDS = slice(13, 15)
 
 STDIN = 0
 STDOUT = 1
@@ -57,10 +52,20 @@ class Link(NamedTuple):
     inbound: bool
 
 
-class WorkCounters(NamedTuple):
-    time: float
-    cpu_s: float
-    written_bytes: int
+class Address(NamedTuple):
+    """Where a socket waits for clients."""
+
+    text: str  # a port or a path
+    scope: str  # what sets it apart from others that read the same: a port's network namespace, or a path's socket
+
+
+class History(NamedTuple):
+    """What the readings have shown since a process lost its parent."""
+
+    peak: Activity = Activity.IDLE
+    took_client: bool = False  # one came to a listening socket, and was not left waiting
+    kept_client: bool = False  # one was connected at two readings in a row, and was not among the processes read
+    has_gap: bool = False  # for part of that time, a client could have come and gone unseen
 
 
 @dataclass(frozen=True)
@@ -71,13 +76,18 @@ class Connections:
     """
 
     links: frozenset[Link] = frozenset()
-    listening_on: frozenset[str] = frozenset()  # ports and paths
+    listening_on: frozenset[Address] = frozenset()
+    has_outside_client: bool = False  # one that is not among the processes read
     broken_fds: frozenset[int] = frozenset()  # inherited, and nobody has the other end
+    null_streams: frozenset[int] = frozenset()  # the standard streams that lead to /dev/null
     stdin_has_writer: bool = False  # its input is inherited, and somebody has the other end
     has_unreadable_sockets: bool = False  # some of its Unix sockets could not be examined
-    busy: bool | None = None  # since the reading before, if there was one
-    has_worked: bool = False  # at any reading
-    counters: WorkCounters | None = None  # what the next reading compares with
+    session_has_leader: bool = True
+    activity: Activity | None = None  # since the reading before, if there was one
+    counters: Counters | None = None  # what the next reading compares with
+    first_counters: Counters | None = None
+    net_output_bytes: int = 0  # what it has written since the first reading, less what it has read
+    history: History = field(default_factory=History)
 
 
 class _InetSocket(NamedTuple):
@@ -98,9 +108,20 @@ class _UnixSocket(NamedTuple):
 class _Network(NamedTuple):
     """One network namespace's sockets, by the name that /proc/PID/fd gives each."""
 
+    namespace: str
     inet: dict[str, _InetSocket]
-    unix: dict[str, _UnixSocket]  # without datagram sockets and plumbing
+    unix: dict[str, _UnixSocket]  # without plumbing, and datagram sockets that only send
     listening_ports: set[int]
+
+    def listening_address(self, name: str) -> Address | None:
+        """Return the port or the path on which a socket waits for clients, if it does."""
+        inet = self.inet.get(name)
+        if inet and inet.state != _ESTABLISHED:
+            return Address(f"port {inet.port}", self.namespace)
+        unix = self.unix.get(name)
+        if unix and unix.listening:
+            return Address(unix.path, name)
+        return None
 
 
 class _Pipe(NamedTuple):
@@ -122,18 +143,18 @@ class _Findings:
     """What has been found so far, while one process's descriptors are gone through."""
 
     links: set[Link] = field(default_factory=set)
-    listening_on: set[str] = field(default_factory=set)
+    listeners: dict[int, Address] = field(default_factory=dict)  # by inode
     inherited: dict[int, bool] = field(default_factory=dict)  # by descriptor, whether the other end is open
     has_unreadable_sockets: bool = False
 
 
-def read(earlier: Mapping[proc.Stat, Connections | None]) -> dict[int, Connections]:
+def read(earlier: Mapping[proc.Stat, Connections | None], listeners: Listeners) -> dict[int, Connections]:
     """Read these processes, each with its reading before. Return the new readings by PID.
 
     A process that cannot be read gets an empty reading. A TCP peer is named only if it is among these processes.
     """
     scan = _Scan()
-    scan.load(list(earlier))
+    scan.load(list(earlier), listeners)
     readings = {}
     for stat, before in earlier.items():
         readings[stat.pid] = _read_process(scan, stat, before or Connections())
@@ -143,10 +164,35 @@ def read(earlier: Mapping[proc.Stat, Connections | None]) -> dict[int, Connectio
 def _read_process(scan: "_Scan", stat: proc.Stat, before: Connections) -> Connections:
     with contextlib.suppress(OSError):
         if found := scan.connections(stat):
-            reading = _add_activity(found, stat.pid, before)
+            reading = _add_activity(found, activity.read_counters(stat.pid), before)
             if proc.is_running(*stat.identity):
-                return reading
-    return Connections(has_worked=before.has_worked)
+                return _add_history(reading, before)
+    return Connections(first_counters=before.first_counters, history=before.history)
+
+
+def _add_activity(reading: Connections, counters: Counters, before: Connections) -> Connections:
+    first = before.first_counters or counters
+    net_output_bytes = counters.net_output_bytes - first.net_output_bytes
+    reading = replace(reading, first_counters=first, net_output_bytes=net_output_bytes)
+    if not before.counters:
+        return replace(reading, counters=counters)
+    latest = activity.between(before.counters, counters)
+    if latest is None:
+        # Keep the old answer, and let the window run on.
+        return replace(reading, activity=before.activity, counters=before.counters)
+    return replace(reading, activity=latest, counters=counters)
+
+
+def _add_history(reading: Connections, before: Connections) -> Connections:
+    earlier = before.history
+    history = History(
+        peak=max(earlier.peak, reading.activity or Activity.IDLE),
+        took_client=earlier.took_client or reading.history.took_client,
+        # At a single reading, the other end may be a fellow worker that is exiting.
+        kept_client=earlier.kept_client or (before.has_outside_client and reading.has_outside_client),
+        has_gap=earlier.has_gap or reading.history.has_gap,
+    )
+    return replace(reading, history=history)
 
 
 class _Scan:
@@ -156,26 +202,30 @@ class _Scan:
         self._open_files: dict[proc.Stat, _OpenFiles] = {}
         self._inet_owners: dict[tuple[str, str], int] = {}  # PIDs, by local and remote address
         self._unix_peers: dict[peers.Descriptor, peers.Peer] = {}
+        self._served: dict[int, bool] = {}  # by inode, for each listener that is watched
         self._networks: dict[str, _Network] = {}
         self._names_by_folder: dict[str, dict[int, str]] = {}
         self._holders_by_session: dict[int, dict[str, list[proc.Stat]]] = {}
         self._all_processes: list[proc.Stat] = []
 
-    def load(self, stats: list[proc.Stat]) -> None:
-        """List these processes' pipes and sockets, and look up who is at the other end of each socket."""
+    def load(self, stats: list[proc.Stat], listeners: Listeners) -> None:
+        """List these processes' pipes and sockets, watch those that listen, and look up the peers of the others."""
         for stat in stats:
             with contextlib.suppress(OSError):
                 folder = f"/proc/{proc.live_thread(stat.pid)}"
                 self._open_files[stat] = _OpenFiles(folder, self._descriptor_names(folder), self._network(folder))
 
         unix_connections = []
+        listening = {}
         for stat, files in self._open_files.items():
             for fd, name in files.names.items():
-                if inet := files.network.inet.get(name):
+                if files.network.listening_address(name):
+                    listening[_inode(name)] = (stat.pid, fd)
+                elif inet := files.network.inet.get(name):
                     self._inet_owners[inet.local, inet.remote] = stat.pid
-                unix = files.network.unix.get(name)
-                if unix and not unix.listening:
+                elif name in files.network.unix:
                     unix_connections.append((stat.pid, fd))
+        self._served = listeners.update(listening)
         self._unix_peers = peers.find(unix_connections)
 
     def connections(self, stat: proc.Stat) -> Connections | None:
@@ -187,13 +237,25 @@ class _Scan:
         for fd, name in files.names.items():
             if name.startswith("pipe"):
                 self._add_pipe(found, stat, fd, files)
+            elif address := files.network.listening_address(name):
+                found.listeners[_inode(name)] = address
             elif inet := files.network.inet.get(name):
-                self._add_inet_socket(found, inet, files.network)
+                peer_pid = self._inet_owners.get((inet.remote, inet.local))
+                found.links.add(Link(peer_pid, inbound=inet.port in files.network.listening_ports))
             elif unix := files.network.unix.get(name):
                 self._add_unix_socket(found, stat, fd, unix)
+        pids_read = {other.pid for other in self._open_files}
+        history = History(
+            took_client=any(map(self._served.get, found.listeners)),
+            has_gap=any(inode not in self._served for inode in found.listeners),
+        )
         return Connections(
             links=frozenset(found.links),
-            listening_on=frozenset(found.listening_on),
+            listening_on=frozenset(found.listeners.values()),
+            has_outside_client=any(link.inbound and link.peer not in pids_read for link in found.links),
+            null_streams=_null_streams(files.folder),
+            session_has_leader=not stat.session or _is_alive(stat.session),
+            history=history,
             broken_fds=frozenset(fd for fd, is_open in found.inherited.items() if not is_open),
             stdin_has_writer=found.inherited.get(STDIN, False),
             has_unreadable_sockets=found.has_unreadable_sockets,
@@ -214,17 +276,7 @@ class _Scan:
             for pid in self._possible_makers(name, pipe, stat.session):
                 found.links.add(Link(pid, inbound=False))
 
-    def _add_inet_socket(self, found: _Findings, inet: _InetSocket, network: _Network) -> None:
-        if inet.state == _ESTABLISHED:
-            peer_pid = self._inet_owners.get((inet.remote, inet.local))
-            found.links.add(Link(peer_pid, inbound=inet.port in network.listening_ports))
-        else:
-            found.listening_on.add(f"port {inet.port}")
-
     def _add_unix_socket(self, found: _Findings, stat: proc.Stat, fd: int, unix: _UnixSocket) -> None:
-        if unix.listening:
-            found.listening_on.add(unix.path)
-            return
         peer = self._unix_peers.get((stat.pid, fd))
         if not peer:
             if fd not in (STDOUT, STDERR):
@@ -279,13 +331,26 @@ class _Scan:
         if namespace not in self._networks:
             inet = _read_inet_sockets(folder)
             listening_ports = {entry.port for entry in inet.values() if entry.state == _LISTENING}
-            self._networks[namespace] = _Network(inet, _read_unix_sockets(folder), listening_ports)
+            self._networks[namespace] = _Network(namespace, inet, _read_unix_sockets(folder), listening_ports)
         return self._networks[namespace]
 
 
 def _is_alive(pid: int) -> bool:
     stat = proc.stat(pid)
     return stat is not None and not stat.ended
+
+
+def _inode(name: str) -> int:
+    return int(name.removeprefix("socket:[").removesuffix("]"))
+
+
+def _null_streams(folder: str) -> frozenset[int]:
+    streams = set()
+    for fd in (STDIN, STDOUT, STDERR):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(f"{folder}/fd/{fd}") == os.devnull:
+                streams.add(fd)
+    return frozenset(streams)
 
 
 def _list_pipes_and_sockets(folder: str) -> dict[int, str]:
@@ -325,8 +390,12 @@ def _read_unix_sockets(folder: str) -> dict[str, _UnixSocket]:
     for name, row in _read_socket_table(f"{folder}/net/unix", _UNIX_INODE_COLUMN):
         _slot, _references, _protocol, flags, kind = row[:5]
         path = " ".join(row[_UNIX_INODE_COLUMN + 1 :])
-        if kind != _UNIX_DATAGRAM_TYPE and not _PLUMBING.search(path):
+        if _PLUMBING.search(path):
+            continue
+        if kind != _UNIX_DATAGRAM_TYPE:
             sockets[name] = _UnixSocket(flags == _UNIX_LISTENING_FLAGS, path)
+        elif path:
+            sockets[name] = _UnixSocket(listening=True, path=path)
     return sockets
 
 
@@ -351,32 +420,3 @@ def _examine_pipe(link_path: str, name: str) -> _Pipe:
         same_end = os.open(handle_path, access | os.O_NONBLOCK)
         cleanup.callback(os.close, same_end)
         return _Pipe(made_at_ticks, is_reading_end, peers.is_open(same_end))
-
-
-def _add_activity(reading: Connections, pid: int, before: Connections) -> Connections:
-    """Add to a reading whether the process has computed or written anything since the reading before."""
-    now = _read_counters(pid)
-    then = before.counters
-    if not then:
-        return replace(reading, has_worked=before.has_worked, counters=now)
-    elapsed_s = now.time - then.time
-    wrote = now.written_bytes > then.written_bytes
-    computed = now.cpu_s - then.cpu_s > _IDLE_CPU_SHARE * max(elapsed_s, WINDOW_S)
-    if wrote or computed:
-        return replace(reading, busy=True, has_worked=True, counters=now)
-    if elapsed_s < WINDOW_S:
-        # It is too soon to call it idle, so keep the old answer and let the window run on.
-        return replace(reading, busy=before.busy, has_worked=before.has_worked, counters=then)
-    return replace(reading, busy=False, has_worked=before.has_worked, counters=now)
-
-
-def _read_counters(pid: int) -> WorkCounters:
-    written = re.search(rb"wchar: (\d+)", read_or_empty(f"/proc/{pid}/io"))
-    written_bytes = int(written[1]) if written else 0
-    # This is the clock that clock_getcpuclockid(3) gives: all the process's threads, to the nanosecond.
-    cpu_clock = (~pid << 3) | 2
-    own_cpu_s = time.clock_gettime(cpu_clock)
-    # A child that came and went between two readings shows only here. Its writes are in wchar already.
-    fields = read_or_empty(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
-    children_cpu_s = sum(map(int, fields[_CHILDREN_CPU_FIELDS])) / proc.TICKS_PER_S
-    return WorkCounters(time.monotonic(), own_cpu_s + children_cpu_s, written_bytes)

@@ -51,13 +51,19 @@ class Holders:
     def rivals_of(
         self, own: Job | None, sharers: Sequence[Process] | None, uid: int, gpu_uuid: str | None
     ) -> list[dict[str, Any]]:
-        """List the largest other jobs that hold GPU memory, of those with a process among `sharers` if it is given."""
+        """List the other jobs that hold GPU memory, of those with a process among `sharers` if it is given.
+
+        Those that may be orphans come first, since nobody may need them, and then the largest.
+        """
         rivals = []
         for job in self._view.tracker.jobs:
             is_sharer = sharers is None or any(process.job is job for process in sharers)
-            if job is not own and is_sharer and _gpu_bytes(job, gpu_uuid) >= self._view.thresholds.noise_bytes:
+            is_large = _gpu_bytes(job, gpu_uuid) >= self._view.thresholds.noise_bytes
+            if job is not own and is_sharer and (is_large or _may_be_orphan(job)):
                 rivals.append(job)
-        return self._rows(rivals, _MOST_RIVALS, uid, gpu_uuid)
+        suspects = [job for job in rivals if _may_be_orphan(job)]
+        others = [job for job in rivals if job not in suspects]
+        return self._rows(suspects, _MOST_RIVALS, uid, gpu_uuid) + self._rows(others, _MOST_RIVALS, uid, gpu_uuid)
 
     def cache_bytes(self, job: Job) -> int:
         """Return how much of a job's GPU memory is only torch's cache, as far as its shims have said."""
@@ -86,7 +92,12 @@ class Holders:
             "gpu_bytes": sum(_gpu_bytes(job, gpu_uuid) for job in jobs),
             "host_bytes": sum(job.host_bytes for job in jobs),
             "cache_bytes": sum(map(self.cache_bytes, jobs)),
+            "may_be_orphan": all(map(_may_be_orphan, jobs)),
         }
+
+
+def _may_be_orphan(job: Job) -> bool:
+    return job.largest_holder.may_be_orphan
 
 
 def _label(process: Process, job: Job) -> str:
