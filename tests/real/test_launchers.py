@@ -53,7 +53,7 @@ WAYS = [("daemon", "names"), ("daemon", "nameless"), ("reap", "names"), ("reap",
 OUTCOMES = {
     ("torchrun", 1): (ENDED, ENDED, ENDED, ENDED),
     ("deepspeed", 1): (ENDED, ENDED, ENDED, ENDED),
-    ("deepspeed", 2): (ENDED, LISTED, ENDED, LISTED),
+    ("deepspeed", 2): (ENDED, ENDED, ENDED, LISTED),
     ("accelerate", 1): (ENDED, ENDED, LISTED, LISTED),
     ("mpirun", 1): (ENDED, ENDED, ENDED, ENDED),
     ("spawn", 1): (ENDED, ENDED, ENDED, LISTED),
@@ -66,7 +66,7 @@ OUTCOMES = {
     ("forkserver", 2): (ENDED, ENDED, ENDED, LISTED),
     ("jupyter_client", 1): (LEAVES,) * 4,
     ("jupyter-server", 1): (LEAVES,) * 4,
-    ("editor", 1): (ENDED, LISTED, ENDED, LISTED),
+    ("editor", 1): (ENDED, ENDED, ENDED, LISTED),
     ("llama-server", 1): (ENDED, ENDED, LISTED, LISTED),
 }
 
