@@ -22,6 +22,10 @@
 #define PAGE_STRIDE_BYTES (128 << 10) /* the first page of each stretch of this size is sampled */
 #define MALLOC_SIZE_BITS 0xfffffffff0ULL /* of the word that glibc keeps before a block. Others have anything there. */
 #define MAPPING_IS_SHARED 1 /* MAP_SHARED */
+/* Public attributes of CuPy's objects, which have been here from 12 to 14. */
+#define CUPY_POINTER_ADDRESS 24 /* MemoryPointer.ptr */
+#define CUPY_MEMORY_ADDRESS 16 /* BaseMemory.ptr */
+#define CUPY_MEMORY_SIZE 24
 
 /* What a trap costs the job, as measured in a virtual machine. The kernel emulates a few kinds of instruction. */
 #define TRAP_NS 1000
@@ -38,7 +42,7 @@
 #endif
 
 /* The allocators, as watchdogd/daemon/leaks/layer_rules.py has them. */
-enum { TENSORS, DRIVER, CPU_TENSORS, ARRAYS, MALLOC, MAPPINGS, PAGES, LAYERS = 8 };
+enum { TENSORS, POOLS, DRIVER, CPU_TENSORS, ARRAYS, MALLOC, MAPPINGS, PAGES, LAYERS };
 
 /* A function's signature. From OUT_SIZE on, its block is known only when it returns. */
 enum {
@@ -48,6 +52,7 @@ enum {
 	ADDRESS_SIZE,
 	FREE,
 	FREE_RANGE,
+	CUPY_FREE,
 	OUT_SIZE,
 	OUT_PINNED_SIZE,
 	OUT_PITCH,
@@ -56,7 +61,9 @@ enum {
 	SIZE_SECOND,
 	COUNT_SIZE,
 	RESIZE,
-	MAP_FILE,
+	MAPPING,
+	SIZE_THIRD,
+	CUPY_MALLOC,
 };
 
 /* The attach cookie. */
@@ -290,10 +297,10 @@ INLINE void send_with_stack(struct target *target, struct event *event, u64 sp, 
 	add(target->cost_ns[event->layer % LAYERS], event->time_ns - start_ns);
 }
 
-/* Calls to the driver and to mmap() are few, and their blocks are not always freed whole. */
+/* The other layers have fewer calls, and a free there may not give its block's size. */
 INLINE int is_sampled_layer(u64 layer)
 {
-	return layer != DRIVER && layer != MAPPINGS;
+	return layer != POOLS && layer != DRIVER && layer != MAPPINGS;
 }
 
 /* The address decides, so that a block from before the watch has the same chance when it is freed. */
@@ -357,13 +364,13 @@ INLINE void remember_call(u64 *regs, u64 cookie)
 
 	if (signature == OUT_PITCH)
 		call.size = third * fourth;
-	else if (signature == OUT_ALIGNMENT_SIZE)
+	else if (signature == OUT_ALIGNMENT_SIZE || signature == SIZE_THIRD)
 		call.size = third;
 	else if (signature == SIZE)
 		call.size = first;
 	else if (signature == COUNT_SIZE)
 		call.size = first * second;
-	else if (signature == MAP_FILE && !(fourth & MAPPING_IS_SHARED))
+	else if (signature == MAPPING && !(fourth & MAPPING_IS_SHARED))
 		call.size = 0;
 
 	struct call *last = map_find(MAP(pending), &key);
@@ -414,6 +421,9 @@ PROGRAM("uprobe", on_enter)
 		event.size = second;
 	} else if (signature == FREE_RANGE) {
 		event.size = -second;
+	} else if (signature == CUPY_FREE) {
+		event.address = user_word(first + CUPY_MEMORY_ADDRESS);
+		event.size = -user_word(first + CUPY_MEMORY_SIZE);
 	}
 
 	if (event.size > 0)
@@ -447,6 +457,8 @@ PROGRAM("uretprobe", on_return)
 	call->size = 0; /* no longer pending */
 	if (call->out)
 		event.address = (u32)result ? 0 : user_word(call->out);
+	else if (SIGNATURE_OF(cookie) == CUPY_MALLOC)
+		event.address = user_word(result + CUPY_POINTER_ADDRESS);
 	if (event.address != ~0ULL) /* MAP_FAILED */
 		report_allocation(target, &event, ctx[R_SP], ctx[R_IP]);
 	return 0;

@@ -14,10 +14,11 @@ import psutil
 import pytest
 
 from tests.live.jobs import as_user
-from tests.live.rig import wait_for
+from tests.live.rig import state_of, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.files import read_or_empty
+from watchdogd.base.sandbox import NOBODY
 from watchdogd.base.units import MIB
 from watchdogd.daemon.leaks.launch import Launch
 
@@ -90,8 +91,8 @@ def looping(rig, leaks=True, size=MIB, in_thread=False, **options):
     return worker, str(file)
 
 
-def watch(rig, pid, span="2s"):
-    return json.loads(rig.cli("leaks", pid, f"--for={span}", "--json", check=True).stdout)
+def watch(rig, pid):
+    return json.loads(rig.cli("leaks", pid, "--for=2s", "--json", check=True).stdout)
 
 
 def leaking(found):
@@ -175,6 +176,25 @@ def test_a_worker_that_copies_its_parents_pages_is_found_from_the_parents_pid(ri
     site = json.loads(rig.cli("leaks", parent.pid, "--json", check=True).stdout)["sites"][0]
     assert (site["pid"], site["line"]["line"], site["memory"]) == (child, 4, "host")
     assert site["growth_bytes_per_s"]
+
+
+def test_a_watch_outlasts_the_worker_whose_pid_it_was_given(rig):
+    rig.start()
+    parent, _ = looping(rig, in_thread=True)
+    parent.result()
+    worker = psutil.Process(parent.run("import subprocess; subprocess.Popen(['sleep', '600']).pid"))
+    client, _ = begin_long_watch(rig, worker)
+    worker.kill()
+    assert f"keeps GPU memory, in PID {parent.pid}" in client.stdout.read()
+
+
+def test_the_process_that_reads_the_job_has_no_rights_and_takes_its_probes_with_it(rig):
+    rig.start()
+    _, watcher = begin_long_watch(rig, rig.worker())
+    wait_for(lambda: watcher.uids().effective == NOBODY, "it to give up root")
+    (switch,) = watcher.children()
+    watcher.kill()
+    wait_for(lambda: not state_of(switch.pid), "its fork to end")
 
 
 def test_growth_that_no_line_explains_is_not_called_no_leak(rig):

@@ -16,6 +16,7 @@ LLAMA_FOR_CUDA = ("llama.cpp=7880=cuda129*",)
 LLAMA_SERVER = "llama/bin/llama-server"
 CUDA12_HEADERS = ("cuda-version=12", "cuda-cudart-dev", "cuda-crt")  # for the stand-in that this llama.cpp runs on
 PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")  # each with torch alone, for the leak watch
+MEMRAY = "memray==1.19.1"
 _DOWNLOAD = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:])"
 
 
@@ -49,6 +50,15 @@ def from_conda_forge(cache: Path, name: str, packages: tuple[str, ...]) -> bool:
         subprocess.run(["micromamba", "create", *options, *packages], env=env, check=True)
         stamp.touch()
     return stamp.exists()
+
+
+def memray_folder(cache: Path) -> Path:
+    """Install memray, which a benchmark compares with, in a folder for the torch environment's PYTHONPATH."""
+    folder = cache / MEMRAY
+    if not folder.exists():
+        options = ("--quiet", "--python", cache / "torch", "--target", folder)
+        subprocess.run([sys.executable, "-m", "uv", "pip", "install", *options, MEMRAY], check=True)
+    return folder
 
 
 def fetch_model(cache: Path) -> None:

@@ -39,6 +39,14 @@ def test_a_line_that_keeps_host_memory_comes_first_and_a_cured_loop_has_no_leak(
         assert job.finish() == 0
 
 
+def test_a_line_that_fills_jaxs_pool_is_found_although_the_pool_does_not_grow(bench):
+    bench.start_with_room(32 * GIB)
+    job = bench.job("jax_leaks.py", XLA_PYTHON_CLIENT_MEM_FRACTION=0.02)
+    assert leaking_lines(bench, job, "leaks")[:1] == [line_of("jax_leaks.py", "# kept")]
+    assert leaking_lines(bench, job, "healthy") == []
+    assert job.finish() == 0
+
+
 @pytest.mark.parametrize("allocator", ["expandable", "cudaMallocAsync"])
 def test_the_line_is_found_under_the_other_allocators(bench, allocator):
     bench.start_with_room(32 * GIB)

@@ -10,7 +10,7 @@ from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.leaks.balance_rules import Evidence, balance, measure
 from watchdogd.daemon.leaks.floor_rules import Account
 from watchdogd.daemon.leaks.layer_rules import Layer
-from watchdogd.daemon.leaks.pace_rules import Need, has_seen_enough, need_of, should_probe
+from watchdogd.daemon.leaks.pace_rules import Need, Spent, has_seen_enough, need_of, should_probe
 from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
 from watchdogd.evidence.incidents import Incident, Line
 from watchdogd.evidence.leaks import Balance, Watch
@@ -125,7 +125,7 @@ def test_the_line_that_grows_a_pool_is_not_blamed_for_what_another_keeps_in_it()
 
 
 def test_nor_is_it_blamed_while_tensors_grow_at_a_line_that_is_not_yet_known():
-    evidence = {Layer.TENSORS: Evidence(gained_bytes_per_s=9 * MIB), Layer.DRIVER: leak("scratch", 10 * MIB)}
+    evidence = {Layer.TENSORS: Evidence(handed_out=growing(9 * MIB)), Layer.DRIVER: leak("scratch", 10 * MIB)}
     books = balance("gpu", growing(10 * MIB), evidence)
     assert (leaking(books), books.unexplained_bytes) == ([], pytest.approx(100 * MIB, rel=0.05))
 
@@ -151,8 +151,9 @@ def test_one_step_up_is_growth_whenever_it_comes(at):
     assert measured(lambda now: 100 * MIB * (now >= at)).grown_bytes == 100 * MIB
 
 
-def test_a_loops_own_memory_is_not_growth():
-    assert measured(lambda now: 100 * MIB * (now % 1 > 0.5)).grown_bytes == 0
+@pytest.mark.parametrize("is_held", [lambda now: now % 1 > 0.5, lambda now: now != 3], ids=["half", "nearly always"])
+def test_a_loops_own_memory_is_not_growth(is_held):
+    assert measured(lambda now: 100 * MIB * is_held(now)).grown_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -178,10 +179,10 @@ def test_probes_that_slow_a_job_take_under_a_twentieth_of_a_watch(need, slowdown
     cost_s = 0
     is_probing = True
     for tick in range(1000):
-        is_probing = should_probe(need, is_probing, cost_s, tick * 0.02, 20)
+        is_probing = should_probe(need, is_probing, Spent(cost_s, tick * 0.02, 20))
         if is_probing:
             cost_s += 0.02 * slowdown / (1 + slowdown)
-    assert 0.5 < cost_s < 1.1
+    assert 0.5 < cost_s < 1
 
 
 @pytest.mark.parametrize(

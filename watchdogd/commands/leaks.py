@@ -33,6 +33,7 @@ _PROGRESS_EVERY_S = 0.5
 _CLEAR_LINE = "\r\033[K"
 _BLOCKS = {
     "torch": "tensors",
+    "pool": "JAX's or CuPy's arrays",
     "cuda": "blocks from CUDA",
     "numpy": "NumPy arrays",
     "malloc": "blocks from malloc",

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 SHORTEST_S = 1
 LONGEST_S = 120
 ENOUGH_ROUNDS = 10  # of the job's loop, to say that it does not leak
+_WORTH_TELLING_SHARE = 0.1  # of what a leak keeps. Beside it, less unexplained growth is left to the JSON.
 _MOST_FRAMES = 256  # twice what the probes record of a stack
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Site(msgspec.Struct):
     growth_bytes_per_s: int  # 0 unless it leaks
     stacks: list[Stack]  # the largest first
     memory: Memory = "gpu"
-    allocator: str = ""  # torch, cuda, numpy, malloc, mmap, or pages for those that the line was first to touch
+    allocator: str = ""  # torch, pool, cuda, numpy, malloc, mmap, or pages that the line was first to touch
     pid: int = 0  # the process in which it keeps most
     library: Line | None = None  # the library's function that the line calls, and that allocates
     modules: list[str] = []  # the classes of the torch modules that were running, the innermost first
@@ -81,7 +82,9 @@ class Watch(msgspec.Struct, kw_only=True):
 
     def verdict(self) -> str:
         """Say what was found, and what grew with no line to explain it."""
-        unexplained = [self._unexplained(balance) for balance in self.books or () if balance.unexplained_bytes]
+        least_bytes = (self.leak.line.bytes or 0) * _WORTH_TELLING_SHARE if self.leak else 0
+        books = self.books or ()
+        unexplained = [self._unexplained(balance) for balance in books if balance.unexplained_bytes > least_bytes]
         if self.leak:
             rate = format_size(self.leak.growth_bytes_per_s)
             found = f"found a line that keeps {rate}/s of {MEMORY_NAMES[self.leak.memory]}."

@@ -1,7 +1,10 @@
 """Reads the symbols, code and pointers of a 64-bit ELF file. The file may be anyone's, so every read is capped."""
 
 import functools
+import itertools
+import mmap
 import os
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,6 +37,8 @@ _SYMBOL_TYPE_MASK = 0xF
 # Caps on what a hostile file can make us read.
 _MAX_SEGMENTS = 16
 _MAX_NAME_BYTES = 256
+_MAX_SEARCHED_BYTES = 256 << 20
+_MAX_MATCHES = 64
 _MAX_CODE_BYTES = 4 << 20
 _MAX_OFFSET = 1 << 62  # pread() takes a signed offset
 
@@ -110,6 +115,38 @@ class Elf:
             offset = self._offset_of(symbol.address)
             if offset is not None:
                 yield Function(symbol.name, offset, symbol.size)
+
+    def find_functions(self, name: bytes) -> list[int]:
+        """Give the offsets of the functions whose names match a regular expression: the exported ones, or else any.
+
+        The tables are searched in place, since those of a large library take over 100 MiB.
+        """
+        with mmap.mmap(self._fd, 0, prot=mmap.PROT_READ) as file:
+            return self._find_in(file, _SHT_DYNSYM, name) or self._find_in(file, _SHT_SYMTAB, name)
+
+    def _find_in(self, file: mmap.mmap, section_kind: int, name: bytes) -> list[int]:
+        table = self._find_section(section_kind)
+        if table is None or table.link >= len(self._sections):
+            return []
+        strings = self._sections[table.link]
+        for section in (table, strings):
+            if section.size > _MAX_SEARCHED_BYTES or section.offset + section.size > len(file):
+                raise ValueError("it is cut short, or a table in it is too large")
+
+        def search(pattern: bytes, section: _Section) -> list[int]:
+            matches = re.compile(pattern).finditer(file, section.offset, section.offset + section.size)
+            return [match.start() - section.offset for match in itertools.islice(matches, _MAX_MATCHES)]
+
+        offsets = []
+        for name_at in search(name + b"\0", strings):
+            # A row begins with its name's place, and with a byte whose low bits say that it is a function.
+            for row_at in search(re.escape(struct.pack("<I", name_at)) + rb"[\x02\x12\x22]", table):
+                if row_at % _SYMBOL.size == 0:
+                    _, _, index, address, _ = _SYMBOL.unpack(self.read(table.offset + row_at, _SYMBOL.size))
+                    offset = self.code_offset(address)
+                    if index != _SHN_UNDEF and offset is not None:
+                        offsets.append(offset)
+        return offsets
 
     def symbols(self, exported_only: bool) -> Iterator[Symbol]:
         """Yield the symbols that the file defines."""

@@ -221,11 +221,6 @@ class Programs:
         remedy = "They need Linux 6.0 with BTF, and either glibc 2.34, or python3-bpfcc with the kernel's headers."
         raise WatchdogError(f"cannot load the probes ({reasons})", remedy)
 
-    @property
-    def attaches_without_rights(self) -> bool:
-        """Tell whether a process that has given up root can still attach these. Opening a perf event takes rights."""
-        return self._attach_type != _ATTACH_BY_PERF_EVENT
-
     def attach_points(self, name: str, path: bytes, points: Collection[tuple[int, int]], pid: int = 0) -> Iterator[int]:
         """Attach a uprobe's program at each (offset, cookie) of a file. Yield links, to close to detach."""
         program = self.fds[name]

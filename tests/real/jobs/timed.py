@@ -1,23 +1,60 @@
-"""Trains a language model. For each line of input it times a second of steps, with torch's history on if asked."""
+"""Trains a language model, and times its steps. Each line of input is `SECONDS TOOL LEAK`."""
 
+import contextlib
 import os
+import tempfile
 import time
 
 import torch
 from talk import pause
 from transformers import AutoModelForCausalLM
 
-model = AutoModelForCausalLM.from_pretrained(os.environ["MODEL"], attn_implementation="eager").cuda().train()
-optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.zeros(2, 64, dtype=torch.long, device="cuda")
-request = "plain"
-while request:
-    torch.cuda.memory._record_memory_history("all" if request == "history" else None, "alloc", "python", 100_000)
-    made, start, steps = torch.cuda.memory_stats()["allocation.all.allocated"], time.perf_counter(), 0
-    while time.perf_counter() - start < 1:
+LEAKED_BYTES = 1 << 18  # by each step
+LEAKS = {
+    "nothing": lambda: None,
+    "tensors": lambda: torch.empty(LEAKED_BYTES, dtype=torch.uint8, device="cuda"),
+    "bytes": lambda: b"x" * LEAKED_BYTES,
+}
+
+
+@contextlib.contextmanager
+def history():
+    torch.cuda.memory._record_memory_history("all", "alloc", "python", 100_000)
+    yield
+    torch.cuda.memory._record_memory_history(None)
+
+
+@contextlib.contextmanager
+def memray():
+    from memray import Tracker
+
+    with tempfile.TemporaryDirectory() as folder, Tracker(f"{folder}/capture"):
+        yield
+
+
+def train(seconds, leak):
+    """Return the CPU time of a step. A probe's time is in that, and other programs' is not."""
+    end = time.monotonic() + seconds
+    began_s = time.process_time()
+    steps = 0
+    while time.monotonic() < end:
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+        kept.append(leak())
         steps += 1
     torch.cuda.synchronize()
-    step_s = (time.perf_counter() - start) / steps
-    request = pause(step_s=step_s, tensors=(torch.cuda.memory_stats()["allocation.all.allocated"] - made) / steps)
+    return (time.process_time() - began_s) / steps
+
+
+TOOLS = {"none": contextlib.nullcontext, "history": history, "memray": memray}
+model = AutoModelForCausalLM.from_pretrained(os.environ["MODEL"], attn_implementation="eager").cuda().train()
+optimizer = torch.optim.AdamW(model.parameters())
+tokens = torch.zeros(2, 64, dtype=torch.long, device="cuda")
+kept = []
+request = "2 none nothing"
+while request:
+    seconds, tool, leak = request.split()
+    with TOOLS[tool]():
+        step_s = train(float(seconds), LEAKS[leak])
+    request = pause(step_s=step_s)

@@ -26,7 +26,11 @@ class Evidence(NamedTuple):
 
     findings: Sequence[Finding] = ()
     is_current: bool = True  # False if the probes have been taken out since
-    gained_bytes_per_s: float = 0  # what the layer says that it has handed out, to any line
+    handed_out: Measured = Measured()  # by a pool, to all lines. It can fill for a long time before it grows.
+
+    @property
+    def has_leak(self) -> bool:
+        return any(finding.bytes_per_s for finding in self.findings)
 
 
 class Books(NamedTuple):
@@ -66,12 +70,16 @@ def measure(accounts: Iterable[Account], now: float) -> Measured:
         lately_bytes = max(lately_bytes, account.grown_bytes(now - _SETTLED_AFTER_S, now))
     if grown_bytes < NOISE_BYTES:
         return Measured()
-    trend = max(trends, key=lambda trend: (trend.is_steady and trend.is_rising, trend.bytes_per_s))
+    trend = max(trends, key=_rank)
     return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES)
 
 
 def balance(memory: Memory, measured: Measured, evidence: Mapping[Layer, Evidence]) -> Books:
     """Go down the layers of one kind of memory, until the lines that leak explain its growth."""
+    for layer in LEVELS[memory][0]:
+        handed_out = evidence.get(layer, Evidence()).handed_out
+        if handed_out.trend.is_rising:
+            measured = max(measured, handed_out, key=lambda growth: _rank(growth.trend))
     lines: dict[object, tuple[Layer, Finding]] = {}
     explained_at = {}
     above_bytes_per_s = 0.0
@@ -93,9 +101,13 @@ def balance(memory: Memory, measured: Measured, evidence: Mapping[Layer, Evidenc
                 if is_news:
                     lines[finding.site] = (layer, finding)
         named = sum(finding.bytes_per_s for _, finding in lines.values())
-        handed_out = sum(evidence[layer].gained_bytes_per_s for layer in level if layer in evidence)
-        above_bytes_per_s = max(above_bytes_per_s, named, handed_out)
+        filling = sum(evidence[layer].handed_out.trend.bytes_per_s for layer in level if layer in evidence)
+        above_bytes_per_s = max(above_bytes_per_s, named, filling)
     return Books(memory, measured, list(lines.values()), explained_at)
+
+
+def _rank(trend: Trend) -> tuple[bool, float]:
+    return trend.is_steady and trend.is_rising, trend.bytes_per_s
 
 
 def _explains(bytes_per_s: float, measured: Measured) -> bool:

@@ -86,6 +86,7 @@ class Account:
 
     def __init__(self, start: float, level: int) -> None:
         self.floor = Floor(start, level)
+        self._first_level = level
         self._peak_times = [start]
         self._peaks = [level]
 
@@ -101,7 +102,15 @@ class Account:
 
     def grown_bytes(self, since: float, now: float) -> int:
         """Return the growth since a time. The latest may yet be freed, so it counts only above all earlier peaks."""
-        confirmed_at = self.floor.trend(now).end
-        earlier_peak = self._peaks[max(0, bisect.bisect_right(self._peak_times, confirmed_at) - 1)]
-        confirmed_bytes = self.floor.at(confirmed_at) - self.floor.at(min(since, confirmed_at))
-        return confirmed_bytes + max(0, self.floor.level - earlier_peak)
+        trend = self.floor.trend(now)
+        floor_bytes = self.floor.at(trend.end)
+        unconfirmed_bytes = max(0, self.floor.level - self._peak_by(trend.end))
+        # A level that seldom dips is not always sampled there. Its floor then rises, but nothing else about it does.
+        is_higher = floor_bytes - self._first_level >= NOISE_BYTES
+        peaks_higher = self._peaks[-1] - self._peak_by(trend.start) >= NOISE_BYTES
+        if not (trend.is_steady or is_higher or peaks_higher):
+            return unconfirmed_bytes
+        return floor_bytes - self.floor.at(min(since, trend.end)) + unconfirmed_bytes
+
+    def _peak_by(self, time: float) -> int:
+        return self._peaks[max(0, bisect.bisect_right(self._peak_times, time) - 1)]

@@ -13,23 +13,25 @@ class Layer(enum.IntEnum):
     """An allocator, by its number in watch.c."""
 
     TENSORS = 0
-    DRIVER = 1
-    CPU_TENSORS = 2
-    ARRAYS = 3
-    MALLOC = 4
-    MAPPINGS = 5
-    PAGES = 6
+    POOLS = enum.auto()  # JAX's and CuPy's
+    DRIVER = enum.auto()
+    CPU_TENSORS = enum.auto()
+    ARRAYS = enum.auto()
+    MALLOC = enum.auto()
+    MAPPINGS = enum.auto()
+    PAGES = enum.auto()
 
 
 # The layers of each kind of memory, from the top. A pool asks the layer below for more when any line finds it empty,
 # so a lower layer may name an innocent line. It is heard only about growth that those above it do not explain.
 LEVELS: dict[Memory, list[tuple[Layer, ...]]] = {
-    "gpu": [(Layer.TENSORS,), (Layer.DRIVER,)],
+    "gpu": [(Layer.TENSORS, Layer.POOLS), (Layer.DRIVER,)],
     "host": [(Layer.CPU_TENSORS, Layer.ARRAYS), (Layer.MALLOC,), (Layer.PAGES,)],
     "shared": [(Layer.MAPPINGS,)],
 }
 ALLOCATORS = {
     Layer.TENSORS: "torch",
+    Layer.POOLS: "pool",
     Layer.DRIVER: "cuda",
     Layer.CPU_TENSORS: "torch",
     Layer.ARRAYS: "numpy",
@@ -40,3 +42,4 @@ ALLOCATORS = {
 ALWAYS_ON = (Layer.DRIVER, Layer.PAGES)  # their probes cost little beside the calls and faults themselves
 ON_DEMAND = (Layer.MALLOC, Layer.MAPPINGS)  # in libc, and so probed only for growth that nothing else explains
 SAMPLED = (Layer.TENSORS, Layer.CPU_TENSORS, Layer.ARRAYS, Layer.MALLOC)
+RANGES = (Layer.DRIVER, Layer.MAPPINGS)  # in which one call can unmap several blocks

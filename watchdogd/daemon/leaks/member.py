@@ -1,9 +1,10 @@
 """One process of a watched job: its probes, what they have seen, and how it has grown."""
 
-import contextlib
+import operator
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 from watchdogd.base import proc
 from watchdogd.daemon.incidents.collect.native import OpenImage
@@ -11,14 +12,16 @@ from watchdogd.daemon.leaks import pace_rules
 from watchdogd.daemon.leaks.balance_rules import Books, Evidence, balance, measure
 from watchdogd.daemon.leaks.floor_rules import Account
 from watchdogd.daemon.leaks.frames import Frames
-from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, SAMPLE_BYTES, SAMPLED, Layer
+from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, RANGES, SAMPLE_BYTES, SAMPLED, Layer
 from watchdogd.daemon.leaks.messages import GpuFigures
 from watchdogd.daemon.leaks.meters import Meter
+from watchdogd.daemon.leaks.pace_rules import Spent
 from watchdogd.daemon.leaks.pages import Pages
 from watchdogd.daemon.leaks.points import FILES, points_in
 from watchdogd.daemon.leaks.probes import Library, Probes
 from watchdogd.daemon.leaks.python import Interpreter, Unsupported, find_interpreter
-from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
+from watchdogd.daemon.leaks.rules import Origin, Tally
+from watchdogd.daemon.leaks.switch import Attach, Key, Switch
 from watchdogd.evidence.leaks import Memory
 
 _MAX_COPIES = 2  # of each library
@@ -32,12 +35,12 @@ class Trace:
 
     def __init__(self, layer: Layer, libraries: list[Library]) -> None:
         self.libraries = libraries
-        self.links: contextlib.ExitStack | None = None
+        self.is_on = False
         self.tally: Tally | None = None
         self.lost = 0  # events, as last counted
         self.past = Tally(0)  # has only the counts of earlier tallies
         self._layer = layer
-        self._earlier: list[Finding] = []
+        self._earlier = Evidence()
 
     def begin(self, now: float) -> Tally:
         self.tally = Tally(now, SAMPLE_BYTES if self._layer in SAMPLED else 0)
@@ -48,18 +51,21 @@ class Trace:
         if not self.tally:
             return
         if is_whole:
-            self._earlier = list(self.evidence(now).findings)
+            self._earlier = self.evidence(now)._replace(is_current=False)
         self.past.allocations += self.tally.allocations
         self.past.rounds += self.tally.rounds
         self.tally = None
 
     def evidence(self, now: float) -> Evidence:
         """Give the present findings, or the earlier ones where only those have a leak."""
-        if self.tally:
-            findings = self.tally.findings(now)
-            if _has_leak(findings) or not _has_leak(self._earlier):
-                return Evidence(findings)
-        return Evidence(self._earlier, is_current=False)
+        if not self.tally:
+            return self._earlier
+        evidence = Evidence(self.tally.findings(now))
+        if self._layer is Layer.POOLS:  # JAX takes its whole pool at the start, so nothing else shows it fill
+            evidence = evidence._replace(handed_out=measure([self.tally.net], now))
+        if evidence.has_leak or not self._earlier.has_leak:
+            return evidence
+        return self._earlier
 
     def counts(self) -> tuple[Counter[Origin], Counter[Origin]]:
         """Return each stack's allocations, and its rounds."""
@@ -67,12 +73,8 @@ class Trace:
         return self.past.allocations + tally.allocations, self.past.rounds + tally.rounds
 
 
-def _has_leak(findings: list[Finding]) -> bool:
-    return any(finding.bytes_per_s for finding in findings)
-
-
 class Member:
-    """Making one takes root's rights. Nothing after `start` does."""
+    """Making one takes root's rights."""
 
     def __init__(self, stat: proc.Stat, image: OpenImage, meter: Meter, probes: Probes) -> None:
         self.pid = stat.pid
@@ -86,10 +88,11 @@ class Member:
         self.frames = Frames(image, self._interpreter)
         self.traces = {layer: Trace(layer, self._find_libraries(image, layer)) for layer in FILES}
         self.traces[Layer.PAGES] = Trace(Layer.PAGES, [])
-        self._pages: Pages | None = None
+        self._pages = Pages(meter, self.traces[Layer.PAGES].begin(time.monotonic()))
         self._accounts: dict[Memory, dict[Hashable, Account]] = defaultdict(dict)
         self._tensor_totals: dict[Hashable, Account] = {}  # by device
         self._survey_at = 0.0
+        self._first_cpu_times = meter.cpu_times()
 
     def _find_interpreter(self, image: OpenImage) -> Interpreter | None:
         try:
@@ -113,25 +116,34 @@ class Member:
                 libraries.append(Library(fd, points))
         return libraries
 
-    def start(self) -> None:
-        """Put in the first probes. Raises OSError."""
-        self._probes.add_target(self.pid, self._interpreter)
+    def probe_sets(self) -> dict[Key, Attach]:
+        """Give a way to attach each layer's probes."""
+        attach = self._probes.attach
+        return {(self.pid, layer): partial(attach, self.pid, layer, self.traces[layer].libraries) for layer in FILES}
+
+    def follow_page_faults(self) -> None:
+        """Make the process known to the probes. That takes root's rights."""
         self._pages = Pages(self._meter, self.traces[Layer.PAGES].begin(time.monotonic()))
+        self._probes.add_target(self.pid, self._interpreter)
+
+    def start(self, switch: Switch) -> None:
+        """Put in the first probes."""
         for layer in FILES:
             if layer not in ON_DEMAND:
-                self._attach(layer)
+                self._attach(switch, layer)
 
-    def _attach(self, layer: Layer) -> None:
+    def _attach(self, switch: Switch, layer: Layer) -> None:
         trace = self.traces[layer]
         if not trace.libraries:
             return
         try:
-            trace.links = self._probes.attach(self.pid, layer, trace.libraries)
+            switch.turn((self.pid, layer), is_on=True)
         except OSError as error:
             trace.libraries = []
             if self._meter.usage():
                 self.notes.append(f"Its {layer.name.lower()} could not be probed: {error.strerror}.")
             return
+        trace.is_on = True
         trace.begin(time.monotonic())  # only now, since a free could be missed while the probes went in
 
     def record(self, layer: Layer, at: float, address: int, size: int, origin: Origin) -> None:
@@ -139,11 +151,11 @@ class Member:
         tally = self.traces[layer].tally
         if not tally or at < tally.start:
             return
-        if layer is Layer.PAGES and self._pages:
+        if layer is Layer.PAGES:
             self._pages.touched(at, address, origin)
         elif size > 0:
             tally.allocated(at, address, size, origin)
-        elif size and layer not in SAMPLED:
+        elif size and layer in RANGES:
             tally.unmapped(at, address, -size)
         else:
             tally.freed(at, address, -size)
@@ -173,9 +185,8 @@ class Member:
         _record(self._accounts["shared"], "mapped", now, layout.shared_bytes)
         if self._is_fork:
             _record(self._accounts["host"], "private", now, self._meter.private_bytes())
-        if self._pages:
-            # In a fork, a page of the heap is more likely a copy of the parent's than a new one.
-            self._pages.survey(now, lambda address: not self._is_fork and layout.is_in_heap(address))
+        # In a fork, a page of the heap is more likely a copy of the parent's than a new one.
+        self._pages.survey(now, lambda address: not self._is_fork and layout.is_in_heap(address))
         self._survey_at = now + max(_SURVEY_EVERY_S, (time.thread_time() - began_s) / _SURVEY_SHARE)
 
     def books(self, now: float) -> list[Books]:
@@ -183,17 +194,15 @@ class Member:
         evidence = {layer: trace.evidence(now) for layer, trace in self.traces.items()}
         accounts = {memory: list(self._accounts[memory].values()) for memory in LEVELS}
 
-        # Tensors can pile up within torch's cache. Their total is seen only while the probes are in, and so at any
-        # point of a round, which can look like growth but not like a trend.
-        totals = [total for total in self._tensor_totals.values() if total.floor.trend(now).is_rising]
-        accounts["gpu"] += totals
-        tensor_bytes_per_s = sum(total.floor.trend(now).bytes_per_s for total in totals)
-        evidence[Layer.TENSORS] = evidence[Layer.TENSORS]._replace(gained_bytes_per_s=tensor_bytes_per_s)
+        # The tensors' total is seen only while the probes are in, and so at any point of a round. That can look like
+        # growth but not like a trend, which is all that `balance` takes from it.
+        handed_out = measure(self._tensor_totals.values(), now)
+        evidence[Layer.TENSORS] = evidence[Layer.TENSORS]._replace(handed_out=handed_out)
         if driver := self.traces[Layer.DRIVER].tally:
             accounts["gpu"].append(driver.net)
         return [balance(memory, measure(accounts[memory], now), evidence) for memory in LEVELS]
 
-    def pace(self, now: float, all_books: Sequence[Books], elapsed_s: float, longest_s: float) -> None:
+    def pace(self, switch: Switch, now: float, all_books: Sequence[Books], elapsed_s: float, longest_s: float) -> None:
         """Put each layer's probes in or take them out, by what they have cost and what they are needed for."""
         counters = self._probes.counters(self.pid)
         for layer, trace in self.traces.items():
@@ -202,23 +211,26 @@ class Member:
                 trace.end(now, is_whole=False)
                 trace.begin(time.monotonic())
             trace.lost = counters.lost[layer]
-        if not self._probes.can_pause:
-            return
+        spent = Spent(counters.cost_s, elapsed_s, longest_s, self._cpu_share())
         for books in all_books:
             for layer in books.explained_at.keys() - ALWAYS_ON:
-                is_probing = bool(self.traces[layer].links)
+                is_probing = self.traces[layer].is_on
                 need = pace_rules.need_of(layer, books)
-                should_probe = pace_rules.should_probe(need, is_probing, counters.cost_s, elapsed_s, longest_s)
+                should_probe = pace_rules.should_probe(need, is_probing, spent)
                 if should_probe and not is_probing:
-                    self._attach(layer)
+                    self._attach(switch, layer)
                 elif is_probing and not should_probe:
-                    self._detach(layer, now)
+                    self._detach(switch, layer, now)
 
-    def _detach(self, layer: Layer, now: float) -> None:
+    def _cpu_share(self) -> float:
+        """Return how much the process has had of the CPU time that it wanted."""
+        ran, waited = map(operator.sub, self._meter.cpu_times(), self._first_cpu_times)
+        return ran / (ran + waited) if ran > 0 else 1
+
+    def _detach(self, switch: Switch, layer: Layer, now: float) -> None:
         trace = self.traces[layer]
-        if trace.links:
-            trace.links.close()
-        trace.links = None
+        switch.turn((self.pid, layer), is_on=False)
+        trace.is_on = False
         trace.end(now)
         self._probes.forget_samples(self.pid, layer)
         if layer is Layer.TENSORS:

@@ -9,7 +9,7 @@ class Order(msgspec.Struct):
     """What to watch. It is the child's input."""
 
     pid: int  # the process that was asked about
-    members: list[int]  # its job, with those first that matter most
+    members: list[int]  # its job, by importance. The watch ends with the first.
     seconds: float  # the longest
     until_enough: bool  # whether to end sooner, once more rounds would add nothing
     loader: str

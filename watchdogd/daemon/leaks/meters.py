@@ -37,12 +37,18 @@ class Meter:
         self._pid = pid
         task = proc.live_thread(pid)
         self._status = os.open(f"/proc/{pid}/status", os.O_RDONLY)
+        self._schedule = os.open(f"/proc/{task}/schedstat", os.O_RDONLY)
         self._maps = os.open(f"/proc/{task}/maps", os.O_RDONLY)
         self._rollup = os.open(f"/proc/{task}/smaps_rollup", os.O_RDONLY)
         self._pagemap = os.open(f"/proc/{task}/pagemap", os.O_RDONLY)
 
     def usage(self) -> proc.Usage | None:
         return proc.parse_usage(_read_whole(self._status), self._pid)
+
+    def cpu_times(self) -> tuple[int, int]:
+        """Read how long the main thread has run, and how long it has waited for a CPU, in nanoseconds."""
+        ran, waited, _ = _read_whole(self._schedule).split() or (0, 0, 0)
+        return int(ran), int(waited)
 
     def private_bytes(self) -> int:
         """Read the memory that is this process's alone. A fork's RSS stays the same as it copies its parent's pages."""

@@ -6,13 +6,14 @@ the busy probes are taken out whenever they have used their share of the time.
 
 import enum
 from collections.abc import Collection
+from typing import NamedTuple
 
 from watchdogd.daemon.leaks.balance_rules import Books
 from watchdogd.daemon.leaks.layer_rules import ON_DEMAND, Layer
 from watchdogd.evidence.leaks import ENOUGH_ROUNDS
 
-_SHARE = 0.035  # of the time, for which the probes may delay a process
-_FIRST_CREDIT_S = 0.1
+_SHARE = 0.03  # of the time, for which the probes may delay a process
+_FIRST_CREDIT_S = 0.06
 _LEAST_CREDIT_S = 0.06  # to put probes back in. With less they would hardly see a round.
 _MOST_LOAN_S = 3.0
 _LEAST_LOAN_S = 0.25
@@ -32,6 +33,15 @@ class Need(enum.Enum):
     SEARCH = enum.auto()  # for the line behind measured growth
 
 
+class Spent(NamedTuple):
+    """What a watch has so far cost one process."""
+
+    cost_s: float  # of CPU time, in all probes
+    elapsed_s: float
+    longest_s: float  # that the watch may take
+    cpu_share: float = 1  # below 1 on a host that is short of CPUs, where the same work delays it for longer
+
+
 def need_of(layer: Layer, books: Books) -> Need:
     """Tell what a layer can add to one process's books."""
     is_growing = books.measured.trend.is_rising
@@ -41,16 +51,16 @@ def need_of(layer: Layer, books: Books) -> Need:
     return Need.NOTHING if layer in ON_DEMAND else Need.LOOKOUT
 
 
-def should_probe(need: Need, is_probing: bool, cost_s: float, elapsed_s: float, longest_s: float) -> bool:
-    """Tell whether a layer's probes should be in a process that all probes have so far delayed by `cost_s`.
+def should_probe(need: Need, is_probing: bool, spent: Spent) -> bool:
+    """Tell whether a layer's probes should be in a process.
 
     A search must see several rounds in a row, so it may borrow the share of the time that the watch has left.
     """
     if need is Need.NOTHING:
         return False
-    credit_s = _FIRST_CREDIT_S + _SHARE * elapsed_s - cost_s
+    credit_s = (_FIRST_CREDIT_S + _SHARE * spent.elapsed_s) * spent.cpu_share - spent.cost_s
     if need is Need.SEARCH:
-        credit_s += min(max(_SHARE * (longest_s - elapsed_s), _LEAST_LOAN_S), _MOST_LOAN_S)
+        credit_s += min(max(_SHARE * (spent.longest_s - spent.elapsed_s), _LEAST_LOAN_S), _MOST_LOAN_S)
     if is_probing:
         return credit_s > 0
     return credit_s >= _LEAST_CREDIT_S

@@ -22,6 +22,7 @@ class Signature(enum.IntEnum):
     ADDRESS_SIZE = enum.auto()
     FREE = enum.auto()
     FREE_RANGE = enum.auto()
+    CUPY_FREE = enum.auto()
     # These need a return probe, so they must never throw: an exception that crosses one aborts the job.
     OUT_SIZE = enum.auto()
     OUT_PINNED_SIZE = enum.auto()
@@ -31,7 +32,9 @@ class Signature(enum.IntEnum):
     SIZE_SECOND = enum.auto()
     COUNT_SIZE = enum.auto()
     RESIZE = enum.auto()
-    MAP_FILE = enum.auto()
+    MAPPING = enum.auto()
+    SIZE_THIRD = enum.auto()
+    CUPY_MALLOC = enum.auto()
 
 
 class Point(NamedTuple):
@@ -47,33 +50,40 @@ class Point(NamedTuple):
 # The files in which each layer's functions may be.
 FILES = {
     Layer.TENSORS: r"/libc10\.so$",
+    Layer.POOLS: r"/xla_cuda_plugin\.so$|/cupy/cuda/memory\.[^/]+\.so$",
     Layer.DRIVER: r"/libcuda\.so[.\d]*$",
     Layer.CPU_TENSORS: r"/libc10\.so$",
     Layer.ARRAYS: r"/(lib)?python[^/]*$",
     Layer.MALLOC: r"/lib(c|jemalloc|mimalloc|tcmalloc\w*)(-[.\d]+)?\.so[.\d]*$",
     Layer.MAPPINGS: r"/libc(-[.\d]+)?\.so[.\d]*$",
 }
-# torch and NumPy tell a profiler of each block that comes or goes, whether or not one runs.
+# By patterns for their symbols. torch and NumPy tell a profiler of each block, whether or not one runs.
 _FUNCTIONS = {
-    Layer.TENSORS: {
-        "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE": Signature.TORCH_REPORT,
-        "_ZN3c1027reportMemoryUsageToProfilerEPvlllNS_6DeviceE": Signature.TORCH_REPORT,
+    Layer.TENSORS: {rb"_ZN3c1027reportMemoryUsageToProfilerE\w+": Signature.TORCH_REPORT},
+    Layer.POOLS: {
+        rb"_ZN3tsl12BFCAllocator11AllocateRawEmm\w*": Signature.SIZE_THIRD,
+        rb"_ZN3tsl12BFCAllocator13DeallocateRawEPv": Signature.SELF_ADDRESS,
+        rb"_ZL47__pyx_f_4cupy_4cuda_6memory_10MemoryPool_malloc\w+": Signature.CUPY_MALLOC,
+        rb"_ZL47__pyx_f_4cupy_4cuda_6memory_12PooledMemory_free\w+(\.constprop\.\d+)?": Signature.CUPY_FREE,
     },
     Layer.CPU_TENSORS: {
-        "_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm": Signature.SELF_ADDRESS_SIZE,
-        "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv": Signature.SELF_ADDRESS,
+        b"_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm": Signature.SELF_ADDRESS_SIZE,
+        b"_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv": Signature.SELF_ADDRESS,
     },
-    Layer.ARRAYS: {"PyTraceMalloc_Track": Signature.SELF_ADDRESS_SIZE, "PyTraceMalloc_Untrack": Signature.SELF_ADDRESS},
+    Layer.ARRAYS: {
+        b"PyTraceMalloc_Track": Signature.SELF_ADDRESS_SIZE,
+        b"PyTraceMalloc_Untrack": Signature.SELF_ADDRESS,
+    },
     Layer.MALLOC: {
-        "malloc": Signature.SIZE,
-        "calloc": Signature.COUNT_SIZE,
-        "realloc": Signature.RESIZE,
-        "memalign": Signature.SIZE_SECOND,
-        "aligned_alloc": Signature.SIZE_SECOND,
-        "posix_memalign": Signature.OUT_ALIGNMENT_SIZE,
-        "free": Signature.FREE,
+        b"malloc": Signature.SIZE,
+        b"calloc": Signature.COUNT_SIZE,
+        b"realloc": Signature.RESIZE,
+        b"memalign": Signature.SIZE_SECOND,
+        b"aligned_alloc": Signature.SIZE_SECOND,
+        b"posix_memalign": Signature.OUT_ALIGNMENT_SIZE,
+        b"free": Signature.FREE,
     },
-    Layer.MAPPINGS: {"mmap": Signature.MAP_FILE, "munmap": Signature.FREE_RANGE},
+    Layer.MAPPINGS: {b"mmap": Signature.MAPPING, b"munmap": Signature.FREE_RANGE},
 }
 _DRIVER_CALLS = {
     Op.ALLOC: Signature.OUT_SIZE,
@@ -98,7 +108,7 @@ _BEFORE_AN_EMULATED_INSTRUCTION = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _PROLOGUE_BYTES = 32
-_MAX_SYMBOL_BYTES = 16 * MIB
+_MAX_TABLE_BYTES = MIB
 
 
 def points_in(fd: int, layer: Layer) -> list[Point]:
@@ -107,9 +117,10 @@ def points_in(fd: int, layer: Layer) -> list[Point]:
         ops = find_points(fd).ops.items()
         # The ledger's probes are there too, and have paid for any single step.
         return [Point(offset, _DRIVER_CALLS[op], False) for offset, op in ops if op in _DRIVER_CALLS]
-    wanted = _FUNCTIONS[layer]
-    functions = elf.functions(fd, True, _MAX_SYMBOL_BYTES)
-    signatures = {function.offset: wanted[function.name] for function in functions if function.name in wanted}
+    library = elf.Elf(fd, _MAX_TABLE_BYTES)
+    signatures = {}
+    for name, signature in _FUNCTIONS[layer].items():
+        signatures.update(dict.fromkeys(library.find_functions(name), signature))
     return [_cheapest_point(fd, entry, signature) for entry, signature in signatures.items()]
 
 

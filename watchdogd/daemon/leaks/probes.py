@@ -86,7 +86,6 @@ class Probes:
         }
         self._sampled = maps["sampled"]
         self._programs = Programs([WATCH], maps, loader)
-        self.can_pause = self._programs.attaches_without_rights
         self.events = bpf.Ring(maps["events"].fd, _EVENT_BYTES)
         self.stacks = bpf.Ring(maps["stacks"].fd, _STACK_BYTES)
 

@@ -22,6 +22,7 @@ class RunningWatch:
     def __init__(self, view: HostView, record: Incident, seconds: float, until_enough: bool, loader: str) -> None:
         self._view = view
         self._pid = record.pid or 0
+        self._root_pid = self._pid  # of its job, which outlasts a worker
         self._owner = record.uid
         self._notebook = record.process.get("notebook") or ""
         self._launch = Launch(self._pid, seconds, until_enough, loader, self._owner)
@@ -50,10 +51,13 @@ class RunningWatch:
             self._launch.close()
 
     def _members(self) -> list[Process]:
-        process = self._view.tracker.watch(self._pid, BRIEF_WATCH_S)
+        process = self._view.tracker.watch(self._root_pid, BRIEF_WATCH_S)
         if not process:
             return []
-        members = process.job.members if process.job else [process]
+        members = [process]
+        if process.job:
+            self._root_pid = process.job.root.pid
+            members = process.job.members
         owned = [member for member in members if self._owner in (0, member.uid)]
         return owned[:MAX_MEMBERS]
 

@@ -26,6 +26,7 @@ from watchdogd.daemon.leaks.pace_rules import has_seen_enough
 from watchdogd.daemon.leaks.probes import EVENT, MAX_PROCESSES, Probes
 from watchdogd.daemon.leaks.result import ProcessBooks
 from watchdogd.daemon.leaks.rules import Origin
+from watchdogd.daemon.leaks.switch import Switch
 from watchdogd.evidence.leaks import Watch
 
 _DRAIN_EVERY_S = 0.02  # often, since a Python frame can be read only while its code object lives
@@ -39,9 +40,11 @@ _LAYERS = list(Layer)
 class _Watcher:
     """Feeds the probes' records and the daemon's figures to the job's members, and judges them."""
 
-    def __init__(self, order: Order, probes: Probes, members: list[Member]) -> None:
+    def __init__(self, order: Order, probes: Probes, switch: Switch, members: list[Member]) -> None:
         self._order = order
         self._probes = probes
+        self._switch = switch
+        self._principal = members[0]
         self._members = {member.pid: member for member in members}
         self._others = Others()
         self._channel = socket.socket(fileno=order.socket_fd)
@@ -60,7 +63,7 @@ class _Watcher:
             now = time.monotonic()
             self._drain()
             self._read_updates(now)
-            if self._members[self._order.pid].has_ended:
+            if self._principal.has_ended:
                 # A process frees everything as it ends, which says nothing of a leak.
                 found = last_leak or found
                 found.notes.append("The process ended meanwhile.")
@@ -72,7 +75,7 @@ class _Watcher:
                 judge_at = now + max(_JUDGE_EVERY_S, (time.monotonic() - now) / _JUDGING_SHARE)
             for pid, books, _ in self._books:
                 if member := self._members.get(pid):
-                    member.pace(now, books, now - self._start, self._order.seconds)
+                    member.pace(self._switch, now, books, now - self._start, self._order.seconds)
         return found
 
     def _drain(self) -> None:
@@ -165,15 +168,21 @@ def watch(order: Order) -> Watch:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each process's libraries are kept open
     probes = Probes(order.loader)
-    members = [_open_member(order.pid, order.owner, probes)]
+    opened = {order.pid: _open_member(order.pid, order.owner, probes)}
     for pid in order.members:
-        if pid != order.pid and len(members) < MAX_PROCESSES:
+        if pid not in opened and len(opened) < MAX_PROCESSES:
             with contextlib.suppress(WatchdogError, OSError):  # it is still measured, as one of the others
-                members.append(_open_member(pid, order.owner, probes))
+                opened[pid] = _open_member(pid, order.owner, probes)
+    members = [opened.pop(pid) for pid in (*order.members, order.pid) if pid in opened]
+    sets = {}
     for member in members:
-        member.start()
-    sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
-    return _Watcher(order, probes, members).run()
+        member.follow_page_faults()
+        sets.update(member.probe_sets())
+    with contextlib.closing(Switch(sets)) as switch:
+        sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
+        for member in members:
+            member.start(switch)
+        return _Watcher(order, probes, switch, members).run()
 
 
 def _open_member(pid: int, owner: int, probes: Probes) -> Member:
