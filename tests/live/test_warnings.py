@@ -53,11 +53,11 @@ def watch_at_once():
     ids=["user", "process", "guarantee"],
 )
 def test_a_leak_is_warned_about_before_its_limit_and_a_flat_neighbour_is_not(rig, config, limit):
-    rig.start(config=f"warn.watch = '0s'\n{config}")
+    rig.start(config=f"warn.watch = '0s'\n{config}", prefix=rig.with_figures(rules, FILLING_A_LIMIT_S=0))
     rig.worker().run("cuda.alloc(GIB)")
     leaker = rig.worker()
-    leaker.run("cuda.alloc(56 * GIB)")
-    warning, *_ = wait_for(lambda: leaker.run("cuda.alloc(2 * MIB); cuda.alloc(2 * MIB) and 0") or rig.incidents())
+    leaker.run("cuda.alloc(57 * GIB)")
+    warning, *_ = wait_for(lambda: leaker.run("cuda.alloc(4 * MIB) and 0") or rig.incidents())
     assert (warning.kind, warning.pid, warning.details["limit"]) == ("warning", leaker.pid, limit)
     assert warning.details["headroom_bytes"] > 0
     assert "It is at a limit in about" in warning.summary

@@ -195,7 +195,7 @@ def test_a_runaway_after_hours_of_creep_is_forecast_at_its_own_pace():
 
 
 @pytest.mark.parametrize("limit", [0, 19 * GIB])
-@pytest.mark.parametrize(("size", "every"), [(400 * MIB, 0.1), (32 * MIB, 0.5), (256 * MIB, 3), (2 * GIB, 60)])
+@pytest.mark.parametrize(("size", "every"), [(200 * MIB, 0.1), (32 * MIB, 0.5), (256 * MIB, 3), (2 * GIB, 60)])
 def test_a_leak_is_watched_before_it_is_warned_about_and_warned_about_before_its_nearest_wall(size, every, limit):
     host = Host(40 * GIB, limit)
     warning = host.leak_until_warned(size, every)
@@ -207,9 +207,11 @@ def test_a_limit_beyond_the_hosts_room_is_not_the_wall():
     assert Host(10 * GIB, 60 * GIB).leak_until_warned(64 * MIB, 0.5).wall is None
 
 
-def test_an_engine_that_fills_nine_tenths_of_its_limit_is_not_warned_about():
-    host = Host(100 * GIB, 20 * GIB)
-    host.run(18, lambda: host.take(GIB // 2))
+def test_an_engine_that_loads_and_then_fills_its_limit_is_not_warned_about():
+    host = Host(100 * GIB, 60 * GIB)
+    host.run(30, lambda: host.take(GIB // 4))
+    host.run(2.2, lambda: host.take(GIB), every=0.05)
+    assert host.job.growth.total == 59 * GIB
     host.run(60)
     assert host.warnings == []
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.host.room import Allowance
 from watchdogd.host.thresholds import Thresholds
 
 EPISODE_S = 600.0  # the least time between two warnings about one job, while a wall stays near
@@ -13,6 +14,7 @@ _EPISODE_ENDS_AFTER_S = 60.0  # this long with no wall near makes the next short
 # One buffer of a few GiB takes this long to fill, page by page, and looks like growth meanwhile.
 _ONE_STEP_S = 2.0
 _ONE_STEP_AT_THE_WALL_S = 1.0  # a job that is about to hit its wall gets less benefit of the doubt
+FILLING_A_LIMIT_S = 5.0  # an engine sizes its cache to nearly all of its limit, and takes it within this time
 
 _LONGEST_LOAD_S = 120.0  # most models are loaded by then, so growth that goes on for longer is watched
 _TAKEN_PER_LEFT = 1 / 2  # and so is growth that has taken a third of the room that it had
@@ -71,7 +73,15 @@ def is_warning_due(
     was_warned = past.warned_at > -math.inf
     if was_warned and size_bytes < past.settled_bytes + 2 * thresholds.margin_bytes:
         return False
-    return any(each.is_near and _is_heading_for(each, thresholds) and _is_a_trend(each) for each in forecasts)
+    return any(_deserves_warning(forecast, thresholds) for forecast in forecasts)
+
+
+def _deserves_warning(forecast: Forecast, thresholds: Thresholds) -> bool:
+    if not forecast.growth or not forecast.is_near:
+        return False
+    if isinstance(forecast.wall, Allowance) and forecast.growth.duration_s < FILLING_A_LIMIT_S:
+        return False
+    return _is_heading_for(forecast, thresholds) and _is_a_trend(forecast)
 
 
 def is_note_due(now: float, forecast: Forecast, past: Past, thresholds: Thresholds) -> bool:
