@@ -103,7 +103,7 @@ def test_a_load_that_was_taken_for_a_leak_is_forgotten_once_it_has_ended(rig):
     worker, _ = looping(rig, size=16 * MIB, in_thread=True)
     worker.result()
     rig.cli("leaks", worker.pid, "--for=2s", check=True)
-    wait_for(lambda: stored_leaks(rig), "the leak to be stored")
+    wait_for((rig.state / "known-leaks.json").exists, "the leak to be stored")
     worker.run("done = True")
     wait_for(lambda: not stored_leaks(rig), "it to be forgotten")
     call = worker.start("code_of(lambda: cuda.alloc(400 * GIB))")

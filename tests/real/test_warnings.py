@@ -36,6 +36,7 @@ def test_a_leak_that_takes_all_the_room_in_seconds_still_gets_its_line(bench):
     bench.start_with_room(32 * GIB)
     job, _ = start_growing(bench, "gpu", 256)
     assert job.process.wait() == 1
+    assert_leads_with(bench, "warning", "# on the GPU")
     assert_leads_with(bench, "refused", "# on the GPU")
 
 

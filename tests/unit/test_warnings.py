@@ -99,7 +99,7 @@ def test_a_fast_load_that_fits_pages_nobody(chunk):
     assert host.warnings == []
 
 
-@pytest.mark.parametrize("load_s", [2, 20, 100])
+@pytest.mark.parametrize("load_s", [10, 30, 100])
 def test_a_load_that_leaves_most_of_the_room_is_not_even_watched(load_s):
     host = Host(110 * GIB)
     host.run(load_s, lambda: host.take(300 * MIB), every=load_s / 100)

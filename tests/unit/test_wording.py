@@ -8,6 +8,7 @@ import pytest
 from watchdogd.base.units import GIB, MIB
 from watchdogd.evidence import facts, incidents
 from watchdogd.evidence.incidents import Artefact, Incident, Line
+from watchdogd.evidence.leaks import Site
 from watchdogd.evidence.wording import layout, sentences
 
 RELEASED = sorted((Path(__file__).parents[1] / "released").rglob("incidents/*/incident.json"))
@@ -64,9 +65,17 @@ def test_a_refusal_leads_with_the_leak_and_keeps_the_call():
     incident.name_leak(LEAK, 29 * MIB)
     _, first, _, call, *_ = layout.for_notice(incident, True, None).splitlines()
     assert first == 'gpu-watchdogd:   leak:   /srv/train.py:48 in step, keeps 29.0 MiB/s: `keep("***")`'
-    assert call == 'gpu-watchdogd:   call:   /srv/train.py:16 in load, which only came last: `load("***")`'
+    assert call == 'gpu-watchdogd:   call:   /srv/train.py:16 in load: `load("***")`'
     assert "SECRET" not in repr(incident.for_others())
     assert "It leaks at /srv/train.py:48" in layout.for_exec(incident, 1, True, None)
+
+
+def test_a_leak_says_which_memory_and_process_where_those_are_not_the_obvious_ones():
+    incident = refusal()
+    sentences.record_leak(incident, Site(LEAK, 1, MIB, [], memory="gpu", pid=incident.pid))
+    assert "keeps 1.0 MiB/s: " in incident.story()
+    sentences.record_leak(incident, Site(LEAK, 1, MIB, [], memory="host", pid=7))
+    assert "keeps 1.0 MiB/s of host memory in PID 7: " in incident.story()
 
 
 def test_a_dump_that_comes_after_the_watch_does_not_replace_the_leak():

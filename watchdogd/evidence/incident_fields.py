@@ -65,6 +65,8 @@ class _Details(TypedDict, total=False):
     limit_bytes: int | None
     growth_bytes_per_s: float
     leak_bytes_per_s: float
+    leak_memory: str
+    leak_pid: int
     seconds_to_exhaustion: float | None
     holders: list[_Holder]
     held_by: list[_Holder]

@@ -85,7 +85,7 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
     for leak in known_leaks.read(state_dir, boot.id):
         site = leak.watch.leak
         if site and verdict.job and leak.job == verdict.job.pid:
-            incident.name_leak(site.line, site.growth_bytes_per_s)
+            sentences.record_leak(incident, site)
             files[LEAKS] = msgspec.json.encode(leak.watch)
     present = [Artefact(name, "present", len(data)) for name, data in files.items()]
     incident.artefacts = present + missing

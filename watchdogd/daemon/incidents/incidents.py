@@ -128,7 +128,7 @@ class Incidents:
         site = leak.watch.leak if leak else None
         if not leak or not site or record.uid not in (0, leak.uid):
             return None
-        record.name_leak(site.line, site.growth_bytes_per_s)
+        sentences.record_leak(record, site)
         return leak.watch
 
     def name_rivals(self, draft: Draft, sharers: Sequence[Process] | None) -> None:
@@ -259,7 +259,7 @@ class Incidents:
     def add_watch(self, incident: OpenIncident, watch: Watch) -> None:
         """Store a leak watch with an incident, and name the line that leaks, if there is one."""
         if site := watch.leak:
-            incident.record.name_leak(site.line, site.growth_bytes_per_s)
+            sentences.record_leak(incident.record, site)
         self.save(incident, {LEAKS: msgspec.json.encode(watch)})
 
     def conclude(self, incident: OpenIncident, outcome: Outcome, key: object = None, alert: str = "") -> None:

@@ -30,7 +30,8 @@ class Search:
 
     process: Process
     uid: int  # who may read what it finds, besides root
-    enough: Latch = field(default_factory=Latch)  # it is to end now, with what it has seen
+    wanted_at: float  # from then on, it is to end as soon as it has a line
+    has_hit_wall: bool = False  # the job can grow no further, so it is to end now
     over: Latch = field(default_factory=Latch)
     watch: Watch | None = None
     failure: str = ""
@@ -92,7 +93,7 @@ class KnownLeaks:
             if _are_of_one_job(each, process):
                 progress.blocked_bytes = self._size_of_job(each)
         if search := self.search_of(process):
-            search.enough.set()
+            search.has_hit_wall = True
 
     def update(self, now: float) -> None:
         """Forget the leaks that no longer hold, and store what has changed."""

@@ -18,7 +18,10 @@ FILLING_A_LIMIT_S = 5.0  # an engine sizes its cache to nearly all of its limit,
 
 _LONGEST_LOAD_S = 120.0  # most models are loaded by then, so growth that goes on for longer is watched
 _TAKEN_PER_LEFT = 1 / 2  # and so is growth that has taken a third of the room that it had
-# The rest after a quiet watch doubles each time, so a job that grows for a day is watched for under 2 % of it.
+_WATCH_NEEDS_S = 3.0  # to start and to see a fast leak
+_WATCH_HORIZON_S = 86400.0  # growth that is further than this from its wall is left in peace
+# The rest after a watch doubles each time, so a job that grows for a day is watched for about 2 % of it at most.
+LONGEST_WATCH_S = 60.0
 _FIRST_REST_S = 60.0
 _LONGEST_REST_S = 3600.0
 _LOOK_AT_A_LOAD_EVERY_S = 2.0
@@ -95,7 +98,9 @@ def is_watch_due(now: float, forecast: Forecast, past: Past) -> bool:
     """Tell whether to look for the line that leaks. A short load that leaves most of the room is never watched."""
     if not forecast.growth or forecast.is_a_guess or now < past.no_watch_before:
         return False
-    patience_s = min(_LONGEST_LOAD_S, forecast.seconds_left * _TAKEN_PER_LEFT)
+    if forecast.seconds_left > _WATCH_HORIZON_S:
+        return False
+    patience_s = min(_LONGEST_LOAD_S, (forecast.seconds_left - _WATCH_NEEDS_S) * _TAKEN_PER_LEFT)
     return forecast.growth.duration_s >= patience_s and _is_a_trend(forecast)
 
 

@@ -5,28 +5,33 @@ from functools import partial
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.children import ChildFailed
+from watchdogd.base.units import MIB
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.known_leaks import Search
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
+from watchdogd.daemon.leaks.running import RunningWatch
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.reports import age_s, identity_of
 from watchdogd.daemon.view.view import HostView
-from watchdogd.daemon.warn.rules import Past, is_loading
+from watchdogd.daemon.warn.rules import LONGEST_WATCH_S, Past, is_loading
 from watchdogd.evidence.facts import Result
 from watchdogd.evidence.incidents import Incident
-from watchdogd.evidence.leaks import SHORTEST_S
+from watchdogd.evidence.leaks import SHORTEST_S, Watch
 from watchdogd.host.actions import file_cache
 from watchdogd.host.model import Process
 
 # Each watch is a process, on a host that may be running short. Quiet ones leave places for those of warnings.
 _QUIET_AT_ONCE = 2
 _MOST_AT_ONCE = 4
+_LEAST_ROOM_BYTES = 48 * MIB  # with less to spare, a watch could be why a job that only just fits is refused
 _FRESH_S = 10.0  # an older finding may be of some earlier growth
-_FILES_WITHIN_S = 0.25
+_FILES_WITHIN_S = 2.0
+_LOOK_EVERY_S = 0.1
 # Of the time that a growing job has left, so that its warning still arrives in time to be of use.
 _WATCH_SHARE = 1 / 3
 _ALERT_DELAY_SHARE = 1 / 2
+_RESULT_WITHIN_S = 3.0  # from telling a watch to end, on a busy host
 
 
 class Watcher:
@@ -42,30 +47,27 @@ class Watcher:
         self._unsent: list[OpenIncident] = []  # the warnings that wait for their watch
 
     def watch_quietly(self, grower: Process, seconds_left: float, past: Past) -> None:
-        if self._running < _QUIET_AT_ONCE:
-            self._start(grower, seconds_left, past)
+        if self._running < _QUIET_AT_ONCE and self._may_watch(grower, seconds_left):
+            tasks.spawn(self._search(grower, seconds_left, past))
 
     def watch_for_warning(self, grower: Process, seconds_left: float, past: Past) -> None:
         """Watch a job that is about to be warned about, unless its leak has only just been found."""
         leak = self._leaks.leak_of(grower)
-        is_fresh = leak is not None and time.monotonic() - leak.found_at < _FRESH_S
-        if self._running < _MOST_AT_ONCE and not is_fresh:
-            self._start(grower, seconds_left, past)
+        if leak and time.monotonic() - leak.found_at < _FRESH_S:
+            return
+        if self._running < _MOST_AT_ONCE and self._may_watch(grower, seconds_left):
+            tasks.spawn(self._search(grower, seconds_left, past))
 
-    def _start(self, grower: Process, seconds_left: float, past: Past) -> None:
+    def _may_watch(self, grower: Process, seconds_left: float) -> bool:
         config = self._mode.config
         if not config.dump or not config.warn_watch_s or seconds_left < SHORTEST_S:
-            return
-        if grower.gpu and self._view.scope.contains(grower.pid) and not self._leaks.search_of(grower):
-            seconds = max(SHORTEST_S, min(config.warn_watch_s, seconds_left * _WATCH_SHARE))
-            tasks.spawn(self._watch(grower, seconds, past))
+            return False
+        if not grower.job or not grower.job.holds_gpu or self._leaks.search_of(grower):
+            return False
+        return self._view.scope.contains(grower.pid)
 
-    async def _watch(self, grower: Process, seconds: float, past: Past) -> None:
-        owner = proc.owner(grower.pid)
-        record = Incident(
-            id="", kind="warning", pid=grower.pid, uid=owner, time=0, summary="", process=dict(identity_of(grower))
-        )
-        search = Search(grower, owner)
+    async def _search(self, grower: Process, seconds_left: float, past: Past) -> None:
+        search = Search(grower, proc.owner(grower.pid), time.monotonic() + seconds_left * _WATCH_SHARE)
         self._running += 1
         try:
             with self._leaks.searching(search):
@@ -73,7 +75,7 @@ class Watcher:
                     past.record_loading(time.monotonic())
                     return
                 try:
-                    search.watch = await self._watches.run(record, seconds)
+                    search.watch = await self._watch(search)
                 except ChildFailed as error:
                     search.failure = str(error)
                 finally:
@@ -83,8 +85,27 @@ class Watcher:
 
     async def _is_loading(self, process: Process) -> bool:
         read = partial(file_cache.large_files, process.pid, self._view.thresholds.noise_bytes)
-        files = await self._view.read_processes(_FILES_WITHIN_S, read) or set()
+        files = await self._view.read_processes(_FILES_WITHIN_S, read)
+        if files is None:
+            return True  # it is busy mapping or faulting, so ask again later
         return is_loading(age_s(process), [file.path for file in files])
+
+    async def _watch(self, search: Search) -> Watch:
+        """Run a watch until it has seen enough, or what it has seen is needed. Raises ChildFailed."""
+        process = search.process
+        subject = Incident(id="", kind="warning", pid=process.pid, uid=search.uid, time=0, summary="")
+        subject.process = dict(identity_of(process))
+        running = self._watches.prepare(subject, LONGEST_WATCH_S)
+        tasks.spawn(self._finish_when_needed(search, running))
+        return await running.result()
+
+    async def _finish_when_needed(self, search: Search, running: RunningWatch) -> None:
+        while not await tasks.within(_LOOK_EVERY_S, search.over):
+            has_leak = running.so_far is not None and running.so_far.leak is not None
+            is_wanted = has_leak and time.monotonic() >= search.wanted_at
+            is_in_the_way = not self._view.can_spare(_LEAST_ROOM_BYTES, "warning")
+            if search.has_hit_wall or is_wanted or is_in_the_way:
+                running.finish()
 
     def conclude_warning(self, warning: OpenIncident, seconds_left: float) -> None:
         """Send a warning after its watch, or before the job's next incident. A late watch is still stored.
@@ -93,10 +114,15 @@ class Watcher:
         """
         self._incidents.watch_for_sequel(warning)
         self._unsent.append(warning)
-        tasks.spawn(self._send_when_due(warning, seconds_left * _ALERT_DELAY_SHARE))
+        tasks.spawn(self._send_when_due(warning, seconds_left))
 
-    async def _send_when_due(self, warning: OpenIncident, longest_s: float) -> None:
-        await tasks.within(longest_s, warning.searched, warning.superseded)
+    async def _send_when_due(self, warning: OpenIncident, seconds_left: float) -> None:
+        watch_s = min(self._mode.config.warn_watch_s, seconds_left * _WATCH_SHARE)
+        await tasks.within(watch_s, warning.searched, warning.superseded)
+        if warning.process and (search := self._leaks.search_of(warning.process)):
+            search.wanted_at = time.monotonic()
+        result_s = min(_RESULT_WITHIN_S, seconds_left * _ALERT_DELAY_SHARE - watch_s)
+        await tasks.within(result_s, warning.searched, warning.superseded)
         if warning in self._unsent:
             self._send(warning)
 

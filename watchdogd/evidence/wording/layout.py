@@ -200,7 +200,13 @@ def _holding(holder: Mapping[str, Any]) -> str:
 def _leak(incident: Incident) -> str:
     if not incident.line or not incident.has_leak:
         return ""
-    return _quoted(incident, incident.line, f", keeps {format_size(incident.details['leak_bytes_per_s'])}/s")
+    details = incident.details
+    remark = f", keeps {format_size(details['leak_bytes_per_s'])}/s"
+    if details.get("leak_memory", "gpu") != "gpu":
+        remark += f" of {details['leak_memory']} memory"
+    if details.get("leak_pid") not in (None, 0, incident.pid):
+        remark += f" in PID {details['leak_pid']}"
+    return _quoted(incident, incident.line, remark)
 
 
 def _line_row(incident: Incident) -> Row:
@@ -211,16 +217,15 @@ def _line_row(incident: Incident) -> Row:
     if line.bytes:
         return "most", _quoted(incident, line, f", holds {format_size(line.bytes)}")
     if incident.kind in _KINDS_OF_A_CALL or "call_bytes" in incident.details:
-        is_last_straw = incident.has_leak or _was_growing(incident)
-        return "call", _quoted(incident, line, ", which only came last" if is_last_straw else "")
+        return "call", _quoted(incident, line, ", which only came last" if _is_last_straw(incident) else "")
     if incident.has_leak:
         return "", ""
     return "seen", f"the job happened to be at {_quoted(incident, line, '')}"
 
 
-def _was_growing(incident: Incident) -> bool:
+def _is_last_straw(incident: Incident) -> bool:
     """Tell whether a refused process was growing by more than its last call in a few seconds."""
-    rate: float = incident.process.get("growth_bytes_per_s", 0)
+    rate: float = max(incident.process.get("growth_bytes_per_s", 0), incident.details.get("leak_bytes_per_s", 0))
     size_bytes: float = incident.details.get("size_bytes", 0)
     return 0 < size_bytes < rate * _LAST_STRAW_S
 

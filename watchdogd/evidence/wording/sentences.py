@@ -6,6 +6,7 @@ from watchdogd.base.units import format_duration, format_size
 from watchdogd.evidence import facts
 from watchdogd.evidence.facts import Reason, Result
 from watchdogd.evidence.incidents import Incident
+from watchdogd.evidence.leaks import Site
 
 # More names than these would bury the rest of an alert.
 _MOST_JOBS = 3
@@ -46,6 +47,12 @@ def record_cause(incident: Incident, cause: facts.Cause) -> None:
     incident.details |= cause.details()
     if why := _why(cause):
         incident.details["why"] = why
+
+
+def record_leak(incident: Incident, site: Site) -> None:
+    """Make the site that leaks the record's line."""
+    incident.name_leak(site.line, site.growth_bytes_per_s)
+    incident.details |= {"leak_memory": site.memory, "leak_pid": site.pid}
 
 
 def record_outcome(incident: Incident, outcome: facts.Outcome) -> None:
