@@ -10,7 +10,7 @@ WORKERS ?= $(shell expr 2 \* $$(nproc))
 REAL_CUDA := .cache/cuda
 REAL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-watchdogd
 
-.PHONY: demo deb test lint test-packaging test-real test-gpu test-vm stress bench bench-guards clean
+.PHONY: demo deb test lint test-packaging test-real test-gpu test-vm stress bench bench-guards bench-leaks clean
 
 demo: $(VENV)/.product
 	@test -z "$(SUDO)" || echo "The demo needs root, to load eBPF probes. It touches only its own processes."
@@ -60,6 +60,11 @@ bench: $(VENV)/.tests
 
 bench-guards: $(VENV)/.tests
 	$(SUDO) $(BIN)/python -m benchmarks.guards $(ARGS)
+
+# ARGS may name scenes.
+bench-leaks: $(VENV)/.tests
+	$(BIN)/python -m tests.real.environments $(REAL_CACHE)
+	$(SUDO) env REAL_CACHE=$(REAL_CACHE) $(BIN)/python -m benchmarks.public_leaks $(ARGS)
 
 clean:
 	rm -rf $(VENV) .cache dist watchdogd/_built

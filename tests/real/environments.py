@@ -9,7 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = Path(__file__).with_name("requirements")
-NAMES = ("torch", "vllm", "sglang", "launchers", "servers")
+NAMES = ("torch", "vllm", "sglang", "launchers", "servers", "public-leaks", "cupy")
 MODEL = "distilbert/distilgpt2"
 PROGRAMS = ("python=3.14", "openmpi", "llama.cpp=*=cpu*")  # what PyPI does not have
 LLAMA_FOR_CUDA = ("llama.cpp=7880=cuda129*",)

@@ -12,6 +12,7 @@ SIMULATOR = HERE.parents[2] / "watchdogd/demo/native"
 # torch's RPATH leads to NVIDIA's runtime, which needs the real driver's private tables.
 PRELOADED = ("libcudart.so.13", "libstandin-blas.so")
 PRELOADED_FOR_CUDA12 = ("libcudart.so.12", PRELOADED[1])
+DNN = "libcudnn.so.9"  # for JAX alone: it would hide the many functions that torch links from NVIDIA's
 # Never an allocator: it would be probed, and report memory that nobody took.
 _HARMLESS_DRIVER_CALL = re.compile(
     r"cu(Ctx(From|SetLimit|Get(Dev|Limit|Api))|Dev|Event|Func|Graph(?!AddMem)|Green|Kernel|Launch|Library|Link|Logs|Memset|"
@@ -33,7 +34,7 @@ def _compile(headers, library, sources, succeeding=(), options=()):
 def build(headers: Path, folder: Path) -> None:
     """Compiles against the CUDA 13 headers that came with torch, which also name the calls that only succeed."""
     common = list(SIMULATOR.glob("common*.c"))
-    driver = _declared(headers, r"CUDAAPI (cu\w+)\(", "cuda.h")
+    driver = _declared(headers, r"CUDAAPI\s(cu\w+)\(", "cuda.h")
     driver |= _declared(headers, r"#define +cu\w+ +(cu\w+_v\d)\n", "cuda.h")
     sources = [*SIMULATOR.glob("cuda*.c"), *common, HERE / "driver.c"]
     own = set(re.findall(r"CUresult (cu\w+)\(", "".join(source.read_text() for source in sources)))
@@ -44,6 +45,10 @@ def build(headers: Path, folder: Path) -> None:
     build_runtime(headers, folder, 13)
     blas = _declared(headers, r"\b(cublas[A-Z]\w+)\(", "cublas_api.h", "cublasLt.h")
     _compile(headers, folder / PRELOADED[1], [HERE / "blas.c"], blas)
+
+
+def build_dnn(folder: Path) -> None:
+    _compile(HERE, folder / DNN, [HERE / "dnn.c"])
 
 
 def build_runtime(headers: Path, folder: Path, major_version: int) -> None:

@@ -150,6 +150,21 @@ EXPORT CUresult cuLaunchHostFunc(void *stream, void (*call)(void *), void *data)
     return CUDA_SUCCESS;
 }
 
+/* XLA checks that its modules and kernels have handles. */
+static char loaded_code;
+
+EXPORT CUresult cuModuleLoadFatBinary(void **module, const void *image)
+{
+    *module = &loaded_code;
+    return CUDA_SUCCESS;
+}
+
+EXPORT CUresult cuModuleGetFunction(void **function, void *module, const char *name)
+{
+    *function = &loaded_code;
+    return CUDA_SUCCESS;
+}
+
 /* Triton checks each kernel that it has compiled against these. */
 EXPORT CUresult cuFuncGetAttribute(int *value, enum function_attribute attribute, void *function)
 {

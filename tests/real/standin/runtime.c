@@ -125,6 +125,12 @@ cudaError_t cudaMallocManaged(void **address, size_t size, unsigned flags)
     return IN_CONTEXT(cuMemAllocManaged((CUdeviceptr *)address, size, flags));
 }
 
+/* Managed memory is taken as it is written to. */
+cudaError_t cudaMemset(void *address, int value, size_t size)
+{
+    return IN_CONTEXT(cuMemsetD8((CUdeviceptr)address, value, size));
+}
+
 cudaError_t cudaMallocAsync(void **address, size_t size, cudaStream_t stream)
 {
     return IN_CONTEXT(cuMemAllocAsync((CUdeviceptr *)address, size, stream));
