@@ -80,6 +80,8 @@ def start(leak, bench, built):
     elif leak.library == "cupy":
         command[0] = python_of(bench.cache, "cupy")
         preloaded = standin.PRELOADED_FOR_CUDA12
-        folders = [bench.gpu.libcuda.parent, *_nvidia_packages(bench.cache, "cupy").glob("*/lib")]
+        packages = _nvidia_packages(bench.cache, "cupy")
+        env["CUDA_PATH"] = str(packages / "cuda_runtime")
+        folders = [bench.gpu.libcuda.parent, *packages.glob("*/lib")]
         env["LD_LIBRARY_PATH"] = ":".join(map(str, folders))
     return Job(bench, bench.wrapped(command, preloaded, under_exec=False, host_meminfo=False), env)
