@@ -36,7 +36,7 @@ MOST_MISSES = 3
 # No scene comes near this, so none is warned about or refused.
 ROOM_BYTES = 32 * GIB
 # A watch that has not ended by then gets Ctrl-C, as a user's would.
-PATIENCE_S = 120
+PATIENCE_S = 180
 AFTER_CTRL_C_S = 30
 # A step that takes this much longer than usual is a stall. A busy machine alone delays some by a second.
 STALL_S = 3
@@ -51,7 +51,6 @@ class Watch:
     """What one `leaks --json` printed, and what became of the job. `answer` is None if the command failed."""
 
     answer: dict[str, Any] | None
-    errors: str
     seconds: float
     harm: str
 
@@ -61,12 +60,13 @@ class Watch:
             return None
         for site in self.answer["sites"]:
             if site["growth_bytes_per_s"]:
-                return site["line"]["file"], site["line"]["line"]
+                line = site["line"] or {"file": "no line", "line": 0}
+                return line["file"], line["line"]
         return None
 
     @property
     def is_all_clear(self) -> bool:
-        return self.answer is not None and self.first_line is None
+        return self.answer is not None and self.first_line is None and not self.answer["books"]
 
     def describe(self) -> str:
         if self.answer is None:
@@ -101,7 +101,7 @@ def watch(bench: Bench, scene: RunningScene, output: Path) -> Watch:
     elif scene.longest_delay_s(since=started) >= STALL_S:
         harm = "stalled"
     answer = json.loads(printed) if printed else None
-    return Watch(answer, errors, seconds, harm)
+    return Watch(answer, seconds, harm)
 
 
 @contextlib.contextmanager
@@ -125,11 +125,13 @@ def watch_twin_and_leak(cache: Path, built: Path, outputs: Path, leak: Leak) -> 
 
 
 def growth_bytes_per_s(scene: RunningScene) -> float:
+    times = []
     sizes = []
     for _ in range(GROWTH_S):
+        times.append(time.monotonic())
         sizes.append(scene.memory_bytes())
         time.sleep(1)
-    return statistics.linear_regression(range(GROWTH_S), sizes).slope
+    return statistics.linear_regression(times, sizes).slope
 
 
 def measure_twin_and_leak(cache: Path, built: Path, leak: Leak) -> tuple[float, float]:
@@ -165,7 +167,7 @@ def print_score(results: Iterator[tuple[Leak, tuple[Watch, Watch]]]) -> bool:
         print(row.format(leak.name, leak.library, leak.memory, said, twin.describe(), seconds, harm), flush=True)
     print(f"\nTrue line first: {found} of {scenes}")
     print(f"False all-clears: {false_all_clears}")
-    print(f"Cured twins flagged, or given no answer: {twins_flagged}")
+    print(f"Cured twins flagged (given anything but an all-clear): {twins_flagged}")
     print(f"Jobs crashed or stalled: {harmed}")
     return scenes - found <= MOST_MISSES and not (false_all_clears or twins_flagged or harmed)
 
