@@ -4,7 +4,7 @@ import pickle
 import sys
 
 from benchmarks.days.host import RULES, Day, Outcome
-from benchmarks.days.scenes import draw
+from benchmarks.days.scenes import draw, scene_of
 
 
 def play(seed: int) -> dict[str, Outcome]:
@@ -33,7 +33,7 @@ def main() -> int:
         if (outcome := day["gpu-watchdogd"]).lost or outcome.innocent
     }
     print(f"\nThe first seeds that gpu-watchdogd gets wrong: {list(missed)[:20]}\n")
-    faults = [next((plan.name.split()[-1] for plan in draw(seed) if plan.guilty), "none") for seed in seeds]
+    faults = [scene_of(seed)+" "+draw(seed)[0].fault for seed in seeds]
     print("| What leaks | Days | Hosts lost | Days with an innocent job ended |\n|---|---|---|---|")
     for fault in sorted(set(faults)):
         ours = [day["gpu-watchdogd"] for day, kind in zip(days, faults, strict=True) if kind == fault]

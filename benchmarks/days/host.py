@@ -67,7 +67,7 @@ class Day:
     def _remove(self, each: Running) -> None:
         del self.running[each.job]
         self.available += sum(each.sizes.values())
-        self._fault_has_gone |= each.plan.guilty
+        self._fault_has_gone = not any(plan.guilty for plan in [*self.coming, *(other.plan for other in self.running.values())])
 
     def _step_s(self) -> float:
         jobs = self.running.values()

@@ -1,10 +1,11 @@
 """Draws a day of jobs. It knows how jobs behave, and nothing of how they are judged.
 
-The healthy jobs always fit together, at their peaks. At most one job is at fault: its growth has no end.
+The healthy jobs always fit together at their peaks, with at least 2 GiB to spare. A faulty job's growth has no end.
 """
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from watchdogd.base.units import GIB, MIB
 DAY_S = 86400.0
 TOTAL = 127600524 * 1024
 IDLE = 5 * GIB  # the system's own
+_LEAST_SPARE = 2 * GIB
 
 
 class Ramp(NamedTuple):
@@ -37,7 +39,11 @@ class Plan:
     gpu: bool = True
     survives_refusal: bool = False
     processes: int = 1  # that share its host memory
-    guilty: bool = False
+    fault: str = ""  # the kind of memory that it leaks, if any
+
+    @property
+    def guilty(self) -> bool:
+        return bool(self.fault)
 
     def burst(self, start: float, size: float, rate: float, hold_s: float) -> None:
         seconds = size / rate
@@ -49,11 +55,13 @@ def _between(rng: random.Random, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
-def _loaded(rng: random.Random, name: str, size: float) -> tuple[Plan, float]:
-    """A job that starts by loading a model, in one call or from a slow disk, and when it is ready."""
-    start = rng.uniform(0, DAY_S * 0.7)
+def _loaded(rng: random.Random, name: str, size: float, start: float | None = None) -> tuple[Plan, float]:
+    """Draw a job that starts by loading a model, in one call or from a slow disk. Return it and when it is ready."""
+    if start is None:
+        start = rng.uniform(0, DAY_S * 0.7)
     plan = Plan(name, start, start + _between(rng, 3600, 2 * DAY_S))
-    own, seconds = _between(rng, 0.5 * GIB, 4 * GIB), size / _between(rng, 0.3 * GIB, 45 * GIB)
+    own = _between(rng, 0.5 * GIB, 4 * GIB)
+    seconds = size / _between(rng, 0.3 * GIB, 45 * GIB)
     plan.ramps += [Ramp(start, 8, own, "host"), Ramp(start + 8, seconds, size, "gpu")]
     plan.peak = own + size
     return plan, start + 8 + seconds
@@ -110,33 +118,155 @@ def build(rng: random.Random) -> Plan:
     return plan
 
 
-def _add_fault(rng: random.Random, plan: Plan) -> None:
-    """From some moment on it grows without end: smoothly, or in steps that may be uneven, over hours or in seconds."""
+class Fault(NamedTuple):
+    begins: float
+    bytes_per_s: float
+    kind: str
+
+
+def _fault(rng: random.Random, plan: Plan) -> Fault:
+    """Draw growth that begins with the job or hours later, and fills the host in hours or in seconds."""
     begins = plan.start + rng.choice([10, _between(rng, 60, 4 * 3600)])
     kinds = ["gpu"] * 5 + ["host"] * 4 + ["graphics", "hidden"]
-    kind, rate = rng.choice(kinds) if plan.gpu else "host", _between(rng, 2 * MIB, 4 * GIB)
-    plan.ramps = [ramp for ramp in plan.ramps if plan.gpu or ramp.start < plan.start]
-    plan.guilty, plan.end, plan.name = True, math.inf, f"{plan.name} that leaks {kind}"
+    kind = rng.choice(kinds) if plan.gpu else "host"
+    return Fault(begins, _between(rng, 2 * MIB, 4 * GIB), kind)
+
+
+def _add_fault(rng: random.Random, plan: Plan, fault: Fault) -> None:
+    """Make the job grow without end: smoothly, or in steps that may be uneven."""
+    begins, rate, kind = fault
+    if not plan.gpu:
+        plan.ramps = []
+    plan.fault = kind
+    plan.end = math.inf
     if rng.random() < 0.7 or kind == "hidden":
         plan.ramps.append(Ramp(begins, TOTAL / rate, TOTAL, kind))
-    else:
-        step, evenly = _between(rng, 0.5 * GIB, 10 * GIB), rng.random() < 0.5
-        for _ in range(int(TOTAL / step) + 1):
-            plan.ramps.append(Ramp(begins, min(step / rate, step / (2 * GIB)), step, kind))
-            begins += step / rate * (1 if evenly else rng.expovariate(1))
+        return
+    step = _between(rng, 0.5 * GIB, 10 * GIB)
+    evenly = rng.random() < 0.5
+    for _ in range(int(TOTAL / step) + 1):
+        plan.ramps.append(Ramp(begins, min(step / rate, step / (2 * GIB)), step, kind))
+        begins += step / rate * (1 if evenly else rng.expovariate(1))
+
+
+def _room(rng: random.Random) -> float:
+    """Draw how much the healthy jobs may take together."""
+    return TOTAL - IDLE - _between(rng, _LEAST_SPARE, 40 * GIB)
+
+
+def _any_job(rng: random.Random) -> Plan:
+    return rng.choice([trainer, trainer, server, server, notebook, notebook, build])(rng)
+
+
+def _with_neighbours(rng: random.Random, plans: list[Plan], room: float) -> list[Plan]:
+    """Add as many of a dozen more jobs as fit beside these."""
+    for _ in range(12):
+        plan = _any_job(rng)
+        taken = sum(other.peak for other in plans if other.start < plan.end and plan.start < other.end)
+        if plan.peak + taken <= room:
+            plans.append(plan)
+    return plans
+
+
+def _job_that_fits(rng: random.Random, room: float) -> Plan:
+    while (plan := _any_job(rng)).peak > room:
+        pass
+    return plan
+
+
+def _small_job(rng: random.Random, start: float) -> tuple[Plan, float]:
+    return _loaded(rng, "small job", _between(rng, 0.3 * GIB, 4 * GIB), start)
+
+
+def _filler(rng: random.Random, start: float, room: float) -> tuple[Plan, float]:
+    """Draw a server that loads as much as there is room for, and is then flat."""
+    plan, ready = _loaded(rng, "flat server", room - 4 * GIB, start)
+    plan.ramps.append(Ramp(start, 8, room - plan.peak, "host"))
+    plan.peak = room
+    plan.end = DAY_S
+    return plan, ready
+
+
+def shared_host(rng: random.Random) -> list[Plan]:
+    """Several people's jobs. On nine days in ten, one is faulty."""
+    room = _room(rng)
+    first = _job_that_fits(rng, room)
+    if rng.random() < 0.9:
+        _add_fault(rng, first, _fault(rng, first))
+    return _with_neighbours(rng, [first], room)
+
+
+def little_room(rng: random.Random) -> list[Plan]:
+    """A server leaves a few GiB. One job takes and frees a batch every few seconds, and another leaks."""
+    spare = _between(rng, _LEAST_SPARE, 6 * GIB)
+    batch = _between(rng, 0.2 * GIB, 4 * GIB)
+    healthy, ready = _small_job(rng, 3600)
+    leaker, _ = _small_job(rng, rng.uniform(600, 3600))
+    filler, _ = _filler(rng, 0, TOTAL - IDLE - spare - batch - healthy.peak - leaker.peak)
+    every_s = _between(rng, 2, 20)
+    rate = _between(rng, 10 * MIB, GIB)
+    begins = ready + every_s * rng.uniform(1, 20)
+    _add_fault(rng, leaker, _fault(rng, leaker)._replace(begins=begins, bytes_per_s=rate))
+    while ready < begins + 2 * (spare + batch) / rate + 300:
+        healthy.burst(ready, batch, batch / (every_s * 0.4), every_s * 0.2)
+        ready += every_s
+    return [leaker, healthy, filler]
+
+
+def jobs_come_and_go(rng: random.Random) -> list[Plan]:
+    """A queue runs short jobs back to back on a shared host, while another job leaks."""
+    size = _between(rng, GIB, 24 * GIB)
+    room = _room(rng) - size - 4 * GIB
+    leaker = _job_that_fits(rng, room)
+    fault = _fault(rng, leaker)
+    _add_fault(rng, leaker, fault)
+    plans = _with_neighbours(rng, [leaker], room)
+    queued_jobs = 12
+    work_s = max(5, TOTAL / fault.bytes_per_s / queued_jobs)
+    start = max(0, fault.begins - 2 * work_s)
+    for _ in range(queued_jobs):
+        plan, ready = _loaded(rng, "short job", size, start)
+        plan.end = ready + work_s * rng.uniform(0.5, 1.5)
+        plans.append(plan)
+        start = plan.end + 1
+    return plans
+
+
+def two_culprits(rng: random.Random) -> list[Plan]:
+    """Two jobs on a shared host leak at once, half of the time in the same way."""
+    room = _room(rng)
+    first = _job_that_fits(rng, room - 8 * GIB)
+    fault = _fault(rng, first)
+    _add_fault(rng, first, fault)
+    second, _ = _small_job(rng, max(0, fault.begins - _between(rng, 30, 3600)))
+    kind = rng.choice([fault.kind, _fault(rng, second).kind])
+    rate = min(4 * GIB, fault.bytes_per_s * _between(rng, 1 / 4, 4))
+    _add_fault(rng, second, Fault(fault.begins + rng.uniform(0, 10), rate, kind))
+    return _with_neighbours(rng, [first, second], room)
+
+
+def load_just_ended(rng: random.Random) -> list[Plan]:
+    """A server's load leaves a few GiB, and within two minutes a small job begins to leak."""
+    leaker, _ = _small_job(rng, 0)
+    spare = _between(rng, _LEAST_SPARE, 10 * GIB)
+    loader, ready = _filler(rng, _between(rng, 60, 3600), TOTAL - IDLE - spare - leaker.peak)
+    _add_fault(rng, leaker, _fault(rng, leaker)._replace(begins=ready + _between(rng, 0.1, 120)))
+    return [leaker, loader]
+
+
+SCENES: tuple[Callable[[random.Random], list[Plan]], ...] = (
+    shared_host,
+    little_room,
+    jobs_come_and_go,
+    two_culprits,
+    load_just_ended,
+)
+
+
+def scene_of(seed: int) -> str:
+    return SCENES[seed % len(SCENES)].__name__.replace("_", " ")
 
 
 def draw(seed: int) -> list[Plan]:
-    rng, plans = random.Random(seed), []
-    room = TOTAL - IDLE - _between(rng, 2 * GIB, 40 * GIB)
-    for _ in range(12):
-        plan = rng.choice([trainer, trainer, server, server, notebook, notebook, build])(rng)
-        if (
-            plan.peak
-            + sum(p.peak for p in plans if p.start < plan.end and plan.start < p.end + DAY_S * (p is plans[0]))
-            <= room
-        ):
-            plans.append(plan)
-    if rng.random() < 0.9:
-        _add_fault(rng, plans[0])
-    return plans
+    """Draw a day. The scenes take turns, and a faulty job comes first."""
+    return SCENES[seed % len(SCENES)](random.Random(seed))
