@@ -57,6 +57,12 @@ JOBS = {
         history.append(gpu.alloc(GIB // 8))
         time.sleep(0.1)
 train()""",
+    "render.py": """import ctypes
+frames = []
+while True:
+    shape = (ctypes.c_size_t * 3)(65536, 1024, 1 | 1 << 32)  # a texture of 64 MiB, which the gate does not see
+    frames.append(gpu.get("cuArrayCreate_v2", ctypes.byref(shape)))
+    time.sleep(0.05)""",
     "launch.py": """import multiprocessing
 def work():
     gpu.init()
@@ -152,6 +158,12 @@ def play_leak(rig):
     return rig.incident("warning", job.pid)
 
 
+def play_stop(rig):
+    job = start(rig, "ana", "render.py")
+    job.wait()
+    print_command(rig, "show", rig.incident("stopped", job.pid, "came back").id)
+
+
 def play_orphan(rig):
     launcher = start(rig, "ben", "launch.py")
     wait_for(lambda: any(entry["gpu_bytes"] == 4 * GIB for entry in rig.status()["processes"]), "the worker")
@@ -179,6 +191,7 @@ def main():
         wait_until_holding(rig, start(rig, "ben", "sweep.py"), 12 * GIB)
         play_refusal(rig)
         draw_report(rig, play_leak(rig))
+        play_stop(rig)
         play_orphan(rig)
         play_pause(rig)
         print_command(rig, "incidents")

@@ -246,10 +246,13 @@ def two_culprits(rng: random.Random) -> list[Plan]:
 
 
 def load_just_ended(rng: random.Random) -> list[Plan]:
-    """A server's load leaves a few GiB, and within two minutes a small job begins to leak."""
+    """A server's load leaves a few GiB, and its caches warm up. Within two minutes a small job begins to leak."""
     leaker, _ = _small_job(rng, 0)
     spare = _between(rng, _LEAST_SPARE, 10 * GIB)
-    loader, ready = _filler(rng, _between(rng, 60, 3600), TOTAL - IDLE - spare - leaker.peak)
+    warm = _between(rng, 0.2 * GIB, 3 * GIB)
+    loader, ready = _filler(rng, _between(rng, 60, 3600), TOTAL - IDLE - spare - warm - leaker.peak)
+    loader.ramps.append(Ramp(ready, _between(rng, 300, 7200), warm, "host"))
+    loader.peak += warm
     _add_fault(rng, leaker, _fault(rng, leaker)._replace(begins=ready + _between(rng, 0.1, 120)))
     return [leaker, loader]
 

@@ -17,7 +17,7 @@ from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.collect.collection import Collection
 
-# A host of 4 GiB: the reserve is 102 MiB, the floor 51 MiB, and 164 MiB is enough to have used up the room.
+# A host of 4 GiB: the reserve is 102 MiB, and the floor 51 MiB.
 TOTAL = 4 * GIB
 OWN_SHELL = ["sh", "-c", '"$@"; :', "-"]
 LEAK_GPU = "while not code_of(cuda.alloc, 32 * MIB): time.sleep(0.05)"
@@ -84,14 +84,14 @@ def test_a_load_that_has_finished_is_not_blamed_for_a_small_leak_after_it(rig):
 
 
 def test_a_protected_leak_is_named_and_the_host_is_still_saved(rig):
-    start(rig, 2 * GIB, "protect.names = ['dear']")
+    start(rig, 2 * GIB, "protect.names = ['dear']\nstop.pause = '1s'")
     leaker = rig.worker()
     trainer = rig.worker()
     leaker.run("ctypes.CDLL(None).prctl(15, b'dear')")
     leaker.run(LEAK_GPU)
     with follows(rig, rss(trainer.pid)):
         trainer.start(TAKE.format(300, 0.01))
-        rig.incident("stopped", trainer.pid, "ended")
+        assert rig.incident("stopped", trainer.pid, "ended").details["grounds"] == "time_is_up"
     assert rig.incident("warning", leaker.pid, "it is protected") and leaker.alive
 
 
@@ -162,20 +162,6 @@ def test_a_fall_that_nothing_shows_is_traced_by_pausing_the_jobs_in_turn(rig, ca
     assert all(job.run("1") for job in jobs if job is not hidden)
     assert len(rig.incidents("stopped")) == (cause == "a job")
     assert set(rig.incident("shortage").details["suspects"]) == {job.pid for job in jobs}
-
-
-def test_two_jobs_that_grow_alike_are_both_on_record_and_the_host_is_saved(rig):
-    start(rig, 200 * MIB)
-    jobs = [rig.worker() for _ in range(2)]
-    with follows(rig, rss(*(job.pid for job in jobs))):
-        for job in jobs:
-            job.start(TAKE.format(100, 0.03))
-        stopped = rig.incident("stopped", action="ended")
-        shortage = rig.incident("shortage")
-        (survivor,) = (job for job in jobs if job.pid != stopped.pid)
-        survivor.result()
-    assert "likeliest cause" in stopped.summary and stopped.host["available_bytes"] > 0
-    assert all("snippet" in rig.artefact(shortage, f"stacks-{job.pid}.txt").read_text() for job in jobs)
 
 
 def test_compilers_under_shells_of_their_own_are_one_cause(rig):

@@ -158,6 +158,10 @@ def live_facts(rig):
         yield f"check {check['name']}"
 
     rig.gpu.take(rig.status()["host"]["available_bytes"] - AVAILABLE)
+    worker.run("kept = []")
+    while not rig.incidents("warning"):
+        worker.run("kept.append(cuda.alloc(MIB // 2)); time.sleep(0.03)")
+    worker.run("for block in kept: cuda.free(block)")
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
     for kind in ("orphan", "stopped"):
@@ -174,8 +178,8 @@ def live_facts(rig):
 
 
 def _metric_facts(textfile):
-    # A daemon's first file may be written before it has found the jobs that were already running.
-    wait_for(lambda: textfile.exists() and "job_gpu_bytes{" in textfile.read_text(), "the metrics of the jobs")
+    # A daemon's first file may be written before it has found the jobs that were already running, and their users.
+    wait_for(lambda: textfile.exists() and re.search(r'job_gpu_bytes{.*user="root"', textfile.read_text()), "the jobs")
     for name, labels in re.findall(r"^(\w+)(?:\{(.*)\})? ", textfile.read_text(), re.MULTILINE):
         if "degraded" not in name:
             yield f"metric {name} " + re.sub(r'(version|program)="[^"]*"', r"\1", labels)

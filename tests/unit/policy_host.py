@@ -6,7 +6,8 @@ import itertools
 from watchdogd.base.proc import Stat, Usage
 from watchdogd.config import Config
 from watchdogd.daemon.gate.rules import Headroom, Outcome, margin_bytes, verdict
-from watchdogd.daemon.stop.judge import Action, Judge, Past
+from watchdogd.daemon.stop.blame import RANKS, Terms, largest, runs
+from watchdogd.daemon.stop.judge import Judge, Scene
 from watchdogd.daemon.view.forecast import is_growing
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.host.memory import footprint
@@ -33,7 +34,12 @@ class Host:
         self.zram = zram
         self.swappable = 0
         self.trend = Trend(self.thresholds, self._level(), Pressure(0.0, 0))
-        self.past = Past()
+        self.judge = Judge(self.trend)
+        self.longest_pause_s = Config.stop_pause_s
+        self.terms = {}
+        self.idle = set()
+        self.paused = []
+        self.reclaims = 0
         self.gated = True
         self.stall_share = 0.0
         self.reclaiming = True
@@ -44,16 +50,17 @@ class Host:
         self._due = self.now
         self._counted = {}
 
-    def job(self, name, gpu=True, device=0, anonymous=0):
+    def job(self, name, gpu=True, device=0, anonymous=0, rank="normal", may_end=True):
         """Add a job of one process. What it starts with was there before the daemon, and so is no growth."""
         process = new_process(name, gpu=gpu)
         process.usage = Usage(anonymous=anonymous)
         self.swappable += anonymous
         if gpu:
             process.gpu.account = process.gpu.account._replace(device=device)
-        self._counted[process] = footprint(process, self.thresholds.unified)
+        self._counted[process] = process.footprint = footprint(process, self.thresholds.unified)
         process.job = Job(process, [process])
         self.jobs.append(process.job)
+        self.terms[process.job] = Terms(may_end, RANKS.index(rank))
         return process
 
     def child(self, parent, name):
@@ -74,10 +81,15 @@ class Host:
             process.gpu.account = account._replace(**{kind: getattr(account, kind) + size})
             self.available -= host_size
             self._due = min(self._due, self.now)  # the probe wakes the loop
+        elif outcome == Outcome.REFUSE:
+            self._count()
+            process.job.record_refusal(largest(runs(process.job.growth.peaks, self.now)), size)
         return outcome
 
     def fault(self, process, size, locked=False):
         """Grow by anonymous memory. Once RAM is gone, it pushes out whatever is not locked."""
+        if process.job in self.paused:
+            return
         process.usage = process.usage._replace(anonymous=process.usage.anonymous + size)
         if not locked:
             self.swappable += size
@@ -86,13 +98,16 @@ class Host:
         self.swap = self.swap - spilled
         self.swappable = self.swappable - spilled
 
-    def run(self, seconds, step=lambda: None, every=0.01, until=None):
-        """Call `step` at each interval, until it returns true or the judge decides `until`."""
+    def take_unseen(self, process, size):
+        """Grow where no figure shows. With no process, the cause is outside all jobs."""
+        if not process or process.job not in self.paused:
+            self.available -= size
+
+    def run(self, seconds, step=lambda: None, every=0.01):
+        """Call `step` at each interval, until it returns true. Return early with a ruling that has a verdict."""
         for _ in range(round(seconds / every)):
-            if self.now >= self._due:
-                for decision in self._pass():
-                    if decision.action == until:
-                        return decision
+            if self.now >= self._due and (ruling := self._pass()) and ruling.verdict:
+                return ruling
             self.now += every
             stalled_s, reclaims = self._pressure
             if self.stall_share:
@@ -103,15 +118,25 @@ class Host:
                 break
         return None
 
-    def decisions(self, *actions):
-        """List the decisions so far with these actions, or by default all."""
-        return [d for d in self.log if d.action in (actions or set(Action))]
+    def victim(self, *arguments, **options):
+        """Run, and return the job that is to be ended, if any."""
+        ruling = self.run(*arguments, **options)
+        return ruling.verdict.victim if ruling else None
+
+    def end(self, job, returned_bytes):
+        self.jobs.remove(job)
+        self.available += returned_bytes
+        self.trend.observe(self.now, self._level(), self._pressure)
+        self.let_go()
+
+    def let_go(self):
+        self.judge.let_go(self.now)
+        self.paused = []
 
     def _level(self):
         return Level(self.available, self.swap + self.zram, self.swap, swappable=self.swappable)
 
-    def _pass(self):
-        self.trend.observe(self.now, self._level(), self._pressure)
+    def _count(self):
         for job in self.jobs:
             for process in job.members:
                 process.footprint = footprint(process, self.thresholds.unified)
@@ -120,9 +145,16 @@ class Host:
                 job.growth.add(self.now, change)
                 if change.total:
                     process.growth.record(self.now, process.growth.latest + change.total)
-        judge = Judge(self.now, self.trend, self.jobs, self.past, self.gated)
-        decisions = judge.decide()
-        self.past = judge.remember(decisions)
-        self.log += decisions
-        self._due = self.now + self.trend.pause_s(self.now)
-        return decisions
+
+    def _pass(self):
+        self.trend.observe(self.now, self._level(), self._pressure)
+        self._count()
+        self.reclaims += self.judge.falls.claim_reclaim(self.now)
+        work = {job: 0 if job in self.idle else 1 for job in self.jobs}
+        scene = Scene(self.now, self.jobs, self.gated, self.terms.get, lambda: work, self.longest_pause_s)
+        ruling = self.judge.update(scene)
+        self.paused = ruling.paused if ruling else []
+        self._due = self.now + (0 if ruling else self.trend.pause_s(self.now))
+        if ruling:
+            self.log.append(ruling)
+        return ruling

@@ -1,7 +1,6 @@
-"""Blame by history, on a clock of its own.
+"""Who is paused and who is ended, at a DGX Spark's size and on a clock of their own."""
 
-The drawn days use the seeds that the rule was tuned on.
-"""
+import itertools
 
 import pytest
 
@@ -10,55 +9,120 @@ from benchmarks.days.scenes import draw
 from tests.unit.policy_host import Host
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate.rules import Outcome
-from watchdogd.daemon.stop.blame import growth_at_refusal
-from watchdogd.daemon.stop.inquiry import inquire
-from watchdogd.daemon.stop.judge import Action
 
 
 def leak_until_refused(host, process, size, every):
     host.run(7200, lambda: host.allocate(process, size) == Outcome.REFUSE, every=every)
-    process.job.growth_at_refusal = growth_at_refusal(host.now, process.job, host.trend)
 
 
-@pytest.mark.parametrize("lets_go", [False, True])
+def grows(host, process, bytes_per_s):
+    return lambda: host.fault(process, bytes_per_s // 100)
+
+
+def together(*steps):
+    return lambda: [step() for step in steps]
+
+
+def swings(host, process, size, period_s=2):
+    """Take a batch over a fifth of each period, and free it halfway. A paused job's own clock stands still."""
+    ticks = period_s * 100
+    changes = [size // (ticks // 5)] * (ticks // 5) + [0] * (ticks - ticks // 5)
+    changes[ticks // 2] = -sum(changes)
+    cycle = itertools.cycle(changes)
+    return lambda: process.job in host.paused or host.fault(process, next(cycle)) or None
+
+
+def ever_paused(host):
+    return {job for ruling in host.log for job in ruling.paused}
+
+
+@pytest.mark.parametrize("batch", [400 * MIB, 4 * GIB])
+def test_a_leak_goes_and_not_the_job_that_takes_and_frees_a_batch(batch):
+    host = Host(batch + 1600 * MIB)
+    host.job("server", device=100 * GIB)
+    healthy = host.job("healthy")
+    leaker = host.job("leaker")
+    swing = swings(host, healthy, batch)
+    host.run(4, together(swing))
+    stop = host.run(120, together(swing, grows(host, leaker, 40 * MIB)))
+    assert (stop.verdict.victim, stop.verdict.grounds) == (leaker.job, "clear")
+    assert host.available > host.thresholds.floor_bytes / 2
+
+
+def test_a_job_whose_known_peak_dips_under_the_floor_is_never_paused():
+    host = Host(3 * GIB)
+    healthy = host.job("healthy")
+    step = together(swings(host, healthy, 800 * MIB))
+    host.run(10, step)
+    assert host.allocate(host.job("server"), 1840 * MIB) == Outcome.ADMIT
+    assert host.victim(120, step) is None
+    assert host.log and not ever_paused(host)
+
+
+def test_a_job_that_needs_only_what_it_had_before_is_spared_for_the_one_that_took_its_room():
+    host = Host(12 * GIB)
+    trainer = host.job("trainer")
+    newcomer = host.job("newcomer")
+    host.run(600, every=1)
+    host.run(8, grows(host, trainer, GIB))
+    host.fault(trainer, -trainer.usage.anonymous)
+    host.run(60, every=1)
+    host.fault(newcomer, 6 * GIB)
+    host.run(60, every=1)
+    assert host.victim(8, grows(host, trainer, GIB)) is None and host.paused == [trainer.job]
+    assert host.victim(host.longest_pause_s, every=1) is newcomer.job
+
+
+def test_what_a_job_staged_while_it_loaded_does_not_hide_its_leak():
+    host = Host(60 * GIB)
+    leaker = host.job("leaker")
+    host.run(20, grows(host, leaker, 2 * GIB))
+    host.fault(leaker, -leaker.usage.anonymous)
+    warming = host.job("server")
+    assert host.allocate(warming, 50 * GIB) == Outcome.ADMIT
+    step = lambda: (host.fault(leaker, 2 * MIB), host.fault(warming, MIB // 4))  # noqa: E731
+    assert host.victim(600, step, every=0.1) is leaker.job
+
+
+@pytest.mark.parametrize("then", ["keeps it", "lets go", "gets the rest"])
 @pytest.mark.parametrize(("size", "every"), [(256 * MIB, 0.1), (2 * GIB, 60), (13 * GIB, 600)])
-def test_a_refused_leak_answers_for_a_later_shortage_for_as_long_as_it_keeps_the_memory(size, every, lets_go):
+def test_a_refused_job_answers_for_a_later_shortage_while_it_keeps_the_memory_and_wants_more(size, every, then):
     host = Host(54 * GIB)
     trainer = host.job("trainer", device=60 * GIB)
     notebook = host.job("notebook")
     leak_until_refused(host, notebook, size, every)
-    if lets_go:
+    if then == "lets go":
         host.allocate(notebook, -50 * GIB)
-    host.run(40, every=0.5)
-    stop = host.run(60, lambda: host.fault(trainer, 10 * MIB), until=Action.STOP)
-    assert (stop.job, stop.also_growing) == ((trainer.job, []) if lets_go else (notebook.job, [trainer.job]))
+    if then == "gets the rest":
+        host.allocate(trainer, -20 * GIB)
+        assert host.allocate(notebook, size) == Outcome.ADMIT
+    host.run(7200, every=1)
+    stop = host.run(120, grows(host, trainer, GIB))
+    assert stop.verdict.victim is (notebook.job if then == "keeps it" else trainer.job)
+    assert trainer.job in stop.paused
 
 
-@pytest.mark.parametrize("load_s", [3, 60, 300])
-def test_a_load_that_finished_a_minute_ago_is_not_a_leak(load_s):
+@pytest.mark.parametrize("after_s", [0, 60])
+@pytest.mark.parametrize("load_s", [3, 60, 600])
+def test_a_load_that_has_just_ended_is_waited_out_and_never_blamed(load_s, after_s):
     host = Host(103 * GIB)
     server = host.job("server")
     small = host.job("small")
     host.run(load_s, lambda: host.allocate(server, GIB // 4), every=load_s / 400)
-    host.run(60, every=0.5)
-    assert host.run(60, lambda: host.fault(small, 10 * MIB), until=Action.STOP).job is small.job
+    host.run(after_s, every=0.5)
+    assert host.victim(3, grows(host, small, GIB)) in (None, small.job)
+    assert host.victim(400, lambda: host.fault(server, MIB // 4), every=1) is small.job
 
 
-@pytest.mark.parametrize("cause", ["a", "b", "c", "outside", "over"])
-def test_an_inquiry_finds_the_job_whose_pause_stops_the_fall_and_no_other(cause):
-    steps = inquire("abc", None)
-    with pytest.raises(StopIteration) as end:
-        paused = next(steps)
-        while True:
-            paused = steps.send(cause != "over" and cause not in paused)
-    assert end.value.value.job == (cause if len(cause) == 1 else None)
-
-
-def test_on_drawn_days_history_ends_fewer_innocent_jobs_than_the_last_growth_does():
-    ours = [Day(draw(seed)).play(RULES["gpu-watchdogd"]) for seed in range(20)]
-    last = [Day(draw(seed)).play(RULES["grew last"]) for seed in range(20)]
-    assert not any(day.lost or day.innocent for day in ours)
-    assert any(day.innocent for day in last)
+def test_a_leak_that_is_between_two_steps_is_caught_at_its_next_and_the_paused_job_is_spared():
+    host = Host(43 * GIB)
+    leaker = host.job("leaker")
+    trainer = host.job("trainer")
+    host.run(600, lambda: host.fault(leaker, 4 * GIB), every=60)
+    assert host.victim(10, grows(host, trainer, GIB)) is None
+    assert host.paused == [trainer.job]
+    stop = host.run(1, grows(host, leaker, GIB))
+    assert (stop.verdict.victim, stop.verdict.grounds) == (leaker.job, "clear")
 
 
 def test_a_runaway_is_blamed_before_a_job_that_has_crept_up_a_little_for_hours():
@@ -66,7 +130,77 @@ def test_a_runaway_is_blamed_before_a_job_that_has_crept_up_a_little_for_hours()
     trainer = host.job("trainer")
     runaway = host.job("runaway")
     host.run(6 * 3600, lambda: host.fault(trainer, 15 * MIB), every=60)
-    assert host.run(60, lambda: host.fault(runaway, 5 * MIB), until=Action.STOP).job is runaway.job
+    assert host.victim(60, grows(host, runaway, 500 * MIB)) is runaway.job
+
+
+def two_alike(**ranks):
+    host = Host(5 * GIB)
+    one = host.job("one", rank=ranks.get("one", "normal"))
+    two = host.job("two", rank=ranks.get("two", "normal"))
+    return host, one.job, two.job, together(grows(host, one, 400 * MIB), grows(host, two, 300 * MIB))
+
+
+@pytest.mark.parametrize("then", ["time is up", "memory returns", "resume"])
+def test_two_that_grow_alike_stay_paused_but_not_for_good(then):
+    host, one, two, step = two_alike()
+    assert host.victim(10, step) is None
+    assert set(host.paused) == {one, two} and host.available > host.thresholds.floor_bytes * 0.9
+    if then == "time is up":
+        stop = host.run(host.longest_pause_s, step, every=1)
+        assert (stop.verdict.victim, stop.verdict.grounds) == (one, "time_is_up")
+        return
+    if then == "resume":
+        host.let_go()
+    else:
+        host.available += GIB
+    assert host.victim(2 * host.longest_pause_s, every=1) is None and not host.paused
+
+
+def test_jobs_that_are_resumed_again_and_again_are_paused_each_time_until_one_must_go():
+    host, one, two, step = two_alike()
+    while not (stop := host.run(10, step)):
+        assert set(host.paused) == {one, two}
+        host.let_go()
+    assert (stop.verdict.victim, stop.verdict.grounds) == (one, "no_time") and host.available > 0
+
+
+@pytest.mark.parametrize(
+    ("ranks", "victim"), [({"two": "low"}, "two"), ({"one": "high"}, "two"), ({"two": "guaranteed"}, "one")]
+)
+def test_rank_settles_at_once_what_growth_leaves_unclear(ranks, victim):
+    host, _, _, step = two_alike(**ranks)
+    assert host.victim(10, step).name == victim
+
+
+@pytest.mark.parametrize(
+    ("neighbour", "victim"),
+    [
+        ({"rank": "low", "device": 20 * GIB}, "batch"),
+        ({"rank": "low", "device": 100 * MIB}, "grower"),
+        ({"rank": "low", "device": 20 * GIB, "may_end": False}, "grower"),
+        ({"rank": "normal", "device": 20 * GIB}, "grower"),
+    ],
+)
+def test_a_lower_job_goes_in_place_of_the_cause_only_if_that_is_allowed_and_enough(neighbour, victim):
+    host = Host(5 * GIB)
+    host.job("batch", **neighbour)
+    assert host.victim(10, grows(host, host.job("grower"), GIB)).name == victim
+
+
+def test_the_jobs_that_a_protected_leak_has_crowded_wait_for_the_operator_and_then_one_goes():
+    host = Host(54 * GIB)
+    leak_until_refused(host, host.job("protected", may_end=False), 256 * MIB, 0.1)
+    trainer = host.job("trainer")
+    assert host.victim(10, grows(host, trainer, 200 * MIB)) is None and host.paused == [trainer.job]
+    assert host.victim(host.longest_pause_s, every=1) is trainer.job
+
+
+def test_a_small_step_on_a_full_host_is_let_be():
+    host = Host(400 * MIB)
+    small = host.job("small")
+    host.run(2)
+    host.fault(small, 40 * MIB)
+    assert host.victim(600, every=0.5) is None and not ever_paused(host)
 
 
 def test_a_stall_near_the_reserve_is_also_blamed_on_the_job_that_used_up_the_room():
@@ -76,13 +210,64 @@ def test_a_stall_near_the_reserve_is_also_blamed_on_the_job_that_used_up_the_roo
     leak_until_refused(host, notebook, 256 * MIB, 0.1)
     host.run(40, every=0.5)
     host.stall_share = 0.3
-    stop = host.run(60, lambda: host.fault(trainer, MIB // 5), until=Action.STOP)
-    assert (stop.job, stop.stalled, stop.otherwise.job) == (notebook.job, True, trainer.job)
+    stop = host.run(60, grows(host, trainer, 20 * MIB))
+    assert (stop.verdict.victim, stop.fall.is_stall) == (notebook.job, True)
 
 
-def test_a_fall_that_goes_on_is_inquired_into_even_while_history_points_at_a_job_that_is_spared():
-    host = Host(54 * GIB)
-    leak_until_refused(host, host.job("protected"), 256 * MIB, 0.1)
-    host.run(40, every=0.5)
-    host.run(2, lambda: setattr(host, "available", host.available - 5 * MIB))
-    assert Action.INQUIRE in {stop.otherwise.action for stop in host.decisions(Action.STOP)}
+@pytest.mark.parametrize("bytes_per_s", [8 * MIB, 200 * MIB, 4 * GIB])
+@pytest.mark.parametrize("culprits", [1, 2, 4])
+def test_growth_that_no_figure_shows_is_traced_to_a_job_that_causes_it(culprits, bytes_per_s):
+    host = Host(max(GIB, 4 * bytes_per_s))
+    jobs = [host.job(f"job{number}") for number in range(culprits + 2)]
+    guilty = jobs[2:]
+    every = min(0.2, 20 * MIB / bytes_per_s)
+    size = int(bytes_per_s * every / culprits)
+    stop = host.run(1000, lambda: [host.take_unseen(each, size) for each in guilty], every=every)
+    assert stop.verdict.victim.root in guilty and stop.verdict.cause.is_found_by_pausing
+    assert host.available > 0
+
+
+@pytest.mark.parametrize("period_s", [0.01, 0.3, 0.7, 1.2, 1.7, 2.5, 1000])
+def test_a_cause_outside_the_jobs_ends_none_of_them_whatever_its_rhythm(period_s):
+    host = Host(GIB)
+    host.job("one")
+    host.job("two")
+    host.run(1)
+    host.available = 520 * MIB
+    ticks = itertools.cycle([max(2, min(40, 200 * period_s)) * MIB] + [0] * (round(period_s * 100) - 1))
+    assert host.victim(40, lambda: host.available > 40 * MIB and host.take_unseen(None, int(next(ticks)))) is None
+    assert not host.paused
+
+
+def test_a_job_that_seemed_idle_is_ended_only_once_the_longest_pause_has_borne_out_the_trials():
+    host = Host(GIB)
+    hidden = host.job("hidden")
+    host.idle = {hidden.job}
+    step = lambda: host.take_unseen(hidden, 2 * MIB)  # noqa: E731
+    assert host.victim(20, step) is None and host.paused == [hidden.job]
+    assert host.victim(host.longest_pause_s, step, every=1) is hidden.job
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_fall_that_no_pause_stops_is_guessed_to_be_managed_memory_only_of_a_job_at_work(is_idle):
+    host = Host(2 * GIB)
+    host.job("server", device=90 * GIB)
+    managed = host.job("managed")
+    managed.gpu.account = managed.gpu.account._replace(managed=8 * GIB)
+    host.idle = {managed.job} if is_idle else set()
+    stop = host.run(20, lambda: host.available > 10 * MIB and host.take_unseen(None, 3 * MIB))
+    assert (stop and stop.verdict[::2]) == (None if is_idle else (managed.job, "guess"))
+
+
+def test_a_flat_level_after_a_fall_is_no_fall_however_the_record_is_thinned():
+    host = Host(GIB)
+    hidden = host.job("hidden")
+    host.job("idle")
+    assert host.victim(30, lambda: host.take_unseen(hidden, MIB), every=0.004) is hidden.job
+
+
+def test_on_drawn_days_no_host_is_lost_and_fewer_innocent_jobs_end_than_by_the_last_growth():
+    ours = [Day(draw(seed)).play(RULES["gpu-watchdogd"]) for seed in range(20)]
+    last = [Day(draw(seed)).play(RULES["grew last"]) for seed in range(20)]
+    assert not any(day.lost or day.innocent for day in ours)
+    assert any(day.innocent for day in last)

@@ -7,9 +7,8 @@ import pytest
 
 from tests.unit.policy_host import Host
 from watchdogd.base.units import GIB, MIB
-from watchdogd.daemon.ending.victims import steady_growers, victims
+from watchdogd.daemon.ending.victims import victims, victims_of_run
 from watchdogd.daemon.gate.rules import Outcome
-from watchdogd.daemon.stop.judge import Action
 from watchdogd.daemon.view.trend import CALM_PAUSE_S
 
 
@@ -18,12 +17,12 @@ def refused(host, process, size):
 
 
 def run_to_the_floor(host, process, bytes_per_s=GIB):
-    return host.run(120, lambda: host.fault(process, bytes_per_s // 100), until=Action.STOP)
+    return host.run(120, lambda: host.fault(process, bytes_per_s // 100))
 
 
 def ended_by(host, stop):
-    steady = steady_growers(stop.job, stop.since, stop.until) if stop.until else {}
-    return victims(stop.job, stop.job.members, stop.growers_since, host.now, host.thresholds.noise_bytes, steady=steady)
+    job = stop.verdict.victim
+    return victims_of_run(job, job.members, stop.verdict.cause.going, host.now, host.thresholds.noise_bytes)
 
 
 def test_a_start_up_that_keeps_going_is_refused_and_then_left_alone():
@@ -32,7 +31,7 @@ def test_a_start_up_that_keeps_going_is_refused_and_then_left_alone():
     host.run(30, refused(host, server, 20 * MIB), every=20 / 3072)
     assert GIB <= host.available < 1.25 * GIB + 20 * MIB
     host.run(60)
-    assert host.decisions() == []
+    assert host.log == []
 
 
 def test_a_server_that_lives_near_the_reserve_is_left_alone():
@@ -46,7 +45,7 @@ def test_a_server_that_lives_near_the_reserve_is_left_alone():
         host.fault(server, host.available - rng.randrange(1536, 1946) * MIB)
 
     host.run(6 * 3600, serve, every=2)
-    assert host.decisions() == []
+    assert host.log == []
     assert host.trend.pause_s(host.now) >= 0.1
 
 
@@ -64,7 +63,7 @@ def test_a_creeping_batch_job_is_refused_and_the_servers_still_allocate():
     batch = host.job("batch", anonymous=17 * MIB)
     host.run(3600, refused(host, batch, 10 * MIB), every=1)
     assert host.now - 1000 == pytest.approx(1800, rel=0.05)
-    assert host.decisions() == []
+    assert host.log == []
     assert [host.allocate(server, 32 * MIB) for server in servers] == [Outcome.ADMIT] * 3
 
 
@@ -78,10 +77,9 @@ def test_the_cache_server_with_the_larger_rss_is_never_the_victim():
         host.available -= 10 * MIB
         host.fault(cache, MIB)
 
-    stop = host.run(60, grow, until=Action.STOP)
-    assert stop.job is server.job
-    assert [job for job, _ in stop.candidates] == [server.job, cache.job]
-    assert {decision.job for decision in host.decisions()} == {server.job}
+    stop = host.run(60, grow)
+    assert stop.verdict.victim is server.job
+    assert [suspect.job for suspect in stop.choice.ranking[:2]] == [server.job, cache.job]
     assert host.thresholds.floor_bytes <= host.available < host.thresholds.reserve_bytes
 
 
@@ -92,12 +90,14 @@ def test_all_the_compilers_go_and_their_server_stays(swap):
     compilers = [host.child(server, "cicc") for _ in range(16)]
     # Each has the CPU for a while, so that most do not grow in the last stretch.
     turns = itertools.cycle([compiler for compiler in compilers for _ in range(10)])
-    stop = host.run(60, lambda: host.fault(next(turns), int(16 * 5.7 * GIB / 6000)), until=Action.STOP)
-    assert stop.job is server.job
+    stop = host.run(60, lambda: host.fault(next(turns), int(16 * 5.7 * GIB / 6000)))
+    assert stop.verdict.victim is server.job
     assert host.thresholds.floor_bytes * 0.9 <= host.available + host.swap < host.thresholds.reserve_bytes
 
     chosen = ended_by(host, stop)
-    in_last_stretch = victims(stop.job, stop.job.members, host.now - 0.3, host.now, host.thresholds.noise_bytes)
+    in_last_stretch = victims(
+        stop.verdict.victim, stop.verdict.victim.members, host.now - 0.3, host.now, host.thresholds.noise_bytes
+    )
     assert set(chosen) == set(in_last_stretch) == set(compilers)
 
 
@@ -121,8 +121,8 @@ def test_short_lived_compilers_go_and_not_the_server_that_grew_a_little_througho
     while not stop:
         compilers.append(host.child(server, "cicc"))
         step = lambda: (host.fault(compilers[-1], 5 * MIB), host.fault(server, MIB // 4))  # noqa: E731
-        stop = host.run(10, step, until=Action.STOP)
-    assert stop.until
+        stop = host.run(10, step)
+    assert stop.verdict.cause.going.bytes > 40 * GIB
     assert compilers[-1] in ended_by(host, stop)
     assert server not in ended_by(host, stop)
 
@@ -133,9 +133,9 @@ def test_a_stall_brings_reclaim_and_then_stops_the_grower():
     grower = host.job("trainer")
     host.run(20)
     host.stall_share = 0.5
-    stop = host.run(30, refused(host, grower, MIB // 2), until=Action.STOP)
-    assert [decision.action for decision in host.decisions()] == [Action.RECLAIM, Action.STOP]
-    assert (stop.job, stop.stalled) == (grower.job, True)
+    stop = host.run(30, refused(host, grower, MIB // 2))
+    assert host.reclaims == 1
+    assert (stop.verdict.victim, stop.fall.is_stall) == (grower.job, True)
     assert host.available > 8 * GIB
 
 
@@ -148,7 +148,7 @@ def test_a_call_that_is_stuck_in_the_stall_counts_as_growth():
     def take_pages():
         host.available -= 4 * MIB
 
-    assert host.run(30, take_pages, until=Action.STOP).job is grower.job
+    assert host.run(30, take_pages).verdict.victim is grower.job
 
 
 @pytest.mark.parametrize("relief", ["reclaim cures it", "one cgroup thrashes", "the load had ended"])
@@ -160,21 +160,19 @@ def test_a_stall_that_is_not_the_growers_doing_stops_nobody(relief):
     host.stall_share = 0.5
     host.reclaiming = relief != "one cgroup thrashes"
     step = refused(host, grower, 0 if relief == "the load had ended" else MIB // 4)
-    reclaim = host.run(20, step, until=Action.RECLAIM)
-    assert bool(reclaim) == host.reclaiming
+    assert host.run(20, lambda: step() or host.reclaims == 1) is None
+    assert host.reclaims == host.reclaiming
     host.stall_share *= relief != "reclaim cures it"
-    assert host.run(40, step, until=Action.STOP) is None
+    assert host.run(40, step) is None
 
 
 def test_the_pool_is_reclaimed_before_a_refusal_and_a_kill_that_frees_nothing_is_the_last():
     host = Host(2 * GIB)
     neighbour = host.job("server", device=40 * GIB)
     culprit = host.job("trainer", device=64 * GIB)
-    assert run_to_the_floor(host, culprit).job is culprit.job
-    host.past = host.past.after_stop(host.now)
-    host.jobs.remove(culprit.job)
-    host.available = host.thresholds.floor_bytes - 10 * MIB
-    assert host.run(60, lambda: host.fault(neighbour, 1024), until=Action.STOP) is None
+    assert run_to_the_floor(host, culprit).verdict.victim is culprit.job
+    host.end(culprit.job, returned_bytes=host.thresholds.floor_bytes - 10 * MIB - host.available)
+    assert host.run(60, lambda: host.fault(neighbour, 1024)) is None
 
     assert host.allocate(neighbour, 8 * GIB, reclaimable=64 * GIB, pooled=64 * GIB) == Outcome.RECLAIM
     assert host.allocate(neighbour, 80 * GIB, reclaimable=64 * GIB, pooled=64 * GIB) == Outcome.REFUSE
@@ -185,8 +183,7 @@ def test_thresholds_scale_to_a_small_board_and_zram_is_not_room():
     limits = host.thresholds
     assert (limits.reserve_bytes, limits.floor_bytes) == (8 * GIB // 40, 8 * GIB // 80)
     job = host.job("detector")
-    assert run_to_the_floor(host, job, 200 * MIB).job is job.job
-    assert [decision.action for decision in host.decisions()] == [Action.STOP]
+    assert run_to_the_floor(host, job, 200 * MIB).verdict.victim is job.job
     assert limits.floor_bytes <= host.available < limits.reserve_bytes
 
 
@@ -205,10 +202,11 @@ def test_no_second_victim_while_the_first_lingers_unless_it_grows_itself(neighbo
     neighbour = host.job("server", device=40 * GIB)
     culprit = host.job("trainer")
     host.run(1, lambda: host.fault(neighbour, 10 * MIB))
-    assert run_to_the_floor(host, culprit).job is culprit.job
-    host.past = host.past.after_stop(host.now)
-    second = host.run(20, lambda: host.fault(neighbour, MIB * neighbour_grows), until=Action.STOP)
-    assert (second and second.job) == (neighbour.job if neighbour_grows else None)
+    assert run_to_the_floor(host, culprit).verdict.victim is culprit.job
+    culprit.job.record_stop(host.now)
+    host.let_go()
+    second = host.run(20, lambda: host.fault(neighbour, MIB * neighbour_grows))
+    assert (second and second.verdict.victim) == (neighbour.job if neighbour_grows else None)
 
 
 def test_a_load_that_landed_at_the_reserve_is_not_blamed_for_a_later_fall():
@@ -218,7 +216,7 @@ def test_a_load_that_landed_at_the_reserve_is_not_blamed_for_a_later_fall():
     host.run(1)
     assert host.allocate(server, 100 * GIB) == Outcome.ADMIT
     host.run(0.1)
-    assert run_to_the_floor(host, culprit).job is culprit.job
+    assert run_to_the_floor(host, culprit).verdict.victim is culprit.job
 
 
 def test_one_large_step_from_nvml_is_not_taken_for_a_rate():
@@ -227,7 +225,7 @@ def test_one_large_step_from_nvml_is_not_taken_for_a_rate():
     host.run(1)
     server.gpu.other_bytes = 95 * GIB
     host.available = 5 * GIB
-    assert host.run(5, until=Action.STOP) is None
+    assert host.run(5) is None
 
 
 def test_memory_that_an_async_free_leaves_in_its_pool_is_not_growth_when_nvml_reports_it():
@@ -247,7 +245,8 @@ def test_a_fall_that_no_job_explains_is_reported_and_then_left_alone():
     host.run(1)
     host.available = 300 * MIB
     host.run(3600, every=0.5)
-    assert [decision.action for decision in host.decisions()] == [Action.UNEXPLAINED]
+    assert len({ruling.opened_at for ruling in host.log}) == 1 and host.log[-1].is_over
+    assert host.log[0].choice.ranking[0].job is None and not any(ruling.verdict for ruling in host.log)
 
 
 def test_with_no_gate_a_call_in_flight_is_blamed_before_it_returns():
@@ -259,7 +258,7 @@ def test_with_no_gate_a_call_in_flight_is_blamed_before_it_returns():
     def take_pages():
         host.available -= 30 * MIB
 
-    assert host.run(7, take_pages, until=Action.STOP).job is culprit.job
+    assert host.run(7, take_pages).verdict.victim is culprit.job
 
 
 @pytest.mark.parametrize("bytes_per_s", [10 * MIB, GIB, 8 * GIB])
@@ -287,9 +286,9 @@ def test_swap_is_room_only_for_pages_that_can_go_there(locked):
     host = Host(62 * GIB, swap=16 * GIB)
     host.job("desktop", gpu=False, anonymous=3 * GIB)
     loader = host.job("loader")
-    stop = host.run(35, lambda: host.fault(loader, 20 * MIB, locked), until=Action.STOP)  # 68 GiB in all
+    stop = host.run(35, lambda: host.fault(loader, 20 * MIB, locked))  # 68 GiB in all
     if locked:
-        assert stop.job is loader.job
+        assert stop.verdict.victim is loader.job
         assert host.available >= host.thresholds.floor_bytes * 0.9
     else:
         assert not stop
@@ -308,7 +307,7 @@ def test_pages_that_come_back_from_swap_do_not_stop_the_load_that_the_gate_sent_
 
     host.run(1, read_back)
     assert host.available < host.thresholds.floor_bytes
-    assert not host.decisions(Action.STOP, Action.UNEXPLAINED)
+    assert host.log == []
 
 
 @pytest.mark.parametrize(("stall_share", "stopped"), [(0.5, False), (0.95, True)])
@@ -316,7 +315,7 @@ def test_a_load_that_is_going_to_swap_may_stall_the_host_but_not_halt_it(stall_s
     host = Host(2 * GIB, swap=64 * GIB)
     loader = host.job("loader", anonymous=100 * GIB)
     host.stall_share = stall_share
-    assert bool(host.run(40, lambda: host.fault(loader, 5 * MIB), until=Action.STOP)) == stopped
+    assert bool(host.run(40, lambda: host.fault(loader, 5 * MIB))) == stopped
 
 
 @pytest.mark.parametrize("stages_on", [False, True])
@@ -326,9 +325,9 @@ def test_a_loader_that_has_turned_from_staging_to_the_gate_is_left_to_the_gate(s
     host.run(1.2, lambda: host.fault(loader, 80 * MIB))
     host.run(0.1, refused(host, loader, 256 * MIB))
     host.available = 700 * MIB  # as when the kernel refills its per-CPU lists
-    stop = host.run(1, lambda: host.fault(loader, 80 * MIB * stages_on), until=Action.STOP)
-    assert (stop and stop.job) == (loader.job if stages_on else None)
-    assert host.available > host.thresholds.floor_bytes
+    assert host.victim(3, lambda: host.fault(loader, 80 * MIB * stages_on)) is None  # the kernel took as much
+    assert host.paused == ([loader.job] if stages_on else [])
+    assert host.available > host.thresholds.floor_bytes - 80 * MIB
 
 
 def test_a_buffer_that_follows_a_large_call_and_ends_above_the_floor_is_left_alone():
@@ -340,7 +339,7 @@ def test_a_buffer_that_follows_a_large_call_and_ends_above_the_floor_is_left_alo
     host.run(0.05, lambda: host.fault(server, 60 * MIB))
     host.run(3)
     assert host.available == 740 * MIB
-    assert not host.decisions(Action.STOP)
+    assert host.log == []
 
 
 def test_small_calls_through_the_gate_do_not_hide_a_runaways_speed():
@@ -353,5 +352,5 @@ def test_small_calls_through_the_gate_do_not_hide_a_runaways_speed():
         host.fault(leaker, 80 * MIB)
         trainer.gpu.account = trainer.gpu.account._replace(device=next(sizes))
 
-    assert host.run(10, step, until=Action.STOP)
+    assert host.run(10, step)
     assert host.available > host.thresholds.floor_bytes + 4 * 80 * MIB

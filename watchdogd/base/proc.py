@@ -25,6 +25,7 @@ _PGRP = 2
 _SESSION = 3
 _TPGID = 5
 _FLAGS = 6
+_CPUCLOCK_SCHED = 2
 _CPU_TIMES = slice(11, 15)  # utime, stime, cutime and cstime
 _NUM_THREADS = 17
 _STARTTIME = 19
@@ -115,6 +116,14 @@ def cpu_seconds(pid: int) -> float | None:
     if not ticks:
         return None
     return sum(map(int, ticks)) / TICKS_PER_S
+
+
+def cpu_clock(pid: int) -> float:
+    """Return a process's CPU time to the nanosecond, or 0 if it has ended. Unlike /proc, this never waits."""
+    try:
+        return time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)  # as clock_getcpuclockid() makes the id
+    except OSError:
+        return 0
 
 
 def parse_usage(data: bytes, pid: int) -> Usage | None:

@@ -33,7 +33,7 @@ COMMANDS = {
     "reap": "end orphans, or with --all everything on a GPU",
     "exec": "run a command under guard",
     "pause": "suspend the daemon's actions",
-    "resume": "restore the daemon's actions",
+    "resume": "restore the daemon's actions, and let paused jobs run",
     "notify": "list the URLs that alerts go to, or try each",
     "install": "install or upgrade the service",
     "uninstall": "remove the service, and keep the evidence",

@@ -1,7 +1,9 @@
 """`show`: print one incident with its evidence."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from watchdogd import NAME
 from watchdogd.base.errors import WatchdogError
@@ -10,7 +12,7 @@ from watchdogd.base.units import format_size
 from watchdogd.commands.incidents import as_json, readable
 from watchdogd.commands.leaks import print_watch
 from watchdogd.commands.options import add_json
-from watchdogd.commands.render import breakdown_rows, clock, holder_rows, place_facts, print_json, print_table
+from watchdogd.commands.render import breakdown_rows, clock, holder_rows, place_facts, print_json, print_table, title_of
 from watchdogd.config import Config
 from watchdogd.evidence import incidents, leaks
 from watchdogd.evidence.artefacts import call_sites, text_artefacts
@@ -53,6 +55,7 @@ def print_incident(state_dir: Path, incident: Incident) -> None:
     print(heading, end="\n\n")
     print(layout.for_terminal(incident), end="\n\n")
     _print_facts(incident, folder)
+    _print_candidates(incident)
     _print_memory(incident, folder)
     _print_artefacts(incident, folder)
 
@@ -63,6 +66,31 @@ def _print_facts(incident: Incident, folder: Path) -> None:
     for label, value in facts + place_facts(process):
         print(f"{label:<10} {printable(str(value))}")
     print(f"{'Evidence':<10} {folder}\n")
+
+
+def _print_candidates(incident: Incident) -> None:
+    """Print the jobs that could have caused a shortage, in the order in which they were ranked."""
+    rows = [_candidate_row(candidate) for candidate in incident.details.get("candidates", ())]
+    if unseen_bytes := incident.details.get("unseen_bytes"):
+        rows.append(("memory that no job shows", None, None, format_size(unseen_bytes), None, None, ""))
+    if rows:
+        print_table(("CANDIDATES", "RANK", ">GROWING", ">LATELY", ">TOOK LAST", ">HOLDS", ""), rows)
+        print()
+
+
+def _candidate_row(candidate: Mapping[str, Any]) -> tuple[str | None, ...]:
+    """Make a row of a stored candidate, which may lack any field."""
+    figures = ("past_peak_bytes", "recent_bytes", "grown_bytes", "host_bytes")
+    sizes = [format_size(candidate[figure]) if candidate.get(figure) else None for figure in figures]
+    remarks = []
+    if candidate.get("was_refused"):
+        remarks.append("was refused")
+    if candidate.get("found_by_pausing"):
+        remarks.append("found by pausing")
+    if not candidate.get("may_end", True):
+        remarks.append("may not be ended")
+    label = candidate.get("label") or f"{title_of(candidate)} (PID {candidate.get('job', '?')})"
+    return (label, candidate.get("standing"), *sizes, ", ".join(remarks))
 
 
 def _print_memory(incident: Incident, folder: Path) -> None:

@@ -197,6 +197,9 @@ def _notes(status: Status) -> Iterator[str]:
     for process in status["processes"]:
         yield from _process_notes(process)
     for job in status["jobs"]:
+        if job["pid"] in status["paused_jobs"]:
+            yield f"Job {job['pid']} ({job['title']}) is paused while the host is short. See `{NAME} show`."
+            continue
         seconds = job["seconds_to_exhaustion"]
         if seconds is not None:
             yield f"Job {job['pid']} ({job['title']}) reaches the reserve in {format_duration(seconds)} at this rate."

@@ -145,6 +145,12 @@ class Config:
     stop_grace_s: float = _setting(
         "stop.grace", values.duration(600), "5s", "Wait this long after SIGTERM before sending SIGKILL."
     )
+    stop_pause_s: float = _setting(
+        "stop.pause",
+        values.duration(3600),
+        "5m",  # half of the time after which torch gives up on a collective
+        "Keep jobs paused for at most this long while it is unclear which one to stop.",
+    )
     stop_any_job: bool = _setting(
         "stop.any_job", values.switch, False, "Stop the job that is to blame even if it uses no GPU."
     )

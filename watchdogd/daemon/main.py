@@ -145,7 +145,6 @@ class Daemon:
         self._incidents = incidents
         self._pauses = Pauses(mode, self._chores, self._apply_config_again)  # before the gate, which reads the mode
         self._tracer = TracerLink(ledger)
-        self._freezer = Freezer(self._tracer)
         terminator = Terminator(mode, view, ledger, signaller, incidents)
         self._ranks = terminator.ranks
 
@@ -153,7 +152,7 @@ class Daemon:
         self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
         self._checkpoints = Checkpoints(mode, view)
         self._watches = Watches(mode, view, incidents, ledger.loader if ledger else "libbpf")
-        self._stopper = Stopper(mode, view, incidents, self._reclaimer, self._freezer, terminator)
+        self._stopper = Stopper(mode, view, incidents, self._reclaimer, Freezer(self._tracer), terminator)
         self._non_gpu_scan = NonGpuScan(view)
         self._reminders = Reminders(mode, view, incidents)
         self._watcher = Watcher(mode, view, incidents, self._watches)
@@ -182,6 +181,7 @@ class Daemon:
             alerts=self._alerts,
             incidents=self._incidents,
             reaper=self._reaper,
+            stopper=self._stopper,
             recorder=self._recorder,
             tracer=self._tracer,
             queue=queue,
@@ -201,8 +201,8 @@ class Daemon:
             "wait": queue.handle_wait,
             "start": queue.handle_start,
             "give_up": queue.handle_give_up,
-            "pause": self._pauses.handle,
-            "resume": self._pauses.handle,
+            "pause": self._pauses.handle_pause,
+            "resume": partial(self._pauses.handle_resume, self._stopper),
         }
         if self._gate:
             self._handlers["limit"] = self._gate.handle_limit
@@ -219,7 +219,7 @@ class Daemon:
             self._reclaimer.update,  # takes what is free to take
             self._checkpoints.update,  # releases the page cache of a model that is loading
             self._incidents.leaks.update,  # forgets a leak that no longer holds
-            self._judge,  # stops a job that takes the host to its floor
+            self._judge,  # pauses the jobs that take the host to its floor, and stops one
             self._warn,  # warns of a job that will soon run out of memory
             self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
             self._ranks.update,  # learns which ranks would go with a victim
@@ -357,7 +357,6 @@ class Daemon:
         return self._reaper.is_watching or self._mode.config.cgroup_memory_max
 
     def _heartbeat(self, now: float) -> None:
-        self._freezer.renew()
         if self._notifier.watchdog_s:
             self._notifier.send("WATCHDOG=1")
         self._read_events()

@@ -6,7 +6,7 @@ A cause's or an outcome's `details()` go into the stored record, where docs/form
 
 import enum
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
@@ -184,13 +184,25 @@ class Growing(Fact, frozen=True, kw_only=True):
         return details | _details_of(self.gpu, self.limit, self.unheld)
 
 
-class Candidate(NamedTuple):
-    """A job that grew while the host's memory fell."""
+class Candidate(Fact, frozen=True, kw_only=True):
+    """A job, with the figures by which it is ranked as the cause of a shortage."""
 
-    pid: int
+    job: int
     name: str
     label: str
-    grown_bytes: int
+    standing: str  # its priority, or "guaranteed"
+    may_end: bool
+    host_bytes: int
+    past_peak_bytes: int  # its growth past its earlier peak, if that goes on
+    past_peak_s: float  # how long that took
+    recent_bytes: int  # such growth, even if it may be over
+    grown_bytes: int  # what it took of the last of the memory
+    was_refused: bool  # which ended its growth
+    found_by_pausing: bool
+
+
+# Why a job is blamed: no other comes close, the host cannot wait, the longest pause is over, or it is only guessed.
+Grounds = Literal["clear", "unclear", "no_time", "time_is_up", "guess"]
 
 
 class Shortage(Fact, frozen=True, kw_only=True):
@@ -199,12 +211,14 @@ class Shortage(Fact, frozen=True, kw_only=True):
     available_bytes: int
     stalled: bool
     fall_bytes: int
-    candidates: Sequence[Candidate]
+    candidates: Sequence[Candidate]  # the likeliest first
+    unseen_bytes: int = 0  # the growth of memory that no job's figures show
     unheld: UnheldRam | None = None
 
     def details(self) -> Details:
-        ranked = [{"job": job.pid, "name": job.name, "grown_bytes": job.grown_bytes} for job in self.candidates]
-        return {"fall_bytes": self.fall_bytes, "candidates": ranked} | _details_of(self.unheld)
+        ranked = [msgspec.structs.asdict(candidate) for candidate in self.candidates]
+        details = {"fall_bytes": self.fall_bytes, "candidates": ranked, "unseen_bytes": self.unseen_bytes}
+        return details | _details_of(self.unheld)
 
 
 class Unexplained(Fact, frozen=True):
@@ -219,24 +233,26 @@ class Unexplained(Fact, frozen=True):
 
 
 class Blamed(Fact, frozen=True, kw_only=True):
-    """A shortage, and the job that caused it."""
+    """A shortage, and the job that is ended for it."""
 
     shortage: Shortage
     who: str
     job: str  # empty if the process is what the job is known by
-    is_certain: bool
-    grown_bytes: int
-    took_s: float
-    job_bytes: int
-    bytes_per_s: int
-    was_refused: bool = False  # which ended its growth
-    found_by_pausing: bool = False
-    also_growing: Sequence[str] = ()
+    cause: Candidate
+    is_outranked: bool  # the victim goes in place of the cause
+    grounds: Grounds
+    waited_s: float
     fell_while_frozen: bool = False
 
     def details(self) -> Details:
-        own = {"grown_bytes": self.grown_bytes, "growth_bytes_per_s": self.bytes_per_s}
-        return own | {"stalled": self.shortage.stalled} | self.shortage.details()
+        details: Details = {"grounds": self.grounds, "cause": self.cause.job, "stalled": self.shortage.stalled}
+        details["waited_s"] = round(self.waited_s, 2)
+        details["grown_bytes"] = 0
+        if not self.is_outranked and self.grounds != "guess":
+            details["grown_bytes"] = self.cause.past_peak_bytes or self.cause.grown_bytes
+            if self.cause.past_peak_s:
+                details["growth_bytes_per_s"] = int(self.cause.past_peak_bytes / self.cause.past_peak_s)
+        return details | self.shortage.details()
 
 
 class Killed(Fact, frozen=True, kw_only=True):
@@ -425,6 +441,24 @@ class StacksKept(Fact, frozen=True):
     labels: Sequence[str]
 
 
+class Paused(Fact, frozen=True):
+    """Jobs that wait for the cause of a shortage to become clear."""
+
+    labels: dict[int, str]  # by their PIDs
+    longest_s: float
+
+    def details(self) -> Details:
+        return {"paused": list(self.labels)}
+
+
+class PauseEnded(Fact, frozen=True):
+    paused_s: float
+    available_bytes: int
+
+    def details(self) -> Details:
+        return {"paused_s": round(self.paused_s, 2)}
+
+
 class Superseded(Fact, frozen=True):
     """A warning whose job had another incident before the warning could be sent."""
 
@@ -442,5 +476,7 @@ Outcome = (
     | Unkillable
     | UnsafeForMps
     | StacksKept
+    | Paused
+    | PauseEnded
     | Superseded
 )

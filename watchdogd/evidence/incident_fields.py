@@ -46,6 +46,10 @@ class _Holder(_HolderCache):
 
 class _Candidate(TypedDict, total=False):
     job: int
+    host_bytes: float
+    past_peak_bytes: float
+    recent_bytes: float
+    grown_bytes: float
 
 
 class _Grower(TypedDict):
@@ -74,6 +78,7 @@ class _Details(TypedDict, total=False):
     guaranteed_bytes: float
     needed_bytes: float
     candidates: list[_Candidate]
+    unseen_bytes: float
     verdict: str
     why: str
     line_of: str

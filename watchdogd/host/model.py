@@ -13,7 +13,6 @@ from typing import NamedTuple
 from watchdogd.base.proc import COMM_CHARS, Stat, Usage
 from watchdogd.base.text import printable
 from watchdogd.host.programs import PYTHON
-from watchdogd.host.runs import Run
 from watchdogd.host.sensors.cgroups import Placement, with_place
 from watchdogd.host.sensors.connections import Connections
 from watchdogd.host.sensors.details import Details
@@ -23,6 +22,11 @@ from watchdogd.kernel.layout import Account
 
 _LONGEST_NAME_CHARS = 64
 _MOST_ANCESTORS = 512  # stale links could form a ring
+# Of one core. Feeding a GPU or spinning on it takes far more, and a runtime's heartbeats should take less.
+WORKING_SHARE = 0.01
+# A peak that a job has left is remembered until the job is this many times as old as it was then. So regular
+# checkpoints and batches count as its needs, and what it staged while it loaded does not for long.
+_PEAK_LASTS_AGES = 3
 _TORCH_THREAD_NAMES = ("pt_main_thread", "pt_elastic")  # what torch renames a Python process to
 
 
@@ -257,18 +261,29 @@ class Growth:
     def __init__(self) -> None:
         self.parts = tuple(Series() for _ in Footprint._fields)
         self.measured = Series()  # the sum of all parts but the guessed one
+        self.gated = self.parts[0]
         self.anonymous = self.parts[-2]
         self.guessed = self.parts[-1]
-        self.gated_at = -math.inf  # when it last grew through the gate
+        self.peaks = Series()  # the highest that `measured` has been, for as long as that is remembered
+        self._first_seen_at = math.inf
+        self._peak_lasts_until = -math.inf
 
     def add(self, now: float, change: Footprint) -> None:
-        if change.gated > 0:
-            self.gated_at = now
+        self._first_seen_at = min(self._first_seen_at, now)
+        if now > self._peak_lasts_until:
+            self.forget_peak(now)
         for series, amount in zip(self.parts, change, strict=True):
             if amount:
                 series.record(now, series.latest + amount)
         if measured := change.measured:
             self.measured.record(now, self.measured.latest + measured)
+            if self.measured.latest >= self.peaks.latest:
+                self.forget_peak(now)
+
+    def forget_peak(self, now: float) -> None:
+        """Take the present size for the job's peak."""
+        self.peaks.record(now, self.measured.latest)
+        self._peak_lasts_until = self._first_seen_at + _PEAK_LASTS_AGES * (now - self._first_seen_at)
 
     def since(self, then: float) -> Footprint:
         return Footprint(*(int(series.since(then)) for series in self.parts))
@@ -278,12 +293,19 @@ class Growth:
         return int(sum(series.latest for series in self.parts))
 
 
-class GrowthAtRefusal(NamedTuple):
-    """Growth that the host's refusal ended."""
+class Run(NamedTuple):
+    """A period of growth."""
 
-    run: Run
-    total: int  # the job's, at that time
-    lapses_at: float
+    since: float
+    until: float
+    bytes: int
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.bytes / (self.until - self.since) if self.until > self.since else 0
+
+
+NO_RUN = Run(0, 0, 0)
 
 
 @dataclass(eq=False)
@@ -294,8 +316,8 @@ class Job:
     members: list[Process] = field(default_factory=list)
     growth: Growth = field(default_factory=Growth)
     command: Process | None = None  # what `exec` runs, where that is the root
-    growth_at_refusal: GrowthAtRefusal | None = None
-    stopped_at: float = -math.inf  # a stop has answered for its growth up to then
+    growth_at_refusal: Run = NO_RUN
+    refused_size_bytes: float = 0  # the size, in `growth`, that the host would not let it reach
     idle_s: float | None = None  # 0 while it works. None until that is known, and with no GPU
 
     @property
@@ -332,19 +354,36 @@ class Job:
         return sum(member.footprint.total for member in self.members if member.footprint)
 
     @property
+    def measured_bytes(self) -> int:
+        return sum(member.footprint.measured for member in self.members if member.footprint)
+
+    @property
+    def unmeasured_managed_bytes(self) -> int:
+        """The part of its managed ranges that is not known to have been touched."""
+        return sum(member.gpu.account.managed - member.gpu.touched.measured for member in self.members if member.gpu)
+
+    @property
     def in_flight_bytes(self) -> int:
         return sum(member.gpu.account.in_flight for member in self.members if member.gpu)
 
-    def record_refusal(self, growth: GrowthAtRefusal | None) -> None:
+    @property
+    def refused_growth(self) -> Run:
+        """The growth that a refusal ended, unless the job has since been given that memory."""
+        return self.growth_at_refusal if self.growth.gated.latest < self.refused_size_bytes else NO_RUN
+
+    def record_refusal(self, growth: Run, asked_bytes: int) -> None:
         """Keep its growth at a refusal, so that it can be blamed after it has stopped growing."""
-        self.growth_at_refusal = growth
+        self.growth_at_refusal = max(self.refused_growth, growth, key=lambda run: run.bytes)
+        self.refused_size_bytes = self.growth.gated.latest + asked_bytes
 
     def forget_refusal(self) -> None:
-        self.growth_at_refusal = None
+        self.growth_at_refusal = NO_RUN
 
     def record_stop(self, now: float) -> None:
-        """Note that it was stopped, so that it is not blamed again for its growth until now."""
-        self.stopped_at = now
+        """Note that a part of it has been ended, so that the rest is not blamed for that part's growth."""
+        self.growth.peaks = Series(self.growth.measured.latest)
+        self.growth.forget_peak(now)
+        self.forget_refusal()
 
     def record_activity(self, has_worked: bool, elapsed_s: float) -> None:
         if has_worked:

@@ -193,6 +193,7 @@ class Status(TypedDict):
     dry_run: bool
     paused: bool
     resumes_in_s: float | None
+    paused_jobs: list[int]  # the jobs that wait for the cause of a shortage to become clear
     recorder: RecorderStatus
     host: HostStatus
     processes: list[ProcessStatus]

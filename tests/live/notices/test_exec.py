@@ -16,7 +16,7 @@ from watchdogd.daemon.stop import stopper
 
 
 def stop_whole_jobs():
-    replace(stopper, "victims", lambda job, *_: job.members)
+    replace(stopper, "victims_of_run", lambda job, *_: job.growers(0))
 
 
 @pytest.mark.parametrize("grace, number", [("5s", signal.SIGTERM), ("0s", signal.SIGKILL)])

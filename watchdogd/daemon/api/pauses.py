@@ -12,6 +12,7 @@ from watchdogd.base.units import format_duration
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.control import Client
+from watchdogd.daemon.stop.stopper import Stopper
 from watchdogd.protocol.control import Request
 
 log = logging.getLogger(__name__)
@@ -29,16 +30,20 @@ class Pauses:
         if self._file.exists():
             self._pause_until(self._saved_end())
 
-    def handle(self, request: Request, client: Client) -> None:
-        if client.uid:
-            client.refuse(f"only root may {request.command} the daemon. Run it with sudo.")
-            return
-        was_paused = self._mode.paused_until is not None
-        if request.command == "pause":
+    def handle_pause(self, request: Request, client: Client) -> None:
+        if _is_root(request, client):
+            was_paused = self._mode.paused_until is not None
             self._pause(request.seconds)
-        elif was_paused:
-            self._resume()
-        client.reply({"dry_run": self._mode.config.dry_run, "was_paused": was_paused})
+            client.reply({"dry_run": self._mode.config.dry_run, "was_paused": was_paused})
+
+    def handle_resume(self, stopper: Stopper, request: Request, client: Client) -> None:
+        """End a pause of the daemon, and let go of the jobs that it has paused."""
+        if _is_root(request, client):
+            was_paused = self._mode.paused_until is not None
+            if was_paused:
+                self._resume()
+            jobs = [job.label for job in stopper.resume()]
+            client.reply({"dry_run": self._mode.config.dry_run, "was_paused": was_paused, "jobs": jobs})
 
     def _saved_end(self) -> float:
         text = self._file.read_bytes()
@@ -70,3 +75,10 @@ class Pauses:
         log.info("Actions are resumed.")
         self._chores.submit(partial(self._file.unlink, missing_ok=True))
         self._changed()
+
+
+def _is_root(request: Request, client: Client) -> bool:
+    """Tell whether the client is root, and refuse it if not."""
+    if client.uid:
+        client.refuse(f"only root may {request.command} the daemon. Run it with sudo.")
+    return not client.uid

@@ -20,6 +20,7 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.orphans.reaper import Reaper
 from watchdogd.daemon.sockets.control import Client
 from watchdogd.daemon.sockets.server import CONTAINED_ROOT
+from watchdogd.daemon.stop.stopper import Stopper
 from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.view.reports import Reports
 from watchdogd.daemon.view.view import HostView
@@ -48,6 +49,7 @@ class StatusSource:
     alerts: Alerts
     incidents: Incidents
     reaper: Reaper
+    stopper: Stopper
     recorder: FlightRecorder
     tracer: TracerLink
     queue: Queue
@@ -89,6 +91,7 @@ class StatusSource:
             "dry_run": self.mode.config.dry_run,
             "paused": self.mode.paused_until is not None,
             "resumes_in_s": self.mode.resumes_in_s(now),
+            "paused_jobs": [job.root.pid for job in self.stopper.paused],
             "recorder": self.recorder.report(),
             "host": reports.host(now),
             "processes": [reports.process(process, now) for process in processes],

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from watchdogd.daemon.view.trend import RECENT_S, explains
 from watchdogd.evidence.facts import Reason
-from watchdogd.host.model import Job, Process
+from watchdogd.host.model import Job, Process, Run
 from watchdogd.host.roles import is_shell
 from watchdogd.host.series import Series
 
@@ -34,7 +34,7 @@ def victims(
     """Choose the smallest part of the job that did the growing, with its descendants. The largest grower is first.
 
     Choose nobody if most growth is in processes that are not `allowed`: ending the rest would free nothing.
-    `steady`, from `steady_growers`, takes the place of the growth since `since`.
+    `steady`, from `_steady_growers`, takes the place of the growth since `since`.
     """
     grown = steady or {member: _grown_bytes(member, since) for member in job.members}
     allowed_bytes = sum(grown.get(process, 0) for process in allowed)
@@ -57,6 +57,15 @@ def victims(
     if reach != Reach.GROWERS:
         chosen |= {_starter(process, job) for process in chosen}
     return [process for process in ranked if process in chosen or chosen.intersection(_ancestors_in(job, process))]
+
+
+def victims_of_run(
+    job: Job, allowed: Collection[Process], run: Run, now: float, noise_bytes: int, reach: Reach = Reach.GROWERS
+) -> list[Process]:
+    """Choose the processes behind a run of growth: those that grew all through it, or else in its last third."""
+    last_third_from = run.until - (run.until - run.since) / 3
+    steady = _steady_growers(job, run.since, run.until)
+    return victims(job, allowed, last_third_from, now, noise_bytes, reach, steady)
 
 
 def _grown_bytes(process: Process, since: float) -> float:
@@ -97,7 +106,7 @@ def _ancestors_in(job: Job, process: Process) -> list[Process]:
     return list(itertools.takewhile(lambda ancestor: ancestor.job is job, process.ancestors()))
 
 
-def steady_growers(job: Job, since: float, until: float) -> dict[Process, float]:
+def _steady_growers(job: Job, since: float, until: float) -> dict[Process, float]:
     """Measure each member's part in a slow leak. Return nothing if members that come and go did most of it.
 
     A part is the least growth in any third of the period, so a load that happens once adds nothing to it.

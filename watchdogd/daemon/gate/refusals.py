@@ -30,7 +30,7 @@ from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import Draft, OpenIncident
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.sockets.shims import Link
-from watchdogd.daemon.stop.blame import growth_at_refusal
+from watchdogd.daemon.stop.blame import largest, runs
 from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
@@ -199,7 +199,7 @@ class Refusals:
         job = call.process.job
         host_is_full = not call.allowance and not call.by_driver
         if job and host_is_full and self._mode.acting:
-            job.record_refusal(growth_at_refusal(time.monotonic(), job, self._view.trend))
+            job.record_refusal(largest(runs(job.growth.peaks, time.monotonic())), call.hold.size)
 
         self._repeats.detect_torch(call.process)
         tally = self._repeats.find(call)

@@ -19,11 +19,9 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.reports import age_s
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
-from watchdogd.host.model import Job, Process
+from watchdogd.host.model import WORKING_SHARE, Job, Process
 from watchdogd.host.selectors import is_protected
 
-# Of one core. Feeding a GPU or spinning on it takes far more, and a runtime's heartbeats should take less.
-_WORKING_SHARE = 0.01
 _SHORTEST_PERIOD_S = 1.0  # long enough that one tick of CPU time is not work
 _LONGEST_PERIOD_S = 10.0  # long enough that a stray wake-up is not work
 _MOMENT_S = 0.5
@@ -153,7 +151,7 @@ def _effort(now: float, members: list[Process], cpu_s: Mapping[Process, float]) 
 def _has_worked(earlier: _Effort, later: _Effort) -> bool:
     spent_s = sum(cpu_s - earlier.cpu_s.get(process, 0) for process, cpu_s in later.cpu_s.items())
     period_s = max(later.at - earlier.at, _SHORTEST_PERIOD_S)
-    return later.calls != earlier.calls or spent_s > _WORKING_SHARE * period_s
+    return later.calls != earlier.calls or spent_s > WORKING_SHARE * period_s
 
 
 def _deserves_reminder(job: Job, config: Config, total_bytes: int) -> bool:

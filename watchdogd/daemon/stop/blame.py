@@ -1,67 +1,103 @@
-"""Find the job that used up the room, which need not be the one that took the last of it.
+"""The rule that chooses the victim when the host is short of memory. docs/incidents.md states it in five sentences."""
 
-That is a job whose growth is large and unfinished. A load that has finished is no leak.
-"""
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import math
-from collections.abc import Iterable
+from watchdogd.daemon.ending.ranks import are_one_run
+from watchdogd.host.model import NO_RUN, Job, Run
+from watchdogd.host.series import Series
 
-from watchdogd.daemon.view.trend import Trend
-from watchdogd.host.model import GrowthAtRefusal, Job
-from watchdogd.host.runs import Run, unfinished
+RANKS = ("low", "normal", "high", "guaranteed")  # the priorities, and above them a job within its guarantee
 
-_LARGE_PERCENT_OF_RAM = 4  # less has not used up a host, and may be a cache that is warming
-# After a refusal, the other jobs have by then shown that they can live in the room that the refused one left.
-_REFUSAL_COUNTS_FOR_S = 4 * 3600.0
-_LIVABLE_RESERVES = 2  # a refused job that left the host less than this many reserves stays to blame for good
-_RELEASED_SHARE = 1 / 2  # a refused job that frees this much of its growth has let go of it
-_RESUMED_SHARE = 1 / 8  # and one that grows by this much more has been given the rest of what it wanted
-_CONTENDER_SHARE = 1 / 2  # a job with less of the largest growth is passed over, however long it has grown
-
-
-def users_of_room(now: float, jobs: Iterable[Job], trend: Trend) -> list[tuple[Job, Run]]:
-    """List the jobs whose growth is large and unfinished, the likeliest leak first: by bytes times duration."""
-    found = []
-    for job in jobs:
-        runs = [run for run in (_unfinished_growth(now, job, trend), _refused_growth(now, job)) if run]
-        if runs:
-            found.append((job, max(runs, key=lambda run: run.weight)))
-    largest_bytes = max((run.bytes for _, run in found), default=0)
-    contenders = [(job, run) for job, run in found if run.bytes >= _CONTENDER_SHARE * largest_bytes]
-    return sorted(contenders, key=lambda contender: -contender[1].weight)
+# Growth counts at the pace of the slowest third of its period. With halves, any two loads would pass for a leak.
+_PARTS = 3
+_MOST_UNEVEN = 4  # a third with more than this many times the growth of another has a load in it
+_SHORTEST_PART_S = 0.05  # a few samples
+_NEXT_PART_FACTOR = 1.25  # so that some period comes within a fifth of any run's real length
+# Growth goes on if it has kept this share of its pace. So a server's warm-up does not pass for the rest of its load.
+_GOING_SHARE = 1 / 2
+# A job with more than this share of the first suspect's growth could as well be the cause.
+_RIVAL_SHARE = 1 / 2
 
 
-def growth_at_refusal(now: float, job: Job, trend: Trend) -> GrowthAtRefusal | None:
-    """Record a job's growth at its refusal, so that it can be blamed after it stops growing.
+class Terms(NamedTuple):
+    """How a job may be treated."""
 
-    Return its earlier record if this growth is not what used up the room.
-    """
-    run = _unfinished_growth(now, job, trend) or _unfinished_growth(now, job, trend, refused=True)
-    available = trend.level.available
-    if not run or available >= max(trend.thresholds.warn_bytes, run.bytes / 2):
-        return job.growth_at_refusal
-    if available < _LIVABLE_RESERVES * trend.thresholds.reserve_bytes:
-        return GrowthAtRefusal(run, job.growth.total, math.inf)
-    return GrowthAtRefusal(run, job.growth.total, now + _REFUSAL_COUNTS_FOR_S)
+    may_end: bool = False
+    rank: int = RANKS.index("normal")
 
 
-def _unfinished_growth(now: float, job: Job, trend: Trend, refused: bool = False) -> Run | None:
-    """Find the job's current run of growth, if that is large."""
-    series = job.growth.measured
-    large_bytes = trend.thresholds.total_bytes * _LARGE_PERCENT_OF_RAM // 100
-    above_lowest_bytes = series.latest - min(series.values, default=0)
-    if above_lowest_bytes < large_bytes and series.latest < large_bytes:
-        return None  # only to save the work
-    run = unfinished(series, now, trend.thresholds.noise_bytes, job.stopped_at, refused)
-    return run if run and run.bytes >= large_bytes else None
+class Suspect(NamedTuple):
+    """A job, and its growth past its own earlier peak."""
+
+    job: Job | None  # None stands for the memory that no job's figures show
+    terms: Terms
+    going: Run  # its largest growth that is known to go on, or that only a pause or a refusal has ended
+    recent: Run  # its largest growth, which may be over, or may only be between two steps
+    taken_bytes: int = 0  # of the last of the memory
+    is_found_by_pausing: bool = False
 
 
-def _refused_growth(now: float, job: Job) -> Run | None:
-    """Return the growth that a refusal ended, for as long as the job stays at about that size."""
-    record = job.growth_at_refusal
-    if not record or now > record.lapses_at or record.run.until < job.stopped_at:
-        return None
-    change_bytes = job.growth.total - record.total
-    has_released = change_bytes <= -_RELEASED_SHARE * record.run.bytes
-    has_resumed = change_bytes >= _RESUMED_SHARE * record.run.bytes
-    return None if has_released or has_resumed else record.run
+class Choice(NamedTuple):
+    ranking: list[Suspect]  # the likeliest cause first
+    victim: Job | None  # None if the cause may not be ended
+    rivals: list[Suspect]  # if one of these is the real cause, another job should go
+
+    @property
+    def is_clear(self) -> bool:
+        return self.ranking[0].going.bytes > 0 and not self.rivals
+
+
+def choose(suspects: Iterable[Suspect], short_bytes: int) -> Choice:
+    """Rank the suspects, and choose whom to end so that the host gets `short_bytes` back."""
+    ranking = sorted(suspects, key=lambda suspect: (suspect.going.bytes, suspect.taken_bytes), reverse=True)
+    first, *others = ranking
+    victim = victim_for(first, ranking, short_bytes)
+    rivals = []
+    for other in others:
+        is_close = other.recent.bytes > _RIVAL_SHARE * first.going.bytes
+        if is_close and not _go_together(victim, victim_for(other, ranking, short_bytes)):
+            rivals.append(other)
+    return Choice(ranking, victim, rivals)
+
+
+def victim_for(cause: Suspect, ranking: Sequence[Suspect], short_bytes: int) -> Job | None:
+    """Return the lowest job that the cause outranks and that holds enough, or else the cause itself."""
+    for suspect in sorted(ranking, key=lambda suspect: suspect.terms.rank):
+        is_outranked = cause.job and suspect.terms.rank < cause.terms.rank
+        if is_outranked and suspect.terms.may_end and suspect.job and suspect.job.host_bytes >= short_bytes:
+            return suspect.job
+    return cause.job if cause.terms.may_end else None
+
+
+def _go_together(one: Job | None, other: Job | None) -> bool:
+    return bool(one and other and (one is other or are_one_run(one, other)))
+
+
+def runs(peaks: Series, now: float) -> Iterator[Run]:
+    """Measure a job's growth in each period that ends now, and all through which it grew."""
+    if not peaks.times:
+        return
+    part_s = max(_SHORTEST_PART_S, now - peaks.times[-1])
+    while now - (_PARTS - 1) * part_s >= peaks.times[0]:
+        sizes = [peaks.at(now - part * part_s) for part in range(_PARTS + 1)]
+        rises = [later - earlier for later, earlier in itertools.pairwise(sizes)]
+        if 0 < max(rises) <= _MOST_UNEVEN * min(rises):
+            yield Run(now - _PARTS * part_s, now, int(_PARTS * min(rises)))
+        part_s *= _NEXT_PART_FACTOR
+
+
+def goes_on(run: Run, latest: Run) -> bool:
+    """Tell whether a job's latest growth continues one of its runs."""
+    return latest.bytes_per_s >= _GOING_SHARE * run.bytes_per_s
+
+
+def largest(some: Iterable[Run]) -> Run:
+    return max(some, key=lambda run: run.bytes, default=NO_RUN)
+
+
+def largest_kept(some: Iterable[Run], sizes: Series, least_bytes: int) -> Run:
+    """Return the largest of these runs, less what the job has since given back. A smaller one than that is none."""
+    kept = [Run(since, until, min(size, int(sizes.since(since)))) for since, until, size in some]
+    return largest(run for run in kept if run.bytes >= least_bytes)

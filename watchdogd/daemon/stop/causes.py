@@ -1,46 +1,56 @@
-"""Turns the judge's decisions into the facts of a stop or a shortage."""
+"""Turns the judge's rulings into the facts of a stop or a shortage."""
 
-from watchdogd.daemon.stop.judge import Decision
+from watchdogd.daemon.stop.blame import RANKS, Suspect
+from watchdogd.daemon.stop.judge import Ruling, Verdict
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 
-_SHORTEST_GROWTH_S = 0.001  # so that a rate can be given
+_MOST_CANDIDATES = 8  # a shortage keeps the stacks of each
 
 
-def of_shortage(decision: Decision, available_bytes: int, unheld: facts.UnheldRam | None) -> facts.Shortage:
-    """Describe how low the host is, and which jobs grew in the last stretch of its fall."""
+def of_shortage(ruling: Ruling, available_bytes: int, unheld: facts.UnheldRam | None) -> facts.Shortage:
+    """Describe how low the host is, and the suspects in their order."""
+    victim = ruling.verdict.victim if ruling.verdict else None
+    jobs = [suspect for suspect in ruling.choice.ranking if suspect.job]
+    listed = [suspect for place, suspect in enumerate(jobs) if place < _MOST_CANDIDATES or suspect.job is victim]
     return facts.Shortage(
         available_bytes=available_bytes,
-        stalled=decision.stalled,
-        fall_bytes=decision.fall_bytes,
-        candidates=[facts.Candidate(job.root.pid, job.name, job.label, size) for job, size in decision.candidates],
+        stalled=ruling.fall.is_stall,
+        fall_bytes=ruling.fall.bytes,
+        candidates=[_candidate(suspect.job, suspect) for suspect in listed if suspect.job],
+        unseen_bytes=sum(suspect.recent.bytes for suspect in ruling.choice.ranking if not suspect.job),
         unheld=unheld,
     )
 
 
-def of_blame(job: Job, grower: Process, decision: Decision, shortage: facts.Shortage, now: float) -> facts.Blamed:
-    """Describe why a job is blamed. One that the gate refused is described by its growth up to the refusal."""
-    grew_until = now
-    was_refused = False
-    if job.growth_at_refusal and job.growth_at_refusal.run.since == decision.since:
-        grew_until = job.growth_at_refusal.run.until
-        was_refused = True
-    took_s = max(grew_until - decision.since, _SHORTEST_GROWTH_S)
+def of_blame(grower: Process, verdict: Verdict, shortage: facts.Shortage, waited_s: float) -> facts.Blamed:
+    """Describe why a job is the victim."""
+    job = verdict.victim
+    cause = verdict.cause.job or job
     return facts.Blamed(
         shortage=shortage,
         who=grower.label,
-        job=_label_if_other(job, grower),
-        is_certain=not decision.unclear,
-        grown_bytes=decision.grown_bytes,
-        took_s=took_s,
-        job_bytes=job.host_bytes,
-        bytes_per_s=int(decision.grown_bytes / took_s or decision.bytes_per_s),
-        was_refused=was_refused,
-        found_by_pausing=bool(decision.bytes_per_s) and not decision.grown_bytes,
-        also_growing=[other.label for other in decision.also_growing],
+        job="" if grower in (job.root, job.command) else job.label,
+        cause=_candidate(cause, verdict.cause),
+        is_outranked=cause is not job,
+        grounds=verdict.grounds,
+        waited_s=waited_s,
     )
 
 
-def _label_if_other(job: Job, process: Process) -> str:
-    """Label the job, unless it is known by this very process."""
-    return "" if process in (job.root, job.command) else job.label
+def _candidate(job: Job, suspect: Suspect) -> facts.Candidate:
+    going = suspect.going
+    return facts.Candidate(
+        job=job.root.pid,
+        name=job.name,
+        label=job.label,
+        standing=RANKS[suspect.terms.rank],
+        may_end=suspect.terms.may_end,
+        host_bytes=job.host_bytes,
+        past_peak_bytes=going.bytes,
+        past_peak_s=round(going.until - going.since, 2),
+        recent_bytes=suspect.recent.bytes,
+        grown_bytes=suspect.taken_bytes,
+        was_refused=going.bytes > 0 and going.until == job.refused_growth.until,
+        found_by_pausing=suspect.is_found_by_pausing,
+    )

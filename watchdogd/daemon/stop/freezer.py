@@ -1,54 +1,46 @@
-"""Keeps a job still while its evidence is taken. The tracer does the freezing, and lets go if the daemon is silent."""
+"""Keeps processes still. The tracer does the freezing, and lets go unless the order is repeated."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from watchdogd.base import proc
+from watchdogd.daemon.stop.inquiry import FREEZE_TAKES_S
 from watchdogd.daemon.tracer.link import TracerLink
-from watchdogd.daemon.tracer.messages import Freeze
+from watchdogd.daemon.tracer.messages import LEASE_S, Freeze
 from watchdogd.host.model import Process
 
-# After this long, processes count as frozen even if they have not been seen stopped.
-FREEZE_TAKES_S = 0.1
 _STILL_STATES = "tTZX"  # in /proc/PID/stat: traced, stopped, zombie and dead
+_REPEAT_EVERY_S = LEASE_S / 10
 
 
 class Freezer:
-    """Tells the tracer which processes to keep frozen, for all the stops under way together."""
+    """Tells the tracer which processes to keep frozen."""
 
     def __init__(self, tracer: TracerLink) -> None:
         self._tracer = tracer
-        self._groups: dict[int, list[Process]] = {}  # by the list's id, since two lists may be equal
+        self._frozen: set[Process] = set()
+        self._sent_at = 0.0
+        self._added_at = 0.0
+        self._is_still = True
 
-    @contextlib.contextmanager
-    def frozen(self, processes: list[Process]) -> Iterator[None]:
-        """Freeze the processes, and thaw them on any exit. A change to the list takes effect at the next `apply`."""
-        try:
-            self._groups[id(processes)] = processes
-            self.apply()
-            yield
-        finally:
-            del self._groups[id(processes)]
-            self.apply()
+    def keep(self, now: float, processes: Iterable[Process]) -> None:
+        """Freeze these processes, and thaw all others. Call it on every pass for as long as any is frozen."""
+        wanted = set(processes)
+        if wanted - self._frozen:
+            self._added_at = now
+            self._is_still = False
+        is_repeat_due = wanted and now - self._sent_at >= _REPEAT_EVERY_S
+        if wanted != self._frozen or is_repeat_due:
+            self._frozen = wanted
+            self._sent_at = now
+            self._tracer.send(Freeze([process.stat.identity for process in wanted]))
 
-    def renew(self) -> None:
-        """Repeat the order, if there is one, so that the tracer does not take the daemon for dead."""
-        if self._groups:
-            self.apply()
-
-    def apply(self) -> None:
-        """Send the tracer the whole list. It thaws whatever is no longer on it."""
-        identities: list[proc.Identity] = []
-        for group in self._groups.values():
-            identities += [process.stat.identity for process in group]
-        self._tracer.send(Freeze(identities))
+    def has_taken_hold(self, now: float) -> bool:
+        """Tell whether every frozen thread has been seen stopped, or has had time to stop."""
+        if not self._is_still:
+            self._is_still = now - self._added_at > FREEZE_TAKES_S or all(map(_is_still, self._frozen))
+        return self._is_still
 
 
-def are_still(processes: list[Process]) -> bool:
-    """Tell whether every thread of the processes has stopped or ended."""
-    for process in processes:
-        for tid in proc.threads(process.pid):
-            thread = proc.stat(tid)
-            if thread and thread.state not in _STILL_STATES:
-                return False
-    return True
+def _is_still(process: Process) -> bool:
+    threads = filter(None, map(proc.stat, proc.threads(process.pid)))
+    return all(thread.state in _STILL_STATES for thread in threads)

@@ -1,4 +1,4 @@
-"""Carries out what judge.py decides: stops the job that takes the host to its floor.
+"""Carries out what judge.py decides: pauses jobs, and stops one.
 
 `Stopper._stop` has the steps of a stop. It chooses the victims (ending/victims.py), freezes them, opens an incident
 and makes room (reclaim/reclaimer.py). If the host is still short, ending/terminator.py ends them and concludes the
@@ -6,30 +6,33 @@ incident, which sends the alert.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import Latch
 from watchdogd.daemon.ending.terminator import Termination, Terminator
-from watchdogd.daemon.ending.victims import Reach, obstacle, steady_growers, victims
+from watchdogd.daemon.ending.victims import Reach, victims_of_run
 from watchdogd.daemon.incidents.collect.collection import Depth
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
-from watchdogd.daemon.stop.freezer import FREEZE_TAKES_S, Freezer, are_still
-from watchdogd.daemon.stop.inquiry import likeliest_first
-from watchdogd.daemon.stop.judge import Action, Decision, Judge, Past
+from watchdogd.daemon.stop.activity import Activity
+from watchdogd.daemon.stop.freezer import Freezer
+from watchdogd.daemon.stop.judge import SETTLE_S, Judge, Ruling, Scene, Verdict
 from watchdogd.daemon.stop.shortages import Shortages
+from watchdogd.daemon.stop.standing import Standings
+from watchdogd.daemon.view.trend import RECENT_S
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
-from watchdogd.evidence.facts import Reason
 from watchdogd.evidence.incidents import IncidentKind
-from watchdogd.host.model import Job, Process
+from watchdogd.host.model import Job, Process, Run
 
 # A job that is spared or rescued again and again gets one incident in this time.
 _REPORT_EVERY_S = 600.0
@@ -37,36 +40,23 @@ _REPORT_EVERY_S = 600.0
 _LONGEST_STEP_S = 600.0
 # If a job is at the floor again this soon after losing a part, more of it goes.
 _SECOND_CHANCE_S = 60.0
-# How long to wait for an earlier stop's victims, whose memory may spare this job.
-_DYING_TAKES_S = 3.0
 # The helpers that read a frozen job's stacks take memory too. A smaller fall is not proof that the job grows on.
 _STACK_READERS_BYTES = 32 << 20
+# During a shortage, a job that is let go or starts to grow can take gigabytes a second.
+_LOOK_EVERY_S = 0.005
 
 
 @dataclass(eq=False)
 class _Stop:
     """A stop under way."""
 
-    decision: Decision
-    job: Job
-    victims: list[Process]
+    ruling: Ruling
+    verdict: Verdict
+    victims: list[Process]  # the largest grower first
     started_at: float
-    enough_bytes: int  # with this much available, the job may run on
-    also_growing: list[Job] = field(default_factory=list)  # other jobs, which are paused until the memory is back
-    paused: list[Process] = field(default_factory=list)  # the growing processes of those jobs
-    frozen_at: float = 0.0
-    is_still: bool = False  # the processes have been seen stopped, or have had time to stop
-    available_when_still: int = 0
+    available_when_still: int
     escaped: Latch = field(default_factory=Latch)  # memory falls on, by the GPU's work or for want of a freeze
-    grace_s: float = 0.0
     termination: Termination | None = None  # None while the job is only frozen
-
-    def hurry(self) -> None:
-        """Give up waiting, whether for the evidence or for the grace period."""
-        if self.termination:
-            self.termination.skip_grace_period()
-        else:
-            self.escaped.set()
 
 
 class _PastStop(NamedTuple):
@@ -75,7 +65,7 @@ class _PastStop(NamedTuple):
 
 
 class Stopper:
-    """Asks the judge on each pass of the decision loop, and acts on the answer."""
+    """Asks the judge on each pass of the decision loop, and acts on the answer. It stops one job at a time."""
 
     def __init__(
         self,
@@ -92,33 +82,55 @@ class Stopper:
         self._reclaimer = reclaimer
         self._freezer = freezer
         self._terminator = terminator
-        self._shortages = Shortages(mode, view, incidents, freezer)
-        self._past = Past()
-        self._stops: list[_Stop] = []
+        self._judge = Judge(view.trend)
+        self._standings = Standings(mode, view, terminator)
+        self._activity = Activity(view)
+        self._shortages = Shortages(mode, view, incidents)
+        self.paused: list[Job] = []
+        self._under_way: _Stop | None = None
+        self._room: asyncio.Future[None] | None = None  # the making of room for the paused jobs
         self._last_stops: dict[Job, _PastStop] = {}
         self._spared_at: dict[Job, float] = {}
         self._rescued_at: dict[Job, float] = {}
-        self._dry_run_victims: list[Process] = []  # the judge counts their memory as if they had been ended
+        self._dry_run_victims: list[Process] = []  # their memory is counted as if they had been ended
 
     def update(self, now: float, gated: bool, phantoms: Mapping[Process, int]) -> None:
         """Ask the judge, and start what it decides. `phantoms` is memory that only a dry run has let processes take."""
         self._forget_old_stops(now)
-        phantoms = {**phantoms, **self.phantom_bytes()}
-        judge = Judge(now, self._view.trend, self._view.jobs, self._past, gated, phantoms)
-        decisions = judge.decide()
-        self._past = judge.remember(decisions)
-        for decision in decisions:
-            if decision.action == Action.RECLAIM:
-                tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
-            else:
-                tasks.spawn(self._handle_emergency(decision, now))
+        self._activity.update(now)
+        if self._judge.falls.claim_reclaim(now):
+            tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
+        ruling = self._ask_judge(now, gated, {**phantoms, **self.phantom_bytes()})
+        self.paused = ruling.paused if ruling else []
+        self._freeze(now)
+
+        if not ruling or ruling.fall.until == now:
+            self._standings.forget()
+        if not self.paused:
+            self._room = None
+            self._shortages.close(now)
+        if ruling or self._under_way:
+            tasks.later(_LOOK_EVERY_S, self._view.tracker.wake)
+        if self._under_way:
+            self._hurry_if_memory_falls(now, self._under_way, ruling)
+        elif ruling and ruling.verdict:
+            tasks.spawn(self._stop(now, ruling, ruling.verdict))
+        elif ruling:
+            self._wait_for_verdict(now, ruling)
+
+    def resume(self) -> list[Job]:
+        """Let the paused jobs go until the host falls further, and return them. A stop under way goes on."""
+        resumed = self.paused
+        if resumed:
+            self._let_go()
+        return resumed
 
     def phantom_bytes(self) -> dict[Process, int]:
-        """Give the memory of each process that only a dry run has kept from being ended."""
+        """Return the memory that the stops of a dry run would have freed."""
         return {process: process.footprint.total for process in self._dry_run_victims if process.footprint}
 
     def is_stopping(self, job: Job) -> bool:
-        return any(job is stop.job for stop in self._stops)
+        return self._under_way is not None and job is self._under_way.verdict.victim
 
     def _forget_old_stops(self, now: float) -> None:
         self._last_stops = {job: last for job, last in self._last_stops.items() if now - last.at < _SECOND_CHANCE_S}
@@ -129,180 +141,154 @@ class Stopper:
         else:
             self._dry_run_victims = [process for process in self._dry_run_victims if process.job]
 
-    async def _handle_emergency(self, decision: Decision, now: float) -> None:
-        """Stop the job that is to blame. If there is none, report the shortage and look for its cause."""
-        if decision.action == Action.STOP and decision.job:
-            await self._stop(decision, decision.job, now)
-            return
-        # The fall may be the last pages of a job that has just been frozen.
-        is_any_frozen = any(not stop.termination for stop in self._stops)
-        if self._is_critically_low or not is_any_frozen:
-            for stop in self._stops:
-                stop.hurry()
-        if is_any_frozen:
-            return
-        self._shortages.report(decision)
-        if decision.action == Action.INQUIRE and not self._shortages.inquiring:
-            await self._inquire(decision)
+    def _ask_judge(self, now: float, gated: bool, phantoms: Mapping[Process, int]) -> Ruling | None:
+        """Return the judge's ruling, unless the host is short only because this is a dry run."""
+        scene = Scene(
+            now=now,
+            jobs=self._view.jobs,
+            gated=gated,
+            terms_of=partial(self._standings.terms, now),
+            measure_work=partial(self._activity.measure, now),
+            longest_pause_s=self._mode.config.stop_pause_s,
+            may_pause=self._mode.acting,
+        )
+        ruling = self._judge.update(scene)
+        phantom_bytes = sum(phantoms.values())
+        is_at_floor = ruling and not ruling.fall.is_stall
+        if is_at_floor and phantom_bytes and self._available + phantom_bytes >= self._view.thresholds.floor_bytes:
+            return None
+        return ruling
 
-    async def _stop(self, decision: Decision, job: Job, now: float, escaped: bool = False) -> None:
-        """Freeze the job, take its stacks and make room. End the job if the host is then still short.
+    def _freeze(self, now: float) -> None:
+        """Keep the paused jobs frozen, and the victims until they are signalled."""
+        frozen = {member for job in self.paused for member in self._standings.endable_members(job)}
+        if self._under_way and self._under_way.termination:
+            frozen.difference_update(self._under_way.victims)
+        elif self._under_way:
+            frozen.update(self._under_way.victims)
+        self._freezer.keep(now, frozen)
 
-        `escaped` says that memory is already known to fall while the job is frozen.
-        """
-        under_way = self._stop_involving(job)
-        if under_way and self._escalate(under_way, decision, job, now):
+    def _let_go(self) -> None:
+        now = time.monotonic()
+        self._view.sample(now)
+        self._judge.let_go(now)
+        self.paused = []
+        self._freeze(now)
+        self._view.tracker.wake()
+
+    def _wait_for_verdict(self, now: float, ruling: Ruling) -> None:
+        """Make room for the paused jobs, and say why nobody is being stopped."""
+        if self.paused and not self._room:
+            self._room = tasks.spawn(self._make_room(Latch()))
+        first = ruling.choice.ranking[0]
+        if not first.going.bytes and not first.taken_bytes and not ruling.fall.is_stall:
             return
-        earlier = list(self._stops)
-        for other in earlier:
-            other.hurry()  # their memory may spare this job
+        why_not = first.job and not first.terms.may_end and self._standings.obstacle(now, first.job)
+        if first.job and why_not and (first.going.bytes or first.taken_bytes):
+            verdict = Verdict(first.job, first, "clear" if ruling.choice.is_clear else "unclear")
+            self._spare(_Stop(ruling, verdict, [], now, self._available), facts.NotStopped(why_not))
+            if not self.paused:
+                return
+        is_urgent = ruling.fall.is_critical and not first.job
+        if is_urgent or ruling.is_over or now - ruling.opened_at >= SETTLE_S:
+            self._shortages.report(now, ruling)
 
-        reach = self._next_reach(job, under_way)
-        chosen = self._choose_victims(job, decision, now, reach)
-        stop = _Stop(decision, job, chosen, now, self._enough_bytes())
-        why_not = self._obstacle(job, chosen)
-        if why_not or not self._mode.acting:
-            await self._spare(stop, why_not)
+    def _hurry_if_memory_falls(self, now: float, stop: _Stop, ruling: Ruling | None) -> None:
+        """Give up waiting for the evidence if memory falls although the jobs are frozen, and for the grace period."""
+        has_fallen = ruling is not None and ruling.fall.until == now
+        if stop.termination:
+            if has_fallen:
+                stop.termination.skip_grace_period()
+        elif not self._freezer.has_taken_hold(now):
+            stop.available_when_still = self._available
+        elif has_fallen:
+            is_critically_low = self._available < self._view.thresholds.floor_bytes / 2
+            is_more_than_our_own = stop.available_when_still - self._available > _STACK_READERS_BYTES
+            if is_critically_low or is_more_than_our_own:
+                stop.escaped.set()
+
+    async def _stop(self, now: float, ruling: Ruling, verdict: Verdict) -> None:
+        """Freeze the job, take its stacks and make room. End the job if the host is then still short."""
+        job = verdict.victim
+        reach = self._next_reach(job)
+        stop = _Stop(ruling, verdict, self._choose_victims(now, ruling, verdict, reach), now, self._available)
+        if not self._mode.acting:
+            self._pretend(stop)
             return
+        if verdict.grounds == "guess":
+            stop.escaped.set()
 
-        self._begin(stop, escaped)
+        self._under_way = stop
         try:
-            with self._freezer.frozen(stop.paused):
-                with self._freezer.frozen(stop.victims):
-                    room = tasks.spawn(self._make_room(stop, _pending_exits(earlier)))
-                    if await self._is_rescued_again(stop, room):
-                        return
-                    incident = await self._take_evidence(stop, room)
-                    if self._call_off(stop, incident):
-                        return
-                    termination = await self._terminate(stop, incident)
-                if stop.paused:  # the other growing jobs stay paused until there is room for them
-                    await tasks.within(stop.grace_s, termination.over, termination.grace_over)
-                    await self._make_room(stop, [termination.over])
-            await termination.over
+            self._freeze(now)
+            room = tasks.spawn(self._make_room(stop.escaped))
+            if await self._is_rescued_again(stop, room):
+                return
+            incident = self._open_incident("stopped", stop)
+            await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
+            await tasks.within(_LONGEST_STEP_S, incident.gathered, stop.escaped)
+            if self._call_off(stop, incident):
+                return
+            termination = await self._terminate(stop, incident)
+            await tasks.within(math.inf, termination.over, termination.stuck)
             if termination.has_signalled_any:
                 self._last_stops[job] = _PastStop(time.monotonic(), reach)
+                self._view.refresh()
+                job.record_stop(time.monotonic())
+            if self.paused:
+                await self._make_room(Latch())  # what the victims freed may be in the driver's pools
         finally:
-            self._stops.remove(stop)
+            self._under_way = None
+            self._let_go()
 
-    def _stop_involving(self, job: Job) -> _Stop | None:
-        for stop in self._stops:
-            if job is stop.job or job in stop.also_growing:
-                return stop
-        return None
-
-    def _escalate(self, stop: _Stop, decision: Decision, job: Job, now: float) -> bool:
-        """Tighten a stop during which a job has grown on. Return False if only a new stop can reach the grower."""
-        if not stop.termination:
-            self._tighten_freeze(stop, decision, job, now)
-        elif stop.termination.grace_over.done():
-            grower = job.growers(decision.growers_since)[0]
-            return stop.termination.has_signalled(grower)
-        else:
-            stop.hurry()
-        self._past = self._past.after_stop(now)
-        return True
-
-    def _tighten_freeze(self, stop: _Stop, decision: Decision, job: Job, now: float) -> None:
-        """Freeze any new growers. If memory falls although all are frozen, give up waiting for the evidence."""
-        frozen = stop.victims if job is stop.job else stop.paused
-        growers = self._choose_victims(job, decision, now, Reach.GROWERS)
-        unfrozen = [process for process in growers if process not in frozen]
-        if unfrozen:
-            frozen.extend(unfrozen)
-            stop.frozen_at = now
-            stop.is_still = False
-            self._freezer.apply()
-        elif stop.is_still:
-            fall_bytes = stop.available_when_still - self._available
-            if self._is_critically_low or fall_bytes > _STACK_READERS_BYTES:
-                stop.hurry()
-        else:  # so far, the fall may be the last pages before the freeze took hold
-            has_had_time = now - stop.frozen_at > FREEZE_TAKES_S
-            stop.is_still = has_had_time or are_still(stop.victims + stop.paused)
-            stop.available_when_still = self._available
-
-    def _next_reach(self, job: Job, under_way: _Stop | None) -> Reach:
+    def _next_reach(self, job: Job) -> Reach:
         """Decide how much of the job goes: one step more than in its last stop, which did not cure it."""
         if job in self._last_stops:
             return Reach(min(self._last_stops[job].reach + 1, Reach.JOB))
-        if under_way and under_way.job is job:
-            return Reach.STARTERS
         return Reach.GROWERS
 
-    def _choose_victims(self, job: Job, decision: Decision, now: float, reach: Reach) -> list[Process]:
-        since = decision.since
-        steady = {}
-        if job is decision.job:
-            since = decision.growers_since
-            if decision.until:
-                steady = steady_growers(job, decision.since, decision.until)
-        allowed = set(self._endable_members(job))
-        return victims(job, allowed, since, now, self._view.thresholds.noise_bytes, reach, steady)
+    def _choose_victims(self, now: float, ruling: Ruling, verdict: Verdict, reach: Reach) -> list[Process]:
+        """Choose the part of the job that grew, or all of it if its own figures are not why it goes."""
+        job = verdict.victim
+        cause = verdict.cause
+        allowed = self._standings.endable_members(job)
+        everything = sorted(allowed, key=lambda member: -member.gpu_bytes)
+        if cause.job is not job or cause.is_found_by_pausing or verdict.grounds == "guess":
+            return everything
+        run = cause.going if cause.going.bytes else Run(ruling.fall.since, now, 0)
+        return victims_of_run(job, set(allowed), run, now, self._view.thresholds.noise_bytes, reach) or everything
 
-    def _endable_members(self, job: Job) -> list[Process]:
-        return [member for member in job.members if self._terminator.may_end(member)]
-
-    def _enough_bytes(self) -> int:
-        """Return how much must become available for a frozen job to run on: the reserve, and clearly more than now."""
-        thresholds = self._view.thresholds
-        return max(thresholds.reserve_bytes, self._available + 2 * thresholds.margin_bytes)
-
-    def _obstacle(self, job: Job, chosen: list[Process]) -> Reason | None:
-        in_scope = self._terminator.may_signal(job.root.pid)
-        return obstacle(job, chosen, self._view.thresholds.may_stop, self._mode.config.stop_any_job, in_scope)
-
-    def _begin(self, stop: _Stop, escaped: bool) -> None:
-        """Register the stop, with the other growing jobs that it will pause."""
-        now = stop.started_at
-        for job in stop.decision.also_growing:
-            growers = self._choose_victims(job, stop.decision, now, Reach.GROWERS)
-            if not self._obstacle(job, growers):
-                stop.also_growing.append(job)
-                stop.paused.extend(growers)
-        stop.frozen_at = now
-        if escaped:
-            stop.escaped.set()
-        self._past = self._past.after_stop(now)
-        self._stops.append(stop)
-
-    async def _make_room(self, stop: _Stop, exits: list[asyncio.Future[None]]) -> None:
-        """Wait for victims that are on their way out, reclaim, and then turn to ZFS's ARC and swap."""
-        for exited in exits:
-            await tasks.within(_DYING_TAKES_S, exited)
-        need_bytes = stop.enough_bytes - self._view.host.level().available
+    async def _make_room(self, given_up: asyncio.Future[None]) -> None:
+        """Try to restore the reserve: reclaim, and then turn to ZFS's ARC and swap."""
+        reserve_bytes = self._view.thresholds.reserve_bytes
+        need_bytes = reserve_bytes - self._view.host.level().available
         if need_bytes > 0:
             await self._reclaimer.reclaim(need_bytes)
         now = time.monotonic()
         self._view.sample(now)
-        need_bytes = stop.enough_bytes - self._available
+        need_bytes = reserve_bytes - self._available
         if need_bytes > 0:
             deadline = now + self._mode.config.evict_deadline_s
-            await self._reclaimer.evict(need_bytes, deadline, lambda: self._mode.acting and not stop.escaped.done())
+            await self._reclaimer.evict(need_bytes, deadline, lambda: self._mode.acting and not given_up.done())
+
+    def _has_recovered(self, stop: _Stop) -> bool:
+        """Tell whether the reserve is back. No figure shows that a stall is over."""
+        has_reserve = self._view.host.level().available >= self._view.thresholds.reserve_bytes
+        return has_reserve and not stop.ruling.fall.is_stall
 
     async def _is_rescued_again(self, stop: _Stop, room: asyncio.Future[None]) -> bool:
         """Tell whether making room has saved a job that it saved lately. A long load may need swap many times."""
-        if stop.job not in self._rescued_at or stop.decision.stalled:
+        if stop.verdict.victim not in self._rescued_at:
             return False
         await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
-        return self._view.host.level().available >= stop.enough_bytes
-
-    async def _take_evidence(self, stop: _Stop, room: asyncio.Future[None]) -> OpenIncident:
-        """Open the incident, and wait both for its stacks and for the room that is being made."""
-        incident = self._open_incident("stopped", stop)
-        if stop.decision.unclear:
-            self._shortages.report(stop.decision)
-        await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
-        await tasks.within(_LONGEST_STEP_S, incident.gathered, stop.escaped)
-        return incident
+        return self._has_recovered(stop)
 
     def _open_incident(self, kind: IncidentKind, stop: _Stop) -> OpenIncident:
-        decision = stop.decision
-        job = stop.job
-        suspects = stop.victims or job.members
-        grower, *other_growers = [process for process in job.growers(decision.growers_since) if process in suspects]
-        shortage = causes.of_shortage(decision, self._available, self._unheld(job))
-        cause = causes.of_blame(job, grower, decision, shortage, stop.started_at)
+        job = stop.verdict.victim
+        grower, *other_growers = stop.victims or job.growers(stop.started_at - RECENT_S)
+        unheld = self._view.unheld.explain(0, job.host_bytes, self._view.thresholds)
+        shortage = causes.of_shortage(stop.ruling, self._available, unheld)
+        cause = causes.of_blame(grower, stop.verdict, shortage, stop.started_at - stop.ruling.opened_at)
         draft = self._incidents.draft(kind, grower, cause)
         gpu_users = [member for member in job.members if member.gpu]
         stacks_of = list(dict.fromkeys([grower, *gpu_users[:2], *other_growers[:1]]))
@@ -311,77 +297,39 @@ class Stopper:
 
     def _call_off(self, stop: _Stop, incident: OpenIncident) -> bool:
         """Turn the stop into a warning if the host has recovered or actions are paused. Return whether it was."""
-        available = self._view.host.level().available
-        # No figure shows that a stall is over.
-        has_recovered = available >= stop.enough_bytes and not stop.decision.stalled
+        has_recovered = self._has_recovered(stop)
         if self._mode.acting and not has_recovered:
             return False
-        self._rescued_at[stop.job] = stop.started_at
+        self._rescued_at[stop.verdict.victim] = stop.started_at
         incident.downgrade_to_warning()
         reason = None if has_recovered else self._mode.why_not_acting
-        self._incidents.conclude(incident, facts.Thawed(reason, available))
+        self._incidents.conclude(incident, facts.Thawed(reason, self._view.host.level().available))
         return True
 
     async def _terminate(self, stop: _Stop, incident: OpenIncident) -> Termination:
-        """Send the first signals. A job that grew while it was frozen gets no grace period."""
-        has_escaped = stop.escaped.done()
-        incident.amend(fell_while_frozen=has_escaped)
-        stop.grace_s = 0 if has_escaped else self._mode.config.stop_grace_s
-        stop.termination = await self._terminator.terminate(incident, stop.victims, stop.grace_s, stop.escaped)
-        stop.job.record_stop(time.monotonic())
+        """Send the first signals, and thaw the victims. A job that grew while it was frozen gets no grace period."""
+        incident.amend(fell_while_frozen=stop.escaped.done())
+        grace_s = self._mode.config.stop_grace_s
+        stop.termination = await self._terminator.terminate(incident, stop.victims, grace_s, stop.escaped)
+        self._freeze(time.monotonic())
         return stop.termination
 
-    async def _spare(self, stop: _Stop, why_not: Reason | None) -> None:
-        """Report a stop that is not carried out, because of `why_not` or else because the daemon is not acting."""
-        decision = stop.decision
-        if not why_not:
-            spare_bytes = self._view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
-            if not decision.stalled and self._available + spare_bytes >= stop.enough_bytes:
-                return  # an acting daemon would have made room
+    def _pretend(self, stop: _Stop) -> None:
+        """Report a stop that a daemon which is not acting would have made."""
+        spare_bytes = self._view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
+        would_have_made_room = self._available + spare_bytes >= self._view.thresholds.reserve_bytes
+        if stop.ruling.fall.is_stall or not would_have_made_room:
             self._dry_run_victims += [process for process in stop.victims if process not in self._dry_run_victims]
-        if stop.job not in self._spared_at:
-            self._report_spared(stop, why_not)
-        if why_not and decision.otherwise:
-            await self._handle_emergency(decision.otherwise, stop.started_at)
+            self._spare(stop, facts.WouldHave("stopped", self._mode.why_not_acting))
+        self._judge.let_go(stop.started_at)
 
-    def _report_spared(self, stop: _Stop, why_not: Reason | None) -> None:
-        self._spared_at[stop.job] = stop.started_at
-        if why_not:
-            incident = self._open_incident("warning", stop)
-            self._incidents.conclude(incident, facts.NotStopped(why_not))
-        else:
-            incident = self._open_incident("stopped", stop)
-            self._incidents.conclude(incident, facts.WouldHave("stopped", self._mode.why_not_acting))
-        if stop.decision.unclear:
-            self._shortages.report(stop.decision)
-
-    async def _inquire(self, decision: Decision) -> None:
-        """Pause jobs in turn to find which one causes an unexplained fall, and stop that one."""
-        members = {job: self._endable_members(job) for job in self._view.jobs}
-        stoppable = [job for job in members if not self._obstacle(job, members[job])]
-        suspects = likeliest_first(stoppable, decision.candidates)
-        found = await self._shortages.inquire(decision, {job: members[job] for job in suspects})
-        if not found.job:
-            return
-        # With no past, all of the job goes: what little growth a process shows is not the cause.
-        now = time.monotonic()
-        verdict = replace(decision, action=Action.STOP, job=found.job, since=now, grown_bytes=0, candidates=())
-        await self._stop(verdict, found.job, now, escaped=found.falls_while_paused)
-
-    def _unheld(self, job: Job) -> facts.UnheldRam | None:
-        """Find any memory that no process holds and that has left the job so little room."""
-        return self._view.unheld.explain(0, job.host_bytes, self._view.thresholds)
+    def _spare(self, stop: _Stop, outcome: facts.NotStopped | facts.WouldHave) -> None:
+        """Report a stop that is not carried out, unless that has lately been done for this job."""
+        if stop.verdict.victim not in self._spared_at:
+            self._spared_at[stop.verdict.victim] = stop.started_at
+            kind: IncidentKind = "warning" if isinstance(outcome, facts.NotStopped) else "stopped"
+            self._incidents.conclude(self._open_incident(kind, stop), outcome)
 
     @property
     def _available(self) -> int:
         return self._view.trend.level.available
-
-    @property
-    def _is_critically_low(self) -> bool:
-        return self._available < self._view.thresholds.floor_bytes / 2
-
-
-def _pending_exits(stops: list[_Stop]) -> list[asyncio.Future[None]]:
-    """Return the ends of those stops whose victims have been signalled and can be expected to go."""
-    terminations = [stop.termination for stop in stops if stop.termination]
-    return [termination.over for termination in terminations if not termination.stuck.done()]

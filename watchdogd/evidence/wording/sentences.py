@@ -2,6 +2,7 @@
 
 import time
 
+from watchdogd import NAME
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.evidence import facts
 from watchdogd.evidence.facts import Reason, Result
@@ -164,6 +165,11 @@ def action(outcome: facts.Outcome) -> str:
             )
         case facts.StacksKept():
             return f"The stacks of {', '.join(outcome.labels)} are kept." if outcome.labels else ""
+        case facts.Paused():
+            return _paused(outcome)
+        case facts.PauseEnded():
+            available = format_size(outcome.available_bytes)
+            return f"Jobs were paused for {format_duration(outcome.paused_s)}, and let go with {available} available."
         case facts.Superseded():
             return f"Incident {outcome.incident_id} tells what followed."
 
@@ -302,26 +308,54 @@ def _unexplained(shortage: facts.Shortage) -> str:
     sentences = [f"{_state_of_host(shortage)}, and no one job explains it.", *_unheld(shortage.unheld)]
     sentences.append(f"The last fall was of {format_size(shortage.fall_bytes)}.")
     for job in shortage.candidates[:_MOST_JOBS]:
-        sentences.append(f"{job.label} grew by {format_size(job.grown_bytes)}.")
+        if grown_bytes := job.recent_bytes or job.grown_bytes:
+            sentences.append(f"{job.label} grew by {format_size(grown_bytes)}.")
     return _join(*sentences)
 
 
-def _blamed(cause: facts.Blamed) -> str:
-    if cause.found_by_pausing:
-        proof = "no figure shows its growth, but with the jobs paused in turn the fall could only be this one's"
+def _blamed(blamed: facts.Blamed) -> str:
+    cause = blamed.cause
+    victim = _in_job(blamed.who, blamed.job)
+    sentences = [f"{_state_of_host(blamed.shortage)}."]
+    if blamed.grounds == "guess":
+        sentences.append(
+            f"{victim} may be the cause. That is a guess: no figure shows whose the memory is, and no pause stops the "
+            "fall, but this job was at work and has managed memory that a GPU kernel could be filling."
+        )
     else:
-        grown = f"{format_size(cause.grown_bytes)} in {format_duration(cause.took_s)}"
-        proof = f"the job grew by {grown}, to {format_size(cause.job_bytes)}"
-        if cause.was_refused:
-            proof += ", until it was refused"
-    role = "the cause" if cause.is_certain else "the likeliest cause"
-    sentences = [f"{_state_of_host(cause.shortage)}.", f"{_in_job(cause.who, cause.job)} is {role}: {proof}."]
-    if cause.is_certain:
-        sentences += [f"{job} took the last of the room." for job in cause.also_growing[:_MOST_JOBS]]
-    sentences += _unheld(cause.shortage.unheld)
-    if cause.fell_while_frozen:
+        role = "the cause" if blamed.grounds == "clear" else "the likeliest cause"
+        sentences.append(f"{cause.label if blamed.is_outranked else victim} is {role}: {_proof(cause)}.")
+    if blamed.is_outranked:
+        rank = "is within its guarantee" if cause.standing == "guaranteed" else f"has {cause.standing} priority"
+        sentences.append(f"That job {rank}, so {victim}, which ranks lower, goes in its place.")
+    if blamed.grounds == "time_is_up":
+        sentences.append(f"Jobs were paused for {format_duration(blamed.waited_s)}, and could wait no longer.")
+    takers = [job for job in blamed.shortage.candidates if job.grown_bytes and job.job != cause.job]
+    sentences += [f"{job.label} took the last of the room." for job in takers[:_MOST_JOBS]]
+    sentences += _unheld(blamed.shortage.unheld)
+    if blamed.fell_while_frozen:
         sentences.append("Memory kept falling while it was frozen.")
     return _join(*sentences)
+
+
+def _proof(cause: facts.Candidate) -> str:
+    if cause.found_by_pausing:
+        return "no figure shows its growth, but with the jobs paused in turn, memory fell only while this one ran"
+    if not cause.past_peak_bytes:
+        return f"the job took the last {format_size(cause.grown_bytes)}, and holds {format_size(cause.host_bytes)}"
+    grown = f"{format_size(cause.past_peak_bytes)} in {format_duration(cause.past_peak_s)}"
+    proof = f"the job grew past its earlier peak by {grown}, to {format_size(cause.host_bytes)}"
+    return f"{proof}, until it was refused" if cause.was_refused else proof
+
+
+def _paused(outcome: facts.Paused) -> str:
+    names = list(outcome.labels.values())
+    if len(names) > _MOST_PROCESSES:
+        names[_MOST_PROCESSES:] = [f"{len(names) - _MOST_PROCESSES} more"]
+    return (
+        f"Paused until the cause is clear, memory comes back or root runs `{NAME} resume`: {', '.join(names)}. "
+        f"After {format_duration(outcome.longest_s)}, the likeliest cause is ended."
+    )
 
 
 def _killed(cause: facts.Killed) -> str:

@@ -1,0 +1,140 @@
+"""Decides when the host needs a stop: at each new low under its floor, or in a stall that reclaim has not cured."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from watchdogd.daemon.view.trend import REACTION_S, STALL_SHARE, STALL_WINDOW_S, Trend, last_stretch
+from watchdogd.host.model import Job
+from watchdogd.host.series import Series
+
+_RATE_WINDOWS_S = (REACTION_S, 0.25)  # growth is fast if it is so in both: neither one late sample, nor just over
+# Of the floor. Once this much of it has gone there is room for one more reaction, and then for none.
+_CRITICAL_SHARE = 1 / 2
+_DESPERATE_SHARE = 3 / 4
+_TAKER_SHARE = 1 / 8  # a job with less of a fall can run on, and is looked at again at the next low
+
+RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
+_RECLAIM_AGAIN_S = 6 * STALL_WINDOW_S  # a stall after this long is a new one, so reclaim is tried first again
+_STALL_GOES_ON_S = 2.0  # the window that shows whether a stall has outlasted the reclaim
+_WHILE_SWAPPING_SHARE = 0.8  # writing to swap stalls the writer, so it is left alone up to this share of stall
+
+
+class Fall(NamedTuple):
+    """The last stretch of a loss of memory."""
+
+    since: float
+    until: float
+    bytes: int
+    takers: dict[Job | None, int]  # who took much of it, and how much. None stands for what no job's figures show.
+    is_critical: bool  # half of the floor has gone too, so that there is no room for another job to grow
+    is_desperate: bool  # three quarters have, so that there is no time to wait
+    is_stall: bool = False
+
+
+class Falls:
+    """Follows the host's memory, and reports each fall once."""
+
+    def __init__(self, trend: Trend) -> None:
+        self._trend = trend
+        self.unseen = Series()  # the change in the memory that no job's figures show
+        self._first_unseen_bytes: int | None = None
+        self._counts_from = -math.inf
+        self._lowest_bytes = math.inf
+        self._reclaimed_at = -math.inf
+
+    def observe(self, now: float, jobs: Sequence[Job]) -> None:
+        """Take the jobs' present sizes off the memory that the host has in use."""
+        unified = self._trend.thresholds.unified
+        unseen_bytes = -self._trend.level.spare - sum(job.measured_bytes for job in jobs)
+        if self._first_unseen_bytes is None:
+            self._first_unseen_bytes = unseen_bytes
+        at_most = unseen_bytes - self._first_unseen_bytes
+        # A call in flight has taken any part of its pages.
+        at_least = at_most - sum(job.in_flight_bytes for job in jobs if unified)
+        self.unseen.record(now, max(at_least, min(self.unseen.latest, at_most)))
+        if self._trend.level.available >= self._trend.thresholds.reserve_bytes:
+            self._lowest_bytes = math.inf
+
+    def count_from(self, now: float) -> None:
+        """Report only what is lost from now on."""
+        self._counts_from = now
+        self._lowest_bytes = self._trend.level.spare
+
+    def find(self, now: float, jobs: Sequence[Job], gated: bool) -> Fall | None:
+        """Return a fall that calls for action. `gated` says that the gate will catch growth that passes the probes."""
+        fall = self._to_floor(now, jobs, gated) or self._in_stall(now, jobs)
+        if fall:
+            self.count_from(now)
+        return fall
+
+    def _to_floor(self, now: float, jobs: Sequence[Job], gated: bool) -> Fall | None:
+        trend = self._trend
+        thresholds = trend.thresholds
+        least_bytes = thresholds.noise_bytes / 2
+        if trend.level.available >= thresholds.reserve_bytes or trend.level.spare > self._lowest_bytes - least_bytes:
+            return None
+        newest_first = zip(reversed(trend.spare.times), reversed(trend.spare.values), strict=True)
+        unreported = itertools.takewhile(lambda point: point[0] >= self._counts_from, newest_first)
+        since, fall_bytes = last_stretch(unreported, trend.level.spare, 2 * thresholds.margin_bytes)
+        if since is None:
+            since = self._counts_from
+            fall_bytes = trend.fall_since(since)
+        if fall_bytes < least_bytes:
+            return None  # low, but flat
+
+        taken = self._taken(jobs, since, gated)
+        room_bytes = trend.room_for_growth(since, sum(taken.values()))
+        rates = [sum(self._taken(jobs, now - window_s, gated).values()) / window_s for window_s in _RATE_WINDOWS_S]
+        if room_bytes >= trend.floor_at(min(rates)) or not taken:
+            return None
+        gone_share = (trend.floor_at(max(rates)) - room_bytes) / thresholds.floor_bytes
+        is_under_floor = room_bytes < thresholds.floor_bytes
+        is_critical = is_under_floor and gone_share > _CRITICAL_SHARE
+        is_desperate = room_bytes < (1 - _DESPERATE_SHARE) * thresholds.floor_bytes
+        return Fall(since, now, fall_bytes, _takers(taken), is_critical, is_desperate)
+
+    def _taken(self, jobs: Sequence[Job], since: float, gated: bool) -> dict[Job | None, int]:
+        """Find who has grown since then. If the gate is on, leave out what it has admitted."""
+        taken: dict[Job | None, int] = {None: int(self.unseen.since(since))}
+        for job in jobs:
+            grown = job.growth.since(since)
+            if gated:
+                taken[job] = grown.measured - grown.gated
+            elif job.in_flight_bytes and self._trend.thresholds.unified:
+                taken[job] = grown.measured + min(job.in_flight_bytes, self._trend.fall_since(since))
+            else:
+                taken[job] = grown.measured
+        return {taker: size for taker, size in taken.items() if size > 0}
+
+    def claim_reclaim(self, now: float) -> bool:
+        """Tell whether a stall calls for a reclaim, which is then taken to have begun."""
+        is_due = self._trend.stalled(now) and now - self._reclaimed_at > _RECLAIM_AGAIN_S
+        if is_due:
+            self._reclaimed_at = now
+        return is_due
+
+    def _in_stall(self, now: float, jobs: Sequence[Job]) -> Fall | None:
+        """Report a stall that has outlasted the reclaim, with whoever has grown since it began."""
+        trend = self._trend
+        thresholds = trend.thresholds
+        has_waited = now - max(self._reclaimed_at, self._counts_from) >= RECLAIM_TAKES_S
+        if not has_waited or not trend.stalled(now) or trend.stall_share(now, _STALL_GOES_ON_S) <= STALL_SHARE:
+            return None
+        since = now - STALL_WINDOW_S - RECLAIM_TAKES_S
+        fall_bytes = trend.fall_since(since)
+
+        # Writing to swap ends with the load, or once the swap is full.
+        swap_bytes = trend.room_for_growth(since, sum(self._taken(jobs, since, True).values())) - trend.level.available
+        is_swapping = trend.level.available < thresholds.warn_bytes and swap_bytes > thresholds.reserve_bytes
+        if is_swapping and trend.stall_share(now, STALL_WINDOW_S) < _WHILE_SWAPPING_SHARE:
+            return None
+        taken = {job: size for job, size in self._taken(jobs, since, False).items() if size >= thresholds.noise_bytes}
+        return Fall(since, now, fall_bytes, _takers(taken), is_critical=True, is_desperate=True, is_stall=True)
+
+
+def _takers(taken: dict[Job | None, int]) -> dict[Job | None, int]:
+    """Keep those that took much. A reading of the host jitters, so what no figure shows must be the largest part."""
+    most_bytes = max(taken.values(), default=0)
+    return {taker: size for taker, size in taken.items() if size >= most_bytes * (_TAKER_SHARE if taker else 1)}

@@ -1,0 +1,57 @@
+"""What the operator's settings mean for a job in a shortage: whether it may be ended, and its rank."""
+
+from watchdogd.config.values import PRIORITIES
+from watchdogd.daemon.ending.terminator import Terminator
+from watchdogd.daemon.ending.victims import obstacle, victims
+from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.stop.blame import RANKS, Terms, largest, runs
+from watchdogd.daemon.view.trend import RECENT_S
+from watchdogd.daemon.view.view import HostView
+from watchdogd.evidence.facts import Reason
+from watchdogd.host.model import Job, Process
+from watchdogd.host.selectors import first_rule, priority
+
+
+class Standings:
+    """Works out each job's terms at most once between two calls of `forget`."""
+
+    def __init__(self, mode: Mode, view: HostView, terminator: Terminator) -> None:
+        self._mode = mode
+        self._view = view
+        self._terminator = terminator
+        self._terms: dict[Job, Terms] = {}
+
+    def forget(self) -> None:
+        self._terms = {}
+
+    def terms(self, now: float, job: Job) -> Terms:
+        if job not in self._terms:
+            self._terms[job] = Terms(self.obstacle(now, job) is None, self._rank(now, job))
+        return self._terms[job]
+
+    def endable_members(self, job: Job) -> list[Process]:
+        """List the members that may be paused or ended, and are not ending already."""
+        return [member for member in job.members if not member.is_ending and self._terminator.may_end(member)]
+
+    def obstacle(self, now: float, job: Job) -> Reason | None:
+        """Say why the part of the job that is growing cannot be stopped. Return None if it can."""
+        thresholds = self._view.thresholds
+        growers = victims(job, set(self.endable_members(job)), now - RECENT_S, now, thresholds.noise_bytes)
+        in_scope = self._terminator.may_signal(job.root.pid)
+        return obstacle(job, growers, thresholds.may_stop, self._mode.config.stop_any_job, in_scope)
+
+    def _rank(self, now: float, job: Job) -> int:
+        if self._is_within_guarantee(now, job):
+            return RANKS.index("guaranteed")
+        holders = [member for member in job.members if member.gpu] or [job.root]
+        return max(PRIORITIES.index(priority(holder, self._mode.config.priorities)) for holder in holders)
+
+    def _is_within_guarantee(self, now: float, job: Job) -> bool:
+        """Tell whether a guarantee covers its owners' GPU memory, and the ordinary memory that this one is gaining."""
+        rules = self._mode.config.guarantees
+        rule = first_rule(rules, job.largest_holder)
+        if not rule:
+            return False
+        owners = [process for process in self._view.tracker.gpu_processes if first_rule(rules, process) is rule]
+        gained_bytes = max(0, job.growth.anonymous.since(largest(runs(job.growth.peaks, now)).since))
+        return sum(owner.gpu_bytes for owner in owners) + gained_bytes <= rule.size.of(self._view.host.total)
