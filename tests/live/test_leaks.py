@@ -111,9 +111,9 @@ def probes_of(process):
         return [path for path in Path(f"/proc/{process.pid}/fd").iterdir() if "link" in os.readlink(path)]
 
 
-def begin_long_watch(rig, worker):
+def begin_long_watch(rig, worker, *flags):
     """Start a watch. Return the command, and the daemon's child once it has attached."""
-    command = [sys.executable, "-m", "watchdogd", "leaks", *rig.folders, worker.pid]
+    command = [sys.executable, "-m", "watchdogd", "leaks", *rig.folders, worker.pid, *flags]
     client = rig.spawn(command, stdout=subprocess.PIPE, text=True)
     (watcher,) = wait_for(lambda: watchers(rig), "the watch")
     wait_for(lambda: probes_of(watcher), "its probes")
@@ -159,21 +159,28 @@ def test_a_line_that_keeps_ordinary_memory_is_named_and_its_cured_twin_is_not(ri
     assert sites[False] == []
 
 
-def test_a_worker_that_copies_its_parents_pages_is_found_from_the_parents_pid(rig):
+@pytest.mark.parametrize("is_new", [False, True], ids=["running", "forked during the watch"])
+def test_a_worker_that_copies_its_parents_pages_is_found_from_the_parents_pid(rig, is_new):
     rig.start()
     parent = rig.worker()
-    child = parent.run("""
+    parent.run("""
         items = [str(number) * 40 for number in range(400_000)]
         def read_all():
-            for start in range(0, len(items), 400):
-                batch = items[start : start + 400]
+            for start in range(0, len(items), 100):
+                batch = items[start : start + 100]
                 time.sleep(0.02)
-        if not (child := os.fork()):
-            read_all()
-            os._exit(0)
-        child
+        def fork():
+            if not (child := os.fork()):
+                read_all()
+                os._exit(0)
+            return child
     """)
-    site = json.loads(rig.cli("leaks", parent.pid, "--json", check=True).stdout)["sites"][0]
+    if not is_new:
+        child = parent.run("fork()")
+    client, _ = begin_long_watch(rig, parent, "--json")
+    if is_new:
+        child = parent.run("fork()")
+    site = json.load(client.stdout)["sites"][0]
     assert (site["pid"], site["line"]["line"], site["memory"]) == (child, 4, "host")
     assert site["growth_bytes_per_s"]
 

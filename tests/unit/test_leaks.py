@@ -13,7 +13,7 @@ from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.pace_rules import Need, Spent, has_seen_enough, need_of, should_probe
 from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
 from watchdogd.evidence.incidents import Incident, Line
-from watchdogd.evidence.leaks import Balance, Watch
+from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Balance, Watch
 
 MIB = 1 << 20
 ORIGINS = {name: Origin(name) for name in ("step", "scratch", "buffer")}
@@ -168,7 +168,7 @@ def test_a_loops_own_memory_is_not_growth(is_held):
 )
 def test_a_watch_with_no_leak_goes_on_while_more_could_come(level_at, rounds, enough_s):
     def is_enough(seconds):
-        return has_seen_enough([balance("host", measured(level_at, seconds), {})], rounds, seconds)
+        return has_seen_enough([balance("host", measured(level_at, seconds), {})], rounds >= ENOUGH_ROUNDS, seconds)
 
     assert next(filter(is_enough, range(1, 60))) == enough_s
 

@@ -2,144 +2,63 @@
 
 import operator
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import partial
 
 from watchdogd.base import proc
-from watchdogd.daemon.incidents.collect.native import OpenImage
 from watchdogd.daemon.leaks import pace_rules
-from watchdogd.daemon.leaks.balance_rules import Books, Evidence, balance, measure
+from watchdogd.daemon.leaks.balance_rules import Books, balance, measure
 from watchdogd.daemon.leaks.floor_rules import Account
 from watchdogd.daemon.leaks.frames import Frames
-from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, RANGES, SAMPLE_BYTES, SAMPLED, Layer
+from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, RANGES, Layer
 from watchdogd.daemon.leaks.messages import GpuFigures
 from watchdogd.daemon.leaks.meters import Meter
 from watchdogd.daemon.leaks.pace_rules import Spent
 from watchdogd.daemon.leaks.pages import Pages
-from watchdogd.daemon.leaks.points import FILES, points_in
-from watchdogd.daemon.leaks.probes import Library, Probes
-from watchdogd.daemon.leaks.python import Interpreter, Unsupported, find_interpreter
-from watchdogd.daemon.leaks.rules import Origin, Tally
-from watchdogd.daemon.leaks.switch import Attach, Key, Switch
+from watchdogd.daemon.leaks.probes import Probes
+from watchdogd.daemon.leaks.program import Program
+from watchdogd.daemon.leaks.rules import Origin
+from watchdogd.daemon.leaks.switch import Switch
+from watchdogd.daemon.leaks.trace import Trace
 from watchdogd.evidence.leaks import Memory
 
-_MAX_COPIES = 2  # of each library
 _LAST_ROUND_S = 0.3  # torch's total is taken to rest at its least of this long, while the probes are out
 _SURVEY_EVERY_S = 0.2
 _SURVEY_SHARE = 0.02  # of the time. A survey walks page tables, and the process cannot map memory meanwhile.
 
 
-class Trace:
-    """One layer's probes in one process. Each time that they are put in, the tally starts afresh."""
-
-    def __init__(self, layer: Layer, libraries: list[Library]) -> None:
-        self.libraries = libraries
-        self.is_on = False
-        self.tally: Tally | None = None
-        self.lost = 0  # events, as last counted
-        self.past = Tally(0)  # has only the counts of earlier tallies
-        self._layer = layer
-        self._earlier = Evidence()
-
-    def begin(self, now: float) -> Tally:
-        self.tally = Tally(now, SAMPLE_BYTES if self._layer in SAMPLED else 0)
-        return self.tally
-
-    def end(self, now: float, is_whole: bool = True) -> None:
-        """Drop the tally, and keep its findings unless it missed events."""
-        if not self.tally:
-            return
-        if is_whole:
-            self._earlier = self.evidence(now)._replace(is_current=False)
-        self.past.allocations += self.tally.allocations
-        self.past.rounds += self.tally.rounds
-        self.tally = None
-
-    def evidence(self, now: float) -> Evidence:
-        """Give the present findings, or the earlier ones where only those have a leak."""
-        if not self.tally:
-            return self._earlier
-        evidence = Evidence(self.tally.findings(now))
-        if self._layer is Layer.POOLS:  # JAX takes its whole pool at the start, so nothing else shows it fill
-            evidence = evidence._replace(handed_out=measure([self.tally.net], now))
-        if evidence.has_leak or not self._earlier.has_leak:
-            return evidence
-        return self._earlier
-
-    def counts(self) -> tuple[Counter[Origin], Counter[Origin]]:
-        """Return each stack's allocations, and its rounds."""
-        tally = self.tally or Tally(0)
-        return self.past.allocations + tally.allocations, self.past.rounds + tally.rounds
-
-
 class Member:
-    """Making one takes root's rights."""
-
-    def __init__(self, stat: proc.Stat, image: OpenImage, meter: Meter, probes: Probes) -> None:
+    def __init__(self, stat: proc.Stat, program: Program, meter: Meter, probes: Probes, switch: Switch) -> None:
+        """Put in the first probes."""
         self.pid = stat.pid
-        self.notes: list[str] = []
-        self.pinned: set[Origin] = set()  # the stacks that ask the driver for pinned memory
+        self.program = program
+        self.began_at = time.monotonic()
         self.has_ended = False
+        self.notes = list(program.notes)
+        self.pinned: set[Origin] = set()  # the stacks that ask the driver for pinned memory
+        self.frames = Frames(program.image, program.interpreter)
+        self.traces = {layer: Trace(layer, bool(program.libraries[layer])) for layer in Layer}
         self._is_fork = stat.forked
         self._meter = meter
         self._probes = probes
-        self._interpreter = self._find_interpreter(image)
-        self.frames = Frames(image, self._interpreter)
-        self.traces = {layer: Trace(layer, self._find_libraries(image, layer)) for layer in FILES}
-        self.traces[Layer.PAGES] = Trace(Layer.PAGES, [])
-        self._pages = Pages(meter, self.traces[Layer.PAGES].begin(time.monotonic()))
+        self._switch = switch
+        self._pages = Pages(meter, self.traces[Layer.PAGES].begin(self.began_at))
         self._accounts: dict[Memory, dict[Hashable, Account]] = defaultdict(dict)
         self._tensor_totals: dict[Hashable, Account] = {}  # by device
         self._survey_at = 0.0
         self._first_cpu_times = meter.cpu_times()
-
-    def _find_interpreter(self, image: OpenImage) -> Interpreter | None:
-        try:
-            return find_interpreter(image)
-        except Unsupported as reason:
-            self.notes.append(str(reason))
-            return None
-
-    def _find_libraries(self, image: OpenImage, layer: Layer) -> list[Library]:
-        libraries = []
-        for code in image.files(FILES[layer])[:_MAX_COPIES]:
-            try:
-                with image.opened(code) as fd:
-                    points = points_in(fd, layer)
-            except (OSError, ValueError) as error:
-                self.notes.append(f"{code.path} is not followed: {error}.")
-                continue
-            if any(point.needs_return_probe for point in points) and not self._probes.survives_return_probes(self.pid):
-                self.notes.append("Calls to CUDA and malloc are not followed: on this kernel that would crash the job.")
-            elif points:
-                libraries.append(Library(fd, points))
-        return libraries
-
-    def probe_sets(self) -> dict[Key, Attach]:
-        """Give a way to attach each layer's probes."""
-        attach = self._probes.attach
-        return {(self.pid, layer): partial(attach, self.pid, layer, self.traces[layer].libraries) for layer in FILES}
-
-    def follow_page_faults(self) -> None:
-        """Make the process known to the probes. That takes root's rights."""
-        self._pages = Pages(self._meter, self.traces[Layer.PAGES].begin(time.monotonic()))
-        self._probes.add_target(self.pid, self._interpreter)
-
-    def start(self, switch: Switch) -> None:
-        """Put in the first probes."""
-        for layer in FILES:
+        for layer in Layer:
             if layer not in ON_DEMAND:
-                self._attach(switch, layer)
+                self._attach(layer)
 
-    def _attach(self, switch: Switch, layer: Layer) -> None:
+    def _attach(self, layer: Layer) -> None:
         trace = self.traces[layer]
-        if not trace.libraries:
+        if not trace.can_probe:
             return
         try:
-            switch.turn((self.pid, layer), is_on=True)
+            self._switch.attach(self.pid, layer)
         except OSError as error:
-            trace.libraries = []
+            trace.can_probe = False
             if self._meter.usage():
                 self.notes.append(f"Its {layer.name.lower()} could not be probed: {error.strerror}.")
             return
@@ -169,6 +88,9 @@ class Member:
         usage = self._meter.usage()
         if not usage:
             self.has_ended = True
+            for layer, trace in self.traces.items():
+                if trace.is_on:
+                    self._detach(layer, now)
             return
         if gpu:
             _record(self._accounts["gpu"], "ledger", now, gpu.bytes)
@@ -202,7 +124,7 @@ class Member:
             accounts["gpu"].append(driver.net)
         return [balance(memory, measure(accounts[memory], now), evidence) for memory in LEVELS]
 
-    def pace(self, switch: Switch, now: float, all_books: Sequence[Books], elapsed_s: float, longest_s: float) -> None:
+    def pace(self, now: float, all_books: Sequence[Books], ends_at: float) -> None:
         """Put each layer's probes in or take them out, by what they have cost and what they are needed for."""
         counters = self._probes.counters(self.pid)
         for layer, trace in self.traces.items():
@@ -211,25 +133,25 @@ class Member:
                 trace.end(now, is_whole=False)
                 trace.begin(time.monotonic())
             trace.lost = counters.lost[layer]
-        spent = Spent(counters.cost_s, elapsed_s, longest_s, self._cpu_share())
+        spent = Spent(counters.cost_s, now - self.began_at, ends_at - self.began_at, self._cpu_share())
         for books in all_books:
             for layer in books.explained_at.keys() - ALWAYS_ON:
                 is_probing = self.traces[layer].is_on
                 need = pace_rules.need_of(layer, books)
                 should_probe = pace_rules.should_probe(need, is_probing, spent)
                 if should_probe and not is_probing:
-                    self._attach(switch, layer)
+                    self._attach(layer)
                 elif is_probing and not should_probe:
-                    self._detach(switch, layer, now)
+                    self._detach(layer, now)
 
     def _cpu_share(self) -> float:
         """Return how much the process has had of the CPU time that it wanted."""
         ran, waited = map(operator.sub, self._meter.cpu_times(), self._first_cpu_times)
         return ran / (ran + waited) if ran > 0 else 1
 
-    def _detach(self, switch: Switch, layer: Layer, now: float) -> None:
+    def _detach(self, layer: Layer, now: float) -> None:
         trace = self.traces[layer]
-        switch.turn((self.pid, layer), is_on=False)
+        self._switch.detach(self.pid, layer)
         trace.is_on = False
         trace.end(now)
         self._probes.forget_samples(self.pid, layer)

@@ -29,35 +29,57 @@ class Layout(NamedTuple):
         return bisect.bisect_right(self.heap_edges, address) % 2 == 1
 
 
+class Files(NamedTuple):
+    """Descriptors of a process's files in /proc, each under the file's name."""
+
+    status: int
+    schedstat: int
+    maps: int
+    smaps_rollup: int
+    pagemap: int
+    mem: int
+
+    def close(self) -> None:
+        for fd in self:
+            os.close(fd)
+
+
+def open_files(pid: int) -> Files:
+    """Raises OSError."""
+    task = proc.live_thread(pid)
+    with contextlib.ExitStack() as undo:
+        fds = []
+        for name in Files._fields:
+            # The status of the whole process still answers after one of its threads has ended.
+            fds.append(os.open(f"/proc/{pid if name == 'status' else task}/{name}", os.O_RDONLY))
+            undo.callback(os.close, fds[-1])
+        undo.pop_all()
+    return Files(*fds)
+
+
 class Meter:
     """Reads one process. Once that has ended, everything reads as nothing."""
 
-    def __init__(self, pid: int) -> None:
-        """Raises OSError."""
+    def __init__(self, pid: int, files: Files) -> None:
         self._pid = pid
-        task = proc.live_thread(pid)
-        self._status = os.open(f"/proc/{pid}/status", os.O_RDONLY)
-        self._schedule = os.open(f"/proc/{task}/schedstat", os.O_RDONLY)
-        self._maps = os.open(f"/proc/{task}/maps", os.O_RDONLY)
-        self._rollup = os.open(f"/proc/{task}/smaps_rollup", os.O_RDONLY)
-        self._pagemap = os.open(f"/proc/{task}/pagemap", os.O_RDONLY)
+        self._files = files
 
     def usage(self) -> proc.Usage | None:
-        return proc.parse_usage(_read_whole(self._status), self._pid)
+        return proc.parse_usage(_read_whole(self._files.status), self._pid)
 
     def cpu_times(self) -> tuple[int, int]:
         """Read how long the main thread has run, and how long it has waited for a CPU, in nanoseconds."""
-        ran, waited, _ = _read_whole(self._schedule).split() or (0, 0, 0)
+        ran, waited, _ = _read_whole(self._files.schedstat).split() or (0, 0, 0)
         return int(ran), int(waited)
 
     def private_bytes(self) -> int:
         """Read the memory that is this process's alone. A fork's RSS stays the same as it copies its parent's pages."""
-        return sum(map(int, _PRIVATE.findall(_read_whole(self._rollup)))) * KIB
+        return sum(map(int, _PRIVATE.findall(_read_whole(self._files.smaps_rollup)))) * KIB
 
     def layout(self) -> Layout:
         shared_bytes = 0
         heap_edges = []
-        for start_text, end_text, sharing, name in _MAPPING.findall(_read_whole(self._maps)):
+        for start_text, end_text, sharing, name in _MAPPING.findall(_read_whole(self._files.maps)):
             start = int(start_text, 16)
             end = int(end_text, 16)
             if sharing == b"s" and name.startswith(_SHARED_MEMORY):
@@ -72,7 +94,7 @@ class Meter:
         with contextlib.suppress(OSError, OverflowError):
             count = size // mmap.PAGESIZE
             first = address // mmap.PAGESIZE
-            entries = os.pread(self._pagemap, count * _PAGEMAP_ENTRY_BYTES, first * _PAGEMAP_ENTRY_BYTES)
+            entries = os.pread(self._files.pagemap, count * _PAGEMAP_ENTRY_BYTES, first * _PAGEMAP_ENTRY_BYTES)
         return memoryview(entries).cast("Q")
 
 

@@ -1,6 +1,6 @@
-"""Measures the processes of a job that have no probes, as those have not that began during the watch."""
+"""Measures the processes of a job that began during the watch, or were too many to probe."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from watchdogd.base import proc
 from watchdogd.daemon.leaks.balance_rules import balance, measure
@@ -16,9 +16,12 @@ class Others:
     def __init__(self) -> None:
         self._accounts: dict[Memory, Account] = {}
         self._inherited: dict[int, int] = {}  # what each fork had from its parent
+        self._host: dict[int, int] = {}
+        self._on_gpu: dict[int, int] = {}
         self._largest_pid = 0
 
-    def sample(self, now: float, figures: Mapping[int, GpuFigures | None]) -> None:
+    def sample(self, now: float, figures: Mapping[int, GpuFigures | None], probed: Container[int]) -> None:
+        """Measure them. One that has been `probed` since stays at what it had then, and has its own books."""
         self._inherited = {pid: size for pid, size in self._inherited.items() if pid in figures}
         host = {}
         on_gpu = {}
@@ -27,11 +30,17 @@ class Others:
             usage = proc.usage(pid)
             if not stat or not usage:
                 continue
+            if pid in probed:
+                host[pid] = self._host.get(pid, 0)
+                on_gpu[pid] = self._on_gpu.get(pid, 0)
+                continue
             gpu = gpu or GpuFigures()
             on_gpu[pid] = gpu.bytes
             host[pid] = usage.anonymous + usage.swapped - gpu.in_anonymous
             if stat.forked:
                 host[pid] = max(0, host[pid] - self._inherited.setdefault(pid, host[pid]))
+        self._host = host
+        self._on_gpu = on_gpu
         self._largest_pid = max(host, key=lambda pid: host[pid] + on_gpu[pid], default=0)
         levels: dict[Memory, int] = {"gpu": sum(on_gpu.values()), "host": sum(host.values())}
         for memory, level in levels.items():

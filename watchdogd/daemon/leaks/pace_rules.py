@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from watchdogd.daemon.leaks.balance_rules import Books
 from watchdogd.daemon.leaks.layer_rules import ON_DEMAND, Layer
-from watchdogd.evidence.leaks import ENOUGH_ROUNDS
 
 _SHARE = 0.03  # of the time, for which the probes may delay a process
 _FIRST_CREDIT_S = 0.06
@@ -19,7 +18,7 @@ _MOST_LOAN_S = 3.0
 _LEAST_LOAN_S = 0.25
 
 # How long a watch goes on at least, by what it has to say. Each allows for an outer loop that is slower than the last.
-_FOR_A_LEAK_S = 6.0
+FOR_A_LEAK_S = 6.0
 _FOR_NO_LEAK_S = 10.0
 _FOR_NO_LINE_S = 30.0
 _ENOUGH_RISES = 8  # of growth that no line explains
@@ -66,14 +65,17 @@ def should_probe(need: Need, is_probing: bool, spent: Spent) -> bool:
     return credit_s >= _LEAST_CREDIT_S
 
 
-def has_seen_enough(all_books: Collection[Books], rounds: int, elapsed_s: float) -> bool:
-    """Tell whether watching for longer is unlikely to change the result."""
+def has_seen_enough(all_books: Collection[Books], is_all_seen: bool, elapsed_s: float) -> bool:
+    """Tell whether watching for longer is unlikely to change the result.
+
+    `is_all_seen` once the loop has gone round often enough, and each process has been watched for a while.
+    """
     growing = [books for books in all_books if not books.measured.is_settled]
     if not growing:
-        return elapsed_s >= (_FOR_NO_LEAK_S if rounds >= ENOUGH_ROUNDS else _FOR_NO_LINE_S)
+        return elapsed_s >= (_FOR_NO_LEAK_S if is_all_seen else _FOR_NO_LINE_S)
     # The largest growth decides. Any job's RSS creeps a little beside it.
     largest = max(growing, key=lambda books: books.measured.grown_bytes)
     if largest.is_explained and any(leak.is_sure for leak in largest.leaks):
-        return elapsed_s >= _FOR_A_LEAK_S
+        return elapsed_s >= FOR_A_LEAK_S
     trend = largest.measured.trend
     return trend.is_steady and trend.rises >= _ENOUGH_RISES and elapsed_s >= _FOR_NO_LINE_S

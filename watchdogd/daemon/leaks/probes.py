@@ -29,7 +29,8 @@ _BLOCK_KEY_BYTES = 16
 _LAYER_SHIFT = 8  # in a cookie
 _STEPPED_SHIFT = 16
 # The job chooses its size and how much it allocates, so all of these are bounded.
-MAX_PROCESSES = 32
+MAX_PROCESSES = 32  # at once
+_MAX_TARGETS = 256  # in a whole watch, as workers come and go
 _MAX_THREADS = 256  # of a process, whose page faults are followed
 _EVENT_BYTES = 4 * MIB
 _STACK_BYTES = 4 * MIB
@@ -75,7 +76,7 @@ class Probes:
     """The maps and the programs of one watch. The kernel takes the probes out of the job when the watch ends."""
 
     def __init__(self, loader: str) -> None:
-        self._targets = bpf.Map.create("targets", bpf.HASH, _PID.size, _COUNTERS.size + _SETTINGS.size, MAX_PROCESSES)
+        self._targets = bpf.Map.create("targets", bpf.HASH, _PID.size, _COUNTERS.size + _SETTINGS.size, _MAX_TARGETS)
         maps = {
             "targets": self._targets,
             "pending": bpf.Map.create("pending", bpf.LRU_HASH, 8, _CALL_BYTES, _MAX_PENDING_CALLS),
@@ -89,13 +90,15 @@ class Probes:
         self.events = bpf.Ring(maps["events"].fd, _EVENT_BYTES)
         self.stacks = bpf.Ring(maps["stacks"].fd, _STACK_BYTES)
 
-    def add_target(self, pid: int, interpreter: Interpreter | None) -> None:
-        """Have the probes report on a process, and follow its page faults."""
+    def add_target(self, pid: int, interpreter: Interpreter | None) -> bool:
+        """Have the probes report on a process, and follow its page faults. Return False if there are too many."""
         settings = _SETTINGS.pack(mmap.PAGESIZE, *_python_fields(interpreter))
-        self._targets.put(_PID.pack(pid), bytes(_COUNTERS.size) + settings)
+        if not self._targets.put(_PID.pack(pid), bytes(_COUNTERS.size) + settings):
+            return False
         for tid in proc.threads(pid)[:_MAX_THREADS]:
             with contextlib.suppress(ProcessLookupError):
                 bpf.attach_perf_event(self._programs.fds["on_fault"], perf.open_page_faults(tid))
+        return True
 
     def counters(self, pid: int) -> Counters:
         counts = _COUNTERS.unpack_from(self._targets.get(_PID.pack(pid)) or b"")

@@ -1,6 +1,7 @@
 """Where CPython keeps its stacks, and what a frame that the probes copied means."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -100,6 +101,13 @@ class Interpreter:
         self.thread_list = image.word(runtime + interpreters + _MAIN_INTERPRETER) + threads
         self.main_thread = self._oldest_thread()
         self.frame = functools.cache(self._frame)
+
+    def in_fork(self, image: Image) -> "Interpreter":
+        """Return the same interpreter in a fork."""
+        interpreter = copy.copy(self)
+        interpreter._image = image
+        interpreter.frame = functools.cache(interpreter._frame)
+        return interpreter
 
     def _oldest_thread(self) -> int:
         thread = self._image.word(self.thread_list)

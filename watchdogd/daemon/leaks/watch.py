@@ -15,19 +15,20 @@ from watchdogd.base.text import printable
 from watchdogd.base.units import GIB
 from watchdogd.daemon.incidents.collect.native import OpenImage
 from watchdogd.daemon.leaks import result
+from watchdogd.daemon.leaks.balance_rules import Books
 from watchdogd.daemon.leaks.frames import UNREAD, Record
+from watchdogd.daemon.leaks.job import Job, Opened
 from watchdogd.daemon.leaks.launch import START_WITHIN_S, check_owner
 from watchdogd.daemon.leaks.layer_rules import Layer
-from watchdogd.daemon.leaks.member import Member
 from watchdogd.daemon.leaks.messages import MAX_MESSAGE_BYTES, Order, Update
-from watchdogd.daemon.leaks.meters import Meter
-from watchdogd.daemon.leaks.others import Others
+from watchdogd.daemon.leaks.meters import open_files
 from watchdogd.daemon.leaks.pace_rules import has_seen_enough
 from watchdogd.daemon.leaks.probes import EVENT, MAX_PROCESSES, Probes
+from watchdogd.daemon.leaks.program import read_program
 from watchdogd.daemon.leaks.result import ProcessBooks
 from watchdogd.daemon.leaks.rules import Origin
 from watchdogd.daemon.leaks.switch import Switch
-from watchdogd.evidence.leaks import Watch
+from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Watch
 
 _DRAIN_EVERY_S = 0.02  # often, since a Python frame can be read only while its code object lives
 _JUDGE_EVERY_S = 0.25
@@ -40,18 +41,17 @@ _LAYERS = list(Layer)
 class _Watcher:
     """Feeds the probes' records and the daemon's figures to the job's members, and judges them."""
 
-    def __init__(self, order: Order, probes: Probes, switch: Switch, members: list[Member]) -> None:
+    def __init__(self, order: Order, probes: Probes, job: Job) -> None:
         self._order = order
         self._probes = probes
-        self._switch = switch
-        self._principal = members[0]
-        self._members = {member.pid: member for member in members}
-        self._others = Others()
+        self._job = job
+        self._members = job.members
         self._channel = socket.socket(fileno=order.socket_fd)
         self._channel.setblocking(False)
         self._origins: dict[int, Origin] = {}  # by the stack's id
         self._start = time.monotonic()
-        self._books: list[ProcessBooks] = []
+        self._member_books: dict[int, list[Books]] = {}
+        self._books: list[ProcessBooks] = []  # those that count
         self._is_over = False
 
     def run(self) -> Watch:
@@ -63,7 +63,7 @@ class _Watcher:
             now = time.monotonic()
             self._drain()
             self._read_updates(now)
-            if self._principal.has_ended:
+            if self._job.has_ended:
                 # A process frees everything as it ends, which says nothing of a leak.
                 found = last_leak or found
                 found.notes.append("The process ended meanwhile.")
@@ -73,18 +73,20 @@ class _Watcher:
                 found = self._judge(now)
                 last_leak = found if found.leak else last_leak
                 judge_at = now + max(_JUDGE_EVERY_S, (time.monotonic() - now) / _JUDGING_SHARE)
-            for pid, books, _ in self._books:
-                if member := self._members.get(pid):
-                    member.pace(self._switch, now, books, now - self._start, self._order.seconds)
+            for member in self._job.living:
+                member.pace(now, self._member_books.get(member.pid, ()), self._start + self._order.seconds)
         return found
 
     def _drain(self) -> None:
         events = self._probes.events.drain()
         # After the events, since each stack is sent before its event.
         for record in map(Record.parse, self._probes.stacks.drain()):
-            self._origins[record.id] = self._members[record.pid].frames.read(record)
+            if member := self._members.get(record.pid):
+                self._origins[record.id] = member.frames.read(record)
         for time_ns, address, stack_id, size, total, pid, layer, device, is_pinned in map(EVENT.unpack, events):
-            member = self._members[pid]
+            member = self._members.get(pid)
+            if not member:
+                continue
             at = time_ns / 1e9
             origin = self._origins.get(stack_id, UNREAD)
             if stack_id % 2 == 0:  # a native stack's id, which is used only once
@@ -104,20 +106,21 @@ class _Watcher:
                 if message:
                     update = msgspec.json.decode(message, type=Update)
                 self._is_over = not update or not message or update.finish
-        if not update:
-            return
-        for pid, member in self._members.items():
-            member.sample(now, update.members.get(pid))
-        self._others.sample(now, {pid: gpu for pid, gpu in update.members.items() if pid not in self._members})
+        if update:
+            self._job.sample(now, update.members)
 
     def _judge(self, now: float) -> Watch:
         """Balance the books, tell the result so far, and end the watch if it has seen enough."""
-        living = [member for member in self._members.values() if not member.has_ended]
-        self._books = [ProcessBooks(member.pid, member.books(now), frozenset(member.pinned)) for member in living]
-        self._books += self._others.books(now)
+        living = self._job.living
+        self._member_books = {member.pid: member.books(now) for member in living}
+        judged = [member for member in living if not self._job.is_on_trial(member, now)]
+        self._books = self._job.books_of_others(now)
+        for member in judged:
+            self._books.append(ProcessBooks(member.pid, self._member_books[member.pid], frozenset(member.pinned)))
         found = self._result(now)
         all_books = [books for process in self._books for books in process.books]
-        if self._order.until_enough and has_seen_enough(all_books, found.rounds, found.seconds):
+        is_all_seen = found.rounds >= ENOUGH_ROUNDS and judged == living
+        if self._order.until_enough and has_seen_enough(all_books, is_all_seen, found.seconds):
             self._is_over = True
         with contextlib.suppress(OSError):
             self._channel.send(msgspec.json.encode(found.in_brief()))
@@ -173,26 +176,23 @@ def watch(order: Order) -> Watch:
         if pid not in opened and len(opened) < MAX_PROCESSES:
             with contextlib.suppress(WatchdogError, OSError):  # it is still measured, as one of the others
                 opened[pid] = _open_member(pid, order.owner, probes)
-    members = [opened.pop(pid) for pid in (*order.members, order.pid) if pid in opened]
-    sets = {}
-    for member in members:
-        member.follow_page_faults()
-        sets.update(member.probe_sets())
-    with contextlib.closing(Switch(sets)) as switch:
+    by_importance = [opened.pop(pid) for pid in (*order.members, order.pid) if pid in opened]
+    programs = {stat.pid: program for stat, program, _ in by_importance}
+    for pid, program in programs.items():
+        probes.add_target(pid, program.interpreter)
+    with contextlib.closing(Switch(probes, programs, order.owner)) as switch:
         sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
-        for member in members:
-            member.start(switch)
-        return _Watcher(order, probes, switch, members).run()
+        return _Watcher(order, probes, Job(by_importance, probes, switch)).run()
 
 
-def _open_member(pid: int, owner: int, probes: Probes) -> Member:
+def _open_member(pid: int, owner: int, probes: Probes) -> Opened:
     stat = proc.stat(pid)
     if not stat or stat.ended:
         raise WatchdogError(f"there is no process {pid}", "`status` lists the GPU processes.")
     image = OpenImage(pid)
-    meter = Meter(pid)
+    files = open_files(pid)
     check_owner(pid, owner)  # only now, since the open files stay those of the program that was running
-    return Member(stat, image, meter, probes)
+    return Opened(stat, read_program(pid, image, probes), files)
 
 
 if __name__ == "__main__":

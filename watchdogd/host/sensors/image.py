@@ -1,6 +1,7 @@
 """Reads a process's memory and mapped files from outside. Anything in them may be damaged or made up."""
 
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Iterator
@@ -34,6 +35,12 @@ class Image:
             Code(int(start, 16), int(end, 16), int(offset, 16), printable(decode(path)))
             for start, end, offset, path in mappings
         ]
+
+    def in_fork(self, memory_fd: int) -> "Image":
+        """Return the image of a fork of this process, given the fork's open `mem` file."""
+        image = copy.copy(self)
+        image._memory = memory_fd
+        return image
 
     def read(self, address: int, size: int) -> bytes:
         """Read the process's memory. Return less, or nothing, where it is not mapped."""

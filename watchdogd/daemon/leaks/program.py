@@ -1,0 +1,50 @@
+"""What a watch learns of a process's program before it gives up root: its Python, and where its probes go."""
+
+from dataclasses import dataclass, replace
+
+from watchdogd.daemon.incidents.collect.native import OpenImage
+from watchdogd.daemon.leaks.layer_rules import Layer
+from watchdogd.daemon.leaks.points import FILES, points_in
+from watchdogd.daemon.leaks.probes import Library, Probes
+from watchdogd.daemon.leaks.python import Interpreter, Unsupported, find_interpreter
+from watchdogd.host.sensors.image import Image
+
+_MAX_COPIES = 2  # of each library
+
+
+@dataclass(frozen=True)
+class Program:
+    image: Image
+    interpreter: Interpreter | None
+    libraries: dict[Layer, list[Library]]
+    notes: list[str]
+
+    def in_fork(self, memory_fd: int) -> "Program":
+        """Return the same program in a fork, which has everything at the same addresses."""
+        image = self.image.in_fork(memory_fd)
+        interpreter = self.interpreter.in_fork(image) if self.interpreter else None
+        return replace(self, image=image, interpreter=interpreter)
+
+
+def read_program(pid: int, image: OpenImage, probes: Probes) -> Program:
+    notes = []
+    interpreter = None
+    try:
+        interpreter = find_interpreter(image)
+    except Unsupported as reason:
+        notes.append(str(reason))
+
+    libraries: dict[Layer, list[Library]] = {layer: [] for layer in Layer}
+    for layer, pattern in FILES.items():
+        for code in image.files(pattern)[:_MAX_COPIES]:
+            try:
+                with image.opened(code) as fd:
+                    points = points_in(fd, layer)
+            except (OSError, ValueError) as error:
+                notes.append(f"{code.path} is not followed: {error}.")
+                continue
+            if any(point.needs_return_probe for point in points) and not probes.survives_return_probes(pid):
+                notes.append("Calls to CUDA and malloc are not followed: on this kernel that would crash the job.")
+            elif points:
+                libraries[layer].append(Library(fd, points))
+    return Program(image, interpreter, libraries, notes)
