@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from watchdogd.config import Config
 from watchdogd.daemon.view.forecast import forecast_host, forecast_limit
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.daemon.warn import causes, rules
+from watchdogd.daemon.warn.walls import Walls
 from watchdogd.evidence.wording import sentences
 from watchdogd.host.model import Footprint, GpuUse, Job, Process
 from watchdogd.host.room import Allowance
@@ -201,6 +203,19 @@ def test_a_leak_is_watched_before_it_is_warned_about_and_warned_about_before_its
     warning = host.leak_until_warned(size, every)
     assert isinstance(warning.wall, Allowance) == bool(limit)
     assert host.watches[0] > warning.seconds_left + 2
+
+
+@pytest.mark.parametrize(("name", "counts"), [("memory.max of /lab", True), ("user 1000", False)])
+def test_ordinary_ram_counts_against_a_cgroups_limit_alone(name, counts):
+    host = Host(100 * GIB)
+    process = host.job.root
+    process.job = host.job
+    host.run(10, lambda: host.take(100 * MIB, "anonymous"))
+    view = SimpleNamespace(jobs=[host.job], trend=host.trend, devices=SimpleNamespace(discrete=()))
+    walls = Walls(SimpleNamespace(config=Config()), view)
+    limit = Allowance(name, 8 * GIB, 6 * GIB, [process])
+    nearest = rules.nearest(walls.forecasts(host.now, [limit], 0)[host.job])
+    assert nearest.wall == (limit if counts else None)
 
 
 def test_a_limit_beyond_the_hosts_room_is_not_the_wall():

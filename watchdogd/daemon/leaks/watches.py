@@ -22,10 +22,6 @@ class Watches:
         self._incidents = incidents
         self._loader = loader
 
-    async def run(self, record: Incident, seconds: float) -> Watch:
-        """Watch the record's job until that has shown enough, or for `seconds`. Raises ChildFailed."""
-        return await self.prepare(record, seconds).result()
-
     def prepare(self, record: Incident, seconds: float, until_enough: bool = True) -> RunningWatch:
         """Make a watch of the record's job, which its `result` starts. Raise ChildFailed if there is no room."""
         if not self._view.can_spare(_WATCH_BYTES[self._loader], record.kind):
