@@ -7,11 +7,15 @@ from torch.utils.data import DataLoader, Dataset
 
 
 class Scans(Dataset):
+    def __init__(self):
+        # Made once: with new tensors for each sample the workers' heaps grow, and the twin would not be flat.
+        self.sample = torch.ones(1024), torch.ones(256, 256)
+
     def __len__(self):
         return 100_000
 
     def __getitem__(self, index):
-        return torch.ones(1024), torch.ones(256, 256)
+        return self.sample
 
 
 @torch.no_grad()
