@@ -71,6 +71,7 @@ def start(leak, bench, built):
     preloaded = standin.PRELOADED
     # No scene may leave files in the user's home, or compete for the cores with threads that only spin.
     env = {"HOME": str(bench.folder), "TMPDIR": str(bench.folder), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    env["MPLCONFIGDIR"] = str(bench.cache / "matplotlib")  # Its list of fonts is slow to build.
     if leak.source.suffix == ".c":
         command = [built / leak.name]
     elif leak.name == "uncleared_rank":
