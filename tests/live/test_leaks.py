@@ -260,6 +260,18 @@ def test_a_native_programs_frames_are_demangled(rig):
     assert leaking(watch(rig, healthy.pid)) == []
 
 
+@pytest.mark.parametrize("version", [4, 5])
+def test_a_native_program_with_debugging_information_gets_its_source_line(rig, version):
+    rig.start()
+    program = rig.folder / "native"
+    source = rig.write("native.cc", NATIVE)
+    subprocess.run(["c++", "-O1", f"-gdwarf-{version}", source, rig.gpu.libcuda, "-o", program], check=True)
+    leaker = rig.spawn([program], stdout=subprocess.PIPE)
+    assert leaker.stdout.readline() == b"ready\n"
+    (line,) = leaking(watch(rig, leaker.pid))
+    assert (line["file"], line["line"]) == (str(source), 6)
+
+
 def test_a_watch_is_stored_for_show_and_for_a_flame_graph(rig):
     rig.start()
     worker, file = looping(rig)

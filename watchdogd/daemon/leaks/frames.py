@@ -1,16 +1,21 @@
 """Turn the stacks that the probes copied into frames, and find the line that answers for each."""
 
+import contextlib
 import ctypes
 import functools
 import struct
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from watchdogd.base.text import decode, printable
 from watchdogd.daemon.incidents.collect.native import ADDRESS_BITS, Scanned, label
-from watchdogd.daemon.incidents.collect.stacks import own_frame
+from watchdogd.daemon.incidents.collect.stacks import is_users, own_frame
 from watchdogd.daemon.leaks.python import Frame, Interpreter
 from watchdogd.daemon.leaks.rules import Origin
-from watchdogd.host.sensors.image import Image
+from watchdogd.daemon.leaks.source_lines import source_lines
+from watchdogd.evidence.incidents import Line
+from watchdogd.host.sensors.image import Code, Image
 
 _HEAD = struct.Struct("3Q")
 _PYTHON_FRAME = struct.Struct("2Q")  # the code object, and the position in it
@@ -37,7 +42,9 @@ class Frames:
     """Reads the stacks of one process."""
 
     def __init__(self, image: Image, interpreter: Interpreter | None) -> None:
+        self._image = image
         self._interpreter = interpreter
+        self._addresses: dict[Frame, int] = {}  # of native frames
         self._scanned = Scanned(image)
         self._native_frame = functools.cache(self._name_address)
         self._origins: dict[tuple[Frame, ...], Origin] = {(): UNREAD}
@@ -68,7 +75,25 @@ class Frames:
         place = self._scanned.locate(address)
         if not place:
             return None
-        return Frame(place.path, 0, label(_demangled(place.function), place.offset))
+        frame = Frame(place.path, 0, label(_demangled(place.function), place.offset))
+        self._addresses[frame] = address
+        return frame
+
+    def add_source_lines(self, lines: Sequence[Line], deadline: float) -> None:
+        """Give the user's own native frames their source file and line, where the program was built with those."""
+        by_code: dict[Code, dict[int, list[Line]]] = defaultdict(lambda: defaultdict(list))
+        for line in filter(is_users, lines):
+            address = self._addresses.get(Frame(line.file, line.line, line.function), 0)
+            for code in self._image.code:
+                if code.start <= address < code.end:
+                    call_offset = address - code.start + code.offset - 1  # a return address is after its call
+                    by_code[code][call_offset].append(line)
+        for code, by_offset in by_code.items():
+            with contextlib.suppress(ValueError), self._image.opened(code) as fd:
+                for offset, (file, number) in source_lines(fd, by_offset, deadline).items():
+                    for line in by_offset[offset]:
+                        line.file = file
+                        line.line = number
 
 
 def _demangled(name: str) -> str:

@@ -4,6 +4,7 @@ import operator
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 from watchdogd.base import proc
 from watchdogd.daemon.leaks import pace_rules
@@ -12,11 +13,12 @@ from watchdogd.daemon.leaks.floor_rules import Account
 from watchdogd.daemon.leaks.frames import Frames
 from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, RANGES, Layer
 from watchdogd.daemon.leaks.messages import GpuFigures
-from watchdogd.daemon.leaks.meters import Meter
+from watchdogd.daemon.leaks.meters import Layout, Meter
 from watchdogd.daemon.leaks.pace_rules import Spent
 from watchdogd.daemon.leaks.pages import Pages
 from watchdogd.daemon.leaks.probes import Probes
 from watchdogd.daemon.leaks.program import Program
+from watchdogd.daemon.leaks.python import Frame
 from watchdogd.daemon.leaks.rules import Origin
 from watchdogd.daemon.leaks.switch import Switch
 from watchdogd.daemon.leaks.trace import Trace
@@ -45,6 +47,8 @@ class Member:
         self._pages = Pages(meter, self.traces[Layer.PAGES].begin(self.began_at))
         self._accounts: dict[Memory, dict[Hashable, Account]] = defaultdict(dict)
         self._tensor_totals: dict[Hashable, Account] = {}  # by device
+        # A page of the heap that a fork came with is a copy of its parent's, made by the line that touched it.
+        self._inherited = meter.layout() if stat.forked else Layout(0, [])
         self._survey_at = 0.0
         self._first_cpu_times = meter.cpu_times()
         for layer in Layer:
@@ -107,8 +111,7 @@ class Member:
         _record(self._accounts["shared"], "mapped", now, layout.shared_bytes)
         if self._is_fork:
             _record(self._accounts["host"], "private", now, self._meter.private_bytes())
-        # In a fork, a page of the heap is more likely a copy of the parent's than a new one.
-        self._pages.survey(now, lambda address: not self._is_fork and layout.is_in_heap(address))
+        self._pages.survey(now, lambda address: layout.is_in_heap(address) and not self._inherited.is_in_heap(address))
         self._survey_at = now + max(_SURVEY_EVERY_S, (time.thread_time() - began_s) / _SURVEY_SHARE)
 
     def books(self, now: float) -> list[Books]:
@@ -123,6 +126,13 @@ class Member:
         if driver := self.traces[Layer.DRIVER].tally:
             accounts["gpu"].append(driver.net)
         return [balance(memory, measure(accounts[memory], now), evidence) for memory in LEVELS]
+
+    def heap_grower(self, now: float) -> Frame | None:
+        """Return the line under which malloc's heap grows fastest, if it grows steadily under any."""
+        growers = [finding for finding in self._pages.heap.findings(now) if finding.bytes_per_s]
+        if not growers:
+            return None
+        return cast(Frame, max(growers, key=lambda finding: finding.bytes_per_s).site)
 
     def pace(self, now: float, all_books: Sequence[Books], ends_at: float) -> None:
         """Put each layer's probes in or take them out, by what they have cost and what they are needed for."""

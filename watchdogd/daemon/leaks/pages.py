@@ -23,6 +23,8 @@ class Pages:
     def __init__(self, meter: Meter, tally: Tally) -> None:
         self._meter = meter
         self._tally = tally
+        # The line that first touches a page of malloc's heap need not be the one that keeps it, so those are apart.
+        self.heap = Tally(tally.start)
         self._touched: dict[int, tuple[float, Origin]] = {}  # since the last survey, by address, the oldest first
         self._regions: dict[int, set[int]] = defaultdict(set)  # all samples, by the huge page that they would be in
 
@@ -31,18 +33,15 @@ class Pages:
         self._touched[address] = (time, origin)
         self._regions[address - address % _HUGE_PAGE_BYTES].add(address)
 
-    def survey(self, now: float, is_pooled: Callable[[int], bool]) -> None:
-        """Tally the new pages that are still there, and take off those that have gone.
-
-        A page that `is_pooled` is left out, since the line that touches it first need not be the one that keeps it.
-        """
+    def survey(self, now: float, is_new_heap: Callable[[int], bool]) -> None:
+        """Tally the new pages that are still there, and take off those that have gone."""
         sizes = {}
         gone = []
         for region, addresses in list(self._regions.items()):
             flags = self._meter.page_flags(region, _HUGE_PAGE_BYTES)
             for address in list(addresses):
                 index = (address - region) // mmap.PAGESIZE
-                if flags and _is_anonymous(flags[index]) and not is_pooled(address):
+                if flags and _is_anonymous(flags[index]):
                     sizes[address] = PAGE_STRIDE_BYTES
                 else:
                     addresses.remove(address)
@@ -55,10 +54,12 @@ class Pages:
 
         for address, (time, origin) in self._touched.items():
             if address in sizes:
-                self._tally.allocated(time, address, sizes[address], origin)
+                tally = self.heap if is_new_heap(address) else self._tally
+                tally.allocated(time, address, sizes[address], origin)
         self._touched.clear()
-        for address in filter(self._tally.holds, gone):
-            self._tally.freed(now, address)
+        for tally in (self._tally, self.heap):
+            for address in filter(tally.holds, gone):
+                tally.freed(now, address)
 
 
 def _is_anonymous(entry: int) -> bool:

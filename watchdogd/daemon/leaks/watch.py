@@ -33,6 +33,7 @@ from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Watch
 _DRAIN_EVERY_S = 0.02  # often, since a Python frame can be read only while its code object lives
 _JUDGE_EVERY_S = 0.25
 _JUDGING_SHARE = 0.1  # of the time, at most
+_SOURCE_LINES_WITHIN_S = 2.0
 _MEMORY_BYTES = GIB  # BCC's compiler inherits the cap
 _RARE_STACK_SHARE = 0.1  # the loop has gone round as often as all but this share of its stacks have come again
 _LAYERS = list(Layer)
@@ -75,7 +76,20 @@ class _Watcher:
                 judge_at = now + max(_JUDGE_EVERY_S, (time.monotonic() - now) / _JUDGING_SHARE)
             for member in self._job.living:
                 member.pace(now, self._member_books.get(member.pid, ()), self._start + self._order.seconds)
+        self._add_details(found)
         return found
+
+    def _add_details(self, found: Watch) -> None:
+        """Add what is worth finding only once: the source lines of native code, and a hint where no line was found."""
+        now = time.monotonic()
+        lines = [site.line for site in found.sites] + found.frames
+        for member in self._members.values():
+            member.frames.add_source_lines(lines, now + _SOURCE_LINES_WITHIN_S)
+        for balance in found.books or ():
+            grower = self._members.get(balance.pid)
+            is_unexplained = balance.memory == "host" and balance.unexplained_bytes and not found.leak
+            if grower and is_unexplained and (frame := grower.heap_grower(now)):
+                found.notes.append(f"The heap grows while {frame.as_line()} runs, though another line may keep it.")
 
     def _drain(self) -> None:
         events = self._probes.events.drain()
