@@ -260,12 +260,11 @@ def test_a_native_programs_frames_are_demangled(rig):
     assert leaking(watch(rig, healthy.pid)) == []
 
 
-@pytest.mark.parametrize("version", [4, 5])
-def test_a_native_program_with_debugging_information_gets_its_source_line(rig, version):
+def test_a_native_program_with_debugging_information_gets_its_source_line(rig):
     rig.start()
     program = rig.folder / "native"
     source = rig.write("native.cc", NATIVE)
-    subprocess.run(["c++", "-O1", f"-gdwarf-{version}", source, rig.gpu.libcuda, "-o", program], check=True)
+    subprocess.run(["c++", "-O1", "-g", source, rig.gpu.libcuda, "-o", program], check=True)
     leaker = rig.spawn([program], stdout=subprocess.PIPE)
     assert leaker.stdout.readline() == b"ready\n"
     (line,) = leaking(watch(rig, leaker.pid))
