@@ -88,6 +88,19 @@ def test_a_ring_of_ranks_with_no_variables_gives_way_together_and_its_clients_st
     assert_ended(give_way(rig, victim), [victim, near, far], [client, in_no_group, unconnected])
 
 
+def test_no_other_job_gives_way_where_a_run_frees_enough(rig):
+    rig.start(config=LOW)
+    ranks = [worker(rig, GROUP) for _ in range(2)]
+    connect(*ranks)
+    for rank in ranks:
+        rank.run("cuda.alloc(25 * GIB)")
+    bystander = worker(rig)
+    bystander.run("cuda.alloc(30 * GIB)")
+    program(rig, "serve.py").run("cuda.alloc(60 * GIB)")
+    (incident,) = wait_for(lambda: [each for each in rig.incidents("stopped") if "ended" in each.details])
+    assert_ended(incident, ranks, [bystander])
+
+
 def test_a_rank_stays_if_it_is_another_users_or_the_config_sets_it_above_the_victim(rig):
     kept = "protect.names = ['dear.py']\n" + rule("guarantee", "promised.py", size="1GiB")
     rig.start(
@@ -109,9 +122,15 @@ def make_every_ending_urgent():
 
 
 def answer_only_after_an_end():
-    """Make endings urgent, and hold back each reading of the ranks until one of its processes has ended."""
+    """Make endings urgent, and hold back their reading of the ranks until one of its processes has ended."""
+
+    def terminate(*arguments):
+        is_ending.append(True)
+        return real_terminate(*arguments)
 
     def read_members(stats):
+        if not is_ending:
+            return {}
         members = real_read(stats)
         has_read.append(True)
         wait_for(lambda: not all(proc.is_running(*stat.identity) for stat in stats))
@@ -123,7 +142,9 @@ def answer_only_after_an_end():
         await real_start(self)
 
     has_read = []
+    is_ending = []
     make_every_ending_urgent()
+    real_terminate = replace(Terminator, "terminate", terminate)
     real_read = replace(rank_finder, "read_members", read_members)
     real_start = replace(Returns, "start", start)
     replace(rank_finder, "READ_WITHIN_S", DEADLINE_S)

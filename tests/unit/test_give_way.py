@@ -34,6 +34,14 @@ def test_one_job_that_suffices_goes_before_several_and_an_idle_one_before_a_busy
     assert sizes_ended(20, neighbour(9), neighbour(50, level=1)) == [50]
 
 
+def test_the_ranks_of_a_run_count_together():
+    ranks = [neighbour(10) for _ in range(3)]
+    run = [rank._replace(takes_along=frozenset(other.job for other in ranks) - {rank.job}) for rank in ranks]
+    assert sizes_ended(25, *run, neighbour(20)) == [10]
+    assert sizes_ended(8, *run, neighbour(20)) == [20]
+    assert sizes_ended(35, *run, neighbour(20)) == [10, 20]
+
+
 def test_jobs_that_share_a_guarantee_go_last_and_can_give_no_more_than_is_beyond_it():
     owners = [neighbour(size)._replace(surplus=Surplus("user ada", 40)) for size in (29, 31)]
     assert sizes_ended(41, *owners) == []

@@ -119,6 +119,8 @@ class GiveWay:
         neighbours = self._rank_jobs(plea, wait)
         if not neighbours or any(neighbour.job in self._steps for neighbour in neighbours):
             return neighbours
+        if len(rules.endable(neighbours)) > 1:
+            await self._terminator.ranks.read()
         self._view.refresh()
         idle = await self._reminders.idle_among([neighbour.job for neighbour in neighbours], IDLE_FOR_S)
         return [neighbour._replace(is_idle=neighbour.job in idle) for neighbour in self._rank_jobs(plea, wait)]
@@ -155,7 +157,14 @@ class GiveWay:
             cache_bytes = 0  # a server needs it for its next request, and an equal would not give it back
         is_ending = any(holder.is_ending for holder in holders)
         may_end = self._view.thresholds.may_stop and not (is_kept or is_ending or wait.only_asks)
+        if may_end and neighbour.is_lower:
+            neighbour = neighbour._replace(takes_along=self._jobs_going_with(holders))
         return neighbour._replace(ram_bytes=_ram_bytes(job), may_end=may_end, cache_bytes=cache_bytes, release=release)
+
+    def _jobs_going_with(self, holders: list[Process]) -> frozenset[Job]:
+        """Find the jobs whose GPU processes would all be ended with these, as ranks of the same run."""
+        ranks = set(self._terminator.ranks.going_with(holders))
+        return frozenset(rank.job for rank in ranks if rank.job and ranks.issuperset(_gpu_users(rank.job)))
 
     def _level(self, process: Process) -> int:
         return PRIORITIES.index(priority(process, self._mode.config.priorities))

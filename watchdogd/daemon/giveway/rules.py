@@ -26,6 +26,7 @@ class Neighbour(NamedTuple):
     release: Release | None = None  # the command that asks it to let go
     surplus: Surplus | None = None
     is_idle: bool = False
+    takes_along: frozenset[Job] = frozenset()  # the other ranks of its run, which would be ended with it
 
     @property
     def offer_bytes(self) -> int:
@@ -92,22 +93,29 @@ def next_to_ask(neighbours: Iterable[Neighbour], shortfalls: Sequence[Shortfall]
 
 
 def victims(neighbours: Iterable[Neighbour], shortfalls: Sequence[Shortfall]) -> list[Neighbour]:
-    """Choose the jobs to end: the lowest first, idle before busy, as few as will do, and none if all will not."""
-    remaining = endable(neighbours)
-    if not is_enough(shortfalls, everything_of(remaining)):
+    """Choose the jobs to end: the lowest first, idle before busy, as few as will do, and none if all will not.
+
+    One rank stands for its whole run, since the others go with it.
+    """
+    candidates = endable(neighbours)
+
+    def freed_by(ended: Sequence[Neighbour]) -> dict[Neighbour, int]:
+        jobs = {neighbour.job for neighbour in ended}.union(*(neighbour.takes_along for neighbour in ended))
+        return everything_of(neighbour for neighbour in candidates if neighbour.job in jobs)
+
+    if not is_enough(shortfalls, everything_of(candidates)):
         return []
     chosen: list[Neighbour] = []
-    while not is_enough(shortfalls, everything_of(chosen)):
+    while not is_enough(shortfalls, freed := freed_by(chosen)):
+        remaining = [neighbour for neighbour in candidates if neighbour not in freed]
         least_harm = min(neighbour.harm for neighbour in remaining)
         equals = [neighbour for neighbour in remaining if neighbour.harm == least_harm]
-        equals.sort(key=lambda neighbour: neighbour.all_bytes)
-        sufficient = [neighbour for neighbour in equals if is_enough(shortfalls, everything_of([*chosen, neighbour]))]
-        victim = sufficient[0] if sufficient else equals[-1]
-        chosen.append(victim)
-        remaining.remove(victim)
+        equals.sort(key=lambda neighbour: sum(freed_by([neighbour]).values()))
+        sufficient = [neighbour for neighbour in equals if is_enough(shortfalls, freed_by([*chosen, neighbour]))]
+        chosen.append(sufficient[0] if sufficient else equals[-1])
     # A later choice may have made an earlier one needless.
     for victim in chosen[::-1]:
         others = [neighbour for neighbour in chosen if neighbour is not victim]
-        if is_enough(shortfalls, everything_of(others)):
+        if is_enough(shortfalls, freed_by(others)):
             chosen = others
     return chosen
