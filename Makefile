@@ -76,7 +76,7 @@ $(VENV)/.product: pyproject.toml $(NATIVE)
 	@touch $@
 
 $(VENV)/.tests: $(VENV)/.product
-	@scripts/system-packages gcc libc6-dev git pkg-config python3-dev libsystemd-dev systemd util-linux procps zstd groff-base strace gdb g++ openssh-server openssh-client
+	@scripts/system-packages gcc libc6-dev git pkg-config python3-dev libsystemd-dev systemd util-linux iproute2 procps zstd groff-base strace gdb g++ openssh-server openssh-client
 	$(BIN)/pip install --quiet --editable '.[dev,systemd]' torch==2.13.0 numpy
 	-$(BIN)/python scripts/fetch_libcuda.py $(REAL_CUDA)
 	-$(BIN)/pip install --quiet --no-deps --upgrade --target .cache/ucx --requirement tests/live/ucx.txt

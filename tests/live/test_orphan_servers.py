@@ -1,10 +1,12 @@
 """Servers that have lost their parent, judged by whether anybody calls them."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import select
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -14,9 +16,11 @@ import pytest
 from tests.live import tree_member
 from tests.live.rig import wait_for
 from tests.live.test_orphan_structure import CONFIG, DETACHED, DOUBTFUL, child, reap, start, suspected, verdicts
-from tests.live.trees import Tree, gone, lone_engine, node
+from tests.live.trees import Tree, caught_up, gone, lone_engine, node
+from watchdogd.base import libc, proc
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB
+from watchdogd.host.sensors import connections
 from watchdogd.host.sensors.listeners import Listeners
 
 
@@ -61,6 +65,61 @@ def test_every_brief_client_is_noticed_and_a_socket_is_not_kept_open():
         server.close()
         socket.create_server(address).close()
     assert listeners.update({}) == {}
+
+
+def has_gap_at_second_reading(listeners, between_readings):
+    stat = proc.stat(os.getpid())
+    first = connections.read({stat: None}, listeners)[stat.pid]
+    with between_readings():
+        return connections.read({stat: first}, listeners)[stat.pid].history.has_gap
+
+
+def test_a_port_that_was_opened_between_two_readings_may_have_had_a_client():
+    with socket.create_server(("127.0.0.1", 0)):
+        assert not has_gap_at_second_reading(Listeners(), contextlib.nullcontext)
+        assert has_gap_at_second_reading(Listeners(), lambda: socket.create_server(("127.0.0.1", 0)))
+
+
+@pytest.mark.parametrize("forbidden", ["io_setup", "io_submit", "io_getevents"])
+def test_where_a_sandbox_forbids_the_watch_a_port_may_have_had_a_client(monkeypatch, forbidden):
+    def syscall(name, *arguments):
+        if name == forbidden:
+            raise OSError(errno.EPERM, name)
+        return real_syscall(name, *arguments)
+
+    real_syscall = libc.syscall
+    monkeypatch.setattr(libc, "syscall", syscall)
+    with socket.create_server(("127.0.0.1", 0)):
+        assert has_gap_at_second_reading(Listeners(), contextlib.nullcontext)
+
+
+def test_a_client_counts_after_the_worker_that_served_it_has_gone(rig):
+    rig.start("--orphan-grace=1h", config=CONFIG)
+    spec = node("top", node("child", node("worker", listens="tcp"), given="pipe", mib=8))
+    used, twin = (start(rig, spec).seen_by(rig) for _ in range(2))
+    for tree in (used, twin):
+        lose_parent(rig, tree, "worker")
+    tree_member.call_briefly("worker", used.folder)
+    wait_for(lambda: has_served(rig, used["child"]), "the call to be published")
+    for tree in (used, twin):
+        tree["worker"].kill()
+    caught_up(rig)
+    assert "has served a client since" in reap(rig)
+    assert used["child"].alive and not twin.living
+
+
+def test_a_server_that_was_protected_for_a_while_may_have_had_a_client(rig):
+    rig.start("--orphan-grace=0s", config="protect.names = ['dear']\n" + CONFIG)
+    server = start(rig, child(given="pipe", listens="tcp", comm="dear")).seen_by(rig)
+    twin = start(rig, child(given="pipe", comm="dear")).seen_by(rig)
+    for tree in (server, twin):
+        tree["top"].kill()
+    caught_up(rig)
+    tree_member.call_briefly("child", server.folder)
+    rig.write("config.toml", CONFIG)
+    rig.daemon.send_signal(signal.SIGHUP)
+    gone(twin.members)
+    assert suspected(rig, server["child"], "may have clients")
 
 
 def test_one_brief_call_saves_a_server_for_good(rig):

@@ -42,6 +42,11 @@ def ranks(**traits):
     return node("top", first, node("peer", env=rank(1), calls="child", mib=8, **traits))
 
 
+def front_end_and_engine():
+    front_end = node("child", how="spawn", listens="tcp", chosen_port=True, calls="peer", mib=8)
+    return node("top", front_end, node("peer", how="spawn", listens="tcp", mib=8))
+
+
 # Each with its verdict where the daemon saw the parent killed, and where nobody did.
 SCENES = {
     "given a pipe": (child(given="pipe"), ENDED, ENDED),
@@ -56,13 +61,25 @@ SCENES = {
     "an editor's kernel": (child(words="-m ipykernel_launcher", listens="tcp"), ENDED, ENDED),
     "a kernel that runs a cell": (child(words="-m ipykernel_launcher", works="computes"), DOUBTFUL, DOUBTFUL),
     "spinning": (child(given="pipe", works="computes"), ENDED, DOUBTFUL),
+    "computing between checkpoints": (child(given="pipe", works="computes", saved=2), DOUBTFUL, DOUBTFUL),
     "computing, and only in its parent's session": (child(works="computes"), DOUBTFUL, DOUBTFUL),
     "with a heartbeat": (child(given="pipe", works="beats"), ENDED, ENDED),
     "reading": (child(given="pipe", works="reads"), DOUBTFUL, DOUBTFUL),
     "touching new memory": (child(given="pipe", works="touches"), DOUBTFUL, DOUBTFUL),
     "writing": (child(given="pipe", works="writes"), DOUBTFUL, DOUBTFUL),
     "a multiprocessing child at work": (child(how="spawn", works="reads"), DOUBTFUL, DOUBTFUL),
-    "multiprocessing children that spin for each other": (ranks(how="spawn", works="computes"), ENDED, ENDED),
+    "multiprocessing children that spin for each other": (
+        ranks(how="spawn", works="computes", chosen_port=True, saved=2),
+        ENDED,
+        ENDED,
+    ),
+    "multiprocessing children with a port for clients": (front_end_and_engine(), ENDED, DOUBTFUL),
+    "a server in its parent's session": (child(listens="tcp"), ENDED, DOUBTFUL),
+    "a server under nohup that handles SIGHUP": (
+        child(listens="tcp", prefix=["nohup"], reloads=True),
+        DOUBTFUL,
+        DOUBTFUL,
+    ),
     "waiting for clients": (child(given="pipe", listens="tcp"), ENDED, DOUBTFUL),
     "waiting for local clients": (child(given="pipe", listens="unix"), ENDED, DOUBTFUL),
     "under nohup": (child(given="pipe", prefix=["nohup"]), DETACHED, DETACHED),

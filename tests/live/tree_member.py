@@ -11,6 +11,9 @@ given           with exec: it inherits one end of a "pipe" or a "socket", or a p
 title, comm     its command line, and its name in the kernel
 mib, gpus       how much it allocates, and its CUDA_VISIBLE_DEVICES
 listens, calls  it listens on "tcp", "udp", "unix" or "unix datagram", or connects to the member of that name
+chosen_port     its port is below those that the kernel hands out
+saved           it has written this many MiB to a file
+reloads         it handles SIGHUP
 deaf            it never takes a client, like a fork that has inherited its parent's port
 works           it "computes", "reads", "writes", "touches" new memory or "beats" on a pipe of its own,
                 until the file NAME.done appears
@@ -21,6 +24,7 @@ then            "restart its children" whenever one ends; or on SIGUSR2 "setsid"
                 or "fork and die", which leaves the spec in `heir` running
 """
 
+import contextlib
 import ctypes
 import json
 import mmap
@@ -36,6 +40,7 @@ from pathlib import Path
 libc = ctypes.CDLL(None)
 PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
+STEP_CPU_S = 0.005
 
 
 def command(spec, folder):
@@ -83,13 +88,25 @@ def call_briefly(name, folder):
         client.send(b"?")
 
 
-def listen(kind, name, folder, is_deaf):
+def bind_to_chosen_port(server):
+    for port in range(20000, 30000):
+        with contextlib.suppress(OSError):
+            return server.bind(("127.0.0.1", port))
+    raise OSError("no port is free")
+
+
+def listen(spec, folder):
+    kind = spec["listens"]
+    name = spec["name"]
     server = socket.socket(*SOCKET_KINDS[kind])
-    server.bind(socket_path(name, folder) if server.family == socket.AF_UNIX else ("127.0.0.1", 0))
+    if spec.get("chosen_port"):
+        bind_to_chosen_port(server)
+    else:
+        server.bind(socket_path(name, folder) if server.family == socket.AF_UNIX else ("127.0.0.1", 0))
     Path(folder, f"{name}.address").write_text(json.dumps([kind, server.getsockname()]))
     if server.type == socket.SOCK_STREAM:
         server.listen()
-    if is_deaf:
+    if spec.get("deaf"):
         server.detach()
     elif server.type == socket.SOCK_STREAM:
         repeat(lambda: threading.Thread(target=serve, args=(server.accept()[0],), daemon=True).start())
@@ -111,14 +128,21 @@ def repeat(step):
     threading.Thread(target=run, daemon=True).start()
 
 
+def compute():
+    """Use the same CPU time on any machine."""
+    until = time.thread_time() + STEP_CPU_S
+    while time.thread_time() < until:
+        sum(range(1000))
+
+
 def work(kind, name, folder):
     """Do one step of work, or rest for ever once a file says that the work is done."""
     if Path(folder, f"{name}.done").exists():
         threading.Event().wait()
     if kind == "computes":
-        sum(range(300_000))
+        compute()
     elif kind == "reads":
-        sum(range(300_000))
+        compute()
         Path(__file__).read_bytes()
     elif kind == "beats":
         reader, writer = os.pipe()
@@ -127,7 +151,7 @@ def work(kind, name, folder):
         os.close(reader)
         os.close(writer)
     elif kind == "touches":
-        sum(range(300_000))
+        compute()
         mmap.mmap(-1, 1 << 20).write(bytes(1 << 20))
     else:
         Path(folder, f"{name}.log").write_text("a step")
@@ -166,6 +190,8 @@ def live(spec, folder):
 def take_on_traits(spec):
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
     signal.signal(signal.SIGTERM, signal.SIG_IGN if spec.get("stubborn") else signal.SIG_DFL)
+    if spec.get("reloads"):
+        signal.signal(signal.SIGHUP, lambda *_: None)
     if "title" in spec:
         import setproctitle
 
@@ -189,7 +215,9 @@ def take_on_traits(spec):
 
 def start_activities(spec, folder):
     if "listens" in spec:
-        listen(spec["listens"], spec["name"], folder, spec.get("deaf"))
+        listen(spec, folder)
+    if "saved" in spec:
+        Path(folder, f"{spec['name']}.checkpoint").write_bytes(bytes(spec["saved"] << 20))
     if "calls" in spec:
         while not Path(folder, f"{spec['calls']}.pid").exists():
             time.sleep(0.02)

@@ -139,3 +139,17 @@ def test_a_server_that_was_meant_to_outlive_its_parent_raises_no_notice(rig, cac
     for server in servers:
         assert server.is_whole
         request(server)
+
+
+def test_a_server_that_a_program_started_with_nohup_outlives_it_though_it_handles_sighup(rig, cache):
+    rig.start("--orphan-grace=1s", config=CONFIG)
+    line = f"{GUNICORN} --bind=127.0.0.1:0"
+    with_nohup = (sys.executable, "-c", "import subprocess, sys; subprocess.run(['nohup', *sys.argv[1:]])")
+    meant, twin = (start(rig, cache, starter, line) for starter in (with_nohup, FRONT_END))
+    seen(rig, meant, twin)
+    meant.first.kill()
+    twin.first.kill()
+    gone(twin.workers)
+    wait_for(lambda: "may be an orphan" in rig.log, "the notice")
+    assert meant.is_whole
+    request(meant)

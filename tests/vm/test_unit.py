@@ -41,6 +41,22 @@ if not os.fork():
     print("pids", os.getppid(), os.getpid(), flush=True)
 signal.pause()
 """
+# A front end with two servers that no list names.
+FRONT_END = """
+import os, signal, socket
+from watchdogd.demo.cuda import Cuda
+
+for _ in range(2):
+    if not os.fork():
+        server = socket.create_server(("127.0.0.1", 0))
+        cuda = Cuda()
+        cuda.init()
+        cuda.alloc(16 << 20)
+        os.write(1, b"server %d %d %d\\n" % (os.getppid(), os.getpid(), server.getsockname()[1]))
+        while True:
+            server.accept()[0].close()
+signal.pause()
+"""
 # It stops the whole service, and makes a call that is over its limit before the gate's lease runs out.
 ABANDONED = f"""
 import os, signal, sys
@@ -242,6 +258,27 @@ def test_an_orphan_is_reaped(locked):
         wait_for(lambda: entry(locked, engine).get("command"), "the daemon to know the engine")
         locked.guest.run(f"kill -9 {launcher}")
         assert scene.incident("orphan", "ended")["details"]["ended"] == [engine]
+        scene.assert_unharmed()
+
+
+def test_a_leftover_server_is_reaped_unless_it_has_served_a_client(locked):
+    guest = locked.guest
+    locked.use(OURS, "reap.orphan_grace = '10s'")
+    with locked.scene() as scene:
+        front_end = script(guest, FRONT_END)
+        launcher, used, port = map(int, front_end.expect(r"^server (\d+) (\d+) (\d+)$").groups())
+        unused = int(front_end.expect(rf"^server \d+ (?!{used} )(\d+) \d+$")[1])
+        wait_for(lambda: all(entry(locked, pid).get("command") for pid in (used, unused)), "the daemon to know them")
+        guest.run(f"kill -9 {launcher}")
+
+        def is_seen_to_serve():
+            guest.run(f"bash -c ': < /dev/tcp/127.0.0.1/{port}'")
+            losses = json.loads(guest.run(f"cat {STATE}/parentage.json").stdout)["losses"]
+            return any(loss["pid"] == used and loss["history"][1] for loss in losses)
+
+        wait_for(is_seen_to_serve, "a client to be noticed")
+        assert scene.incident("orphan", "ended")["details"]["ended"] == [unused]
+        guest.run(f"kill -9 {used}")
         scene.assert_unharmed()
 
 

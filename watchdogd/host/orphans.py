@@ -19,6 +19,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from watchdogd.base.text import printable
+from watchdogd.base.units import MIB
 from watchdogd.host.jobs import subtree
 from watchdogd.host.model import Process
 from watchdogd.host.roles import (
@@ -42,6 +43,8 @@ from watchdogd.host.sensors.connections import STDERR, STDIN, STDOUT, Address, C
 # Bits in a mask of ignored signals. nohup turns off the first, and a script's `&` the second.
 _SIGHUP_BIT = 1 << signal.SIGHUP
 _SIGQUIT_BIT = 1 << signal.SIGQUIT
+# More than a start-up's logs, and less than a checkpoint.
+_RESULTS_BYTES = MIB
 _BROKEN_PIPES = "nobody is at the other end of the pipes or sockets that it was given"
 _NOT_READ = Connections()
 
@@ -384,6 +387,9 @@ def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
         return _BROKEN_PIPES
     if role in (RANK, RANK_STARTER, KERNEL) and not _leads_group(process):
         return f"it is {role.name}"
+    # A server that reloads on SIGHUP, as gunicorn does, has wiped out the only trace that nohup leaves.
+    if orphan.addresses and _handles_sighup(process):
+        return None
     if launcher and _failed(launcher) and process.stat.session == launcher.stat.session:
         return "it shared that parent's session"
     return None
@@ -438,7 +444,7 @@ def _sign_of_use_in_member(orphan: Orphan, member: Process) -> str | None:
 def _addresses_for_clients(orphan: Orphan, member: Process) -> frozenset[Address]:
     """Return the ports and paths on which a member may be waiting for somebody outside its job."""
     if _only_serves_its_run(orphan, member):
-        return frozenset()
+        return _connections(member).public_ports
     addresses = _connections(member).listening_on
     if orphan.role is KERNEL:  # it always listens, for the program that started it
         return addresses - _connections(orphan.root).listening_on
@@ -454,7 +460,10 @@ def _is_at_work(orphan: Orphan, member: Process) -> bool:
     # A job that has read or written since may be between two results, and a notebook keeps its results in memory.
     if orphan.history.peak is Activity.WORKING or orphan.role is KERNEL:
         return True
-    return not orphan.is_watched_since_failure and not _only_serves_its_run(orphan, member)
+    if _only_serves_its_run(orphan, member):
+        return False
+    # With no fellow to wait for, a job that has written results before may well be computing the next.
+    return not orphan.is_watched_since_failure or any(map(_has_written_results, orphan.members))
 
 
 def _only_serves_its_run(orphan: Orphan, member: Process) -> bool:
@@ -528,6 +537,15 @@ def _connections(process: Process) -> Connections:
 
 def _is_measured(process: Process) -> bool:
     return _connections(process).activity is not None
+
+
+def _has_written_results(process: Process) -> bool:
+    counters = _connections(process).counters
+    return counters is not None and counters.written_bytes >= _RESULTS_BYTES
+
+
+def _handles_sighup(process: Process) -> bool:
+    return process.details is not None and bool(process.details.handled & _SIGHUP_BIT)
 
 
 def _leads_group(process: Process) -> bool:

@@ -9,7 +9,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from watchdogd.base import tasks
@@ -141,7 +141,10 @@ class Reaper:
         earlier = self._watches
         self._watches = {}
         orphans = find_orphans(candidates, tracker.roles, being_reaped)
-        for orphan in filter(self._is_worth_watching, orphans):
+        for orphan in orphans:
+            if not self._is_worth_watching(orphan):
+                _record_gap(orphan.root)  # a reload may yet take its protection away, and `reap` has its own scope
+                continue
             watch = earlier.get(orphan.root)
             if not watch:
                 watch = _Watch(orphan, found_at=now, certain_at=now)
@@ -162,8 +165,7 @@ class Reaper:
         self._look_is_due = True
         root = orphan.root
         if root not in self._candidates:  # it had lost its parent before it was known to hold a GPU
-            history = (root.connections or Connections()).history
-            root.record_connections(Connections(history=history._replace(has_gap=True)))
+            _record_gap(root)
             self._survey_soon()
 
     def _is_worth_watching(self, orphan: Orphan) -> bool:
@@ -299,6 +301,8 @@ class Reaper:
             return set()
         for member in members:
             member.record_connections(found[member.pid])
+        for watch in watches:
+            _keep_clients_with_root(watch.orphan)
         parents = {root.parent for root in roots if root.parent}
         for process in members | parents:
             self._view.tracker.find(process.pid)  # read it again, since nothing announces a setsid() or a SIGSTOP
@@ -352,6 +356,19 @@ def _members_of(watches: Iterable[_Watch]) -> set[Process]:
     for watch in watches:
         members.update(watch.orphan.members)
     return members
+
+
+def _record_gap(root: Process) -> None:
+    """Record that a client could have come and gone unseen."""
+    reading = root.connections or Connections()
+    root.record_connections(replace(reading, history=reading.history._replace(has_gap=True)))
+
+
+def _keep_clients_with_root(orphan: Orphan) -> None:
+    """Copy what is known of the members' clients to the root, since a member that has served may be replaced."""
+    reading = orphan.root.connections or Connections()
+    history = orphan.history._replace(peak=reading.history.peak)
+    orphan.root.record_connections(replace(reading, history=history))
 
 
 def _cause_of(watch: _Watch) -> facts.Orphaned:

@@ -21,6 +21,9 @@ from watchdogd.host.sensors.listeners import Listeners
 # A process's start is rounded down to a tick, so a pipe that is this much younger may still be older in truth.
 _START_ERROR_TICKS = 1
 
+# By default the kernel hands out ports from here on. A lower one was chosen, so that somebody can find it.
+_FIRST_EPHEMERAL_PORT = 32768
+
 STDIN = 0
 STDOUT = 1
 STDERR = 2
@@ -77,6 +80,8 @@ class Connections:
 
     links: frozenset[Link] = frozenset()
     listening_on: frozenset[Address] = frozenset()
+    listener_inodes: frozenset[int] = frozenset()
+    public_ports: frozenset[Address] = frozenset()  # chosen TCP ports that none of the processes read is connected to
     has_outside_client: bool = False  # one that is not among the processes read
     broken_fds: frozenset[int] = frozenset()  # inherited, and nobody has the other end
     null_streams: frozenset[int] = frozenset()  # the standard streams that lead to /dev/null
@@ -113,11 +118,14 @@ class _Network(NamedTuple):
     unix: dict[str, _UnixSocket]  # without plumbing, and datagram sockets that only send
     listening_ports: set[int]
 
+    def port_address(self, port: int) -> Address:
+        return Address(f"port {port}", self.namespace)
+
     def listening_address(self, name: str) -> Address | None:
         """Return the port or the path on which a socket waits for clients, if it does."""
         inet = self.inet.get(name)
         if inet and inet.state != _ESTABLISHED:
-            return Address(f"port {inet.port}", self.namespace)
+            return self.port_address(inet.port)
         unix = self.unix.get(name)
         if unix and unix.listening:
             return Address(unix.path, name)
@@ -185,12 +193,14 @@ def _add_activity(reading: Connections, counters: Counters, before: Connections)
 
 def _add_history(reading: Connections, before: Connections) -> Connections:
     earlier = before.history
+    # A socket that was opened between two readings went unwatched until the second.
+    has_new_listener = before.first_counters is not None and not reading.listener_inodes <= before.listener_inodes
     history = History(
         peak=max(earlier.peak, reading.activity or Activity.IDLE),
         took_client=earlier.took_client or reading.history.took_client,
         # At a single reading, the other end may be a fellow worker that is exiting.
         kept_client=earlier.kept_client or (before.has_outside_client and reading.has_outside_client),
-        has_gap=earlier.has_gap or reading.history.has_gap,
+        has_gap=earlier.has_gap or reading.history.has_gap or has_new_listener,
     )
     return replace(reading, history=history)
 
@@ -252,6 +262,8 @@ class _Scan:
         return Connections(
             links=frozenset(found.links),
             listening_on=frozenset(found.listeners.values()),
+            listener_inodes=frozenset(found.listeners),
+            public_ports=self._public_ports(files),
             has_outside_client=any(link.inbound and link.peer not in pids_read for link in found.links),
             null_streams=_null_streams(files.folder),
             session_has_leader=not stat.session or _is_alive(stat.session),
@@ -260,6 +272,16 @@ class _Scan:
             stdin_has_writer=found.inherited.get(STDIN, False),
             has_unreadable_sockets=found.has_unreadable_sockets,
         )
+
+    def _public_ports(self, files: _OpenFiles) -> frozenset[Address]:
+        """Find the TCP ports that a process has chosen to listen on, and that no loaded process is connected to."""
+        sockets = [files.network.inet[name] for name in files.names.values() if name in files.network.inet]
+        used_within = {inet.port for inet in sockets if (inet.remote, inet.local) in self._inet_owners}
+        ports = set()
+        for inet in sockets:
+            if inet.state == _LISTENING and inet.port < _FIRST_EPHEMERAL_PORT and inet.port not in used_within:
+                ports.add(files.network.port_address(inet.port))
+        return frozenset(ports)
 
     def _add_pipe(self, found: _Findings, stat: proc.Stat, fd: int, files: _OpenFiles) -> None:
         name = files.names[fd]

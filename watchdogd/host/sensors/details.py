@@ -43,6 +43,7 @@ class Details:
     rank: str = ""  # the variables that gave it its place in a distributed run, as NAME=VALUE words
     rank_place: RankPlace | None = None  # where its variables also say which run that is
     ignored: int = 0  # bit N is signal N
+    handled: int = 0  # likewise
     namespace_init: bool = False
     visible_devices: str | None = None  # CUDA_VISIBLE_DEVICES as it started with, unless a title has overwritten it
     image: tuple[str, bool] | None = None  # its name and forked flag when this was read: an exec changes one
@@ -88,6 +89,7 @@ def inspect(pid: int) -> Details | None:
         rank=_rank_words(environment),
         rank_place=place_of(task, environment),
         ignored=proc.signal_mask(f"/proc/{pid}/status", b"SigIgn"),
+        handled=proc.signal_mask(f"/proc/{pid}/status", b"SigCgt"),
         namespace_init=proc.inner_id(pid, pid) == 1,
         visible_devices=environment.get("CUDA_VISIBLE_DEVICES"),
         image=(stat.comm, stat.forked) if stat else None,

@@ -33,6 +33,7 @@ _NO_WAIT = struct.pack("2q", 0, 0)
 class _Watch:
     epoll: select.epoll
     request: "ctypes.Array[ctypes.c_char]"  # the kernel knows a request by its address
+    has_socket: bool = False  # its epoll set does
     has_had_arrival: bool = False
 
 
@@ -54,12 +55,16 @@ class Listeners:
         # Without AIO, or with no descriptor to spare, the new ones stay unwatched.
         with contextlib.suppress(OSError):
             self._note_arrivals()
-            self._add({inode: sockets[inode] for inode in new})
+            for inode in new:
+                self._watches[inode] = self._start_watch(inode)
+            # Each request is in place before its socket is, so that no arrival falls between the two.
+            self._add_sockets(sockets)
 
         served = {}
         for inode, watch in self._watches.items():
             # A fork may have inherited a socket that it never accepts on. Then its clients are left in the queue.
-            served[inode] = watch.has_had_arrival and not watch.epoll.poll(0)
+            if watch.has_socket:
+                served[inode] = watch.has_had_arrival and not watch.epoll.poll(0)
         return served
 
     @functools.cached_property
@@ -68,15 +73,21 @@ class Listeners:
         libc.syscall("io_setup", 2 * _MOST_WATCHED, ctypes.byref(context))  # a cancelled request lingers for a while
         return context.value
 
-    def _add(self, sockets: Mapping[int, peers.Descriptor]) -> None:
-        epolls = {inode: select.epoll() for inode in sockets}
-        wanted = [peers.Listener(*sockets[inode], inode, epoll.fileno()) for inode, epoll in epolls.items()]
+    def _start_watch(self, inode: int) -> _Watch:
+        """Ask for an event at the first wake-up of a new, empty epoll set."""
+        epoll = select.epoll()
+        fields = _IOCB.pack(inode, _IOCB_CMD_POLL, epoll.fileno(), select.POLLIN, _IOCB_FLAG_RESFD, self.arrival_fd)
+        request = ctypes.create_string_buffer(fields)
+        libc.syscall("io_submit", self._context, 1, ctypes.byref(ctypes.pointer(request)))
+        return _Watch(epoll, request)
+
+    def _add_sockets(self, sockets: Mapping[int, peers.Descriptor]) -> None:
+        wanted = []
+        for inode, watch in self._watches.items():
+            if not watch.has_socket:
+                wanted.append(peers.Listener(*sockets[inode], inode, watch.epoll.fileno()))
         for inode in peers.add_to_epolls(wanted):
-            epoll = epolls[inode]
-            fields = _IOCB.pack(inode, _IOCB_CMD_POLL, epoll.fileno(), select.POLLIN, _IOCB_FLAG_RESFD, self.arrival_fd)
-            request = ctypes.create_string_buffer(fields)
-            libc.syscall("io_submit", self._context, 1, ctypes.byref(ctypes.pointer(request)))
-            self._watches[inode] = _Watch(epoll, request)
+            self._watches[inode].has_socket = True
 
     def _forget(self, inode: int) -> None:
         watch = self._watches.pop(inode)
