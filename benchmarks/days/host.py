@@ -220,14 +220,14 @@ def ours(day: Day) -> None:
     """Do what the judge says. Every job may be ended, has the same priority, and is at work."""
     jobs = day.jobs
     work = dict.fromkeys(jobs, 1.0)
-    scene = Scene(day.now, jobs, True, lambda _: Terms(may_end=True), lambda: work, Config.stop_pause_s)
+    scene = Scene(day.now, jobs, True, lambda _: Terms(may_end=True), lambda: work, Config.stop_pause_s, lambda: True)
     ruling = day.judge.update(scene)
     day.pause(ruling.paused if ruling else [])
     if not ruling or ruling.is_over:
         day.open_since = None
     elif ruling.verdict:
         day.end(ruling.verdict.victim)
-        day.judge.let_go(day.now)
+        day.judge.start_afresh(day.now)
         day.pause([])
     elif ruling.fall.until == scene.now:
         day.open_since = day.now

@@ -1,5 +1,7 @@
 """Jobs that wait, paused, while the cause of a shortage is unclear. The GPU and the host are simulated."""
 
+import signal
+
 import pytest
 
 from tests.live.rig import state_of, wait_for
@@ -104,6 +106,15 @@ def test_the_operators_ranks_settle_it_with_no_wait(rig, rule):
     _, two = two_alike(rig, rule)
     assert rig.incident("stopped", two.pid, "ended").details["grounds"] != "time_is_up"
     assert rig.incidents("stopped")[-1].pid == two.pid
+
+
+def test_a_priority_that_is_set_during_the_pause_settles_it(rig):
+    jobs = two_alike(rig)
+    wait_until_paused(rig, jobs)
+    rig.write("config.toml", "[[priority]]\nname = 'one'\nlevel = 'high'")
+    rig.daemon.send_signal(signal.SIGHUP)
+    wait_for(lambda: rig.incidents("stopped"), "a stop")
+    assert rig.incidents("stopped")[-1].pid == jobs[1].pid
 
 
 def test_a_leak_goes_and_not_the_job_that_takes_and_frees_a_batch(rig):

@@ -91,7 +91,7 @@ def test_a_protected_leak_is_named_and_the_host_is_still_saved(rig):
     leaker.run(LEAK_GPU)
     with follows(rig, rss(trainer.pid)):
         trainer.start(TAKE.format(300, 0.01))
-        assert rig.incident("stopped", trainer.pid, "ended").details["grounds"] == "time_is_up"
+        assert rig.incident("stopped", trainer.pid, "ended").details["grounds"] == "crowded"
     assert rig.incident("warning", leaker.pid, "it is protected") and leaker.alive
 
 
@@ -156,7 +156,7 @@ def test_a_fall_that_nothing_shows_is_traced_by_pausing_the_jobs_in_turn(rig, ca
     with follows(rig, lambda: file.stat().st_size * MIB // 4, "driver"):
         hidden.start(f"for _ in range(470): open('{file}', 'ab', 0).write(b'.'); time.sleep(0.02)")
         if cause == "a job":
-            assert "paused in turn" in rig.incident("stopped", hidden.pid, "ended").summary
+            assert "not while it was paused" in rig.incident("stopped", hidden.pid, "ended").summary
         else:
             hidden.result()
     assert all(job.run("1") for job in jobs if job is not hidden)

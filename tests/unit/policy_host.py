@@ -127,7 +127,7 @@ class Host:
         self.jobs.remove(job)
         self.available += returned_bytes
         self.trend.observe(self.now, self._level(), self._pressure)
-        self.let_go()
+        self.judge.start_afresh(self.now)
 
     def let_go(self):
         self.judge.let_go(self.now)
@@ -151,7 +151,7 @@ class Host:
         self._count()
         self.reclaims += self.judge.falls.claim_reclaim(self.now)
         work = {job: 0 if job in self.idle else 1 for job in self.jobs}
-        scene = Scene(self.now, self.jobs, self.gated, self.terms.get, lambda: work, self.longest_pause_s)
+        scene = Scene(self.now, self.jobs, self.gated, self.terms.get, lambda: work, self.longest_pause_s, lambda: True)
         ruling = self.judge.update(scene)
         self.paused = ruling.paused if ruling else []
         self._due = self.now + (0 if ruling else self.trend.pause_s(self.now))

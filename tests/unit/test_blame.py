@@ -1,6 +1,7 @@
 """Who is paused and who is ended, at a DGX Spark's size and on a clock of their own."""
 
 import itertools
+import random
 
 import pytest
 
@@ -156,6 +157,15 @@ def test_two_that_grow_alike_stay_paused_but_not_for_good(then):
     assert host.victim(2 * host.longest_pause_s, every=1) is None and not host.paused
 
 
+def test_the_evidence_against_paused_jobs_outlasts_a_resume():
+    host, one, _, step = two_alike()
+    healthy = host.job("healthy")
+    host.run(20, step)
+    host.let_go()
+    host.run(1, grows(host, healthy, 300 * MIB))
+    assert host.victim(2 * host.longest_pause_s, every=1) is one
+
+
 def test_jobs_that_are_resumed_again_and_again_are_paused_each_time_until_one_must_go():
     host, one, two, step = two_alike()
     while not (stop := host.run(10, step)):
@@ -185,6 +195,17 @@ def test_a_lower_job_goes_in_place_of_the_cause_only_if_that_is_allowed_and_enou
     host = Host(5 * GIB)
     host.job("batch", **neighbour)
     assert host.victim(10, grows(host, host.job("grower"), GIB)).name == victim
+
+
+def test_no_lower_job_goes_for_a_cause_that_has_no_gpu_nor_for_a_stall_that_it_could_not_cure():
+    host = Host(5 * GIB)
+    host.job("low", rank="low", device=2 * GIB)
+    assert host.victim(4.9, grows(host, host.job("build", gpu=False, may_end=False), GIB)) is None
+
+    host = Host(60 * GIB)
+    host.job("tiny", rank="low", device=MIB)
+    host.stall_share = 0.3
+    assert host.victim(60, grows(host, host.job("grower"), 20 * MIB)).name == "grower"
 
 
 def test_the_jobs_that_a_protected_leak_has_crowded_wait_for_the_operator_and_then_one_goes():
@@ -237,6 +258,39 @@ def test_a_cause_outside_the_jobs_ends_none_of_them_whatever_its_rhythm(period_s
     ticks = itertools.cycle([max(2, min(40, 200 * period_s)) * MIB] + [0] * (round(period_s * 100) - 1))
     assert host.victim(40, lambda: host.available > 40 * MIB and host.take_unseen(None, int(next(ticks)))) is None
     assert not host.paused
+
+
+@pytest.mark.parametrize("start", [3000 * MIB, 3080 * MIB])
+@pytest.mark.parametrize(("step", "every"), [(100 * MIB, 5), (100 * MIB, 30), (200 * MIB, 2), (300 * MIB, 10)])
+def test_unseen_growth_in_steps_is_traced_too(step, every, start):
+    host = Host(start)
+    host.idle = {host.job("idle").job}
+    hidden = host.job("hidden")
+    sizes = itertools.cycle([0] * (every * 4 - 1) + [step])
+    grow = lambda: hidden.job in host.paused or host.take_unseen(hidden, next(sizes))  # noqa: E731
+    assert host.victim(3000, together(grow), every=0.25) is hidden.job and host.available > 0
+
+
+def test_trials_of_a_slow_fall_keep_no_job_paused_for_longer_than_the_longest_pause():
+    host = Host(700 * MIB)
+    *innocent, hidden = [host.job(f"job{number}") for number in range(7)]
+    states = []
+    step = together(lambda: host.take_unseen(hidden, MIB), lambda: states.append(innocent[0].job in host.paused))
+    assert host.victim(3000, step, every=1) is hidden.job and host.available > 0
+    assert (
+        max(len(list(spell)) for is_paused, spell in itertools.groupby(states) if is_paused) <= host.longest_pause_s + 1
+    )
+
+
+def test_random_bursts_from_outside_end_no_job():
+    for seed in range(20):
+        rng = random.Random(seed)
+        host = Host(1500 * MIB)
+        host.job("one")
+        host.job("two")
+        sizes = (rng.randint(40, 120) * MIB * (rng.random() < 0.05) for _ in itertools.count())
+        step = lambda: host.take_unseen(None, next(sizes)) or host.available < 100 * MIB  # noqa: B023, E731
+        assert host.victim(200, step, every=0.1) is None
 
 
 def test_a_job_that_seemed_idle_is_ended_only_once_the_longest_pause_has_borne_out_the_trials():

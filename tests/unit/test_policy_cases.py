@@ -204,7 +204,7 @@ def test_no_second_victim_while_the_first_lingers_unless_it_grows_itself(neighbo
     host.run(1, lambda: host.fault(neighbour, 10 * MIB))
     assert run_to_the_floor(host, culprit).verdict.victim is culprit.job
     culprit.job.record_stop(host.now)
-    host.let_go()
+    host.judge.start_afresh(host.now)
     second = host.run(20, lambda: host.fault(neighbour, MIB * neighbour_grows))
     assert (second and second.verdict.victim) == (neighbour.job if neighbour_grows else None)
 

@@ -201,8 +201,14 @@ class Candidate(Fact, frozen=True, kw_only=True):
     found_by_pausing: bool
 
 
-# Why a job is blamed: no other comes close, the host cannot wait, the longest pause is over, or it is only guessed.
-Grounds = Literal["clear", "unclear", "no_time", "time_is_up", "guess"]
+Grounds = Literal[
+    "clear",  # no other job comes close
+    "unclear",  # another does, and this one is only reported
+    "no_time",  # the host cannot wait
+    "time_is_up",  # the longest pause is over
+    "crowded",  # it is over too, and the cause is one that may not be ended
+    "guess",
+]
 
 
 class Shortage(Fact, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ class Row:
     age_s: int | None = None
     idle_s: int | None = None
     protected: bool = False
+    paused: bool = False
 
     @property
     def identity(self) -> tuple[int, int, bool]:
@@ -132,6 +133,7 @@ def _job_row(job: JobStatus, status: Status) -> Row:
         gpus=gpus_of(job),
         age_s=job["age_s"],
         idle_s=job["idle_s"],
+        paused=job["pid"] in status["paused_jobs"],
         protected=bool(on_gpu) and all(process["protected"] for process in on_gpu),
     )
 

@@ -314,6 +314,8 @@ def _growth(row: Row) -> str:
     """Write the rate of growth. Idle time takes the place of "flat", since 80 columns have none to spare."""
     if row.growth_bytes_per_s is None:
         return ""
+    if row.paused:
+        return "paused"
     if row.idle_s and is_flat(row.growth_bytes_per_s):
         return f"idle {format_duration(row.idle_s)}"
     return rate(row.growth_bytes_per_s)

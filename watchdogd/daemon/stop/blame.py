@@ -64,8 +64,9 @@ def choose(suspects: Iterable[Suspect], short_bytes: int) -> Choice:
 
 def victim_for(cause: Suspect, ranking: Sequence[Suspect], short_bytes: int) -> Job | None:
     """Return the lowest job that the cause outranks and that holds enough, or else the cause itself."""
+    has_a_claim = cause.job and cause.job.holds_gpu  # priorities are for sharing a GPU
     for suspect in sorted(ranking, key=lambda suspect: suspect.terms.rank):
-        is_outranked = cause.job and suspect.terms.rank < cause.terms.rank
+        is_outranked = has_a_claim and suspect.terms.rank < cause.terms.rank
         if is_outranked and suspect.terms.may_end and suspect.job and suspect.job.host_bytes >= short_bytes:
             return suspect.job
     return cause.job if cause.terms.may_end else None

@@ -13,6 +13,7 @@ _RATE_WINDOWS_S = (REACTION_S, 0.25)  # growth is fast if it is so in both: neit
 # Of the floor. Once this much of it has gone there is room for one more reaction, and then for none.
 _CRITICAL_SHARE = 1 / 2
 _DESPERATE_SHARE = 3 / 4
+_SWAP_LAGS_S = 2.0  # pages go to swap in batches, so a shorter stretch may not show that they can
 _TAKER_SHARE = 1 / 8  # a job with less of a fall can run on, and is looked at again at the next low
 
 RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
@@ -86,6 +87,9 @@ class Falls:
 
         taken = self._taken(jobs, since, gated)
         room_bytes = trend.room_for_growth(since, sum(taken.values()))
+        lately = now - _SWAP_LAGS_S
+        if trend.fall_since(lately) > 0:
+            room_bytes = max(room_bytes, trend.room_for_growth(lately, trend.fall_since(lately)))
         rates = [sum(self._taken(jobs, now - window_s, gated).values()) / window_s for window_s in _RATE_WINDOWS_S]
         if room_bytes >= trend.floor_at(min(rates)) or not taken:
             return None

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 
 from watchdogd.base import proc
-from watchdogd.daemon.stop.inquiry import FREEZE_TAKES_S
 from watchdogd.daemon.tracer.link import TracerLink
 from watchdogd.daemon.tracer.messages import LEASE_S, Freeze
 from watchdogd.host.model import Process
 
 _STILL_STATES = "tTZX"  # in /proc/PID/stat: traced, stopped, zombie and dead
+# After this long, processes count as frozen even if they have not been seen stopped, as one in a long call may not be.
+_FREEZE_TAKES_S = 0.5
 _REPEAT_EVERY_S = LEASE_S / 10
 
 
@@ -37,7 +38,7 @@ class Freezer:
     def has_taken_hold(self, now: float) -> bool:
         """Tell whether every frozen thread has been seen stopped, or has had time to stop."""
         if not self._is_still:
-            self._is_still = now - self._added_at > FREEZE_TAKES_S or all(map(_is_still, self._frozen))
+            self._is_still = now - self._added_at > _FREEZE_TAKES_S or all(map(_is_still, self._frozen))
         return self._is_still
 
 

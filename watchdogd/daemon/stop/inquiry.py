@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from watchdogd.daemon.view.trend import Trend
-from watchdogd.host.model import Job
+from watchdogd.host.model import Job, Run
+from watchdogd.host.series import Series
 
-FREEZE_TAKES_S = 0.1  # after this long, a paused job has taken its last page
 _SHORTEST_TRIAL_S = 0.5  # NVML's answers lag by this much, and may yet show whose the memory is
 _LONGEST_TRIAL_S = 60.0  # innocent jobs wait for it
+_STEPS_PER_TRIAL = 1.5  # growth that comes in steps must be sure to take one
 _LEAST_SHARE_OF_NOISE = 1 / 8  # a smaller loss says nothing of whether the fall goes on
 
 
@@ -22,22 +23,60 @@ _RUN = _Trial(True, 1)
 _TRIALS = (_Trial(False, 1), _RUN, _Trial(False, 2), _RUN, _Trial(False, 1), _RUN, _Trial(False, 1))
 
 
+class _Reading(NamedTuple):
+    at: float
+    unseen_bytes: float
+    spare_bytes: int
+
+    def taken_since(self, earlier: "_Reading") -> float:
+        """Return what has been taken unseen. The host must have lost it too, since a job's figures can come late."""
+        return min(self.unseen_bytes - earlier.unseen_bytes, earlier.spare_bytes - self.spare_bytes)
+
+
+def _last_steps(unseen: Series, since: float, least_bytes: float, most_bytes: int) -> list[Run]:
+    """Cut the end of the growth since a time into rises of at least `least_bytes`, the newest first."""
+    steps: list[Run] = []
+    until = unseen.times[-1]
+    size_bytes = unseen.latest
+    for time, value in zip(reversed(unseen.times), reversed(unseen.values), strict=True):
+        if time < since or (len(steps) > 1 and unseen.latest - size_bytes >= most_bytes):
+            break
+        if size_bytes - value >= least_bytes:
+            steps.append(Run(time, until, int(size_bytes - value)))
+            until = time
+            size_bytes = value
+    return steps
+
+
 class Inquiry:
     """Tries the suspects in their order. All stay paused until it is over, but for the one whose turn it is."""
 
-    def __init__(self, now: float, trend: Trend, suspects: Iterable[Job], bytes_per_s: float) -> None:
+    def __init__(self, trend: Trend, suspects: Iterable[Job], unseen: Series, growth: Run, goes_on: bool) -> None:
+        """Size the trials by the growth that is to be traced. Its steps are known only if it `goes_on` at the floor."""
         self._trend = trend
-        noise_bytes = trend.thresholds.noise_bytes
-        self._seconds = min(_LONGEST_TRIAL_S, max(_SHORTEST_TRIAL_S, noise_bytes / bytes_per_s))
-        self._bytes = min(noise_bytes, bytes_per_s * self._seconds) / 2  # half of what the fall would take
-        can_be_told = self._bytes >= noise_bytes * _LEAST_SHARE_OF_NOISE
+        self._unseen = unseen
+        thresholds = trend.thresholds
+        steps = []
+        if goes_on:
+            steps = _last_steps(unseen, growth.since, thresholds.noise_bytes / 2, thresholds.floor_bytes)
+        longest_step_s = max((step.until - step.since for step in steps), default=0)
+        wanted_s = max(
+            _SHORTEST_TRIAL_S, thresholds.noise_bytes / growth.bytes_per_s, _STEPS_PER_TRIAL * longest_step_s
+        )
+        self._seconds = min(_LONGEST_TRIAL_S, wanted_s)
+        self._bytes = min(thresholds.noise_bytes, growth.bytes_per_s * self._seconds) / 2  # half of what would go
+        can_be_told = self._bytes >= thresholds.noise_bytes * _LEAST_SHARE_OF_NOISE
         self.suspects = list(suspects) if can_be_told else []
-        self.found: list[Job] = []
         self._waiting = list(self.suspects)
-        self._too_little: dict[Job, float] = {}  # what each took in a run that did not count as a fall
-        self._available_before_run = 0
-        self._unseen_before: float | None = None
-        self._start(0, now)
+        self.found: dict[Job, bool] = {}  # those that may be the cause, and whether each has had all of its trials
+        self.cleared: dict[Job, float] = {}  # each with what it took in a run that did not count as a fall
+        self.has_fallen_in_a_pause = False  # so that the cause is none of them, or is a GPU kernel
+        self._index = 0  # of the trial
+        self._before: _Reading | None = None  # at its start
+        self._before_run: _Reading | None = None  # at the start of the last run
+        if len(steps) > 1 and trend.level.available <= max(step.bytes for step in steps):
+            self.found = dict.fromkeys(self._waiting, False)  # the host could not bear a single run
+            self._waiting = []
 
     @property
     def is_over(self) -> bool:
@@ -48,52 +87,62 @@ class Inquiry:
         """The suspect that is not paused at this moment, if any."""
         return self._waiting[0] if self._waiting and _TRIALS[self._index].suspect_runs else None
 
-    def update(self, now: float, unseen_bytes: float) -> None:
-        """Go on to the next trial if the result of this one is in."""
+    def update(self, now: float, are_still: bool) -> None:
+        """Go on to the next trial if the result of this one is in. `are_still` says that the pause has taken hold."""
         if self.is_over:
             return
         suspect = self.running
-        elapsed_s = now - self._started_at
-        if self._unseen_before is None or (not suspect and elapsed_s < FREEZE_TAKES_S):
-            self._unseen_before = unseen_bytes
+        reading = _Reading(now, self._unseen.latest, self._trend.level.spare)
+        if not self._before or not (suspect or are_still):
+            self._before = reading
             return
-        taken_bytes = unseen_bytes - self._unseen_before
+        taken_bytes = reading.taken_since(self._before)
         has_fallen = taken_bytes >= self._bytes
-        grows_openly = suspect and suspect.growth.measured.since(self._started_at) >= self._bytes
-        if not has_fallen and not grows_openly and elapsed_s < _TRIALS[self._index].length * self._seconds:
+        grows_openly = suspect and suspect.growth.measured.since(self._before.at) >= self._bytes
+        if not has_fallen and not grows_openly and now - self._before.at < _TRIALS[self._index].length * self._seconds:
             return
 
         if suspect and has_fallen:
-            self._start(self._index + 1, now)
+            self._start(self._index + 1, reading)
         elif suspect:
-            self._too_little[suspect] = taken_bytes
-            self._next_suspect(now)
+            self.cleared[suspect] = taken_bytes
+            self._next_suspect(reading)
         elif has_fallen:
-            self._waiting.clear()  # the cause is none of them
-        elif self._index + 1 < len(_TRIALS) and self._has_room_for_another_run():
-            self._start(self._index + 1, now)
+            self.has_fallen_in_a_pause = True
+            self._waiting.clear()
+        elif not self._before_run:
+            self._start(self._index + 1, reading)
+        elif reading.taken_since(self._before_run) < self._bytes / 2:
+            self._next_suspect(reading)  # NVML has since shown what it took
+        elif self._index + 1 < len(_TRIALS) and self._has_room_for_another_run(self._before_run):
+            self._start(self._index + 1, reading)
         else:
-            self.found.append(self._waiting[0])
-            self._next_suspect(now)
+            self.found[self._waiting[0]] = self._index + 1 == len(_TRIALS)
+            self._next_suspect(reading)
 
-    def _has_room_for_another_run(self) -> bool:
-        available = self._trend.level.available
-        last_run_bytes = self._available_before_run - available
-        return self._index == 0 or available - last_run_bytes >= self._trend.thresholds.floor_bytes / 2
+    def cut_short(self) -> None:
+        """End the inquiry. A suspect that has had a run with a fall and a pause with none may be the cause."""
+        if self._waiting and self._index > _TRIALS.index(_RUN) + 1:
+            self.found[self._waiting[0]] = False
+        self._waiting = []
 
-    def _next_suspect(self, now: float) -> None:
+    def _has_room_for_another_run(self, before_last: _Reading) -> bool:
+        level = self._trend.level
+        last_run_bytes = before_last.spare_bytes - level.spare
+        return level.available - last_run_bytes >= self._trend.thresholds.floor_bytes / 2
+
+    def _next_suspect(self, reading: _Reading) -> None:
         """Move on. If all have had their turn and several share the fall, give the fastest a longer one."""
         del self._waiting[0]
-        if not self._waiting and len(self._too_little) > 1 and sum(self._too_little.values()) >= self._bytes:
-            fastest = max(self._too_little, key=lambda suspect: self._too_little[suspect])
-            self._seconds = min(_LONGEST_TRIAL_S, self._seconds * 2 * self._bytes / self._too_little[fastest])
+        if not self._waiting and len(self.cleared) > 1 and sum(self.cleared.values()) >= self._bytes:
+            fastest = max(self.cleared, key=lambda suspect: self.cleared[suspect])
+            self._seconds = min(_LONGEST_TRIAL_S, self._seconds * 2 * self._bytes / self.cleared[fastest])
             self._waiting = [fastest]
-            self._too_little.clear()
-        self._start(_TRIALS.index(_RUN), now)
+            self.cleared.clear()
+        self._start(_TRIALS.index(_RUN), reading)
 
-    def _start(self, index: int, now: float) -> None:
+    def _start(self, index: int, reading: _Reading) -> None:
         self._index = index
-        self._started_at = now
-        self._unseen_before = None
+        self._before = None  # a pause is measured from when it has taken hold
         if _TRIALS[index].suspect_runs:
-            self._available_before_run = self._trend.level.available
+            self._before = self._before_run = reading

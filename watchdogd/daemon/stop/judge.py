@@ -7,17 +7,19 @@ the figures, a leak takes its next step, or memory comes back. inquiry.py traces
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from watchdogd.daemon.stop.blame import Choice, Suspect, Terms, choose, goes_on, largest, largest_kept, runs, victim_for
 from watchdogd.daemon.stop.falls import Fall, Falls
 from watchdogd.daemon.stop.inquiry import Inquiry
-from watchdogd.daemon.view.trend import REACTION_S, Trend
+from watchdogd.daemon.view.trend import REACTION_S, Trend, explains
 from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, WORKING_SHARE, Job, Run
 from watchdogd.host.series import Series
 
 SETTLE_S = 1.0  # a shortage stays open for this long after its last fall, since NVML's figures come late
+_LONGEST_INQUIRY_S = 300.0  # then all run for a while, well before torch gives up on a collective after 10 minutes
 _SLEEPING_SHARE = 0.001  # of one core. A job that used less can hardly have touched a page.
 
 
@@ -30,6 +32,7 @@ class Scene(NamedTuple):
     terms_of: Callable[[Job], Terms]
     measure_work: Callable[[], Mapping[Job, float]]  # the share of a core that each job has just used
     longest_pause_s: float
+    are_still: Callable[[], bool]  # whether the paused jobs have stopped
     may_pause: bool = True
 
 
@@ -50,6 +53,16 @@ class Ruling(NamedTuple):
     is_over: bool
 
 
+@dataclass
+class _Evidence:
+    """What outlasts a `resume` or a lull, until the reserve is back or a job has been stopped."""
+
+    going: dict[Job | None, Run] = field(default_factory=dict)  # kept, since growth that a pause has ended would fade
+    cleared: set[Job] = field(default_factory=set)  # by an inquiry that ran out of time
+    has_fallen_in_a_pause: bool = False
+    inquire_below_bytes: float = math.inf
+
+
 class Judge:
     """Says on each pass who is paused, and who is to be ended."""
 
@@ -57,50 +70,51 @@ class Judge:
         self._trend = trend
         self.falls = Falls(trend)
         self._shortage: _Shortage | None = None
-        self._inquire_below_bytes = math.inf
+        self._evidence = _Evidence()
 
     def update(self, scene: Scene) -> Ruling | None:
         """Return the state of the shortage, or None if there is none."""
         self.falls.observe(scene.now, scene.jobs)
         if self._trend.level.available >= self._trend.thresholds.reserve_bytes:
-            self._close()
+            self._shortage = None
+            self._evidence = _Evidence()
         if fall := self.falls.find(scene.now, scene.jobs, scene.gated):
             if not self._shortage:
-                self._shortage = _Shortage(self._trend, self.falls.unseen, fall, scene, self._inquire_below_bytes)
+                self._shortage = _Shortage(self._trend, self.falls.unseen, self._evidence, fall, scene)
             self._shortage.take(fall)
         if not self._shortage:
             return None
         ruling = self._shortage.rule(scene)
         if ruling.is_over:
-            self._inquire_below_bytes = self._shortage.inquire_below_bytes
             self._shortage = None
         return ruling
 
     def let_go(self, now: float) -> None:
-        """Close the shortage. The next fall opens a new one."""
-        self._close()
+        """Let all jobs run until the next fall."""
+        self._shortage = None
         self.falls.count_from(now)
 
-    def _close(self) -> None:
-        self._shortage = None
-        self._inquire_below_bytes = math.inf
+    def start_afresh(self, now: float) -> None:
+        """Let all jobs run after a stop. None is blamed for it a second time, even if no memory has come back."""
+        self.let_go(now)
+        self._evidence = _Evidence()
 
 
 class _Shortage:
-    """The evidence of one shortage. Where a job is None, it stands for the memory that no job's figures show."""
+    """One spell of pausing. Where a job is None, it stands for the memory that no job's figures show."""
 
-    def __init__(self, trend: Trend, unseen: Series, fall: Fall, scene: Scene, inquire_below_bytes: float) -> None:
+    def __init__(self, trend: Trend, unseen: Series, evidence: _Evidence, fall: Fall, scene: Scene) -> None:
         self._trend = trend
         self._thresholds = trend.thresholds
         self._unseen = unseen
+        self._evidence = evidence
         self._opened_at = scene.now
         self._fall = fall
         self._work = scene.measure_work()  # now, before any job is paused
         self._takers: dict[Job | None, Run] = {}  # each with what it took just before it was paused
-        self._going: dict[Job | None, Run] = {}  # kept, since growth that a pause has ended would fade
         self._inquiry: Inquiry | None = None
-        self._found: list[Job] = []  # by the inquiry
-        self.inquire_below_bytes = inquire_below_bytes
+        self._found: dict[Job, bool] = {}  # by the inquiry, each with whether it has had all of its trials
+        self._is_out_of_time = False  # for trials, which go on at the next fall
 
     def take(self, fall: Fall) -> None:
         """Pause the jobs behind a new fall."""
@@ -109,25 +123,32 @@ class _Shortage:
             if fall.is_critical or not self._may_run_on(taker):
                 self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
         if None in fall.takers and not self._inquiry:
-            self._found = []  # they are paused, so the trials were fitted by chance
+            self._found = {}  # they are paused, so the trials were fitted by chance
 
     def rule(self, scene: Scene) -> Ruling:
-        self._follow_inquiry(scene.now)
-        self._found = [job for job in self._found if job in scene.jobs]
+        self._follow_inquiry(scene)
+        self._found = {job: is_tried for job, is_tried in self._found.items() if job in scene.jobs}
+        self._find_late_takers(scene)
         choice = choose(self._suspects(scene), self._short_bytes)
-        verdict = self._verdict(choice, scene) or self._guess(choice, scene.now)
+        verdict = self._verdict(choice, scene) or self._guess(choice, scene)
         if not verdict and self._needs_inquiry(choice):
             self._start_inquiry(choice, scene)
         paused = self._paused(choice) if scene.may_pause else []
         is_settled = not paused and not self._inquiry and scene.now - self._fall.until >= SETTLE_S
         is_only_a_stall = self._fall.is_stall and self._opened_at == scene.now  # a pause would hide it, not cure it
-        if is_settled or is_only_a_stall:
+        if is_settled or is_only_a_stall or self._is_out_of_time:
             return Ruling(self._opened_at, self._fall, choice, [], verdict, is_over=True)
         return Ruling(self._opened_at, self._fall, choice, paused, verdict, is_over=False)
 
     @property
     def _short_bytes(self) -> int:
+        """How much a victim must hold. A host can stall with its reserve intact."""
+        if self._fall.is_stall:
+            return self._fall.bytes
         return self._thresholds.reserve_bytes - self._trend.level.available
+
+    def _work_of(self, job: Job | None) -> float:
+        return self._work.get(job, 0) if job else 0
 
     def _is_time_up(self, scene: Scene) -> bool:
         return scene.now - self._opened_at >= scene.longest_pause_s
@@ -140,6 +161,15 @@ class _Shortage:
         left_at_peak_bytes = self._trend.level.available - (peaks.latest - sizes.latest)
         grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.since(self._fall.since))
         return grown_bytes < self._thresholds.margin_bytes and left_at_peak_bytes > self._thresholds.floor_bytes / 2
+
+    def _find_late_takers(self, scene: Scene) -> None:
+        """Charge a fall that no figure showed to the job whose figures have since caught up with it."""
+        unseen = self._takers.get(None)
+        if not unseen or scene.now - unseen.until > SETTLE_S:
+            return
+        for job in scene.jobs:
+            if explains(job.growth.since(unseen.since).driver, unseen.bytes):
+                self._takers.setdefault(job, unseen)
 
     def _paused(self, choice: Choice) -> list[Job]:
         endable = [suspect.job for suspect in choice.ranking if suspect.job and suspect.terms.may_end]
@@ -172,7 +202,7 @@ class _Shortage:
             if suspect.job in self._found:
                 going = largest([suspect.going, unseen.going])
                 suspects[index] = suspect._replace(going=going, recent=going, is_found_by_pausing=True)
-        return suspects
+        return sorted(suspects, key=lambda suspect: -self._work_of(suspect.job))
 
     def _suspect(self, job: Job | None, scene: Scene, loads_since: float) -> Suspect:
         """Measure a job's growth, and remember what has been seen to go on. A load counts only after `loads_since`."""
@@ -184,16 +214,18 @@ class _Shortage:
         latest = taken._replace(bytes=int(latest_bytes))
 
         recent = [*runs(peaks, scene.now), Run(loads_since, scene.now, int(peaks.since(loads_since)))]
-        going = [latest, self._going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
+        going = [latest, self._evidence.going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
         # After the longest pause a load would have faded, so what is left is a leak between two steps.
         going += [run for run in recent if goes_on(run, latest) or self._is_time_up(scene)]
         if self._trend.level.available >= self._thresholds.warn_bytes:  # a stall, for nobody has used up the room
             going = recent = [taken]
 
         least_bytes = self._thresholds.margin_bytes
-        self._going[job] = largest_kept(going, sizes, least_bytes)
+        self._evidence.going[job] = largest_kept(going, sizes, least_bytes)
         terms = scene.terms_of(job) if job else Terms()
-        return Suspect(job, terms, self._going[job], largest_kept(going + recent, sizes, least_bytes), taken.bytes)
+        return Suspect(
+            job, terms, self._evidence.going[job], largest_kept(going + recent, sizes, least_bytes), taken.bytes
+        )
 
     # The verdict.
 
@@ -203,16 +235,16 @@ class _Shortage:
         waiting = [each for each in choice.ranking if each.job and (each.taken_bytes or each.is_found_by_pausing)]
         if not waiting and self._trend.level.available >= self._thresholds.floor_bytes:
             return None  # no job is known to need more
-        if self._is_time_up(scene) and not self._inquiry:
+        if self._is_time_up(scene) and not self._inquiry and not self._is_out_of_time:
             return self._verdict_at_last(choice, waiting)
-        # For a job that seemed to sleep, only the longest pause rules out that chance fitted the trials.
-        may_be_chance = cause.job in self._found and self._work.get(cause.job, 0) < _SLEEPING_SHARE
-        if not choice.victim or may_be_chance:
+        # Chance can fit a trial or two, and a job that slept has no sign of work. Then the longest pause must tell.
+        may_be_chance = cause.job in self._found and not self._found[cause.job]
+        has_slept = cause.job in self._found and self._work_of(cause.job) < _SLEEPING_SHARE
+        if not choice.victim or may_be_chance or has_slept:
             return None
         if choice.is_clear:
             return Verdict(choice.victim, cause, "clear")
-        cannot_wait = self._fall.is_desperate or (self._fall.is_critical and not choice.rivals)
-        if cannot_wait and self._takers and not self._inquiry:
+        if self._fall.is_desperate and self._takers and not self._inquiry:
             return Verdict(choice.victim, cause, "no_time")
         return None
 
@@ -221,21 +253,22 @@ class _Shortage:
         paused = [suspect for suspect in waiting if suspect.terms.may_end]
         if not paused:
             return None
-        cause = choice.ranking[0] if choice.victim else paused[0]
-        victim = victim_for(cause, choice.ranking, self._short_bytes)
-        return Verdict(victim, cause, "time_is_up") if victim else None
+        if choice.victim:
+            return Verdict(choice.victim, choice.ranking[0], "time_is_up")
+        victim = victim_for(paused[0], choice.ranking, self._short_bytes)
+        return Verdict(victim, paused[0], "crowded") if victim else None
 
-    def _guess(self, choice: Choice, now: float) -> Verdict | None:
+    def _guess(self, choice: Choice, scene: Scene) -> Verdict | None:
         """Blame a job's managed memory for a fall that no pause stops, since a queued GPU kernel may be filling it."""
-        are_all_paused = self._inquiry and not self._inquiry.running
-        has_pausing_failed = are_all_paused or self.inquire_below_bytes < math.inf
-        has_just_fallen_unseen = self._fall.until == now and None in self._fall.takers
+        are_all_paused = self._inquiry and not self._inquiry.running and scene.are_still()
+        has_pausing_failed = are_all_paused or self._evidence.has_fallen_in_a_pause
+        has_just_fallen_unseen = self._fall.until == scene.now and None in self._fall.takers
         if not (has_pausing_failed and has_just_fallen_unseen and self._fall.is_critical):
             return None
         guesses = []
         for suspect in choice.ranking:
             job = suspect.job
-            is_working = job and self._work.get(job, 0) >= WORKING_SHARE
+            is_working = self._work_of(job) >= WORKING_SHARE
             if job and is_working and suspect.terms.may_end and job.unmeasured_managed_bytes >= self._fall.bytes:
                 guesses.append(Verdict(job, suspect, "guess"))
         return max(guesses, key=lambda guess: guess.victim.growth.guessed.latest, default=None)
@@ -244,14 +277,16 @@ class _Shortage:
 
     def _needs_inquiry(self, choice: Choice) -> bool:
         """Tell whether memory that no figure shows could be the cause, or is taking the last of the room."""
-        if self._inquiry or self._fall.is_stall or self._trend.level.available >= self.inquire_below_bytes:
+        if self._inquiry or self._is_out_of_time or self._fall.is_stall:
+            return False
+        if self._trend.level.available >= self._evidence.inquire_below_bytes:
             return False
         could_be_cause = any(not each.job and each.recent.bytes for each in (choice.ranking[0], *choice.rivals))
         return not self._found and (could_be_cause or None in self._takers)
 
     def _start_inquiry(self, choice: Choice, scene: Scene) -> None:
         unseen = next(suspect for suspect in choice.ranking if not suspect.job)
-        self._going[None] = largest([unseen.recent, self._takers.get(None, NO_RUN)])
+        self._evidence.going[None] = largest([unseen.recent, self._takers.get(None, NO_RUN)])
         # A job that is known to grow fast could take all that is left in one trial.
         room_bytes = max(0, self._trend.level.available - self._thresholds.floor_bytes / 2)
         suspects = []
@@ -259,16 +294,30 @@ class _Shortage:
             is_too_fast = self._takers.get(job, NO_RUN).bytes_per_s * REACTION_S > room_bytes
             if job and terms.may_end and scene.may_pause and not is_too_fast:
                 suspects.append(job)
-        suspects.sort(key=lambda job: (job in self._takers, -self._work.get(job, 0)))
-        self._inquiry = Inquiry(scene.now, self._trend, suspects, self._going[None].bytes_per_s)
-        self._follow_inquiry(scene.now)
-
-    def _follow_inquiry(self, now: float) -> None:
-        if not self._inquiry:
-            return
-        self._inquiry.update(now, self._unseen.latest)
-        self._found = self._inquiry.found
+        suspects.sort(key=lambda job: (job in self._evidence.cleared, job in self._takers, -self._work_of(job)))
+        self._inquiry = Inquiry(self._trend, suspects, self._unseen, self._evidence.going[None], None in self._takers)
+        # With no trial at all it is a guess, which only a job at work must answer for.
+        if not self._evidence.has_fallen_in_a_pause:
+            self._found = {job: False for job in self._inquiry.found if self._work_of(job) >= WORKING_SHARE}
         if self._inquiry.is_over:
-            self._inquiry = None
-            if not self._found:  # jobs are not to be paused over and over for a cause that is none of them
-                self.inquire_below_bytes = self._trend.level.available / 2
+            self._end_inquiry()
+
+    def _follow_inquiry(self, scene: Scene) -> None:
+        inquiry = self._inquiry
+        if not inquiry:
+            return
+        inquiry.update(scene.now, scene.are_still())
+        if scene.now - self._opened_at >= _LONGEST_INQUIRY_S:
+            inquiry.cut_short()
+            self._evidence.cleared.update(inquiry.cleared)
+            self._is_out_of_time = not inquiry.found
+        self._found = inquiry.found
+        self._evidence.has_fallen_in_a_pause |= inquiry.has_fallen_in_a_pause
+        if inquiry.is_over:
+            self._end_inquiry()
+
+    def _end_inquiry(self) -> None:
+        self._inquiry = None
+        if not self._found and not self._is_out_of_time:
+            # Jobs are not to be paused over and over for a cause that is none of them.
+            self._evidence.inquire_below_bytes = self._trend.level.available / 2

@@ -11,20 +11,25 @@ from watchdogd.evidence.facts import Reason
 from watchdogd.host.model import Job, Process
 from watchdogd.host.selectors import first_rule, priority
 
+_KEPT_FOR_S = 0.25
+
 
 class Standings:
-    """Works out each job's terms at most once between two calls of `forget`."""
+    """Works out each job's terms, and keeps them for a moment, since a shortage asks on every pass."""
 
     def __init__(self, mode: Mode, view: HostView, terminator: Terminator) -> None:
         self._mode = mode
         self._view = view
         self._terminator = terminator
         self._terms: dict[Job, Terms] = {}
-
-    def forget(self) -> None:
-        self._terms = {}
+        self._terms_at = 0.0
+        self._config = mode.config
 
     def terms(self, now: float, job: Job) -> Terms:
+        if now - self._terms_at > _KEPT_FOR_S or self._config is not self._mode.config:
+            self._terms = {}
+            self._terms_at = now
+            self._config = self._mode.config
         if job not in self._terms:
             self._terms[job] = Terms(self.obstacle(now, job) is None, self._rank(now, job))
         return self._terms[job]

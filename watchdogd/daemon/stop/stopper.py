@@ -8,7 +8,7 @@ incident, which sends the alert.
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -43,7 +43,7 @@ _SECOND_CHANCE_S = 60.0
 # The helpers that read a frozen job's stacks take memory too. A smaller fall is not proof that the job grows on.
 _STACK_READERS_BYTES = 32 << 20
 # During a shortage, a job that is let go or starts to grow can take gigabytes a second.
-_LOOK_EVERY_S = 0.005
+_LOOK_EVERY_S = 0.01
 
 
 @dataclass(eq=False)
@@ -103,9 +103,9 @@ class Stopper:
         ruling = self._ask_judge(now, gated, {**phantoms, **self.phantom_bytes()})
         self.paused = ruling.paused if ruling else []
         self._freeze(now)
+        for job in self.paused:
+            self._incidents.leaks.record_wall(job.root)  # so that its leak is not taken for over
 
-        if not ruling or ruling.fall.until == now:
-            self._standings.forget()
         if not self.paused:
             self._room = None
             self._shortages.close(now)
@@ -122,7 +122,7 @@ class Stopper:
         """Let the paused jobs go until the host falls further, and return them. A stop under way goes on."""
         resumed = self.paused
         if resumed:
-            self._let_go()
+            self._let_go(self._judge.let_go)
         return resumed
 
     def phantom_bytes(self) -> dict[Process, int]:
@@ -150,6 +150,7 @@ class Stopper:
             terms_of=partial(self._standings.terms, now),
             measure_work=partial(self._activity.measure, now),
             longest_pause_s=self._mode.config.stop_pause_s,
+            are_still=partial(self._freezer.has_taken_hold, now),
             may_pause=self._mode.acting,
         )
         ruling = self._judge.update(scene)
@@ -168,10 +169,10 @@ class Stopper:
             frozen.update(self._under_way.victims)
         self._freezer.keep(now, frozen)
 
-    def _let_go(self) -> None:
+    def _let_go(self, tell_judge: Callable[[float], None]) -> None:
         now = time.monotonic()
         self._view.sample(now)
-        self._judge.let_go(now)
+        tell_judge(now)
         self.paused = []
         self._freeze(now)
         self._view.tracker.wake()
@@ -239,7 +240,7 @@ class Stopper:
                 await self._make_room(Latch())  # what the victims freed may be in the driver's pools
         finally:
             self._under_way = None
-            self._let_go()
+            self._let_go(self._judge.start_afresh)
 
     def _next_reach(self, job: Job) -> Reach:
         """Decide how much of the job goes: one step more than in its last stop, which did not cure it."""
@@ -308,7 +309,7 @@ class Stopper:
 
     async def _terminate(self, stop: _Stop, incident: OpenIncident) -> Termination:
         """Send the first signals, and thaw the victims. A job that grew while it was frozen gets no grace period."""
-        incident.amend(fell_while_frozen=stop.escaped.done())
+        incident.amend(fell_while_frozen=stop.escaped.done() and stop.verdict.grounds != "guess")
         grace_s = self._mode.config.stop_grace_s
         stop.termination = await self._terminator.terminate(incident, stop.victims, grace_s, stop.escaped)
         self._freeze(time.monotonic())
@@ -321,7 +322,7 @@ class Stopper:
         if stop.ruling.fall.is_stall or not would_have_made_room:
             self._dry_run_victims += [process for process in stop.victims if process not in self._dry_run_victims]
             self._spare(stop, facts.WouldHave("stopped", self._mode.why_not_acting))
-        self._judge.let_go(stop.started_at)
+        self._judge.start_afresh(stop.started_at)
 
     def _spare(self, stop: _Stop, outcome: facts.NotStopped | facts.WouldHave) -> None:
         """Report a stop that is not carried out, unless that has lately been done for this job."""

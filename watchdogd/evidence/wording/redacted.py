@@ -13,7 +13,7 @@ VERDICTS = {
     "fine": "Memory was fine.",
     "unknown": "The end was not recorded.",
 }
-_ROLES = {"orphan": "was an orphan", "stopped": "was the cause", "postmortem": "was the cause"}
+_ROLES = {"orphan": "was an orphan", "stopped": "was the victim", "postmortem": "was the cause"}
 
 
 def summary(incident: Incident) -> str:

@@ -319,16 +319,19 @@ def _blamed(blamed: facts.Blamed) -> str:
     sentences = [f"{_state_of_host(blamed.shortage)}."]
     if blamed.grounds == "guess":
         sentences.append(
-            f"{victim} may be the cause. That is a guess: no figure shows whose the memory is, and no pause stops the "
-            "fall, but this job was at work and has managed memory that a GPU kernel could be filling."
+            f"{victim} may be the cause. That is a guess: neither figures nor pauses show whose the memory is, but "
+            "this job was at work and has managed memory that a GPU kernel could be filling."
         )
+    elif blamed.grounds == "crowded":
+        needing = cause.label if blamed.is_outranked else victim
+        sentences.append(f"The likeliest cause may not be ended, and {needing} needs more than is left.")
     else:
         role = "the cause" if blamed.grounds == "clear" else "the likeliest cause"
         sentences.append(f"{cause.label if blamed.is_outranked else victim} is {role}: {_proof(cause)}.")
     if blamed.is_outranked:
         rank = "is within its guarantee" if cause.standing == "guaranteed" else f"has {cause.standing} priority"
         sentences.append(f"That job {rank}, so {victim}, which ranks lower, goes in its place.")
-    if blamed.grounds == "time_is_up":
+    if blamed.grounds in ("time_is_up", "crowded"):
         sentences.append(f"Jobs were paused for {format_duration(blamed.waited_s)}, and could wait no longer.")
     takers = [job for job in blamed.shortage.candidates if job.grown_bytes and job.job != cause.job]
     sentences += [f"{job.label} took the last of the room." for job in takers[:_MOST_JOBS]]
@@ -340,7 +343,7 @@ def _blamed(blamed: facts.Blamed) -> str:
 
 def _proof(cause: facts.Candidate) -> str:
     if cause.found_by_pausing:
-        return "no figure shows its growth, but with the jobs paused in turn, memory fell only while this one ran"
+        return "no figure shows its growth, but memory fell while it ran, and not while it was paused"
     if not cause.past_peak_bytes:
         return f"the job took the last {format_size(cause.grown_bytes)}, and holds {format_size(cause.host_bytes)}"
     grown = f"{format_size(cause.past_peak_bytes)} in {format_duration(cause.past_peak_s)}"
