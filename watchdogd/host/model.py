@@ -85,6 +85,7 @@ class Touched(NamedTuple):
 class GpuUse:
     """What the probes, the driver and smaps say of one process's GPU memory."""
 
+    ancestors: tuple[Process, ...] = ()  # when it was first seen to use a GPU
     account: Account = field(default_factory=Account)
     nvml_bytes: int | None = None
     other_bytes: int = 0  # what NVML counts and the probes did not see

@@ -13,6 +13,7 @@ from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import GROW, grow_to_the_floor, start
 from watchdogd.base.units import GIB
 from watchdogd.daemon.stop import stopper
+from watchdogd.daemon.stop.kills import Kills
 
 
 def stop_whole_jobs():
@@ -77,8 +78,20 @@ def test_exec_says_nothing_of_an_orphan_in_a_job_that_succeeds(rig):
     assert job.finish() == 0 and "orphan" not in job.messages
 
 
-def test_exec_names_another_killer(rig):
-    rig.start()
+def see_the_keeper_end_first():
+    """In the daemon, have a pass that is under way at a job's death read the job's parent before the job."""
+
+    def examine_late(kills, process):
+        keeper_pid = process.stat.ppid
+        wait_for(lambda: not kills._view.tracker.find(keeper_pid), "the keeper to end")
+        examine(kills, process)
+
+    examine = replace(Kills, "examine", examine_late)
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["at once", "after the keeper's end"])
+def test_exec_names_another_killer(rig, is_late):
+    rig.start(prefix=rig.altered(see_the_keeper_end_first) if is_late else ())
     job = Guarded(rig, gpu=True).started()
     killer = rig.worker(gpu=False)
     job.run("cuda.alloc(GIB)")

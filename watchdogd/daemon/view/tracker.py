@@ -145,7 +145,7 @@ class Tracker:
         pidfd = open_pidfd(process.stat)
         if pidfd is None:
             return None
-        process.gpu = GpuUse()
+        process.gpu = GpuUse(ancestors=tuple(process.ancestors()))
         process.used_gpu = True
         self.gpu_processes[process] = pidfd
         self._regroup = True  # it may have been taken for part of a build

@@ -48,6 +48,9 @@ class ExitCauses:
         if record.kind not in _KINDS:
             return
         lineage = [process, *process.ancestors()]
+        if record.kind == "killed" and process.gpu:
+            # The keeper ends just after its command, and may have been taken out of the tree first.
+            lineage = [process, *process.gpu.ancestors]
         # `exec` is two processes: a supervisor, and below it a keeper, which is the command's parent.
         for command, keeper, supervisor in zip(lineage, lineage[1:], lineage[2:], strict=False):
             if keeper.stat.comm != KEEPER:
