@@ -151,11 +151,11 @@ def count_checks_for_work(path):
     is_working = replace(Reminders, "is_working", check_and_count)
 
 
-@pytest.mark.parametrize("setting", ["2s", "0"])
+@pytest.mark.parametrize("setting", ["20s", "0"])
 def test_a_warning_names_the_leak_and_not_the_sleep(rig, setting):
-    rig.simulate(available=8 * GIB)  # just above the level that warns
+    rig.simulate(available=7 * GIB)  # below the level that warns
     rig.start(config=f"warn.watch = '{setting}'")
-    worker, file = looping(rig, size=6 * MIB)
+    worker, file = looping(rig, size=2 * MIB)  # a minute from the reserve, so the warning can wait for a slow start
     warning = rig.incident("warning", worker.pid, "Nothing has been stopped")
     wait_for(lambda: warning.for_others().story() in rig.log, "the alert")
     assert (f"leak: {file}:3 in remember, keeps " in warning.story()) == (setting != "0")

@@ -20,6 +20,7 @@ from watchdogd.host.sensors.host import Level, Pressure
 from watchdogd.host.thresholds import Thresholds
 
 WATCH_S = 5
+DIGEST = "5e" * 32
 
 
 def new_process(gpu_bytes=0):
@@ -252,6 +253,10 @@ def test_only_a_job_that_grows_past_its_peak_near_a_wall_is_sampled_faster():
     [
         ("/m/model-00001-of-00004.safetensors", 60, True),
         ("/m/pytorch_model.bin", 60, True),
+        (f"/home/ana/.cache/huggingface/hub/models--Qwen--Qwen3-8B/blobs/{DIGEST}", 60, True),
+        (f"/usr/share/ollama/.ollama/models/blobs/sha256-{DIGEST}", 60, True),
+        ("/m/encoder.onnx", 60, True),
+        (f"/home/ana/.cache/huggingface/hub/datasets--allenai--c4/blobs/{DIGEST}", 60, False),
         ("/m/llama.gguf", 3600, False),
         ("/models/train.bin", 60, False),
     ],

@@ -26,7 +26,15 @@ _FIRST_REST_S = 60.0
 _LONGEST_REST_S = 3600.0
 _LOOK_AT_A_LOAD_EVERY_S = 2.0
 _STARTING_S = 900.0  # a large model has been loaded by this age
-_WEIGHTS = re.compile(r".*(\.(safetensors|gguf|ckpt|pth?)|model[^/]*\.bin)")
+# /proc gives a file's real path. In the caches of Hugging Face and Ollama that is a digest, with no extension.
+_WEIGHTS = re.compile(
+    r""".*(
+        \.(safetensors|gguf|ckpt|pth?|onnx|onnx_data|engine|tensors|distcp)
+      | model[^/]*\.bin
+      | /models(--[^/]+)?/blobs/[^/]+
+    )""",
+    re.VERBOSE,
+)
 _RACING_WITHIN_S = 30.0  # a job this close to a wall must be sampled faster, for its trend to show in time
 
 
