@@ -1,14 +1,20 @@
 """For how long a leak that was found holds, and how it is stored."""
 
 import itertools
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from tests.unit.policy_host import new_process
+from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.incidents.known_leaks import KnownLeaks
 from watchdogd.daemon.incidents.leak_rules import Progress
 from watchdogd.evidence import known_leaks
 from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.leaks import Site, Watch
+from watchdogd.host import model
 
 RATE = 20 * MIB
 
@@ -68,6 +74,55 @@ def test_a_load_that_got_past_a_refusal_is_forgotten():
     job.leak.blocked_bytes = job.size
     assert job.holds_through(30, RATE)
     assert not job.holds_through(15, 0)
+
+
+def test_an_old_leak_is_soon_forgotten_once_the_memory_is_given_back():
+    job = Job()
+    assert job.holds_through(3600, RATE)
+    job.size = GIB
+    assert not job.holds_through(15, 0)
+
+
+class Sweep:
+    """A job whose driver runs one trial after another. The first trial has been found to leak, and then refused."""
+
+    def __init__(self, state_dir):
+        self.driver = new_process("sweep")
+        self.driver.job = model.Job(self.driver, [self.driver])
+        self.trial = self.start_trial()
+        view = SimpleNamespace(size_of=lambda job: 10 * GIB, thresholds=SimpleNamespace(noise_bytes=64 * MIB))
+        mode = SimpleNamespace(config=SimpleNamespace(state_dir=state_dir))
+        self.leaks = KnownLeaks(mode, view, SimpleNamespace(submit=lambda write: write() or True))
+        self.leaks.update(time.monotonic())
+        site = Site(Line("/srv/trial.py", 4, "step"), 1, RATE, [], pid=self.trial.pid)
+        watch = Watch(pid=self.driver.pid, seconds=5, tensors=1, driver_calls=0, sites=[site])
+        self.leaks.remember(self.driver, 0, watch)
+        self.leaks.record_wall(self.trial)
+
+    def start_trial(self):
+        job = self.driver.job
+        trial = new_process("trial", self.driver, gpu=True)
+        trial.stat = trial.stat._replace(start=job.members[-1].stat.start + 1)
+        trial.job = job
+        job.members.append(trial)
+        return trial
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_leak_passes_to_a_later_process_of_its_job_only_while_its_own_process_runs(tmp_path, has_ended):
+    sweep = Sweep(tmp_path)
+    sweep.trial.alive = not has_ended
+    assert sweep.leaks.leak_of(sweep.trial)
+    assert sweep.leaks.leak_of(sweep.driver)
+    assert (sweep.leaks.leak_of(sweep.start_trial()) is None) == has_ended
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_refused_leak_is_kept_only_while_its_process_runs(tmp_path, has_ended):
+    sweep = Sweep(tmp_path)
+    sweep.trial.alive = not has_ended
+    sweep.leaks.update(time.monotonic() + 60)
+    assert (known_leaks.read(tmp_path, proc.boot_id()) == []) == has_ended
 
 
 def test_stored_leaks_are_private_and_are_of_one_boot(tmp_path):

@@ -11,7 +11,7 @@ _FILE = "known-leaks.json"
 
 
 class KnownLeak(msgspec.Struct, frozen=True):
-    pid: int  # of the process that was watched
+    pid: int  # of the process that leaks
     start: int
     job: int  # the PID of its job's root
     uid: int  # who may read it, besides root

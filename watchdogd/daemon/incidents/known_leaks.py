@@ -41,8 +41,13 @@ def _are_of_one_job(one: Process, other: Process) -> bool:
     return one is other or (one.job is not None and one.job is other.job)
 
 
+def _is_affected(process: Process, leaker: Process) -> bool:
+    """Tell whether a leak concerns a process. One that has ended says nothing of the next trial of a sweep."""
+    return _are_of_one_job(leaker, process) and (leaker.alive or process.stat.start <= leaker.stat.start)
+
+
 class KnownLeaks:
-    """A job has at most one, the latest."""
+    """A job has at most one, the latest. It is kept under the process that leaks."""
 
     def __init__(self, mode: Mode, view: HostView, writer: Workers) -> None:
         self._state_dir = mode.config.state_dir
@@ -78,14 +83,16 @@ class KnownLeaks:
         now = time.monotonic()
         job_pid = process.job.root.pid if process.job else process.pid
         before_bytes = max(0, self._size_of_job(process) - int(site.growth_bytes_per_s * watch.seconds))
-        leak = KnownLeak(process.pid, process.stat.start, job_pid, uid, now, before_bytes, 0, watch)
+        members = process.job.members if process.job else []
+        leaker = next((member for member in members if member.pid == site.pid), process)
+        leak = KnownLeak(leaker.pid, leaker.stat.start, job_pid, uid, now, before_bytes, 0, watch)
         self._leaks = {each: entry for each, entry in self._leaks.items() if not _are_of_one_job(each, process)}
-        self._follow(now, process, leak)
+        self._follow(now, leaker, leak)
         self._store(now)
 
     def leak_of(self, process: Process) -> KnownLeak | None:
         """Return the leak of the process's job."""
-        return next((leak for each, (leak, _) in self._leaks.items() if _are_of_one_job(each, process)), None)
+        return next((leak for each, (leak, _) in self._leaks.items() if _is_affected(process, each)), None)
 
     def record_wall(self, process: Process) -> None:
         """Note that the job can grow no further, which is no sign that its leak has ended."""
@@ -100,7 +107,9 @@ class KnownLeaks:
         if not self._is_restored:
             self._restore(now)
         for process, (_, progress) in list(self._leaks.items()):
-            progress.follow(now, self._size_of_job(process), self._view.thresholds.noise_bytes)
+            # A job that has ended keeps its last figures, and a leak's memory goes with its process.
+            size_bytes = self._size_of_job(process) if process.alive else 0
+            progress.follow(now, size_bytes, self._view.thresholds.noise_bytes)
             if not progress.holds(now):
                 del self._leaks[process]
         if now - self._stored_at >= _STORE_EVERY_S:

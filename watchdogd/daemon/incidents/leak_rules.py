@@ -22,8 +22,10 @@ class Progress:
     held_at: float  # when the leak last held
     mark_bytes: float  # the size from which the job must grow on
     blocked_bytes: int = 0  # its size when it hit a wall
+    is_given_back: bool = False  # the job is no larger than before the watch
 
     def follow(self, now: float, size_bytes: int, noise_bytes: int) -> None:
+        self.is_given_back = size_bytes <= self.start_bytes
         expected_bytes = self.bytes_per_s * (now - self.held_at)
         if self.blocked_bytes and size_bytes > self.blocked_bytes + noise_bytes:
             self.blocked_bytes = 0
@@ -31,9 +33,11 @@ class Progress:
             # No further than the leak could have come, or a checkpoint's peak would be the size to beat.
             self.mark_bytes = min(size_bytes, self.mark_bytes + expected_bytes)
             self.held_at = now
-        elif self.blocked_bytes and size_bytes > self.start_bytes:
+        elif self.blocked_bytes and not self.is_given_back:
             self.held_at = now
 
     def holds(self, now: float) -> bool:
-        allowed_s = max(SHORTEST_PAUSE_S, self.round_s, (self.held_at - self.found_at) * _PAUSE_SHARE)
+        allowed_s = max(SHORTEST_PAUSE_S, self.round_s)
+        if not self.is_given_back:
+            allowed_s = max(allowed_s, (self.held_at - self.found_at) * _PAUSE_SHARE)
         return now - self.held_at <= allowed_s
