@@ -57,4 +57,4 @@ while request:
     seconds, tool, leak = request.split()
     with TOOLS[tool]():
         step_s = train(float(seconds), LEAKS[leak])
-    request = pause(step_s=step_s)
+    request = pause(step_s=step_s, user_s=os.times().user, kernel_s=os.times().system)
