@@ -66,6 +66,12 @@ def test_a_block_that_is_replaced_by_ever_larger_ones_leaks(gains):
     assert job.growth(step) == {"step": pytest.approx(MIB, rel=0.1)}
 
 
+def test_a_short_watch_finds_a_leak_that_has_not_had_time_to_gain_a_mebibyte():
+    job = Job()
+    assert list(job.growth(lambda: job.make(MIB // 32), rounds=20, round_s=0.1)) == ["step"]
+    assert growing(MIB // 3, seconds=2).grown_bytes
+
+
 def test_a_load_that_ends_is_no_leak():
     job = Job()
     left = iter(range(30))

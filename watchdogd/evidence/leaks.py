@@ -25,7 +25,7 @@ Memory = Literal["gpu", "pinned", "host", "shared"]
 MEMORY_NAMES = {"gpu": "GPU memory", "pinned": "pinned memory", "host": "host memory", "shared": "shared memory"}
 # What may lie behind steady growth that no line explains.
 _ADVICE = {
-    "gpu": "The driver may be keeping it, for streams, graphs, handles or kernels that are made again and again.",
+    "gpu": "If a longer watch finds no line, look for streams, graphs, handles or kernels that are made repeatedly.",
     "host": "If malloc's heap is fragmented, MALLOC_MMAP_THRESHOLD_=65536 ends it. Otherwise try memray.",
     "shared": "Look for batches that are kept from DataLoader workers, and in /dev/shm.",
 }

@@ -68,9 +68,9 @@ def measure(accounts: Iterable[Account], now: float) -> Measured:
         trends.append(account.floor.trend(now))
         grown_bytes = max(grown_bytes, account.grown_bytes(0, now))
         lately_bytes = max(lately_bytes, account.grown_bytes(now - _SETTLED_AFTER_S, now))
-    if grown_bytes < NOISE_BYTES:
+    trend = max(trends, key=_rank, default=Trend())
+    if grown_bytes < NOISE_BYTES and not (trend.is_steady and trend.is_rising):
         return Measured()
-    trend = max(trends, key=_rank)
     return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES)
 
 

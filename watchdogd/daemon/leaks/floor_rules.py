@@ -7,9 +7,12 @@ import bisect
 import itertools
 from typing import NamedTuple
 
-from watchdogd.base.units import MIB
+from watchdogd.base.units import KIB, MIB
 
 NOISE_BYTES = MIB  # less than this in a whole watch is not growth
+# In a watch of a few seconds a real leak has no time to gain that much.
+_NOISE_BYTES_PER_S = 192 * KIB
+_LEAST_NOISE_BYTES = 256 * KIB
 ROUND_S = 0.05  # what happens within this time counts as one round of the loop
 # Shares of the time. Before the first mark the loop is still replacing what it had. After the last, what it makes may
 # be about to go. The marks cut the time between into three parts.
@@ -29,7 +32,8 @@ class Trend(NamedTuple):
 
     @property
     def is_rising(self) -> bool:
-        return self.gain >= NOISE_BYTES and self.rising_parts > 1
+        noise_bytes = min(max(_NOISE_BYTES_PER_S * (self.end - self.start), _LEAST_NOISE_BYTES), NOISE_BYTES)
+        return self.gain >= noise_bytes and self.rising_parts > 1
 
     @property
     def is_steady(self) -> bool:

@@ -15,7 +15,7 @@ _SHARE = 0.03  # of the time, for which the probes may delay a process
 _FIRST_CREDIT_S = 0.06
 _LEAST_CREDIT_S = 0.06  # to put probes back in. With less they would hardly see a round.
 _MOST_LOAN_S = 2.5
-_LEAST_LOAN_S = 0.25
+_LEAST_SEARCH_S = 0.7  # even in a short watch, which would otherwise find nothing
 _LEAST_CPU_SHARE = 0.3  # a job that mostly sleeps waits longer to be woken than to be given more time
 
 # How long a watch goes on at least, by what it has to say. Each allows for an outer loop that is slower than the last.
@@ -60,7 +60,8 @@ def should_probe(need: Need, is_probing: bool, spent: Spent) -> bool:
         return False
     allowed_s = _FIRST_CREDIT_S + _SHARE * spent.elapsed_s
     if need is Need.SEARCH:
-        allowed_s += min(max(_SHARE * (spent.longest_s - spent.elapsed_s), _LEAST_LOAN_S), _MOST_LOAN_S)
+        loan_s = min(_SHARE * (spent.longest_s - spent.elapsed_s), _MOST_LOAN_S)
+        allowed_s = max(allowed_s + loan_s, _LEAST_SEARCH_S)
     credit_s = allowed_s * max(spent.cpu_share, _LEAST_CPU_SHARE) - spent.cost_s
     if is_probing:
         return credit_s > 0

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from watchdogd.daemon.leaks.floor_rules import NOISE_BYTES, ROUND_S, Account, Floor, Trend
+from watchdogd.daemon.leaks.floor_rules import ROUND_S, Account, Floor, Trend
 
 # How often a leak's floor must have risen. Blocks that stay alive prove it soon. Where each block replaces the last,
 # batches of random length raise the floor 1.7 times on average, and this often in one watch of 2,000.
@@ -141,7 +141,7 @@ def _judge(site: Hashable, holder: _Holder, now: float) -> Finding:
     trend = holder.floor.trend(now)
     replaced_bytes = holder.replaced.at(trend.end) - holder.replaced.at(trend.start)
     is_turnover = trend.gain <= replaced_bytes
-    grows = trend.gain >= NOISE_BYTES and trend.is_steady and not is_turnover
+    grows = trend.is_rising and trend.is_steady and not is_turnover
     spare_rises = trend.rises - _rises_needed(holder, trend) if grows else -1
     bytes_per_s = trend.bytes_per_s if spare_rises >= 0 else 0
 
