@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from watchdogd.daemon.view.trend import REACTION_S, STALL_SHARE, STALL_WINDOW_S, Trend, last_stretch
+from watchdogd.daemon.view.trend import REACTION_S, STALL_SHARE, STALL_WINDOW_S, Trend, explains, last_stretch
 from watchdogd.host.model import Job
 from watchdogd.host.series import Series
 
@@ -97,7 +97,7 @@ class Falls:
         is_under_floor = room_bytes < thresholds.floor_bytes
         is_critical = is_under_floor and gone_share > _CRITICAL_SHARE
         is_desperate = room_bytes < (1 - _DESPERATE_SHARE) * thresholds.floor_bytes
-        return Fall(since, now, fall_bytes, _takers(taken), is_critical, is_desperate)
+        return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, is_desperate)
 
     def _taken(self, jobs: Sequence[Job], since: float, gated: bool) -> dict[Job | None, int]:
         """Find who has grown since then. If the gate is on, leave out what it has admitted."""
@@ -135,10 +135,15 @@ class Falls:
         if is_swapping and trend.stall_share(now, STALL_WINDOW_S) < _WHILE_SWAPPING_SHARE:
             return None
         taken = {job: size for job, size in self._taken(jobs, since, False).items() if size >= thresholds.noise_bytes}
-        return Fall(since, now, fall_bytes, _takers(taken), is_critical=True, is_desperate=True, is_stall=True)
+        return Fall(
+            since, now, fall_bytes, _takers(taken, fall_bytes), is_critical=True, is_desperate=True, is_stall=True
+        )
 
 
-def _takers(taken: dict[Job | None, int]) -> dict[Job | None, int]:
-    """Keep those that took much. A reading of the host jitters, so what no figure shows must be the largest part."""
-    most_bytes = max(taken.values(), default=0)
-    return {taker: size for taker, size in taken.items() if size >= most_bytes * (_TAKER_SHARE if taker else 1)}
+def _takers(taken: dict[Job | None, int], fall_bytes: int) -> dict[Job | None, int]:
+    """Keep those that took much. A reading of the host jitters, so what no figure shows must be most of the fall."""
+    least_bytes = _TAKER_SHARE * max(taken.values(), default=0)
+    takers = {taker: size for taker, size in taken.items() if size >= least_bytes}
+    if not explains(taken.get(None, 0), fall_bytes):
+        takers.pop(None, None)
+    return takers
