@@ -66,7 +66,9 @@ class Watch:
 
     @property
     def is_all_clear(self) -> bool:
-        return self.answer is not None and self.first_line is None and not self.answer["books"]
+        if self.answer is None or self.first_line:
+            return False
+        return not self.answer["books"] and not self.answer.get("creep_bytes")
 
     def describe(self) -> str:
         if self.answer is None:

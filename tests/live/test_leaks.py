@@ -197,7 +197,7 @@ def test_a_watch_outlasts_the_worker_whose_pid_it_was_given(rig):
 
 def test_the_process_that_reads_the_job_has_no_rights_and_takes_its_probes_with_it(rig):
     rig.start()
-    _, watcher = begin_long_watch(rig, rig.worker())
+    _, watcher = begin_long_watch(rig, rig.worker(), "--for=120s")
     wait_for(lambda: watcher.uids().effective == NOBODY, "it to give up root")
     (switch,) = watcher.children()
     watcher.kill()
@@ -220,20 +220,35 @@ def test_growth_that_no_line_explains_is_not_called_no_leak(rig):
     assert re.match(r"A watch of 2 s could not name a line. The job's host memory grew by .*unexplained", printed)
 
 
+@pytest.mark.parametrize("leaks", [True, False], ids=["appended", "overwritten"])
+def test_what_is_written_to_an_open_memfd_is_in_the_books(rig, leaks):
+    rig.start()
+    worker = rig.worker(gpu=False)
+    worker.run("import ctypes; memfd = ctypes.CDLL(None).memfd_create(b'log', 0); os.write(memfd, bytes(200 * KIB))")
+    worker.start(f"""
+        while True:
+            if not {leaks}: os.lseek(memfd, 0, os.SEEK_SET)
+            os.write(memfd, bytes(200 * KIB))
+            time.sleep(0.02)
+    """)
+    unexplained = [books["memory"] for books in watch(rig, worker.pid)["books"] if books["unexplained_bytes"]]
+    assert ("shared" in unexplained) == leaks
+
+
 def test_ctrl_c_gives_the_result_so_far(rig):
     rig.start()
-    client, _ = begin_long_watch(rig, rig.worker())
+    client, _ = begin_long_watch(rig, rig.worker(), "--for=120s", "--json")
     client.send_signal(signal.SIGINT)
-    assert re.match(r"A watch of .* (too short to tell|too few rounds)", client.stdout.read())
+    assert json.load(client.stdout)["seconds"] < 120
     assert client.wait() == 0
 
 
 def test_a_watch_ends_with_its_command(rig):
     rig.start()
-    client, watcher = begin_long_watch(rig, rig.worker())
+    client, watcher = begin_long_watch(rig, rig.worker(), "--for=120s")
     client.kill()
     client.wait()
-    wait_for(lambda: not watcher.is_running(), "the watch to end", 20)
+    wait_for(lambda: not watcher.is_running(), "the watch to end")
 
 
 def test_a_thread_with_a_small_stack_is_not_taken_for_its_neighbour(rig):
@@ -337,10 +352,10 @@ def test_either_side_may_die_during_a_watch(rig, who):
     rig.start()
     worker, _ = looping(rig, in_thread=True)
     worker.result()
-    client, watcher = begin_long_watch(rig, worker)
+    client, watcher = begin_long_watch(rig, worker, "--for=120s")
     (watcher if who == "watcher" else worker.process).kill()
     if who == "job":
-        assert "too short to tell. The process ended" in client.stdout.read()
+        assert "The process ended meanwhile." in client.stdout.read()
         assert client.wait() == 0
     else:
         assert client.wait() == 1
@@ -351,7 +366,7 @@ def test_either_side_may_die_during_a_watch(rig, who):
 def test_a_call_that_is_held_during_a_watch_gets_its_verdict_and_is_counted_right(rig, let_run):
     tracer = start_slow(rig, "gate.process_limit = '64M'")["helpers"]["tracer"]
     worker = rig.worker()
-    begin_long_watch(rig, worker)
+    begin_long_watch(rig, worker, "--for=120s")
     worker.start("code_of(cuda.alloc, 128 * MIB)")
     await_hold(rig)
     if let_run:

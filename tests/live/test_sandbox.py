@@ -1,9 +1,11 @@
 """The helpers that parse what a user controls have few rights, and caps."""
 
+import errno
 import fcntl
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +20,7 @@ from watchdogd.base import proc, sandbox
 from watchdogd.base.children import ChildFailed, module_command, output_of, reader_command
 from watchdogd.base.units import GIB
 from watchdogd.daemon.incidents.collect.stacks import native_stacks, python_stacks
+from watchdogd.daemon.leaks.switch import _ANSWER, _REQUEST, Watched, _Server, _Verb
 
 USER = 12345
 # Stands in for a py-spy that has gone wrong, and tries each thing on a process or file of the test's own.
@@ -135,3 +138,31 @@ def test_a_leak_watch_follows_its_probes_as_nobody(rig):
 
 def data_cap(pid):
     return int(re.search(r"Max data size +(\d+)", Path(f"/proc/{pid}/limits").read_text())[1])
+
+
+def test_what_parses_debugging_information_has_caps_and_none_of_the_watchs_capabilities():
+    program = """if True:
+        from watchdogd.base import sandbox
+        from watchdogd.daemon.leaks.source_lines import run_confined
+        sandbox.drop_rights(keep=sandbox.CAP_BPF)
+        print(run_confined(["/bin/cat", "/proc/self/status", "/proc/self/limits"], 0, 60).decode())
+    """
+    printed = output_of([sys.executable, "-c", program], DEADLINE_S).decode()
+    assert re.findall(r"Cap(?:Inh|Prm|Eff|Amb):\s+(\w+)", printed) == ["0" * 16] * 4
+    assert re.search(rf"Max data size +{sandbox.MEMORY_BYTES} ", printed)
+    assert re.search(r"Max cpu time +61 ", printed)
+
+
+@pytest.mark.parametrize("case", ["watched", "not watched", "PID used again", "another user's"])
+def test_the_fork_that_keeps_root_serves_only_the_owners_watched_processes(rig, case):
+    pid = rig.worker(prefix=as_user(USER), gpu=False).pid
+    start = proc.stat(pid).start - (case == "PID used again")
+    watched = {} if case == "not watched" else {pid: Watched(start, None)}
+    server = _Server(None, watched, USER + (case == "another user's"))
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        ours.send(_REQUEST.pack(_Verb.LIST_OPEN, pid, 0))
+        ours.shutdown(socket.SHUT_WR)
+        server.serve(theirs)
+        (error,) = _ANSWER.unpack(ours.recv(_ANSWER.size))
+    assert error == (0 if case == "watched" else errno.EPERM)

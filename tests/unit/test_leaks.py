@@ -1,16 +1,21 @@
 """What counts as a leak, from a job's allocations and frees and its measured growth."""
 
 import itertools
+import os
 import random
 from collections import deque
+from pathlib import Path
 
 import pytest
 
+from watchdogd.base import libc
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.leaks.balance_rules import Evidence, balance, measure
 from watchdogd.daemon.leaks.floor_rules import Account
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.pace_rules import Need, Spent, has_seen_enough, need_of, should_probe
+from watchdogd.daemon.leaks.ram_files import RamFiles, list_open, ram_devices
+from watchdogd.daemon.leaks.result import ProcessBooks, add_books
 from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
 from watchdogd.evidence.incidents import Incident, Line
 from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Balance, Watch
@@ -179,6 +184,35 @@ def test_a_watch_with_no_leak_goes_on_while_more_could_come(level_at, rounds, en
     assert next(filter(is_enough, range(1, 60))) == enough_s
 
 
+@pytest.mark.parametrize(
+    ("level_at", "is_cleared"),
+    [(lambda now: now * 20_000, False), (lambda now: now * 1000, True), (lambda now: 500_000 * (now > 4), True)],
+    ids=["slow leak", "a few pages", "one small step"],
+)
+def test_a_floor_that_keeps_rising_under_the_noise_is_watched_on_and_not_cleared(level_at, is_cleared):
+    books = [balance("host", measured(level_at), {})]
+    watch = Watch(pid=1, pids=[1], seconds=10, rounds=500, tensors=0, driver_calls=0)
+    add_books(watch, [ProcessBooks(1, books)])
+    assert has_seen_enough(books, True, 10) == is_cleared
+    assert ("no leak" in watch.verdict()) == is_cleared
+
+
+def test_an_open_file_in_ram_counts_once_in_a_job_and_only_for_what_is_written_and_not_mapped():
+    with open(libc.memfd_create("kept"), "wb", buffering=0) as memfd, open(os.dup(memfd.fileno()), "wb"):
+        memfd.write(bytes(4 * MIB))
+        memfd.truncate(100 * MIB)
+        info = os.fstat(memfd.fileno())
+        files = [file for file in list_open(os.getpid()) if file.inode == info.st_ino]
+    devices = ram_devices(Path("/proc/self/mountinfo").read_bytes())
+    assert os.stat("/dev/shm").st_dev in devices
+    job = RamFiles()
+    assert job.unmapped_bytes(1, files, devices, {}) == 4 * MIB
+    assert job.unmapped_bytes(2, files, devices, {}) == 0
+    assert job.unmapped_bytes(1, files, devices, {(info.st_dev, info.st_ino): MIB}) == 3 * MIB
+    assert job.unmapped_bytes(1, [], devices, {}) == 0
+    assert job.unmapped_bytes(2, files, devices, {}) == 4 * MIB
+
+
 @pytest.mark.parametrize("need", [Need.LOOKOUT, Need.SEARCH])
 @pytest.mark.parametrize("slowdown", [0.3, 3])
 def test_probes_that_slow_a_job_take_under_a_twentieth_of_a_watch(need, slowdown):
@@ -194,7 +228,7 @@ def test_probes_that_slow_a_job_take_under_a_twentieth_of_a_watch(need, slowdown
 @pytest.mark.parametrize(
     ("rounds", "books", "words"),
     [
-        (50, [], "found no leak: the job did not grow."),
+        (50, [], "found no leak: each process grew by less than 1.0 MiB in that time."),
         (2, [], "saw no growth, but too few rounds"),
         (
             50,

@@ -83,6 +83,13 @@ _libc.syscall.restype = ctypes.c_long
 _libc.syscall.argtypes = [ctypes.c_long] + [ctypes.c_void_p] * 5
 _libc.mmap.restype = ctypes.c_long
 
+_AT_FDCWD = -100
+_AT_STATX_DONT_SYNC = 0x4000
+_STATX_INO = 0x100
+_STATX_BLOCKS = 0x400
+_STATX = struct.Struct("32xQ8xQ80x2I112x")  # the inode, the blocks, and the device's two numbers
+_BLOCK_BYTES = 512
+
 
 def _checked(result: int) -> int:
     """Return a C call's result, or raise its errno as an OSError."""
@@ -131,6 +138,14 @@ def page_out(pidfd: int, address: int, size: int) -> None:
 
 def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+
+
+def cached_stat(path: str) -> tuple[int, int, int]:
+    """Return a file's device, inode and allocated bytes. Unlike stat(), this does not ask an NFS or FUSE server."""
+    answer = ctypes.create_string_buffer(_STATX.size)
+    _checked(_libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_DONT_SYNC, _STATX_INO | _STATX_BLOCKS, answer))
+    inode, blocks, major, minor = _STATX.unpack(answer)
+    return os.makedev(major, minor), inode, blocks * _BLOCK_BYTES
 
 
 def seal_size(memfd: int) -> None:

@@ -111,15 +111,20 @@ def cap(seconds: float, memory_bytes: int = MEMORY_BYTES) -> None:
 
     The daemon also kills a helper that is late. These caps hold when the daemon has died.
     """
+    limit(seconds, memory_bytes)
+    with open("/proc/self/oom_score_adj", "r+b", buffering=0) as score:
+        if int(score.read()) < 0:
+            score.seek(0)
+            score.write(b"0")
+
+
+def limit(seconds: float, memory_bytes: int = MEMORY_BYTES) -> None:
+    """Cap this process's memory and time. Unlike `cap`, this works after `drop_rights` too."""
     whole_seconds = max(0, int(seconds)) + 1
     _lower_limit(resource.RLIMIT_DATA, memory_bytes)
     _lower_limit(resource.RLIMIT_CPU, whole_seconds)
     _lower_limit(resource.RLIMIT_CORE, 0)
     _libc.alarm(whole_seconds)
-    with open("/proc/self/oom_score_adj", "r+b", buffering=0) as score:
-        if int(score.read()) < 0:
-            score.seek(0)
-            score.write(b"0")
 
 
 def drop_rights(uid: int = NOBODY, gid: int = NOBODY, groups: tuple[int, ...] = (), keep: int = 0) -> None:

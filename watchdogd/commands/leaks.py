@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
         print_json({**msgspec.to_builtins(watch), "incident": incident})
         return
     print_watch(watch)
-    if incident and watch.sites:
+    if incident and _sites_to_show(watch):
         print(f"\n`{NAME} report {incident}` draws this as a flame graph.", file=sys.stderr)
 
 
@@ -131,11 +131,12 @@ def _with_progress(work: Callable[[], T], progress: Callable[[bool], Watch | Non
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second one ends the command
 
     earlier_handler = signal.signal(signal.SIGINT, interrupt)
+    so_far = None
     with ThreadPoolExecutor(1) as pool:
         outcome: Future[T] = pool.submit(work)
         while not wait([outcome], every_s).done:
-            so_far = progress(bool(interruptions))
-            if so_far and sys.stderr.isatty():
+            so_far = progress(bool(interruptions)) or so_far
+            if sys.stderr.isatty():
                 print(f"{_CLEAR_LINE}{_progress_line(so_far)}", end="", file=sys.stderr, flush=True)
     signal.signal(signal.SIGINT, earlier_handler)
     if sys.stderr.isatty():
@@ -143,8 +144,10 @@ def _with_progress(work: Callable[[], T], progress: Callable[[bool], Watch | Non
     return outcome.result()
 
 
-def _progress_line(watch: Watch) -> str:
-    growth = "no growth"
+def _progress_line(watch: Watch | None) -> str:
+    if not watch:
+        return "Starting the watch: loading its probes."
+    growth = f"+{format_size(watch.creep_bytes)}" if watch.creep_bytes else "no growth"
     if watch.books:
         growth = f"{MEMORY_NAMES[watch.books[0].memory]} +{format_size(watch.books[0].grown_bytes)}"
     return f"Watching: {watch.seconds:.0f} s, {counted(watch.rounds, 'round')}, {growth}. Ctrl-C ends it."
@@ -153,10 +156,7 @@ def _progress_line(watch: Watch) -> str:
 def print_watch(watch: Watch) -> None:
     """Print the verdict, and then each of the user's own lines that keeps memory."""
     print(printable(watch.verdict()))
-    # Beside a leak, or in a job that did not grow, the other lines hold only the loop's own memory.
-    sites = [site for site in watch.sites if site.growth_bytes_per_s]
-    if not sites and watch.books != []:
-        sites = watch.sites
+    sites = _sites_to_show(watch)
     if sites:
         print(f"\n{'KEPT':>10}  {'GROWTH':>12}  LINE")
     for site in sites[:_MOST_SITES]:
@@ -164,6 +164,13 @@ def print_watch(watch: Watch) -> None:
         print(f"{format_size(site.line.bytes or 0):>10}  {growth:>12}  {printable(str(site.line))}")
         for text in _context(site, watch):
             print(f"{'':28}{printable(text)}")
+
+
+def _sites_to_show(watch: Watch) -> list[Site]:
+    """Beside a leak, or in a job that did not grow, the other lines hold only the loop's own memory."""
+    if watch.leak or watch.books == []:
+        return [site for site in watch.sites if site.growth_bytes_per_s]
+    return watch.sites
 
 
 def _context(site: Site, watch: Watch) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from watchdogd.base.units import format_duration, format_size
+from watchdogd.base.units import MIB, format_duration, format_size
 from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.stored import read_json
 
@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 SHORTEST_S = 1
 LONGEST_S = 120
 ENOUGH_ROUNDS = 10  # of the job's loop, to say that it does not leak
+NOISE_BYTES = MIB  # less than this in a whole watch is too little to judge
 _WORTH_TELLING_SHARE = 0.1  # of what a leak keeps. Beside it, less unexplained growth is left to the JSON.
 _MOST_FRAMES = 256  # twice what the probes record of a stack
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ MEMORY_NAMES = {"gpu": "GPU memory", "pinned": "pinned memory", "host": "host me
 _ADVICE = {
     "gpu": "If a longer watch finds no line, look for streams, graphs, handles or kernels that are made repeatedly.",
     "host": "If malloc's heap is fragmented, MALLOC_MMAP_THRESHOLD_=65536 ends it. Otherwise try memray.",
-    "shared": "Look for batches that are kept from DataLoader workers, and in /dev/shm.",
+    "shared": "Look for batches that are kept from DataLoader workers, and for open memfds and files in /dev/shm.",
 }
 
 
@@ -69,6 +70,7 @@ class Watch(msgspec.Struct, kw_only=True):
     driver_calls: int  # allocations that were not for torch's pool
     notes: list[str] = []
     books: list[Balance] | None = None  # the kinds that grew, the largest first. The first release did not measure.
+    creep_bytes: int = 0  # growth that went on, but was too little for the books
     sites: list[Site] = []  # those that leak first, the fastest at the top
     frames: list[Line] = []
 
@@ -95,10 +97,12 @@ class Watch(msgspec.Struct, kw_only=True):
             found = "could not name a line."
         elif self.books is None:
             found = "found no line that keeps GPU memory."
+        elif self.creep_bytes:
+            found = f"saw the job creep up by {format_size(self.creep_bytes)}, too little to judge. Watch for longer."
         elif self.rounds < ENOUGH_ROUNDS:
             found = "saw no growth, but too few rounds of a loop to be sure. Watch for longer, while the job works."
         else:
-            found = "found no leak: the job did not grow."
+            found = f"found no leak: each process grew by less than {format_size(NOISE_BYTES)} in that time."
         return " ".join([f"A watch of {format_duration(self.seconds)}", found, *unexplained, *self.notes])
 
     def _unexplained(self, balance: Balance) -> str:

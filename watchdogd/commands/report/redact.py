@@ -52,6 +52,7 @@ def _watch(watch: Watch, aliases: Aliases) -> Watch:
         tensors=watch.tensors,
         driver_calls=watch.driver_calls,
         books=watch.books,
+        creep_bytes=watch.creep_bytes,
         sites=[_site(site, aliases) for site in watch.sites],
         frames=list(map(aliases.line, watch.frames)),
     )

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from watchdogd.daemon.leaks.floor_rules import NOISE_BYTES, Account, Trend
+from watchdogd.daemon.leaks.floor_rules import Account, Trend
 from watchdogd.daemon.leaks.layer_rules import LEVELS, Layer
 from watchdogd.daemon.leaks.rules import Finding
-from watchdogd.evidence.leaks import Memory
+from watchdogd.evidence.leaks import NOISE_BYTES, Memory
 
 _EXPLAINED_SHARE = 2 / 3  # pools grow in steps and samples have errors, so the two sides never match exactly
 _MOST_TIMES_MEASURED = 4  # a line that seems to keep more than this is replacing older memory
@@ -19,6 +19,7 @@ class Measured(NamedTuple):
     trend: Trend = Trend()
     grown_bytes: int = 0  # in the whole watch
     is_settled: bool = True
+    creep_bytes: int = 0  # growth that goes on, but is so far too little to count
 
 
 class Evidence(NamedTuple):
@@ -70,7 +71,8 @@ def measure(accounts: Iterable[Account], now: float) -> Measured:
         lately_bytes = max(lately_bytes, account.grown_bytes(now - _SETTLED_AFTER_S, now))
     trend = max(trends, key=_rank, default=Trend())
     if grown_bytes < NOISE_BYTES and not (trend.is_steady and trend.is_rising):
-        return Measured()
+        creep_bytes = max((each.gain for each in trends if each.is_creeping), default=0)
+        return Measured(is_settled=not creep_bytes, creep_bytes=creep_bytes)
     return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES)
 
 

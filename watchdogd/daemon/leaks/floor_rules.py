@@ -7,12 +7,13 @@ import bisect
 import itertools
 from typing import NamedTuple
 
-from watchdogd.base.units import KIB, MIB
+from watchdogd.base.units import KIB
+from watchdogd.evidence.leaks import LONGEST_S, NOISE_BYTES
 
-NOISE_BYTES = MIB  # less than this in a whole watch is not growth
 # In a watch of a few seconds a real leak has no time to gain that much.
 _NOISE_BYTES_PER_S = 192 * KIB
 _LEAST_NOISE_BYTES = 256 * KIB
+_LEAST_CREEP_BYTES = 64 * KIB  # any process touches a few new pages
 ROUND_S = 0.05  # what happens within this time counts as one round of the loop
 # Shares of the time. Before the first mark the loop is still replacing what it had. After the last, what it makes may
 # be about to go. The marks cut the time between into three parts.
@@ -34,6 +35,12 @@ class Trend(NamedTuple):
     def is_rising(self) -> bool:
         noise_bytes = min(max(_NOISE_BYTES_PER_S * (self.end - self.start), _LEAST_NOISE_BYTES), NOISE_BYTES)
         return self.gain >= noise_bytes and self.rising_parts > 1
+
+    @property
+    def is_creeping(self) -> bool:
+        """Whether it keeps rising, at a rate that would pass the noise within the longest watch."""
+        is_fast_enough = self.bytes_per_s * LONGEST_S >= NOISE_BYTES
+        return is_fast_enough and self.gain >= _LEAST_CREEP_BYTES and self.rising_parts > 1
 
     @property
     def is_steady(self) -> bool:

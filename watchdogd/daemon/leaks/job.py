@@ -13,6 +13,7 @@ from watchdogd.daemon.leaks.others import Others
 from watchdogd.daemon.leaks.pace_rules import FOR_A_LEAK_S
 from watchdogd.daemon.leaks.probes import MAX_PROCESSES, Probes
 from watchdogd.daemon.leaks.program import Program
+from watchdogd.daemon.leaks.ram_files import RamFiles
 from watchdogd.daemon.leaks.result import ProcessBooks
 from watchdogd.daemon.leaks.switch import Switch
 
@@ -36,6 +37,7 @@ class Job:
             self._add(process)
         self._first_pids = set(self.members)
         self._others = Others()
+        self._ram_files = RamFiles()
         self._seen_at: dict[int, float] = {}  # when each of the others was first seen, until it has been tried
 
     @property
@@ -49,7 +51,7 @@ class Job:
     def sample(self, now: float, figures: Mapping[int, GpuFigures | None]) -> None:
         """Measure each process, and probe the forks that have come to stay."""
         for member in self.living:
-            member.sample(now, figures.get(member.pid))
+            member.sample(now, figures.get(member.pid), self._ram_files)
         newcomers = {pid: gpu for pid, gpu in figures.items() if pid not in self._first_pids}
         self._others.sample(now, newcomers, probed=self.members.keys())
         self._seen_at = {pid: self._seen_at.get(pid, now) for pid in newcomers}

@@ -1,5 +1,6 @@
 """One process of a watched job: its probes, what they have seen, and how it has grown."""
 
+import contextlib
 import operator
 import time
 from collections import defaultdict
@@ -19,6 +20,7 @@ from watchdogd.daemon.leaks.pages import Pages
 from watchdogd.daemon.leaks.probes import Probes
 from watchdogd.daemon.leaks.program import Program
 from watchdogd.daemon.leaks.python import Frame
+from watchdogd.daemon.leaks.ram_files import RamFiles
 from watchdogd.daemon.leaks.rules import Origin
 from watchdogd.daemon.leaks.switch import Switch
 from watchdogd.daemon.leaks.trace import Trace
@@ -27,6 +29,7 @@ from watchdogd.evidence.leaks import Memory
 _LAST_ROUND_S = 0.3  # torch's total is taken to rest at its least of this long, while the probes are out
 _SURVEY_EVERY_S = 0.2
 _SURVEY_SHARE = 0.02  # of the time. A survey walks page tables, and the process cannot map memory meanwhile.
+_DESCRIPTOR_COST_S = 1e-5  # what it takes the switch to look at one
 
 
 class Member:
@@ -48,7 +51,7 @@ class Member:
         self._accounts: dict[Memory, dict[Hashable, Account]] = defaultdict(dict)
         self._tensor_totals: dict[Hashable, Account] = {}  # by device
         # A page of the heap that a fork came with is a copy of its parent's, made by the line that touched it.
-        self._inherited = meter.layout() if stat.forked else Layout(0, [])
+        self._inherited = meter.layout() if stat.forked else Layout(0, [], {})
         self._survey_at = 0.0
         self._first_cpu_times = meter.cpu_times()
         for layer in Layer:
@@ -87,7 +90,7 @@ class Member:
         if self.traces[Layer.TENSORS].tally:
             _record(self._tensor_totals, device, at, total)
 
-    def sample(self, now: float, gpu: GpuFigures | None) -> None:
+    def sample(self, now: float, gpu: GpuFigures | None, ram_files: RamFiles) -> None:
         """Measure the process."""
         usage = self._meter.usage()
         if not usage:
@@ -102,17 +105,22 @@ class Member:
         _record(self._accounts["host"], "resident", now, usage.anonymous + usage.swapped - gpu.in_anonymous)
         _record(self._accounts["shared"], "resident", now, usage.shared - gpu.in_shared)
         if now >= self._survey_at:
-            self._survey(now)
+            self._survey(now, ram_files)
 
-    def _survey(self, now: float) -> None:
+    def _survey(self, now: float, ram_files: RamFiles) -> None:
         """Take the measures that cost more, the larger the process is."""
         began_s = time.thread_time()
         layout = self._meter.layout()
-        _record(self._accounts["shared"], "mapped", now, layout.shared_bytes)
+        files = []
+        with contextlib.suppress(OSError):  # it has ended, or become another user's
+            files = self._switch.list_open(self.pid)
+        unmapped_bytes = ram_files.unmapped_bytes(self.pid, files, self._meter.ram_devices, layout.file_bytes)
+        _record(self._accounts["shared"], "held", now, layout.shared_bytes + unmapped_bytes)
         if self._is_fork:
             _record(self._accounts["host"], "private", now, self._meter.private_bytes())
         self._pages.survey(now, lambda address: layout.is_in_heap(address) and not self._inherited.is_in_heap(address))
-        self._survey_at = now + max(_SURVEY_EVERY_S, (time.thread_time() - began_s) / _SURVEY_SHARE)
+        cost_s = time.thread_time() - began_s + len(files) * _DESCRIPTOR_COST_S
+        self._survey_at = now + max(_SURVEY_EVERY_S, cost_s / _SURVEY_SHARE)
 
     def books(self, now: float) -> list[Books]:
         """Balance each kind of its memory."""

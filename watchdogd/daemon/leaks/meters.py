@@ -5,14 +5,18 @@ import contextlib
 import mmap
 import os
 import re
+from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from watchdogd.base import proc
 from watchdogd.base.units import KIB, MIB
+from watchdogd.daemon.leaks.ram_files import FileId, ram_devices
 
 _READ_BYTES = 64 * KIB
 _MAX_FILE_BYTES = 16 * MIB
 _MAPPING = re.compile(rb"^(\w+)-(\w+) .w.(.) \S+ \S+ \d+ *(.*)$", re.MULTILINE)  # a writable one
+_SHARED_FILE = re.compile(rb"^(\w+)-(\w+) ...s \S+ (\w+):(\w+) (\d+)", re.MULTILINE)
 _SHARED_MEMORY = (b"/dev/shm/", b"/SYSV")
 _PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss): +(\d+) kB", re.MULTILINE)
 _ARENA_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for threads
@@ -24,6 +28,7 @@ class Layout(NamedTuple):
 
     shared_bytes: int  # its segments of shared memory, which take RAM even if only another process has touched them
     heap_edges: list[int]  # where each of malloc's heaps starts and ends, in order
+    file_bytes: Mapping[FileId, int]  # how much of each file is in shared mappings
 
     def is_in_heap(self, address: int) -> bool:
         return bisect.bisect_right(self.heap_edges, address) % 2 == 1
@@ -35,6 +40,7 @@ class Files(NamedTuple):
     status: int
     schedstat: int
     maps: int
+    mountinfo: int
     smaps_rollup: int
     pagemap: int
     mem: int
@@ -63,6 +69,7 @@ class Meter:
     def __init__(self, pid: int, files: Files) -> None:
         self._pid = pid
         self._files = files
+        self.ram_devices = ram_devices(_read_whole(files.mountinfo))
 
     def usage(self) -> proc.Usage | None:
         return proc.parse_usage(_read_whole(self._files.status), self._pid)
@@ -77,16 +84,21 @@ class Meter:
         return sum(map(int, _PRIVATE.findall(_read_whole(self._files.smaps_rollup)))) * KIB
 
     def layout(self) -> Layout:
+        maps = _read_whole(self._files.maps)
         shared_bytes = 0
         heap_edges = []
-        for start_text, end_text, sharing, name in _MAPPING.findall(_read_whole(self._files.maps)):
+        for start_text, end_text, sharing, name in _MAPPING.findall(maps):
             start = int(start_text, 16)
             end = int(end_text, 16)
             if sharing == b"s" and name.startswith(_SHARED_MEMORY):
                 shared_bytes += end - start
             elif name == b"[heap]" or (not name and start % _ARENA_ALIGNMENT == 0):
                 heap_edges += [start, end]
-        return Layout(shared_bytes, heap_edges)
+        file_bytes: Counter[FileId] = Counter()
+        for start_text, end_text, major, minor, inode in _SHARED_FILE.findall(maps):
+            device = os.makedev(int(major, 16), int(minor, 16))
+            file_bytes[device, int(inode)] += int(end_text, 16) - int(start_text, 16)
+        return Layout(shared_bytes, heap_edges, file_bytes)
 
     def page_flags(self, address: int, size: int) -> memoryview:
         """Read the pagemap entries of a range. There are none for a process that has ended."""

@@ -41,6 +41,7 @@ def add_books(watch: Watch, processes: Sequence[ProcessBooks]) -> None:
     watch.books = []
     for memory in LEVELS:
         parts = [(pid, books) for pid, all_books, _ in processes for books in all_books if books.memory == memory]
+        watch.creep_bytes += sum(books.measured.creep_bytes for _, books in parts)
         grown_bytes = sum(books.measured.grown_bytes for _, books in parts)
         if not grown_bytes:
             continue

@@ -27,7 +27,7 @@ from watchdogd.daemon.leaks.probes import EVENT, MAX_PROCESSES, Probes
 from watchdogd.daemon.leaks.program import read_program
 from watchdogd.daemon.leaks.result import ProcessBooks
 from watchdogd.daemon.leaks.rules import Origin
-from watchdogd.daemon.leaks.switch import Switch
+from watchdogd.daemon.leaks.switch import Switch, Watched
 from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Watch
 
 _DRAIN_EVERY_S = 0.02  # often, since a Python frame can be read only while its code object lives
@@ -179,7 +179,8 @@ def _rounds(by_layer: list[Counter[Origin]]) -> int:
 
 def watch(order: Order) -> Watch:
     """Attach the probes, give up the rights that this takes, and follow them. Raises WatchdogError and OSError."""
-    sandbox.cap(order.seconds + START_WITHIN_S, _MEMORY_BYTES)
+    longest_s = order.seconds + START_WITHIN_S
+    sandbox.cap(longest_s, _MEMORY_BYTES)
     if not proc.in_host_pid_namespace():
         raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -191,10 +192,10 @@ def watch(order: Order) -> Watch:
             with contextlib.suppress(WatchdogError, OSError):  # it is still measured, as one of the others
                 opened[pid] = _open_member(pid, order.owner, probes)
     by_importance = [opened.pop(pid) for pid in (*order.members, order.pid) if pid in opened]
-    programs = {stat.pid: program for stat, program, _ in by_importance}
-    for pid, program in programs.items():
+    watched = {stat.pid: Watched(stat.start, program) for stat, program, _ in by_importance}
+    for pid, (_, program) in watched.items():
         probes.add_target(pid, program.interpreter)
-    with contextlib.closing(Switch(probes, programs, order.owner)) as switch:
+    with contextlib.closing(Switch(probes, watched, order.owner, longest_s)) as switch:
         sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
         return _Watcher(order, probes, Job(by_importance, probes, switch)).run()
 

@@ -45,12 +45,15 @@ class Past:
     noted_at: float = -math.inf
     warned_at: float = -math.inf
     near_at: float = -math.inf  # when a wall was last near
+    wall_at: float = math.inf  # when it will hit the nearest, by the latest forecast that had it growing
     settled_bytes: int = 0  # its largest size in the time after its warning
     no_watch_before: float = -math.inf
     rest_s: float = 0.0
 
     def follow(self, now: float, size_bytes: int, forecasts: Sequence[Forecast]) -> None:
         """Bring the episode up to date. Call it on each pass."""
+        if (forecast := nearest(forecasts)).growth:
+            self.wall_at = now + forecast.seconds_left
         if any(forecast.is_near for forecast in forecasts):
             self.near_at = now
         elif now - self.near_at > _EPISODE_ENDS_AFTER_S:

@@ -106,7 +106,7 @@ class Warner:
             self._watcher.watch_for_warning(grower, forecast.seconds_left, past)
         cause = causes.of_growth(job, grower, forecast, self._view.trend.level.available, self._unheld(job, forecast))
         incident = self._incidents.open(self._incidents.draft("warning", grower, cause), stacks_of=stacks_of)
-        self._watcher.conclude_warning(incident, forecast.seconds_left)
+        self._watcher.conclude_warning(incident, past)
 
     def _unheld(self, job: Job, forecast: Forecast) -> facts.UnheldRam | facts.UnheldOnGpu | None:
         """Find any memory that no process holds and that has left the job so little room."""

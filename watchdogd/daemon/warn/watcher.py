@@ -107,22 +107,29 @@ class Watcher:
             if search.has_hit_wall or is_wanted or is_in_the_way:
                 running.finish()
 
-    def conclude_warning(self, warning: OpenIncident, seconds_left: float) -> None:
+    def conclude_warning(self, warning: OpenIncident, past: Past) -> None:
         """Send a warning after its watch, or before the job's next incident. A late watch is still stored.
 
         The line at which the job happens to be says little about what leaks, so the alert is worth the wait.
         """
         self._incidents.watch_for_sequel(warning)
         self._unsent.append(warning)
-        tasks.spawn(self._send_when_due(warning, seconds_left))
+        tasks.spawn(self._send_when_due(warning, past))
 
-    async def _send_when_due(self, warning: OpenIncident, seconds_left: float) -> None:
-        watch_s = min(self._mode.config.warn_watch_s, seconds_left * _WATCH_SHARE)
-        await tasks.within(watch_s, warning.searched, warning.superseded)
+    async def _send_when_due(self, warning: OpenIncident, past: Past) -> None:
+        opened_at = time.monotonic()
+
+        async def wait(longest_s: float, share: float) -> None:
+            """Wait for at most a share of the job's time. A young trend can be far off, so ask the latest forecast."""
+            give_up_at = time.monotonic() + longest_s
+            while time.monotonic() < min(give_up_at, opened_at + share * (past.wall_at - opened_at)):
+                if await tasks.within(_LOOK_EVERY_S, warning.searched, warning.superseded):
+                    return
+
+        await wait(self._mode.config.warn_watch_s, _WATCH_SHARE)
         if warning.process and (search := self._leaks.search_of(warning.process)):
             search.wanted_at = time.monotonic()
-        result_s = min(_RESULT_WITHIN_S, seconds_left * _ALERT_DELAY_SHARE - watch_s)
-        await tasks.within(result_s, warning.searched, warning.superseded)
+        await wait(_RESULT_WITHIN_S, _ALERT_DELAY_SHARE)
         if warning in self._unsent:
             self._send(warning)
 
