@@ -120,9 +120,9 @@ def test_notices_that_are_waiting_do_not_crowd_out_a_stops(rig, pair, log):
 def conclude_warnings_during_the_stop():
     """In the daemon, warn at the first growth, and keep the warning open until its process is being ended."""
 
-    async def conclude_late(watcher, incident, seconds_left):
+    async def conclude_late(watcher, incident, past):
         await tasks.until(lambda: incident.process.is_ending, math.inf, 0.02)
-        conclude(watcher, incident, 0)
+        conclude(watcher, incident, rules.Past(wall_at=0))
 
     conclude = replace(Watcher, "conclude_warning", lambda *arguments: tasks.spawn(conclude_late(*arguments)))
     replace(rules, "is_warning_due", lambda now, size, forecasts, past, thresholds: past.warned_at < 0)
