@@ -85,7 +85,6 @@ class Touched(NamedTuple):
 class GpuUse:
     """What the probes, the driver and smaps say of one process's GPU memory."""
 
-    ancestors: tuple[Process, ...] = ()  # when it was first seen to use a GPU
     account: Account = field(default_factory=Account)
     nvml_bytes: int | None = None
     other_bytes: int = 0  # what NVML counts and the probes did not see
@@ -96,6 +95,7 @@ class GpuUse:
     devices: tuple[str, ...] = ()  # UUIDs
     on_gpus: dict[str, Series] = field(default_factory=dict)  # its bytes on each of them, as NVML gives them
     listed: bool = False  # by NVML, at its last answer
+    ancestors: tuple[Process, ...] = ()  # when it was first seen to use a GPU
 
     @property
     def bytes(self) -> int:

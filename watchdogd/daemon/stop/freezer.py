@@ -8,8 +8,6 @@ from watchdogd.daemon.tracer.messages import LEASE_S, Freeze
 from watchdogd.host.model import Process
 
 _STILL_STATES = "tTZX"  # in /proc/PID/stat: traced, stopped, zombie and dead
-# After this long, processes count as frozen even if they have not been seen stopped, as one in a long call may not be.
-_FREEZE_TAKES_S = 0.5
 _REPEAT_EVERY_S = LEASE_S / 10
 
 
@@ -35,10 +33,12 @@ class Freezer:
             self._sent_at = now
             self._tracer.send(Freeze([process.stat.identity for process in wanted]))
 
-    def has_taken_hold(self, now: float) -> bool:
-        """Tell whether every frozen thread has been seen stopped, or has had time to stop."""
+    def has_taken_hold(self, now: float, within_s: float) -> bool:
+        """Tell whether every frozen thread has been seen stopped, or has had that long to stop."""
+        if now - self._added_at > within_s:
+            return True
         if not self._is_still:
-            self._is_still = now - self._added_at > _FREEZE_TAKES_S or all(map(_is_still, self._frozen))
+            self._is_still = all(map(_is_still, self._frozen))
         return self._is_still
 
 

@@ -42,6 +42,9 @@ _LONGEST_STEP_S = 600.0
 _SECOND_CHANCE_S = 60.0
 # The helpers that read a frozen job's stacks take memory too. A smaller fall is not proof that the job grows on.
 _STACK_READERS_BYTES = 32 << 20
+# A victim that has not stopped after this long may never do so. A trial waits longer, as it could blame the wrong job.
+_FREEZE_TAKES_S = 0.1
+_PAUSE_TAKES_S = 0.5
 # During a shortage, a job that is let go or starts to grow can take gigabytes a second.
 _LOOK_EVERY_S = 0.01
 
@@ -150,7 +153,7 @@ class Stopper:
             terms_of=partial(self._standings.terms, now),
             measure_work=partial(self._activity.measure, now),
             longest_pause_s=self._mode.config.stop_pause_s,
-            are_still=partial(self._freezer.has_taken_hold, now),
+            are_still=partial(self._freezer.has_taken_hold, now, _PAUSE_TAKES_S),
             may_pause=self._mode.acting,
         )
         ruling = self._judge.update(scene)
@@ -200,7 +203,7 @@ class Stopper:
         if stop.termination:
             if has_fallen:
                 stop.termination.skip_grace_period()
-        elif not self._freezer.has_taken_hold(now):
+        elif not self._freezer.has_taken_hold(now, _FREEZE_TAKES_S):
             stop.available_when_still = self._available
         elif has_fallen:
             is_critically_low = self._available < self._view.thresholds.floor_bytes / 2
