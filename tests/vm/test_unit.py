@@ -46,6 +46,8 @@ FRONT_END = """
 import os, signal, socket
 from watchdogd.demo.cuda import Cuda
 
+if os.fork():
+    signal.pause()  # The front end is left a zombie, since before Linux 6.15 only that shows how it ended.
 for _ in range(2):
     if not os.fork():
         server = socket.create_server(("127.0.0.1", 0))
