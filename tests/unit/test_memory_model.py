@@ -14,6 +14,7 @@ from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate import limits
 from watchdogd.daemon.gate.rules import Headroom, Outcome, verdict
 from watchdogd.daemon.view import managed
+from watchdogd.daemon.view.residency import rest_s
 from watchdogd.host import attribution, memory
 from watchdogd.host.model import Accounting
 from watchdogd.host.sensors import smaps
@@ -233,3 +234,9 @@ def test_a_call_that_fits_is_admitted_or_has_room_made_and_one_that_cannot_is_re
         outcomes.add(outcome)
         assert outcome == (Outcome.ADMIT if most == at_once else Outcome.EVICT)
     assert outcomes == {Outcome.ADMIT, Outcome.EVICT}
+
+
+@pytest.mark.parametrize(("took_s", "calm_s"), [(0.001, 0.1), (0.1, 5), (1, 10), (20, 20)])
+def test_a_slow_reading_of_smaps_does_not_leave_the_figures_stale_for_long(took_s, calm_s):
+    assert rest_s(took_s, is_urgent=False) == calm_s
+    assert rest_s(took_s, is_urgent=True) == max(0.1, took_s)

@@ -23,6 +23,16 @@ _SMALLEST_VISIBLE_BYTES = 64 * MIB  # less of the driver's memory is lost among 
 _CALM_REST_FACTOR = 50
 _URGENT_REST_FACTOR = 1
 _SHORTEST_REST_S = 0.1
+# On a busy host a reading is slow only for want of a CPU, and the figures must not stay wrong for a minute.
+_LONGEST_CALM_REST_S = 10.0
+
+
+def rest_s(took_s: float, is_urgent: bool) -> float:
+    """Work out how long to leave a process alone after a reading that took this long."""
+    urgent_s = max(_SHORTEST_REST_S, _URGENT_REST_FACTOR * took_s)
+    if is_urgent:
+        return urgent_s
+    return max(urgent_s, min(_CALM_REST_FACTOR * took_s, _LONGEST_CALM_REST_S))
 
 
 @dataclass
@@ -65,8 +75,7 @@ class Residency:
             watch = self._watches[gpu]
             gpu.accounting = watch.verdict or self.accounting or Accounting.NONE
             is_urgent = is_low or watch.wanted or (not self.accounting and self._would_show(gpu))
-            rest_factor = _URGENT_REST_FACTOR if is_urgent else _CALM_REST_FACTOR
-            if now - watch.ended_at < max(_SHORTEST_REST_S, rest_factor * watch.took_s):
+            if now - watch.ended_at < rest_s(watch.took_s, is_urgent):
                 continue
             if self._needs_reading(process, gpu, watch):
                 tasks.spawn(self._read(process, gpu, watch))
