@@ -201,8 +201,18 @@ class Rig:
 
     @property
     def log(self):
+        """What the daemon has written so far. A thread writes it, so it lags behind every other effect."""
         path = self.folder / "daemon.log"
         return path.read_text() if path.exists() else ""
+
+    def logged(self, *texts, times=1):
+        """Wait for that many lines of the log that each hold all of the texts, and return the first."""
+
+        def lines():
+            found = [line for line in self.log.splitlines() if all(text in line for text in texts)]
+            return found if len(found) >= times else None
+
+        return wait_for(lines, f"{texts} in the log")[0]
 
     def status(self):
         return ask(self.runtime, Request("status"), DEADLINE_S)
@@ -235,11 +245,17 @@ class Rig:
                 found.append(incidents.read(self.state, name))
         return [i for i in found if kind in (None, i.kind) and pid in (None, i.pid)]
 
-    def incident(self, kind, pid=None, action=""):
-        """Wait for an incident whose recorded action contains `action`."""
-        return wait_for(
-            lambda: next((i for i in self.incidents(kind, pid) if action in i.action), None), f"a {kind} incident"
-        )
+    def incident(self, kind, pid=None, action="", once=lambda incident: True):
+        """Wait for an incident whose recorded action contains `action`, and of which `once` is true.
+
+        A record is first stored with its cause and its stacks. The action, the count, a leak, and the name and command
+        of a new process come in later writes, and the alert, the hook and the notice each in their own time.
+        """
+
+        def find():
+            return next((each for each in self.incidents(kind, pid) if action in each.action and once(each)), None)
+
+        return wait_for(find, f"a {kind} incident")
 
     def artefact(self, incident, name):
         return incidents.incidents_dir(self.state) / incident.id / name
