@@ -1,7 +1,12 @@
 """Score `gpu-watchdogd leaks` on leaks from public bug reports. The GPU is simulated, under the stand-in runtime.
 
 Each scene has a daemon and a GPU of its own, and is watched twice: as its cured twin, and then as it leaks.
-The exit status is 1 if the goal is missed.
+The exit status is 1 if the goal is missed. Arguments may name some scenes, and `--no-watch` only checks that they grow
+and that their twins do not.
+
+The scenes use torch, transformers, Lightning, diffusers, JAX, CuPy and C. Fourteen leak host memory, and most grow by
+2 to 8 MiB/s. The true line is the scene's own line that allocates most of what is kept. The list and these
+model-labelled lines were fixed before any watch, and the watch of the first run was written without sight of them.
 """
 
 import argparse

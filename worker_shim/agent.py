@@ -14,7 +14,7 @@ from .signals import DumpSignal, RescueSignal
 from .threads import ShimThread, worker_is_in_kernel
 
 _TICK_S = 0.25  # How late a plain kill, or a device that needs its cap, can be noticed.
-_RECONNECT_S = 1.0  # The protocol's retry interval: see docs/formats.md.
+_RECONNECT_S = 1.0  # The protocol's retry interval: see channel.py.
 _STATS_INTERVAL_S = 2.0  # Also the protocol's.
 _DAEMON_ANSWER_S = 2.0  # After a plain kill, the daemon has this long to ask for the dump. Then it is written locally.
 _OOM_DUMP_WAIT_S = 8.0  # The longest that torch's out-of-memory error is delayed for a dump.

@@ -1,7 +1,30 @@
-"""The shim's two kinds of socket to the daemon. docs/formats.md describes the protocol.
+"""The shim's two kinds of socket to the daemon, and the protocol on them, which later releases must keep.
 
 The `Connection` is permanent and carries short messages. A `Channel` carries one dump, so that the worker
 needs no access to the daemon's state folder.
+
+The shim connects to shim.sock (SOCK_SEQPACKET), and retries every second. Each packet is a JSON object of at most
+4096 bytes. Unknown types and keys are ignored.
+
+    From    `type`     Content
+    shim    hello      `version`, and its thread's `tid`
+    daemon  welcome    A size-sealed memfd
+    shim    rescue     A spare `signal` that writes all stacks to the memfd
+    shim    stats      torch's `allocated` and `reserved`
+    shim    oom        The `size` that torch just failed to allocate
+    daemon  refused    A `note` for torch's error
+    daemon  empty      A request to empty torch's cache
+    shim    emptied    It has done so, or has declined
+    shim    signalled  A request to be asked for a dump
+    daemon  dump       A stream socket. `full: false` asks only for stacks.
+
+On that stream the shim writes stacks.txt, counters.json, summary.json and snapshot.pickle, in the lines below.
+If it fails, it closes the stream without `done`.
+
+    signal N            0, or a signal for the daemon to send to tid. The shim waits 1 s for it.
+    data NAME LENGTH    then LENGTH bytes, 1 MiB at most; repeated
+    end NAME            or, in place of data and end: missing NAME REASON
+    done
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """What a worker needs to size itself: its GPU, its memory, its budget, and the start-up lock.
 
-`device` is a logical GPU, as CUDA numbers them in this process. Nothing here creates a CUDA context.
+`device` is a logical GPU, as CUDA numbers them in this process. A wrong one raises BadDevice, and so does an index
+on a host with mixed GPU models, unless CUDA_DEVICE_ORDER=PCI_BUS_ID. Nothing here creates a CUDA context.
 """
 
 from __future__ import annotations
@@ -98,7 +99,10 @@ def physical_device(device: int = 0) -> int | str:
 
 
 def process_bytes(device: int = 0) -> int | None:
-    """Measure this process's memory on the device, context included: 0 if NVML does not list it, None if unknown."""
+    """Measure this process's memory on the device, context included: 0 if NVML does not list it, None if unknown.
+
+    In some containers NVML lists no process.
+    """
     return _ask_nvml(physical_device(device), _Nvml.process_bytes)
 
 
@@ -116,7 +120,10 @@ def device_info(device: int = 0) -> DeviceInfo:
 
 
 def budget_left(fraction: float, device: int = 0) -> int | None:
-    """Return `fraction` of the device's total, less what this process has. None means that either is unknown."""
+    """Return `fraction` of the device's total, less what this process has. None means that either is unknown.
+
+    Raise BudgetSpent if nothing is left.
+    """
     if not 0 < fraction <= 1:
         raise ValueError(f"the fraction must be above 0 and at most 1, not {fraction}")
     used = process_bytes(device)
@@ -135,7 +142,10 @@ def budget_left(fraction: float, device: int = 0) -> int | None:
 
 
 def load_bytes(before: int | None, after: int | None) -> int | None:
-    """Return what a load took, given `process_bytes` before and after it. None means that either is unknown."""
+    """Return what a load took, given `process_bytes` before and after it. None means that either is unknown.
+
+    Raise NegativeLoad if the memory fell.
+    """
     if before is None or after is None:
         return None
     if after < before:
@@ -147,7 +157,10 @@ def load_bytes(before: int | None, after: int | None) -> int | None:
 
 @contextmanager
 def startup_lock(device: int = 0, timeout_s: float = 1800.0) -> Iterator[None]:
-    """Keep other start-ups, `exec --need` among them, off the physical GPU while this one measures and loads."""
+    """Keep other start-ups, `exec --need` among them, off the physical GPU while this one measures and loads.
+
+    Raise LockTimeout if another job keeps the lock for `timeout_s`.
+    """
     name = physical_device(device)
     uuid = _ask_nvml(name, _Nvml.whole_gpu_uuid)  # MIG devices share their GPU's lock.
     uuids = [] if uuid is None else [uuid]  # A worker that cannot tell which GPU it has locks them all.

@@ -19,7 +19,7 @@ from contextlib import suppress
 
 from .files import Descriptor
 
-_DAEMON_SIGNAL_WAIT_S = 1.0  # The protocol's wait: see docs/formats.md.
+_DAEMON_SIGNAL_WAIT_S = 1.0  # The protocol's wait: see channel.py.
 # The handler makes many small writes, and one signal must count once. It is done when the file stops growing.
 _SETTLE_S = 0.05
 _SETTLE_ATTEMPTS = 10  # A stream of signals must not put the dump off for ever.

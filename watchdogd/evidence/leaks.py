@@ -40,7 +40,7 @@ class Stack(msgspec.Struct):
 
 class Site(msgspec.Struct):
     line: Line  # with the bytes that it allocated during the watch, and keeps
-    blocks: int
+    blocks: int  # an estimate for those under 32 KiB, which are sampled
     growth_bytes_per_s: int  # 0 unless it leaks
     stacks: list[Stack]  # the largest first
     memory: Memory = "gpu"

@@ -1,4 +1,10 @@
-"""The flight recorder's record, and its form on disk. docs/formats.md gives the format."""
+"""The flight recorder's record, and its form on disk.
+
+The files are `history/BOOT-BOOT_ID-RING-NUMBER.v1`, where RING is `slow` or `fast`. A reader merges a boot's two rings
+by `uptime_s`. A record is the mark FF 47 57 0A, the body's length and CRC-32 (4 bytes each, little-endian), and the
+body. The body is raw deflate of one MessagePack array, which has the fields of `Sample` in order. Its jobs, processes,
+calls and GPUs are arrays likewise. After a damaged record, a reader searches for the next mark.
+"""
 
 import struct
 import zlib
@@ -60,8 +66,8 @@ class Call(msgspec.Struct, array_like=True):
 class Sample(msgspec.Struct, array_like=True):
     """The host at one moment. Records are stored as arrays, so a new field goes at the end, with a default."""
 
-    time: float
-    uptime_s: float  # unlike `time`, it never jumps
+    time: float  # Unix time
+    uptime_s: float  # CLOCK_MONOTONIC, which never jumps
     available_bytes: int
     swap_free_bytes: int
     reserve_bytes: int
@@ -69,8 +75,8 @@ class Sample(msgspec.Struct, array_like=True):
     parts: tuple[int, ...]  # in the order of PARTS
     stall_share: float | None = None
     stalled: bool = False
-    temperature_c: float | None = None
-    critical_c: float | None = None
+    temperature_c: float | None = None  # of the hottest zone
+    critical_c: float | None = None  # of that zone
     danger: bool = False
     acting: bool = True
     event: str = ""  # "start" or "stop" of the daemon, or "reset" when the hardware watchdog was about to

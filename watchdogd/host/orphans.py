@@ -10,6 +10,11 @@ Structure decides, such as sessions, pipes and ignored signals. Known names only
 
 A port that nobody calls, and CPU time with nothing to show for it, are no use. But that takes a witness: either the
 process has been watched ever since its parent failed, or its fellow workers account for both (`_only_serves_its_run`).
+
+These rules can err. A job looks unused while it rests, only waits for the GPU or has yet to write its first results,
+and a client that comes before the daemon's first look is missed. A server that handles SIGHUP hides its `nohup`, and
+may be listed as doubtful. So may an unknown fork server, or Ray's workers with a connected driver, if nobody saw how
+their parent ended.
 """
 
 import enum

@@ -1,4 +1,4 @@
-"""The daemon's answer to `status`, which is also what `status --json` prints. docs/formats.md describes it."""
+"""The daemon's answer to `status`, which is also what `status --json` prints."""
 
 from typing import TypedDict
 

@@ -1,4 +1,4 @@
-"""The alerts that each URL still waits for, and the file that keeps them. docs/formats.md gives the format."""
+"""The alerts that each URL still waits for, and the file that keeps them. outbox.json is a `Spool`, as JSON."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -52,7 +52,7 @@ class Queue(msgspec.Struct):
 
 class Spool(msgspec.Struct, kw_only=True):
     version: Literal[1] = 1
-    queues: dict[str, Queue] = {}
+    queues: dict[str, Queue] = {}  # by the SHA-256 of the URL
     in_danger: bool = False  # an all-clear is owed
 
     def follow(self, urls: Iterable[Url]) -> None:

@@ -1,7 +1,8 @@
 """Releases the page cache of what a loading job has read, once that runs MemFree low.
 
 On unified memory a checkpoint is in RAM twice, as the job's weights and as cache. The cache counts as available, yet
-the driver is reported to fail calls while it fills RAM. Only that job's files are touched.
+the driver is reported to fail calls while it fills RAM. Only that job's files are touched, up to twice its GPU memory,
+and none that another GPU job has open. A checkpoint that was closed before the first allocation is not seen.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Where workers' shims register. docs/formats.md gives the protocol."""
+"""Where workers' shims register. worker_shim/channel.py gives the protocol."""
 
 import asyncio
 import contextlib
