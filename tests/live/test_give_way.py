@@ -6,7 +6,7 @@ import pytest
 
 from tests.live.altered import replace
 from tests.live.programs import program, rule, under_exec
-from tests.live.rig import wait_for
+from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import read_stacks_when_told
 from watchdogd.base.units import GIB
 from watchdogd.daemon.giveway import asking, giveway
@@ -46,6 +46,13 @@ def asks(job, size_gib):
     return job.run(f"code_of(cuda.alloc, {size_gib} * GIB)")
 
 
+def assert_only_ended(ended, spared):
+    """A victim's memory comes back, and the call runs, a moment before its exit can be collected."""
+    for job in ended:
+        job.process.wait(DEADLINE_S)
+    assert all(job.run("1") for job in spared)
+
+
 def hurry_asking():
     replace(giveway, "IDLE_FOR_S", 1)
     replace(asking, "ASK_AGAIN_AFTER_S", 1)
@@ -67,10 +74,10 @@ def test_a_higher_call_ends_the_lowest_job_that_will_do_and_no_other(rig):
     assert asks(server, 10) == 0
     incident = rig.incident("stopped", middling.pid, "ended")
     assert incident.summary.startswith(f"serve.py (PID {server.pid}) needs 10.0 GiB and has high priority.")
-    assert [job.alive for job in (normal, small, middling, large)] == [True, True, False, True]
+    assert_only_ended([middling], spared=[normal, small, large])
 
     assert asks(server, 48) == 0
-    assert [job.alive for job in (normal, small, large)] == [True, False, False]
+    assert_only_ended([small, large], spared=[normal])
     assert not rig.incidents("refused")
 
 
@@ -131,7 +138,9 @@ def test_jobs_whose_commands_free_nothing_are_each_asked_once_and_then_one_is_en
     rig.start(config=config, prefix=rig.with_figures(asking, ASK_AGAIN_AFTER_S=0))
     first, second = holding(rig, "low1.py", 40), holding(rig, "low2.py", 50)
     assert asks(program(rig, "serve.py"), 30) == 0
-    assert rig.log.count("to let go") == 2 and (first.alive, second.alive) == (False, True)
+    assert_only_ended([first], spared=[second])
+    rig.stop()
+    assert rig.log.count("to let go") == 2
 
 
 def test_in_observe_mode_the_job_that_would_have_given_way_is_reported_and_runs_on(rig):
@@ -162,7 +171,7 @@ def test_a_jobs_cache_is_emptied_for_an_equal_only_once_it_is_idle_and_not_captu
     notebook.run("torch.cuda.CUDAGraph.capture_begin(segment)")
     until_idle(rig, notebook)
     assert asks(neighbour, 61) == OUT_OF_MEMORY
-    wait_for(lambda: "to empty torch's cache" in rig.log and "it freed 0 B" in rig.log)
+    rig.logged("to empty torch's cache", "it freed 0 B")
 
     notebook.run("torch.cuda.CUDAGraph.capture_end(segment)")
     wait_for(lambda: asks(neighbour, 61) == 0 or time.sleep(0.5), "the job to be asked again")
@@ -203,8 +212,11 @@ def test_a_lower_job_is_asked_even_if_busy_and_is_ended_only_if_that_does_not_wo
     server = start_with_release(rig, script, RANKS, deadline="2s")
     server.run("cuda.free(cuda.alloc(1))")
     assert asks(program(rig, "serve.py"), 50) == 0
-    wait_for(lambda: logged in rig.log)
-    assert server.alive == ("kill" in script)
+    rig.logged(logged)
+    if "kill" in script:
+        assert server.run("1")
+    else:
+        server.process.wait(DEADLINE_S)
 
 
 def test_a_job_that_waits_for_room_has_others_asked_but_nobody_ended(rig):

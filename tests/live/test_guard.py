@@ -48,24 +48,29 @@ def step(rig, pid):
     def size():
         return usage.anonymous if state_of(pid) in ("R", "S", "D") and (usage := proc.usage(pid)) else None
 
+    def send(number):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
     def has_grown_or_stopped():
         now = size()
-        if now is None or now > before + STEP // 2:
+        if now is None:
             return True
+        if now > before + STEP // 2:
+            return state_of(pid) != "R"  # or a freeze could find it still in its handler, and name that line
         # Python runs no handler for a signal that comes just before a blocking call, until another one interrupts it.
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGURG)
+        send(signal.SIGURG)
         return False
 
     if (before := size()) is None:
         return False
-    os.kill(pid, signal.SIGUSR2)
+    send(signal.SIGUSR2)
     wait_for(has_grown_or_stopped, "the process to grow")
     rig.gpu.take(STEP)
     return True
 
 
-def grow_to_the_floor(rig, pid):
+def grow_to_the_floor(rig, pid, step=step):
     while (host := rig.status()["host"])["available_bytes"] >= host["floor_bytes"] and step(rig, pid):
         if host["available_bytes"] < host["reserve_bytes"]:
             time.sleep(0.15)  # faster growth is stopped above the floor, and the test would not know when to end
@@ -112,7 +117,7 @@ def test_fast_growth_above_the_warning_level_is_logged_with_the_time_left(rig):
     rig.start()
     worker = rig.worker()
     worker.run("for _ in range(40): cuda.alloc(GIB); time.sleep(0.05)")
-    line = wait_for(lambda: next((line for line in rig.log.splitlines() if "growing by" in line), None), "the note")
+    line = rig.logged("growing by")
     assert " info: " in line and f"(PID {worker.pid})" in line and "at its reserve in about " in line
     assert not rig.incidents()
 
@@ -211,8 +216,14 @@ def test_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
         while (status := os.waitpid({culprit.pid}, ALL_CHILDREN)[1]) >> 16 != 6:
             request(CONT, {culprit.pid}, 0 if status >> 16 else os.WSTOPSIG(status))
     """)
-    # Each signal pauses a traced process, which looks like the freeze.
-    wait_for(lambda: grow_to_the_floor(rig, culprit.pid) or rig.incidents("stopped"), "the stop")
+
+    def step_with_no_signal(rig, _pid):
+        """A signal would pause the traced process, which looks like the freeze."""
+        culprit.run(f"kept.append(b'x' * {STEP})")
+        rig.gpu.take(STEP)
+        return True
+
+    grow_to_the_floor(rig, culprit.pid, step_with_no_signal)
     incident = rig.incident("stopped", culprit.pid, "unkillable")
     assert incident.details["unkillable"] == [culprit.pid]
     assert "ptrace_stop" in rig.artefact(incident, "kernel-stack.txt").read_text()
@@ -229,6 +240,7 @@ def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_co
     rig.start(config="gate.stack_deadline = '30s'\nwarn.enabled = false", prefix=slow)
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
+    wait_for((rig.folder / "gathering").exists, "the verdict")
     wait_for(lambda: state_of(culprit.pid) == "t", "the freeze")
     rig.gpu.give(AVAILABLE - rig.status()["host"]["available_bytes"])
     (rig.folder / "go").touch()
@@ -306,7 +318,7 @@ def test_a_shortage_that_no_job_explains_stops_nobody_and_reaches_the_hook_with_
     rig.known(server.pid)
     rig.gpu.take(AVAILABLE - 8 * MIB, "driver")
     wait_for(lambda: hooked.exists() and "no one job explains it" in hooked.read_text(), "the hook")
-    assert "no one job explains it" in rig.log
+    rig.logged("no one job explains it")
     assert "puppet.py" in rig.artefact(rig.incident("shortage"), f"stacks-{server.pid}.txt").read_text()
     assert_running(server)
     assert rig.incidents("stopped") == []
@@ -356,9 +368,9 @@ def test_a_fault_while_a_job_is_frozen_thaws_it_and_the_next_stop_works(rig):
     rig.start(prefix=rig.altered(fail_first_reclaim))
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
-    wait_for(lambda: "MemoryError" in rig.log, "the fault")
+    rig.logged("MemoryError")
     assert_running(culprit)
-    wait_for(lambda: not step(rig, culprit.pid) or time.sleep(0.15), "the next stop")
+    wait_for(lambda: not step(rig, culprit.pid) or rig.caught_up() or time.sleep(0.15), "the next stop")
     rig.incident("stopped", culprit.pid, "ended on SIGTERM")
     rig.stop()
     (rig.folder / "daemon.log").unlink()  # the fault was wanted

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.live.rig import wait_for
 from watchdogd.base.units import GIB, MIB
 from watchdogd.host.sensors import tmpfs
 
@@ -36,8 +35,7 @@ def test_the_refusal_names_it_and_its_largest_items(rig, shm, kind, words):
 def test_a_shortage_that_no_job_explains_names_it(rig, shm):
     rig.start()
     rig.gpu.take(7 * GIB - 50 * MIB, "tmpfs")
-    wait_for(lambda: "explains it. RAM that no GPU job holds: 7.0 GiB in tmpfs" in rig.log)
-    assert "/dev/shm/weights" in rig.log
+    assert "/dev/shm/weights" in rig.logged("explains it. RAM that no GPU job holds: 7.0 GiB in tmpfs")
 
 
 def test_the_names_in_a_private_mount_stay_private(rig, shm):

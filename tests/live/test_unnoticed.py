@@ -11,7 +11,7 @@ import time
 import pytest
 
 from tests.live.altered import replace
-from tests.live.rig import NO_EVIDENCE, PUPPET, state_of, wait_for
+from tests.live.rig import DEADLINE_S, NO_EVIDENCE, PUPPET, state_of, wait_for
 from tests.live.terminal import Terminal
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, read_stacks_when_told, start, step
 from watchdogd.base import tasks
@@ -110,7 +110,7 @@ def test_a_job_that_cannot_be_frozen_is_not_left_to_grow_while_its_stack_is_read
     for _ in range(3):
         step(rig, culprit.pid)
         time.sleep(0.1)
-    assert culprit.process.wait(5) == -signal.SIGKILL and neighbour.alive
+    assert culprit.process.wait(DEADLINE_S) == -signal.SIGKILL and neighbour.alive
     end_hold(rig)
 
 
@@ -124,7 +124,7 @@ def test_a_signal_during_a_hold_has_its_usual_effect(rig, number):
     os.kill(worker.pid, number)
     end_hold(rig)
     if number == signal.SIGTERM:
-        assert worker.process.wait(30) == -number
+        assert worker.process.wait(DEADLINE_S) == -number
         return
     if number == signal.SIGTSTP:
         wait_for(lambda: state_of(worker.pid) == "T", "the user's stop")

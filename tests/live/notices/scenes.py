@@ -23,9 +23,9 @@ DIE_OF_A_REFUSAL = """
 """
 
 
-def patient(rig):
+def patient(rig, **figures):
     """Make a prefix for start() that holds a job longer for its courier, which is slow to start on a busy machine."""
-    return rig.with_figures(notices, WAIT_S=2.5)
+    return rig.with_figures(notices, WAIT_S=2.5, **figures)
 
 
 def finish_script(rig, script):

@@ -16,7 +16,6 @@ from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, gro
 from tests.live.trees import caught_up
 from watchdogd.base import tasks
 from watchdogd.base.units import GIB, MIB
-from watchdogd.daemon.incidents.notices import notices
 from watchdogd.daemon.warn import rules
 from watchdogd.daemon.warn.warner import Warner
 from watchdogd.daemon.warn.watcher import Watcher
@@ -25,7 +24,7 @@ from watchdogd.host.model import Process
 
 @pytest.mark.parametrize("launcher_status", [0, 1])
 def test_an_orphan_that_is_reaped_is_told_unless_its_launcher_succeeded(rig, log, launcher_status):
-    rig.start("--orphan-grace=100ms")
+    rig.start("--orphan-grace=100ms", prefix=patient(rig))
     launcher = rig.worker(stderr=log)
     loader = launcher.run("""
         if not (loader := os.fork()):
@@ -86,7 +85,7 @@ def test_a_warnings_courier_leaves_a_job_that_only_just_fits_its_room(rig, log, 
 
 
 def test_a_stop_with_no_grace_period_is_told_too(rig, log):
-    start(rig, config="warn.enabled = false\nstop.grace = '0s'\ndump.enabled = false")
+    start(rig, config="warn.enabled = false\nstop.grace = '0s'\ndump.enabled = false", prefix=patient(rig))
     culprit = grower(rig, stderr=log)
     grow_to_the_floor(rig, culprit.pid)
     assert culprit.process.wait(DEADLINE_S) == -signal.SIGKILL
@@ -107,7 +106,7 @@ def test_a_stop_is_told_before_the_signal(rig, log):
 @pytest.mark.parametrize("pair", ["terminal"], indirect=True)
 def test_notices_that_are_waiting_do_not_crowd_out_a_stops(rig, pair, log):
     rig.simulate(total=TOTAL, available=AVAILABLE)
-    rig.start(config="warn.enabled = false", prefix=rig.with_figures(notices, COURIERS_PER_USER=1))
+    rig.start(config="warn.enabled = false", prefix=patient(rig, COURIERS_PER_USER=1))
     culprit = grower(rig, stderr=log)
     neighbour = rig.worker(stderr=pair[1])
     tty.setraw(pair[1])
@@ -133,9 +132,10 @@ def test_a_warning_that_a_stop_has_overtaken_is_not_told(rig, log):
     rig.start(config="stop.grace = '60s'", prefix=rig.altered(conclude_warnings_during_the_stop))
     culprit = grower(rig, "signal.signal(signal.SIGTERM, signal.SIG_IGN) and None", stderr=log)
     grow_to_the_floor(rig, culprit.pid)
-    wait_for(lambda: "Nothing has been stopped" in rig.log)
+    rig.logged("Nothing has been stopped")
+    wait_for(lambda: ": stopped " in log.text(), "the stop's notice")
     settled(rig)
-    assert ": stopped " in log.text() and ": memory warning " not in log.text()
+    assert ": memory warning " not in log.text()
 
 
 def decide_warnings_during_the_stop(due):
