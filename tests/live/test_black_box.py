@@ -31,6 +31,10 @@ def recorded(rig, condition):
     return wait_for(lambda: next(filter(condition, history.read(rig.state)), None), "a record")
 
 
+def synced(rig, sample):
+    wait_for(lambda: (rig.status()["recorder"]["synced_time"] or 0) > sample.time, "a sync")
+
+
 def crash(rig):
     rig.daemon.kill()
     rig.daemon.wait()
@@ -57,8 +61,7 @@ def test_the_post_mortem_names_the_culprit_with_its_stack_once(rig):
     recorded(rig, lambda s: any(call.pid == server.pid and call.size_bytes == 70 * GIB for call in s.calls))
     culprit.run("cuda.alloc(29 * GIB + 512 * MIB)")
     assert rig.cli("snapshot", culprit.pid).returncode == 0
-    short = recorded(rig, lambda s: s.danger and s.available_bytes < s.reserve_bytes)
-    wait_for(lambda: rig.status()["recorder"]["synced_time"] > short.time, "a sync")
+    synced(rig, recorded(rig, lambda s: s.danger and s.available_bytes < s.reserve_bytes))
     crash(rig)
     for path in history.history_dir(rig.state).iterdir():
         assert path.stat().st_mode & 0o777 == 0o644

@@ -59,6 +59,7 @@ def test_a_process_that_the_probes_never_saw_is_named_once_in_status_and_an_aler
     allocate_unseen(rig, rig.worker(gpu=False), GIB)
     await_readings(rig, witness)
     assert "The gate is blind" in rig.cli("status").stdout
+    rig.stop()
     assert rig.log.count("blind: The gate is blind") == 1
 
 

@@ -127,10 +127,10 @@ def test_sigkill_ends_an_ordinary_users_whole_tree_and_nothing_else(rig, victim)
 
 
 def test_what_a_job_leaves_gets_sigterm_then_sigkill_before_exec_returns(rig):
-    rig.write("config.toml", 'stop.grace = "500ms"')
+    rig.write("config.toml", 'stop.grace = "2s"')
     job = Guarded(rig).started()
     stubborn = job.run(DETACH)
-    polite = f"trap 'touch {rig.folder}/asked; exit' TERM; echo; sleep 600 & wait"
+    polite = f"trap ': >{rig.folder}/asked; exit' TERM; echo; sleep 600 & wait"
     job.run(f"subprocess.Popen(['sh', '-c', {polite!r}], stdout=subprocess.PIPE).stdout.readline()")
     assert job.finish() == 0
     assert not state_of(stubborn) and (rig.folder / "asked").exists()

@@ -39,7 +39,7 @@ def test_one_huge_call_is_refused_with_its_size_and_line(rig):
     assert 98 * GIB < incident.details["headroom_bytes"] <= 99 * GIB
     assert sum(incident.host["breakdown"].values()) == incident.host["total_bytes"]
     assert rig.artefact(incident, "stacks.txt").read_text().startswith("Allocating thread")
-    wait_for(lambda: "372.5 GiB" in rig.log and f"{path}:2" in rig.log)
+    rig.logged("372.5 GiB", f"{path}:2")
 
 
 def test_every_allocator_is_gated_and_a_managed_range_is_not(rig):
@@ -63,15 +63,15 @@ def test_a_burst_of_chunks_is_warned_about_and_refused_at_the_reserve(rig):
     rig.start(config=CONFIG)
     neighbour = rig.worker()
     worker = rig.worker()
-    worker.run("""
+    worker.start("""
         import worker_shim; worker_shim.arm()
         while not code_of(cuda.create, 20 * MIB):
             time.sleep(0.001)
+        time.sleep(600)  # the warning's stack may be read only now
     """)
-    host = rig.status()["host"]
-    assert GIB <= host["available_bytes"] <= 1.25 * GIB + 20 * MIB
     warning = rig.incident("warning", worker.pid)
     refusal = rig.incident("refused", worker.pid)
+    assert GIB <= rig.status()["host"]["available_bytes"] <= 1.25 * GIB + 20 * MIB
     assert int(warning.id) < int(refusal.id)
     assert warning.host["available_bytes"] > 2 * GIB
     assert "snippet" in rig.artefact(warning, "stacks.txt").read_text()
@@ -85,6 +85,7 @@ def test_a_fast_load_that_fits_is_never_held(rig):
     worker.run("for _ in range(200): cuda.alloc(512 * MIB), time.sleep(0.011)")
     assert rig.status()["host"]["available_bytes"] == 10 * GIB
     assert held(rig, worker) == 0
+    rig.stop()
     assert not rig.incidents()
     assert "warning:" not in rig.log
 
@@ -317,9 +318,8 @@ def test_a_refusal_says_who_it_was_although_that_is_read_only_after_it(rig):
     rig.start(config=CONFIG, prefix=rig.altered(read_details_only_after, str(rig.folder / "go")))
     worker = rig.worker("--marker")
     assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
-    wait_for(lambda: "refused:" in rig.log, "the alert")
+    assert ", user root)" in rig.logged("refused:")
     (rig.folder / "go").touch()
-    assert ", user root)" in rig.log
     assert "--marker" in wait_for(lambda: rig.incident("refused", worker.pid).process["command"], "its command")
     assert rig.incident("refused", worker.pid).process["user"] == "root"
 
@@ -329,6 +329,8 @@ def test_repeats_are_counted_in_one_incident(rig):
     worker = rig.worker()
     assert worker.run("{code_of(cuda.alloc, 400 * GIB) for _ in range(300)} == {2}")
     wait_for(lambda: [incident.count for incident in rig.incidents()] == [300])
+    rig.logged("refused:")
+    rig.stop()
     assert rig.log.count("refused:") == 1
 
 

@@ -65,8 +65,8 @@ def test_a_held_thread_sleeps_and_its_sibling_sees_nothing(rig, config, code):
     worker.run(SIBLING)
     worker.start("code_of(cuda.alloc, 2 * GIB), os.write(writer, b'.'), sibling.join(), seen")
     await_hold(rig)
+    wait_for(lambda: [state_of(thread.id) for thread in psutil.Process(worker.pid).threads()] == ["t", "S"])
     before = cpu_seconds(worker.pid)
-    assert [state_of(thread.id) for thread in psutil.Process(worker.pid).threads()] == ["t", "S"]
     rig.status()
     assert cpu_seconds(worker.pid) == before
     end_hold(rig)

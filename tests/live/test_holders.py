@@ -1,5 +1,6 @@
 """Who held the memory, as the refused user may see it."""
 
+import re
 import sys
 
 import pytest
@@ -33,7 +34,8 @@ def test_the_largest_holders_are_listed_with_no_command_line(rig, uid, prefix):
     assert held.split()[0] == "held:"
     assert "12346" in row and "30.0 GiB" in row
     assert f"(PID {pids[0]})" in rig.cli("report", "-o", "-").stdout
-    assert "12346" not in rig.cli("report", "--redact", "-o", "-").stdout
+    # As a number of its own: the chart's figures and the PIDs can have any digits.
+    assert not re.search(r"(?<![\d.])(?<!PID )12346(?!\d)", rig.cli("report", "--redact", "-o", "-").stdout)
 
 
 def test_under_hidepid_other_users_jobs_are_one_sum(rig):

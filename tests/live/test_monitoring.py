@@ -99,7 +99,8 @@ def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig, 
     unified = f"127.0.0.1:{port}"
     discrete = f"127.0.0.1:{discrete_port}"
     scrape = {"job_name": "gpu-watchdogd", "static_configs": [{"targets": [unified, discrete]}]}
-    timing = {"scrape_interval": "200ms", "evaluation_interval": "200ms"}
+    # A scrape that outlasts its interval fails, and its series vanish until the next.
+    timing = {"scrape_interval": "1s", "evaluation_interval": "200ms"}
     settings = {"global": timing, "scrape_configs": [scrape], "rule_files": [RULES]}
     flags = [f"--config.file={rig.write('prometheus.yml', json.dumps(settings))}", "--log.level=error"]
     rig.spawn([prometheus, *flags, f"--web.listen-address=127.0.0.1:{web}", f"--storage.tsdb.path={rig.folder}/tsdb"])
@@ -124,10 +125,12 @@ def test_a_real_prometheus_scrapes_it_and_runs_the_rules_and_the_dashboard(rig, 
         return [query(target["expr"].replace("$instance", instance)) for target in panel["targets"]]
 
     def stat(title, instance):
-        return shown(title, instance)[0][0]["value"][1]
+        return wait_for(lambda: shown(title, instance)[0], title)[0]["value"][1]
 
-    empty = [panel["title"] for panel in panels if not all(shown(panel["title"], unified))]
-    assert empty == ["Discrete GPUs, in use", "Memory stall"]  # the simulated host has no PSI
+    def empty():
+        return [panel["title"] for panel in panels if not all(shown(panel["title"], unified))]
+
+    wait_for(lambda: empty() == ["Discrete GPUs, in use", "Memory stall"], "the panels")  # this host has no PSI
     assert (stat("Gate", unified), stat("Time to exhaustion", unified)) == ("2", "86400")
     with Rig() as observing:
         observing.simulate(model="discrete", devices=2)

@@ -208,4 +208,4 @@ def test_with_no_py_spy_the_shim_names_the_line(rig):
     wait_for(lambda: rig.process(worker.pid).get("shim"), "the shim")
     assert rig.cli("snapshot", worker.pid).returncode == 0
     assert rig.incident("snapshot", worker.pid).line.source == "for line in sys.stdin:"
-    assert "no Python stack" not in rig.log
+    assert "no Python stack" not in rig.logged(" snapshot: ")

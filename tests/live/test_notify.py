@@ -13,7 +13,8 @@ import pytest
 
 from tests.live.inboxes import MailServer, Webhook
 from tests.live.rig import free_port, wait_for
-from tests.live.test_black_box import crash, reboot, recorded
+from tests.live.test_black_box import crash, reboot, recorded, synced
+from tests.live.trees import stopped
 from watchdogd.base.units import GIB
 
 REFUSED = "code_of(cuda.alloc, 400 * GIB)"
@@ -112,7 +113,9 @@ def test_an_alert_outlasts_a_fault_and_a_crash_and_reaches_each_url_once(rig, in
         wait_for(lambda: waiting(rig) == [0, 1])
         rig.cli("report", "--output", rig.folder / "report.html", check=True)
         shown = [rig.cli(*words).stdout for words in (["status"], ["config"], ["config", "--json"], ["notify"])]
-        stored = [path.read_text(errors="ignore") for path in rig.state.rglob("*") if path.is_file()]
+        rig.logged("URL 2")
+        with stopped(rig.daemon):
+            stored = [path.read_text(errors="ignore") for path in rig.state.rglob("*") if path.is_file()]
         for text in (*shown, *stored, rig.log, (rig.folder / "report.html").read_text()):
             assert "hunter2" not in text
         assert stat.S_IMODE((rig.state / "outbox.json").stat().st_mode) == 0o600
@@ -128,8 +131,7 @@ def test_an_alert_outlasts_a_fault_and_a_crash_and_reaches_each_url_once(rig, in
 def test_the_post_mortem_of_a_reset_arrives_by_itself(rig, inbox):
     rig.start("--dry-run")
     rig.worker().run("cuda.alloc(99 * GIB + 512 * MIB)")
-    short = recorded(rig, lambda sample: sample.danger and sample.available_bytes < sample.reserve_bytes)
-    wait_for(lambda: rig.status()["recorder"]["synced_time"] > short.time, "a sync")
+    synced(rig, recorded(rig, lambda sample: sample.danger and sample.available_bytes < sample.reserve_bytes))
     crash(rig)
     reboot(rig, config=settings(inbox.url))
     message = wait_for(lambda: next((each for each in inbox.got if ": postmortem" in each["title"]), None))

@@ -15,7 +15,8 @@ from watchdogd.base.units import GIB
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.actions.signals import Signaller
 
-QUICK = '[stop]\ngrace = "300ms"\n'
+# Only a stubborn process uses up the grace. Any other needs some of it to exit on a busy machine.
+QUICK = '[stop]\ngrace = "2s"\n'
 SERVER = node("server", mib=64)
 
 
@@ -184,8 +185,8 @@ class TestOneDaemon:
             ),
         )
         assert_untouched(rig, tree["child"], *notebook.members[1:])
-        wait_for(lambda: "below it was detached on purpose" in rig.log)
-        assert f"(PID {tree['child'].pid}) holds 64.0 MiB of GPU memory and may be an orphan" in rig.log
+        rig.logged("below it was detached on purpose")
+        rig.logged(f"(PID {tree['child'].pid}) holds 64.0 MiB of GPU memory and may be an orphan")
 
     def test_protection_holds_and_does_not_outlive_the_parent(self, rig):
         spared = orphan(rig, node("top", node("child", how="spawn", comm="precious", mib=64), mib=1))

@@ -97,5 +97,6 @@ def test_gh200_is_judged_by_its_cpus_node_and_its_gpu_is_a_pool_of_its_own(rig):
     pin = "try:\n    result = cuda.pinned(8 << 30) and 0\nexcept Exception as error:\n    result = error.code\nresult"
     assert worker.run(pin) == 2
     node = gpu.folder / "sys/devices/system/node/node0/meminfo"
-    node.write_text(meminfo({"MemTotal": 480 * GIB, "MemFree": 40 * GIB}, "Node 0 "))  # in place: it is kept open
+    with node.open("r+") as file:  # in place and never empty, since the daemon keeps it open and reads it at any time
+        file.write(meminfo({"MemTotal": 480 * GIB, "MemFree": 40 * GIB}, "Node 0 "))
     assert worker.run(pin) == 0

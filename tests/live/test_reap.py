@@ -36,7 +36,7 @@ def rig(monkeypatch):
     """Make a rig even where the probes cannot load, since these commands need none."""
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with Rig() as rig:
-        rig.write("config.toml", '[stop]\ngrace = "300ms"\n[protect]\nnames = ["precious"]')
+        rig.write("config.toml", '[stop]\ngrace = "2s"\n[protect]\nnames = ["precious"]')
         yield rig
 
 

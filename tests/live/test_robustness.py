@@ -14,7 +14,7 @@ import pytest
 from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
 from tests.live.test_outputs import reload
-from tests.live.trees import STACKS, Tree, caught_up
+from tests.live.trees import STACKS, Tree, caught_up, stopped
 from watchdogd.base import libc, proc
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.alerts import Alerts
@@ -110,9 +110,10 @@ def test_a_user_sees_anothers_sizes_and_nothing_more(rig):
     assert alice.run(f"[can_open(path) for path in {paths}]") == [True] * 3
     assert bob.run(f"[can_open(path) for path in {paths}]") == [False] * 3
     assert alice.run(f"[os.access(path, os.W_OK) for path in {paths}]") == [False] * 3
-    for path in rig.state.rglob("*"):
-        if path.is_file() and bob.run(f"can_open({str(path)!r})"):
-            assert b"hunter2" not in path.read_bytes(), path
+    with stopped(rig.daemon):
+        for path in rig.state.rglob("*"):
+            if path.is_file() and bob.run(f"can_open({str(path)!r})"):
+                assert b"hunter2" not in path.read_bytes(), path
 
 
 def test_a_bad_config_is_not_quoted_to_users_and_a_hook_to_nobody(rig):
@@ -122,7 +123,8 @@ def test_a_bad_config_is_not_quoted_to_users_and_a_hook_to_nobody(rig):
     assert "hunter2" in wait_for(lambda: rig.status()["missing"].get("config"))
     assert "hunter2" not in wait_for(lambda: bob.run("request('status')")["missing"].get("config"))
     reload(rig, 'hook.command = "curl https://example.org/hunter3"')
-    wait_for(lambda: "no shell runs it" in rig.log)
+    rig.logged("no shell runs it")
+    rig.stop()
     assert "hunter3" not in rig.log
 
 
@@ -173,6 +175,7 @@ def test_a_dump_cannot_choose_a_path_or_pass_the_limit(rig, stream, reason):
     record = json.loads(rig.cli("snapshot", bob.pid, "--json").stdout)
     artefacts = {artefact["name"]: artefact for artefact in record["artefacts"]}
     assert reason in artefacts["snapshot.pickle"]["reason"] and artefacts["stacks.txt"]["state"] == "present"
+    rig.stop()
     assert sum(path.stat().st_size for path in rig.state.rglob("incidents/*/*")) < MIB
     assert not list(rig.folder.rglob("planted"))
 
@@ -271,13 +274,11 @@ def test_a_descriptor_that_is_slow_to_close_hangs_nothing(rig, channel):
         "dump": "socket.socket(fileno=socket.recv_fds(link, 4096, 1)[1][0])",
     }.get(channel, "connect('control.sock')")
     bob.run(f"connection = {opening}")
-    rig.daemon.send_signal(signal.SIGSTOP)  # so that the last close is the daemon's
-    wait_for(lambda: {state_of(tid) for tid in proc.threads(rig.daemon.pid)} == {"T"})
-    bob.run(f"""
-        {"connection.send(bytes(5000))" * (channel == "unread")}
-        socket.send_fds(connection, [b"?\\n"], [lingering.fileno()]), lingering.close()
-    """)
-    rig.daemon.send_signal(signal.SIGCONT)
+    with stopped(rig.daemon):  # so that the last close is the daemon's
+        bob.run(f"""
+            {"connection.send(bytes(5000))" * (channel == "unread")}
+            socket.send_fds(connection, [b"?\\n"], [lingering.fileno()]), lingering.close()
+        """)
     if channel == "dump":
         assert rig.incident("snapshot", bob.pid).artefacts[0].state == "present"
     assert is_guarding(rig) and rig.status()["gate"]["armed"]

@@ -10,8 +10,9 @@ from subprocess import PIPE
 import pytest
 
 from tests.live.inboxes import Webhook
+from tests.live.notices.scenes import patient
 from tests.live.rig import DEADLINE_S, wait_for
-from tests.live.trees import caught_up
+from tests.live.trees import caught_up, stopped
 
 USER = 12345
 SECRET_LINE = """
@@ -47,10 +48,11 @@ def as_plain_user(rig, command, *words):
 def test_a_lines_literals_reach_its_owner_and_no_alert_log_hook_or_notice(rig, inbox):
     hooked = rig.folder / "hooked"
     hook = json.dumps(["/bin/sh", "-c", "cat > $0.new; mv $0.new $0", str(hooked)])
-    rig.start(config=f"notify.urls = ['{inbox.url}']\nhook.command = {hook}")
+    rig.start(config=f"notify.urls = ['{inbox.url}']\nhook.command = {hook}", prefix=patient(rig))
     job = rig.spawn([sys.executable, rig.write("job.py", SECRET_LINE)], stderr=PIPE, text=True)
     notice = [line for line in job.communicate(timeout=DEADLINE_S)[1].splitlines() if line.startswith("gpu-watchdogd:")]
     wait_for(lambda: inbox.got and hooked.exists(), "the alert and the hook")
+    rig.logged(" refused: ")
     record = json.loads(hooked.read_text())
     assert "S3CRET" not in json.dumps([inbox.got, record, rig.log, notice])
     for text in (inbox.got[0]["message"], record["message"], record["line"]["source"], rig.log, notice[2]):
@@ -70,7 +72,8 @@ def test_a_dead_launchers_command_line_is_kept_for_root_and_out_of_the_runtime_f
     kept = rig.state / "parentage.json"
     wait_for(lambda: kept.exists() and "S3CRET" in kept.read_text(), "the loss")
     assert stat.S_IMODE(kept.stat().st_mode) == 0o600
-    assert [path.name for path in rig.runtime.iterdir() if path.is_file() and path.stat().st_size] == []
+    with stopped(rig.daemon):
+        assert [path.name for path in rig.runtime.iterdir() if path.is_file() and path.stat().st_size] == []
 
 
 def test_an_open_config_with_urls_is_closed_and_still_sends_and_serves_users(rig, inbox):
@@ -80,12 +83,13 @@ def test_an_open_config_with_urls_is_closed_and_still_sends_and_serves_users(rig
     assert config.stat().st_mode & stat.S_IROTH and list(rig.folder.glob("config.toml?*")) == []
     config.write_text(f"{folders}notify.urls = ['{inbox.url}']\nhook.command = ['/bin/true', 'hunter2']")
     rig.daemon.send_signal(signal.SIGHUP)
-    wait_for(lambda: "reloaded" in rig.log, "the reload")
+    rig.logged("reloaded")
     rig.worker().run("code_of(cuda.alloc, 400 * GIB)")
     wait_for(lambda: inbox.got, "the alert")
 
-    for path in (path for path in rig.folder.rglob("*") if path.is_file() and "gpu" not in path.parts):
-        assert not path.stat().st_mode & 0o044 or b"hunter2" not in path.read_bytes(), path
+    with stopped(rig.daemon):
+        for path in (path for path in rig.folder.rglob("*") if path.is_file() and "gpu" not in path.parts):
+            assert not path.stat().st_mode & 0o044 or b"hunter2" not in path.read_bytes(), path
     flag = f"--config={config}"
     assert json.loads(as_plain_user(rig, "status", flag, "--json")[0])["pid"] == rig.daemon.pid
     assert as_plain_user(rig, "config", flag, "--json")[0].count("json://***") == 1

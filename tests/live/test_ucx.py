@@ -172,5 +172,6 @@ def test_a_32_bit_libcuda_is_passed_over_and_a_stray_file_hides_no_other_finding
     assert f"Cannot probe {folders[1]}" in detail
     assert f"In {folders[2]}/libcuda.so.1, a process that loads UCX" in detail
     rig.start(env=search)
+    rig.logged(f"Cannot probe {folders[1]}")
+    rig.stop()
     assert "i386" not in rig.log
-    assert f"Cannot probe {folders[1]}" in rig.log

@@ -10,7 +10,7 @@ from functools import partial
 
 from tests.live import tree_member
 from tests.live.altered import replace
-from tests.live.rig import wait_for
+from tests.live.rig import state_of, wait_for
 from watchdogd.base import proc
 from watchdogd.base.files import read_or_empty
 from watchdogd.host import roles
@@ -189,6 +189,17 @@ def caught_up(rig):
 def _is_asleep(pid, tid):
     stat = proc.parse_stat(read_or_empty(f"/proc/{pid}/task/{tid}/stat"))
     return not stat or stat.state == "S"
+
+
+@contextlib.contextmanager
+def stopped(process):
+    """Keep every thread of a child still. A running daemon renames its files under whoever walks its folders."""
+    process.send_signal(signal.SIGSTOP)
+    try:
+        wait_for(lambda: {state_of(tid) for tid in proc.threads(process.pid)} == {"T"}, "every thread to stop")
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
 
 
 def gone(members):
