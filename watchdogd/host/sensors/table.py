@@ -1,7 +1,8 @@
 """The process tree, kept current at a cost that follows the number of forks, not the number of processes.
 
 The kernel hands out PIDs in order, and /proc/loadavg has the latest. So the new processes are among the PIDs between
-its last value and its present one.
+its last value and its present one. A fork has its PID a moment before /proc shows it, and for longer if it loses the
+CPU just then. So the latest PIDs that led to no process are tried again whenever a process has come or gone.
 """
 
 import os
@@ -12,6 +13,7 @@ from watchdogd.host.model import Process
 
 _READS_PER_REFRESH = 256  # bounds one pass of the loop, at about 20 us a process
 _MAX_BACKLOG = 4 * _READS_PER_REFRESH  # with more PIDs to try than this, /proc is listed to see which exist
+_MISSES_KEPT = 16  # few forks are half done at once, and most misses are threads or processes that have ended
 _MAX_DEPTH = 64  # bounds the recursion through a process's ancestors
 _LOADAVG_BYTES = 128
 
@@ -24,6 +26,8 @@ class ProcessTable:
         self._loadavg = os.open("/proc/loadavg", os.O_RDONLY)
         self._last_pid = self._newest_pid()
         self._backlog: deque[int] = deque()  # PIDs that may be new, and have not been read
+        self._misses: deque[int] = deque(maxlen=_MISSES_KEPT)
+        self._last_fingerprint = b""
         for pid in proc.pids():
             self.find(pid)
 
@@ -38,12 +42,23 @@ class ProcessTable:
     def refresh(self) -> list[Process]:
         """Take in the processes that were forked since the last call, up to a limit, and return them."""
         self._queue_new_pids()
+        self._queue_misses()
         found = []
         for _ in range(min(len(self._backlog), _READS_PER_REFRESH)):
-            process = self.find(self._backlog.popleft())
+            pid = self._backlog.popleft()
+            process = self.find(pid)
             if process:
                 found.append(process)
+            else:
+                self._misses.append(pid)
         return found
+
+    def _queue_misses(self) -> None:
+        fingerprint = self.fingerprint()
+        if fingerprint != self._last_fingerprint:
+            self._last_fingerprint = fingerprint
+            self._backlog.extendleft(reversed(self._misses))
+            self._misses.clear()
 
     def _queue_new_pids(self) -> None:
         previous = self._last_pid
