@@ -1,9 +1,13 @@
 """A program that backs off and succeeds pages nobody, and one that fails still does. The GPU is simulated."""
 
+import time
+
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import wait_for
 from watchdogd.daemon.gate import back_off
+from watchdogd.daemon.incidents.collect import stacks
 
 # As JAX does.
 SHRINK = """
@@ -49,6 +53,23 @@ def test_a_search_that_succeeds_leaves_one_quiet_record(rig, hooked, search, end
     assert "backed off" in summary and "should have run on" not in summary
     rig.stop()
     assert len(rig.incidents()) == 1 and " refused: " not in rig.log and not hooked.exists()
+
+
+def take_long_over_the_second_stack():
+    def python_stacks(*arguments):
+        time.sleep(next(delays_s, 0))
+        return real_python_stacks(*arguments)
+
+    delays_s = iter([0, 2.5])  # longer than a program is given for its next try
+    real_python_stacks = replace(stacks, "python_stacks", python_stacks)
+
+
+def test_the_time_for_which_the_daemon_holds_a_search_does_not_count_against_it(rig):
+    slow = rig.altered(take_long_over_the_second_stack)
+    rig.start("--process-limit=60G", config="gate.stack_deadline = '30s'", prefix=slow)
+    rig.worker().start("[code_of(cuda.alloc, size * GIB) for size in (90, 80, 50)]; os._exit(0)")
+    rig.incident("refused", action="backed off")
+    assert rig.status()["incident_counts"] == {}
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class _Attempts:
 
     refused: Hold  # its latest call that was
     progress_at: float  # when it last asked for less, got memory, or was refused after getting some
+    progress_call: Hold  # the latest refused call that was progress. While it is held, the program cannot try again.
     granted_ns: int = 0  # when the latest refused call began, of those whose thread then got memory
 
     @property
@@ -49,10 +50,11 @@ class BackOffs:
         attempts = self._attempts.get(process)
         if not attempts:
             self._attempts = {known: each for known, each in self._attempts.items() if known.alive}
-            self._attempts[process] = _Attempts(hold, now)
+            self._attempts[process] = _Attempts(hold, now, hold)
             return
         if attempts.has_memory or hold.size < attempts.refused.size:
             attempts.progress_at = now
+            attempts.progress_call = hold
         attempts.refused = hold
 
     def record_grant(self, event: Hold) -> None:
@@ -76,6 +78,8 @@ class BackOffs:
         while attempts and time.monotonic() - first_refused_at < _LONGEST_SEARCH_S:
             if not process.alive:
                 return attempts.has_memory and process.wait_status == 0
+            if self._ledger.is_held(attempts.progress_call):
+                attempts.progress_at = time.monotonic()
             if self._is_hurried or time.monotonic() - attempts.progress_at >= self._patience_s(attempts):
                 return attempts.has_memory
             await asyncio.sleep(_LOOK_EVERY_S)
