@@ -44,7 +44,8 @@ def test_a_private_daemon_serves_one_gpu_and_goes_with_the_job(rig, mps, ending)
         mps.connect(env[PIPE_VARIABLE], job.pid)
         os.killpg(job.process.pid, signal.SIGKILL)
         wait_for(lambda: not folder.exists())
-    assert mps.requests[-1] == "quit" and not state_of(daemon)
+    assert mps.requests[-1] == "quit"
+    wait_for(lambda: not state_of(daemon), "the MPS daemon's exit")
 
 
 def test_an_operators_daemon_is_checked_used_and_left_running(rig, mps):

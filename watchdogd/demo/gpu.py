@@ -184,6 +184,7 @@ class _Host:
 
     def change(self, kind: OtherMemory, change_bytes: int) -> None:
         """Add to the memory of one kind that is in use outside any allocation, or subtract from it."""
+        self.settle()  # a kernel never shows a change without the deaths that came before it
         with self._lock:
             taken_bytes = self._taken_bytes[kind] + change_bytes
             if taken_bytes < 0:
