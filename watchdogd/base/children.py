@@ -103,7 +103,9 @@ def _spawn_with_input(command: Sequence[str], feed: bytes, options: dict[str, An
 def _make_expendable(pid: int) -> None:
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PGRP, pid, 0)
-        Path(f"/proc/{pid}/oom_score_adj").write_text("0")
+        score = Path(f"/proc/{pid}/oom_score_adj")
+        if int(score.read_text()) < 0:  # the helper may have raised it further by now
+            score.write_text("0")
 
 
 def _read_until_closed(stdout: int, stderr: int, deadline: float, name: str) -> tuple[bytes, bytes]:

@@ -15,6 +15,7 @@ NOBODY = 65534
 CAP_DAC_OVERRIDE = 1 << 1
 CAP_DAC_READ_SEARCH = 1 << 2
 CAP_SYS_PTRACE = 1 << 19
+CAP_SYS_ADMIN = 1 << 21
 CAP_BPF = 1 << 39
 MEMORY_BYTES = 512 << 20  # a helper that is fed a damaged file must not exhaust the host
 
@@ -31,6 +32,9 @@ _READ_ANY_FILE = CAP_DAC_OVERRIDE | CAP_DAC_READ_SEARCH
 _SECCOMP_MODE_FILTER = 2
 # An instruction of a seccomp filter: an operation, how many to skip if its test holds and if not, and an operand.
 _Instruction = tuple[int, int, int, int]
+_Call = tuple[int | None, int | None]
+# A call, one of its arguments, and a test that goes on past its end if that is acceptable, and otherwise skips one more.
+_Restriction = tuple[_Call, int, list[_Instruction]]
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15
 _JUMP_IF_ANY_BIT = 0x45
@@ -102,20 +106,30 @@ _OPENAT = (257, 56)
 _PRLIMIT = (302, 261)
 _PROCESS_VM_READV = (310, 270)
 _WRITE_FLAGS = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+# What a prober may do besides: talk over the socket that it has, and attach programs that are already loaded.
+_PROBERS_CALLS = {
+    "sendto": (44, 206),
+    "recvfrom": (45, 207),
+    "sendmsg": (46, 211),
+    "perf_event_open": (298, 241),
+}
+_BPF = (321, 280)
+_BPF_MAP_UPDATE = 2
+_BPF_LINK_CREATE = 28
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def cap(seconds: float, memory_bytes: int = MEMORY_BYTES) -> None:
-    """Cap this process's memory and time, and give up the daemon's immunity to the OOM killer.
+def cap(seconds: float, memory_bytes: int = MEMORY_BYTES, oom_score_adj: int = 0) -> None:
+    """Cap this process's memory and time, and raise its OOM score, which starts as the daemon's immunity.
 
     The daemon also kills a helper that is late. These caps hold when the daemon has died.
     """
     limit(seconds, memory_bytes)
     with open("/proc/self/oom_score_adj", "r+b", buffering=0) as score:
-        if int(score.read()) < 0:
+        if int(score.read()) < oom_score_adj:
             score.seek(0)
-            score.write(b"0")
+            score.write(b"%d" % oom_score_adj)
 
 
 def limit(seconds: float, memory_bytes: int = MEMORY_BYTES) -> None:
@@ -179,7 +193,19 @@ def become_reader_of(pid: int) -> None:
     elif in_our_namespace and _runs_from_a_root_only_folder(pid):
         keep |= CAP_DAC_READ_SEARCH
     drop_rights(uid or NOBODY, gid or NOBODY, groups, keep)
-    _install_filter(_filter_for_reader_of(pid))
+    only_the_target = [(_JUMP_IF_EQUAL, 0, 1, pid)]
+    _install_filter(_filter([], [(_PROCESS_VM_READV, 0, only_the_target)]))
+
+
+def become_prober() -> None:
+    """Keep only the rights to attach BPF programs that are already loaded, and to read other users' files in /proc.
+
+    A uprobe by perf event takes CAP_SYS_ADMIN, as does any perf event on Debian and Ubuntu. That is nearly all of
+    root, so a seccomp filter leaves no call that loads a program, writes a file, signals, traces, forks or connects.
+    """
+    drop_rights(keep=CAP_SYS_ADMIN | CAP_SYS_PTRACE | _READ_ANY_FILE)
+    only_to_attach = [(_JUMP_IF_EQUAL, 1, 0, _BPF_MAP_UPDATE), (_JUMP_IF_EQUAL, 0, 1, _BPF_LINK_CREATE)]
+    _install_filter(_filter(list(_PROBERS_CALLS.values()), [(_BPF, 0, only_to_attach)]))
 
 
 def _runs_from_a_root_only_folder(pid: int) -> bool:
@@ -201,8 +227,8 @@ def _is_root_only_folder(path: str) -> bool:
     return info.st_uid == 0 and stat.S_ISDIR(info.st_mode) and not others_may_enter
 
 
-def _filter_for_reader_of(pid: int) -> list[_Instruction]:
-    """Build a seccomp filter that denies every call but the harmless ones, and those that only read."""
+def _filter(free_calls: list[_Call], restrictions: list[_Restriction]) -> list[_Instruction]:
+    """Build a seccomp filter that denies every call but these, the harmless ones, and opening a file to read."""
     allow = (_RETURN, 0, 0, _ALLOW)
     deny = (_RETURN, 0, 0, _DENY)
     program = [
@@ -212,25 +238,19 @@ def _filter_for_reader_of(pid: int) -> list[_Instruction]:
         deny,
         (_LOAD, 0, 0, _NUMBER_AT),
     ]
-    for numbers in _HARMLESS_CALLS.values():
+    for numbers in (*_HARMLESS_CALLS.values(), *free_calls):
         number = numbers[_MACHINE]
         if number is not None:
             program += [(_JUMP_IF_EQUAL, 0, 1, number), allow]
 
-    # Each test goes on to the next instruction if the argument is acceptable, and otherwise skips one.
-    only_to_read = (_JUMP_IF_ANY_BIT, 1, 0, _WRITE_FLAGS)
-    only_itself = (_JUMP_IF_EQUAL, 0, 1, 0)
-    only_the_target = (_JUMP_IF_EQUAL, 0, 1, pid)
-    restricted_calls = [
-        (_OPEN[_MACHINE], 1, only_to_read),
-        (_OPENAT[_MACHINE], 2, only_to_read),
-        (_PRLIMIT[_MACHINE], 0, only_itself),
-        (_PROCESS_VM_READV[_MACHINE], 0, only_the_target),
-    ]
-    for number, argument_index, test in restricted_calls:
+    only_to_read = [(_JUMP_IF_ANY_BIT, 1, 0, _WRITE_FLAGS)]
+    only_itself = [(_JUMP_IF_EQUAL, 0, 1, 0)]
+    usual: list[_Restriction] = [(_OPEN, 1, only_to_read), (_OPENAT, 2, only_to_read), (_PRLIMIT, 0, only_itself)]
+    for numbers, argument_index, test in usual + restrictions:
+        number = numbers[_MACHINE]
         if number is not None:
             load_argument = (_LOAD, 0, 0, _ARGUMENTS_AT + _ARGUMENT_BYTES * argument_index)
-            check = [load_argument, test, allow, deny]
+            check = [load_argument, *test, allow, deny]
             program += [(_JUMP_IF_EQUAL, 0, len(check), number), *check]
     program.append(deny)
     return program

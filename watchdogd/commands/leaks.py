@@ -19,6 +19,7 @@ from watchdogd.commands.render import counted, print_json
 from watchdogd.config import Config, values
 from watchdogd.daemon.incidents.collect.stacks import is_users
 from watchdogd.daemon.leaks.launch import MAX_MEMBERS, UPDATE_EVERY_S, Launch
+from watchdogd.daemon.leaks.messages import Means
 from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.leaks import LONGEST_S, MEMORY_NAMES, SHORTEST_S, Site, Watch
 from watchdogd.host.jobs import job_root, subtree
@@ -106,7 +107,7 @@ def _watch_alone(pid: int, seconds: float | None, config: Config) -> Watch:
     in_job = lineage[: lineage.index(job_root(process, roles)) + 1]
     our_ancestors = set(ourselves.ancestors())
     root = next((ancestor for ancestor in reversed(in_job) if ancestor not in our_ancestors), process)
-    launch = Launch(pid, seconds or LONGEST_S, not seconds, config.loader)
+    launch = Launch(pid, seconds or LONGEST_S, not seconds, Means(config.loader))
 
     def members() -> list[int]:
         table.refresh()

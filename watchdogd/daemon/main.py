@@ -151,7 +151,7 @@ class Daemon:
         self._reaper = Reaper(mode, view, incidents, terminator)
         self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
         self._checkpoints = Checkpoints(mode, view)
-        self._watches = Watches(mode, view, incidents, ledger.loader if ledger else "libbpf")
+        self._watches = Watches(mode, view, incidents, ledger)
         self._stopper = Stopper(mode, view, incidents, self._reclaimer, Freezer(self._tracer), terminator)
         self._non_gpu_scan = NonGpuScan(view)
         self._reminders = Reminders(mode, view, incidents)

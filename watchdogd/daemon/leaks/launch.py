@@ -10,7 +10,7 @@ from watchdogd.base import proc
 from watchdogd.base.children import ChildFailed, module_command, output_of
 from watchdogd.base.errors import WatchdogError
 from watchdogd.daemon.incidents.collect import sources
-from watchdogd.daemon.leaks.messages import MAX_MESSAGE_BYTES, GpuFigures, Order, Update
+from watchdogd.daemon.leaks.messages import MAX_MESSAGE_BYTES, GpuFigures, Means, Order, Update
 from watchdogd.evidence.leaks import Watch
 
 START_WITHIN_S = 20.0  # BCC compiles the probes first
@@ -22,12 +22,12 @@ _SOURCES_WITHIN_S = 3.0
 class Launch:
     """One watch on behalf of `owner`, the user who will see the result. Call `update` regularly while `run` blocks."""
 
-    def __init__(self, pid: int, seconds: float, until_enough: bool, loader: str = "auto", owner: int = 0) -> None:
+    def __init__(self, pid: int, seconds: float, until_enough: bool, means: Means, owner: int = 0) -> None:
         self.so_far: Watch | None = None  # in brief, and with no source text
         self._is_finishing = False
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._ours.setblocking(False)
-        self._order = Order(pid, [], seconds, until_enough, loader, owner, self._theirs.fileno())
+        self._order = Order(pid, [], seconds, until_enough, means, owner, self._theirs.fileno())
 
     def run(self, members: Sequence[int], notebook: str = "") -> Watch:
         """Watch the process and the other `members` of its job. Raises WatchdogError."""

@@ -62,15 +62,21 @@ class Member:
         trace = self.traces[layer]
         if not trace.can_probe:
             return
+        if self.program.is_rewritten(layer):
+            self._give_up(layer, "the job has rewritten that code")
+            return
         try:
             self._switch.attach(self.pid, layer)
         except OSError as error:
-            trace.can_probe = False
-            if self._meter.usage():
-                self.notes.append(f"Its {layer.name.lower()} could not be probed: {error.strerror}.")
+            self._give_up(layer, str(error.strerror))
             return
         trace.is_on = True
         trace.begin(time.monotonic())  # only now, since a free could be missed while the probes went in
+
+    def _give_up(self, layer: Layer, reason: str) -> None:
+        self.traces[layer].can_probe = False
+        if self._meter.usage():  # or else it has only ended
+            self.notes.append(f"Its {layer.name.lower()} could not be probed: {reason}.")
 
     def record(self, layer: Layer, at: float, address: int, size: int, origin: Origin) -> None:
         """Take in an allocation, or with a size that is not positive a free."""

@@ -5,6 +5,13 @@ import msgspec
 MAX_MESSAGE_BYTES = 1 << 16
 
 
+class Means(msgspec.Struct, frozen=True):
+    """How probes work on this host."""
+
+    loader: str = "auto"
+    has_return_probes: bool | None = None  # None where no daemon has tried them
+
+
 class Order(msgspec.Struct):
     """What to watch. It is the child's input."""
 
@@ -12,7 +19,7 @@ class Order(msgspec.Struct):
     members: list[int]  # its job, by importance. The watch ends with the first.
     seconds: float  # the longest
     until_enough: bool  # whether to end sooner, once more rounds would add nothing
-    loader: str
+    means: Means
     owner: int  # the user who will see the result
     socket_fd: int
 
@@ -29,5 +36,5 @@ class GpuFigures(msgspec.Struct, array_like=True):
 class Update(msgspec.Struct):
     """The job as it is now. The child answers now and then with its result so far, in brief."""
 
-    members: dict[int, GpuFigures | None]  # by PID, with None where no daemon counts
+    members: dict[int, GpuFigures | None] | None  # by PID, with None where no daemon counts
     finish: bool = False

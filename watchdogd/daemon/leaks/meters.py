@@ -10,11 +10,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from watchdogd.base import proc
+from watchdogd.base.files import read_whole
 from watchdogd.base.units import KIB, MIB
 from watchdogd.daemon.leaks.ram_files import FileId, ram_devices
 
-_READ_BYTES = 64 * KIB
-_MAX_FILE_BYTES = 16 * MIB
 _MAPPING = re.compile(rb"^(\w+)-(\w+) .w.(.) \S+ \S+ \d+ *(.*)$", re.MULTILINE)  # a writable one
 _SHARED_FILE = re.compile(rb"^(\w+)-(\w+) ...s \S+ (\w+):(\w+) (\d+)", re.MULTILINE)
 _SHARED_MEMORY = (b"/dev/shm/", b"/SYSV")
@@ -69,22 +68,22 @@ class Meter:
     def __init__(self, pid: int, files: Files) -> None:
         self._pid = pid
         self._files = files
-        self.ram_devices = ram_devices(_read_whole(files.mountinfo))
+        self.ram_devices = ram_devices(_read(files.mountinfo))
 
     def usage(self) -> proc.Usage | None:
-        return proc.parse_usage(_read_whole(self._files.status), self._pid)
+        return proc.parse_usage(_read(self._files.status), self._pid)
 
     def cpu_times(self) -> tuple[int, int]:
         """Read how long the main thread has run, and how long it has waited for a CPU, in nanoseconds."""
-        ran, waited, _ = _read_whole(self._files.schedstat).split() or (0, 0, 0)
+        ran, waited, _ = _read(self._files.schedstat).split() or (0, 0, 0)
         return int(ran), int(waited)
 
     def private_bytes(self) -> int:
         """Read the memory that is this process's alone. A fork's RSS stays the same as it copies its parent's pages."""
-        return sum(map(int, _PRIVATE.findall(_read_whole(self._files.smaps_rollup)))) * KIB
+        return sum(map(int, _PRIVATE.findall(_read(self._files.smaps_rollup)))) * KIB
 
     def layout(self) -> Layout:
-        maps = _read_whole(self._files.maps)
+        maps = _read(self._files.maps)
         shared_bytes = 0
         heap_edges = []
         for start_text, end_text, sharing, name in _MAPPING.findall(maps):
@@ -110,9 +109,8 @@ class Meter:
         return memoryview(entries).cast("Q")
 
 
-def _read_whole(fd: int) -> bytes:
-    data = bytearray()
-    with contextlib.suppress(OSError):
-        while len(data) < _MAX_FILE_BYTES and (chunk := os.pread(fd, _READ_BYTES, len(data))):
-            data += chunk
-    return bytes(data)
+def _read(fd: int) -> bytes:
+    try:
+        return read_whole(fd)
+    except OSError:  # the process has ended
+        return b""

@@ -37,10 +37,22 @@ class Signature(enum.IntEnum):
     CUPY_MALLOC = enum.auto()
 
 
+_BREAKPOINT = b"\xcc" if MACHINE == "x86_64" else bytes.fromhex("a00020d4")  # the kernel's, for a uprobe
+_COMPARED_BYTES = 8  # from the probe on. A shorter jump may begin as the function's own first instruction does.
+
+
 class Point(NamedTuple):
     offset: int
     signature: Signature
     is_stepped: bool  # whether the kernel single-steps the instruction there, which costs a second trap
+    entry: int  # the function's offset
+    code: bytes  # what the file has from there to a little past the probe
+
+    def is_intact(self, in_memory: bytes) -> bool:
+        """Tell whether a process has the file's code here, with at most another probe in the same place."""
+        start = self.offset - self.entry
+        probed = self.code[:start] + _BREAKPOINT + self.code[start + len(_BREAKPOINT) :]
+        return in_memory in (self.code, probed)
 
     @property
     def needs_return_probe(self) -> bool:
@@ -116,7 +128,7 @@ def points_in(fd: int, layer: Layer) -> list[Point]:
     if layer is Layer.DRIVER:
         ops = find_points(fd).ops.items()
         # The ledger's probes are there too, and have paid for any single step.
-        return [Point(offset, _DRIVER_CALLS[op], False) for offset, op in ops if op in _DRIVER_CALLS]
+        return [_point(fd, offset, 0, _DRIVER_CALLS[op], False) for offset, op in ops if op in _DRIVER_CALLS]
     library = elf.Elf(fd, _MAX_TABLE_BYTES)
     signatures = {}
     for name, signature in _FUNCTIONS[layer].items():
@@ -127,5 +139,10 @@ def points_in(fd: int, layer: Layer) -> list[Point]:
 def _cheapest_point(fd: int, entry: int, signature: Signature) -> Point:
     found = _BEFORE_AN_EMULATED_INSTRUCTION.match(os.pread(fd, _PROLOGUE_BYTES, entry))
     if found and MACHINE == "x86_64":
-        return Point(entry + found.end(), signature, is_stepped=False)
-    return Point(entry, signature, is_stepped=True)
+        return _point(fd, entry, found.end(), signature, is_stepped=False)
+    return _point(fd, entry, 0, signature, is_stepped=True)
+
+
+def _point(fd: int, entry: int, distance: int, signature: Signature, is_stepped: bool) -> Point:
+    code = os.pread(fd, distance + _COMPARED_BYTES, entry)
+    return Point(entry + distance, signature, is_stepped, entry, code)

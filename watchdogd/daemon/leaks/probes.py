@@ -1,7 +1,6 @@
 """Load probes/watch.c, and attach it to the processes of a job."""
 
 import contextlib
-import functools
 import mmap
 import os
 import struct
@@ -43,6 +42,7 @@ class Library(NamedTuple):
     """An open file, and where in it one layer's probes go."""
 
     fd: int
+    base: int  # added to an offset in the file, it gives the address in the process
     points: list[Point]
 
 
@@ -75,7 +75,7 @@ def _python_fields(interpreter: Interpreter | None) -> list[int]:
 class Probes:
     """The maps and the programs of one watch. The kernel takes the probes out of the job when the watch ends."""
 
-    def __init__(self, loader: str) -> None:
+    def __init__(self, loader: str, has_return_probes: bool | None) -> None:
         self._targets = bpf.Map.create("targets", bpf.HASH, _PID.size, _COUNTERS.size + _SETTINGS.size, _MAX_TARGETS)
         maps = {
             "targets": self._targets,
@@ -87,6 +87,10 @@ class Probes:
         }
         self._sampled = maps["sampled"]
         self._programs = Programs([WATCH], maps, loader)
+        # Where they crash a process with a seccomp filter, no process gets them: any may add a filter at any time.
+        if has_return_probes is None:
+            has_return_probes = return_probes_are_safe(self._programs)
+        self.has_return_probes = has_return_probes
         self.events = bpf.Ring(maps["events"].fd, _EVENT_BYTES)
         self.stacks = bpf.Ring(maps["stacks"].fd, _STACK_BYTES)
 
@@ -104,18 +108,10 @@ class Probes:
         counts = _COUNTERS.unpack_from(self._targets.get(_PID.pack(pid)) or b"")
         return Counters(sum(counts[:_LAYER_SLOTS]) / 1e9, counts[_LAYER_SLOTS:])
 
-    def survives_return_probes(self, pid: int) -> bool:
-        has_seccomp = proc.status_field(f"/proc/{pid}/status", b"Seccomp") != [b"0"]
-        return not has_seccomp or self._seccomp_allows_return_probes
-
-    @functools.cached_property
-    def _seccomp_allows_return_probes(self) -> bool:
-        return return_probes_are_safe(self._programs)
-
     def attach(self, pid: int, layer: Layer, libraries: Sequence[Library]) -> contextlib.ExitStack:
         """Put a layer's probes in a process. Closing the result takes them out. Raises OSError."""
         with contextlib.ExitStack() as links:
-            for fd, points in libraries:
+            for fd, _, points in libraries:
                 path = b"/proc/self/fd/%d" % fd
                 returning = [point for point in points if point.needs_return_probe]
                 for program, chosen in (("on_return", returning), ("on_enter", points)):

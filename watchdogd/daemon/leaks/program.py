@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from watchdogd.daemon.incidents.collect.native import OpenImage
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.points import FILES, points_in
-from watchdogd.daemon.leaks.probes import Library, Probes
+from watchdogd.daemon.leaks.probes import Library
 from watchdogd.daemon.leaks.python import Interpreter, Unsupported, find_interpreter
 from watchdogd.host.sensors.image import Image
 
@@ -25,8 +25,19 @@ class Program:
         interpreter = self.interpreter.in_fork(image) if self.interpreter else None
         return replace(self, image=image, interpreter=interpreter)
 
+    def is_rewritten(self, layer: Layer) -> bool:
+        """Tell whether the process has other code than the files where a layer's probes go, as UCX has in mmap().
 
-def read_program(pid: int, image: OpenImage, probes: Probes) -> Program:
+        The kernel would put its breakpoint there all the same, and run the file's instruction in its place.
+        """
+        for library in self.libraries[layer]:
+            for point in library.points:
+                if not point.is_intact(self.image.read(library.base + point.entry, len(point.code))):
+                    return True
+        return False
+
+
+def read_program(image: OpenImage, has_return_probes: bool) -> Program:
     notes = []
     interpreter = None
     try:
@@ -43,8 +54,8 @@ def read_program(pid: int, image: OpenImage, probes: Probes) -> Program:
             except (OSError, ValueError) as error:
                 notes.append(f"{code.path} is not followed: {error}.")
                 continue
-            if any(point.needs_return_probe for point in points) and not probes.survives_return_probes(pid):
-                notes.append("Calls to CUDA and malloc are not followed: on this kernel that would crash the job.")
+            if any(point.needs_return_probe for point in points) and not has_return_probes:
+                notes.append("Calls to CUDA and malloc are not followed: on this kernel that could crash the job.")
             elif points:
-                libraries[layer].append(Library(fd, points))
+                libraries[layer].append(Library(fd, code.start - code.offset, points))
     return Program(image, interpreter, libraries, notes)

@@ -1,6 +1,6 @@
-"""Does for a watch the things that take root's rights, once the watch has given those up.
+"""Does for a watch the things that take capabilities, once the watch has given those up.
 
-A fork keeps the rights, and never reads the job's memory or libraries. It can be asked to switch one of the sets of
+A confined fork keeps them, and never reads the job's memory or libraries. It can be asked to switch one of the sets of
 probes that were chosen before it began, to size a watched process's open files, and to open a new fork of one.
 It ends when the watch's end of their socket closes, and at the latest when the watch's time is up.
 """
@@ -17,7 +17,7 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from watchdogd.base import proc
+from watchdogd.base import proc, sandbox
 from watchdogd.daemon.leaks import ram_files
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.meters import Files, open_files
@@ -56,6 +56,7 @@ class Switch:
             signal.alarm(math.ceil(seconds))  # a fork does not inherit the watch's
             self._socket.close()
             os.close(sys.stdout.fileno())
+            sandbox.become_prober()
             _Server(probes, watched, owner).serve(theirs)
         finally:
             os._exit(0)  # which takes the probes out
@@ -136,8 +137,8 @@ class _Server:
             if not stat or not stat.forked or pid in self._watched:
                 raise PermissionError(errno.EPERM, "it is no new fork of a watched process")
             program = self._program_of(stat.ppid)
-            if self._owner not in (0, proc.owner(pid)) or not self._probes.survives_return_probes(pid):
-                raise PermissionError(errno.EPERM, "it has changed its user or confined itself")
+            if self._owner not in (0, proc.owner(pid)):
+                raise PermissionError(errno.EPERM, "it has changed its user")
             if not self._probes.add_target(pid, program.interpreter):
                 raise OSError(errno.ENOSPC, "too many processes have been watched")
             undo.pop_all()

@@ -35,6 +35,7 @@ _JUDGE_EVERY_S = 0.25
 _JUDGING_SHARE = 0.1  # of the time, at most
 _SOURCE_LINES_WITHIN_S = 2.0
 _MEMORY_BYTES = GIB  # BCC's compiler inherits the cap
+_OOM_SCORE_ADJ = 1000  # the kernel kills a watch before any job
 _RARE_STACK_SHARE = 0.1  # the loop has gone round as often as all but this share of its stacks have come again
 _LAYERS = list(Layer)
 
@@ -42,13 +43,12 @@ _LAYERS = list(Layer)
 class _Watcher:
     """Feeds the probes' records and the daemon's figures to the job's members, and judges them."""
 
-    def __init__(self, order: Order, probes: Probes, job: Job) -> None:
+    def __init__(self, order: Order, channel: socket.socket, probes: Probes, job: Job) -> None:
         self._order = order
         self._probes = probes
         self._job = job
         self._members = job.members
-        self._channel = socket.socket(fileno=order.socket_fd)
-        self._channel.setblocking(False)
+        self._channel = channel
         self._origins: dict[int, Origin] = {}  # by the stack's id
         self._start = time.monotonic()
         self._member_books: dict[int, list[Books]] = {}
@@ -113,14 +113,9 @@ class _Watcher:
 
     def _read_updates(self, now: float) -> None:
         """Measure the job whenever the daemon has, so that both sets of figures are of the same moment."""
-        update = None
-        with contextlib.suppress(BlockingIOError):
-            while not self._is_over:
-                message = self._channel.recv(MAX_MESSAGE_BYTES)
-                if message:
-                    update = msgspec.json.decode(message, type=Update)
-                self._is_over = not update or not message or update.finish
-        if update:
+        update = _latest_update(self._channel)
+        self._is_over |= update.finish
+        if update.members is not None:
             self._job.sample(now, update.members)
 
     def _judge(self, now: float) -> Watch:
@@ -167,6 +162,16 @@ class _Watcher:
         return watch
 
 
+def _latest_update(channel: socket.socket) -> Update:
+    """Take all that the daemon has sent, and return the last. It has no members if nothing has come."""
+    update = Update(None)
+    with contextlib.suppress(BlockingIOError):
+        while message := channel.recv(MAX_MESSAGE_BYTES):
+            update = msgspec.json.decode(message, type=Update)
+        update.finish = True  # the daemon has gone
+    return update
+
+
 def _rounds(by_layer: list[Counter[Origin]]) -> int:
     """Estimate how often a process's outermost loop has gone round, by the layer that has seen most of it."""
     rounds = 0
@@ -180,24 +185,32 @@ def _rounds(by_layer: list[Counter[Origin]]) -> int:
 def watch(order: Order) -> Watch:
     """Attach the probes, give up the rights that this takes, and follow them. Raises WatchdogError and OSError."""
     longest_s = order.seconds + START_WITHIN_S
-    sandbox.cap(longest_s, _MEMORY_BYTES)
+    sandbox.cap(longest_s, _MEMORY_BYTES, _OOM_SCORE_ADJ)
     if not proc.in_host_pid_namespace():
         raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each process's libraries are kept open
-    probes = Probes(order.loader)
+    channel = socket.socket(fileno=order.socket_fd)
+    channel.setblocking(False)
+    # Starting takes a while. If the host has run short meanwhile, take no more memory and leave the job alone.
+    nothing_seen = Watch(pid=order.pid, seconds=0, tensors=0, driver_calls=0, books=[])
+    if _latest_update(channel).finish:
+        return nothing_seen
+    probes = Probes(order.means.loader, order.means.has_return_probes)
     opened = {order.pid: _open_member(order.pid, order.owner, probes)}
     for pid in order.members:
         if pid not in opened and len(opened) < MAX_PROCESSES:
             with contextlib.suppress(WatchdogError, OSError):  # it is still measured, as one of the others
                 opened[pid] = _open_member(pid, order.owner, probes)
+    if _latest_update(channel).finish:
+        return nothing_seen
     by_importance = [opened.pop(pid) for pid in (*order.members, order.pid) if pid in opened]
     watched = {stat.pid: Watched(stat.start, program) for stat, program, _ in by_importance}
     for pid, (_, program) in watched.items():
         probes.add_target(pid, program.interpreter)
     with contextlib.closing(Switch(probes, watched, order.owner, longest_s)) as switch:
         sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
-        return _Watcher(order, probes, Job(by_importance, probes, switch)).run()
+        return _Watcher(order, channel, probes, Job(by_importance, probes, switch)).run()
 
 
 def _open_member(pid: int, owner: int, probes: Probes) -> Opened:
@@ -207,7 +220,7 @@ def _open_member(pid: int, owner: int, probes: Probes) -> Opened:
     image = OpenImage(pid)
     files = open_files(pid)
     check_owner(pid, owner)  # only now, since the open files stay those of the program that was running
-    return Opened(stat, read_program(pid, image, probes), files)
+    return Opened(stat, read_program(image, probes.has_return_probes), files)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from watchdogd.daemon.view.forecast import Forecast
+from watchdogd.evidence.leaks import SHORTEST_S
 from watchdogd.host.room import Allowance
 from watchdogd.host.thresholds import Thresholds
 
@@ -18,7 +19,7 @@ FILLING_A_LIMIT_S = 5.0  # an engine sizes its cache to nearly all of its limit,
 
 _LONGEST_LOAD_S = 120.0  # most models are loaded by then, so growth that goes on for longer is watched
 _TAKEN_PER_LEFT = 1 / 2  # and so is growth that has taken a third of the room that it had
-_WATCH_NEEDS_S = 3.0  # to start and to see a fast leak
+_WATCH_NEEDS_S = 3.0  # to start, to see a fast leak, and to give its memory back
 _WATCH_HORIZON_S = 86400.0  # growth that is further than this from its wall is left in peace
 # The rest after a watch doubles each time, so a job that grows for a day is watched for about 2 % of it at most.
 LONGEST_WATCH_S = 60.0
@@ -113,6 +114,11 @@ def is_watch_due(now: float, forecast: Forecast, past: Past) -> bool:
         return False
     patience_s = min(_LONGEST_LOAD_S, (forecast.seconds_left - _WATCH_NEEDS_S) * _TAKEN_PER_LEFT)
     return forecast.growth.duration_s >= patience_s and _is_a_trend(forecast)
+
+
+def has_time_for_a_watch(forecast: Forecast) -> bool:
+    """Tell whether a watch can see anything before the wall. It takes RAM, so it must be gone before the host's."""
+    return forecast.seconds_left >= (SHORTEST_S if forecast.wall else _WATCH_NEEDS_S)
 
 
 def is_loading(age_s: float, paths_in_use: Iterable[str]) -> bool:

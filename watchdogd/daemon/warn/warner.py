@@ -76,7 +76,7 @@ class Warner:
             grower = causes.grower_of(job, forecast, now)
             log.info(sentences.summary(causes.of_growth(job, grower, forecast, self._view.trend.level.available)))
         if rules.is_watch_due(now, forecast, past):
-            self._watcher.watch_quietly(causes.grower_of(job, forecast, now), forecast.seconds_left, past)
+            self._watcher.watch_quietly(causes.grower_of(job, forecast, now), forecast, past)
 
     def _ask_for_early_pass(self) -> None:
         if self._early_pass:
@@ -103,7 +103,7 @@ class Warner:
             other_gpu_users = [member for member in job.members if member.gpu and member is not grower]
             stacks_of = [grower, *other_gpu_users[:1]]
         if not forecast.is_a_guess:
-            self._watcher.watch_for_warning(grower, forecast.seconds_left, past)
+            self._watcher.watch_for_warning(grower, forecast, past)
         cause = causes.of_growth(job, grower, forecast, self._view.trend.level.available, self._unheld(job, forecast))
         incident = self._incidents.open(self._incidents.draft("warning", grower, cause), stacks_of=stacks_of)
         self._watcher.conclude_warning(incident, past)

@@ -5,26 +5,25 @@ from functools import partial
 
 from watchdogd.base import proc, tasks
 from watchdogd.base.children import ChildFailed
-from watchdogd.base.units import MIB
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.known_leaks import Search
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.leaks.running import RunningWatch
 from watchdogd.daemon.leaks.watches import Watches
 from watchdogd.daemon.mode import Mode
+from watchdogd.daemon.view.forecast import Forecast
 from watchdogd.daemon.view.reports import age_s, identity_of
 from watchdogd.daemon.view.view import HostView
-from watchdogd.daemon.warn.rules import LONGEST_WATCH_S, Past, is_loading
+from watchdogd.daemon.warn.rules import LONGEST_WATCH_S, Past, has_time_for_a_watch, is_loading
 from watchdogd.evidence.facts import Result
 from watchdogd.evidence.incidents import Incident
-from watchdogd.evidence.leaks import SHORTEST_S, Watch
+from watchdogd.evidence.leaks import Watch
 from watchdogd.host.actions import file_cache
 from watchdogd.host.model import Process
 
 # Each watch is a process, on a host that may be running short. Quiet ones leave places for those of warnings.
 _QUIET_AT_ONCE = 2
 _MOST_AT_ONCE = 4
-_LEAST_ROOM_BYTES = 48 * MIB  # with less to spare, a watch could be why a job that only just fits is refused
 _FRESH_S = 10.0  # an older finding may be of some earlier growth
 _FILES_WITHIN_S = 2.0
 _LOOK_EVERY_S = 0.1
@@ -46,28 +45,28 @@ class Watcher:
         self._running = 0
         self._unsent: list[OpenIncident] = []  # the warnings that wait for their watch
 
-    def watch_quietly(self, grower: Process, seconds_left: float, past: Past) -> None:
-        if self._running < _QUIET_AT_ONCE and self._may_watch(grower, seconds_left):
-            tasks.spawn(self._search(grower, seconds_left, past))
+    def watch_quietly(self, grower: Process, forecast: Forecast, past: Past) -> None:
+        if self._running < _QUIET_AT_ONCE and self._may_watch(grower, forecast):
+            tasks.spawn(self._search(grower, forecast, past))
 
-    def watch_for_warning(self, grower: Process, seconds_left: float, past: Past) -> None:
+    def watch_for_warning(self, grower: Process, forecast: Forecast, past: Past) -> None:
         """Watch a job that is about to be warned about, unless its leak has only just been found."""
         leak = self._leaks.leak_of(grower)
         if leak and time.monotonic() - leak.found_at < _FRESH_S:
             return
-        if self._running < _MOST_AT_ONCE and self._may_watch(grower, seconds_left):
-            tasks.spawn(self._search(grower, seconds_left, past))
+        if self._running < _MOST_AT_ONCE and self._may_watch(grower, forecast):
+            tasks.spawn(self._search(grower, forecast, past))
 
-    def _may_watch(self, grower: Process, seconds_left: float) -> bool:
+    def _may_watch(self, grower: Process, forecast: Forecast) -> bool:
         config = self._mode.config
-        if not config.dump or not config.warn_watch_s or seconds_left < SHORTEST_S:
+        if not config.dump or not config.warn_watch_s or not has_time_for_a_watch(forecast):
             return False
         if not grower.job or not grower.job.holds_gpu or self._leaks.search_of(grower):
             return False
         return self._view.scope.contains(grower.pid)
 
-    async def _search(self, grower: Process, seconds_left: float, past: Past) -> None:
-        search = Search(grower, proc.owner(grower.pid), time.monotonic() + seconds_left * _WATCH_SHARE)
+    async def _search(self, grower: Process, forecast: Forecast, past: Past) -> None:
+        search = Search(grower, proc.owner(grower.pid), time.monotonic() + forecast.seconds_left * _WATCH_SHARE)
         self._running += 1
         try:
             with self._leaks.searching(search):
@@ -103,8 +102,7 @@ class Watcher:
         while not await tasks.within(_LOOK_EVERY_S, search.over):
             has_leak = running.so_far is not None and running.so_far.leak is not None
             is_wanted = has_leak and time.monotonic() >= search.wanted_at
-            is_in_the_way = not self._view.can_spare(_LEAST_ROOM_BYTES, "warning")
-            if search.has_hit_wall or is_wanted or is_in_the_way:
+            if search.has_hit_wall or is_wanted:
                 running.finish()
 
     def conclude_warning(self, warning: OpenIncident, past: Past) -> None:
