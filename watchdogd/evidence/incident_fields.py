@@ -71,6 +71,7 @@ class _Details(TypedDict, total=False):
     leak_bytes_per_s: float
     leak_memory: str
     leak_pid: int
+    leak_bound: str
     seconds_to_exhaustion: float | None
     holders: list[_Holder]
     held_by: list[_Holder]

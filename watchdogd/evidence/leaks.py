@@ -24,6 +24,12 @@ log = logging.getLogger(__name__)
 
 Memory = Literal["gpu", "pinned", "host", "shared"]
 MEMORY_NAMES = {"gpu": "GPU memory", "pinned": "pinned memory", "host": "host memory", "shared": "shared memory"}
+# What will end a line's growth: the end of its input, as in a load, or of a buffer that it fills. Empty for a leak.
+Bound = Literal["", "input", "buffer"]
+_BOUNDS = {
+    "input": "The job reads as much, so this looks like a load, which ends with its input.",
+    "buffer": "That was allocated before the watch, so this looks like a buffer, which stops growing once it is full.",
+}
 # What may lie behind steady growth that no line explains.
 _ADVICE = {
     "gpu": "If a longer watch finds no line, look for streams, graphs, handles or kernels that are made repeatedly.",
@@ -48,6 +54,7 @@ class Site(msgspec.Struct):
     pid: int = 0  # the process in which it keeps most
     library: Line | None = None  # the library's function that the line calls, and that allocates
     modules: list[str] = []  # the classes of the torch modules that were running, the innermost first
+    bound: Bound = ""
 
 
 class Balance(msgspec.Struct, kw_only=True):
@@ -90,6 +97,8 @@ class Watch(msgspec.Struct, kw_only=True):
         if self.leak:
             rate = format_size(self.leak.growth_bytes_per_s)
             found = f"found a line that keeps {rate}/s of {MEMORY_NAMES[self.leak.memory]}."
+            if self.leak.bound:
+                found += f" {_BOUNDS[self.leak.bound]}"
         elif self.seconds < SHORTEST_S:
             found = "was too short to tell."
             unexplained = []

@@ -38,7 +38,7 @@ def advise(alike: Sequence[Incident], config: Config) -> Advice | None:
         return Advice(
             "guarantee", f"It gave way to {latest.details['gave_way_to']}. A [[guarantee]] would keep its memory."
         )
-    if latest.has_leak:
+    if latest.has_leak and not latest.details.get("leak_bound"):
         return Advice(None, f"It leaks at {latest.line}, so mend that before you give it more memory.")
     # A stop may be for a call that could not be refused, for touched memory, or for growth. Only the first has a size.
     was_for_a_call = bool(_asked_bytes(latest))

@@ -10,7 +10,8 @@ from typing import cast
 from watchdogd.base import proc
 from watchdogd.daemon.leaks import pace_rules
 from watchdogd.daemon.leaks.balance_rules import Books, balance, measure
-from watchdogd.daemon.leaks.floor_rules import Account
+from watchdogd.daemon.leaks.bound_rules import Signs
+from watchdogd.daemon.leaks.floor_rules import Account, Trend
 from watchdogd.daemon.leaks.frames import Frames
 from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, RANGES, Layer
 from watchdogd.daemon.leaks.messages import GpuFigures
@@ -52,6 +53,9 @@ class Member:
         self._tensor_totals: dict[Hashable, Account] = {}  # by device
         # A page of the heap that a fork came with is a copy of its parent's, made by the line that touched it.
         self._inherited = meter.layout() if stat.forked else Layout(0, [], {})
+        self._gauges: dict[Hashable, Account] = {}  # its input and its address space, which are not memory
+        self._resident_file_bytes = 0
+        self._faulted_in_bytes = 0  # of mapped files, in all: a loader unmaps each shard before the next
         self._survey_at = 0.0
         self._first_cpu_times = meter.cpu_times()
         for layer in Layer:
@@ -110,6 +114,8 @@ class Member:
         gpu = gpu or GpuFigures()
         _record(self._accounts["host"], "resident", now, usage.anonymous + usage.swapped - gpu.in_anonymous)
         _record(self._accounts["shared"], "resident", now, usage.shared - gpu.in_shared)
+        self._faulted_in_bytes += max(0, usage.file - self._resident_file_bytes)
+        self._resident_file_bytes = usage.file
         if now >= self._survey_at:
             self._survey(now, ram_files)
 
@@ -120,6 +126,8 @@ class Member:
         files = []
         with contextlib.suppress(OSError):  # it has ended, or become another user's
             files = self._switch.list_open(self.pid)
+            _record(self._gauges, "input", now, self._switch.count_read(self.pid) + self._faulted_in_bytes)
+        _record(self._gauges, "mapped", now, layout.private_bytes)
         unmapped_bytes = ram_files.unmapped_bytes(self.pid, files, self._meter.ram_devices, layout.file_bytes)
         _record(self._accounts["shared"], "held", now, layout.shared_bytes + unmapped_bytes)
         if self._is_fork:
@@ -140,6 +148,10 @@ class Member:
         if driver := self.traces[Layer.DRIVER].tally:
             accounts["gpu"].append(driver.net)
         return [balance(memory, measure(accounts[memory], now), evidence) for memory in LEVELS]
+
+    def signs(self, now: float) -> Signs:
+        trends = {name: gauge.floor.trend(now) for name, gauge in self._gauges.items()}
+        return Signs(trends.get("input", Trend()), None if self._is_fork else trends.get("mapped"))
 
     def heap_grower(self, now: float) -> Frame | None:
         """Return the line under which malloc's heap grows fastest, if it grows steadily under any."""

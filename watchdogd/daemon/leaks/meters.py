@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     shared_bytes: int  # its segments of shared memory, which take RAM even if only another process has touched them
     heap_edges: list[int]  # where each of malloc's heaps starts and ends, in order
     file_bytes: Mapping[FileId, int]  # how much of each file is in shared mappings
+    private_bytes: int = 0  # the address space that it alone can write to, whether or not it has yet
 
     def is_in_heap(self, address: int) -> bool:
         return bisect.bisect_right(self.heap_edges, address) % 2 == 1
@@ -85,10 +86,13 @@ class Meter:
     def layout(self) -> Layout:
         maps = _read(self._files.maps)
         shared_bytes = 0
+        private_bytes = 0
         heap_edges = []
         for start_text, end_text, sharing, name in _MAPPING.findall(maps):
             start = int(start_text, 16)
             end = int(end_text, 16)
+            if sharing == b"p":
+                private_bytes += end - start
             if sharing == b"s" and name.startswith(_SHARED_MEMORY):
                 shared_bytes += end - start
             elif name == b"[heap]" or (not name and start % _ARENA_ALIGNMENT == 0):
@@ -97,7 +101,7 @@ class Meter:
         for start_text, end_text, major, minor, inode in _SHARED_FILE.findall(maps):
             device = os.makedev(int(major, 16), int(minor, 16))
             file_bytes[device, int(inode)] += int(end_text, 16) - int(start_text, 16)
-        return Layout(shared_bytes, heap_edges, file_bytes)
+        return Layout(shared_bytes, heap_edges, file_bytes, private_bytes)
 
     def page_flags(self, address: int, size: int) -> memoryview:
         """Read the pagemap entries of a range. There are none for a process that has ended."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from watchdogd.daemon.incidents.collect.stacks import own_frame
 from watchdogd.daemon.leaks.balance_rules import Books
+from watchdogd.daemon.leaks.bound_rules import Signs, bound_of
 from watchdogd.daemon.leaks.layer_rules import ALLOCATORS, LEVELS, Layer
 from watchdogd.daemon.leaks.python import Frame
 from watchdogd.daemon.leaks.rules import Finding, Origin
@@ -22,6 +23,7 @@ class ProcessBooks(NamedTuple):
     pid: int
     books: Sequence[Books]
     pinned: frozenset[Origin] = frozenset()  # the stacks that ask for pinned memory
+    signs: Signs = Signs()
 
 
 class _Share(NamedTuple):
@@ -30,6 +32,7 @@ class _Share(NamedTuple):
     pid: int
     layer: Layer
     finding: Finding
+    signs: Signs
 
     @property
     def rank(self) -> tuple[float, int]:
@@ -40,7 +43,7 @@ def add_books(watch: Watch, processes: Sequence[ProcessBooks]) -> None:
     """Add the balance of each kind of memory that grew, the largest first."""
     watch.books = []
     for memory in LEVELS:
-        parts = [(pid, books) for pid, all_books, _ in processes for books in all_books if books.memory == memory]
+        parts = [(pid, books) for pid, all_books, *_ in processes for books in all_books if books.memory == memory]
         watch.creep_bytes += sum(books.measured.creep_bytes for _, books in parts)
         grown_bytes = sum(books.measured.grown_bytes for _, books in parts)
         if not grown_bytes:
@@ -61,12 +64,12 @@ def add_books(watch: Watch, processes: Sequence[ProcessBooks]) -> None:
 def add_sites(watch: Watch, processes: Sequence[ProcessBooks]) -> None:
     """Add the lines that keep memory: the fastest leak first, and then the largest. Ranks that share a line add up."""
     shares: dict[tuple[Memory, Frame], list[_Share]] = defaultdict(list)
-    for pid, all_books, pinned in processes:
+    for pid, all_books, pinned, signs in processes:
         for books in all_books:
             for layer, finding in books.lines:
                 is_pinned = layer is Layer.DRIVER and pinned.issuperset(finding.kept)
                 memory = "pinned" if is_pinned else books.memory
-                shares[memory, cast(Frame, finding.site)].append(_Share(pid, layer, finding))
+                shares[memory, cast(Frame, finding.site)].append(_Share(pid, layer, finding, signs))
 
     def rank(key: tuple[Memory, Frame]) -> tuple[float, ...]:
         return tuple(map(sum, zip(*(share.rank for share in shares[key]), strict=True)))
@@ -96,6 +99,7 @@ def _site(memory: Memory, frame: Frame, shares: Sequence[_Share], numbers: dict[
         pid=largest.pid,
         library=own_frame([frame.as_line() for frame in called]),
         modules=_modules(frames),
+        bound=bound_of(largest.layer, largest.finding.bytes_per_s, largest.signs),
     )
 
 

@@ -1,8 +1,8 @@
 """Does for a watch the things that take capabilities, once the watch has given those up.
 
 A confined fork keeps them, and never reads the job's memory or libraries. It can be asked to switch one of the sets of
-probes that were chosen before it began, to size a watched process's open files, and to open a new fork of one.
-It ends when the watch's end of their socket closes, and at the latest when the watch's time is up.
+probes that were chosen before it began, to measure a watched process's open files and input, and to open a new fork of
+one. It ends when the watch's end of their socket closes, and at the latest when the watch's time is up.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from watchdogd.base import proc, sandbox
+from watchdogd.base.files import read_or_empty
 from watchdogd.daemon.leaks import ram_files
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.meters import Files, open_files
@@ -36,6 +37,7 @@ class _Verb(enum.IntEnum):
     DETACH = 1
     OPEN_FORK = 2
     LIST_OPEN = 3
+    COUNT_READ = 4
 
 
 class Watched(NamedTuple):
@@ -76,6 +78,11 @@ class Switch:
         records, _ = self._ask(_Verb.LIST_OPEN, pid)
         return list(map(OpenFile._make, _OPEN_FILE.iter_unpack(records)))
 
+    def count_read(self, pid: int) -> int:
+        """Return how many bytes a process has read by system calls."""
+        digits, _ = self._ask(_Verb.COUNT_READ, pid)
+        return int(digits or 0)
+
     def close(self) -> None:
         """Take all the probes out."""
         self._socket.close()
@@ -108,6 +115,10 @@ class _Server:
                     self._program_of(pid)
                     records = [_OPEN_FILE.pack(*file) for file in ram_files.list_open(pid)]
                     connection.send(_ANSWER.pack(0) + b"".join(records))
+                elif verb == _Verb.COUNT_READ:
+                    self._program_of(pid)
+                    first_line, _, _ = read_or_empty(f"/proc/{pid}/io").partition(b"\n")
+                    connection.send(_ANSWER.pack(0) + first_line.removeprefix(b"rchar: "))
                 else:
                     self._turn(pid, Layer(layer), is_on=verb == _Verb.ATTACH)
                     connection.send(_ANSWER.pack(0))

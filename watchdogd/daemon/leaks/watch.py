@@ -125,7 +125,8 @@ class _Watcher:
         judged = [member for member in living if not self._job.is_on_trial(member, now)]
         self._books = self._job.books_of_others(now)
         for member in judged:
-            self._books.append(ProcessBooks(member.pid, self._member_books[member.pid], frozenset(member.pinned)))
+            books = self._member_books[member.pid]
+            self._books.append(ProcessBooks(member.pid, books, frozenset(member.pinned), member.signs(now)))
         found = self._result(now)
         all_books = [books for process in self._books for books in process.books]
         is_all_seen = found.rounds >= ENOUGH_ROUNDS and judged == living

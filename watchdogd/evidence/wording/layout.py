@@ -130,7 +130,8 @@ def in_brief(incident: Incident) -> str:
     """Give an incident's summary, after its job's leak if one is known."""
     if not incident.has_leak:
         return incident.summary
-    return f"It leaks at {incident.line}. {incident.summary}"
+    verb = "grows" if incident.details.get("leak_bound") else "leaks"
+    return f"It {verb} at {incident.line}. {incident.summary}"
 
 
 def line_for_table(kind: str, line: Line | None) -> str | None:
@@ -170,7 +171,8 @@ def _who(incident: Incident) -> str:
 
 def _rows(incident: Incident) -> list[Row]:
     """List what there is to say. A leak comes first, since it is what to mend."""
-    rows = [("leak", _leak(incident)), ("why", incident.details.get("why") or incident.summary)]
+    label = "fill" if incident.details.get("leak_bound") else "leak"
+    rows = [(label, _leak(incident)), ("why", incident.details.get("why") or incident.summary)]
     if incident.kind == "postmortem" and incident.process:
         rows.append(("job", _who(incident)))
     if not incident.process.get("title"):  # a title has the place in it

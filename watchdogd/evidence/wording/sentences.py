@@ -53,7 +53,7 @@ def record_cause(incident: Incident, cause: facts.Cause) -> None:
 def record_leak(incident: Incident, site: Site) -> None:
     """Make the site that leaks the record's line."""
     incident.name_leak(site.line, site.growth_bytes_per_s)
-    incident.details |= {"leak_memory": site.memory, "leak_pid": site.pid}
+    incident.details |= {"leak_memory": site.memory, "leak_pid": site.pid, "leak_bound": site.bound}
 
 
 def record_outcome(incident: Incident, outcome: facts.Outcome) -> None:
