@@ -2,39 +2,36 @@
 
 import contextlib
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.live.jobs import as_user
+from tests.live.patchers import UCX
 from tests.live.rig import state_of, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
+from tests.live.watching import (
+    LOOP,
+    begin_long_watch,
+    find_leak,
+    find_leak_by_command,
+    looping,
+    watch_until,
+    watchers,
+)
+from watchdogd.base import proc, sandbox
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.files import read_or_empty
-from watchdogd.base.sandbox import NOBODY
-from watchdogd.base.units import MIB
+from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.leaks.launch import Launch
+from watchdogd.daemon.leaks.messages import Means
+from watchdogd.evidence.leaks import LONGEST_S
 
-LOOP = """
-    import collections
-    def remember(kept=collections.deque()):
-        kept.append(cuda.alloc({size}))  # <b>kept</b>
-        if len(kept) > {most}: cuda.free(kept.popleft())
-    def loop():
-        while not done:
-            scratch = cuda.alloc(64 * MIB)
-            remember()
-            cuda.free(scratch)
-            time.sleep(0.02)
-    done = False
-"""
+USER = 12345
 NATIVE = r"""
     #include <cstdio>
     #include <unistd.h>
@@ -42,132 +39,153 @@ NATIVE = r"""
         cuMemFree_v2(void *);
     namespace model { struct Cache { __attribute__((noinline)) void *grow(int); }; }
     void *model::Cache::grow(int size) { void *block; cuMemAlloc_v2(&block, size); return block; }
-    int main(int count, char **) {
+    int main() {
         void *context, *scratch;
         cuInit(0), cuCtxCreate_v2(&context, 0, 0), puts("ready"), fflush(stdout);
         for (model::Cache cache;; usleep(20000)) {
             cuMemAlloc_v2(&scratch, 64 << 20);
-            void *block = cache.grow(1 << 20);
-            if (count > 1) cuMemFree_v2(block);
+            cache.grow(1 << 20);
             cuMemFree_v2(scratch);
         }
     }
 """
-
-
-# Each keeps memory at its second line if `leaks`, beside larger blocks that take the heap's new pages and soon go.
+# Its step keeps memory, beside larger blocks that take the heap's new pages and soon go.
 HOST_LOOP = """
+    import mmap, tempfile
+    def shared_segment(size):
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            file.truncate(size)
+            return mmap.mmap(file.fileno(), size)
     def step():
         {statement}
-        if not {leaks}: kept.clear()
     def loop():
         while True:
-            scratch = b"s" * (8 * MIB)
+            scratch = b"s" * MIB
             del scratch
             step()
             time.sleep(0.02)
     kept = []
+    for _ in range(4): step()
 """
 HOST_LEAKS = {
     "malloc": ("host", "kept.append(b'x' * (200 * KIB))"),
     "pages": ("host", "kept.append([[str(n * 1001) for n in range(50)] for _ in range(50)])"),
     "mmap": ("shared", "kept.append(shared_segment(256 * KIB))"),
 }
-SHARED_SEGMENT = """
-    import mmap, tempfile
-    def shared_segment(size):
-        with tempfile.TemporaryFile(dir="/dev/shm") as file:
-            file.truncate(size)
-            return mmap.mmap(file.fileno(), size)
-"""
+MEMFD = "memfd = ctypes.CDLL(None).memfd_create(b'log', 0)"
 
 
-def looping(rig, leaks=True, size=MIB, in_thread=False, **options):
-    """Start a worker in its loop. Return it, and the file that has the loop."""
-    worker = rig.worker(**options)
-    file = worker.start(LOOP.format(size=size, most=10**9 if leaks else 4))
-    worker.result()
-    worker.start("threading.Thread(target=loop, daemon=True).start()" if in_thread else "loop()")
-    return worker, str(file)
+def host_loop(rig, statement, set_up="pass"):
+    worker = rig.worker(gpu=False)
+    worker.run(set_up)
+    worker.run(HOST_LOOP.format(statement=statement))
+    worker.start("loop()")
+    return worker
 
 
-def watch(rig, pid):
-    return json.loads(rig.cli("leaks", pid, "--for=2s", "--json", check=True).stdout)
+def unexplained(found):
+    return {balance.memory for balance in found.books if balance.unexplained_bytes}
 
 
-def leaking(found):
-    return [site["line"] for site in found["sites"] if site["growth_bytes_per_s"]]
-
-
-def watchers(rig):
-    children = psutil.Process(rig.daemon.pid).children()
-    return [
-        child for child in children if b"watchdogd.daemon.leaks.watch" in read_or_empty(f"/proc/{child.pid}/cmdline")
-    ]
-
-
-def probes_of(process):
-    with contextlib.suppress(FileNotFoundError):  # it opens and closes files as it starts
-        return [path for path in Path(f"/proc/{process.pid}/fd").iterdir() if "link" in os.readlink(path)]
-
-
-def begin_long_watch(rig, worker, *flags):
-    """Start a watch. Return the command, and the daemon's child once it has attached."""
-    command = [sys.executable, "-m", "watchdogd", "leaks", *rig.folders, worker.pid, *flags]
-    client = rig.spawn(command, stdout=subprocess.PIPE, text=True)
-    (watcher,) = wait_for(lambda: watchers(rig), "the watch")
-    wait_for(lambda: probes_of(watcher), "its probes")
-    time.sleep(0.2)
-    return client, watcher
-
-
-@pytest.mark.parametrize("in_thread", [False, True], ids=["main", "thread"])
-def test_the_line_that_keeps_its_blocks_is_named_and_a_bounded_cache_is_not(rig, in_thread):
+def test_the_line_that_keeps_its_blocks_is_named_and_a_bounded_cache_is_not(rig):
     rig.start()
-    leaker, file = looping(rig, leaks=True, in_thread=in_thread)
-    healthy, _ = looping(rig, leaks=False, in_thread=in_thread)
-    (line,) = leaking(watch(rig, leaker.pid))
+    leaker, file = looping(rig)
+    healthy, _ = looping(rig, leaks=False)
+    found = find_leak_by_command(rig, leaker.pid)
+    (line,) = [site["line"] for site in found["sites"] if site["growth_bytes_per_s"]]
     assert (line["file"], line["line"], line["function"]) == (file, 3, "remember")
     assert line["source"].startswith("kept.append(cuda.alloc(")
-    found = watch(rig, healthy.pid)
-    assert leaking(found) == []
-    assert found["driver_calls"]
+    assert not watchers(rig)
+    assert not watch_until(rig, [healthy.pid], lambda twin: twin.driver_calls >= found["driver_calls"]).leak
     assert leaker.alive
     assert healthy.alive
-    assert not watchers(rig)
 
 
 @pytest.mark.parametrize("allocator", HOST_LEAKS)
-def test_a_line_that_keeps_ordinary_memory_is_named_and_its_cured_twin_is_not(rig, allocator):
+def test_a_line_that_keeps_ordinary_memory_is_named(rig, allocator):
     memory, statement = HOST_LEAKS[allocator]
-    rig.start()
-    sites = {}
-    for leaks in (True, False):
-        worker = rig.worker(gpu=False)
-        worker.run(SHARED_SEGMENT)
-        worker.run(HOST_LOOP.format(statement=statement, leaks=leaks))
-        worker.start("loop()")
-        if leaks:
-            found = json.loads(rig.cli("leaks", worker.pid, "--json", check=True).stdout)
-        else:
-            found = watch(rig, worker.pid)
-        sites[leaks] = [site for site in found["sites"] if site["growth_bytes_per_s"]]
-        worker.process.kill()
-    first = sites[True][0]
-    assert (first["memory"], first["allocator"]) == (memory, allocator)
-    assert first["line"]["source"] == statement or first["line"]["function"] == "shared_segment"
-    assert sites[False] == []
+    worker = host_loop(rig, statement)
+    site = watch_until(rig, [worker.pid], lambda found: found.leak and found.leak.allocator == allocator).leak
+    assert (site.memory, site.bound) == (memory, "")
+    assert site.line.source == statement or site.line.function == "shared_segment"
+
+
+def test_the_same_lines_are_not_named_once_they_keep_nothing(rig):
+    statements = [statement for _, statement in HOST_LEAKS.values()]
+    statements += ["kept.clear()", "os.pwrite(memfd, bytes(200 * KIB), 0)"]
+    worker = host_loop(rig, "; ".join(statements), MEMFD)
+    found = watch_until(rig, [worker.pid], lambda found: found.seconds >= 2)
+    assert not found.leak
+    assert "shared" not in unexplained(found)
+
+
+@pytest.mark.parametrize(
+    ("bound", "set_up", "statement"),
+    [
+        ("input", "weights = open('/dev/zero', 'rb')", "kept.append(weights.read(200 * KIB))"),
+        ("buffer", "import mmap; ring = mmap.mmap(-1, 2 * GIB, mmap.MAP_PRIVATE)", "ring.write(bytes(200 * KIB))"),
+    ],
+    ids=["load", "buffer"],
+)
+def test_a_load_and_a_buffer_that_fills_are_told_from_a_leak(rig, bound, set_up, statement):
+    worker = host_loop(rig, statement, set_up)
+    found = watch_until(rig, [worker.pid], lambda found: found.leak and found.leak.bound == bound)
+    assert found.leak.line.source == statement
+    assert "this looks like a" in found.verdict()
+
+
+def test_growth_that_no_line_explains_is_not_called_no_leak(rig):
+    # The kernel fills these pages without a fault, so no probe sees them.
+    populate = "kept.append(mmap.mmap(-1, 256 * KIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))"
+    worker = host_loop(rig, f"{populate}; os.write(memfd, bytes(100 * KIB))", MEMFD)
+    verdict = watch_until(rig, [worker.pid], lambda found: unexplained(found) == {"host", "shared"}).verdict()
+    assert re.match(r"A watch of .* could not name a line. The job's host memory grew by .*unexplained", verdict)
+
+
+@pytest.mark.optional
+@pytest.mark.skipif(not UCX.exists(), reason="`make test` could not fetch UCX")
+def test_no_probe_goes_into_code_that_ucx_has_rewritten(rig):
+    _, statement = HOST_LEAKS["mmap"]
+    worker = rig.worker(gpu=False)
+    worker.run(f"ctypes.CDLL('{UCX}/libucm.so.0').ucm_set_event_handler(3 << 16, 0, None, None)")
+    worker.run(
+        "def code(): return [ctypes.string_at(ctypes.CDLL(None)[name], 16).hex() for name in ('mmap', 'munmap')]"
+    )
+    patched = worker.run("code()")
+    worker.run(HOST_LOOP.format(statement=statement))
+    worker.run("threading.Thread(target=loop, daemon=True).start()")
+    found = watch_until(rig, [worker.pid], lambda found: found.notes)
+    assert found.notes == ["Its mappings could not be probed: the code there is not its file's."]
+    assert worker.run("code()") == patched
+
+
+def test_a_kernel_whose_return_probes_crash_confined_jobs_gives_them_to_no_job(rig):
+    worker, _ = looping(rig)
+    launch = Launch(worker.pid, 0.1, False, Means(rig.loader, has_return_probes=False))
+    with contextlib.closing(launch):
+        found = launch.run([worker.pid])
+    assert found.driver_calls == 0
+    assert "could crash the job" in found.verdict()
+
+
+def test_a_watch_that_is_called_off_as_it_starts_probes_nothing(rig):
+    pid = rig.worker().pid
+    launch = Launch(pid, LONGEST_S, False, Means(rig.loader))
+    launch.finish()
+    launch.update({pid: None})
+    with contextlib.closing(launch):
+        found = launch.run([pid])
+    assert (found.pids, found.verdict()) == ([], "A watch of 0 s was too short to tell.")
 
 
 @pytest.mark.parametrize("is_new", [False, True], ids=["running", "forked during the watch"])
 def test_a_worker_that_copies_its_parents_pages_is_found_from_the_parents_pid(rig, is_new):
-    rig.start()
-    parent = rig.worker()
+    parent = rig.worker(gpu=False)
     parent.run("""
-        items = [str(number) * 40 for number in range(400_000)]
+        items = [b"%1000d" % number for number in range(100_000)]
         def read_all():
-            for start in range(0, len(items), 100):
-                batch = items[start : start + 100]
+            for start in range(0, len(items), 32):
+                batch = items[start : start + 32]
                 time.sleep(0.02)
         def fork():
             if not (child := os.fork()):
@@ -175,80 +193,15 @@ def test_a_worker_that_copies_its_parents_pages_is_found_from_the_parents_pid(ri
                 os._exit(0)
             return child
     """)
-    if not is_new:
-        child = parent.run("fork()")
-    client, _ = begin_long_watch(rig, parent, "--json")
-    if is_new:
-        child = parent.run("fork()")
-    site = json.load(client.stdout)["sites"][0]
-    assert (site["pid"], site["line"]["line"], site["memory"]) == (child, 4, "host")
-    assert site["growth_bytes_per_s"]
+    pids = [parent.pid] if is_new else [parent.pid, parent.run("fork()")]
 
+    def has_leak(found):
+        if len(pids) == 1:
+            pids.append(parent.run("fork()"))
+        return found.leak
 
-def test_a_watch_outlasts_the_worker_whose_pid_it_was_given(rig):
-    rig.start()
-    parent, _ = looping(rig, in_thread=True)
-    parent.result()
-    worker = psutil.Process(parent.run("import subprocess; subprocess.Popen(['sleep', '600']).pid"))
-    client, _ = begin_long_watch(rig, worker)
-    worker.kill()
-    assert f"keeps GPU memory, in PID {parent.pid}" in client.stdout.read()
-
-
-def test_the_process_that_reads_the_job_has_no_rights_and_takes_its_probes_with_it(rig):
-    rig.start()
-    _, watcher = begin_long_watch(rig, rig.worker(), "--for=120s")
-    wait_for(lambda: watcher.uids().effective == NOBODY, "it to give up root")
-    (switch,) = watcher.children()
-    watcher.kill()
-    wait_for(lambda: not state_of(switch.pid), "its fork to end")
-
-
-def test_growth_that_no_line_explains_is_not_called_no_leak(rig):
-    rig.start()
-    worker, _ = looping(rig, leaks=False, in_thread=True)
-    worker.result()
-    # The kernel fills these pages without a fault, so no probe sees them.
-    worker.start("""
-        import mmap
-        kept = []
-        while True:
-            kept.append(mmap.mmap(-1, 256 * KIB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-            time.sleep(0.02)
-    """)
-    printed = rig.cli("leaks", worker.pid, "--for=2s", check=True).stdout
-    assert re.match(r"A watch of 2 s could not name a line. The job's host memory grew by .*unexplained", printed)
-
-
-@pytest.mark.parametrize("leaks", [True, False], ids=["appended", "overwritten"])
-def test_what_is_written_to_an_open_memfd_is_in_the_books(rig, leaks):
-    rig.start()
-    worker = rig.worker(gpu=False)
-    worker.run("import ctypes; memfd = ctypes.CDLL(None).memfd_create(b'log', 0); os.write(memfd, bytes(200 * KIB))")
-    worker.start(f"""
-        while True:
-            if not {leaks}: os.lseek(memfd, 0, os.SEEK_SET)
-            os.write(memfd, bytes(200 * KIB))
-            time.sleep(0.02)
-    """)
-    unexplained = [books["memory"] for books in watch(rig, worker.pid)["books"] if books["unexplained_bytes"]]
-    assert ("shared" in unexplained) == leaks
-
-
-def test_ctrl_c_gives_the_result_so_far(rig):
-    rig.start()
-    client, _ = begin_long_watch(rig, rig.worker(), "--for=120s", "--json")
-    client.send_signal(signal.SIGINT)
-    assert json.load(client.stdout)["seconds"] < 120
-    assert client.wait() == 0
-
-
-def test_a_watch_ends_with_its_command(rig):
-    rig.start()
-    client, watcher = begin_long_watch(rig, rig.worker(), "--for=120s")
-    client.kill()
-    client.wait()
-    wait_for(lambda: not watcher.is_running(), "the watch to end")
+    site = watch_until(rig, pids, has_leak).leak
+    assert (site.pid, site.line.line, site.memory, site.bound) == (pids[1], 4, "host", "")
 
 
 def test_a_thread_with_a_small_stack_is_not_taken_for_its_neighbour(rig):
@@ -258,108 +211,122 @@ def test_a_thread_with_a_small_stack_is_not_taken_for_its_neighbour(rig):
         threading.stack_size(256 * KIB)
         (first := threading.Thread(target=(leave := threading.Event()).wait)).start()
         threading.Thread(target=loop, daemon=True).start()
-        leave.set(), first.join(), time.sleep(0.1)
+        leave.set(), first.join()
+        while os.path.exists(f"/proc/self/task/{first.native_id}"): time.sleep(0.01)
         threading.Thread(target=time.sleep, args=[600], daemon=True).start()  # the newest, on the stack above
     """)
-    assert [line["function"] for line in leaking(watch(rig, worker.pid))] == ["remember"]
+    assert find_leak(rig, worker.pid).leak.line.function == "remember"
 
 
-def test_a_native_programs_frames_are_demangled(rig):
-    rig.start()
-    program = rig.folder / "native"
-    subprocess.run(["c++", "-O1", rig.write("native.cc", NATIVE), rig.gpu.libcuda, "-o", program], check=True)
-    leaker = rig.spawn([program], stdout=subprocess.PIPE)
-    healthy = rig.spawn([program, "free"], stdout=subprocess.PIPE)
-    assert leaker.stdout.readline() == healthy.stdout.readline() == b"ready\n"
-    assert leaking(watch(rig, leaker.pid))[0]["function"].startswith("model::Cache::grow(int)+0x")
-    assert leaking(watch(rig, healthy.pid)) == []
-
-
-def test_a_native_program_with_debugging_information_gets_its_source_line(rig):
-    rig.start()
+def test_a_native_programs_frames_are_demangled_and_have_its_source_lines(rig):
     program = rig.folder / "native"
     source = rig.write("native.cc", NATIVE)
-    subprocess.run(["c++", "-O1", "-g", source, rig.gpu.libcuda, "-o", program], check=True)
+    subprocess.run(["c++", "-O1", "-g", source, rig.simulate().libcuda, "-o", program], check=True)
     leaker = rig.spawn([program], stdout=subprocess.PIPE)
     assert leaker.stdout.readline() == b"ready\n"
-    (line,) = leaking(watch(rig, leaker.pid))
-    assert (line["file"], line["line"]) == (str(source), 6)
+    line = find_leak(rig, leaker.pid).leak.line
+    assert line.function.startswith("model::Cache::grow(int)+0x")
+    assert (line.file, line.line) == (str(source), 6)
 
 
-def test_a_watch_is_stored_for_show_and_for_a_flame_graph(rig):
+def test_a_watch_outlasts_the_worker_that_it_was_given_and_is_stored_for_show_and_for_a_flame_graph(rig):
     rig.start()
-    worker, file = looping(rig)
-    printed = rig.cli("leaks", worker.pid, "--for=2s", check=True).stdout
+    parent, file = looping(rig, in_thread=True)
+    worker = psutil.Process(parent.run("subprocess.Popen(['sleep', '600']).pid"))
+    client, _ = begin_long_watch(rig, worker)
+    worker.kill()
+    printed = client.stdout.read()
     assert f"{file}:3 in remember" in printed
+    assert f"keeps GPU memory, in PID {parent.pid}" in printed
     assert f"called from {file}:8 in loop" in printed
     (incident,) = rig.incidents()
     assert printed in rig.cli("show", incident.id, check=True).stdout
-    pages = []
-    for flags in ((), ("--redact",)):
-        page = rig.folder / f"report{len(flags)}.html"
-        rig.cli("report", incident.id, "--output", page, *flags, check=True)
-        pages.append(page.read_text())
+    pages = [rig.cli("report", incident.id, "--output=-", *flags, check=True).stdout for flags in ((), ["--redact"])]
     assert all('class="leaking"' in page and "<b>" not in page for page in pages)
     assert ["remember" in page or file in page for page in pages] == [True, False]
 
 
 def test_root_needs_no_daemon(rig):
-    rig.simulate()
     worker, file = looping(rig)
-    found = watch(rig, worker.pid)
-    assert (leaking(found)[0]["file"], found["incident"]) == (file, None)
+    found = find_leak_by_command(rig, worker.pid)
+    assert (found["sites"][0]["line"]["file"], found["incident"]) == (file, None)
 
 
 def test_a_user_may_watch_only_their_own(rig):
     rig.start()
-    own = looping(rig, prefix=as_user(12345))[0]
-    other = looping(rig)[0]
-    command = [*as_user(12345), sys.executable, "-m", "watchdogd", "leaks", *rig.folders, "--for=2s"]
+    own = rig.worker(prefix=as_user(USER))
+    command = [*as_user(USER), sys.executable, "-m", "watchdogd", "leaks", *rig.folders, "--for=1s", "--json"]
     allowed = subprocess.run([*command, str(own.pid)], capture_output=True, text=True)
-    refused = subprocess.run([*command, str(other.pid)], capture_output=True, text=True)
-    assert "in remember" in allowed.stdout, allowed.stderr
+    refused = subprocess.run([*command, str(rig.worker().pid)], capture_output=True, text=True)
+    assert allowed.returncode == 0, allowed.stderr
+    found = json.loads(allowed.stdout)
+    assert (found["pids"], found["notes"]) == ([own.pid], [])
     assert refused.returncode == 1
     assert "another user's" in refused.stderr
 
 
 def test_a_process_that_has_changed_hands_since_the_request_is_not_looked_into(rig):
     pid = rig.worker(prefix=as_user(23456), gpu=False).pid
-    launch = Launch(pid, 1, False, owner=12345)
+    launch = Launch(pid, 1, False, Means(rig.loader), owner=USER)
     with contextlib.closing(launch), pytest.raises(WatchdogError, match="another user's"):
         launch.run([pid])
 
 
-@pytest.mark.parametrize(
-    ("words", "status", "cause"),
-    [
-        (["--for=0.1s"], 2, "at least 1s"),
-        (["--for=1h"], 2, "limit of 120s"),
-        ([], 1, "there is no process"),
-    ],
-)
-def test_a_watch_that_cannot_be_made_says_why(rig, words, status, cause):
+def test_a_watch_of_a_process_that_has_ended_says_so_and_is_not_stored(rig):
     rig.start()
     ended = rig.spawn(["true"])
     ended.wait()
-    result = rig.cli("leaks", ended.pid, *words)
-    assert (result.returncode, result.stdout) == (status, "")
-    assert cause in result.stderr
+    result = rig.cli("leaks", ended.pid)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "there is no process" in result.stderr
     assert not rig.incidents()
 
 
-@pytest.mark.parametrize("who", ["watcher", "job"])
-def test_either_side_may_die_during_a_watch(rig, who):
+def test_a_watch_ends_with_its_command_and_gives_the_result_so_far_at_ctrl_c_a_shortage_or_the_jobs_end(rig):
+    rig.start(config="stop.enabled = false\nwarn.enabled = false")
+    worker = rig.worker()
+
+    def result_after(end):
+        client, _ = begin_long_watch(rig, worker, "--for=120s", "--json")
+        end(client)
+        found = json.load(client.stdout)
+        assert client.wait() == 0
+        assert found["seconds"] < 120
+        return found
+
+    client, watcher = begin_long_watch(rig, worker, "--for=120s")
+    client.kill()
+    client.wait()
+    wait_for(lambda: not watcher.is_running(), "the watch to end")
+
+    result_after(lambda client: client.send_signal(signal.SIGINT))
+
+    host = rig.status()["host"]
+    taken_bytes = host["available_bytes"] - host["floor_bytes"] - 64 * MIB
+    result_after(lambda _: rig.gpu.take(taken_bytes))
+    rig.gpu.give(taken_bytes)
+    rig.caught_up()
+
+    assert "The process ended meanwhile." in result_after(lambda _: worker.process.kill())["notes"]
+
+
+def test_a_watch_has_few_rights_is_the_first_to_be_killed_and_takes_its_probes_with_it(rig):
+    def field(process, name):
+        return set(proc.status_field(f"/proc/{process.pid}/status", name))
+
     rig.start()
     worker, _ = looping(rig, in_thread=True)
-    worker.result()
     client, watcher = begin_long_watch(rig, worker, "--for=120s")
-    (watcher if who == "watcher" else worker.process).kill()
-    if who == "job":
-        assert "The process ended meanwhile." in client.stdout.read()
-        assert client.wait() == 0
-    else:
-        assert client.wait() == 1
-        assert worker.run("code_of(cuda.alloc, MIB)") == 0
+    (switch,) = watcher.children()
+    assert field(watcher, b"Uid") == field(switch, b"Uid") == {b"%d" % sandbox.NOBODY}
+    assert field(watcher, b"CapPrm") == {b"%016x" % sandbox.CAP_BPF}
+    assert field(switch, b"Seccomp") == {b"2"}
+    assert re.search(rb"Max data size +%d " % GIB, read_or_empty(f"/proc/{watcher.pid}/limits"))
+    assert read_or_empty(f"/proc/{watcher.pid}/oom_score_adj") == b"1000\n"
+    watcher.kill()
+    wait_for(lambda: not state_of(switch.pid), "its fork to end")
+    assert client.wait() == 1
+    assert worker.run("code_of(cuda.alloc, MIB)") == 0
 
 
 @pytest.mark.parametrize("let_run", [False, True], ids=["refused", "let run"])

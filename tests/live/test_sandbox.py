@@ -15,10 +15,8 @@ import pytest
 
 from tests.live.jobs import as_user
 from tests.live.rig import DEADLINE_S, wait_for
-from tests.live.test_leaks import begin_long_watch, looping
 from watchdogd.base import proc, sandbox
 from watchdogd.base.children import ChildFailed, module_command, output_of, reader_command
-from watchdogd.base.units import GIB
 from watchdogd.daemon.incidents.collect.stacks import native_stacks, python_stacks
 from watchdogd.daemon.leaks.switch import _ANSWER, _REQUEST, Watched, _Server, _Verb
 
@@ -129,11 +127,14 @@ def test_the_native_scanner_parses_as_nobody(rig):
     assert " Py_RunMain+" in native_stacks(worker.pid, DEADLINE_S)
 
 
-def test_a_leak_watch_follows_its_probes_as_nobody(rig):
-    rig.start()
-    _, watcher = begin_long_watch(rig, looping(rig)[0])
-    wait_for(lambda: rights(watcher.pid) == ({sandbox.NOBODY}, sandbox.CAP_BPF), "its rights to go")
-    assert data_cap(watcher.pid) == GIB
+def test_the_switch_of_a_leak_watch_can_read_and_do_nothing_else(rig):
+    target = rig.worker(prefix=as_user(USER), gpu=False)
+    path = rig.write("file", "text")
+    confined = "import socket; from watchdogd.base import sandbox; from watchdogd.kernel import bpf\n"
+    confined += f"sandbox.limit(60); sandbox.become_prober(); open('/proc/{target.pid}/mem', 'rb')\n"
+    load = "try: bpf.load_program('trial', bpf.KPROBE, bpf.RETURN_ZERO); print('load')\nexcept PermissionError: pass"
+    trials = [sys.executable, "-c", confined + TRIALS + load, *map(str, (target.pid, target.pid, 0, path))]
+    assert output_of(trials, DEADLINE_S).decode().splitlines() == ["read a file"]
 
 
 def data_cap(pid):
@@ -154,7 +155,7 @@ def test_what_parses_debugging_information_has_caps_and_none_of_the_watchs_capab
 
 
 @pytest.mark.parametrize("case", ["watched", "not watched", "PID used again", "another user's"])
-def test_the_fork_that_keeps_root_serves_only_the_owners_watched_processes(rig, case):
+def test_the_switch_serves_only_the_owners_watched_processes(rig, case):
     pid = rig.worker(prefix=as_user(USER), gpu=False).pid
     start = proc.stat(pid).start - (case == "PID used again")
     watched = {} if case == "not watched" else {pid: Watched(start, None)}

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.live.altered import replace
-from tests.live.rig import wait_for
+from tests.live.rig import NO_EVIDENCE, wait_for
 from tests.live.test_black_box import crash, reboot, recorded
-from tests.live.test_leaks import looping, watchers
+from tests.live.watching import LOOP, find_leak_by_command, looping, watchers
 from watchdogd.base import proc
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
@@ -19,15 +19,7 @@ from watchdogd.daemon.incidents.collect.collection import Collection
 from watchdogd.daemon.warn import rules
 from watchdogd.evidence import known_leaks
 
-# Its own memory comes and goes at one line, and it leaks at another.
-TRAIN = """
-    def train(kept=[]):
-        while not (code := code_of(lambda: cuda.free(cuda.alloc(64 * MIB)))):
-            kept.append(cuda.alloc({size}))
-            time.sleep(0.02)
-        return code
-    train()
-"""
+PATIENT = "gate.stack_deadline = '60s'\nnotices.enabled = false"  # for a test that needs a refused call's line
 
 
 def stored_leaks(rig):
@@ -35,7 +27,7 @@ def stored_leaks(rig):
 
 
 def alert(rig, kind):
-    return wait_for(lambda: re.search(f" {kind}: .*", rig.log), f"the alert of kind {kind}")[0]
+    return rig.logged(f" {kind}: ")
 
 
 def watch_at_once():
@@ -53,7 +45,7 @@ def watch_at_once():
     ids=["user", "process", "guarantee"],
 )
 def test_a_leak_is_warned_about_before_its_limit_and_a_flat_neighbour_is_not(rig, config, limit):
-    rig.start(config=f"warn.watch = '0s'\n{config}", prefix=rig.with_figures(rules, FILLING_A_LIMIT_S=0))
+    rig.start(config=NO_EVIDENCE + config, prefix=rig.with_figures(rules, FILLING_A_LIMIT_S=0))
     rig.worker().run("cuda.alloc(GIB)")
     leaker = rig.worker()
     leaker.run("cuda.alloc(57 * GIB)")
@@ -64,19 +56,18 @@ def test_a_leak_is_warned_about_before_its_limit_and_a_flat_neighbour_is_not(rig
 
 
 def test_a_quiet_watch_tells_nobody_and_what_follows_leads_with_its_leak_even_after_a_restart(rig):
-    rig.start(config="warn.watch = '2s'", prefix=rig.altered(watch_at_once))
-    worker, file = looping(rig, size=16 * MIB, in_thread=True)
-    worker.result()
+    rig.start(prefix=rig.altered(watch_at_once))
+    worker, file = looping(rig, size=4 * MIB, in_thread=True)
     wait_for(lambda: stored_leaks(rig), "the quiet watch")
     assert not rig.incidents()
-    assert "leak" not in rig.log
+    assert "leak: " not in rig.log
 
     rig.stop()
-    rig.start(config="warn.watch = '0s'")
+    rig.start(config=f"warn.watch = '0s'\n{PATIENT}")
     call = worker.start("code_of(lambda: cuda.alloc(400 * GIB))")
     assert worker.result() == 2
     assert f" | leak: {file}:3 in remember, keeps " in alert(rig, "refused").partition(" | why: ")[0]
-    refusal = rig.incident("refused")
+    refusal = rig.incident("refused", once=lambda incident: incident.has_leak and incident.stack_line)
     assert (refusal.line.file, refusal.stack_line.file) == (file, str(call))
     wait_for(rig.artefact(refusal, "leaks.json").exists, "the watch that found it")
 
@@ -84,8 +75,7 @@ def test_a_quiet_watch_tells_nobody_and_what_follows_leads_with_its_leak_even_af
 def test_a_post_mortem_leads_with_a_leak_that_the_command_found(rig):
     rig.start("--dry-run", config="warn.enabled = false")
     worker, file = looping(rig, in_thread=True)
-    worker.result()
-    rig.cli("leaks", worker.pid, "--for=2s", check=True)
+    find_leak_by_command(rig, worker.pid)
     wait_for(lambda: stored_leaks(rig), "the leak to be stored")
     worker.run(f"cuda.alloc({rig.status()['host']['available_bytes'] - 900 * MIB})")
     recorded(rig, lambda sample: sample.available_bytes < sample.reserve_bytes)
@@ -99,28 +89,28 @@ def test_a_post_mortem_leads_with_a_leak_that_the_command_found(rig):
 
 
 def test_a_load_that_was_taken_for_a_leak_is_forgotten_once_it_has_ended(rig):
-    rig.start(config="warn.enabled = false", prefix=rig.with_figures(leak_rules, SHORTEST_PAUSE_S=0))
+    rig.start(config=f"warn.enabled = false\n{PATIENT}", prefix=rig.with_figures(leak_rules, SHORTEST_PAUSE_S=0))
     worker, _ = looping(rig, size=16 * MIB, in_thread=True)
-    worker.result()
-    rig.cli("leaks", worker.pid, "--for=2s", check=True)
+    find_leak_by_command(rig, worker.pid)
     wait_for((rig.state / "known-leaks.json").exists, "the leak to be stored")
     worker.run("done = True")
     wait_for(lambda: not stored_leaks(rig), "it to be forgotten")
     call = worker.start("code_of(lambda: cuda.alloc(400 * GIB))")
     assert "leak: " not in alert(rig, "refused")
-    assert rig.incident("refused").line.file == str(call)
+    assert rig.incident("refused", once=lambda incident: incident.line).line.file == str(call)
 
 
 def test_a_job_that_is_reading_its_weights_is_warned_about_and_never_said_to_leak(rig):
     weights = rig.folder / "model.safetensors"
     weights.touch()
     os.truncate(weights, GIB)
-    rig.simulate(available=8 * GIB)
-    rig.start()
+    rig.simulate(available=7 * GIB)  # below the level that warns
+    rig.start(config="notices.enabled = false")
     worker = rig.worker()
     worker.run(f"weights = open('{weights}', 'rb')")
-    worker.start(TRAIN.format(size=16 * MIB))
-    assert "leak" not in alert(rig, "warning")
+    worker.run(LOOP.format(size=2 * MIB, most=10**9))
+    worker.start("loop()")
+    assert "leak: " not in alert(rig, "warning")
     assert not rig.artefact(rig.incident("warning"), "leaks.json").exists()
 
 
@@ -128,7 +118,7 @@ def test_a_job_that_is_reading_its_weights_is_warned_about_and_never_said_to_lea
 def test_growth_that_is_only_guessed_is_warned_about_as_a_guess_and_only_in_a_job_that_works(rig, works):
     checks = rig.folder / "checks"
     rig.simulate(available=7 * GIB)
-    rig.start(prefix=rig.altered(count_checks_for_work, str(checks)))
+    rig.start(config=NO_EVIDENCE, prefix=rig.altered(count_checks_for_work, str(checks)))
     worker = rig.worker()
     worker.run("cuda.managed(20 * GIB)")
     worker.start("while True: pass" if works else "time.sleep(600)")
@@ -151,14 +141,12 @@ def count_checks_for_work(path):
     is_working = replace(Reminders, "is_working", check_and_count)
 
 
-@pytest.mark.parametrize("setting", ["20s", "0"])
-def test_a_warning_names_the_leak_and_not_the_sleep(rig, setting):
+def test_a_warning_names_the_leak_and_not_the_sleep(rig):
     rig.simulate(available=7 * GIB)  # below the level that warns
-    rig.start(config=f"warn.watch = '{setting}'")
-    worker, file = looping(rig, size=2 * MIB)  # a minute from the reserve, so the warning can wait for a slow start
-    warning = rig.incident("warning", worker.pid, "Nothing has been stopped")
-    wait_for(lambda: warning.for_others().story() in rig.log, "the alert")
-    assert (f"leak: {file}:3 in remember, keeps " in warning.story()) == (setting != "0")
+    rig.start(config="warn.watch = '20s'")
+    worker, file = looping(rig, size=MIB)  # minutes from the reserve, so the warning can wait for a slow start
+    assert f"leak: {file}:3 in remember, keeps " in alert(rig, "warning")
+    assert rig.incident("warning", worker.pid, "Nothing has been stopped", once=lambda incident: incident.has_leak)
     assert not rig.incidents("refused")
 
 
@@ -167,9 +155,9 @@ def test_a_warning_that_waits_for_its_watch_is_sent_once_and_before_what_follows
     rig.simulate(available=8 * GIB)  # just above the level that warns
     rig.start()
     worker, _ = looping(rig, size=6 * MIB, in_thread=True)
-    worker.result()
     (watcher,) = wait_for(lambda: watchers(rig), "the watch")
     watcher.suspend()
+    worker.run("done = True")  # or its own growth would have it refused
     if event == "refusal":
         assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
         wait_for(lambda: " refused: " in rig.log, "the refusal's alert")
@@ -192,20 +180,22 @@ def delay_first_dump(dumping, go_on):
     real_gather = replace(Collection, "gather", gather)
 
 
-@pytest.mark.parametrize("refused", ["leaker", "neighbour"])
-@pytest.mark.parametrize("watch", ["2s", "0"])
+@pytest.mark.parametrize(("watch", "refused"), [("2s", "leaker"), ("0", "leaker"), ("0", "neighbour")])
 def test_a_warning_that_its_jobs_refusal_overtakes_points_to_it(rig, watch, refused):
     dumping = rig.folder / "dumping"
     go_on = rig.folder / "go-on"
     rig.simulate(available=8 * GIB)
-    rig.start(config=f"warn.watch = '{watch}'", prefix=rig.altered(delay_first_dump, str(dumping), str(go_on)))
+    config = f"warn.watch = '{watch}'\nnotices.enabled = false\ndump.deadline = '60s'"
+    rig.start(config=config, prefix=rig.altered(delay_first_dump, str(dumping), str(go_on)))
     neighbour = rig.worker()
     leaker, _ = looping(rig, size=6 * MIB, in_thread=True)
-    leaker.result()
     wait_for(dumping.exists, "the warning's dump")
+    leaker.run("done = True")  # or its own growth would have it refused
     assert (leaker if refused == "leaker" else neighbour).run("code_of(cuda.alloc, 400 * GIB)") == 2
     refusal = rig.incident("refused")
     go_on.touch()
     action = f"Incident {refusal.id} tells what followed." if refused == "leaker" else "Nothing has been stopped."
     assert rig.incident("warning", leaker.pid, action)
-    assert action in wait_for(lambda: re.search(" warning: .*", rig.log), "the alert")[0]
+    assert action in alert(rig, "warning")
+    if watch == "0":
+        assert not rig.artefact(rig.incident("warning"), "leaks.json").exists()

@@ -47,3 +47,12 @@ def test_a_flame_graph_is_offered_only_below_lines(monkeypatch, capsys, is_leak)
     monkeypatch.setattr(leaks, "_watch_through_daemon", lambda *_: (watch, "7"))
     leaks.run(argparse.Namespace(pid=1, span=None, json=False), None)
     assert ("flame graph" in capsys.readouterr().err) == is_leak
+
+
+@pytest.mark.parametrize(("span", "cause"), [("0.1s", "at least 1s"), ("1h", "limit of 120s")])
+def test_a_watch_that_is_too_short_or_too_long_is_refused(capsys, span, cause):
+    parser = argparse.ArgumentParser()
+    leaks.add_arguments(parser)
+    with pytest.raises(SystemExit, match="2"):
+        parser.parse_args(["1", f"--for={span}"])
+    assert cause in capsys.readouterr().err

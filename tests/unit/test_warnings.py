@@ -9,7 +9,7 @@ import pytest
 from watchdogd.base.proc import Stat
 from watchdogd.base.units import GIB, MIB
 from watchdogd.config import Config
-from watchdogd.daemon.view.forecast import forecast_host, forecast_limit
+from watchdogd.daemon.view.forecast import Forecast, forecast_host, forecast_limit
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.daemon.warn import causes, rules
 from watchdogd.daemon.warn.walls import Walls
@@ -17,6 +17,7 @@ from watchdogd.evidence.wording import sentences
 from watchdogd.host.model import Footprint, GpuUse, Job, Process
 from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.host import Level, Pressure
+from watchdogd.host.steady_growth import SteadyGrowth
 from watchdogd.host.thresholds import Thresholds
 
 WATCH_S = 5
@@ -294,3 +295,17 @@ def test_a_guess_is_worded_as_one_and_is_not_watched():
     assert " may be touching " in summary
     assert " holds " not in summary
     assert host.watches == []
+
+
+@pytest.mark.parametrize(
+    ("wall", "seconds_left", "has_time"),
+    [
+        (None, 2, False),
+        (None, 4, True),
+        (Allowance("user ana", 0, 0), 2, True),
+        (Allowance("user ana", 0, 0), 0.5, False),
+    ],
+)
+def test_a_watch_must_be_gone_before_the_host_runs_out_and_may_run_up_to_a_limit(wall, seconds_left, has_time):
+    forecast = Forecast(wall, int(seconds_left * GIB), 0, SteadyGrowth(1, GIB, GIB, 0), 0)
+    assert rules.has_time_for_a_watch(forecast) == has_time

@@ -33,7 +33,7 @@ _SECCOMP_MODE_FILTER = 2
 # An instruction of a seccomp filter: an operation, how many to skip if its test holds and if not, and an operand.
 _Instruction = tuple[int, int, int, int]
 _Call = tuple[int | None, int | None]
-# A call, one of its arguments, and a test that goes on past its end if that is acceptable, and otherwise skips one more.
+# A call, one of its arguments, and a test of that. The test runs on past its end to allow, and one further to deny.
 _Restriction = tuple[_Call, int, list[_Instruction]]
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15

@@ -67,7 +67,7 @@ class Member:
         if not trace.can_probe:
             return
         if self.program.is_rewritten(layer):
-            self._give_up(layer, "the job has rewritten that code")
+            self._give_up(layer, "the code there is not its file's")
             return
         try:
             self._switch.attach(self.pid, layer)
