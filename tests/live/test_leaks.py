@@ -147,7 +147,8 @@ def test_growth_that_no_line_explains_is_not_called_no_leak(rig):
 def test_no_probe_goes_into_code_that_ucx_has_rewritten(rig):
     _, statement = HOST_LEAKS["mmap"]
     worker = rig.worker(gpu=False)
-    worker.run(f"ctypes.CDLL('{UCX}/libucm.so.0').ucm_set_event_handler(3 << 16, 0, None, None)")
+    worker.run(f"ctypes.CDLL('{UCX}/libucs.so.0', ctypes.RTLD_GLOBAL)")
+    worker.run(f"ctypes.CDLL('{UCX}/libucm.so.0').ucm_test_events(3 << 16)")  # of mapping and unmapping
     worker.run(
         "def code(): return [ctypes.string_at(ctypes.CDLL(None)[name], 16).hex() for name in ('mmap', 'munmap')]"
     )

@@ -15,6 +15,7 @@ from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.idle.reminders import Reminders
 from watchdogd.daemon.incidents import leak_rules
+from watchdogd.daemon.incidents.collect import gatherer
 from watchdogd.daemon.incidents.collect.collection import Collection
 from watchdogd.daemon.warn import rules
 from watchdogd.evidence import known_leaks
@@ -178,6 +179,7 @@ def delay_first_dump(dumping, go_on):
         return real_gather(*arguments)
 
     real_gather = replace(Collection, "gather", gather)
+    replace(gatherer, "DUMP_DEADLINE_S", 600)
 
 
 @pytest.mark.parametrize(("watch", "refused"), [("2s", "leaker"), ("0", "leaker"), ("0", "neighbour")])
@@ -185,7 +187,7 @@ def test_a_warning_that_its_jobs_refusal_overtakes_points_to_it(rig, watch, refu
     dumping = rig.folder / "dumping"
     go_on = rig.folder / "go-on"
     rig.simulate(available=8 * GIB)
-    config = f"warn.watch = '{watch}'\nnotices.enabled = false\ndump.deadline = '60s'"
+    config = f"warn.watch = '{watch}'\nnotices.enabled = false"
     rig.start(config=config, prefix=rig.altered(delay_first_dump, str(dumping), str(go_on)))
     neighbour = rig.worker()
     leaker, _ = looping(rig, size=6 * MIB, in_thread=True)
