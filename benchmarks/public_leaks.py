@@ -71,6 +71,7 @@ class Watch:
 
     @property
     def is_all_clear(self) -> bool:
+        """Whether the job was said to have no leak, or to have settled."""
         if self.answer is None or self.first_line:
             return False
         return not self.answer["books"] and not self.answer.get("creep_bytes")
@@ -82,7 +83,7 @@ class Watch:
             file, line = self.first_line
             return f"{Path(file).name}:{line}"
         if self.is_all_clear:
-            return "no leak"
+            return "settled" if self.answer["settled"] else "no leak"
         return "growth, but no line"
 
 
@@ -174,7 +175,7 @@ def print_score(results: Iterator[tuple[Leak, tuple[Watch, Watch]]]) -> bool:
         print(row.format(leak.name, leak.library, leak.memory, said, twin.describe(), seconds, harm), flush=True)
     print(f"\nTrue line first: {found} of {scenes}")
     print(f"False all-clears: {false_all_clears}")
-    print(f"Cured twins flagged (given anything but an all-clear): {twins_flagged}")
+    print(f"Cured twins flagged (told of a line, or of growth that goes on): {twins_flagged}")
     print(f"Jobs crashed or stalled: {harmed}")
     return scenes - found <= MOST_MISSES and not (false_all_clears or twins_flagged or harmed)
 

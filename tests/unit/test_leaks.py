@@ -18,7 +18,7 @@ from watchdogd.daemon.leaks.ram_files import RamFiles, list_open, ram_devices
 from watchdogd.daemon.leaks.result import ProcessBooks, add_books
 from watchdogd.daemon.leaks.rules import Finding, Origin, Tally
 from watchdogd.evidence.incidents import Incident, Line
-from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Balance, Watch
+from watchdogd.evidence.leaks import Balance, Watch
 
 MIB = 1 << 20
 ORIGINS = {name: Origin(name) for name in ("step", "scratch", "buffer")}
@@ -171,30 +171,51 @@ def test_a_loops_own_memory_is_not_growth(is_held):
     ("level_at", "rounds", "enough_s"),
     [
         (lambda now: 0, 100, 10),
-        (lambda now: 0, 3, 30),
+        (lambda now: 0, 0, 30),
+        (lambda now: 0, 3, None),
         (lambda now: 100 * MIB * (now >= 2), 100, 22),
         (lambda now: now * MIB, 100, 30),
     ],
-    ids=["flat", "slow steps", "one step up", "unexplained"],
+    ids=["flat", "idle", "slow steps", "one step up", "unexplained"],
 )
 def test_a_watch_with_no_leak_goes_on_while_more_could_come(level_at, rounds, enough_s):
     def is_enough(seconds):
-        return has_seen_enough([balance("host", measured(level_at, seconds), {})], rounds >= ENOUGH_ROUNDS, seconds)
+        return has_seen_enough([balance("host", measured(level_at, seconds), {})], rounds, True, seconds)
 
-    assert next(filter(is_enough, range(1, 60))) == enough_s
+    assert next(filter(is_enough, range(1, 60)), None) == enough_s
 
 
 @pytest.mark.parametrize(
-    ("level_at", "is_cleared"),
-    [(lambda now: now * 20_000, False), (lambda now: now * 1000, True), (lambda now: 500_000 * (now > 4), True)],
-    ids=["slow leak", "a few pages", "one small step"],
+    ("level_at", "seconds", "is_enough", "words"),
+    [
+        (lambda now: now * 1000, 10, True, "found no leak"),
+        (lambda now: 500_000 * (now > 4), 10, True, "found no leak"),
+        (lambda now: now * 80_000, 10, False, "too little to judge"),
+        (lambda now: now * 80_000, 30, True, "unexplained"),
+        (lambda now: now * 13_000, 10, True, "has settled. Its host memory still creeps up by 1.0 GiB a day."),
+        (lambda now: now * 13_000, 120, True, "has settled. Its host memory still creeps up by 1.0 GiB a day."),
+        (lambda now: min(now // 4, 4) * 16 * MIB, 30, False, "unexplained"),
+        (lambda now: min(now // 4, 4) * 16 * MIB, 37, True, "has settled. Its host memory grew by 64.0 MiB, and then"),
+        (lambda now: now // 30 * 16 * MIB, 115, False, "unexplained"),
+    ],
+    ids=[
+        "a few pages",
+        "a small step",
+        "slow leak",
+        "later",
+        "creep",
+        "long creep",
+        "warming up",
+        "warm",
+        "rare steps",
+    ],
 )
-def test_a_floor_that_keeps_rising_under_the_noise_is_watched_on_and_not_cleared(level_at, is_cleared):
-    books = [balance("host", measured(level_at), {})]
-    watch = Watch(pid=1, pids=[1], seconds=10, rounds=500, tensors=0, driver_calls=0)
+def test_growth_that_has_ended_or_only_creeps_is_told_as_such_and_never_as_no_leak(level_at, seconds, is_enough, words):
+    books = [balance("host", measured(level_at, seconds), {})]
+    watch = Watch(pid=1, pids=[1], seconds=seconds, rounds=500, tensors=0, driver_calls=0)
     add_books(watch, [ProcessBooks(1, books)])
-    assert has_seen_enough(books, True, 10) == is_cleared
-    assert ("no leak" in watch.verdict()) == is_cleared
+    assert has_seen_enough(books, 500, True, seconds) == is_enough
+    assert words in watch.verdict()
 
 
 def test_an_open_file_in_ram_counts_once_in_a_job_and_only_for_what_is_written_and_not_mapped():

@@ -129,3 +129,10 @@ def test_an_incident_of_an_earlier_release_is_told_whole(path):
     text = layout.for_terminal(incident)
     for part in (incident.summary, incident.action, incident.line or "", incident.process.get("user", "")):
         assert str(part) in text
+
+
+def test_a_buffer_that_fills_is_named_first_but_not_called_a_leak():
+    incident = Incident(id="1", kind="warning", pid=1, uid=0, time=0, summary="It is growing.")
+    sentences.record_leak(incident, Site(LEAK, 1, MIB, [], bound="buffer"))
+    assert " | fill: /srv/train.py:48 in step, keeps 1.0 MiB/s" in incident.story()
+    assert layout.in_brief(incident).startswith("It grows at /srv/train.py:48")

@@ -18,6 +18,10 @@ SHORTEST_S = 1
 LONGEST_S = 120
 ENOUGH_ROUNDS = 10  # of the job's loop, to say that it does not leak
 NOISE_BYTES = MIB  # less than this in a whole watch is too little to judge
+# Memory that gains less than the noise in this time has settled. Healthy Lightning jobs creep up at a quarter to a half
+# of that pace, with their bookkeeping and the garbage that waits for a full collection.
+SETTLED_AFTER_S = 20
+_DAY_S = 86400
 _WORTH_TELLING_SHARE = 0.1  # of what a leak keeps. Beside it, less unexplained growth is left to the JSON.
 _MOST_FRAMES = 256  # twice what the probes record of a stack
 log = logging.getLogger(__name__)
@@ -78,6 +82,7 @@ class Watch(msgspec.Struct, kw_only=True):
     notes: list[str] = []
     books: list[Balance] | None = None  # the kinds that grew, the largest first. The first release did not measure.
     creep_bytes: int = 0  # growth that went on, but was too little for the books
+    settled: list[Balance] = []  # growth that has ended, or is as slow as a healthy job's. It is not in the books.
     sites: list[Site] = []  # those that leak first, the fastest at the top
     frames: list[Line] = []
 
@@ -108,11 +113,23 @@ class Watch(msgspec.Struct, kw_only=True):
             found = "found no line that keeps GPU memory."
         elif self.creep_bytes:
             found = f"saw the job creep up by {format_size(self.creep_bytes)}, too little to judge. Watch for longer."
+        elif self.settled:
+            found = " ".join(["found that the job has settled.", *map(self._settled, self.settled)])
         elif self.rounds < ENOUGH_ROUNDS:
             found = "saw no growth, but too few rounds of a loop to be sure. Watch for longer, while the job works."
         else:
             found = f"found no leak: each process grew by less than {format_size(NOISE_BYTES)} in that time."
         return " ".join([f"A watch of {format_duration(self.seconds)}", found, *unexplained, *self.notes])
+
+    def _settled(self, balance: Balance) -> str:
+        memory = MEMORY_NAMES[balance.memory]
+        if not balance.growth_bytes_per_s:
+            grown = format_size(balance.grown_bytes)
+            return f"Its {memory} grew by {grown}, and then stayed level. Watch again to see if that recurs."
+        creeps = f"Its {memory} still creeps up by {format_size(balance.growth_bytes_per_s * _DAY_S)} a day."
+        if self.seconds < LONGEST_S:
+            return f"{creeps} If that matters, look for its line with --for={LONGEST_S}s."
+        return f"{creeps} {_ADVICE.get(balance.memory, '')}"
 
     def _unexplained(self, balance: Balance) -> str:
         grew = f"The job's {MEMORY_NAMES[balance.memory]} grew by {format_size(balance.grown_bytes)}"

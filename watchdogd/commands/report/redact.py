@@ -53,13 +53,16 @@ def _watch(watch: Watch, aliases: Aliases) -> Watch:
         driver_calls=watch.driver_calls,
         books=watch.books,
         creep_bytes=watch.creep_bytes,
+        settled=watch.settled,
         sites=[_site(site, aliases) for site in watch.sites],
         frames=list(map(aliases.line, watch.frames)),
     )
 
 
 def _site(site: Site, aliases: Aliases) -> Site:
-    return Site(aliases.line(site.line), site.blocks, site.growth_bytes_per_s, site.stacks, site.memory)
+    return Site(
+        aliases.line(site.line), site.blocks, site.growth_bytes_per_s, site.stacks, site.memory, bound=site.bound
+    )
 
 
 def _numbers(record: dict[str, Any]) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from watchdogd.daemon.leaks.floor_rules import Account, Trend
 from watchdogd.daemon.leaks.layer_rules import LEVELS, Layer
 from watchdogd.daemon.leaks.rules import Finding
-from watchdogd.evidence.leaks import NOISE_BYTES, Memory
+from watchdogd.evidence.leaks import NOISE_BYTES, SETTLED_AFTER_S, Memory
 
 _EXPLAINED_SHARE = 2 / 3  # pools grow in steps and samples have errors, so the two sides never match exactly
 _MOST_TIMES_MEASURED = 4  # a line that seems to keep more than this is replacing older memory
-_SETTLED_AFTER_S = 20.0  # growth that has not come again for this long is taken to be over
+_SETTLED_BYTES_PER_S = NOISE_BYTES / SETTLED_AFTER_S
 
 
 class Measured(NamedTuple):
@@ -18,8 +18,8 @@ class Measured(NamedTuple):
 
     trend: Trend = Trend()
     grown_bytes: int = 0  # in the whole watch
-    is_settled: bool = True
-    creep_bytes: int = 0  # growth that goes on, but is so far too little to count
+    is_settled: bool = True  # whatever it took before, it now gains less than the noise in SETTLED_AFTER_S
+    creep: Trend = Trend()  # growth that goes on, but is so far too little to count
 
 
 class Evidence(NamedTuple):
@@ -68,12 +68,13 @@ def measure(accounts: Iterable[Account], now: float) -> Measured:
     for account in accounts:
         trends.append(account.floor.trend(now))
         grown_bytes = max(grown_bytes, account.grown_bytes(0, now))
-        lately_bytes = max(lately_bytes, account.grown_bytes(now - _SETTLED_AFTER_S, now))
+        lately_bytes = max(lately_bytes, account.grown_bytes(now - SETTLED_AFTER_S, now))
     trend = max(trends, key=_rank, default=Trend())
     if grown_bytes < NOISE_BYTES and not (trend.is_steady and trend.is_rising):
-        creep_bytes = max((each.gain for each in trends if each.is_creeping), default=0)
-        return Measured(is_settled=not creep_bytes, creep_bytes=creep_bytes)
-    return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES)
+        creep = max((each for each in trends if each.is_creeping), default=Trend())
+        return Measured(is_settled=creep.bytes_per_s < _SETTLED_BYTES_PER_S, creep=creep)
+    is_between_steps = trend.is_steady and trend.bytes_per_s >= _SETTLED_BYTES_PER_S
+    return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES and not is_between_steps)
 
 
 def balance(memory: Memory, measured: Measured, evidence: Mapping[Layer, Evidence]) -> Books:

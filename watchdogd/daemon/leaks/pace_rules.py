@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from watchdogd.daemon.leaks.balance_rules import Books
 from watchdogd.daemon.leaks.layer_rules import ON_DEMAND, Layer
+from watchdogd.evidence.leaks import ENOUGH_ROUNDS
 
 _SHARE = 0.03  # of the time, for which the probes may delay a process
 _FIRST_CREDIT_S = 0.06
@@ -68,14 +69,16 @@ def should_probe(need: Need, is_probing: bool, spent: Spent) -> bool:
     return credit_s >= _LEAST_CREDIT_S
 
 
-def has_seen_enough(all_books: Collection[Books], is_all_seen: bool, elapsed_s: float) -> bool:
+def has_seen_enough(all_books: Collection[Books], rounds: int, is_all_judged: bool, elapsed_s: float) -> bool:
     """Tell whether watching for longer is unlikely to change the result.
 
-    `is_all_seen` once the loop has gone round often enough, and each process has been watched for a while.
+    `is_all_judged` once each process has been watched for a while.
     """
     growing = [books for books in all_books if not books.measured.is_settled]
     if not growing:
-        return elapsed_s >= (_FOR_NO_LEAK_S if is_all_seen else _FOR_NO_LINE_S)
+        if 0 < rounds < ENOUGH_ROUNDS:
+            return False  # its loop is slow
+        return elapsed_s >= (_FOR_NO_LEAK_S if rounds and is_all_judged else _FOR_NO_LINE_S)
     # The largest growth decides. Any job's RSS creeps a little beside it.
     largest = max(growing, key=lambda books: books.measured.grown_bytes)
     if largest.is_explained and any(leak.is_sure for leak in largest.leaks):

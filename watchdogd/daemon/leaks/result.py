@@ -40,25 +40,58 @@ class _Share(NamedTuple):
 
 
 def add_books(watch: Watch, processes: Sequence[ProcessBooks]) -> None:
-    """Add the balance of each kind of memory that grew, the largest first."""
-    watch.books = []
+    """Add the balance of each kind of memory that grew, with the growth that has settled apart."""
+    growing = []
+    settled = []
+    for process in processes:
+        for books in process.books:
+            if books.measured.is_settled and not books.leaks:
+                settled.append((process.pid, books))
+            else:
+                growing.append((process.pid, books))
+                watch.creep_bytes += books.measured.creep.gain
+    watch.books = _by_kind([_balance(pid, books) for pid, books in growing])
+    watch.settled = _by_kind([_balance(pid, books) or _creep(pid, books) for pid, books in settled])
+
+
+def _balance(pid: int, books: Books) -> Balance | None:
+    measured = books.measured
+    if not measured.grown_bytes:
+        return None
+    return Balance(
+        memory=books.memory,
+        pid=pid,
+        grown_bytes=measured.grown_bytes,
+        growth_bytes_per_s=int(measured.trend.bytes_per_s) if measured.trend.is_steady else 0,
+        unexplained_bytes=books.unexplained_bytes,
+    )
+
+
+def _creep(pid: int, books: Books) -> Balance | None:
+    creep = books.measured.creep
+    if not creep.gain:
+        return None
+    rate = int(creep.bytes_per_s)
+    return Balance(
+        memory=books.memory, pid=pid, grown_bytes=creep.gain, growth_bytes_per_s=rate, unexplained_bytes=creep.gain
+    )
+
+
+def _by_kind(of_processes: Sequence[Balance | None]) -> list[Balance]:
+    """Add up the processes' balances for each kind of memory, and put the largest first."""
+    totals = []
     for memory in LEVELS:
-        parts = [(pid, books) for pid, all_books, *_ in processes for books in all_books if books.memory == memory]
-        watch.creep_bytes += sum(books.measured.creep_bytes for _, books in parts)
-        grown_bytes = sum(books.measured.grown_bytes for _, books in parts)
-        if not grown_bytes:
-            continue
-        pid, _ = max(parts, key=lambda part: (part[1].unexplained_bytes, part[1].measured.grown_bytes))
-        trends = [books.measured.trend for _, books in parts]
-        balance = Balance(
-            memory=memory,
-            pid=pid,
-            grown_bytes=grown_bytes,
-            growth_bytes_per_s=int(sum(trend.bytes_per_s for trend in trends if trend.is_steady)),
-            unexplained_bytes=sum(books.unexplained_bytes for _, books in parts),
-        )
-        watch.books.append(balance)
-    watch.books.sort(key=lambda balance: -balance.grown_bytes)
+        parts = [part for part in of_processes if part and part.memory == memory]
+        if parts:
+            total = Balance(
+                memory=memory,
+                pid=max(parts, key=lambda part: (part.unexplained_bytes, part.grown_bytes)).pid,
+                grown_bytes=sum(part.grown_bytes for part in parts),
+                growth_bytes_per_s=sum(part.growth_bytes_per_s for part in parts),
+                unexplained_bytes=sum(part.unexplained_bytes for part in parts),
+            )
+            totals.append(total)
+    return sorted(totals, key=lambda total: -total.grown_bytes)
 
 
 def add_sites(watch: Watch, processes: Sequence[ProcessBooks]) -> None:

@@ -28,7 +28,7 @@ from watchdogd.daemon.leaks.program import read_program
 from watchdogd.daemon.leaks.result import ProcessBooks
 from watchdogd.daemon.leaks.rules import Origin
 from watchdogd.daemon.leaks.switch import Switch, Watched
-from watchdogd.evidence.leaks import ENOUGH_ROUNDS, Watch
+from watchdogd.evidence.leaks import Watch
 
 _DRAIN_EVERY_S = 0.02  # often, since a Python frame can be read only while its code object lives
 _JUDGE_EVERY_S = 0.25
@@ -129,8 +129,7 @@ class _Watcher:
             self._books.append(ProcessBooks(member.pid, books, frozenset(member.pinned), member.signs(now)))
         found = self._result(now)
         all_books = [books for process in self._books for books in process.books]
-        is_all_seen = found.rounds >= ENOUGH_ROUNDS and judged == living
-        if self._order.until_enough and has_seen_enough(all_books, is_all_seen, found.seconds):
+        if self._order.until_enough and has_seen_enough(all_books, found.rounds, judged == living, found.seconds):
             self._is_over = True
         with contextlib.suppress(OSError):
             self._channel.send(msgspec.json.encode(found.in_brief()))
