@@ -3,11 +3,10 @@
 import contextlib
 import itertools
 import mmap
-import re
 import sqlite3
 import struct
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -15,7 +14,6 @@ import msgspec
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.text import decode
 
-_FILE = re.compile(r".*/ipykernel_\d+/(\d{1,10})\.py")
 _SEED = 0xC70F6907  # ipykernel's
 _FACTOR = 0x5BD1E995  # MurmurHash2's
 _WORD = 0xFFFFFFFF
@@ -43,12 +41,6 @@ class _Notebook(msgspec.Struct):
     cells: list[_SavedCell]
 
 
-def number_of(file: str) -> int | None:
-    """Return the hash in a file's name, or None if the file is no cell."""
-    found = _FILE.fullmatch(file)
-    return int(found[1]) if found else None
-
-
 def notebook_of(pid: int) -> str:
     """Return the notebook's name that Jupyter's server gave a kernel, or an empty string."""
     for entry in read_or_empty(f"/proc/{pid}/environ").split(b"\0"):
@@ -58,12 +50,12 @@ def notebook_of(pid: int) -> str:
     return ""
 
 
-def find(files: Collection[str], notebooks: Mapping[str, mmap.mmap], history: mmap.mmap | None) -> dict[str, Cell]:
-    """Find the cell behind each file name.
+def find(hashes: Mapping[str, int], notebooks: Mapping[str, mmap.mmap], history: mmap.mmap | None) -> dict[str, Cell]:
+    """Find the cell behind each file name, given the hash that is in the name.
 
     IPython's history has cells that were never saved, and their true counts. A saved notebook has their positions.
     """
-    wanted = {number_of(file): file for file in files}
+    wanted = {number: file for file, number in hashes.items()}
     found = _find_in_history(wanted, history) if history else {}
     for path, data in notebooks.items():
         with contextlib.suppress(ValueError, RecursionError):
@@ -76,7 +68,7 @@ def find(files: Collection[str], notebooks: Mapping[str, mmap.mmap], history: mm
     return found
 
 
-def _find_in_history(wanted: Mapping[int | None, str], history: mmap.mmap) -> dict[str, Cell]:
+def _find_in_history(wanted: Mapping[int, str], history: mmap.mmap) -> dict[str, Cell]:
     found: dict[str, Cell] = {}
     for count, text in _latest_runs(history):
         for ending in ("", "\n", "\n\n"):  # which the history strips

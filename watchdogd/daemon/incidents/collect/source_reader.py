@@ -4,25 +4,23 @@ It opens them with the job's ids, and parses them as nobody.
 """
 
 import contextlib
+import json
 import mmap
 import os
+import re
 import stat
 import sys
-
-import msgspec
 
 from watchdogd.base import proc, sandbox
 from watchdogd.base.blanking import blanked
 from watchdogd.base.masking import masked_source
 from watchdogd.base.text import decode, printable
-from watchdogd.base.units import MIB
-from watchdogd.daemon.incidents.collect import cells
-from watchdogd.daemon.incidents.collect.sources import FileAccess, root_of
-from watchdogd.evidence.incidents import Line
+from watchdogd.daemon.incidents.collect.source_protocol import FileAccess, Place, Text, root_of
 
+_CELL_FILE = re.compile(r".*/ipykernel_\d+/(\d{1,10})\.py")  # the number is a hash of the cell's text
 # The job chooses its files, so every step has a bound.
-_MAX_FILE_BYTES = 128 * MIB  # a notebook with its outputs can be large, and is only mapped
-_MAX_SOURCE_BYTES = 4 * MIB  # of a script
+_MAX_FILE_BYTES = 128 << 20  # a notebook with its outputs can be large, and is only mapped
+_MAX_SOURCE_BYTES = 4 << 20  # of a script
 _MAX_SOURCE_CHARS = 200  # of a line as it is shown
 _MAX_MASKED_CHARS = 8 * _MAX_SOURCE_CHARS  # more than is shown, so that a secret is masked before it is cut
 _MAX_PATH_STEPS = 256  # ends a loop of links
@@ -109,54 +107,65 @@ def _open_files_as(job: FileAccess) -> None:
         os.setresuid(job.uid, job.uid, 0)
 
 
-def _add_text(rows: list[bytes], lines: list[Line]) -> None:
-    """Give each line its text from a file's rows, once for its owner and once for others."""
-    lines = [line for line in lines if 0 < line.line <= len(rows)]
-    last = max((line.line for line in lines), default=0)
+def _texts_in(rows: list[bytes], path: str, places: list[Place]) -> dict[Place, Text]:
+    """Take the text of each place in one file from its rows, once for its owner and once for others."""
+    places = [place for place in places if place.file == path and 0 < place.line <= len(rows)]
+    last = max((place.line for place in places), default=0)
     blank_rows = blanked(decode(b"\n".join(rows[:last]))).split("\n")
-    for line in lines:
-        text = decode(rows[line.line - 1]).strip()
-        if not line.source:
-            line.source = printable(masked_source(text[:_MAX_MASKED_CHARS])[:_MAX_SOURCE_CHARS])
-        line.blanked_source = printable(blank_rows[line.line - 1].strip()[:_MAX_SOURCE_CHARS])
+    texts = {}
+    for place in places:
+        text = decode(rows[place.line - 1]).strip()
+        source = masked_source(text[:_MAX_MASKED_CHARS])[:_MAX_SOURCE_CHARS]
+        blanked_source = blank_rows[place.line - 1].strip()[:_MAX_SOURCE_CHARS]
+        texts[place] = Text(printable(source), printable(blanked_source))
+    return texts
 
 
-def fill(job: FileAccess, lines: list[Line]) -> None:
-    """Add the text, and the notebook cell, to each line for which they can be found."""
+def read(job: FileAccess, places: list[Place]) -> list[Text]:
+    """Find the text and the notebook cell of each place, as far as they can be found."""
     files = Files(job)
-    in_cells = [line for line in lines if cells.number_of(line.file) is not None]
+    cell_hashes = {place.file: int(found[1]) for place in places if (found := _CELL_FILE.fullmatch(place.file))}
     named = job.notebook
-    if in_cells and not named:
-        named = cells.notebook_of(job.pid)
-        if not proc.is_running(job.pid, job.start):  # the PID may be another user's by now
-            named = ""
+    if cell_hashes:
+        # It is slow to import, and most jobs have no notebook. Later we may have no right to read it.
+        from watchdogd.daemon.incidents.collect import cells
+
+        if not named:
+            named = cells.notebook_of(job.pid)
+            if not proc.is_running(job.pid, job.start):  # the PID may be another user's by now
+                named = ""
 
     _open_files_as(job)
-    script_paths = {line.file for line in lines if line.line}
+    script_paths = {place.file for place in places if place.line}
     scripts = {path: files.content(path, ".py") for path in script_paths}
     notebooks = {}
     history = None
-    if in_cells:
+    if cell_hashes:
         for path in files.notebooks(named):
             if data := files.content(path, ".ipynb"):
                 notebooks[path] = data
         history = files.content(job.history, ".sqlite")
 
     sandbox.drop_rights()
+    texts: dict[Place, Text] = {}
     for path, script in scripts.items():
         if script:
-            _add_text(script[:_MAX_SOURCE_BYTES].splitlines(), [line for line in lines if line.file == path])
-    found = cells.find({line.file for line in in_cells}, notebooks, history)
-    for line in in_cells:
-        cell = found.get(line.file, cells.Cell(""))
-        line.notebook = printable(cell.notebook or named)
-        line.cell = cell.position
-        line.execution_count = cell.execution_count
-        _add_text(cell.rows, [line])
+            texts |= _texts_in(script[:_MAX_SOURCE_BYTES].splitlines(), path, places)
+    found_cells = cells.find(cell_hashes, notebooks, history) if cell_hashes else {}
+    for place in places:
+        if place.file not in cell_hashes:
+            continue
+        cell = found_cells.get(place.file, cells.Cell(""))
+        texts |= _texts_in(cell.rows, place.file, [place])
+        notebook = printable(cell.notebook or named)
+        text = texts.get(place, Text())
+        texts[place] = text._replace(notebook=notebook, cell=cell.position, execution_count=cell.execution_count)
+    return [texts.get(place, Text()) for place in places]
 
 
 if __name__ == "__main__":
     sandbox.cap(_LONGEST_S)
-    access, asked = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[FileAccess, list[Line]])
-    fill(access, asked)
-    sys.stdout.buffer.write(msgspec.json.encode(asked))
+    access, asked = json.load(sys.stdin.buffer)
+    answer = read(FileAccess(*access), [Place(*place) for place in asked])
+    print(json.dumps(answer), flush=True)
+    os._exit(0)  # the incident waits for our end, and Python would first take its modules apart

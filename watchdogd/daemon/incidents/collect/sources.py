@@ -9,30 +9,12 @@ import msgspec
 from watchdogd.base import proc
 from watchdogd.base.children import ChildFailed, module_command, output_of
 from watchdogd.base.sandbox import CAP_DAC_OVERRIDE, NOBODY
+from watchdogd.daemon.incidents.collect.source_protocol import FileAccess, Place, Text, root_of
 from watchdogd.evidence.incidents import Line
 
+__all__ = ["FileAccess", "file_access_of", "read_from"]
+
 _MAX_DESCRIPTORS = 256  # searched for IPython's history, which a kernel opens early
-
-
-class FileAccess(msgspec.Struct):
-    """Where a process looks for files, and as whom. It outlasts the process, which a stop or a refusal ends."""
-
-    pid: int
-    parent: int
-    start: int
-    uid: int
-    gid: int
-    groups: list[int]
-    root: tuple[str, str]  # as root_of() gives it
-    cwd: str
-    history: str  # IPython's record of the cells that it has run
-    notebook: str
-
-
-def root_of(pid: int) -> tuple[str, str]:
-    """Return a process's mount namespace, and its root folder there. Reading these links asks no file system."""
-    task = proc.live_thread(pid)
-    return os.readlink(f"/proc/{task}/ns/mnt"), os.readlink(f"/proc/{task}/root")
 
 
 def file_access_of(pid: int, owner: int = 0, notebook: str = "") -> FileAccess | None:
@@ -68,7 +50,7 @@ def file_access_of(pid: int, owner: int = 0, notebook: str = "") -> FileAccess |
         uid=uid,
         gid=int(gids.pop()),
         groups=[int(group) for group in groups],
-        root=(namespace, root_folder),
+        root=[namespace, root_folder],
         cwd=cwd.removeprefix(root_prefix),
         history=history.removeprefix(root_prefix),
         notebook=notebook,
@@ -91,8 +73,18 @@ def read_from(access: FileAccess | None, lines: Sequence[Line], deadline_s: floa
     if not access or deadline_s <= 0 or not any(line.line for line in lines):
         return list(lines)
     command = module_command("watchdogd.daemon.incidents.collect.source_reader")
+    places = [Place(line.file, line.line) for line in lines]
     try:
-        answer = output_of(command, deadline_s, msgspec.json.encode((access, lines)), expendable=True)
-        return msgspec.json.decode(answer, type=list[Line])
+        answer = output_of(command, deadline_s, msgspec.json.encode((access, places)), expendable=True)
+        texts = msgspec.json.decode(answer, type=list[Text])
+        return [_with_text(line, text) for line, text in zip(lines, texts, strict=True)]
     except (ChildFailed, ValueError):
         return list(lines)
+
+
+def _with_text(line: Line, text: Text) -> Line:
+    """Add to a line what was found. Source that came with the line is what really ran, and so it stays."""
+    found = {name: value for name, value in text._asdict().items() if value}
+    if line.source:
+        found["source"] = line.source
+    return msgspec.structs.replace(line, **found)
