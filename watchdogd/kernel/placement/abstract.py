@@ -53,7 +53,9 @@ def truncate(value: Value | None, width: int) -> Value | None:
         return None
     if value.base == NUMBER:
         return number(value.offset % (1 << (8 * width)))
-    return value._replace(width=min(value.width, width))
+    if value.width <= width:
+        return value
+    return value._replace(width=width)
 
 
 def add(value: Value | None, amount: Value | None, sign: int = 1) -> Value | None:
@@ -90,7 +92,12 @@ class State:
     unread: frozenset[int] = frozenset()  # registers that were written, and not read since
 
     def copy(self) -> "State":
-        return dataclasses.replace(self, registers=list(self.registers), stack=dict(self.stack))
+        # Each step makes a copy, and dataclasses.replace() takes several times as long.
+        registers = list(self.registers)
+        stack = dict(self.stack)
+        return State(
+            self.address, self.stack_pointer, registers, stack, self.zero_flag, self.has_side_effects, self.unread
+        )
 
     def read(self, register: int, width: int = WORD_BYTES) -> Value | None:
         self.unread -= {register}
