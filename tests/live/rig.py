@@ -32,6 +32,8 @@ SPARK_BYTES = 127600524 * 1024
 # Deadlines only end a test that has failed. An emulated guest needs longer ones.
 DEADLINE_S = float(os.environ.get("GPU_WATCHDOGD_TEST_DEADLINE", "30"))
 PUPPET = Path(__file__).with_name("puppet.py")
+# The kernel spends a tenth of a start on clearing a ledger of the default size.
+FEW_ALLOCATIONS = 16384
 # Config for a test that only counts many verdicts. Each incident would start three helpers: for its stack, for its
 # line's text and for its notice.
 NO_EVIDENCE = "dump.enabled = false\nnotices.enabled = false\n"
@@ -100,10 +102,12 @@ class Worker:
 
 
 class Rig:
-    def __init__(self, loader="auto"):
+    def __init__(self, loader="auto", fork_server=None):
+        """Given a ForkServer, the rig starts its daemons cheaply. A benchmark gives none, to measure the real ones."""
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
         self._before = set(psutil.Process().children(recursive=True))
         self.loader = loader
+        self._fork_server = fork_server
         self._children = []
         # Not /tmp, which may be a tmpfs: a simulated managed range needs a disk.
         self.folder = Path(tempfile.mkdtemp(prefix="rig-", dir="/var/tmp"))
@@ -162,13 +166,19 @@ class Rig:
         return child
 
     def start(self, *flags, config="", env=None, prefix=(), only_under=None):
-        """Start the daemon, and wait until it is ready."""
+        """Start the daemon, and wait until it is ready. With `env` or `prefix` it is always a new interpreter."""
         self.write("config.toml", config)
         gpu = self.gpu or self.simulate()
-        command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self.loader}"]
-        command += [f"--only-under={only_under or os.getpid()}", f"--proc-root={gpu.proc_root}", *flags]
+        words = ["run", *self.folders, f"--loader={self.loader}", f"--only-under={only_under or os.getpid()}"]
+        words += [f"--proc-root={gpu.proc_root}", *map(str, flags)]
+        if self._fork_server and "max_allocations" not in config:
+            words.append(f"--max-allocations={FEW_ALLOCATIONS}")
         with open(self.folder / "daemon.log", "ab") as log:
-            self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)
+            if self._fork_server and not prefix and not env:
+                self.daemon = self._fork_server.start(words, self.env, log)
+            else:
+                command = [*prefix, sys.executable, "-m", "watchdogd", *words]
+                self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)
 
         def ready():
             assert self.daemon.poll() is None, self.log

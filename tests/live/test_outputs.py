@@ -100,7 +100,7 @@ def test_the_hook_gets_json_with_no_shell_and_its_group_is_ended_at_the_deadline
 
 
 def test_sighup_applies_a_good_config_and_keeps_the_old_for_a_bad_one(rig):
-    rig.start("--reserve=2G")
+    rig.start("--reserve=2G", config="probes.max_allocations = 262144")
     worker = rig.worker()
     attempt = "code_of(lambda: cuda.free(cuda.alloc(9 * GIB)))"
     assert worker.run(attempt) == 0

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting(parser, "--process-limit", "process_limit", "SIZE")
     add_setting(parser, "--orphan-grace", "orphan_grace_s", "TIME")
     add_setting(parser, "--loader", "loader", "auto|libbpf|bcc|none")
+    add_setting(parser, "--max-allocations", "max_allocations", "COUNT")
     explanation = SETTINGS["libcuda"].help
     add_value(parser, "--libcuda", "PATH", values.path, explanation, action="append", default=argparse.SUPPRESS)
     add_proc_root(parser)
