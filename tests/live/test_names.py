@@ -54,7 +54,13 @@ def refuse(rig, worker):
 
 
 def recorded(rig, worker):
-    wait_for(lambda: any(p.pid == worker.pid and p.title for s in history.read(rig.state) for p in s.processes))
+    """Wait for a sample with the worker's title. One from before its details were read has only its name."""
+    title = rig.known(worker.pid)["public_title"]
+
+    def has_title():
+        return any((p.pid, p.title) == (worker.pid, title) for s in history.read(rig.state) for p in s.processes)
+
+    wait_for(has_title, "a sample with its title")
 
 
 def status_of(rig, uid):

@@ -129,11 +129,13 @@ def _command_facts(rig, line):
 def live_facts(rig):
     """Make an incident of every kind, run every command that has --json, and yield the facts that show."""
     config = CONFIG.format(folder=rig.folder)
-    prefix = rig.altered(send_journal_to, str(rig.folder / "journal"))
+    journal = rig.folder / "journal"
+    prefix = rig.altered(send_journal_to, str(journal))
     hook = rig.folder / "hook"
 
     def told(kind):
-        wait_for(lambda: hook.exists() and f'"kind":"{kind}"' in hook.read_text(), kind)
+        wait_for(lambda: hook.exists() and f'"kind":"{kind}"' in hook.read_text(), f"the hook of a {kind} incident")
+        wait_for(lambda: f'"GPU_ALERT": "{kind}"' in journal.read_text(), f"the alert of a {kind} incident")
 
     def facts(*lines):
         for line in lines:
@@ -174,7 +176,7 @@ def live_facts(rig):
 
     yield from _metric_facts(rig.folder / "gpu.prom")
     yield from _hook_facts(hook)
-    yield from _journal_facts(rig.folder / "journal")
+    yield from _journal_facts(journal)
 
 
 def _metric_facts(textfile):
