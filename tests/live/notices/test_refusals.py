@@ -10,7 +10,7 @@ import pytest
 
 from tests.live.jobs import as_user, run_exec
 from tests.live.notices.scenes import DIE_OF_A_REFUSAL, USER, couriers, end, patient, read_notice, refuse, settled
-from tests.live.rig import wait_for
+from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import TOTAL
 from watchdogd.base.units import GIB, MIB
 
@@ -19,7 +19,7 @@ from watchdogd.base.units import GIB, MIB
     "pair, at_once", [("pipe", False), ("socket", False), ("terminal", True), ("journal", True)], indirect=["pair"]
 )
 def test_a_refusal_gives_its_limit_its_line_and_a_command_that_works(rig, pair, at_once):
-    rig.start("--process-limit=1GiB", prefix=patient(rig))
+    rig.start("--process-limit=1GiB", prefix=patient(rig, STORED_WITHIN_S=DEADLINE_S))
     worker = rig.worker(prefix=as_user(USER), stderr=pair[1])
     incident = refuse(rig, worker, 2)
     if not at_once:

@@ -25,7 +25,7 @@ COURIERS_PER_USER = 8  # each is a Python process, and a hung file system keeps 
 _COURIER_BYTES = 8 * MIB  # what one does not share with the daemon, on Python 3.11
 _LOOK_FOR_ROOM_EVERY_S = 0.25
 WAIT_S = 0.5  # the longest that a job is kept for its courier
-_STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
+STORED_WITHIN_S = 2.0  # a courier outstays its job by 3 s
 _ENDING_WITHIN_S = 2.0  # for the signal to follow the decision to end a process
 _LOOK_EVERY_S = 0.02
 # A job that is refused in a loop must not have its output flooded. Stop notices are not rate-limited.
@@ -182,7 +182,7 @@ class Notices:
         if record.kind == "stopped":
             await tasks.within(WAIT_S / 2, filed)  # the signal waits for the notice
         elif not is_for_a_cell:
-            await tasks.within(_STORED_WITHIN_S, filed)
+            await tasks.within(STORED_WITHIN_S, filed)
         elif not self._is_stored_after_release(courier.process, record):
             await tasks.within(WAIT_S, filed)  # the cell ends soon after its thread has the error
 
