@@ -168,6 +168,7 @@ def live_facts(rig):
     grow_to_the_floor(rig, culprit.pid)
     for kind in ("orphan", "stopped"):
         told(kind)
+        rig.incident(kind, action="ended on")  # the outcome may be stored after the hook has run
     recorded(rig, lambda sample: sample.danger)
     crash(rig)
     reboot(rig, config=config, prefix=prefix)
