@@ -10,6 +10,7 @@ from talk import pause
 from transformers import AutoModelForCausalLM
 
 LEAKED_BYTES = 1 << 18  # by each step
+WORDS = [f"word {number}" for number in range(4000)]
 LEAKS = {
     "nothing": lambda: None,
     "tensors": lambda: torch.empty(LEAKED_BYTES, dtype=torch.uint8, device="cuda"),
@@ -32,19 +33,29 @@ def memray():
         yield
 
 
+def yardstick_s():
+    """Time a fixed piece of work that meets no probe. It tells how fast the machine is at this moment."""
+    began_s = time.thread_time()
+    for word in WORDS:
+        word.upper().center(20).split("1")
+    return time.thread_time() - began_s
+
+
 def train(seconds, leak):
-    """Return the CPU time of a step. A probe's time is in that, and other programs' is not."""
+    """Return the CPU time of the steps and of a yardstick after each. A probe's time is in the first."""
     end = time.monotonic() + seconds
-    began_s = time.process_time()
-    steps = 0
+    totals = {"steps": 0, "steps_s": 0, "yardsticks_s": 0}
     while time.monotonic() < end:
+        began_s = time.process_time()
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         kept.append(leak())
-        steps += 1
-    torch.cuda.synchronize()
-    return (time.process_time() - began_s) / steps
+        torch.cuda.synchronize()
+        totals["steps_s"] += time.process_time() - began_s
+        totals["yardsticks_s"] += yardstick_s()
+        totals["steps"] += 1
+    return totals
 
 
 TOOLS = {"none": contextlib.nullcontext, "history": history, "memray": memray}
@@ -56,5 +67,5 @@ request = "2 none nothing"
 while request:
     seconds, tool, leak = request.split()
     with TOOLS[tool]():
-        step_s = train(float(seconds), LEAKS[leak])
-    request = pause(step_s=step_s, user_s=os.times().user, kernel_s=os.times().system)
+        totals = train(float(seconds), LEAKS[leak])
+    request = pause(**totals)
