@@ -11,7 +11,8 @@ import pytest
 from watchdogd.base import libc
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.leaks.balance_rules import Evidence, balance, measure
-from watchdogd.daemon.leaks.floor_rules import Account
+from watchdogd.daemon.leaks.bound_rules import Signs, bound_of
+from watchdogd.daemon.leaks.floor_rules import Account, Trend
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.pace_rules import Need, Spent, has_seen_enough, need_of, should_probe
 from watchdogd.daemon.leaks.ram_files import RamFiles, list_open, ram_devices
@@ -216,6 +217,25 @@ def test_growth_that_has_ended_or_only_creeps_is_told_as_such_and_never_as_no_le
     add_books(watch, [ProcessBooks(1, books)])
     assert has_seen_enough(books, 500, True, seconds) == is_enough
     assert words in watch.verdict()
+
+
+@pytest.mark.parametrize(
+    ("layer", "kept", "read", "mapped", "bound"),
+    [
+        (Layer.TENSORS, 100 * MIB, 110 * MIB, 0, "input"),
+        (Layer.TENSORS, 10 * MIB, 110 * MIB, 0, ""),
+        (Layer.PAGES, MIB, 0, 0, "buffer"),
+        (Layer.PAGES, MIB, 0, MIB, ""),
+        (Layer.PAGES, MIB // 8, 0, 0, ""),
+        (Layer.PAGES, MIB, 0, None, ""),
+    ],
+    ids=["load", "leak beside a dataset", "buffer", "new pages", "within one arena", "a fork's copies"],
+)
+def test_growth_is_bounded_only_if_it_matches_the_input_or_needs_no_new_address_space(layer, kept, read, mapped, bound):
+    def trend(bytes_per_s):
+        return Trend(4 * bytes_per_s, bytes_per_s, rising_parts=3 if bytes_per_s else 0, start=1, end=5)
+
+    assert bound_of(layer, kept, Signs(trend(read), None if mapped is None else trend(mapped))) == bound
 
 
 def test_an_open_file_in_ram_counts_once_in_a_job_and_only_for_what_is_written_and_not_mapped():

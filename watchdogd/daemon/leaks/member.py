@@ -114,6 +114,7 @@ class Member:
         gpu = gpu or GpuFigures()
         _record(self._accounts["host"], "resident", now, usage.anonymous + usage.swapped - gpu.in_anonymous)
         _record(self._accounts["shared"], "resident", now, usage.shared - gpu.in_shared)
+        _record(self._gauges, "mapped", now, self._meter.mapped_bytes())
         self._faulted_in_bytes += max(0, usage.file - self._resident_file_bytes)
         self._resident_file_bytes = usage.file
         if now >= self._survey_at:
@@ -127,7 +128,6 @@ class Member:
         with contextlib.suppress(OSError):  # it has ended, or become another user's
             files = self._switch.list_open(self.pid)
             _record(self._gauges, "input", now, self._switch.count_read(self.pid) + self._faulted_in_bytes)
-        _record(self._gauges, "mapped", now, layout.private_bytes)
         unmapped_bytes = ram_files.unmapped_bytes(self.pid, files, self._meter.ram_devices, layout.file_bytes)
         _record(self._accounts["shared"], "held", now, layout.shared_bytes + unmapped_bytes)
         if self._is_fork:

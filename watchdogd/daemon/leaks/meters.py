@@ -18,6 +18,7 @@ _MAPPING = re.compile(rb"^(\w+)-(\w+) .w.(.) \S+ \S+ \d+ *(.*)$", re.MULTILINE) 
 _SHARED_FILE = re.compile(rb"^(\w+)-(\w+) ...s \S+ (\w+):(\w+) (\d+)", re.MULTILINE)
 _SHARED_MEMORY = (b"/dev/shm/", b"/SYSV")
 _PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss): +(\d+) kB", re.MULTILINE)
+_DATA = re.compile(rb"^VmData:\s+(\d+) kB", re.MULTILINE)
 _ARENA_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for threads
 _PAGEMAP_ENTRY_BYTES = 8
 
@@ -28,7 +29,6 @@ class Layout(NamedTuple):
     shared_bytes: int  # its segments of shared memory, which take RAM even if only another process has touched them
     heap_edges: list[int]  # where each of malloc's heaps starts and ends, in order
     file_bytes: Mapping[FileId, int]  # how much of each file is in shared mappings
-    private_bytes: int = 0  # the address space that it alone can write to, whether or not it has yet
 
     def is_in_heap(self, address: int) -> bool:
         return bisect.bisect_right(self.heap_edges, address) % 2 == 1
@@ -79,6 +79,10 @@ class Meter:
         ran, waited, _ = _read(self._files.schedstat).split() or (0, 0, 0)
         return int(ran), int(waited)
 
+    def mapped_bytes(self) -> int:
+        """Read the size of the address space that it alone can write to, whether or not it has yet."""
+        return sum(map(int, _DATA.findall(_read(self._files.status)))) * KIB
+
     def private_bytes(self) -> int:
         """Read the memory that is this process's alone. A fork's RSS stays the same as it copies its parent's pages."""
         return sum(map(int, _PRIVATE.findall(_read(self._files.smaps_rollup)))) * KIB
@@ -86,13 +90,10 @@ class Meter:
     def layout(self) -> Layout:
         maps = _read(self._files.maps)
         shared_bytes = 0
-        private_bytes = 0
         heap_edges = []
         for start_text, end_text, sharing, name in _MAPPING.findall(maps):
             start = int(start_text, 16)
             end = int(end_text, 16)
-            if sharing == b"p":
-                private_bytes += end - start
             if sharing == b"s" and name.startswith(_SHARED_MEMORY):
                 shared_bytes += end - start
             elif name == b"[heap]" or (not name and start % _ARENA_ALIGNMENT == 0):
@@ -101,7 +102,7 @@ class Meter:
         for start_text, end_text, major, minor, inode in _SHARED_FILE.findall(maps):
             device = os.makedev(int(major, 16), int(minor, 16))
             file_bytes[device, int(inode)] += int(end_text, 16) - int(start_text, 16)
-        return Layout(shared_bytes, heap_edges, file_bytes, private_bytes)
+        return Layout(shared_bytes, heap_edges, file_bytes)
 
     def page_flags(self, address: int, size: int) -> memoryview:
         """Read the pagemap entries of a range. There are none for a process that has ended."""
