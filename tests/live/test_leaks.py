@@ -253,7 +253,7 @@ def test_root_needs_no_daemon(rig):
     assert (found["sites"][0]["line"]["file"], found["incident"]) == (file, None)
 
 
-def test_a_user_may_watch_only_their_own(rig):
+def test_a_user_may_watch_only_their_own_running_process(rig):
     rig.start()
     own = rig.worker(prefix=as_user(USER))
     command = [*as_user(USER), sys.executable, "-m", "watchdogd", "leaks", *rig.folders, "--for=1s", "--json"]
@@ -265,22 +265,19 @@ def test_a_user_may_watch_only_their_own(rig):
     assert refused.returncode == 1
     assert "another user's" in refused.stderr
 
+    own.process.kill()
+    own.process.wait()
+    too_late = subprocess.run([*command, str(own.pid)], capture_output=True, text=True)
+    assert (too_late.returncode, too_late.stdout) == (1, "")
+    assert "there is no process" in too_late.stderr
+    assert len(rig.incidents()) == 1
+
 
 def test_a_process_that_has_changed_hands_since_the_request_is_not_looked_into(rig):
     pid = rig.worker(prefix=as_user(23456), gpu=False).pid
     launch = Launch(pid, 1, False, Means(rig.loader), owner=USER)
     with contextlib.closing(launch), pytest.raises(WatchdogError, match="another user's"):
         launch.run([pid])
-
-
-def test_a_watch_of_a_process_that_has_ended_says_so_and_is_not_stored(rig):
-    rig.start()
-    ended = rig.spawn(["true"])
-    ended.wait()
-    result = rig.cli("leaks", ended.pid)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "there is no process" in result.stderr
-    assert not rig.incidents()
 
 
 def test_a_watch_ends_with_its_command_and_gives_the_result_so_far_at_ctrl_c_a_shortage_or_the_jobs_end(rig):

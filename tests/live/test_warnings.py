@@ -122,7 +122,7 @@ def test_growth_that_is_only_guessed_is_warned_about_as_a_guess_and_only_in_a_jo
     rig.start(config=NO_EVIDENCE, prefix=rig.altered(count_checks_for_work, str(checks)))
     worker = rig.worker()
     worker.run("cuda.managed(20 * GIB)")
-    worker.start("while True: pass" if works else "time.sleep(600)")
+    worker.start("while True: cuda.free(cuda.alloc(MIB)), time.sleep(0.05)" if works else "time.sleep(600)")
 
     def has_decided():
         rig.gpu.take(2 * MIB, "driver")
@@ -153,9 +153,9 @@ def test_a_warning_names_the_leak_and_not_the_sleep(rig):
 
 @pytest.mark.parametrize("event", ["refusal", "shutdown"])
 def test_a_warning_that_waits_for_its_watch_is_sent_once_and_before_what_follows(rig, event):
-    rig.simulate(available=8 * GIB)  # just above the level that warns
-    rig.start()
-    worker, _ = looping(rig, size=6 * MIB, in_thread=True)
+    rig.simulate(available=7 * GIB)  # below the level that warns
+    rig.start(config="notices.enabled = false")
+    worker, _ = looping(rig, size=4 * MIB, in_thread=True)
     (watcher,) = wait_for(lambda: watchers(rig), "the watch")
     watcher.suspend()
     worker.run("done = True")  # or its own growth would have it refused
@@ -182,22 +182,24 @@ def delay_first_dump(dumping, go_on):
     replace(gatherer, "DUMP_DEADLINE_S", 600)
 
 
-@pytest.mark.parametrize(("watch", "refused"), [("2s", "leaker"), ("0", "leaker"), ("0", "neighbour")])
-def test_a_warning_that_its_jobs_refusal_overtakes_points_to_it(rig, watch, refused):
+@pytest.mark.parametrize(("watch", "order"), [("2s", 1), ("0", -1)], ids=["watched", "unwatched"])
+def test_a_warning_that_refusals_overtake_points_to_its_own_jobs(rig, watch, order):
     dumping = rig.folder / "dumping"
     go_on = rig.folder / "go-on"
-    rig.simulate(available=8 * GIB)
+    rig.simulate(available=7 * GIB)  # below the level that warns
     config = f"warn.watch = '{watch}'\nnotices.enabled = false"
     rig.start(config=config, prefix=rig.altered(delay_first_dump, str(dumping), str(go_on)))
     neighbour = rig.worker()
-    leaker, _ = looping(rig, size=6 * MIB, in_thread=True)
+    leaker, _ = looping(rig, size=4 * MIB, in_thread=True)
     wait_for(dumping.exists, "the warning's dump")
     leaker.run("done = True")  # or its own growth would have it refused
-    assert (leaker if refused == "leaker" else neighbour).run("code_of(cuda.alloc, 400 * GIB)") == 2
-    refusal = rig.incident("refused")
+    refusals = {}
+    for worker in [neighbour, leaker][::order]:
+        assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
+        refusals[worker] = rig.incident("refused", worker.pid)
     go_on.touch()
-    action = f"Incident {refusal.id} tells what followed." if refused == "leaker" else "Nothing has been stopped."
-    assert rig.incident("warning", leaker.pid, action)
+    action = f"Incident {refusals[leaker].id} tells what followed."
+    warning = rig.incident("warning", leaker.pid, action)
     assert action in alert(rig, "warning")
     if watch == "0":
-        assert not rig.artefact(rig.incident("warning"), "leaks.json").exists()
+        assert not rig.artefact(warning, "leaks.json").exists()
