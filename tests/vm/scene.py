@@ -9,6 +9,7 @@ with stage.scene() as scene:
 
 import contextlib
 import json
+import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -37,6 +38,12 @@ WORKLOADS = "/opt/project/tests/vm/files/workloads.py"
 AS_WORKER = "setpriv --reuid worker --regid worker --clear-groups"
 INCIDENTS = f"/var/lib/{OURS}/incidents"
 SERVER_MIB, DATABASE_MIB = 128, 160
+SIGNALLED = 128  # a shell adds this to the number of the signal that ended its command
+# What a failed scene prints. The pause is for a stop, which is logged only once its memory is seen to come back.
+DIAGNOSIS = f"""cat /proc/meminfo /proc/pressure/memory; ps -eo pid,ppid,stat,rss,args | grep -v ' \\[.*]$'
+sleep 5; dmesg | tail -n 120; journalctl -qb -o short-monotonic -n 60 _TRANSPORT=stdout _TRANSPORT=journal
+for incident in $(ls -t {INCIDENTS} | head -n 3); do /usr/local/bin/{OURS} show $incident; done
+"""
 
 # The drop-in only shows the service the stand-in NVML, whose state is a file. The rest of the hardening stays.
 PLUG_IN_GPU = f"""set -e
@@ -69,15 +76,18 @@ class Job:
         self.pid = int(self.process.expect(r"^pid (\d+)$")[1])
 
     def outcome(self, timeout_s: float = 120) -> str:
-        """`done`, `error N` for a CUDA error, `killed`, or `stuck` at the deadline."""
+        """`done`, `error N` for a CUDA error, `killed`, `crashed by SIGNAL`, or `stuck` at the deadline."""
         try:
             return self.process.expect(r"^outcome (.+)$", timeout_s)[1]
         except GuestTimeout:
             return "stuck"
         except GuestError:
-            if not 0 <= (self.process.status or 0) <= 128:  # a guard may kill its shell too
-                return "killed"
-            raise
+            status = self.process.status or 0
+            if 0 <= status <= SIGNALLED:
+                raise
+            ending = signal.Signals(-status if status < 0 else status - SIGNALLED)  # a guard may kill its shell too
+            print(f"{ending.name} ended {self.process}")
+            return "killed" if ending in (signal.SIGTERM, signal.SIGKILL) else f"crashed by {ending.name}"
 
     def answers(self, timeout_s: float = 60) -> bool:
         self.process.write("\n")
@@ -140,6 +150,10 @@ class Stage:
         scene = Scene(self)
         try:
             yield scene
+        except Exception:
+            with contextlib.suppress(GuestError):
+                print(self.guest.run(DIAGNOSIS, check=False).stdout)
+            raise
         finally:
             with contextlib.suppress(GuestError):  # the guest may be gone, by the scene's design or by its failure
                 for job in scene.jobs:
