@@ -109,7 +109,7 @@ class Host:
             if self.now >= self._due and (ruling := self._pass()) and ruling.verdict:
                 return ruling
             self.now += every
-            stalled_s, reclaims = self._pressure
+            stalled_s, reclaims, *_ = self._pressure
             if self.stall_share:
                 if self.reclaiming:
                     reclaims += 1

@@ -10,6 +10,8 @@ from watchdogd.host.memory import swap_room
 _CACHE_EVERY_S = 60.0
 # Sooner, or a job would be refused for page cache in the CMA area that a drop could show to be free.
 _CMA_CACHE_EVERY_S = 5.0
+# If more than this share of what goes to swap comes back, then it was in use.
+_COMING_BACK_SHARE = 1 / 4
 
 
 class Spare(NamedTuple):
@@ -58,8 +60,13 @@ def cache_bytes(meminfo: Mapping[str, int], cma_cache: int, dropped_ago_s: float
 
 
 def swappable_bytes(now: float, trend: Trend) -> int:
-    """Return what may be sent to swap. It is nothing while the host stalls, since that is the last lot coming back."""
-    if trend.stall_share(now, STALL_WINDOW_S) >= STALL_SHARE / 4:
+    """Return what may be sent to swap. It is nothing while the host stalls on the last lot coming back.
+
+    A stall alone does not show that, since writing to swap stalls the writer too.
+    """
+    since = now - STALL_WINDOW_S
+    is_coming_back = trend.swapped_in_pages.since(since) > _COMING_BACK_SHARE * trend.swapped_out_pages.since(since)
+    if is_coming_back and trend.stall_share(now, STALL_WINDOW_S) >= STALL_SHARE / 4:
         return 0
     return swap_room(trend.level)
 

@@ -62,22 +62,24 @@ def _record_change(series: Series, now: float, value: float) -> None:
 
 class Trend:
     def __init__(self, thresholds: Thresholds, level: Level, pressure: Pressure) -> None:
-        stalled_s, reclaims = pressure
         self.thresholds = thresholds
         self.level = level
         self.spare = Series(level.spare)
         self._fell_at = -math.inf
         self._swappable = Series(_swappable_beyond_swap(level))
-        self._stalled_s = Series(stalled_s)
-        self._reclaims = Series(reclaims)
+        self._stalled_s = Series(pressure.stalled_s)
+        self._reclaims = Series(pressure.reclaims)
+        self.swapped_in_pages = Series(pressure.swapped_in_pages)
+        self.swapped_out_pages = Series(pressure.swapped_out_pages)
 
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
-        stalled_s, reclaims = pressure
         self.level = level
         self.spare.record(now, level.spare)
         _record_change(self._swappable, now, _swappable_beyond_swap(level))
-        _record_change(self._stalled_s, now, stalled_s)
-        _record_change(self._reclaims, now, reclaims)
+        _record_change(self._stalled_s, now, pressure.stalled_s)
+        _record_change(self._reclaims, now, pressure.reclaims)
+        _record_change(self.swapped_in_pages, now, pressure.swapped_in_pages)
+        _record_change(self.swapped_out_pages, now, pressure.swapped_out_pages)
         if self.fall_since(now - 1) > self.thresholds.noise_bytes:
             self._fell_at = now
 

@@ -32,6 +32,8 @@ _FILE_LISTS = re.compile(rb"ctive\(file\):\s+(\d+)")  # Active and Inactive
 _ANONYMOUS_LISTS = re.compile(rb"ctive\(anon\):\s+(\d+)")
 # /proc/vmstat
 _COMPRESSED_PAGES = re.compile(rb"nr_zspages (\d+)")
+_SWAPPED_IN = re.compile(rb"pswpin (\d+)")
+_SWAPPED_OUT = re.compile(rb"pswpout (\d+)")
 _OOM_KILLS = re.compile(rb"oom_kill (\d+)")
 # None of these counts reclaim inside one cgroup's limit.
 _HOST_RECLAIM = re.compile(rb"^(?:allocstall\w*|compact_stall|pgscan_kswapd) (\d+)", re.MULTILINE)
@@ -73,6 +75,8 @@ class Pressure(NamedTuple):
 
     stalled_s: float  # PSI's "full" total
     reclaims: int
+    swapped_in_pages: int = 0
+    swapped_out_pages: int = 0
 
 
 class _Arc(NamedTuple):
@@ -146,7 +150,7 @@ class Host:
         fields["Arc"] = arc.size
         fields["ArcReclaimable"] = arc.reclaimable
         if fields.get("SwapTotal") and self._vmstat_fd is not None:
-            compressed = self._vmstat_sum(_COMPRESSED_PAGES) * mmap.PAGESIZE
+            compressed = _sum(_COMPRESSED_PAGES, self._vmstat()) * mmap.PAGESIZE
             fields["Zram"] = max(0, compressed - fields.get("Zswap", 0))
         return fields
 
@@ -219,17 +223,19 @@ class Host:
         if total:
             stalled_s = int(total[1]) / 1e6
             if stalled_s != self._last_pressure.stalled_s:
-                self._last_pressure = Pressure(stalled_s, self._vmstat_sum(_HOST_RECLAIM))
+                vmstat = self._vmstat()
+                counts = [_sum(pattern, vmstat) for pattern in (_HOST_RECLAIM, _SWAPPED_IN, _SWAPPED_OUT)]
+                self._last_pressure = Pressure(stalled_s, *counts)
         return self._last_pressure
 
     def oom_kills(self) -> int:
         """Return how many processes the kernel's OOM killer has killed since boot."""
-        return self._vmstat_sum(_OOM_KILLS)
+        return _sum(_OOM_KILLS, self._vmstat())
 
-    def _vmstat_sum(self, pattern: re.Pattern[bytes]) -> int:
+    def _vmstat(self) -> bytes:
         if self._vmstat_fd is None:
-            return 0
-        return _sum(pattern, read_whole(self._vmstat_fd))
+            return b""
+        return read_whole(self._vmstat_fd)
 
     def pressure_trigger(self) -> int | None:
         """Open a descriptor that polls as urgent when the host starts to stall. Return None if there can be none."""
