@@ -81,7 +81,7 @@ def test_under_the_unit_a_user_finds_their_leak_and_reads_of_its_refusal_in_the_
         job.end()
         guest.run(f"systemd-run --unit=greedy --uid=worker -E PATH sh -c '{GPU_ENV} python {WORKLOADS} one_call'")
         journal = f"journalctl -u greedy -u {OURS} -o cat"
-        wait_for(lambda: f"next:   {OURS} show " in guest.run(journal).stdout, "a notice")
+        wait_for(lambda: f"{OURS}:   call:   {WORKLOADS}:" in guest.run(journal).stdout, "a notice")
         assert "cuda.alloc(" in scene.incident("refused")["line"]["source"]
         scene.assert_unharmed()
 
