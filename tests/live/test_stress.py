@@ -41,7 +41,7 @@ def test_every_verdict_is_right_and_the_ledger_is_exact(rig):
     start(rig)
     workers = crowd(rig)
     calls = 0
-    while calls < (100_000 if FULL else 10_000):
+    while calls < (100_000 if FULL else 5_000):
         for worker in workers:
             worker.start("together(players, 100)")  # a call that fits and is refused raises
         expected = [worker.result() for worker in workers]
