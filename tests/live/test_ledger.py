@@ -281,7 +281,7 @@ def test_the_canary_tells_a_kernel_that_kills_from_one_that_does_not(rig):
 
 
 def make_return_probes_unsafe():
-    replace(startup, "return_probes_are_safe", lambda programs: False)
+    replace(startup, "return_probes_are_safe", lambda programs, detach: False)
 
 
 def test_without_return_probes_nvml_gives_the_sizes_and_the_gate_still_refuses(rig):

@@ -8,6 +8,7 @@ import resource
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from watchdogd import MEMINFO_LIBRARY, NAME
@@ -15,6 +16,7 @@ from watchdogd.base import libc, proc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.files import read_or_empty, write_atomically
 from watchdogd.base.units import MIB, format_size
+from watchdogd.base.workers import start_thread
 from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem
@@ -154,7 +156,7 @@ def load_probes(config: Config, alerts: Alerts, kept: Mapping[str, int]) -> Ledg
     except WatchdogError as error:
         alerts.degraded("probes", f"No probes, so no gate, and only NVML's figures: {error}")
         return None
-    if not return_probes_are_safe(ledger.programs):
+    if not return_probes_are_safe(ledger.programs, detach=_detach_in_background):
         ledger.set_flag(Flag.NO_RETURNS, True)
         alerts.degraded(
             "returns",
@@ -163,6 +165,11 @@ def load_probes(config: Config, alerts: Alerts, kept: Mapping[str, int]) -> Ledg
             "Upgrade to Linux 6.12.14, 6.13.3 or later.",
         )
     return ledger
+
+
+def _detach_in_background(link: int) -> None:
+    """Close a probe's link in a thread, since the kernel first waits out a grace period, about a tenth of a second."""
+    start_thread("detach", partial(os.close, link))
 
 
 def describe(config: Config, thresholds: Thresholds, ledger: Ledger | None) -> str:

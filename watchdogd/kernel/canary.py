@@ -7,6 +7,7 @@ exempted it. Fixes were backported unevenly, so we try it on a child of ours.
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 
 from watchdogd.base import libc
 from watchdogd.base.children import spawn
@@ -22,7 +23,9 @@ _MAX_TABLE_BYTES = 4 * MIB
 _CHILD_DEADLINE_S = 60
 
 
-def return_probes_are_safe(programs: Programs, denied_call: int = _URETPROBE_CALL) -> bool:
+def return_probes_are_safe(
+    programs: Programs, denied_call: int = _URETPROBE_CALL, detach: Callable[[int], None] = os.close
+) -> bool:
     """Tell whether a child survives a return probe while its seccomp filter kills it for `denied_call`."""
     if libc.MACHINE != "x86_64":
         return True
@@ -41,7 +44,7 @@ def return_probes_are_safe(programs: Programs, denied_call: int = _URETPROBE_CAL
         return False
     finally:
         for link in links:
-            os.close(link)
+            detach(link)
     return child.returncode == 0
 
 
