@@ -17,9 +17,14 @@ def replace(owner, name, value):
 
 
 def set_figures(module_name, figures):
+    """Give constants other values, in their module and wherever the daemon has already imported them by name."""
     module = importlib.import_module(module_name)
+    importers = [other for name, other in sys.modules.items() if name.startswith("watchdogd.daemon.")]
     for name, value in figures.items():
-        replace(module, name, value)
+        old = replace(module, name, value)
+        for importer in importers:
+            if getattr(importer, name, None) is old:
+                replace(importer, name, value)
 
 
 def main():

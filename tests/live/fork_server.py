@@ -7,13 +7,13 @@ import gc
 import importlib
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
 import sys
 import time
 
-from watchdogd import commands
 from watchdogd.base.children import module_command, spawn
 
 _MAX_MESSAGE_BYTES = 1 << 18
@@ -37,7 +37,7 @@ class ForkServer:
         self._server.wait()
 
     def start(self, words, env, log):
-        """Run the words that follow the program's name, with the open file `log` as stderr."""
+        """Run `python -m` with these words, and with the open file `log` as its stderr."""
         socket.send_fds(self._channel, [json.dumps([words, env]).encode()], [log.fileno()])
         return Forked(int(self._channel.recv(_MAX_MESSAGE_BYTES)))
 
@@ -91,7 +91,7 @@ def _fork_orphan():
 
 
 def _serve(channel):
-    """Fork for each request. This returns only in a daemon, with its words, or when the tests are over."""
+    """Fork for each request. This returns only in a daemon, with its words."""
     with channel:
         while True:
             request, fds, _, _ = socket.recv_fds(channel, _MAX_MESSAGE_BYTES, 1)
@@ -114,11 +114,13 @@ def _serve(channel):
 
 def main():
     sys.modules["ssl"] = None  # as `run` does before the same import
-    importlib.import_module("watchdogd.daemon.main")
+    for module in ("watchdogd.commands.run", "watchdogd.daemon.main"):
+        importlib.import_module(module)
+    del sys.modules["ssl"]
     gc.freeze()  # or each daemon's collector would copy every page
-    words = _serve(socket.socket(fileno=int(sys.argv[1])))
-    return commands.main(words)
+    sys.argv = _serve(socket.socket(fileno=int(sys.argv[1])))
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -31,6 +31,9 @@ from watchdogd.protocol.control import Request, ask
 SPARK_BYTES = 127600524 * 1024
 # Deadlines only end a test that has failed. An emulated guest needs longer ones.
 DEADLINE_S = float(os.environ.get("GPU_WATCHDOGD_TEST_DEADLINE", "30"))
+POLL_S = 0.02
+# At POLL_S, answering `status` takes a daemon a tenth of a core, so a long wait asks for it less and less often.
+SLOWEST_STATUS_POLL_S = 0.1
 PUPPET = Path(__file__).with_name("puppet.py")
 # The kernel spends a tenth of a start on clearing a ledger of the default size.
 FEW_ALLOCATIONS = 16384
@@ -40,11 +43,17 @@ NO_EVIDENCE = "dump.enabled = false\nnotices.enabled = false\n"
 
 
 def wait_for(condition, what="the condition", deadline_s=None):
-    deadline = time.monotonic() + (deadline_s or DEADLINE_S)
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.02)
-    return value
+    began_at = time.monotonic()
+    while True:
+        statuses_before = Rig.statuses_asked
+        if value := condition():
+            return value
+        waited_s = time.monotonic() - began_at
+        assert waited_s < (deadline_s or DEADLINE_S), f"waited in vain for {what}"
+        pause_s = POLL_S
+        if Rig.statuses_asked != statuses_before:
+            pause_s = min(POLL_S + waited_s / 5, SLOWEST_STATUS_POLL_S)
+        time.sleep(pause_s)
 
 
 def free_port():
@@ -102,6 +111,8 @@ class Worker:
 
 
 class Rig:
+    statuses_asked = 0  # by all rigs
+
     def __init__(self, loader="auto", fork_server=None):
         """Given a ForkServer, the rig starts its daemons cheaply. A benchmark gives none, to measure the real ones."""
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
@@ -166,18 +177,19 @@ class Rig:
         return child
 
     def start(self, *flags, config="", env=None, prefix=(), only_under=None):
-        """Start the daemon, and wait until it is ready. With `env` or `prefix` it is always a new interpreter."""
+        """Start the daemon, and wait until it is ready."""
         self.write("config.toml", config)
         gpu = self.gpu or self.simulate()
-        words = ["run", *self.folders, f"--loader={self.loader}", f"--only-under={only_under or os.getpid()}"]
-        words += [f"--proc-root={gpu.proc_root}", *map(str, flags)]
+        command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self.loader}"]
+        command += [f"--only-under={only_under or os.getpid()}", f"--proc-root={gpu.proc_root}", *map(str, flags)]
         if self._fork_server and "max_allocations" not in config:
-            words.append(f"--max-allocations={FEW_ALLOCATIONS}")
+            command.append(f"--max-allocations={FEW_ALLOCATIONS}")
+        # A wrapper such as setpriv, or a variable for the dynamic linker, acts only on a new program.
+        needs_exec = env or command[:2] != [sys.executable, "-m"]
         with open(self.folder / "daemon.log", "ab") as log:
-            if self._fork_server and not prefix and not env:
-                self.daemon = self._fork_server.start(words, self.env, log)
+            if self._fork_server and not needs_exec:
+                self.daemon = self._fork_server.start(command[2:], self.env, log)
             else:
-                command = [*prefix, sys.executable, "-m", "watchdogd", *words]
                 self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)
 
         def ready():
@@ -225,6 +237,7 @@ class Rig:
         return wait_for(lines, f"{texts} in the log")[0]
 
     def status(self):
+        Rig.statuses_asked += 1
         return ask(self.runtime, Request("status"), DEADLINE_S)
 
     def caught_up(self):
