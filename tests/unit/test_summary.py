@@ -113,6 +113,24 @@ def test_it_advises_only_what_would_have_helped(record, setting, words):
     assert given.setting == setting and words in given.text
 
 
+@pytest.mark.parametrize(
+    ("key", "own", "other"),
+    [
+        ("names", "train.py", "serve.py"),
+        ("users", "4321", "4322"),
+        ("units", "system.slice", "user.slice"),
+        ("containers", "lab", "prod"),
+        ("containers", "abab", "cdcd"),
+        ("cgroups", "/system.slice", "/user.slice"),
+    ],
+)
+def test_any_kind_of_protection_ends_the_advice_to_protect(key, own, other):
+    place = {"uid": 4321, "cgroup": f"/system.slice/docker-{'ab' * 32}.scope", "container_name": "lab"}
+    orphan = incident("orphan", process=ADA | place)
+    assert advise([orphan], f'protect.{key} = ["{own}"]') is None
+    assert advise([orphan], f'protect.{key} = ["{other}"]').setting == "protect.names"
+
+
 def test_it_never_advises_protecting_every_python():
     assert advise([incident("orphan", process={"name": "python3"})]).setting == "protect.units"
 

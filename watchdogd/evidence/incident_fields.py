@@ -9,6 +9,7 @@ from watchdogd.evidence.stored import Time
 
 class _Process(TypedDict, total=False):
     pid: int | None
+    uid: int | None
     job: int | None
     name: str
     title: str
@@ -20,6 +21,7 @@ class _Process(TypedDict, total=False):
     container_name: str | None
     slurm_job: str | None
     pod: str | None
+    cgroup: str | None
     gpu_bytes: float
     host_bytes: float
     growth_bytes_per_s: float

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from watchdogd import NAME
+from watchdogd.base.proc import Stat, Usage
 from watchdogd.base.units import GIB, MIB, format_room, format_size
 from watchdogd.base.users import user_id
 from watchdogd.commands.render import describe_limit
 from watchdogd.config import Config, Selector
 from watchdogd.evidence.incidents import Incident
+from watchdogd.host.model import Process
 from watchdogd.host.programs import PYTHON
+from watchdogd.host.selectors import match
+from watchdogd.host.sensors.cgroups import Placement
+from watchdogd.host.sensors.details import Details
 from watchdogd.host.thresholds import usual_reserve_bytes
 from watchdogd.protocol import limits
 
@@ -208,10 +212,38 @@ def _for_crowded_host(worst: Incident, config: Config) -> Advice:
 
 
 def _is_protected_now(incident: Incident, config: Config) -> bool:
-    names = [incident.process.get("name", ""), incident.process.get("public_title", "").partition(" ")[0]]
-    unit = incident.process.get("unit") or ""
-    by_name = any(fnmatchcase(name, selector.pattern) for selector in config.protect_names for name in names)
-    return by_name or any(fnmatchcase(unit, selector.pattern) for selector in config.protect_units)
+    process = _as_process(incident)
+    return any(match(selector, process) for selector in config.protected)
+
+
+def _as_process(incident: Incident) -> Process:
+    """Rebuild as much of an incident's process as selectors look at. Its ancestors are not on record."""
+    recorded = incident.process
+    stat = Stat(
+        pid=incident.pid or 0,
+        comm=recorded.get("name", ""),
+        state="X",
+        ppid=0,
+        group=0,
+        session=0,
+        terminal_group=-1,
+        flags=0,
+        threads=0,
+        start=0,
+        is_thread=False,
+    )
+    return Process(
+        stat,
+        details=Details(argv=(_program(incident),)),
+        usage=Usage(uid=recorded.get("uid", incident.uid)),
+        placement=Placement(recorded.get("cgroup") or "/", container_name=recorded.get("container_name")),
+    )
+
+
+def _program(incident: Incident) -> str:
+    """Return the name of an incident's program, which for Python is the script's."""
+    title: str = incident.process.get("public_title", "")
+    return title.partition(" ")[0]
 
 
 def _protection(incident: Incident) -> tuple[str, str]:
@@ -219,7 +251,7 @@ def _protection(incident: Incident) -> tuple[str, str]:
     name = incident.process.get("name", "")
     # An interpreter's name, or one that torch gives its threads, would protect every job. So use the script's.
     if PYTHON.fullmatch(name) or name.startswith("pt_"):
-        name = incident.process.get("public_title", "").partition(" ")[0]
+        name = _program(incident)
     if name and not PYTHON.fullmatch(name):
         return "protect.names", f'add "{name}" to protect.names'
     return "protect.units", "run it in a unit that is in protect.units"
