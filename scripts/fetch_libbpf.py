@@ -1,4 +1,4 @@
-"""Put Debian's builds of libbpf and libelf, with their copyright files, into FOLDER/ARCH for both architectures.
+"""Put Debian's builds of libbpf and libelf, with their licences, into FOLDER/ARCH for both architectures.
 
 Usage: fetch_libbpf.py FOLDER. Ubuntu 22.04 has no libbpf 1, so the product carries one. Debian 12's needs only
 glibc 2.34 and zlib. Without it most hosts would have no gate, so a build that cannot get it fails.
@@ -18,6 +18,7 @@ from typing import NamedTuple
 # A point release drops the files that it replaces from the first. The second keeps them for good.
 ARCHIVES = ("http://deb.debian.org/debian", "https://snapshot.debian.org/archive/debian/20261201T000000Z")
 DEBIAN_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_LICENCES = Path(__file__).with_name("licences")
 _TIMEOUT_S = 30
 _AR_MAGIC_BYTES = 8
 _AR_HEADER_BYTES = 60
@@ -30,6 +31,7 @@ class Package(NamedTuple):
     pool_folder: str  # which has its source too
     soname: str
     sha256: dict[str, str]
+    licences: tuple[str, ...] = ()  # whose text must go with it, where its copyright file only points to Debian's copy
 
 
 PACKAGES = (
@@ -52,6 +54,7 @@ PACKAGES = (
             "x86_64": "619add379c606b3ac6c1a175853b918e6939598a83d8ebadf3bdfd50d10b3c8c",
             "aarch64": "32971952d8f5d563447bf275f24e26057500924da2d855c1edb53b0f0400bd11",
         },
+        licences=("LGPL-3", "GPL-3"),  # the first is a supplement to the second, and asks for a copy of both
     ),
 )
 
@@ -104,7 +107,7 @@ def replace(path: Path, content: bytes) -> None:
 
 
 def unpack_library(package: Package, arch: str, folder: Path) -> None:
-    """Put a package's library and its copyright file into the folder."""
+    """Put a package's library, its copyright file and its licences into the folder."""
     pool_path = f"{package.pool_folder}/{package.name}_{package.version}_{DEBIAN_ARCHITECTURES[arch]}.deb"
     deb = fetch(pool_path, package.sha256[arch], cache_folder())
     with open_payload(deb) as files:
@@ -116,6 +119,8 @@ def unpack_library(package: Package, arch: str, folder: Path) -> None:
     )
     replace(folder / package.soname, library)
     replace(folder / f"{package.name}.copyright", origin.encode() + notice)
+    for name in package.licences:
+        replace(folder / f"{package.name}.{name}", (_LICENCES / name).read_bytes())
 
 
 def main() -> None:

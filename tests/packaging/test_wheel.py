@@ -30,6 +30,9 @@ def test_the_wheel_has_each_architectures_objects_and_their_copyright_files(whee
         assert elf_machine(read_built(wheel, f"{arch}/{library}")) == ELF_MACHINES[arch]
     for package in ("libbpf1", "libelf1"):
         assert b"License:" in read_built(wheel, f"{arch}/{package}.copyright")
+    assert b"THIS SOFTWARE IS PROVIDED" in read_built(wheel, f"{arch}/libbpf1.copyright")  # all of the BSD licence
+    assert b"GNU LESSER GENERAL PUBLIC LICENSE" in read_built(wheel, f"{arch}/libelf1.LGPL-3")
+    assert b"END OF TERMS AND CONDITIONS" in read_built(wheel, f"{arch}/libelf1.GPL-3")
 
 
 def test_the_probes_are_compiled_for_each_architecture_apart(wheel):
