@@ -16,6 +16,7 @@ from tests.real.environments import MODEL, python_of
 from watchdogd.base.units import GIB, MIB
 
 JOBS = Path(__file__).with_name("jobs")
+QUICK_ENDINGS = '[stop]\ngrace = "500ms"\n[dump]\nenabled = false\n'  # a config
 CONTEXT_BYTES = 300 * MIB
 # An engine takes a minute to import on two cores, and the first time several to compile its modules and kernels.
 DEADLINE_S = 600

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.machine import why_no_gpu
-from tests.live.rig import why_no_probes
+from tests.live.rig import Rig, why_no_probes
 from tests.real import standin
-from tests.real.bench import JOBS, Bench
+from tests.real.bench import JOBS, QUICK_ENDINGS, Bench
 from tests.real.environments import LLAMA_SERVER, python_of
 
 TIMEOUT_S = 900
@@ -65,6 +65,15 @@ def llama_model(cache, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "zeroes.gguf"
     subprocess.run([python_of(cache, "torch"), JOBS / "make_gguf.py", path], check=True)
     return path
+
+
+@pytest.fixture
+def rig():
+    """A place for a daemon and for programs that run on the CPU. Its config serves commands that have no daemon."""
+    with Rig() as rig:
+        rig.write("config.toml", QUICK_ENDINGS)
+        yield rig
+    assert "internal error" not in rig.final_log, rig.final_log
 
 
 @pytest.fixture

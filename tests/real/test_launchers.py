@@ -10,11 +10,10 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from tests.live.rig import Rig, wait_for
+from tests.live.rig import wait_for
 from tests.live.trees import ATTACHED, Member, caught_up, forget_known_names
-from tests.real.bench import JOBS
+from tests.real.bench import JOBS, QUICK_ENDINGS
 
-CONFIG = '[stop]\ngrace = "500ms"\n[dump]\nenabled = false\n'
 # With loopback alone, so that no launcher can report usage or look for a cloud.
 OFFLINE = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 QUIET = {"RAY_memory_monitor_refresh_ms": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -71,14 +70,6 @@ OUTCOMES = {
 }
 
 
-@pytest.fixture
-def rig():
-    with Rig() as rig:
-        rig.write("config.toml", CONFIG)
-        yield rig
-    assert "internal error" not in rig.final_log
-
-
 def launch(rig, cache, name):
     """Detached, as a healthy job that has itself lost its parent. Returns the holders."""
     launcher = LAUNCHERS[name]
@@ -120,7 +111,7 @@ def wait_until_gone(holders, seconds):
 def test_a_whole_job_is_left_alone_and_its_leftovers_are_not(rig, cache, name, layer, reaper, names):
     prefix = rig.altered(forget_known_names) if names == "nameless" else ()
     if reaper == "daemon":
-        rig.start(f"--orphan-grace={LEAVE_S}s", config=CONFIG, prefix=prefix)
+        rig.start(f"--orphan-grace={LEAVE_S}s", config=QUICK_ENDINGS, prefix=prefix)
     holders = launch(rig, cache, name)
     if reaper == "daemon":
         caught_up(rig)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.live.rig import Rig, wait_for
+from tests.live.rig import wait_for
 from tests.real.bench import JOBS, Job
 from tests.real.environments import python_of
 from tests.real.test_launchers import OFFLINE, QUIET
@@ -17,11 +17,9 @@ CELLS = (
 
 
 @pytest.fixture
-def rig():
-    with Rig() as rig:
-        rig.start(config="gate.stack_deadline = '10s'")
-        yield rig
-    assert "internal error" not in rig.final_log, rig.final_log
+def rig(rig):
+    rig.start(config="gate.stack_deadline = '10s'")
+    return rig
 
 
 def job(rig, cache, script, *arguments):

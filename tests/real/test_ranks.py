@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.live.rig import Rig, state_of, wait_for
+from tests.live.rig import state_of, wait_for
 from tests.live.test_victims import follows, rss, start
 from tests.real.bench import JOBS
 from tests.real.test_launchers import OFFLINE, QUIET
@@ -30,11 +30,9 @@ INDEPENDENT = {
 
 
 @pytest.fixture
-def rig():
-    with Rig() as rig:
-        start(rig, 400 * MIB, "dump.enabled = false")
-        yield rig
-    assert "internal error" not in rig.final_log
+def rig(rig):
+    start(rig, 400 * MIB, "dump.enabled = false")
+    return rig
 
 
 def launch(rig, cache, command, network=OFFLINE):

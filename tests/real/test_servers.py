@@ -9,12 +9,13 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from tests.live.rig import Rig, wait_for
+from tests.live.rig import wait_for
 from tests.live.test_orphan_servers import inodes_watched_by, socket_inodes
 from tests.live.test_orphan_structure import DETACHED, DOUBTFUL, verdicts
 from tests.live.trees import ATTACHED, Member, caught_up, forget_known_names, gone
+from tests.real.bench import QUICK_ENDINGS
 from tests.real.environments import ROOT
-from tests.real.test_launchers import CONFIG, command
+from tests.real.test_launchers import command
 
 WORKERS = 2
 GRACE_S = 5
@@ -44,14 +45,6 @@ class Server(NamedTuple):
     @property
     def is_whole(self):
         return all(worker.alive for worker in self.workers)
-
-
-@pytest.fixture
-def rig():
-    with Rig() as rig:
-        rig.write("config.toml", CONFIG)
-        yield rig
-    assert "internal error" not in rig.final_log
 
 
 def start(rig, cache, starter, line):
@@ -89,7 +82,7 @@ def seen(rig, *servers):
 @pytest.mark.parametrize("name", LEFT_BEHIND)
 def test_a_leftover_is_ended_unless_it_has_served_one_request_since(rig, cache, name, names):
     prefix = rig.altered(forget_known_names) if names == "nameless" else ()
-    rig.start(f"--orphan-grace={GRACE_S}s", config=CONFIG, prefix=prefix)
+    rig.start(f"--orphan-grace={GRACE_S}s", config=QUICK_ENDINGS, prefix=prefix)
     used, unused, whole = (start(rig, cache, *LEFT_BEHIND[name]) for _ in range(3))
     for server in (used, unused, whole):
         request(server)
@@ -112,7 +105,7 @@ def test_a_leftover_is_ended_unless_it_has_served_one_request_since(rig, cache, 
 @pytest.mark.parametrize("daemon_starts", ["first", "later"])
 def test_a_server_that_was_meant_to_outlive_its_parent_raises_no_notice(rig, cache, daemon_starts):
     if daemon_starts == "first":
-        rig.start("--orphan-grace=1s", config=CONFIG)
+        rig.start("--orphan-grace=1s", config=QUICK_ENDINGS)
     line = f"{GUNICORN} --bind=127.0.0.1:0"
     by_script = {name: start(rig, cache, ("bash", "-c", script, "bash"), line) for name, script in DETACHING.items()}
     servers = by_script.values()
@@ -121,7 +114,7 @@ def test_a_server_that_was_meant_to_outlive_its_parent_raises_no_notice(rig, cac
     for server in servers:
         server.first.kill()
     if daemon_starts == "later":
-        rig.start("--orphan-grace=1s", config=CONFIG)
+        rig.start("--orphan-grace=1s", config=QUICK_ENDINGS)
 
     # By the time that a later leftover has been reported, so would these have been.
     twin = start(rig, cache, FRONT_END, line)
@@ -142,7 +135,7 @@ def test_a_server_that_was_meant_to_outlive_its_parent_raises_no_notice(rig, cac
 
 
 def test_a_server_that_a_program_started_with_nohup_outlives_it_though_it_handles_sighup(rig, cache):
-    rig.start("--orphan-grace=1s", config=CONFIG)
+    rig.start("--orphan-grace=1s", config=QUICK_ENDINGS)
     line = f"{GUNICORN} --bind=127.0.0.1:0"
     with_nohup = (sys.executable, "-c", "import subprocess, sys; subprocess.run(['nohup', *sys.argv[1:]])")
     meant, twin = (start(rig, cache, starter, line) for starter in (with_nohup, FRONT_END))
