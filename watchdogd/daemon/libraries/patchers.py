@@ -104,7 +104,12 @@ class ExposedProbes:
             self._detach(pid)
 
     def _detach(self, pid: int) -> None:
-        """Close the links in parallel, since each takes a grace period."""
+        """Close the links in parallel, and not in the order that `Ledger.attach` gives.
+
+        Each takes a grace period, and a breakpoint stays until its last link has gone, which could be after the patch.
+        No order would save the return of a call that is in the driver meanwhile. The probes refund that call at its
+        thread's next call or exit. Only one caller can pop the links, so none is closed twice, even without the lock.
+        """
         for link in self._links.pop(pid, ()):
             start_thread("detach", partial(os.close, link))
 

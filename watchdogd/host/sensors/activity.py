@@ -68,9 +68,7 @@ def between(then: Counters, now: Counters) -> Activity | None:
 
 def read_counters(pid: int) -> Counters:
     """Read a process's totals. Raise OSError if it has ended."""
-    # This is the clock that clock_getcpuclockid(3) gives: all the process's threads, to the nanosecond.
-    cpu_clock = (~pid << 3) | 2
-    own_cpu_s = time.clock_gettime(cpu_clock)
+    own_cpu_s = proc.cpu_clock(pid)
     fields = read_or_empty(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
     if not fields:
         raise ProcessLookupError(pid)
