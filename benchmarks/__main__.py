@@ -1,9 +1,11 @@
 """`make bench`: the benchmarks that are safe outside a guest. Exits non-zero if a target is missed."""
 
 import argparse
+import compileall
 import importlib
 import sys
 
+import watchdogd
 from tests.live.rig import why_no_probes
 
 QUICK = ("hold", "unnoticed", "observe", "probes", "idle", "scale", "floods", "training")
@@ -19,6 +21,8 @@ def main() -> int:
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if reason := why_no_probes():
         sys.exit(reason)
+    # As an install does. A process that must compile its source starts later, and keeps more memory.
+    compileall.compile_dir(watchdogd.__path__[0], quiet=1)
     missed = False
     for name in names:
         module = importlib.import_module(f"benchmarks.{name}")

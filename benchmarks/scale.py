@@ -1,6 +1,5 @@
 """Ten times the usual load, beside the usual load."""
 
-import compileall
 import os
 import statistics
 import subprocess
@@ -8,7 +7,6 @@ import sys
 import time
 from collections.abc import Iterator
 
-import watchdogd
 from benchmarks.common import Row, bench_rig, cpu_s, native_worker, rss_mib
 from tests.unit.test_recorder import record_calm
 from watchdogd.base.units import MIB
@@ -55,7 +53,6 @@ def _history_of(days: float) -> dict[str, float]:
 
 
 def measure() -> Iterator[Row]:
-    compileall.compile_dir(watchdogd.__path__[0], quiet=1)  # as an install does
     usual, tenfold = (_daemon_under(10 * factor) | _history_of(0.7 * factor) for factor in (1, 10))
     for name, value in tenfold.items():
         ratio = value / usual[name]

@@ -45,6 +45,15 @@ def spawn(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, cwd=_IMPORT_ROOT, start_new_session=True, **options)
 
 
+def spawn_standing(module: str, *numbers: int, **options: Any) -> "subprocess.Popen[bytes]":
+    """Start a helper that stays, by calling its module's `main` with the numbers. It can import no other package.
+
+    `site` and `-m` would add 1 MiB to its memory, and a locale's files 150 KiB.
+    """
+    call = f"from {module} import main; main({', '.join(map(str, numbers))})"
+    return spawn([sys.executable, "-ES", "-c", call], env=os.environ | {"LC_ALL": "C"}, **options)
+
+
 def output_of(
     command: Sequence[str],
     deadline_s: float,

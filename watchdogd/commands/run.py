@@ -8,6 +8,9 @@ from watchdogd.commands.options import add_proc_root, add_scope, add_setting, ad
 from watchdogd.config import Config, values
 from watchdogd.config.settings import SETTINGS
 
+# asyncio and msgspec load these if they can. The daemon has no use for them, and would keep 4 MiB and 0.3 MiB locked.
+_UNWANTED_MODULES = ("ssl", "typing_extensions")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting(parser, "--memory-model", "memory_model", "auto|unified|discrete")
@@ -23,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    # asyncio loads OpenSSL if it can. The daemon never uses it, and would keep its 4 MiB locked in memory.
-    sys.modules["ssl"] = None  # type: ignore[assignment]
+    for name in _UNWANTED_MODULES:
+        sys.modules[name] = None  # type: ignore[assignment]
     from watchdogd.daemon import main
 
     main.run(config, lambda: config_from(arguments))

@@ -8,7 +8,6 @@ stopped for about a millisecond, and makes our three ptrace requests in front of
 import contextlib
 import ctypes
 import errno
-import math
 import os
 import signal
 import time
@@ -21,6 +20,7 @@ from watchdogd.kernel.layout import Hold
 
 # Each step takes microseconds, unless the debugger is starved of CPU or makes no system call.
 _WITHIN_S = 5.0
+_FOR_EVER_S = float("inf")  # `math` would add 300 KiB to the tracer
 _POLL_EVERY_S = 0.001  # only the debugger is told when its tracee stops
 _RED_ZONE_BYTES = 128  # below the stack pointer, which x86-64 lets a function use
 # Programs ignore these unless they ask for them, and gdb passes them on without a word.
@@ -52,7 +52,7 @@ class Debuggers:
                 await self._interrupt(debugger, tracee_id, hold)
             if not park():
                 return
-            await until(lambda: _is_stopped_or_gone(hold.tid), math.inf, _POLL_EVERY_S)
+            await until(lambda: _is_stopped_or_gone(hold.tid), _FOR_EVER_S, _POLL_EVERY_S)
             async with self._turn(debugger):
                 registers = ptrace.Registers()
                 await self._transfer(debugger, ptrace.GETREGSET, tracee_id, registers)
@@ -62,7 +62,7 @@ class Debuggers:
     @contextlib.asynccontextmanager
     async def _turn(self, debugger: int) -> AsyncIterator[None]:
         """Have the debugger to ourselves."""
-        await until(lambda: debugger not in self._in_use, math.inf, _POLL_EVERY_S)
+        await until(lambda: debugger not in self._in_use, _FOR_EVER_S, _POLL_EVERY_S)
         self._in_use.add(debugger)
         try:
             yield
@@ -106,7 +106,7 @@ class Debuggers:
         own = ptrace.Registers.of(debugger)
         ptrace.replace_syscall(debugger, libc.number_of("ptrace"), (what, tracee_id, address, data))
         self._threads.run_to_syscall(debugger)
-        await self._await_stop(debugger, math.inf)  # it must not be let go with our registers
+        await self._await_stop(debugger, _FOR_EVER_S)  # it must not be let go with our registers
         result = ptrace.Registers.of(debugger).result
         own.rewind_syscall()
         own.write_to(debugger)

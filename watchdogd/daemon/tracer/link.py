@@ -9,10 +9,9 @@ import contextlib
 import logging
 import socket
 import subprocess
-import sys
 
 from watchdogd.base import tasks
-from watchdogd.base.children import spawn
+from watchdogd.base.children import spawn_standing
 from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.tracer.messages import MAX_BYTES, READY, Freeze, HeldCall, Verdict, encode, from_tracer
@@ -115,8 +114,7 @@ class TracerLink:
                 fds += [self._ledger.maps[name].fd for name in ("shared", "hold_events", "calls")]
                 fds.append(self._ledger.programs.fds["on_command"])
             # It needs only the standard library, and whatever site-packages would run is locked in memory with it.
-            command = [sys.executable, "-S", "-m", "watchdogd.daemon.tracer.main", *map(str, fds)]
-            self._child = spawn(command, pass_fds=fds)
+            self._child = spawn_standing("watchdogd.daemon.tracer.main", *fds, pass_fds=fds)
             ours.setblocking(False)
             return ours.dup()
 

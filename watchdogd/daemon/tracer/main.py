@@ -19,7 +19,6 @@ import ctypes
 import os
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable, Coroutine
 
@@ -341,7 +340,3 @@ def main(channel: int, *ledger_fds: int) -> None:
         os.nice(_NICENESS_STEP)
     os.set_blocking(channel, False)
     Tracer(channel, list(ledger_fds)).run()
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

@@ -3,18 +3,15 @@
 import contextlib
 import os
 import subprocess
-import sys
 from collections.abc import Sequence
 
 import msgspec
 
-from watchdogd.base.children import ChildFailed, module_command, output_of, spawn
+from watchdogd.base.children import ChildFailed, module_command, output_of, spawn_standing
 from watchdogd.host.sensors.poller import Poller
 from worker_shim import visible
 
 _HELPER = "watchdogd.host.sensors.nvml_helper"
-# `site` and `-m` would add 1 MiB to a process that stays.
-_STANDING_HELPER = [sys.executable, "-ES", "-c", f"from {_HELPER} import main; main()"]
 # After a failure, the wait before the next question doubles from the first of these to the second.
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 120.0
@@ -119,7 +116,7 @@ class Nvml(Poller[Reading]):
     def _ask_helper(self) -> Reading:
         """Get one reading, starting the helper if need be. This blocks, and runs on the poller's thread."""
         try:
-            helper = self._helper or spawn(_STANDING_HELPER, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            helper = self._helper or spawn_standing(_HELPER, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         except OSError as error:
             return Reading(error=f"its helper cannot start: {error}")
         self._helper = helper
