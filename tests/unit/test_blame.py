@@ -216,6 +216,14 @@ def test_the_jobs_that_a_protected_leak_has_crowded_wait_for_the_operator_and_th
     assert host.victim(host.longest_pause_s, every=1) is trainer.job
 
 
+def test_a_refused_job_is_not_ended_for_a_dip_that_no_job_takes():
+    host = Host(20 * GIB)
+    leak_until_refused(host, host.job("loader"), 256 * MIB, 0.1)
+    host.run(1)
+    host.take_unseen(None, host.available - 50 * MIB)
+    assert host.victim(400, every=0.1) is None and host.log and not host.paused
+
+
 def test_a_small_step_on_a_full_host_is_let_be():
     host = Host(400 * MIB)
     small = host.job("small")

@@ -233,8 +233,7 @@ class _Shortage:
         """Decide to end a job if the cause is clear, or if there can be no more waiting."""
         cause = choice.ranking[0]
         waiting = [each for each in choice.ranking if each.job and (each.taken_bytes or each.is_found_by_pausing)]
-        is_all_but_empty = self._fall.is_desperate and not self._fall.is_stall
-        if not waiting and not is_all_but_empty:
+        if not waiting:
             return None  # no job is known to need more. The daemon's own helpers can dip under a small host's floor.
         if self._is_time_up(scene) and not self._inquiry and not self._is_out_of_time:
             return self._verdict_at_last(choice, waiting)

@@ -2,7 +2,7 @@
 
 from watchdogd.config.values import PRIORITIES
 from watchdogd.daemon.ending.terminator import Terminator
-from watchdogd.daemon.ending.victims import obstacle, victims
+from watchdogd.daemon.ending.victims import obstacle, victims, victims_of_run
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.stop.blame import RANKS, Terms, largest, runs
 from watchdogd.daemon.view.trend import RECENT_S
@@ -38,12 +38,20 @@ class Standings:
         """List the members that may be paused or ended, and are not ending already."""
         return [member for member in job.members if not member.is_ending and self._terminator.may_end(member)]
 
+    def endable_growers(self, now: float, job: Job) -> list[Process]:
+        """List the members behind the job's latest growth. There are none if most of it is in those that must stay."""
+        allowed = set(self.endable_members(job))
+        noise_bytes = self._view.thresholds.noise_bytes
+        earlier = largest([job.refused_growth, *runs(job.growth.peaks, now)])
+        if earlier.bytes and job.growth.measured.since(now - RECENT_S) < noise_bytes:
+            return victims_of_run(job, allowed, earlier, now, noise_bytes)
+        return victims(job, allowed, now - RECENT_S, now, noise_bytes)
+
     def obstacle(self, now: float, job: Job) -> Reason | None:
         """Say why the part of the job that is growing cannot be stopped. Return None if it can."""
-        thresholds = self._view.thresholds
-        growers = victims(job, set(self.endable_members(job)), now - RECENT_S, now, thresholds.noise_bytes)
+        growers = self.endable_growers(now, job)
         in_scope = self._terminator.may_signal(job.root.pid)
-        return obstacle(job, growers, thresholds.may_stop, self._mode.config.stop_any_job, in_scope)
+        return obstacle(job, growers, self._view.thresholds.may_stop, self._mode.config.stop_any_job, in_scope)
 
     def _rank(self, now: float, job: Job) -> int:
         if self._is_within_guarantee(now, job):
@@ -58,5 +66,6 @@ class Standings:
         if not rule:
             return False
         owners = [process for process in self._view.tracker.gpu_processes if first_rule(rules, process) is rule]
-        gained_bytes = max(0, job.growth.anonymous.since(largest(runs(job.growth.peaks, now)).since))
+        run = largest(runs(job.growth.peaks, now))
+        gained_bytes = max(0, job.growth.anonymous.since(run.since)) if run.bytes else 0
         return sum(owner.gpu_bytes for owner in owners) + gained_bytes <= rule.size.of(self._view.host.total)

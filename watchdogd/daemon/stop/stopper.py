@@ -32,6 +32,7 @@ from watchdogd.daemon.view.trend import RECENT_S
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.evidence.incidents import IncidentKind
+from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Job, Process, Run
 
 # A job that is spared or rescued again and again gets one incident in this time.
@@ -206,7 +207,8 @@ class Stopper:
         elif not self._freezer.has_taken_hold(now, _FREEZE_TAKES_S):
             stop.available_when_still = self._available
         elif has_fallen:
-            is_critically_low = self._available < self._view.thresholds.floor_bytes / 2
+            room_bytes = self._available + swap_room(self._view.trend.level)  # our stack readers can go to swap
+            is_critically_low = room_bytes < self._view.thresholds.floor_bytes / 2
             is_more_than_our_own = stop.available_when_still - self._available > _STACK_READERS_BYTES
             if is_critically_low or is_more_than_our_own:
                 stop.escaped.set()
@@ -230,8 +232,9 @@ class Stopper:
                 return
             incident = self._open_incident("stopped", stop)
             await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
+            was_room_made = self._has_recovered(stop)  # asked now too, since reading the stacks takes memory
             await tasks.within(_LONGEST_STEP_S, incident.gathered, stop.escaped)
-            if self._call_off(stop, incident):
+            if self._call_off(stop, incident, was_room_made or self._has_recovered(stop)):
                 return
             termination = await self._terminate(stop, incident)
             await tasks.within(math.inf, termination.over, termination.stuck)
@@ -256,11 +259,11 @@ class Stopper:
         job = verdict.victim
         cause = verdict.cause
         allowed = self._standings.endable_members(job)
-        everything = sorted(allowed, key=lambda member: -member.gpu_bytes)
         if cause.job is not job or cause.is_found_by_pausing or verdict.grounds == "guess":
-            return everything
+            return sorted(allowed, key=lambda member: -member.gpu_bytes)
         run = cause.going if cause.going.bytes else Run(ruling.fall.since, now, 0)
-        return victims_of_run(job, set(allowed), run, now, self._view.thresholds.noise_bytes, reach) or everything
+        victims = victims_of_run(job, set(allowed), run, now, self._view.thresholds.noise_bytes, reach)
+        return victims or self._standings.endable_growers(now, job)  # the run may be that of a protected member
 
     async def _make_room(self, given_up: asyncio.Future[None]) -> None:
         """Try to restore the reserve: reclaim, and then turn to ZFS's ARC and swap."""
@@ -299,9 +302,8 @@ class Stopper:
         deadline_s = min(self._mode.config.stack_deadline_s, self._incidents.dump_deadline_s)
         return self._incidents.open(draft, stacks_of=stacks_of, depth=Depth.OUTSIDE, deadline_s=deadline_s)
 
-    def _call_off(self, stop: _Stop, incident: OpenIncident) -> bool:
+    def _call_off(self, stop: _Stop, incident: OpenIncident, has_recovered: bool) -> bool:
         """Turn the stop into a warning if the host has recovered or actions are paused. Return whether it was."""
-        has_recovered = self._has_recovered(stop)
         if self._mode.acting and not has_recovered:
             return False
         self._rescued_at[stop.verdict.victim] = stop.started_at
