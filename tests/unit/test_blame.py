@@ -74,6 +74,31 @@ def test_a_job_that_needs_only_what_it_had_before_is_spared_for_the_one_that_too
     assert host.victim(host.longest_pause_s, every=1) is newcomer.job
 
 
+def test_a_job_that_is_paused_just_at_its_earlier_peak_is_spared_for_the_one_that_took_its_room():
+    host = Host(4 * GIB)
+    trainer = host.job("trainer")
+    newcomer = host.job("newcomer")
+    host.run(600, every=1)
+    host.fault(trainer, 2 * GIB)
+    host.run(1)
+    host.fault(trainer, -2 * GIB)
+    host.run(60, every=1)
+    host.fault(newcomer, 1900 * MIB)
+    host.run(60, every=1)
+    host.fault(trainer, 2 * GIB)
+    assert host.victim(2 * host.longest_pause_s, every=1) is newcomer.job
+
+
+@pytest.mark.parametrize(("load", "victim"), [(4 * GIB, "leaker"), (10 * GIB, "notebook")])
+def test_growth_that_rests_all_through_the_pause_goes_only_if_it_is_twice_that_which_goes_on(load, victim):
+    host = Host(3 * load + 10 * GIB)
+    notebook = host.job("notebook")
+    leaker = host.job("leaker")
+    host.run(3 * 3600, lambda: host.fault(notebook, load), every=3600)
+    assert host.victim(20, grows(host, leaker, GIB)) is None
+    assert host.victim(2 * host.longest_pause_s, every=1).name == victim
+
+
 def test_what_a_job_staged_while_it_loaded_does_not_hide_its_leak():
     host = Host(60 * GIB)
     leaker = host.job("leaker")
@@ -222,6 +247,32 @@ def test_a_refused_job_is_not_ended_for_a_dip_that_no_job_takes():
     host.run(1)
     host.take_unseen(None, host.available - 50 * MIB)
     assert host.victim(400, every=0.1) is None and host.log and not host.paused
+
+
+@pytest.mark.parametrize("swap", [0, 8 * GIB])
+def test_pages_that_go_to_swap_while_nothing_is_available_are_no_fall(swap):
+    host = Host(0, swap=swap + 400 * MIB)
+    host.job("loader", anonymous=50 * GIB)
+
+    def swap_out():
+        host.swap -= 4 * MIB
+        host.swappable -= 4 * MIB
+
+    host.run(0.9, swap_out)
+    assert bool(host.log) == (not swap)
+
+
+def test_a_fall_that_nvml_shows_late_for_two_jobs_pauses_both_and_needs_no_trials():
+    host = Host(GIB)
+    jobs = [host.job("one"), host.job("two")]
+    bystander = host.job("bystander")
+    host.run(1)
+    host.run(0.6, lambda: host.take_unseen(jobs[0], 10 * MIB))
+    assert bystander.job in host.paused
+    for process in jobs:
+        process.gpu.other_bytes = (GIB - host.available) // 2
+    host.run(0.1)
+    assert set(host.paused) == {process.job for process in jobs}
 
 
 def test_a_small_step_on_a_full_host_is_let_be():

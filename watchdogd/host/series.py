@@ -1,6 +1,7 @@
 """A value over time, in bounded memory."""
 
 import bisect
+import math
 from array import array
 
 _MAX_POINTS = 384  # 6 KiB, and the daemon keeps several series for each job
@@ -38,6 +39,10 @@ class Series:
     def since(self, then: float) -> float:
         """Return by how much the value has changed since a time."""
         return self.latest - self.at(then)
+
+    def reached_at(self, value: float) -> float:
+        """Return when it first had at least this value, or infinity if it never has."""
+        return next((time for time, each in zip(self.times, self.values, strict=True) if each >= value), math.inf)
 
     def _thin(self, now: float) -> None:
         """Drop each point whose loss leaves only a small gap for its age. The oldest and the newest stay."""

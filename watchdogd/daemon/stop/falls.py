@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from watchdogd.daemon.view.trend import REACTION_S, STALL_SHARE, STALL_WINDOW_S, Trend, explains, last_stretch
+from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Job
 from watchdogd.host.series import Series
 
+T = TypeVar("T")
 _RATE_WINDOWS_S = (REACTION_S, 0.25)  # growth is fast if it is so in both: neither one late sample, nor just over
 # Of the floor. Once this much of it has gone there is room for one more reaction, and then for none.
 _CRITICAL_SHARE = 1 / 2
@@ -86,6 +88,8 @@ class Falls:
             return None  # low, but flat
 
         taken = self._taken(jobs, since, gated)
+        if not trend.level.available and swap_room(trend.level) > thresholds.reserve_bytes:
+            taken.pop(None, None)  # MemAvailable stops at 0, so pages that go to swap there read as lost
         room_bytes = trend.room_for_growth(since, sum(taken.values()))
         lately = now - _SWAP_LAGS_S
         if trend.fall_since(lately) > 0:
@@ -140,10 +144,15 @@ class Falls:
         )
 
 
-def _takers(taken: dict[Job | None, int], fall_bytes: int) -> dict[Job | None, int]:
-    """Keep those that took much. A reading of the host jitters, so what no figure shows must be most of the fall."""
+def main_takers(taken: Mapping[T, int]) -> dict[T, int]:
+    """Keep those that took much, beside the one that took most."""
     least_bytes = _TAKER_SHARE * max(taken.values(), default=0)
-    takers = {taker: size for taker, size in taken.items() if size >= least_bytes}
+    return {taker: size for taker, size in taken.items() if size >= least_bytes}
+
+
+def _takers(taken: dict[Job | None, int], fall_bytes: int) -> dict[Job | None, int]:
+    """Name a fall's takers. A reading of the host jitters, so what no figure shows must be most of the fall."""
+    takers = main_takers(taken)
     if not explains(taken.get(None, 0), fall_bytes):
         takers.pop(None, None)
     return takers

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from watchdogd.daemon.stop.blame import Choice, Suspect, Terms, choose, goes_on, largest, largest_kept, runs, victim_for
-from watchdogd.daemon.stop.falls import Fall, Falls
+from watchdogd.daemon.stop.falls import Fall, Falls, main_takers
 from watchdogd.daemon.stop.inquiry import Inquiry
 from watchdogd.daemon.view.trend import REACTION_S, Trend, explains
 from watchdogd.evidence.facts import Grounds
@@ -20,6 +20,7 @@ from watchdogd.host.series import Series
 
 SETTLE_S = 1.0  # a shortage stays open for this long after its last fall, since NVML's figures come late
 _LONGEST_INQUIRY_S = 300.0  # then all run for a while, well before torch gives up on a collective after 10 minutes
+_RESTING_SHARE = 1 / 2  # of growth that has rested all through a pause, since a notebook's few loads look the same
 _SLEEPING_SHARE = 0.001  # of one core. A job that used less can hardly have touched a page.
 
 
@@ -163,13 +164,18 @@ class _Shortage:
         return grown_bytes < self._thresholds.margin_bytes and left_at_peak_bytes > self._thresholds.floor_bytes / 2
 
     def _find_late_takers(self, scene: Scene) -> None:
-        """Charge a fall that no figure showed to the job whose figures have since caught up with it."""
+        """Charge a fall that no figure showed to the jobs whose figures have since caught up with it."""
         unseen = self._takers.get(None)
         if not unseen or scene.now - unseen.until > SETTLE_S:
             return
-        for job in scene.jobs:
-            if explains(job.growth.since(unseen.since).driver, unseen.bytes):
-                self._takers.setdefault(job, unseen)
+        late = {job: job.growth.since(unseen.since).driver for job in scene.jobs}
+        if not explains(sum(late.values()), unseen.bytes):
+            return
+        self._takers = dict.fromkeys(main_takers(late), unseen) | self._takers
+        if not explains(self._unseen.since(unseen.since), unseen.bytes):
+            del self._takers[None]
+            self._inquiry = None  # there is nothing left to trace
+            self._found = {}
 
     def _paused(self, choice: Choice) -> list[Job]:
         endable = [suspect.job for suspect in choice.ranking if suspect.job and suspect.terms.may_end]
@@ -191,11 +197,11 @@ class _Shortage:
 
     def _suspects(self, scene: Scene) -> list[Suspect]:
         unseen, *suspects = [self._suspect(job, scene, scene.now) for job in (None, *scene.jobs)]
-        returning = [job for job in self._takers if job and job.growth.peaks.latest > job.growth.measured.latest]
-        if returning and not any(suspect.recent.bytes for suspect in (unseen, *suspects)):
-            # A job needs only what it had before, and none has grown steadily. So who has taken its room since?
-            since = max(job.growth.peaks.times[-1] for job in returning)
-            suspects = [self._suspect(job, scene, since) for job in scene.jobs]
+        takers = [job.growth.peaks for job in self._takers if job]
+        if takers and not any(suspect.recent.bytes for suspect in (unseen, *suspects)):
+            # The paused jobs need only what they had before, and none has grown steadily. So who took their room?
+            since = max(peaks.reached_at(peaks.latest - self._thresholds.noise_bytes) for peaks in takers)
+            suspects = [self._suspect(job, scene, min(since, scene.now)) for job in scene.jobs]
         if not self._found:
             return [unseen, *suspects]
         for index, suspect in enumerate(suspects):
@@ -215,8 +221,9 @@ class _Shortage:
 
         recent = [*runs(peaks, scene.now), Run(loads_since, scene.now, int(peaks.since(loads_since)))]
         going = [latest, self._evidence.going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
-        # After the longest pause a load would have faded, so what is left is a leak between two steps.
-        going += [run for run in recent if goes_on(run, latest) or self._is_time_up(scene)]
+        going += [run for run in recent if goes_on(run, latest)]
+        if self._is_time_up(scene):  # one load would have faded by now, so this may be a leak between two steps
+            going += [run._replace(bytes=int(_RESTING_SHARE * run.bytes)) for run in recent]
         if self._trend.level.available >= self._thresholds.warn_bytes:  # a stall, for nobody has used up the room
             going = recent = [taken]
 
