@@ -23,3 +23,8 @@ def test_a_fork_that_has_its_pid_before_proc_shows_it_is_found_once_it_is_done(m
         shown.add(101)
         assert [process.pid for process in table.refresh()] == [101]
         assert not table.behind
+
+
+def test_cpu_time_is_read_finer_than_a_tick():
+    readings = {proc.cpu_seconds(os.getpid()) for _ in range(20)}
+    assert len(readings) == 20

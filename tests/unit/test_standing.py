@@ -13,11 +13,11 @@ from watchdogd.daemon.stop.standing import Standings
 from watchdogd.evidence.facts import Reason
 
 
-def standings(host, settings=config.Config(), protected=()):
+def standings(host, settings=None, protected=()):
     tracker = SimpleNamespace(gpu_processes=[job.root for job in host.jobs])
     view = SimpleNamespace(thresholds=host.thresholds, tracker=tracker, host=SimpleNamespace(total=128 * GIB))
     terminator = SimpleNamespace(may_end=lambda process: process not in protected, may_signal=lambda _: True)
-    return Standings(SimpleNamespace(config=settings), view, terminator)
+    return Standings(SimpleNamespace(config=settings or config.Config()), view, terminator)
 
 
 @pytest.mark.parametrize("leaks", [False, True])

@@ -26,7 +26,7 @@ _SESSION = 3
 _TPGID = 5
 _FLAGS = 6
 _CPUCLOCK_SCHED = 2
-_CPU_TIMES = slice(11, 15)  # utime, stime, cutime and cstime
+_CHILDREN_CPU_TIMES = slice(13, 15)  # cutime and cstime
 _NUM_THREADS = 17
 _STARTTIME = 19
 _EXIT_SIGNAL = 35
@@ -112,10 +112,11 @@ def stat(pid: int) -> Stat | None:
 def cpu_seconds(pid: int) -> float | None:
     """Return the CPU time of all of a process's threads, and of the children that it has waited for."""
     _, _, tail = read_or_empty(f"/proc/{pid}/stat").rpartition(b") ")
-    ticks = tail.split()[_CPU_TIMES]
+    ticks = tail.split()[_CHILDREN_CPU_TIMES]
     if not ticks:
         return None
-    return sum(map(int, ticks)) / TICKS_PER_S
+    # Its own time is not read in ticks, since rounding can add two at once to a process that is all but idle.
+    return cpu_clock(pid) + sum(map(int, ticks)) / TICKS_PER_S
 
 
 def cpu_clock(pid: int) -> float:

@@ -22,7 +22,7 @@ from watchdogd.evidence import facts
 from watchdogd.host.model import WORKING_SHARE, Job, Process
 from watchdogd.host.selectors import is_protected
 
-_SHORTEST_PERIOD_S = 1.0  # long enough that one tick of CPU time is not work
+_SHORTEST_PERIOD_S = 1.0  # long enough that a heartbeat is not work
 _LONGEST_PERIOD_S = 10.0  # long enough that a stray wake-up is not work
 _MOMENT_S = 0.5
 _READ_WITHIN_S = 5.0
