@@ -27,5 +27,6 @@ WITHOUT: dict[str, Callable[[], contextlib.AbstractContextManager]] = {
     "the wait": partial(patch.object, Config, "stop_pause_s", 0),
     "letting small growth run on": partial(patch.object, judge._Shortage, "_may_run_on", lambda *_: False),
     "the critical level": partial(patch.object, falls, "_CRITICAL_SHARE", math.inf),
+    "waiting for NVML": partial(patch.object, judge._Shortage, "_find_late_takers", lambda *_: None),
     "trials": partial(patch.object, judge._Shortage, "_needs_inquiry", lambda *_: False),
 }
