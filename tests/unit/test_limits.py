@@ -10,6 +10,7 @@ from watchdogd.config.load import parse
 from watchdogd.daemon.gate import limits
 from watchdogd.daemon.gate.rules import Headroom, Outcome, verdict
 from watchdogd.host.model import GpuUse, Process
+from watchdogd.host.programs import program_of
 from watchdogd.host.room import Allowance
 from watchdogd.host.selectors import is_protected
 from watchdogd.host.sensors.cgroups import MemoryMax, Placement
@@ -160,6 +161,14 @@ def descendant(*names):
 def test_a_protected_server_protects_its_workers_but_a_starter_of_jobs_protects_none(line, protected):
     names = settings('protect.names = ["vllm", "sshd", "bash", "jupyter-lab", "raylet"]').protected
     assert is_protected(descendant(*line.split()), names) == protected
+
+
+@pytest.mark.parametrize(("name", "matches"), [("ipykernel", True), ("ipykernel_launcher", True), ("jupyter*", False)])
+def test_a_notebook_is_picked_by_the_name_that_status_shows(name, matches):
+    argv = ("python", "-m", "ipykernel_launcher", "-f", "kernel.json")
+    kernel = process(comm="python")
+    kernel.details = Details(argv=argv, program=program_of(argv))
+    assert is_protected(kernel, settings(f'protect.names = ["{name}"]').protected) == matches
 
 
 def test_a_server_protects_its_workers_only_while_it_lives():

@@ -64,11 +64,13 @@ def _match_name(pattern: str, process: Process) -> str | None:
 
 
 def _names(process: Process) -> list[str]:
-    """List what a process may be called: its name, its program, and for Python its script or module."""
+    """List what a process may be called: its name, its program as `status` shows it, and its script or module."""
     names = [process.stat.comm, process.name]
     if not process.details or not process.details.argv:
         return names
     program, *arguments = process.details.argv
+    if shown := process.details.program.name:
+        names.append(shown)
     names.append(os.path.basename(program))
     if names[-1].startswith("python"):
         for argument in arguments:

@@ -128,7 +128,7 @@ class Terminator:
         self._mark(processes, family.mark)
 
         def find_targets() -> list[proc.Stat]:
-            # The ladder asks before each step, so a pause also calls off a SIGKILL that is pending.
+            # The ladder asks before each step, so `pause` also calls off a SIGKILL that is pending.
             return self._find_living(family) if self._mode.acting else []
 
         ladder = Ladder(self._signaller, find_targets)
@@ -253,7 +253,7 @@ class Terminator:
         return children
 
     def _was_called_off(self, family: _Victims, ladder: Ladder) -> bool:
-        """Tell whether a pause came before SIGKILL and has left some victims alive."""
+        """Tell whether the `pause` command came before SIGKILL and has left some victims alive."""
         if self._mode.acting or signal.SIGKILL in ladder.sent.values():
             return False
         return bool(self._find_living(family))

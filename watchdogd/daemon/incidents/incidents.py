@@ -263,7 +263,7 @@ class Incidents:
         self.save(incident, {LEAKS: msgspec.json.encode(watch)})
 
     def conclude(self, incident: OpenIncident, outcome: Outcome, key: object = None, alert: str = "") -> None:
-        """Record the outcome, and have `_announce` send one alert once the evidence is stored.
+        """Record the outcome in the words of sentences.py, and have `_announce` send one alert once it is stored.
 
         Alerts with the same `key` are rate-limited. `alert` is the alert's kind, if that is not the incident's.
         """

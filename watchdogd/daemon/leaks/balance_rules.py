@@ -78,17 +78,14 @@ def measure(accounts: Iterable[Account], now: float) -> Measured:
 
 
 def balance(memory: Memory, measured: Measured, evidence: Mapping[Layer, Evidence]) -> Books:
-    """Go down the layers of one kind of memory, until the lines that leak explain its growth."""
-    for layer in LEVELS[memory][0]:
-        handed_out = evidence.get(layer, Evidence()).handed_out
-        if handed_out.trend.is_rising:
-            measured = max(measured, handed_out, key=lambda growth: _rank(growth.trend))
+    """Go down the levels of allocators for one kind of memory, until the lines that leak explain its growth."""
+    measured = _with_filling_pools(measured, [evidence[layer] for layer in LEVELS[memory][0] if layer in evidence])
     lines: dict[object, tuple[Layer, Finding]] = {}
     explained_at = {}
     above_bytes_per_s = 0.0
     for level in LEVELS[memory]:
         is_explained = _explains(above_bytes_per_s, measured)
-        is_first_heard = not lines
+        is_highest_with_lines = not lines  # its lines are listed even if they do not leak
         for layer in level:
             explained_at[layer] = is_explained
             seen = evidence.get(layer, Evidence())
@@ -100,13 +97,20 @@ def balance(memory: Memory, measured: Measured, evidence: Mapping[Layer, Evidenc
                     _, earlier = lines[finding.site]
                     is_news = finding.bytes_per_s * _EXPLAINED_SHARE > earlier.bytes_per_s
                 else:
-                    is_news = is_first_heard or finding.bytes_per_s > 0
+                    is_news = is_highest_with_lines or finding.bytes_per_s > 0
                 if is_news:
                     lines[finding.site] = (layer, finding)
-        named = sum(finding.bytes_per_s for _, finding in lines.values())
-        filling = sum(evidence[layer].handed_out.trend.bytes_per_s for layer in level if layer in evidence)
-        above_bytes_per_s = max(above_bytes_per_s, named, filling)
+        # What a pool hands out explains the growth below it, even where no line is named for it.
+        named_per_s = sum(finding.bytes_per_s for _, finding in lines.values())
+        handed_out_per_s = sum(evidence[layer].handed_out.trend.bytes_per_s for layer in level if layer in evidence)
+        above_bytes_per_s = max(above_bytes_per_s, named_per_s, handed_out_per_s)
     return Books(memory, measured, list(lines.values()), explained_at)
+
+
+def _with_filling_pools(measured: Measured, pools: Iterable[Evidence]) -> Measured:
+    """Take what a pool hands out for the process's growth if that is more, since a pool fills before it grows."""
+    filling = [pool.handed_out for pool in pools if pool.handed_out.trend.is_rising]
+    return max([measured, *filling], key=lambda growth: _rank(growth.trend))
 
 
 def _rank(trend: Trend) -> tuple[bool, float]:

@@ -22,7 +22,8 @@ class Layer(enum.IntEnum):
     PAGES = enum.auto()
 
 
-# The layers of each kind of memory, from the top. A pool asks the layer below for more when any line finds it empty,
+# Each kind of memory has levels, from the top, and the layers in one level take no memory from each other.
+# A pool asks the layer below for more when any line finds it empty,
 # so a lower layer may name an innocent line. It is heard only about growth that those above it do not explain.
 LEVELS: dict[Memory, list[tuple[Layer, ...]]] = {
     "gpu": [(Layer.TENSORS, Layer.POOLS), (Layer.DRIVER,)],

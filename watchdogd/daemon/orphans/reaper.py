@@ -315,7 +315,7 @@ class Reaper:
         self._view.tracker.wake()
 
     def reconsider(self) -> None:
-        """Look again after a pause or a reload, when what was only reported may be acted on."""
+        """Look again after `resume` or a reload, when what was only reported may be acted on."""
         self._surveyed_generation = None
         for watch in self._watches.values():
             watch.reported_as_orphan = False

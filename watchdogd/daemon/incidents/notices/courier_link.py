@@ -28,7 +28,10 @@ class CourierLink:
     def __init__(
         self, starter: Workers, job: Sequence[Process], scripts: Sequence[Process], uid: int, is_stop: bool
     ) -> None:
-        """Start it. `job` leads from the process to be told up to its job's root, and `scripts` on from there."""
+        """Start it. `job` leads from the process to be told up to its job's root.
+
+        `scripts` are the ancestors above that root which may own the job's stderr.
+        """
         lineage = [*job, *scripts]
         self._loop = asyncio.get_running_loop()
         self._lineage = lineage
