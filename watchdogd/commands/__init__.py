@@ -1,7 +1,9 @@
 """The command line. Each command is a module with `run` and perhaps `add_arguments`, imported only when chosen."""
 
 import argparse
+import atexit
 import functools
+import gc
 import importlib
 import io
 import os
@@ -96,6 +98,7 @@ def build_parser(only: str | None = None) -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the words name, and return its exit status."""
+    atexit.register(gc.freeze)  # Python's last collections would add a fifth to a short command
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
