@@ -194,8 +194,8 @@ class Rig:
 
         def ready():
             assert self.daemon.poll() is None, self.log
-            with contextlib.suppress(WatchdogError):
-                return self.status()
+            with contextlib.suppress(WatchdogError):  # a daemon that is not ready says so cheaply
+                return ask(self.runtime, Request("status"), DEADLINE_S)
 
         return wait_for(ready, "the daemon to start", 4 * DEADLINE_S)
 
