@@ -1,6 +1,10 @@
 """Start daemons by forking a process that has imported the daemon, since the imports are half of what a start costs.
 
 Each is the real `run` command from its arguments on, in a session of its own, and a child of the test's process.
+
+A server that merely stood by would be within --only-under, and large enough to be a suspect when memory falls. So the
+server itself becomes the daemon, and leaves its fork as the next server. A daemon takes its children for its helpers.
+Once the daemon has ended, the test's process, which is a subreaper, adopts that server.
 """
 
 import gc
@@ -13,33 +17,59 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-from watchdogd.base.children import module_command, spawn
+from watchdogd.base import proc
 
 _MAX_MESSAGE_BYTES = 1 << 18
 _POLL_S = 0.01
+_ROOT = Path(__file__).parents[2]
 
 
 class ForkServer:
-    """The test's end. Its process must be a subreaper, to become the parent of each daemon."""
+    """The test's end. It starts a server whenever it has none to use."""
 
     def __init__(self):
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self._server = spawn(module_command(__name__, theirs.fileno()), pass_fds=[theirs.fileno()])
+        self._channel = None
+        self._server = None  # its proc.Stat
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._channel.close()
-        self._server.kill()
-        self._server.wait()
+    @property
+    def pid(self):
+        return self._server and self._server.pid
 
     def start(self, words, env, log):
         """Run `python -m` with these words, and with the open file `log` as its stderr."""
+        if not self._is_our_child():
+            self.stop()
+            self._spawn()
+        daemon = Forked(self._server.pid)
         socket.send_fds(self._channel, [json.dumps([words, env]).encode()], [log.fileno()])
-        return Forked(int(self._channel.recv(_MAX_MESSAGE_BYTES)))
+        self._server = proc.stat(int(self._channel.recv(_MAX_MESSAGE_BYTES)))
+        return daemon
+
+    def stop(self):
+        if not self._channel:
+            return
+        if self._is_our_child():
+            os.kill(self._server.pid, signal.SIGKILL)
+            os.waitpid(self._server.pid, 0)
+        self._channel.close()  # which ends a server that is a daemon's child
+        self._channel = None
+        self._server = None
+
+    def _is_our_child(self):
+        """Tell whether the server lives and is free. It is not while the last daemon runs."""
+        now = self._server and proc.stat(self._server.pid)
+        return bool(now) and now.identity == self._server.identity and not now.ended and now.ppid == os.getpid()
+
+    def _spawn(self):
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            theirs.set_inheritable(True)
+            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+            env = os.environ | {"PYTHONPATH": str(_ROOT)}
+            # Not Popen, which would reap the process by itself.
+            self._server = proc.stat(os.posix_spawn(sys.executable, command, env, setsid=True))
 
 
 class Forked:
@@ -75,36 +105,20 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _fork_orphan():
-    """Fork twice, so that the subreaper adopts the new process. Return its PID once it has, and 0 in the process."""
-    reading, writing = os.pipe()
-    with open(reading, "rb") as answer, open(writing, "wb", buffering=0) as report:
-        middle = os.fork()
-        if middle == 0:
-            pid = os.fork()
-            if pid == 0:
-                return 0
-            report.write(b"%d\n" % pid)
-            os._exit(0)
-        os.waitpid(middle, 0)
-        return int(answer.readline())
-
-
 def _serve(channel):
-    """Fork for each request. This returns only in a daemon, with its words."""
+    """Wait for a request, and fork the next server. This returns only in a daemon, with its words."""
     with channel:
         while True:
             request, fds, _, _ = socket.recv_fds(channel, _MAX_MESSAGE_BYTES, 1)
             if not request:
-                sys.exit(0)
+                os._exit(0)
             (log,) = fds
-            pid = _fork_orphan()
-            if pid == 0:
+            if os.fork():
                 break
             os.close(log)
-            channel.send(b"%d" % pid)
+            os.setsid()
+            channel.send(b"%d" % os.getpid())
     words, env = json.loads(request)
-    os.setsid()
     os.dup2(log, sys.stderr.fileno())
     os.close(log)
     os.environ.clear()
@@ -113,6 +127,7 @@ def _serve(channel):
 
 
 def main():
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     sys.modules["ssl"] = None  # as `run` does before the same import
     for module in ("watchdogd.commands.run", "watchdogd.daemon.main"):
         importlib.import_module(module)

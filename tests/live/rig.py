@@ -20,6 +20,7 @@ import psutil
 
 import watchdogd
 from tests.live.altered import set_figures
+from tests.live.fork_server import ForkServer
 from watchdogd.base import libc, proc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.base.units import GIB
@@ -40,6 +41,7 @@ FEW_ALLOCATIONS = 16384
 # Config for a test that only counts many verdicts. Each incident would start three helpers: for its stack, for its
 # line's text and for its notice.
 NO_EVIDENCE = "dump.enabled = false\nnotices.enabled = false\n"
+FORK_SERVER = ForkServer()
 
 
 def wait_for(condition, what="the condition", deadline_s=None):
@@ -79,6 +81,11 @@ def why_no_probes():
     return None
 
 
+def _descendants():
+    """List the processes below this one, but for the fork server, which outlasts each rig."""
+    return [process for process in psutil.Process().children(recursive=True) if process.pid != FORK_SERVER.pid]
+
+
 class Worker:
     def __init__(self, rig, command, **options):
         self._rig = rig
@@ -113,12 +120,12 @@ class Worker:
 class Rig:
     statuses_asked = 0  # by all rigs
 
-    def __init__(self, loader="auto", fork_server=None):
-        """Given a ForkServer, the rig starts its daemons cheaply. A benchmark gives none, to measure the real ones."""
+    def __init__(self, loader="auto", quick=False):
+        """A `quick` rig's daemons start cheaply. A benchmark does without that, to measure them as they ship."""
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-        self._before = set(psutil.Process().children(recursive=True))
+        self._before = set(_descendants())
         self.loader = loader
-        self._fork_server = fork_server
+        self._quick = quick
         self._children = []
         # Not /tmp, which may be a tmpfs: a simulated managed range needs a disk.
         self.folder = Path(tempfile.mkdtemp(prefix="rig-", dir="/var/tmp"))
@@ -135,7 +142,7 @@ class Rig:
         self.stop()
         self.final_log = self.log
         print(self.final_log)
-        while left := [p for p in psutil.Process().children(recursive=True) if p not in self._before]:
+        while left := [process for process in _descendants() if process not in self._before]:
             for process in left:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -182,14 +189,15 @@ class Rig:
         gpu = self.gpu or self.simulate()
         command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self.loader}"]
         command += [f"--only-under={only_under or os.getpid()}", f"--proc-root={gpu.proc_root}", *map(str, flags)]
-        if self._fork_server and "max_allocations" not in config:
+        if self._quick and "max_allocations" not in config:
             command.append(f"--max-allocations={FEW_ALLOCATIONS}")
         # A wrapper such as setpriv, or a variable for the dynamic linker, acts only on a new program.
         needs_exec = env or command[:2] != [sys.executable, "-m"]
         with open(self.folder / "daemon.log", "ab") as log:
-            if self._fork_server and not needs_exec:
-                self.daemon = self._fork_server.start(command[2:], self.env, log)
+            if self._quick and not needs_exec:
+                self.daemon = FORK_SERVER.start(command[2:], self.env, log)
             else:
+                FORK_SERVER.stop()  # this daemon would not take it for a helper
                 self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)
 
         def ready():

@@ -1,1 +1,1 @@
-from tests.live.conftest import fork_server, rig  # noqa: F401
+from tests.live.conftest import rig  # noqa: F401
