@@ -263,16 +263,83 @@ def test_pages_that_go_to_swap_while_nothing_is_available_are_no_fall(swap):
 
 
 def test_a_fall_that_nvml_shows_late_for_two_jobs_pauses_both_and_needs_no_trials():
-    host = Host(GIB)
+    host = Host(2 * GIB)
     jobs = [host.job("one"), host.job("two")]
     bystander = host.job("bystander")
     host.run(1)
-    host.run(0.6, lambda: host.take_unseen(jobs[0], 10 * MIB))
+    host.run(1.6, lambda: host.take_unseen(jobs[0], 10 * MIB))
     assert bystander.job in host.paused
     for process in jobs:
-        process.gpu.other_bytes = (GIB - host.available) // 2
+        process.gpu.other_bytes = (2 * GIB - host.available) // 2
     host.run(0.1)
     assert set(host.paused) == {process.job for process in jobs}
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_deep_dip_that_has_passed_hides_no_later_leak(is_hidden):
+    host = Host(900 * MIB)
+    leaker = host.job("leaker")
+    host.run(2)
+    host.run(5, lambda: host.available < 30 * MIB or host.take_unseen(None, 2 * MIB))
+    host.run(5)
+    host.available = 900 * MIB
+    host.run(600, every=1)
+    take = host.take_unseen if is_hidden else host.fault
+    assert host.victim(400, lambda: take(leaker, 20 * MIB), every=0.1) is leaker.job
+    assert host.available > host.thresholds.floor_bytes / 2
+
+
+@pytest.mark.parametrize("build_ends", [False, True])
+def test_a_crowded_job_is_let_go_once_memory_is_well_above_the_floor_again(build_ends):
+    host = Host(1000 * MIB)
+    trainer = host.job("trainer")
+    build = host.job("build", gpu=False, may_end=False)
+    host.run(60, every=1)
+    host.run(2, together(grows(host, build, 340 * MIB), grows(host, trainer, 50 * MIB)))
+    assert host.paused == [trainer.job]
+    if build_ends:
+        host.jobs.remove(build.job)
+        host.available += build.usage.anonymous
+    assert host.victim(2 * host.longest_pause_s, every=1) is (None if build_ends else trainer.job)
+
+
+def test_large_steps_into_tmpfs_end_no_job():
+    host = Host(1400 * MIB)
+    host.job("trainer", device=50 * GIB)
+    host.run(60, every=1)
+    for _ in range(3):
+        host.take_unseen(None, 400 * MIB)
+        host.swappable += 400 * MIB
+        assert host.victim(3, every=0.05) is None
+    assert host.victim(2 * host.longest_pause_s, every=1) is None and host.log and not host.paused
+
+
+@pytest.mark.parametrize("is_shown_late", [False, True])
+def test_a_known_peak_that_fits_ends_nobody_however_fast_or_late_it_shows(is_shown_late):
+    host = Host(3 * GIB)
+    trainer = host.job("trainer")
+    host.run(600, every=1)
+
+    def batch():
+        if is_shown_late:
+            host.run(1, lambda: host.take_unseen(trainer, 8 * MIB))
+            trainer.gpu.other_bytes = before - host.available
+        else:
+            host.run(0.2, grows(host, trainer, 4000 * MIB))
+        assert host.victim(2) is None and not host.paused
+        host.available = before
+        trainer.gpu.other_bytes = 0
+        trainer.usage = trainer.usage._replace(anonymous=0)
+        host.run(1)
+
+    before = host.available
+    batch()
+    assert host.allocate(host.job("server"), 1840 * MIB) == Outcome.ADMIT
+    host.run(60, every=1)
+    before = host.available
+    for _ in range(3):
+        batch()
+    assert host.log
 
 
 def test_a_small_step_on_a_full_host_is_let_be():

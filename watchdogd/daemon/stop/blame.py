@@ -19,6 +19,8 @@ _NEXT_PART_FACTOR = 1.25  # so that some period comes within a fifth of any run'
 _GOING_SHARE = 1 / 2
 # A job with more than this share of the first suspect's growth could as well be the cause.
 _RIVAL_SHARE = 1 / 2
+# One load fades during the longest pause. What is left may be a leak between two steps, or a notebook's few loads.
+_RESTING_SHARE = 1 / 2
 
 
 class Terms(NamedTuple):
@@ -49,9 +51,14 @@ class Choice(NamedTuple):
         return self.ranking[0].going.bytes > 0 and not self.rivals
 
 
-def choose(suspects: Iterable[Suspect], short_bytes: int) -> Choice:
+def choose(suspects: Iterable[Suspect], short_bytes: int, is_time_up: bool) -> Choice:
     """Rank the suspects, and choose whom to end so that the host gets `short_bytes` back."""
-    ranking = sorted(suspects, key=lambda suspect: (suspect.going.bytes, suspect.taken_bytes), reverse=True)
+
+    def weight(suspect: Suspect) -> tuple[float, int]:
+        resting_bytes = _RESTING_SHARE * suspect.recent.bytes if is_time_up else 0
+        return max(suspect.going.bytes, resting_bytes), suspect.taken_bytes
+
+    ranking = sorted(suspects, key=weight, reverse=True)
     first, *others = ranking
     victim = victim_for(first, ranking, short_bytes)
     rivals = []

@@ -41,8 +41,7 @@ class Falls:
 
     def __init__(self, trend: Trend) -> None:
         self._trend = trend
-        self.unseen = Series()  # the change in the memory that no job's figures show
-        self._first_unseen_bytes: int | None = None
+        self.unseen = Series()  # the memory that no job's figures show. Only its changes have a meaning.
         self._counts_from = -math.inf
         self._lowest_bytes = math.inf
         self._reclaimed_at = -math.inf
@@ -51,14 +50,13 @@ class Falls:
         """Take the jobs' present sizes off the memory that the host has in use."""
         unified = self._trend.thresholds.unified
         unseen_bytes = -self._trend.level.spare - sum(job.measured_bytes for job in jobs)
-        if self._first_unseen_bytes is None:
-            self._first_unseen_bytes = unseen_bytes
-        at_most = unseen_bytes - self._first_unseen_bytes
+        if not self.unseen.times:
+            self.unseen.first = unseen_bytes
         # A call in flight has taken any part of its pages.
-        at_least = at_most - sum(job.in_flight_bytes for job in jobs if unified)
-        self.unseen.record(now, max(at_least, min(self.unseen.latest, at_most)))
-        if self._trend.level.available >= self._trend.thresholds.reserve_bytes:
-            self._lowest_bytes = math.inf
+        at_least = unseen_bytes - sum(job.in_flight_bytes for job in jobs if unified)
+        self.unseen.record(now, max(at_least, min(self.unseen.latest, unseen_bytes)))
+        # The low follows a recovery, or one deep dip would hide every later fall.
+        self._lowest_bytes = max(self._lowest_bytes, self._trend.level.spare - self._trend.thresholds.noise_bytes)
 
     def count_from(self, now: float) -> None:
         """Report only what is lost from now on."""

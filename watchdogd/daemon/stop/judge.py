@@ -20,7 +20,6 @@ from watchdogd.host.series import Series
 
 SETTLE_S = 1.0  # a shortage stays open for this long after its last fall, since NVML's figures come late
 _LONGEST_INQUIRY_S = 300.0  # then all run for a while, well before torch gives up on a collective after 10 minutes
-_RESTING_SHARE = 1 / 2  # of growth that has rested all through a pause, since a notebook's few loads look the same
 _SLEEPING_SHARE = 0.001  # of one core. A job that used less can hardly have touched a page.
 
 
@@ -76,9 +75,13 @@ class Judge:
     def update(self, scene: Scene) -> Ruling | None:
         """Return the state of the shortage, or None if there is none."""
         self.falls.observe(scene.now, scene.jobs)
-        if self._trend.level.available >= self._trend.thresholds.reserve_bytes:
+        available_bytes = self._trend.level.available
+        if available_bytes >= self._trend.thresholds.reserve_bytes:
             self._shortage = None
             self._evidence = _Evidence()
+        elif self._shortage and self._shortage.has_eased():
+            self.let_go(scene.now)
+        self._evidence.inquire_below_bytes = max(self._evidence.inquire_below_bytes, available_bytes / 2)
         if fall := self.falls.find(scene.now, scene.jobs, scene.gated):
             if not self._shortage:
                 self._shortage = _Shortage(self._trend, self.falls.unseen, self._evidence, fall, scene)
@@ -121,16 +124,22 @@ class _Shortage:
         """Pause the jobs behind a new fall."""
         self._fall = fall
         for taker, taken_bytes in fall.takers.items():
-            if fall.is_critical or not self._may_run_on(taker):
+            if fall.is_stall or not self._may_run_on(taker):
                 self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
         if None in fall.takers and not self._inquiry:
             self._found = {}  # they are paused, so the trials were fitted by chance
+
+    def has_eased(self) -> bool:
+        """Tell whether enough memory has come back since the last fall for the jobs to run on, well above the floor."""
+        margin_bytes = self._thresholds.margin_bytes
+        above_floor_bytes = self._trend.level.available - self._thresholds.floor_bytes
+        return min(above_floor_bytes, self._trend.spare.since(self._fall.until)) >= margin_bytes
 
     def rule(self, scene: Scene) -> Ruling:
         self._follow_inquiry(scene)
         self._found = {job: is_tried for job, is_tried in self._found.items() if job in scene.jobs}
         self._find_late_takers(scene)
-        choice = choose(self._suspects(scene), self._short_bytes)
+        choice = choose(self._suspects(scene), self._short_bytes, self._is_time_up(scene))
         verdict = self._verdict(choice, scene) or self._guess(choice, scene)
         if not verdict and self._needs_inquiry(choice):
             self._start_inquiry(choice, scene)
@@ -159,9 +168,11 @@ class _Shortage:
     def _may_run_on(self, taker: Job | None) -> bool:
         """Tell whether a job has grown little past its earlier peak, and the host could bear all of that peak."""
         peaks, sizes = self._history(taker)
-        left_at_peak_bytes = self._trend.level.available - (peaks.latest - sizes.latest)
+        to_come_bytes = peaks.latest - sizes.latest + self._thresholds.noise_bytes  # a sample can miss the very top
+        left_at_peak_bytes = self._trend.level.available - to_come_bytes
         grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.since(self._fall.since))
-        return grown_bytes < self._thresholds.margin_bytes and left_at_peak_bytes > self._thresholds.floor_bytes / 2
+        little_bytes = self._thresholds.noise_bytes if self._fall.is_critical else self._thresholds.margin_bytes
+        return grown_bytes < little_bytes and left_at_peak_bytes > self._thresholds.floor_bytes / 2
 
     def _find_late_takers(self, scene: Scene) -> None:
         """Charge a fall that no figure showed to the jobs whose figures have since caught up with it."""
@@ -171,7 +182,7 @@ class _Shortage:
         late = {job: job.growth.since(unseen.since).driver for job in scene.jobs}
         if not explains(sum(late.values()), unseen.bytes):
             return
-        self._takers = dict.fromkeys(main_takers(late), unseen) | self._takers
+        self._takers = {job: unseen for job in main_takers(late) if not self._may_run_on(job)} | self._takers
         if not explains(self._unseen.since(unseen.since), unseen.bytes):
             del self._takers[None]
             self._inquiry = None  # there is nothing left to trace
@@ -222,8 +233,6 @@ class _Shortage:
         recent = [*runs(peaks, scene.now), Run(loads_since, scene.now, int(peaks.since(loads_since)))]
         going = [latest, self._evidence.going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
         going += [run for run in recent if goes_on(run, latest)]
-        if self._is_time_up(scene):  # one load would have faded by now, so this may be a leak between two steps
-            going += [run._replace(bytes=int(_RESTING_SHARE * run.bytes)) for run in recent]
         if self._trend.level.available >= self._thresholds.warn_bytes:  # a stall, for nobody has used up the room
             going = recent = [taken]
 
@@ -260,8 +269,9 @@ class _Shortage:
         paused = [suspect for suspect in waiting if suspect.terms.may_end]
         if not paused:
             return None
+        cause = choice.ranking[0]
         if choice.victim:
-            return Verdict(choice.victim, choice.ranking[0], "time_is_up")
+            return Verdict(choice.victim, cause._replace(going=cause.recent), "time_is_up")
         victim = victim_for(paused[0], choice.ranking, self._short_bytes)
         return Verdict(victim, paused[0], "crowded") if victim else None
 

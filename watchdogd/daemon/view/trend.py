@@ -66,7 +66,7 @@ class Trend:
         self.level = level
         self.spare = Series(level.spare)
         self._fell_at = -math.inf
-        self._swappable = Series(_swappable_beyond_swap(level))
+        self.swappable = Series(_swappable_beyond_swap(level))
         self._stalled_s = Series(pressure.stalled_s)
         self._reclaims = Series(pressure.reclaims)
         self.swapped_in_pages = Series(pressure.swapped_in_pages)
@@ -75,7 +75,7 @@ class Trend:
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
         self.level = level
         self.spare.record(now, level.spare)
-        _record_change(self._swappable, now, _swappable_beyond_swap(level))
+        _record_change(self.swappable, now, _swappable_beyond_swap(level))
         _record_change(self._stalled_s, now, pressure.stalled_s)
         _record_change(self._reclaims, now, pressure.reclaims)
         _record_change(self.swapped_in_pages, now, pressure.swapped_in_pages)
@@ -89,7 +89,7 @@ class Trend:
     def room_for_growth(self, since: float, taken: int) -> int:
         """Estimate the room for more of the growth that has `taken` these bytes. Swap counts if it can go there."""
         fall_bytes = min(taken, self.fall_since(since))
-        return room_for_growth(self.level, fall_bytes, int(self._swappable.since(since)))
+        return room_for_growth(self.level, fall_bytes, int(self.swappable.since(since)))
 
     def stall_share(self, now: float, window_s: float) -> float:
         return self._stalled_s.since(now - window_s) / window_s
