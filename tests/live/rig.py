@@ -81,11 +81,6 @@ def why_no_probes():
     return None
 
 
-def _descendants():
-    """List the processes below this one, but for the fork server, which outlasts each rig."""
-    return [process for process in psutil.Process().children(recursive=True) if process.pid != FORK_SERVER.pid]
-
-
 class Worker:
     def __init__(self, rig, command, **options):
         self._rig = rig
@@ -123,7 +118,7 @@ class Rig:
     def __init__(self, loader="auto", quick=False):
         """A `quick` rig's daemons start cheaply. A benchmark does without that, to measure them as they ship."""
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
-        self._before = set(_descendants())
+        self._before = set(psutil.Process().children(recursive=True))
         self.loader = loader
         self._quick = quick
         self._children = []
@@ -142,7 +137,7 @@ class Rig:
         self.stop()
         self.final_log = self.log
         print(self.final_log)
-        while left := [process for process in _descendants() if process not in self._before]:
+        while left := self._own_processes():
             for process in left:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
@@ -153,6 +148,11 @@ class Rig:
         if self.gpu:
             self.gpu.close()
         shutil.rmtree(self.folder)
+
+    def _own_processes(self):
+        """List the descendants that are younger than the rig, but for the fork server, which outlasts it."""
+        descendants = psutil.Process().children(recursive=True)
+        return [process for process in descendants if process not in self._before and process.pid != FORK_SERVER.pid]
 
     def simulate(self, available=100 * GIB, total=SPARK_BYTES, **options):
         """A simulated GPU on a simulated host, by default of a DGX Spark's size. total=None is the real host."""
