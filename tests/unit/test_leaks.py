@@ -175,7 +175,7 @@ def test_a_loops_own_memory_is_not_growth(is_held):
         (lambda now: 0, 0, 30),
         (lambda now: 0, 3, None),
         (lambda now: 100 * MIB * (now >= 2), 100, 22),
-        (lambda now: now * MIB, 100, 30),
+        (lambda now: now * MIB, 100, None),
     ],
     ids=["flat", "idle", "slow steps", "one step up", "unexplained"],
 )
@@ -192,7 +192,7 @@ def test_a_watch_with_no_leak_goes_on_while_more_could_come(level_at, rounds, en
         (lambda now: now * 1000, 10, True, "found no leak"),
         (lambda now: 500_000 * (now > 4), 10, True, "found no leak"),
         (lambda now: now * 80_000, 10, False, "too little to judge"),
-        (lambda now: now * 80_000, 30, True, "unexplained"),
+        (lambda now: now * 80_000, 30, False, "unexplained"),
         (lambda now: now * 13_000, 10, True, "has settled. Its host memory still creeps up by 1.0 GiB a day."),
         (lambda now: now * 13_000, 120, True, "has settled. Its host memory still creeps up by 1.0 GiB a day."),
         (lambda now: min(now // 4, 4) * 16 * MIB, 30, False, "unexplained"),

@@ -22,8 +22,7 @@ _LEAST_CPU_SHARE = 0.3  # a job that mostly sleeps waits longer to be woken than
 # How long a watch goes on at least, by what it has to say. Each allows for an outer loop that is slower than the last.
 FOR_A_LEAK_S = 6.0
 _FOR_NO_LEAK_S = 10.0
-_FOR_NO_LINE_S = 30.0
-_ENOUGH_RISES = 8  # of growth that no line explains
+_FOR_NO_LOOP_S = 30.0
 
 
 class Need(enum.Enum):
@@ -78,10 +77,8 @@ def has_seen_enough(all_books: Collection[Books], rounds: int, is_all_judged: bo
     if not growing:
         if 0 < rounds < ENOUGH_ROUNDS:
             return False  # its loop is slow
-        return elapsed_s >= (_FOR_NO_LEAK_S if rounds and is_all_judged else _FOR_NO_LINE_S)
+        return elapsed_s >= (_FOR_NO_LEAK_S if rounds and is_all_judged else _FOR_NO_LOOP_S)
     # The largest growth decides. Any job's RSS creeps a little beside it.
     largest = max(growing, key=lambda books: books.measured.grown_bytes)
-    if largest.is_explained and any(leak.is_sure for leak in largest.leaks):
-        return elapsed_s >= FOR_A_LEAK_S
-    trend = largest.measured.trend
-    return trend.is_steady and trend.rises >= _ENOUGH_RISES and elapsed_s >= _FOR_NO_LINE_S
+    # Growth with no line gets all the time that there is, since a heap that fragments may take a minute to settle.
+    return largest.is_explained and any(leak.is_sure for leak in largest.leaks) and elapsed_s >= FOR_A_LEAK_S
