@@ -10,7 +10,6 @@ from talk import pause
 from transformers import AutoModelForCausalLM
 
 LEAKED_BYTES = 1 << 18  # by each step
-WORDS = [f"word {number}" for number in range(4000)]
 LEAKS = {
     "nothing": lambda: None,
     "tensors": lambda: torch.empty(LEAKED_BYTES, dtype=torch.uint8, device="cuda"),
@@ -33,29 +32,19 @@ def memray():
         yield
 
 
-def yardstick_s():
-    """Time a fixed piece of work that meets no probe. It tells how fast the machine is at this moment."""
-    began_s = time.thread_time()
-    for word in WORDS:
-        word.upper().center(20).split("1")
-    return time.thread_time() - began_s
-
-
 def train(seconds, leak):
-    """Return the CPU time of the steps and of a yardstick after each. A probe's time is in the first."""
+    """Return the number of steps and their CPU time. A probe's time is in that, and other programs' is not."""
     end = time.monotonic() + seconds
-    totals = {"steps": 0, "steps_s": 0, "yardsticks_s": 0}
+    began_s = time.process_time()
+    steps = 0
     while time.monotonic() < end:
-        began_s = time.process_time()
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         kept.append(leak())
-        torch.cuda.synchronize()
-        totals["steps_s"] += time.process_time() - began_s
-        totals["yardsticks_s"] += yardstick_s()
-        totals["steps"] += 1
-    return totals
+        steps += 1
+    torch.cuda.synchronize()
+    return {"steps": steps, "cpu_s": time.process_time() - began_s}
 
 
 TOOLS = {"none": contextlib.nullcontext, "history": history, "memray": memray}
