@@ -78,6 +78,8 @@ def _rows(bench: Bench, pair: _Pair) -> Iterator[Row]:
     plain = pair.train(_PLAIN_S, "nothing")
     runtime = "the GPU" if bench.on_gpu else "the stand-in runtime"
     yield Row(f"a step, on {runtime}", f"{plain['cpu_s'] / plain['steps'] * 1000:.1f} ms of CPU")
+    # A watch allows for a busy host only down to a share of 30 %, so with less the figures above are too high.
+    yield Row("the job's share of a CPU", f"{plain['cpu_s'] / _PLAIN_S:.0%}")
     for tool, tool_name in _TOOLS.items():
         yield Row(f"{tool_name} slows it by", f"{_slowdown(pair.train(_PLAIN_S, 'nothing', tool), plain):+.1%}")
 
