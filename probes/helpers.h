@@ -66,35 +66,6 @@ enum { R_ARG1, R_ARG2, R_ARG3, R_ARG4, R_RESULT = 0, R_LINK = 30, R_SP = 31, R_I
 #define CALLER(regs) ((regs)[R_LINK])
 #endif
 
-/*
- * load_acquire() reads a word before any read that follows, and store_release() writes one after every earlier write.
- * x86-64 keeps that order by itself, so only clang has to be told. Elsewhere it takes an atomic instruction.
- */
-#define keep_order() asm volatile("" ::: "memory")
-
-INLINE u64 load_acquire(u64 *place)
-{
-#ifdef ARCH_x86_64
-	u64 value = read_once(*place);
-
-	keep_order();
-	return value;
-#else
-	return add(*place, 0);
-#endif
-}
-
-/* No other thread may write the word meanwhile, so the caller knows its `old` value. */
-INLINE void store_release(u64 *place, u64 old, u64 value)
-{
-#ifdef ARCH_x86_64
-	keep_order();
-	*(volatile u64 *)place = value;
-#else
-	__sync_val_compare_and_swap(place, old, value);
-#endif
-}
-
 /* Read 8 bytes of the probed process's memory. Returns 0 if they cannot be read. */
 INLINE u64 user_word(u64 address)
 {
