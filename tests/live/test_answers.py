@@ -138,16 +138,13 @@ def test_room_that_the_daemon_makes_is_hidden_from_a_job_that_is_loading(rig, is
     server = rig.worker()
     before, _ = server.run(ASK)
     if is_loading:
-        server.run("weights = cuda.alloc(GIB); scratch = cuda.alloc(2 * GIB)")
-        before, _ = server.run(ASK)  # as vLLM does, between allocating its weights and reading them
+        server.run("weights = cuda.alloc(GIB)")
     rig.worker().run("cuda.free(cuda.alloc(50 * GIB))")
     rig.incident("stopped", low.pid, "ended")
     after, _ = server.run(ASK)
     if is_loading:
         assert before - GIB < after < before
         rig.gpu.give(10 * GIB)
-        assert server.run(ASK)[0] == pytest.approx(before + 10 * GIB, abs=64 * MIB)
-        server.run("cuda.free(scratch)")
-        assert server.run(ASK)[0] == pytest.approx(before + 12 * GIB, abs=64 * MIB)
+        assert server.run(ASK)[0] == pytest.approx(before + 9 * GIB, abs=64 * MIB)
     else:
         assert after == ROOM - 10 * GIB

@@ -13,6 +13,11 @@ _LLAMA_CPP_MARGIN_BYTES = GIB  # its default
 _LEAST_ROOM_BYTES = GIB  # with less, no setting would do
 
 
+def is_vllm(names: str) -> bool:
+    engine = _ENGINE.search(names)
+    return engine is not None and engine[1].lower() == "vllm"
+
+
 def flag_that_fits(names: str, room_bytes: int, seen_free_bytes: int, seen_total_bytes: int) -> str:
     """Word the flag for the engine that `names` shows, or return "" for any other program.
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from watchdogd.base.units import LARGEST_SIZE, MIB
 from watchdogd.daemon.ending.terminator import Terminator
-from watchdogd.daemon.gate.engine_rules import flag_that_fits
+from watchdogd.daemon.gate.engine_rules import flag_that_fits, is_vllm
 from watchdogd.daemon.gate.guarantees import Standing
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.limits import used_bytes
@@ -120,19 +120,19 @@ class Rooms:
         return self._steadied(process, max(0, room_bytes)), limits.smallest_limit(process)
 
     def _steadied(self, process: Process, room_bytes: int) -> int:
-        """Hide the room that the daemon has made from a job that may be loading: a young one that holds memory.
+        """Hide the room that the daemon has made from a job that is loading.
 
-        An engine measures its load by the fall in what is free, and vLLM gives up if that has risen. What the job
-        itself frees still shows, as does room that comes in other ways. A job that only waits for room sees it all.
+        vLLM gives up if what is free has risen since it began to load. Room that comes in other ways still shows.
         """
         self._view.tracker.recount(process)
         counted_bytes = process.gpu.account.counted if process.gpu else 0
         made_bytes = self._reclaimer.sought_bytes + self._give_way.asked_bytes + self._terminator.ended_bytes
         told = self._told.get(process)
-        is_loading = counted_bytes > 0 and age_s(process) < _STARTING_S
+        has_grown = told is not None and counted_bytes > told.counted_bytes
+        # vLLM allocates its weights and asks before it reads them, and asks again after, with nothing more allocated.
+        is_loading = (has_grown or is_vllm(f"{process.name} {process.title()}")) and age_s(process) < _STARTING_S
         if told and is_loading and made_bytes > told.made_bytes:
-            freed_bytes = max(0, told.counted_bytes - counted_bytes)
-            unrisen_bytes = max(0, told.free_bytes + freed_bytes - MIB)  # older releases of vLLM want it to have fallen
+            unrisen_bytes = max(0, told.free_bytes - MIB)  # older releases want it to have fallen
             return min(room_bytes, max(unrisen_bytes, room_bytes - (made_bytes - told.made_bytes)))
         if not told:
             self._told = {known: each for known, each in self._told.items() if known.gpu}
