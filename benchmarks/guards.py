@@ -5,6 +5,7 @@ Each cell is saved as it finishes, and a saved cell is not run again.
 
 import argparse
 import contextlib
+import datetime
 import json
 import re
 import sys
@@ -17,7 +18,7 @@ from typing import Any
 from tests.vm.harness.channel import GuestError
 from tests.vm.harness.guest import Guest
 from tests.vm.installed import installed_image
-from tests.vm.scene import GUARDS, OURS, Stage
+from tests.vm.scene import GUARDS, OURS, Scene, Stage
 
 RESULTS = Path(__file__).with_name("results") / "guards.json"
 # Each scene's workload, and whether the guest has swap.
@@ -34,7 +35,10 @@ SCENES = {
     "full server": ("full_server", False),
 }
 HEALTHY = ("fast load", "full server")
-RUN_S, AFTERMATH_S, ANSWER_S = 30, 3, 20
+RUN_S = 30
+AFTERMATH_S = 3
+ANSWER_S = 20
+REPORT_S = 30  # an emulated guest can take many seconds to store the evidence that an alert waits for
 Cell = dict[str, Any]
 
 
@@ -51,8 +55,19 @@ def play(stage: Stage, name: str) -> Cell:
         with contextlib.suppress(GuestError):
             cell["bystanders_killed"] = [n for n, other in stage.bystanders.items() if other.process.status is not None]
             cell["kernel_kills"] = scene.kernel_kills()
-            cell["line_named"] = bool(re.search(r"(\.py|<string>):\d+", scene.journal()))
+            cell["line_named"] = names_a_line(scene, 0 if name in HEALTHY else REPORT_S)
+    cell["measured_on"] = datetime.date.today().isoformat()
     return cell
+
+
+def names_a_line(scene: Scene, within_s: float) -> bool:
+    """Tell whether the guard's log comes to name a line of Python."""
+    deadline = time.monotonic() + within_s
+    while not re.search(r"(\.py|<string>):\d+", scene.journal()):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(1)
+    return True
 
 
 def run(cells: list[tuple[str, str]]) -> Iterator[tuple[str, str, Cell]]:
