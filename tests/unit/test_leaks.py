@@ -263,7 +263,7 @@ def test_probes_that_slow_a_job_take_under_a_twentieth_of_a_watch(need, slowdown
         is_probing = should_probe(need, is_probing, Spent(cost_s, tick * 0.02, 20))
         if is_probing:
             cost_s += 0.02 * slowdown / (1 + slowdown)
-    assert 0.5 < cost_s < 1
+    assert 0.4 < cost_s < 0.75
 
 
 @pytest.mark.parametrize(

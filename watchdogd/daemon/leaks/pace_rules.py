@@ -12,7 +12,8 @@ from watchdogd.daemon.leaks.balance_rules import Books
 from watchdogd.daemon.leaks.layer_rules import ON_DEMAND, Layer
 from watchdogd.evidence.leaks import ENOUGH_ROUNDS
 
-_SHARE = 0.03  # of the time, for which the probes may delay a process
+# Of the time, for which the probes may run in a process. The whole delay is twice that, by benchmarks/leaks.py.
+_SHARE = 0.02
 _FIRST_CREDIT_S = 0.06
 _LEAST_CREDIT_S = 0.06  # to put probes back in. With less they would hardly see a round.
 _MOST_LOAN_S = 2.5
