@@ -370,7 +370,10 @@ def test_a_fault_while_a_job_is_frozen_thaws_it_and_the_next_stop_works(rig):
     grow_to_the_floor(rig, culprit.pid)
     rig.logged("MemoryError")
     assert_running(culprit)
-    wait_for(lambda: not step(rig, culprit.pid) or rig.caught_up() or time.sleep(0.15), "the next stop")
+    # The simulated host hears of a step after the process has taken it, so one step alone can read as nobody's.
+    rig.gpu.give(AVAILABLE - rig.status()["host"]["available_bytes"])
+    rig.caught_up()
+    grow_to_the_floor(rig, culprit.pid)
     rig.incident("stopped", culprit.pid, "ended on SIGTERM")
     rig.stop()
     (rig.folder / "daemon.log").unlink()  # the fault was wanted
