@@ -1,5 +1,7 @@
 """Jobs that share a small host under the installed service, with Secure Boot's lockdown. Only the GPU is simulated."""
 
+import math
+
 import pytest
 
 from tests.vm.harness.guest import Guest
@@ -36,7 +38,8 @@ def test_a_loads_own_cache_is_released_as_memfree_runs_low_and_a_neighbours_stay
     guest = stage.guest
     with stage.scene() as scene:
         guest.run("sync; echo 1 > /proc/sys/vm/drop_caches")
-        count = (guest.meminfo()["MemAvailable"] // MIB - HOT_MIB) * 6 // 10 // SHARD_MIB
+        # The weights must fit, and with their cache they must not.
+        count = math.ceil(0.6 * (guest.meminfo()["MemAvailable"] // MIB - HOT_MIB) / SHARD_MIB)
         shards = [f"/home/worker/shard{number}" for number in range(count)]
         guest.run(f"for file in {' '.join(shards)}; do fallocate -l {SHARD_MIB}M $file; done")
         guest.run(f"fallocate -l {HOT_MIB}M {HOT}; cat {HOT} {HOT} > /dev/null")
