@@ -24,6 +24,8 @@ from watchdogd.host.model import Process
 _LOADING_FOR_S = 600.0
 _LOOK_EVERY_S = 0.25  # a shard of a checkpoint is open for longer than this
 _WITHIN_S = 30.0
+# A load reads on between two looks and during a release. With less room, the kernel takes its neighbours' cache first.
+_LOW_WARNING_LEVELS = 2
 # A checkpoint may be stored in twice the precision that it is loaded in. What is read beyond that is data.
 _READ_PER_GPU_BYTE = 2
 _MOST_FILES = 1024
@@ -123,4 +125,4 @@ class Checkpoints:
 
     def _is_memfree_low(self) -> bool:
         free_bytes = self._view.host.meminfo()["MemFree"] - self._view.trend.level.cma_free
-        return free_bytes < self._view.thresholds.warn_bytes
+        return free_bytes < _LOW_WARNING_LEVELS * self._view.thresholds.warn_bytes
