@@ -11,6 +11,7 @@
 #define uid_and_gid ((u64 (*)(void))15)
 #define thread_name ((long (*)(void *, u32))16)
 #define cgroup_id ((u64 (*)(void))80)
+/* This never waits for a page. bpf_copy_from_user() is quicker, but a job that stalls it blocks every detach. */
 #define read_user ((long (*)(void *, u32, u64))112)
 #define ring_put ((long (*)(void *, void *, u64, u64))130)
 #define ring_reserve ((void *(*)(void *, u64, u64))131)
