@@ -15,7 +15,7 @@ def test_a_warning_waits_by_the_latest_forecast():
     past = Past()
 
     def forecast(seconds_left):
-        growth = SteadyGrowth(duration_s=1, grown_bytes=1, bytes_per_s=1, step_bytes=1)
+        growth = SteadyGrowth(duration_s=1, grown_bytes=1, bytes_per_s=1, step_bytes=1, last_rise_at=0)
         past.follow(time.monotonic(), 0, [Forecast(None, seconds_left, 0, growth, 0)])
 
     async def play():

@@ -95,6 +95,17 @@ def test_a_start_up_that_keeps_going_gets_one_warning():
     assert warning.seconds_left == pytest.approx(2, rel=0.15)
 
 
+@pytest.mark.parametrize(("ended_bytes", "is_growing"), [(2 * GIB, False), (MIB, True)], ids=["leaker", "helper"])
+def test_a_jobs_start_up_is_not_taken_for_growth_once_the_member_that_leaked_has_ended(ended_bytes, is_growing):
+    host = Host(100 * GIB)
+    host.run(8, lambda: host.take(400 * MIB), every=2)
+    host.run(0.5, lambda: host.take(ended_bytes))
+    host.now += 0.5
+    host.job.growth.remove_member(host.now, Footprint(gated=ended_bytes))
+    host.run(1)
+    assert bool(rules.nearest(host.forecasts()).growth) == is_growing
+
+
 @pytest.mark.parametrize("chunk", [256 * MIB, 5 * GIB])
 def test_a_fast_load_that_fits_pages_nobody(chunk):
     host = Host(110 * GIB)
@@ -307,5 +318,5 @@ def test_a_guess_is_worded_as_one_and_is_not_watched():
     ],
 )
 def test_a_watch_must_be_gone_before_the_host_runs_out_and_may_run_up_to_a_limit(wall, seconds_left, has_time):
-    forecast = Forecast(wall, int(seconds_left * GIB), 0, SteadyGrowth(1, GIB, GIB, 0), 0)
+    forecast = Forecast(wall, int(seconds_left * GIB), 0, SteadyGrowth(1, GIB, GIB, 0, 0), 0)
     assert rules.has_time_for_a_watch(forecast) == has_time

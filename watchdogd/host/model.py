@@ -266,6 +266,7 @@ class Growth:
         self.anonymous = self.parts[-2]
         self.guessed = self.parts[-1]
         self.peaks = Series()  # the highest that `measured` has been, for as long as that is remembered
+        self.departed = Series()  # the growth that members have taken with them as they ended
         self._first_seen_at = math.inf
         self._peak_lasts_until = -math.inf
 
@@ -280,6 +281,11 @@ class Growth:
             self.measured.record(now, self.measured.latest + measured)
             if self.measured.latest >= self.peaks.latest:
                 self.forget_peak(now)
+
+    def remove_member(self, now: float, grown: Footprint) -> None:
+        """Undo the growth of a member that has ended, since its memory is free."""
+        self.add(now, Footprint().minus(grown))
+        self.departed.record(now, self.departed.latest + grown.total)
 
     def forget_peak(self, now: float) -> None:
         """Take the present size for the job's peak."""

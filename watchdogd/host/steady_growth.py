@@ -25,6 +25,7 @@ class SteadyGrowth(NamedTuple):
     grown_bytes: int
     bytes_per_s: float
     step_bytes: int  # by how much it jumps, or 0 if its rises come too fast to be told apart
+    last_rise_at: float
 
 
 class _Rise(NamedTuple):
@@ -49,7 +50,7 @@ def steady_growth(now: float, series: Series, noise_bytes: int) -> SteadyGrowth 
             pace = found.bytes_per_s
         pause_s = duration_s / (len(stretch) - 1)
         step_bytes = int(pace * pause_s) if pause_s >= _HARMLESS_PAUSE_S else 0
-        found = SteadyGrowth(duration_s, grown_bytes, pace, step_bytes)
+        found = SteadyGrowth(duration_s, grown_bytes, pace, step_bytes, stretch[-1].time)
     return found
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from watchdogd.base.units import Size
-from watchdogd.daemon.view.trend import RECENT_S, Trend
+from watchdogd.daemon.view.trend import RECENT_S, Trend, explains
 from watchdogd.host.model import Job
 from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.nvml import Device
@@ -59,6 +59,9 @@ def forecast_host(now: float, job: Job, trend: Trend) -> Forecast:
     growth = forecast.growth
     if not growth:
         return forecast
+    # If the member that grew has ended, what is left of the job's record is only the others' start-up.
+    if explains(job.growth.departed.since(growth.last_rise_at), growth.grown_bytes):
+        return replace(forecast, growth=None)
 
     since = now - growth.duration_s
     grown = job.growth.since(since)
@@ -100,6 +103,7 @@ def _forecast(
             grown_bytes=sum(growth.grown_bytes for growth in growths),
             bytes_per_s=sum(growth.bytes_per_s for growth in growths),
             step_bytes=sum(growth.step_bytes for growth in growths),
+            last_rise_at=max(growth.last_rise_at for growth in growths),
         )
     spurt_bytes = sum(_spurt_bytes(now, size, noise) for size in sizes)
     return Forecast(wall, room_bytes, margin_bytes, total, spurt_bytes / _SPURT_S)

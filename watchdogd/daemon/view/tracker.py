@@ -382,8 +382,8 @@ class Tracker:
 
     def _remove_member(self, now: float, process: Process) -> None:
         member = self.members.pop(process)
-        if process.job and not process.alive:  # its memory is free, which undoes its part of the job's growth
-            process.job.growth.add(now, Footprint().minus(member.counted))
+        if process.job and not process.alive:
+            process.job.growth.remove_member(now, member.counted)
         member.close()
 
     def _ask_to_regroup(self) -> None:
