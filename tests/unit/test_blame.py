@@ -397,6 +397,15 @@ def test_unseen_growth_in_steps_is_traced_too(step, every, start):
     assert host.victim(3000, together(grow), every=0.25) is hidden.job and host.available > 0
 
 
+def test_a_job_that_the_host_has_no_room_to_try_is_ended_only_after_the_longest_pause_and_as_a_guess():
+    host = Host(5400 * MIB)
+    host.idle = {host.job("idle").job}
+    hidden = host.job("hidden")
+    assert host.victim(60, lambda: host.take_unseen(hidden, GIB), every=5) is None
+    stop = host.run(host.longest_pause_s, every=1)
+    assert (stop.verdict.victim, stop.verdict.grounds) == (hidden.job, "untried") and host.available > 0
+
+
 def test_trials_of_a_slow_fall_keep_no_job_paused_for_longer_than_the_longest_pause():
     host = Host(700 * MIB)
     *innocent, hidden = [host.job(f"job{number}") for number in range(7)]

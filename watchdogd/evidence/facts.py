@@ -207,7 +207,8 @@ Grounds = Literal[
     "no_time",  # the host cannot wait
     "time_is_up",  # the longest pause is over
     "crowded",  # it is over too, and the cause is one that may not be ended
-    "guess",
+    "untried",  # it is over too, and there was no room for the trials that would have shown whose the memory is
+    "guess",  # no pause stops the fall
 ]
 
 
@@ -254,7 +255,7 @@ class Blamed(Fact, frozen=True, kw_only=True):
         details: Details = {"grounds": self.grounds, "cause": self.cause.job, "stalled": self.shortage.stalled}
         details["waited_s"] = round(self.waited_s, 2)
         details["grown_bytes"] = 0
-        if not self.is_outranked and self.grounds != "guess":
+        if not self.is_outranked and self.grounds not in ("guess", "untried"):
             details["grown_bytes"] = self.cause.past_peak_bytes or self.cause.grown_bytes
             if self.cause.past_peak_s:
                 details["growth_bytes_per_s"] = int(self.cause.past_peak_bytes / self.cause.past_peak_s)

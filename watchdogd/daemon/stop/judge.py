@@ -254,15 +254,17 @@ class _Shortage:
         if self._is_time_up(scene) and not self._inquiry and not self._is_out_of_time:
             return self._verdict_at_last(choice, waiting)
         # Chance can fit a trial or two, and a job that slept has no sign of work. Then the longest pause must tell.
-        may_be_chance = cause.job in self._found and not self._found[cause.job]
         has_slept = cause.job in self._found and self._work_of(cause.job) < _SLEEPING_SHARE
-        if not choice.victim or may_be_chance or has_slept:
+        if not choice.victim or self._lacks_trials(cause) or has_slept:
             return None
         if choice.is_clear:
             return Verdict(choice.victim, cause, "clear")
         if self._fall.is_desperate and self._takers and not self._inquiry:
             return Verdict(choice.victim, cause, "no_time")
         return None
+
+    def _lacks_trials(self, suspect: Suspect) -> bool:
+        return suspect.job in self._found and not self._found[suspect.job]
 
     def _verdict_at_last(self, choice: Choice, waiting: list[Suspect]) -> Verdict | None:
         """End the likeliest cause. If that may not be ended, one of the paused jobs goes, since none waits for good."""
@@ -271,7 +273,8 @@ class _Shortage:
             return None
         cause = choice.ranking[0]
         if choice.victim:
-            return Verdict(choice.victim, cause._replace(going=cause.recent), "time_is_up")
+            grounds: Grounds = "untried" if self._lacks_trials(cause) else "time_is_up"
+            return Verdict(choice.victim, cause._replace(going=cause.recent), grounds)
         victim = victim_for(paused[0], choice.ranking, self._short_bytes)
         return Verdict(victim, paused[0], "crowded") if victim else None
 

@@ -322,6 +322,11 @@ def _blamed(blamed: facts.Blamed) -> str:
             f"{victim} may be the cause. That is a guess: neither figures nor pauses show whose the memory is, but "
             "this job was at work and has managed memory that a GPU kernel could be filling."
         )
+    elif blamed.grounds == "untried":
+        sentences.append(
+            f"{cause.label if blamed.is_outranked else victim} may be the cause. That is a guess: no figure shows "
+            "whose the memory is, the fall stopped while it was paused, and there was no room to put that to the test."
+        )
     elif blamed.grounds == "crowded":
         needing = cause.label if blamed.is_outranked else victim
         sentences.append(f"The likeliest cause may not be ended, and {needing} needs more than is left.")
@@ -331,7 +336,7 @@ def _blamed(blamed: facts.Blamed) -> str:
     if blamed.is_outranked:
         rank = "is within its guarantee" if cause.standing == "guaranteed" else f"has {cause.standing} priority"
         sentences.append(f"That job {rank}, so {victim}, which ranks lower, goes in its place.")
-    if blamed.grounds in ("time_is_up", "crowded"):
+    if blamed.grounds in ("time_is_up", "crowded", "untried"):
         sentences.append(f"Jobs were paused for {format_duration(blamed.waited_s)}, and could wait no longer.")
     takers = [job for job in blamed.shortage.candidates if job.grown_bytes and job.job != cause.job]
     sentences += [f"{job.label} took the last of the room." for job in takers[:_MOST_JOBS]]
