@@ -86,14 +86,15 @@ def restore(config: Config, processes: Mapping[int, Process]) -> None:
     record = _read_record(config)
     if not record:
         return
-    is_current = record.daemon is not None and proc.is_running(*record.daemon)
+    # If the daemon that wrote this has ended, a client may since have come and gone unseen.
+    writer_runs = record.daemon is not None and proc.is_running(*record.daemon)
     for loss in record.losses:
         process = processes.get(loss.pid)
         if not process or process.stat.start != loss.start:
             continue
         process.first_parent = _dead_parent(loss)
         history = loss.history or History(Activity.WORKING if loss.worked else Activity.IDLE)
-        process.connections = Connections(history=history._replace(has_gap=history.has_gap or not is_current))
+        process.connections = Connections(history=history._replace(has_gap=history.has_gap or not writer_runs))
 
 
 def _read_record(config: Config) -> _Record | None:

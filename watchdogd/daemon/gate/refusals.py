@@ -382,7 +382,10 @@ class Refusals:
         return tally.incident if refusal.state == State.FILED else None
 
     async def _report_unless_backed_off(self, tally: Tally, process: Process) -> None:
-        """Send an incident's alert, unless its program gets by with less. A dry run never sees whether it would."""
+        """Send an incident's alert, unless its program gets by with less. A dry run never sees whether it would.
+
+        A program has got by if it gets memory within seconds of its last try, and then runs on or exits with 0.
+        """
         is_dry_run = tally.incident.record.dry_run
         has_succeeded = not is_dry_run and await self._back_offs.succeeds(process, tally.started_at)
         if self._back_offs.has_had_memory_since(process, tally.latest.time_ns):

@@ -119,14 +119,17 @@ class Incidents:
         return Draft(record, process, cause)
 
     def _lead_with_leak(self, record: Incident, process: Process) -> Watch | None:
-        """Name the job's known leak as the record's line, and return the watch that found it."""
+        """Name the job's known leak as the record's line, and return the watch that found it.
+
+        A job that has hit its wall stops growing, so this also keeps its leak from being taken for over.
+        """
         if record.kind not in _KINDS_WITH_LEAK:
             return None
         if record.kind != "warning":
             self.leaks.record_wall(process)
         leak = self.leaks.leak_of(process)
         site = leak.watch.leak if leak else None
-        if not leak or not site or record.uid not in (0, leak.uid):
+        if not leak or not site or record.uid not in (0, leak.uid):  # another user's line is private
             return None
         sentences.record_leak(record, site)
         return leak.watch

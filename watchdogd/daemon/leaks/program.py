@@ -26,7 +26,7 @@ class Program:
         return replace(self, image=image, interpreter=interpreter)
 
     def is_rewritten(self, layer: Layer) -> bool:
-        """Tell whether the process has other code than the files where a layer's probes go, as UCX has in mmap().
+        """Tell whether the process has patched a function that this allocator's probes go on, as UCX does mmap().
 
         The kernel would put its breakpoint there all the same, and run the file's instruction in its place.
         """

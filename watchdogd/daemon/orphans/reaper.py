@@ -1,7 +1,8 @@
 """Watches GPU processes that have lost their parent, and ends each orphan after its grace period.
 
-host/orphans.py says what is an orphan. `Reaper._reap` has the steps of ending one, and hands it to
-ending/terminator.py, which sends the signals and concludes the incident.
+A parent's exit wakes the decision loop through a pidfd, and the tracker's `generation` rises whenever the process tree
+changes. The reaper then asks host/orphans.py what is an orphan. `Reaper._reap` has the steps of ending one, and hands
+it to ending/terminator.py, which sends the signals and concludes the incident.
 """
 
 import asyncio

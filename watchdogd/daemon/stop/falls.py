@@ -71,6 +71,10 @@ class Falls:
         return fall
 
     def _to_floor(self, now: float, jobs: Sequence[Job], gated: bool) -> Fall | None:
+        """Report a new low if the room that is left, with any swap that the growth can use, is under the floor.
+
+        Fast growth raises the floor by what it would take before it can be paused.
+        """
         trend = self._trend
         thresholds = trend.thresholds
         least_bytes = thresholds.noise_bytes / 2
