@@ -74,8 +74,8 @@ _NVML_WAIT_S = 3.0
 _TRACER_WAIT_S = 60.0
 # One call can take all of a DGX Spark's memory in this time.
 _LONGEST_CALL_S = 3.0
-# How long a daemon that is stopping goes on filing what it has begun.
-_FILE_WITHIN_S = 2.0
+# How long a daemon that is stopping goes on filing what it has begun. A starved host needs seconds for one incident.
+_FILE_WITHIN_S = 8.0
 _POLL_S = 0.01
 log = logging.getLogger(__name__)
 
