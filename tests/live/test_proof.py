@@ -198,7 +198,8 @@ def test_a_running_service_files_nothing_and_the_report_has_nothing_private(rig)
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]], ids=["acting", "observing"])
 def test_a_service_whose_limit_the_worker_meets_files_nothing(rig, flags):
     install_driver(rig)
-    rig.start(*flags, config='[[limit]]\nuser = "nobody"\nsize = "400MiB"')
+    # One sample is over this limit, however late NVML tells the service of the context.
+    rig.start(*flags, config='[[limit]]\nuser = "nobody"\nsize = "120MiB"')
     check, _ = examine(rig)
     assert check["status"] == ("ok" if flags else "skip"), check
     assert rig.status()["gate"]["refused"]
