@@ -128,10 +128,9 @@ def _serve(channel):
 
 def main():
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-    sys.modules["ssl"] = None  # as `run` does before the same import
-    for module in ("watchdogd.commands.run", "watchdogd.daemon.main"):
-        importlib.import_module(module)
-    del sys.modules["ssl"]
+    unwanted = importlib.import_module("watchdogd.commands.run").UNWANTED_MODULES
+    sys.modules.update(dict.fromkeys(unwanted))  # as `run` does before the same import
+    importlib.import_module("watchdogd.daemon.main")
     gc.freeze()  # or each daemon's collector would copy every page
     sys.argv = _serve(socket.socket(fileno=int(sys.argv[1])))
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

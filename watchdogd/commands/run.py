@@ -9,7 +9,7 @@ from watchdogd.config import Config, values
 from watchdogd.config.settings import SETTINGS
 
 # asyncio and msgspec load these if they can. The daemon has no use for them, and would keep 4 MiB and 0.3 MiB locked.
-_UNWANTED_MODULES = ("ssl", "typing_extensions")
+UNWANTED_MODULES = ("ssl", "typing_extensions")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, config: Config) -> None:
-    for name in _UNWANTED_MODULES:
+    for name in UNWANTED_MODULES:
         sys.modules[name] = None  # type: ignore[assignment]
     from watchdogd.daemon import main
 

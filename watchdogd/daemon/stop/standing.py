@@ -42,9 +42,10 @@ class Standings:
         """List the members behind the job's latest growth. There are none if most of it is in those that must stay."""
         allowed = set(self.endable_members(job))
         noise_bytes = self._view.thresholds.noise_bytes
-        earlier = largest([job.refused_growth, *runs(job.growth.peaks, now)])
-        if earlier.bytes and job.growth.measured.since(now - RECENT_S) < noise_bytes:
-            return victims_of_run(job, allowed, earlier, now, noise_bytes)
+        if job.growth.measured.since(now - RECENT_S) < noise_bytes:
+            earlier = largest([job.refused_growth, *runs(job.growth.peaks, now)])
+            if earlier.bytes:
+                return victims_of_run(job, allowed, earlier, now, noise_bytes)
         return victims(job, allowed, now - RECENT_S, now, noise_bytes)
 
     def obstacle(self, now: float, job: Job) -> Reason | None:
