@@ -245,8 +245,11 @@ class _Proof:
         self._set_limit(None)
 
     def _small_block_works(self) -> bool:
-        operations = ("device", "write", "free")
-        return all(self._worker.call(operation, _SMALL_BYTES) == SUCCESS for operation in operations)
+        refusals_before = count_refusals(self._stage)
+        code = self._worker.call("device", _SMALL_BYTES)
+        if code == OUT_OF_MEMORY and count_refusals(self._stage) == refusals_before:  # the error is not our gate's
+            raise _Aborted(_failed_call("device", code))
+        return code == SUCCESS and all(self._worker.call(operation) == SUCCESS for operation in ("write", "free"))
 
     def _set_limit(self, limit_bytes: int | None) -> None:
         def is_in_force() -> bool:
