@@ -140,6 +140,21 @@ def test_a_load_that_has_just_ended_is_waited_out_and_never_blamed(load_s, after
     assert host.victim(400, lambda: host.fault(server, MIB // 4), every=1) is small.job
 
 
+@pytest.mark.parametrize("then", ["wants no more", "creeps", "is refused"])
+def test_a_server_that_took_the_room_in_stages_is_not_blamed_for_a_small_slow_leak(then):
+    host = Host(102 * GIB)
+    server = host.job("server")
+    leaker = host.job("leaker")
+    for stage in (30 * GIB, 70 * GIB):
+        host.run(60, every=1)
+        assert host.allocate(server, stage) == Outcome.ADMIT
+    leak = together(lambda: host.fault(leaker, MIB), lambda: then == "creeps" and host.fault(server, MIB // 4))
+    assert host.victim(1100, leak, every=1) is None
+    if then == "is refused":
+        assert host.allocate(server, 64 * MIB) == Outcome.REFUSE
+    assert host.victim(3600, leak, every=1) is leaker.job
+
+
 def test_a_leak_that_is_between_two_steps_is_caught_at_its_next_and_the_paused_job_is_spared():
     host = Host(43 * GIB)
     leaker = host.job("leaker")

@@ -207,7 +207,7 @@ Grounds = Literal[
     "no_time",  # the host cannot wait
     "time_is_up",  # the longest pause is over
     "crowded",  # it is over too, and the cause is one that may not be ended
-    "untried",  # it is over too, and there was no room for the trials that would have shown whose the memory is
+    "untried",  # it is over too, and room or time ran out for the trials that would have shown whose the memory is
     "guess",  # no pause stops the fall
 ]
 

@@ -325,7 +325,7 @@ def _blamed(blamed: facts.Blamed) -> str:
     elif blamed.grounds == "untried":
         sentences.append(
             f"{cause.label if blamed.is_outranked else victim} may be the cause. That is a guess: no figure shows "
-            "whose the memory is, the fall stopped while it was paused, and there was no room to put that to the test."
+            "whose the memory is, the fall stopped while it was paused, and room or time ran out for a full test."
         )
     elif blamed.grounds == "crowded":
         needing = cause.label if blamed.is_outranked else victim
