@@ -234,7 +234,8 @@ def test_a_victim_that_outlives_sigkill_is_reported_with_its_kernel_stack(rig):
     assert rig.status()["incident_counts"]["stopped"] == 1
 
 
-def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_counted(rig):
+def frozen_for_its_stacks(rig):
+    """Grow a job until it is to be stopped. Its stacks are read once the file `go` is there."""
     rig.simulate(total=TOTAL, available=AVAILABLE)
     slow = rig.altered(read_stacks_when_told, str(rig.folder))
     rig.start(config="gate.stack_deadline = '30s'\nwarn.enabled = false", prefix=slow)
@@ -242,6 +243,20 @@ def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_co
     grow_to_the_floor(rig, culprit.pid)
     wait_for((rig.folder / "gathering").exists, "the verdict")
     wait_for(lambda: state_of(culprit.pid) == "t", "the freeze")
+    return culprit
+
+
+def test_a_victim_that_something_else_kills_while_it_is_frozen_is_not_said_to_run_on(rig):
+    culprit = frozen_for_its_stacks(rig)
+    culprit.process.kill()
+    wait_for(lambda: not state_of(culprit.pid), "its death")
+    rig.gpu.give(AVAILABLE - rig.status()["host"]["available_bytes"])
+    (rig.folder / "go").touch()
+    rig.incident("stopped", culprit.pid, "already ended")
+
+
+def test_a_job_runs_on_if_memory_comes_back_while_it_is_frozen_and_no_stop_is_counted(rig):
+    culprit = frozen_for_its_stacks(rig)
     rig.gpu.give(AVAILABLE - rig.status()["host"]["available_bytes"])
     (rig.folder / "go").touch()
     rig.incident("warning", culprit.pid, "runs on")

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from watchdogd.base import tasks
+from watchdogd.base import proc, tasks
 from watchdogd.base.tasks import Latch
 from watchdogd.daemon.ending.terminator import Termination, Terminator
 from watchdogd.daemon.ending.victims import Reach, victims_of_run
@@ -61,6 +61,7 @@ class _Stop:
     available_when_still: int
     escaped: Latch = field(default_factory=Latch)  # memory falls on, by the GPU's work or for want of a freeze
     termination: Termination | None = None  # None while the job is only frozen
+    least_mapped_bytes: float = math.inf  # the victims' mapped pages, at their lowest since they were still
 
 
 class _PastStop(NamedTuple):
@@ -206,12 +207,21 @@ class Stopper:
                 stop.termination.skip_grace_period()
         elif not self._freezer.has_taken_hold(now, _FREEZE_TAKES_S):
             stop.available_when_still = self._available
+        elif self._is_filling_managed_memory(stop):
+            stop.escaped.set()
         elif has_fallen:
             room_bytes = self._available + swap_room(self._view.trend.level)  # our stack readers can go to swap
             is_critically_low = room_bytes < self._view.thresholds.floor_bytes / 2
             is_more_than_our_own = stop.available_when_still - self._available > _STACK_READERS_BYTES
             if is_critically_low or is_more_than_our_own:
                 stop.escaped.set()
+
+    def _is_filling_managed_memory(self, stop: _Stop) -> bool:
+        """Tell whether a frozen job is gaining mapped pages. A queued GPU kernel shows there first."""
+        users = [victim for victim in stop.victims if victim.gpu and victim.gpu.account.managed]
+        mapped_bytes = sum(user.usage.file for user in users if user.usage)
+        stop.least_mapped_bytes = min(stop.least_mapped_bytes, mapped_bytes)
+        return mapped_bytes - stop.least_mapped_bytes >= self._view.thresholds.margin_bytes
 
     async def _stop(self, now: float, ruling: Ruling, verdict: Verdict) -> None:
         """Freeze the job, take its stacks and make room. End the job if the host is then still short."""
@@ -304,7 +314,9 @@ class Stopper:
 
     def _call_off(self, stop: _Stop, incident: OpenIncident, has_recovered: bool) -> bool:
         """Turn the stop into a warning if the host has recovered or actions are paused. Return whether it was."""
-        if self._mode.acting and not has_recovered:
+        # Memory also comes back if the victims end meanwhile, as by the kernel's OOM killer. They do not run on then.
+        is_any_left = any(proc.is_running(*victim.stat.identity) for victim in stop.victims)
+        if self._mode.acting and not (has_recovered and is_any_left):
             return False
         self._rescued_at[stop.verdict.victim] = stop.started_at
         incident.downgrade_to_warning()
