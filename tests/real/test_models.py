@@ -35,7 +35,7 @@ def test_a_leaking_loop_gets_torchs_error_while_the_server_answers_on(bench, all
 
     incident = bench.refusal(started["pid"])
     assert {each.pid for each in bench.incidents()} == {started["pid"]}
-    call = incident.stack_line if incident.has_leak else incident.line  # a watch may have found the leak in time
+    call = incident.dumped_line  # a watch may have found the leak in time
     assert incident.line.file == call.file == str(JOBS / "train.py")
     assert f'File "{call.file}", line {call.line}, in train' in trainer.errors
     if allocator == "cudaMallocAsync":  # torch has no snapshot of it

@@ -187,9 +187,9 @@ def test_a_large_job_that_creeps_to_the_floor_is_spared_only_for_a_small_one_tha
         assert host.allocate(other, 6 * GIB) == Outcome.ADMIT
     verdict = host.run(7200, creep, every=1).verdict
     if other_is == "small":
-        assert (verdict.victim, verdict.grounds, verdict.cause.is_blamed_for_a_load) == (other.job, "time_is_up", True)
+        assert (verdict.victim, verdict.grounds, verdict.is_for_a_load) == (other.job, "time_is_up", True)
     else:
-        assert (verdict.victim, verdict.grounds, verdict.cause.is_blamed_for_a_load) == (server.job, "clear", False)
+        assert (verdict.victim, verdict.grounds, verdict.is_for_a_load) == (server.job, "clear", False)
 
 
 def test_a_small_jobs_load_does_not_become_steady_growth_by_a_trickle_after_it():

@@ -93,6 +93,11 @@ class Incident(msgspec.Struct, kw_only=True):
     def has_leak(self) -> bool:
         return self.line is not None and "leak_bytes_per_s" in self.details
 
+    @property
+    def dumped_line(self) -> Line | None:
+        """The line that a dump gave, whether or not a leak has since taken its place."""
+        return self.stack_line if self.has_leak else self.line
+
     def name_leak(self, line: Line, bytes_per_s: int) -> None:
         """Make the line that leaks the incident's line."""
         if not self.has_leak:

@@ -365,9 +365,14 @@ class Job:
         return sum(member.footprint.measured for member in self.members if member.footprint)
 
     @property
+    def touched_managed_bytes(self) -> int:
+        return sum(member.gpu.touched.measured for member in self.members if member.gpu)
+
+    @property
     def unmeasured_managed_bytes(self) -> int:
         """The part of its managed ranges that is not known to have been touched."""
-        return sum(member.gpu.account.managed - member.gpu.touched.measured for member in self.members if member.gpu)
+        managed_bytes = sum(member.gpu.account.managed for member in self.members if member.gpu)
+        return managed_bytes - self.touched_managed_bytes
 
     @property
     def in_flight_bytes(self) -> int:

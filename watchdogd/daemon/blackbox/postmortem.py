@@ -77,7 +77,7 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
         files[STACKS] = stacks
         incident.details.update(stack_incident=source.id, stack_pid=source.pid, stack_time=source.time)
         if verdict.process or verdict.job:
-            incident.line = source.stack_line if source.has_leak else source.line
+            incident.line = source.dumped_line
         if incident.line and last.time - source.time > SPAN_S:
             stack_age_s = last.time - source.time
     else:

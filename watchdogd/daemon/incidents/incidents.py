@@ -70,12 +70,6 @@ class _Dump(NamedTuple):
     deadline: float
 
 
-class _Warning(NamedTuple):
-    process: Process
-    record: Incident
-    at: float
-
-
 class Incidents:
     """All that the other features use of collecting, storing, alerts and notices."""
 
@@ -93,8 +87,7 @@ class Incidents:
         self._writer = Workers("records")
         self._namer = Workers("names")
         self.leaks = KnownLeaks(mode, view, self._writer)
-        self._unsent_warnings: list[OpenIncident] = []
-        self._recent_warnings: list[_Warning] = []
+        self._warnings: list[OpenIncident] = []  # those that are recent, or have yet to be sent
         self.counts: Counter[str] = Counter()
         self.dry_run_counts: Counter[str] = Counter()
         self.unwritten = 0  # records and alerts on their way, which a daemon that is stopping waits for
@@ -169,9 +162,7 @@ class Incidents:
         process = None if record.kind == "killed" else draft.process  # nothing is left of it to read or to tell
         record.id = self._store.new_id()
         incident = OpenIncident(record, process, draft.cause)
-        self._supersede_warnings(record)
-        if process:
-            self._pass_on_warned_line(record, process)
+        self._follow_warnings(incident)
         tasks.spawn(self._name_owner(incident))
 
         collection = self._gatherer.collection(record, partial(self._loop.call_soon_threadsafe, incident.asked.set))
@@ -227,7 +218,7 @@ class Incidents:
     def _gather_and_store(self, incident: OpenIncident, stored: Incident, dump: _Dump) -> list[Artefact]:
         """Take the stacks and the dump, and store them. It runs on a thread, with its own copy of the record."""
         collection = dump.collection
-        line = stored.stack_line if stored.has_leak else stored.line
+        line = stored.dumped_line
         owner = ""
         with errors_logged():
             line = collection.gather(dump.targets, dump.depth, dump.deadline) or line
@@ -400,34 +391,27 @@ class Incidents:
                 return
             await asyncio.sleep(1)
 
-    def watch_for_sequel(self, warning: OpenIncident) -> None:
-        """Set the warning's `superseded` if its job has another incident before the warning has been sent."""
-        self._unsent_warnings.append(warning)
+    def _follow_warnings(self, later: OpenIncident) -> None:
+        """Tie a new incident to the warnings that came before it, and keep it if it is one itself."""
+        stands_since = time.monotonic() - _WARNING_STANDS_S
+        self._warnings = [each for each in self._warnings if each.opened_at > stands_since or not each.is_sent]
+        for warning in self._warnings:
+            self._supersede(warning, later.record)
+            if warning.opened_at > stands_since:
+                _pass_on_line(warning, later)
+        if later.record.kind == "warning":
+            self._warnings.append(later)
 
-    def _supersede_warnings(self, later: Incident) -> None:
+    def _supersede(self, warning: OpenIncident, later: Incident) -> None:
         """Have a warning go out before the news that its job was refused or stopped, or else point to that news."""
-        self._unsent_warnings = [warning for warning in self._unsent_warnings if not warning.is_sent]
-        if later.kind == "snapshot":
+        if not warning.awaits_sequel or warning.is_sent or later.kind == "snapshot":
             return
-        for warning in self._unsent_warnings:
-            if warning.record.process.get("job") != later.process.get("job"):
-                continue
-            warning.superseded.set()
-            if not warning.filed.done():
-                warning.set_outcome(Superseded(later.id))
-                self.save(warning)
-
-    def _pass_on_warned_line(self, record: Incident, process: Process) -> None:
-        """Keep a warning, or give a stop the line of a recent one. An urgent kill leaves no time to read another."""
-        now = time.monotonic()
-        self._recent_warnings = [warning for warning in self._recent_warnings if now - warning.at < _WARNING_STANDS_S]
-        if record.kind == "warning":
-            self._recent_warnings.append(_Warning(process, record, now))
-        elif record.kind == "stopped":
-            for warning in self._recent_warnings:
-                earlier = warning.record
-                if warning.process is process and not earlier.has_leak and "line_of" not in earlier.details:
-                    record.name_stack_line(earlier.line)
+        if warning.record.process.get("job") != later.process.get("job"):
+            return
+        warning.superseded.set()
+        if not warning.filed.done():
+            warning.set_outcome(Superseded(later.id))
+            self.save(warning)
 
     # News that needs no dump.
 
@@ -536,3 +520,11 @@ def _store_whole(store: Store, record: Incident, files: Mapping[str, bytes]) -> 
     except OSError:
         store.discard(record)
         raise
+
+
+def _pass_on_line(warning: OpenIncident, later: OpenIncident) -> None:
+    """Give a stop the line of its process's warning. An urgent kill leaves no time to read another."""
+    if later.record.kind != "stopped" or not later.process or warning.process is not later.process:
+        return
+    if not warning.record.has_leak and "line_of" not in warning.record.details:
+        later.record.name_stack_line(warning.record.line)

@@ -1,6 +1,7 @@
 """An incident while the daemon works on it. Features change its record only through these methods."""
 
 import asyncio
+import time
 from typing import Any
 
 import msgspec
@@ -41,6 +42,7 @@ class OpenIncident(Draft):
 
     def __init__(self, record: Incident, process: Process | None, cause: Cause | None = None) -> None:
         super().__init__(record, process, cause)
+        self.opened_at = time.monotonic()
         self.outcome: Outcome | None = None
         self.told: asyncio.Future[None] | None = None  # its owner's notice is written, or has had its time
         self.asked = Latch()  # the shim has been sent the request for a dump
@@ -48,6 +50,7 @@ class OpenIncident(Draft):
         self.gathered = Latch()  # the process is no longer needed
         self.filed = Latch()  # the disk has had its time
         self.searched = Latch()  # no leak watch that could name its line is under way
+        self.awaits_sequel = False
         self.superseded = Latch()  # of a warning: its job has had another incident
         self.failure = "the disk did not answer in time"  # empty once it is stored
         self.unsaved: dict[str, bytes] | None = None  # further artefacts, if the record has changed
@@ -61,6 +64,10 @@ class OpenIncident(Draft):
     def set_outcome(self, outcome: Outcome) -> None:
         self.outcome = outcome
         sentences.record_outcome(self.record, outcome)
+
+    def watch_for_sequel(self) -> None:
+        """Have `superseded` set if the warning's job has another incident before the warning has been sent."""
+        self.awaits_sequel = True
 
     def downgrade_to_warning(self) -> None:
         self.record.kind = "warning"

@@ -44,9 +44,9 @@ class Suspect(NamedTuple):
     has_only_loaded: bool = False  # its recent growth is not steady
 
     @property
-    def is_blamed_for_a_load(self) -> bool:
-        """Whether a load has been taken for its growth that goes on, as happens once the longest pause is over."""
-        return self.has_only_loaded and self.going == self.recent
+    def resting_bytes(self) -> float:
+        """What its recent growth counts for once the longest pause is over."""
+        return _RESTING_SHARE * self.recent.bytes
 
 
 class Choice(NamedTuple):
@@ -63,7 +63,7 @@ def choose(suspects: Iterable[Suspect], short_bytes: int, is_time_up: bool) -> C
     """Rank the suspects, and choose whom to end so that the host gets `short_bytes` back."""
 
     def weight(suspect: Suspect) -> tuple[float, int]:
-        resting_bytes = _RESTING_SHARE * suspect.recent.bytes if is_time_up else 0
+        resting_bytes = suspect.resting_bytes if is_time_up else 0
         return max(suspect.going.bytes, resting_bytes), suspect.taken_bytes
 
     ranking = sorted(suspects, key=weight, reverse=True)

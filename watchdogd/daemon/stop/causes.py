@@ -33,7 +33,7 @@ def of_blame(grower: Process, verdict: Verdict, shortage: facts.Shortage, waited
         job="" if grower in (job.root, job.command) else job.label,
         cause=_candidate(cause, verdict.cause),
         is_outranked=cause is not job,
-        is_for_a_load=verdict.cause.is_blamed_for_a_load,
+        is_for_a_load=verdict.is_for_a_load,
         grounds=verdict.grounds,
         waited_s=waited_s,
     )

@@ -158,8 +158,8 @@ class Falls:
 
 def _unpausable_bytes(now: float, job: Job) -> int:
     """Estimate how much more managed memory a queued GPU kernel may fill before its job can be ended."""
-    touched_bytes = sum(member.gpu.touched.measured for member in job.members if member.gpu)
-    filled_bytes = min(touched_bytes, job.growth.since(now - _ENDING_TAKES_S).driver)  # which has contexts in it too
+    driver_growth_bytes = job.growth.since(now - _ENDING_TAKES_S).driver  # which has contexts in it too
+    filled_bytes = min(job.touched_managed_bytes, driver_growth_bytes)
     return max(0, min(filled_bytes, job.unmeasured_managed_bytes))
 
 

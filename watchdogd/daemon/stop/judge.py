@@ -51,6 +51,7 @@ class Verdict(NamedTuple):
     victim: Job
     cause: Suspect  # the victim itself, unless that has a lower rank
     grounds: Grounds
+    is_for_a_load: bool = False  # and not for steady growth
 
 
 class Ruling(NamedTuple):
@@ -306,7 +307,9 @@ class _Shortage:
         cause = choice.ranking[0]
         if choice.victim:
             grounds: Grounds = "untried" if self._lacks_trials(cause) else "time_is_up"
-            return Verdict(choice.victim, cause._replace(going=cause.recent), grounds)
+            if cause.going.bytes >= cause.resting_bytes:
+                return Verdict(choice.victim, cause, grounds)
+            return Verdict(choice.victim, cause._replace(going=cause.recent), grounds, cause.has_only_loaded)
         victim = victim_for(paused[0], choice.ranking, self._short_bytes)
         return Verdict(victim, paused[0], "crowded") if victim else None
 

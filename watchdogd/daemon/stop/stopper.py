@@ -274,7 +274,7 @@ class Stopper:
             return sorted(allowed, key=lambda member: -member.gpu_bytes)
         noise_bytes = self._view.thresholds.noise_bytes
         run = cause.going if cause.going.bytes else Run(ruling.fall.since, now, 0)
-        if cause.is_blamed_for_a_load:
+        if verdict.is_for_a_load:
             chosen = victims(job, set(allowed), run.since, now, noise_bytes, reach)
         else:
             chosen = victims_of_run(job, set(allowed), run, now, noise_bytes, reach)

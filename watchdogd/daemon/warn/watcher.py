@@ -110,7 +110,7 @@ class Watcher:
 
         The line at which the job happens to be says little about what leaks, so the alert is worth the wait.
         """
-        self._incidents.watch_for_sequel(warning)
+        warning.watch_for_sequel()
         self._unsent.append(warning)
         tasks.spawn(self._send_when_due(warning, past))
 

@@ -213,7 +213,7 @@ def _leak(incident: Incident) -> str:
 
 def _line_row(incident: Incident) -> Row:
     """Label a dump's line by what is known of it: that it holds most, made the call, or only that the job was there."""
-    line = incident.stack_line if incident.has_leak else incident.line
+    line = incident.dumped_line
     if not line:
         return "", ""
     if line.bytes:
