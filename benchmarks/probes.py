@@ -15,8 +15,10 @@ from watchdogd.kernel.layout import Op
 from watchdogd.kernel.loaders import uprobe_attach_type
 from watchdogd.kernel.placement.points import find_points
 
-_CALLS_PER_ROUND = 5000
-_ROUNDS = 60
+# Rounds are short, since a virtual machine's speed changes from one moment to the next.
+_CALLS_PER_ROUND = 500
+_ROUNDS = 600
+_ROUNDS_ON_NVIDIAS = 60  # each attaches the probes anew
 _MAX_RATIO = 1.2
 _NVIDIAS_LIBCUDA = Path(__file__).parents[1] / ".cache/cuda/libcuda.so.1"
 
@@ -65,7 +67,7 @@ def _empty_probes_on_nvidias_us() -> float:
         library = shutil.copy(_NVIDIAS_LIBCUDA, rig.folder)
         worker = native_worker(rig, env={"LD_LIBRARY_PATH": str(rig.folder)})
         added_ns = []
-        for _ in range(_ROUNDS):
+        for _ in range(_ROUNDS_ON_NVIDIAS):
             bare_ns = _pair_ns(worker)
             with _empty_probes(library):
                 added_ns.append(_pair_ns(worker) - bare_ns)

@@ -20,12 +20,6 @@ INLINE struct slot *find_slot(struct thread *self, u64 address)
 	return map_find(MAP(slots), &index);
 }
 
-/* Read with an atomic instruction, so that aarch64 cannot read the slot's other fields first. */
-INLINE u64 read_version(struct slot *slot)
-{
-	return add(slot->version, 0);
-}
-
 INLINE u64 next_version(u64 version, u64 state)
 {
 	return (version | SLOT_STATE_MASK) + 1 + state;
@@ -55,7 +49,7 @@ INLINE int put_in_slot(struct thread *self, u64 address, struct entry *entry)
 	if (!slot)
 		return 0;
 
-	u64 version = read_version(slot);
+	u64 version = load_acquire(&slot->version);
 	u64 state = version & SLOT_STATE_MASK;
 	u64 filling = next_version(version, SLOT_FILLING);
 
@@ -69,8 +63,8 @@ INLINE int put_in_slot(struct thread *self, u64 address, struct entry *entry)
 	slot->pid = self->pid;
 	slot->address = address;
 	slot->entry = *entry;
-	/* This cannot fail. It is atomic so that other CPUs see the fields before the version. */
-	return replace(slot->version, filling, next_version(filling, SLOT_FULL));
+	store_release(&slot->version, next_version(filling, SLOT_FULL));
+	return 1;
 }
 
 INLINE int take_from_slot(struct thread *self, u64 address, struct entry *taken)
@@ -80,7 +74,7 @@ INLINE int take_from_slot(struct thread *self, u64 address, struct entry *taken)
 	if (!slot)
 		return 0;
 
-	u64 version = read_version(slot);
+	u64 version = load_acquire(&slot->version);
 
 	if ((version & SLOT_STATE_MASK) != SLOT_FULL || !slot_matches(self, slot, address))
 		return 0;

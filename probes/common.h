@@ -18,6 +18,9 @@ DECLARE_MAP(hold_events)
 /* Sizes are capped at this, which keeps the meters' signed arithmetic from wrapping. */
 #define LARGEST_SIZE (1ULL << 52)
 
+/* The `started_ns` of a call until time_of() has been asked. */
+#define NOT_TIMED 1
+
 /* The thread for which a program runs, with the records that nearly every function needs. */
 struct thread {
 	u32 pid;
@@ -135,10 +138,21 @@ INLINE void wake_daemon(u32 type, u32 pid)
 	ring_put(MAP(events), &event, sizeof(event), RING_WAKE);
 }
 
+/*
+ * Return the time by which events name a call. A clock is slow to read and most calls raise no event,
+ * so it is read only when a call first needs it.
+ */
+INLINE u64 time_of(struct call *call)
+{
+	if (call->started_ns == NOT_TIMED)
+		call->started_ns = now_ns();
+	return call->started_ns;
+}
+
 /* Tell whether a call may be kept waiting. The lease runs out if the daemon dies or hangs, and then nothing waits. */
 INLINE int may_wait(struct thread *self, struct call *call)
 {
-	return call->started_ns < self->shared->lease_until_ns && in_scope(self->shared, self->pid);
+	return time_of(call) < self->shared->lease_until_ns && in_scope(self->shared, self->pid);
 }
 
 /*

@@ -16,7 +16,7 @@ INLINE struct hold describe_call(struct thread *self, struct call *call, u64 *re
 		.pid = self->pid,
 		.tid = self->tid,
 		.kind = call->kind,
-		.time_ns = call->started_ns,
+		.time_ns = time_of(call),
 		.size = call->size,
 		.host_size = call->host_size,
 		.ip = regs[R_IP],

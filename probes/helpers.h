@@ -13,6 +13,7 @@
 #define cgroup_id ((u64 (*)(void))80)
 /* This never waits for a page. bpf_copy_from_user() is quicker, but a job that stalls it blocks every detach. */
 #define read_user ((long (*)(void *, u32, u64))112)
+#define now_ticks ((u64 (*)(void))118) /* jiffies, which cost one load */
 #define ring_put ((long (*)(void *, void *, u64, u64))130)
 #define ring_reserve ((void *(*)(void *, u64, u64))131)
 #define ring_submit ((void (*)(void *, u64))132)
@@ -32,6 +33,8 @@
 
 /* Hide a value from clang, which might otherwise replace a check with one that the verifier cannot follow. */
 #define opaque(value) asm volatile("" : "+r"(value))
+/* Keep clang from moving any access to memory past this point. */
+#define keep_order() asm volatile("" ::: "memory")
 /* Add atomically, and give the old value. */
 #define add(place, amount) __sync_fetch_and_add(&(place), (amount))
 /* Compare and swap, and tell whether the swap was made. */
@@ -66,6 +69,30 @@ enum { R_ARG1, R_ARG2, R_ARG3, R_ARG4, R_RESULT = 0, R_LINK = 30, R_SP = 31, R_I
 #define RETURN_POPS 0
 #define CALLER(regs) ((regs)[R_LINK])
 #endif
+
+/* Read a word before all that follows. x86-64 keeps that order by itself, and aarch64 for an atomic instruction. */
+INLINE u64 load_acquire(u64 *word)
+{
+#ifdef ARCH_x86_64
+	u64 value = read_once(*word);
+
+	keep_order();
+	return value;
+#else
+	return add(*word, 0);
+#endif
+}
+
+/* Write a word after all that came before. */
+INLINE void store_release(u64 *word, u64 value)
+{
+#ifdef ARCH_x86_64
+	keep_order();
+	*(volatile u64 *)word = value;
+#else
+	__sync_lock_test_and_set(word, value);
+#endif
+}
 
 /* Read 8 bytes of the probed process's memory. Returns 0 if they cannot be read. */
 INLINE u64 user_word(u64 address)

@@ -22,7 +22,7 @@
 #include "lifecycle.h" /* fork, exec, signals and exit */
 
 /* A call that began longer ago than this is taken to have been abandoned, and not to enclose a new one. */
-#define NESTED_WITHIN_NS 10000000000ULL
+#define NESTED_WITHIN_TICKS 10000 /* 10 s at 1,000 Hz, and 40 s at 250 */
 
 /* Fill in `self`, and add the process to the ledger if this is its first call. Returns 0 if there is no room. */
 INLINE int find_or_add_process(struct thread *self, u64 op)
@@ -88,20 +88,21 @@ INLINE void follow_context(u64 op, u64 handle)
 }
 
 /* Tell whether the thread is inside a call that another attachment counts: a wrapper's call, or this very one. */
-INLINE int is_nested(struct call *call, u64 *regs, u64 cookie, u64 now)
+INLINE int is_nested(struct call *call, u64 *regs, u64 cookie)
 {
 	/* libcuda never calls its own probed functions, so the thread has left that call by longjmp() or an exception. */
 	if (call->attachment == ATTACHMENT_OF(cookie))
 		return 0;
-	return regs[R_SP] <= call->sp && now - call->started_ns < NESTED_WITHIN_NS;
+	return regs[R_SP] <= call->sp && now_ticks() - call->started_ticks < NESTED_WITHIN_TICKS;
 }
 
-INLINE void begin_call(struct thread *self, struct call *call, u64 *regs, u64 cookie, u64 now)
+INLINE void begin_call(struct thread *self, struct call *call, u64 *regs, u64 cookie)
 {
 	call->op = OP_OF(cookie);
 	call->sp = regs[R_SP];
 	call->turn = RUNNING;
-	call->started_ns = now;
+	call->started_ns = NOT_TIMED;
+	call->started_ticks = now_ticks();
 	call->attachment = ATTACHMENT_OF(cookie);
 	call->ceiling = self->shared->meters[HOST_METER].ceiling;
 	call->args[0] = regs[R_ARG1];
@@ -176,16 +177,15 @@ INLINE void enter_call(u64 *regs, u64 cookie)
 
 	struct call *call = find_or_add_call(&self);
 	int has_return_probe = !(self.shared->flags & F_NO_RETURNS);
-	u64 now = now_ns();
 
 	if (!call)
 		return;
 	if (call->started_ns) { /* the thread's last call was not seen to return */
-		if (has_return_probe && is_nested(call, regs, cookie, now))
+		if (has_return_probe && is_nested(call, regs, cookie))
 			return;
 		refund(&self, call);
 	}
-	begin_call(&self, call, regs, cookie, now);
+	begin_call(&self, call, regs, cookie);
 	if (op == OP_MEM_INFO || op == OP_TOTAL_MEM)
 		return; /* and not counted, since a job that only asks is idle */
 	add(self.process->calls, 1);

@@ -12,10 +12,11 @@
 /* Tell the daemon that the driver had no memory for a call that the gate let through. */
 INLINE void report_failure(struct thread *self, struct call *call)
 {
-	u64 burst_start_ns = call->started_ns - FAILURE_BURST * FAILURE_INTERVAL_NS;
+	u64 failed_ns = time_of(call);
+	u64 burst_start_ns = failed_ns - FAILURE_BURST * FAILURE_INTERVAL_NS;
 	u64 allowed_ns = self->process->next_failure_report_ns;
 
-	if (allowed_ns > call->started_ns)
+	if (allowed_ns > failed_ns)
 		return;
 	if (allowed_ns < burst_start_ns)
 		allowed_ns = burst_start_ns;
@@ -26,7 +27,7 @@ INLINE void report_failure(struct thread *self, struct call *call)
 		.pid = self->pid,
 		.tid = self->tid,
 		.kind = call->kind,
-		.time_ns = call->started_ns,
+		.time_ns = failed_ns,
 		.size = call->size,
 		.host_size = call->run,
 	};
@@ -65,7 +66,7 @@ INLINE void follow_request(struct thread *self, struct call *call, u32 result)
 		return; /* this ends no run, since torch tries one kind of handle and then another */
 	call->run = 0;
 	if (result == OUT_OF_MEMORY) {
-		call->refused_ns = call->started_ns;
+		call->refused_ns = time_of(call);
 		call->freed = 0;
 	} else if (call->op == OP_CREATE) {
 		call->piece = call->size;

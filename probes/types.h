@@ -221,8 +221,9 @@ struct call {
 	u64 owner; /* the process's id */
 	u64 op;
 	u64 sp;
-	u64 started_ns; /* 0 once it has returned */
+	u64 started_ns; /* see time_of(). 0 once it has returned */
 	u64 turn;
+	u64 started_ticks;
 	u64 attachment; /* whose probe saw it begin */
 	u64 args[4];
 	u64 size;

@@ -273,7 +273,7 @@ PLACE = struct.Struct("2Q")
 TERMS = struct.Struct(f"I{METERS_PER_TERMS}I")
 BUDGET = struct.Struct("4q")
 KEY = struct.Struct("3Q")
-CALL = struct.Struct("5Q200x4Q8x")
+CALL = struct.Struct("5Q208x4Q8x")
 ENTRY_BYTES = 32
 SLOT_BYTES = 64
 

@@ -283,7 +283,7 @@ class Refusals:
             now = time.monotonic()
             thread = self._ledger.latest_call(hold.tid)
             # It is active if it has made a call, or is still in a later one.
-            if thread and (thread != last_seen or thread.started_ns > hold.time_ns):
+            if thread and (thread != last_seen or thread.started_ns not in (0, hold.time_ns)):
                 last_seen = thread
                 active_at = now
             has_given_up = not thread or now - active_at >= _QUIET_S or now - started_at >= _LONGEST_WAIT_S
