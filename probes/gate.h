@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
  * The gate. An allocation that fits every meter is debited and goes on to the driver at once. Any other is held:
- * its thread waits in the entry probe until the tracer changes the call's `turn`, and the daemon decides.
+ * its thread waits in the entry probe while the call's `turn` is WAITING. The tracer ends the wait with PARKED, once it
+ * has seized the thread to hold it for the daemon's verdict, with REFUSED, or with RUNNING, which lets the call go on.
  * The gate fails open. If the daemon's lease runs out, or the tracer cannot be told, the call goes on.
  */
 
