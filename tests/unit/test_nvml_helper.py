@@ -2,11 +2,14 @@
 
 import ctypes
 import json
+import os
+import subprocess
 
 import pynvml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from watchdogd.base.children import spawn_standing
 from watchdogd.host.sensors import nvml_helper
 
 VALUES = st.recursive(
@@ -32,3 +35,11 @@ def layout(structure):
 def test_the_structures_are_those_of_nvidias_bindings():
     assert layout(nvml_helper.Memory) == layout(pynvml.c_nvmlMemory_t)
     assert layout(nvml_helper.ProcessInfo) == layout(pynvml.c_nvmlProcessInfo_v3_t)
+
+
+def test_the_helper_ends_quietly_when_nobody_reads_its_answer():
+    reader, writer = os.pipe()
+    os.close(reader)
+    helper = spawn_standing(nvml_helper.__name__, stdin=subprocess.PIPE, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert helper.communicate(b"\n")[1] == b""

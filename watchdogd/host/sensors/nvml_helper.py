@@ -5,6 +5,7 @@ use, so it imports next to nothing: pynvml would add 5 MiB to it, and json or ty
 """
 
 import ctypes
+import os
 import sys
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 
@@ -186,8 +187,11 @@ def to_json(value: object) -> str:
 
 
 def _answer(fields: Fields) -> None:
-    sys.stdout.buffer.write(to_json(fields).encode(errors="replace") + b"\n")
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(to_json(fields).encode(errors="replace") + b"\n")
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        os._exit(0)  # the daemon has gone, and an orderly exit would flush again and log a traceback
 
 
 def main() -> None:
