@@ -64,10 +64,25 @@ def take_long_over_the_second_stack():
     real_python_stacks = replace(stacks, "python_stacks", python_stacks)
 
 
-def test_the_time_for_which_the_daemon_holds_a_search_does_not_count_against_it(rig):
+ONE_THREAD = "[code_of(cuda.alloc, size * GIB) for size in (90, 80, 50)]; os._exit(0)"
+# The first thread cannot go on while the second is held, as under a profiler that stops them together.
+TWO_THREADS = """
+    def search(meanwhile):
+        code_of(cuda.alloc, 90 * GIB)
+        meanwhile()
+        cuda.alloc(GIB)
+
+    second = threading.Thread(target=search, args=[lambda: None])
+    search(lambda: second.start() or second.join())
+    os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("search", [ONE_THREAD, TWO_THREADS], ids=["one thread", "two threads"])
+def test_the_time_for_which_the_daemon_holds_a_search_does_not_count_against_it(rig, search):
     slow = rig.altered(take_long_over_the_second_stack)
     rig.start("--process-limit=60G", config="gate.stack_deadline = '30s'", prefix=slow)
-    rig.worker().start("[code_of(cuda.alloc, size * GIB) for size in (90, 80, 50)]; os._exit(0)")
+    rig.worker().start(search)
     rig.incident("refused", action="backed off")
     assert rig.status()["incident_counts"] == {}
 

@@ -21,8 +21,8 @@ def test_a_thread_that_the_daemon_still_holds_is_given_its_turn_to_try_again(mon
     back_offs = back_off.BackOffs(SimpleNamespace(is_held=held.__contains__, latest_call=lambda tid: None))
 
     async def scene():
-        back_offs.record_refusal(process, first)
-        back_offs.record_refusal(process, second)
+        back_offs.record_refusal(process, first, is_repeat=False)
+        back_offs.record_refusal(process, second, is_repeat=True)
         back_offs.record_grant(first)
         verdict = asyncio.create_task(back_offs.succeeds(process, time.monotonic()))
         await asyncio.sleep(2 * patience_s)

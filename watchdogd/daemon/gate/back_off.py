@@ -28,7 +28,7 @@ class _Attempts:
     """How far one process's search for a size that fits has come."""
 
     refused: Hold  # its latest call that was
-    progress_at: float  # when it last asked for less, got memory, or was refused after getting some
+    progress_at: float  # when it last asked for less, got memory, or was refused anew
     progress_call: Hold  # the latest refused call at that time. While it is held, its thread cannot try again.
     granted_ns: int = 0  # when the latest refused call began, of those whose thread then got memory
 
@@ -45,14 +45,15 @@ class BackOffs:
         self._attempts: dict[Process, _Attempts] = {}
         self._is_hurried = False
 
-    def record_refusal(self, process: Process, hold: Hold) -> None:
+    def record_refusal(self, process: Process, hold: Hold, is_repeat: bool) -> None:
+        """Note a refused call. One that repeats an incident's call is progress only after a grant, or if smaller."""
         now = time.monotonic()
         attempts = self._attempts.get(process)
         if not attempts:
             self._attempts = {known: each for known, each in self._attempts.items() if known.alive}
             self._attempts[process] = _Attempts(hold, now, hold)
             return
-        if attempts.has_memory or hold.size < attempts.refused.size:
+        if not is_repeat or attempts.has_memory or hold.size < attempts.refused.size:
             attempts.progress_at = now
             attempts.progress_call = hold
         attempts.refused = hold

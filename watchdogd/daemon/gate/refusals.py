@@ -197,7 +197,6 @@ class Refusals:
         if self._is_self_test(call.process):
             refusal.is_self_test = True
             return
-        self._back_offs.record_refusal(call.process, call.hold)
         job = call.process.job
         host_is_full = not call.allowance and not call.by_driver
         if job and host_is_full and self._mode.acting:
@@ -205,6 +204,7 @@ class Refusals:
 
         self._repeats.detect_torch(call.process)
         tally = self._repeats.find(call)
+        self._back_offs.record_refusal(call.process, call.hold, is_repeat=tally is not None)
         if tally and not self._repeats.is_line_check_due(call, tally):
             return
         refusal.draft = self._draft(call)
