@@ -5,8 +5,10 @@ with a smaller batch. Each gets its memory by itself within moments, and runs on
 """
 
 import asyncio
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from watchdogd.base import tasks
@@ -28,9 +30,9 @@ class _Attempts:
     """How far one process's search for a size that fits has come."""
 
     refused: Hold  # its latest call that was
-    progress_at: float  # when it last asked for less, got memory, or was refused anew
-    progress_call: Hold  # the latest refused call at that time. While it is held, its thread cannot try again.
-    granted_ns: int = 0  # when the latest refused call began, of those whose thread then got memory
+    progress_at: float  # when it last asked for less, got memory, or was refused after getting some
+    granted_ns: int = 0  # the time of the latest refused call whose thread then got memory
+    held_count: int = 0  # how many of its threads the daemon is holding for their evidence
 
     @property
     def has_memory(self) -> bool:
@@ -45,17 +47,15 @@ class BackOffs:
         self._attempts: dict[Process, _Attempts] = {}
         self._is_hurried = False
 
-    def record_refusal(self, process: Process, hold: Hold, is_repeat: bool) -> None:
-        """Note a refused call. One that repeats an incident's call is progress only after a grant, or if smaller."""
+    def record_refusal(self, process: Process, hold: Hold) -> None:
         now = time.monotonic()
         attempts = self._attempts.get(process)
         if not attempts:
             self._attempts = {known: each for known, each in self._attempts.items() if known.alive}
-            self._attempts[process] = _Attempts(hold, now, hold)
+            self._attempts[process] = _Attempts(hold, now)
             return
-        if not is_repeat or attempts.has_memory or hold.size < attempts.refused.size:
+        if attempts.has_memory or hold.size < attempts.refused.size:
             attempts.progress_at = now
-            attempts.progress_call = hold
         attempts.refused = hold
 
     def record_grant(self, event: Hold) -> None:
@@ -64,7 +64,22 @@ class BackOffs:
             if process.pid == event.pid:
                 attempts.granted_ns = max(attempts.granted_ns, event.time_ns)
                 attempts.progress_at = time.monotonic()
-                attempts.progress_call = attempts.refused  # another thread's, perhaps, which is still held
+
+    @contextlib.contextmanager
+    def clock_stopped(self, process: Process) -> Iterator[None]:
+        """Give a process back the time for which one of its threads is held. Its others may be waiting for that one."""
+        attempts = self._attempts.get(process)
+        if not attempts:
+            yield
+            return
+        held_at = time.monotonic()
+        attempts.held_count += 1
+        try:
+            yield
+        finally:
+            attempts.held_count -= 1
+            now = time.monotonic()
+            attempts.progress_at = min(now, attempts.progress_at + now - held_at)
 
     def has_had_memory_since(self, process: Process, refused_ns: int) -> bool:
         attempts = self._attempts.get(process)
@@ -80,9 +95,8 @@ class BackOffs:
         while attempts and time.monotonic() - first_refused_at < _LONGEST_SEARCH_S:
             if not process.alive:
                 return attempts.has_memory and process.wait_status == 0
-            if self._ledger.is_held(attempts.progress_call):
-                attempts.progress_at = time.monotonic()
-            if self._is_hurried or time.monotonic() - attempts.progress_at >= self._patience_s(attempts):
+            is_time_up = time.monotonic() - attempts.progress_at >= self._patience_s(attempts)
+            if self._is_hurried or (is_time_up and not attempts.held_count):
                 return attempts.has_memory
             await asyncio.sleep(_LOOK_EVERY_S)
         return False

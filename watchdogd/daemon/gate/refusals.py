@@ -164,7 +164,18 @@ class Refusals:
         call = refusal.call.after_pieces(thread.run)
         refusal.call = call
         self._record_moment(refusal)
+        with self._back_offs.clock_stopped(call.process):
+            await self._gather_or_file(refusal, thread)
 
+        # The shim is told even if the refusal is not final, since only torch knows whether it will retry.
+        tally = self._repeats.find(call, refusal.line)
+        explanation = tally.incident if tally and not _is_elsewhere(refusal, tally) else refusal.draft
+        if explanation:
+            self._incidents.tell_shim(call.process, explanation)
+
+    async def _gather_or_file(self, refusal: Refusal, thread: Call) -> None:
+        """File a refusal that is itself a retry. For any other, take the stack, and file what it shows to be final."""
+        call = refusal.call
         previous = self._awaiting_retry.get((call.hold.tid, thread.refused_ns))
         # A loop that frees nothing between its calls is not retrying, but asking anew.
         if previous and thread.freed and previous.call.hold.size == call.hold.size:
@@ -183,12 +194,6 @@ class Refusals:
             if earlier or not self._has_just_recovered(call.process):
                 await self._take_stacks(refusal, call.thread)
 
-        # The shim is told even if the refusal is not final, since only torch knows whether it will retry.
-        tally = self._repeats.find(call, refusal.line)
-        explanation = tally.incident if tally and not _is_elsewhere(refusal, tally) else refusal.draft
-        if explanation:
-            self._incidents.tell_shim(call.process, explanation)
-
     def _record_moment(self, refusal: Refusal) -> None:
         """Count a refusal, and draft its incident from the state of the host now, unless it is a mere repeat."""
         call = refusal.call
@@ -197,6 +202,7 @@ class Refusals:
         if self._is_self_test(call.process):
             refusal.is_self_test = True
             return
+        self._back_offs.record_refusal(call.process, call.hold)
         job = call.process.job
         host_is_full = not call.allowance and not call.by_driver
         if job and host_is_full and self._mode.acting:
@@ -204,7 +210,6 @@ class Refusals:
 
         self._repeats.detect_torch(call.process)
         tally = self._repeats.find(call)
-        self._back_offs.record_refusal(call.process, call.hold, is_repeat=tally is not None)
         if tally and not self._repeats.is_line_check_due(call, tally):
             return
         refusal.draft = self._draft(call)
