@@ -105,6 +105,7 @@ def test_the_gate_is_proven_and_each_kind_of_memory_is_found_where_the_driver_pu
     check, hardware = examine(rig)
     assert check["status"] == "ok" and hardware["proven"], check
     proof = hardware["proof"]
+    assert proof["result_past_limit"] == 2
     assert proof["refused"] and proof["worked_after_refusal"] and hardware["gate_method"] in check["detail"]
     assert (proof["libcuda"], proof["context_bytes"]) == ("libcuda.so.580.1", habits.get("context_overhead", CONTEXT))
     assert counters_showing(hardware, "device") == {"ledger", *device}

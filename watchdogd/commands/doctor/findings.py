@@ -40,6 +40,7 @@ class Figures(msgspec.Struct):
     context_bytes: int | None = None
     counted: bool | None = None
     refused: bool | None = None
+    result_past_limit: int | None = None  # CUDA's code for the call that should have been refused
     worked_after_refusal: bool | None = None
     samples: dict[str, Sample] = {}
     passed: bool | None = None  # None if the proof came to no verdict

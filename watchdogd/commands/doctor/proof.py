@@ -237,6 +237,7 @@ class _Proof:
         code = self._allocate_under_limit(_REFUSED_BYTES)
         if code == SUCCESS:
             self._call("free")
+        self._figures.result_past_limit = code
         self._figures.refused = code == OUT_OF_MEMORY
         if self._figures.refused:
             self._figures.worked_after_refusal = self._small_block_works()

@@ -22,7 +22,7 @@ def verdict(figures: Figures, unified: bool, uses_nvmap: bool) -> Finding:
         if sample.written.ledger_bytes != sample.size_bytes or sample.freed.ledger_bytes != 0:
             return fail(f"The ledger does not follow {kind} memory in and out. {seen}", REPORT_IT)
     if not figures.refused:
-        problem = "A call past its limit did not fail with CUDA_ERROR_OUT_OF_MEMORY."
+        problem = f"A call past its limit returned {figures.result_past_limit}, and not CUDA_ERROR_OUT_OF_MEMORY."
         return fail(f"{problem} {seen}", f"See the ptrace check. If it is ok: {REPORT_IT}")
 
     proven = f"Proven on this host's driver: the gate ({figures.gate_method}) refused a call, and the next one worked."
