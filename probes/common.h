@@ -149,7 +149,10 @@ INLINE u64 time_of(struct call *call)
 	return call->started_ns;
 }
 
-/* Tell whether a call may be kept waiting. The lease runs out if the daemon dies or hangs, and then nothing waits. */
+/*
+ * Tell whether a call may be kept waiting. The lease runs out if the daemon dies or hangs, and then nothing waits.
+ * This also times the call, so code that keeps it waiting may read `started_ns`.
+ */
 INLINE int may_wait(struct thread *self, struct call *call)
 {
 	return time_of(call) < self->shared->lease_until_ns && in_scope(self->shared, self->pid);

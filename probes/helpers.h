@@ -90,7 +90,7 @@ INLINE void store_release(u64 *word, u64 value)
 	keep_order();
 	*(volatile u64 *)word = value;
 #else
-	__sync_lock_test_and_set(word, value);
+	__sync_lock_test_and_set(word, value); /* BPF's xchg, which is fully ordered */
 #endif
 }
 

@@ -22,7 +22,7 @@
 #include "lifecycle.h" /* fork, exec, signals and exit */
 
 /* A call that began longer ago than this is taken to have been abandoned, and not to enclose a new one. */
-#define NESTED_WITHIN_TICKS 10000 /* 10 s at 1,000 Hz, and 40 s at 250 */
+#define NESTED_WITHIN_TICKS 10000 /* 10 s at 1,000 Hz, and 100 s at 100 */
 
 /* Fill in `self`, and add the process to the ledger if this is its first call. Returns 0 if there is no room. */
 INLINE int find_or_add_process(struct thread *self, u64 op)
@@ -240,7 +240,7 @@ INLINE int keep_call(struct call *call, u64 until_ns)
 	return replace(call->turn, WAITING, KEPT) || call->turn == KEPT;
 }
 
-/* Carry out a command about the thread's call that began at `started_ns`. Returns whether it could. */
+/* Carry out a command about the thread's call whose time is `started_ns`. Returns whether it could. */
 INLINE int command_call(struct thread *self, u64 command, u64 started_ns, u64 until_ns)
 {
 	struct call *call = find_call(self->tid);

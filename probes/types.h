@@ -238,7 +238,7 @@ struct call {
 	u64 contexts[CONTEXT_DEPTH];
 	u64 run; /* bytes of the cuMemCreate calls in a row that nothing has mapped yet */
 	u64 piece; /* the size of the last of them */
-	u64 refused_ns; /* when the call began that last ran out of memory, until a request succeeds */
+	u64 refused_ns; /* the time of the call that last ran out of memory, until a request succeeds */
 	u64 freed; /* whether the thread has freed anything since then */
 	u64 kept_until_ns; /* while it is KEPT, the tracer keeps renewing this */
 };

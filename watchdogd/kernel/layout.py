@@ -95,7 +95,7 @@ class Event(enum.IntEnum):
 
 
 class Command(enum.IntEnum):
-    """An update that the probes' `on_command` makes. For one about a call, `first` is the time that the call began."""
+    """An update that the probes' `on_command` makes. For one about a call, `first` is that call's time."""
 
     ADMIT = 0  # debit a held call
     CLOSE_EXPORT = 1  # the descriptor `first`, which exported the block `second`, has been closed
@@ -210,7 +210,7 @@ class Call(NamedTuple):
     owner: int = 0
     op: int = 0
     sp: int = 0
-    started_ns: int = 0
+    started_ns: int = 0  # 0 once it has returned, and 1 while it runs with no event that needed its time
     turn: int = 0
     run: int = 0
     piece: int = 0

@@ -50,7 +50,7 @@ class OpenIncident(Draft):
         self.gathered = Latch()  # the process is no longer needed
         self.filed = Latch()  # the disk has had its time
         self.searched = Latch()  # no leak watch that could name its line is under way
-        self.awaits_sequel = False
+        self.awaits_sequel = False  # see watch_for_sequel
         self.superseded = Latch()  # of a warning: its job has had another incident
         self.failure = "the disk did not answer in time"  # empty once it is stored
         self.unsaved: dict[str, bytes] | None = None  # further artefacts, if the record has changed

@@ -20,7 +20,7 @@ class HeldCall(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """From the daemon: what becomes of the call that this thread began at this time."""
+    """From the daemon: what becomes of this thread's call of this time."""
 
     tid: int
     time_ns: int
