@@ -261,6 +261,8 @@ INLINE int command_call(struct thread *self, u64 command, u64 started_ns, u64 un
 		return replace(call->turn, WAITING, REFUSED);
 	case CMD_KEEP:
 		return keep_call(call, until_ns);
+	case CMD_STOP_KEEPING:
+		return replace(call->turn, KEPT, WAITING);
 	case CMD_LET_GO:
 		call->turn = RUNNING;
 		break;

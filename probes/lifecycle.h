@@ -76,15 +76,22 @@ INLINE void note_killer(u32 target, u32 signal, u32 code)
 }
 
 /*
- * Credit a process that has ended. Its last thread sends the parent SIGCHLD, after its memory has gone and before
- * wait() can return. A traced thread sends one too when it exits alone, but then the leader still runs.
+ * Credit a process that has ended, so that its limits have room at once for the next job. The host gets no credit:
+ * a forked child may still pin the pages, and /proc/meminfo tells when they are back.
+ *
+ * The last thread sends the parent SIGCHLD, after the memory has gone and before wait() can return. But a traced
+ * thread sends one too when it exits alone. So the process keeps its own count, from which the daemon charges its
+ * groups again if it lives on.
  */
 INLINE void note_exit(void)
 {
 	struct thread self;
 
-	if (find_thread(&self, pid_and_tid()) && self.process->leader_exited)
-		credit_everything(&self);
+	if (!find_thread(&self, pid_and_tid()) || self.process->exit_stage != LEADER_EXITED)
+		return;
+	credit_groups(&self, self.process->counted);
+	self.process->exit_stage = EXIT_CREDITED;
+	wake_daemon(EV_WAKE, self.pid);
 }
 
 PROGRAM("tracepoint", on_signal)
@@ -112,7 +119,7 @@ PROGRAM("raw_tracepoint", on_exec)
 	u32 former_tid = ctx[1]; /* the thread's id before the exec made it the leader */
 
 	if (used_cuda) {
-		credit_everything(&self);
+		credit(&self, self.process->counted, 0); /* as at an exit, the host gets none */
 		map_remove(MAP(processes), &pid);
 		map_remove(MAP(calls), &former_tid);
 		wake_daemon(EV_PROCESS, pid);
@@ -138,7 +145,7 @@ PROGRAM("raw_tracepoint", on_thread_exit)
 	if (used_cuda && call && call->owner == self.process->id)
 		refund(&self, call);
 	if (used_cuda && self.tid == self.pid)
-		self.process->leader_exited = 1;
+		self.process->exit_stage = LEADER_EXITED;
 	if (call)
 		map_remove(MAP(calls), &tid);
 	return 0;

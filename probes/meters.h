@@ -92,12 +92,11 @@ INLINE u64 is_over_a_limit(struct thread *self, struct rules *rules, struct call
 	return over;
 }
 
-/* Give `size` bytes back to the process and its groups, and `host_bytes` to the host. */
-INLINE void credit(struct thread *self, u64 size, u64 host_bytes)
+/* Give `size` bytes back to each group that the process belongs to. */
+INLINE void credit_groups(struct thread *self, u64 size)
 {
 	struct rules *rules = find_rules(self);
 
-	add(self->shared->meters[HOST_METER].credited, host_bytes);
 	for (int position = 0; rules && position < METERS_PER_PROCESS; position++) {
 		struct meter *meter = group_meter(self, rules, position);
 
@@ -105,6 +104,13 @@ INLINE void credit(struct thread *self, u64 size, u64 host_bytes)
 			break;
 		add(meter->credited, size);
 	}
+}
+
+/* Give `size` bytes back to the process and its groups, and `host_bytes` to the host. */
+INLINE void credit(struct thread *self, u64 size, u64 host_bytes)
+{
+	add(self->shared->meters[HOST_METER].credited, host_bytes);
+	credit_groups(self, size);
 	add(self->process->counted, -size);
 }
 
@@ -138,11 +144,4 @@ INLINE void settle(struct thread *self, struct call *call, int allocated)
 INLINE void refund(struct thread *self, struct call *call)
 {
 	settle(self, call, 0);
-}
-
-/* Credit all that a process holds, as it exits or execs. Its limits then have room at once for the next job. */
-INLINE void credit_everything(struct thread *self)
-{
-	/* The host gets no credit. A forked child may still pin the pages, and /proc/meminfo tells when they are back. */
-	credit(self, self->process->counted, 0);
 }

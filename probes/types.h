@@ -59,6 +59,7 @@ enum command {
 	CMD_LEAVE_ALONE,
 	CMD_REFUND,
 	CMD_KEEP,
+	CMD_STOP_KEEPING,
 };
 
 /* Where a call stands with the gate. */
@@ -67,8 +68,11 @@ enum turn {
 	WAITING, /* in a probe */
 	PARKED, /* it will stop for a tracer after the function's first instruction */
 	REFUSED, /* the entry probe is to make it fail */
-	KEPT, /* in a probe, while the tracer writes its answer */
+	KEPT, /* in a probe, while the tracer writes to its memory */
 };
+
+/* How far a process has come with its exit. */
+enum exit_stage { NOT_EXITING, LEADER_EXITED, EXIT_CREDITED };
 
 /* A member's place under --only-under. The higher bits are a mark of the daemon's, which forks inherit. */
 enum scope { OUT_OF_SCOPE, IN_SCOPE, SCOPE_ROOT, ROOTS_CHILD };
@@ -164,7 +168,7 @@ struct process {
 	u64 repeat_until_ns;
 	u64 next_failure_report_ns; /* the rate limit of EV_FAILED */
 	struct place place; /* as of its first call, or if a limit depends on it its last allocating one */
-	u64 leader_exited;
+	u64 exit_stage;
 	/* The last SIGTERM, or the first SIGKILL, that was sent to it. The PID is 0 for the kernel. */
 	u64 killed_signal;
 	u64 killed_ns;

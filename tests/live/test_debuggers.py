@@ -4,13 +4,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 
 import pytest
 
-from tests.live.rig import DEADLINE_S, NO_EVIDENCE, wait_for
+from tests.live.rig import DEADLINE_S, NO_EVIDENCE, state_of, wait_for
+from tests.live.test_hold import STALLING_PAGE
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.daemon.incidents.collect.stacks import py_spy_path
+from watchdogd.daemon.tracer.messages import LEASE_S
 from watchdogd.daemon.tracer.threads import tracer_of
 from watchdogd.kernel.loaders import may_write_registers
 from watchdogd.protocol.control import Request, ask
@@ -44,6 +47,17 @@ SEARCH = """
     search(), other.join()
     open(sys.argv[1], "w").write(f"{len(found)} of {set(found)}")
 """
+SIGNAL_HABITS = {
+    "blocks": """
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    """,
+    "handles": """
+        import os, signal
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, lambda *_: os._exit(1))
+    """,
+}
 # It traces with no system call between its stops but wait() and ptrace(), as strace does.
 DEBUGGER = """
     from watchdogd.kernel import ptrace
@@ -77,6 +91,19 @@ def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
     assert rig.incident("refused", action="backed off").line.file.endswith("job.py")
     assert {incident.kind for incident in rig.incidents()} == {"refused"}
     assert rig.status()["gate"]["refused"] == 30
+
+
+@pytest.mark.parametrize("habit", SIGNAL_HABITS)
+def test_under_gdb_a_job_that_blocks_or_handles_every_signal_is_refused_and_gets_none(rig, habit):
+    needs("gdb")
+    rig.start("--process-limit=10G", config=BY_PTRACE + NO_EVIDENCE)
+    result = rig.folder / "result"
+    job = rig.write("job.py", textwrap.dedent(SIGNAL_HABITS[habit]) + textwrap.dedent(SEARCH))
+    run = rig.spawn([*TOOLS["gdb"], sys.executable, job, result], **PIPES)
+    output = run.communicate(b"\n")[0]
+    assert result.read_text() == "30 of {3}"
+    assert run.returncode == 0
+    assert b"received signal" not in output
 
 
 def test_a_healthy_job_under_a_limit_is_never_traced(rig):
@@ -136,6 +163,19 @@ def test_a_call_that_gets_through_as_strace_is_killed_is_warned_of(rig):
             rig.incident("warning", worker.pid, "ahead, because")
         assert worker.run("code_of(cuda.alloc, 200 * MIB)") == 2
         worker.process.kill()
+
+
+def test_a_call_stays_held_while_its_pointer_is_being_zeroed_even_if_the_daemon_hangs(rig):
+    rig.start("--process-limit=1G", config=BY_PTRACE + NO_EVIDENCE)
+    worker = rig.worker()
+    worker.run(STALLING_PAGE)
+    debug(rig, worker.pid)
+    worker.start("cuda.lib.cuMemAlloc_v2(address, 2 * GIB)")
+    wait_for(lambda: rig.status()["gate"]["refused"] == 1, "the verdict")
+    rig.daemon.send_signal(signal.SIGSTOP)
+    time.sleep(LEASE_S + 0.5)
+    assert state_of(worker.pid) == "R"  # in the driver, it would sleep on the page
+    worker.process.kill()
 
 
 def test_a_job_that_waits_in_the_probe_can_be_killed(rig):

@@ -18,6 +18,15 @@ HUGE = "code_of(cuda.alloc, 400 * GIB)"
 USERFAULTFD = {"x86_64": 323, "aarch64": 282}[MACHINE]
 UFFDIO_API = 0xC018AA3F
 UFFDIO_REGISTER = 0xC020AA00
+# Touching the page at `address` waits until the job itself answers the fault, or closes `faults`.
+STALLING_PAGE = f"""
+    import fcntl, mmap, struct
+    faults = ctypes.CDLL(None).syscall({USERFAULTFD}, 0)
+    page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+    fcntl.ioctl(faults, {UFFDIO_API}, struct.pack("3Q", 0xAA, 0, 0))
+    fcntl.ioctl(faults, {UFFDIO_REGISTER}, struct.pack("4Q", address, mmap.PAGESIZE, 1, 0))
+"""
 SIBLING = """
     import select
     seen, poll, (reader, writer) = [], select.epoll(), os.pipe()
@@ -158,14 +167,8 @@ def test_a_job_whose_pointer_cannot_be_written_for_a_while_keeps_nobody_else_fro
     tracer = rig.start("--process-limit=1G", config="dump.enabled = false")["helpers"]["tracer"]
     stuck = rig.worker()
     neighbour = rig.worker()
-    # Touching this page waits until the job itself answers the fault, or closes the descriptor.
-    stuck.run(f"""
-        import fcntl, mmap, struct
-        faults = ctypes.CDLL(None).syscall({USERFAULTFD}, 0)
-        page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
-        fcntl.ioctl(faults, {UFFDIO_API}, struct.pack("3Q", 0xAA, 0, 0))
-        fcntl.ioctl(faults, {UFFDIO_REGISTER}, struct.pack("4Q", address, mmap.PAGESIZE, 1, 0))
+    stuck.run(STALLING_PAGE)
+    stuck.run("""
         codes = []
         (held := threading.Thread(target=lambda: codes.append(cuda.lib.cuMemAlloc_v2(address, 2 * GIB)))).start()
     """)

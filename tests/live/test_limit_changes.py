@@ -10,6 +10,7 @@ import pytest
 from tests.live.altered import replace
 from tests.live.jobs import Guarded
 from tests.live.rig import NO_EVIDENCE, wait_for
+from tests.live.test_debuggers import STRACE
 from watchdogd.base import tasks
 from watchdogd.daemon.gate.judge import Judge
 
@@ -48,12 +49,14 @@ def test_jobs_that_follow_one_another_within_a_limit_are_never_held(rig):
     assert rig.status()["gate"]["held"] == 0
 
 
-def test_a_job_whose_main_thread_has_ended_still_counts(rig):
-    rig.start(config=NO_EVIDENCE + EACH_USER)
-    worker = rig.worker()
+@pytest.mark.parametrize("prefix", [[], STRACE], ids=["untraced", "under strace"])
+def test_a_job_whose_main_thread_has_ended_still_counts(rig, prefix):
+    rig.start("--process-limit=9G", config=NO_EVIDENCE + EACH_USER)
+    worker = rig.worker(prefix=prefix)
     worker.run("cuda.alloc(8 * GIB)")
-    worker.start("threading.Thread(target=time.sleep, args=(600,)).start(); ctypes.CDLL(None).pthread_exit(0)")
+    worker.start("threading.Thread(target=serve, args=(globals(),)).start(); ctypes.CDLL(None).pthread_exit(0)")
     wait_for(lambda: "zombie" in Path(f"/proc/{worker.pid}/status").read_text())
+    assert worker.run("code_of(cuda.alloc, GIB + 1)") == 2
     assert rig.worker().run("code_of(cuda.alloc, 8 * GIB), code_of(cuda.alloc, GIB)") == [2, 0]
 
 

@@ -27,6 +27,7 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         "offsetof(struct call, freed)": 272,
         "offsetof(struct call, turn)": 32,
         **{turn.name: turn.value for turn in layout.Turn},
+        **{stage.name: stage.value for stage in layout.ExitStage},
         "IN_SCOPE": layout.IN_SCOPE,
         "ROOTS_CHILD": layout.ROOTS_CHILD,
         "SCOPE_ROOT": layout.SCOPE_ROOT,

@@ -84,7 +84,7 @@ class Event(enum.IntEnum):
     """What the probes report. Every event is a `Hold`, and some put other figures in its fields."""
 
     PROCESS = 0  # a process has made its first call, or has run another program since
-    WAKE = 1  # `wake_after` bytes of the host have been debited
+    WAKE = 1  # `wake_after` bytes of the host have been debited, or an exit has been credited
     LARGE = 2  # a call of at least `large_bytes` has gone to the driver
     HELD = 3  # a call waits in the entry probe
     PLACE = 4  # the cgroup `size` and the user `host_size` have no terms yet
@@ -107,6 +107,7 @@ class Command(enum.IntEnum):
     LEAVE_ALONE = 7  # in observe mode, hold none of the process's calls until the time `first`
     REFUND = 8  # take back the debit of a call that is still held
     KEEP = 9  # keep a waiting thread in its probe until the time `second`, even if the lease ends
+    STOP_KEEPING = 10  # have a kept thread wait as it did before
 
 
 class Turn(enum.IntEnum):
@@ -116,7 +117,15 @@ class Turn(enum.IntEnum):
     WAITING = 1  # in a probe
     PARKED = 2  # it will stop for the tracer after the function's first instruction
     REFUSED = 3  # the entry probe is to make it fail
-    KEPT = 4  # in a probe, while the tracer writes its answer
+    KEPT = 4  # in a probe, while the tracer writes to its memory
+
+
+class ExitStage(enum.IntEnum):
+    """How far a process has come with its exit."""
+
+    NOT_EXITING = 0
+    LEADER_EXITED = 1  # its main thread has
+    EXIT_CREDITED = 2  # the probes take it to have ended, and have credited its groups
 
 
 class Meter(ctypes.Structure):
@@ -188,7 +197,7 @@ class Account(NamedTuple):
     next_failure_report_ns: int = 0
     place_cgroup: int = 0
     place_owner: int = 0
-    leader_exited: int = 0
+    exit_stage: int = 0
     killed_signal: int = 0
     killed_ns: int = 0
     killer_pid: int = 0

@@ -27,6 +27,17 @@ _FORK_FIELDS = {"pid": 8, "clone_flags": 32}
 _SIGNAL_FIELDS = {"sig": 8, "code": 16, "pid": 36, "result": 44}
 
 
+def _read_account(pid: int, value: bytes) -> Account:
+    """Unpack an account. A process that the probes took to have ended counts for nothing, if it really has."""
+    account = Account(*ACCOUNT.unpack(value))
+    if account.exit_stage != layout.ExitStage.EXIT_CREDITED:
+        return account
+    stat = proc.stat(pid)
+    if stat and not stat.ended:
+        return account
+    return account._replace(counted=0)
+
+
 class Ledger:
     """Loads the probes and their maps, attaches them to libraries, and reads what they have counted.
 
@@ -136,13 +147,14 @@ class Ledger:
 
     def accounts(self) -> dict[int, Account]:
         """Read every process's account, by PID."""
-        return {_pid_in(key): Account(*ACCOUNT.unpack(value)) for key, value in self.maps["processes"].items()}
+        values = {_pid_in(key): value for key, value in self.maps["processes"].items()}
+        return {pid: _read_account(pid, value) for pid, value in values.items()}
 
     def account(self, pid: int) -> Account | None:
         value = self.maps["processes"].get(ID.pack(pid))
         if value is None:
             return None
-        return Account(*ACCOUNT.unpack(value))
+        return _read_account(pid, value)
 
     def latest_call(self, tid: int) -> layout.Call | None:
         """Read a thread's latest call."""

@@ -25,6 +25,9 @@ _POLL_EVERY_S = 0.001  # only the debugger is told when its tracee stops
 _RED_ZONE_BYTES = 128  # below the stack pointer, which x86-64 lets a function use
 # Programs ignore these unless they ask for them, and gdb passes them on without a word.
 _QUIET_SIGNALS = (signal.SIGURG, signal.SIGWINCH, signal.SIGCHLD)
+# glibc lets no thread block or handle this one, and its own handler ignores it when another process sends it.
+# It comes last, because gdb stops at it if it cannot load libthread_db.
+_GLIBC_SETXID_SIGNAL = 33
 
 
 class Debuggers:
@@ -125,12 +128,16 @@ def _is_stopped_or_gone(tid: int) -> bool:
 
 
 def _unnoticed_signal(tid: int) -> int:
-    """Choose a signal that stops a traced thread, and which the thread neither blocks nor handles."""
+    """Choose a signal that stops a traced thread, and which reaches none of the program's own handlers."""
     status = f"/proc/{tid}/status"
-    noticed = proc.signal_mask(status, b"SigBlk") | proc.signal_mask(status, b"SigCgt")
+    blocked = proc.signal_mask(status, b"SigBlk")
+    handled = proc.signal_mask(status, b"SigCgt")
     for number in _QUIET_SIGNALS:
-        if not noticed & (1 << number):
+        if not (blocked | handled) & (1 << number):
             return number
+    # It would end a process that has no handler for it. glibc installs one with the second thread, as at cuInit.
+    if handled & ~blocked & (1 << _GLIBC_SETXID_SIGNAL):
+        return _GLIBC_SETXID_SIGNAL
     raise OSError(errno.EIO, "it has no way to stop the thread")
 
 

@@ -130,8 +130,9 @@ class Holds:
     async def _refuse_unparked(self, call: HeldCall) -> str:
         """Have the probe or the thread's debugger make the call fail. Return what went wrong, if anything did."""
         hold = call.hold
-        if self._is_waiting(hold):
-            await self._zero_result(hold)
+        if hold.result_pointer and self._keep(hold):
+            await self._zero_result(hold, meanwhile=lambda: self._keep(hold))
+            self._command(Command.STOP_KEEPING, hold)
         if hold.steerable:
             self._command(Command.REFUSE, hold)
             return ""
@@ -144,12 +145,12 @@ class Holds:
             return str(error.strerror)
         return ""
 
-    async def _zero_result(self, hold: Hold) -> None:
+    async def _zero_result(self, hold: Hold, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Clear the caller's pointer, as the driver does when it fails. A bad address is the caller's own affair."""
         if hold.result_pointer:
             null = (ctypes.c_uint64 * 1)()
             with contextlib.suppress(OSError):
-                await self._memory.copy(hold.tid, hold.result_pointer, null, write=True)
+                await self._memory.copy(hold.tid, hold.result_pointer, null, write=True, meanwhile=meanwhile)
 
     async def correct(self, hold: Hold) -> None:
         """Write the daemon's figures over the driver's answer to a thread that waits in the return probe."""
