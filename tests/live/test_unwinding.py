@@ -3,7 +3,11 @@
 import subprocess
 from pathlib import Path
 
+from watchdogd.base.libc import MACHINE
 from watchdogd.base.units import MIB
+
+# What docs/limits.md says. The unwinder reads the kernel's trampoline, which an Arm CPU with EPAN makes execute-only.
+OUTCOMES = {"x86_64": ["did not reach main"], "aarch64": ["did not reach main", "faulted"]}
 
 
 def test_the_gate_stays_shut_and_the_ledger_right(rig):
@@ -20,5 +24,5 @@ def test_the_gate_stays_shut_and_the_ledger_right(rig):
     for words in (["jump"], ["jump", "deeper"], ["unwind"]):
         pid, said = run(*words)
         print(*words, said)
-        assert said.startswith("2 0 ")
+        assert said in {f"2 0 {outcome}" for outcome in OUTCOMES[MACHINE]}
         assert (rig.process(pid)["kinds"]["device"], rig.process(pid)["in_flight_bytes"]) == (3 * MIB, 0)
