@@ -134,6 +134,25 @@ def test_a_debugger_that_leaves_during_the_hold_is_waited_out(rig):
     assert worker.result() == 2
 
 
+def test_in_observe_mode_a_thread_sleeps_while_its_stack_is_read(rig):
+    start_slow(rig, "dry_run = true")
+    worker = rig.worker()
+    worker.start("code_of(cuda.alloc, 99 * GIB + 1)")
+    await_hold(rig)
+    assert state_of(worker.pid) == "t"
+    end_hold(rig)
+    assert worker.result() == 0
+
+
+def test_in_observe_mode_a_thread_that_could_only_spin_goes_on_before_its_stack_is_read(rig):
+    start_slow(rig, "dry_run = true")
+    worker = rig.worker()
+    debug(rig, worker.pid)
+    assert worker.run("code_of(cuda.alloc, 99 * GIB + 1)") == 0
+    end_hold(rig)
+    assert rig.incident("refused", worker.pid).dry_run
+
+
 def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
     tracer = rig.start(config=BY_PTRACE)["helpers"]["tracer"]
     worker = rig.worker()
@@ -203,6 +222,13 @@ def test_a_call_that_can_be_neither_refused_nor_survived_ends_its_job_first(rig)
     assert "is being traced itself" in rig.incident("stopped", worker.pid, "SIGKILL").summary
     assert worker.process.wait() == -signal.SIGKILL
     assert not (rig.folder / "ran").exists()
+
+
+def test_such_a_call_that_only_passes_a_limit_goes_ahead_with_a_warning(rig):
+    rig.start("--process-limit=1G", config=BY_PTRACE)
+    worker, _ = beyond_refusal(rig)
+    assert worker.run("code_of(cuda.alloc, 2 * GIB)") == 0
+    assert "is being traced itself" in rig.incident("warning", worker.pid, "It goes ahead").summary
 
 
 def test_with_stopping_off_such_a_call_goes_ahead_and_the_next_that_can_be_refused_is(rig):

@@ -380,7 +380,7 @@ def test_priorities_decide_who_is_refused_first(rig):
     assert left == [256, 192, 0]
 
 
-def test_a_dry_run_reports_and_holds_nothing(rig):
+def test_a_dry_run_reports_and_refuses_nothing(rig):
     rig.start("--dry-run", "--process-limit=8G")
     worker = rig.worker()
     rig.known(worker.pid)
@@ -388,7 +388,7 @@ def test_a_dry_run_reports_and_holds_nothing(rig):
     incident = rig.incident("refused", worker.pid, "dry run")
     assert incident.dry_run
     assert incident.details["headroom_bytes"] == 8 * GIB
-    assert held(rig, worker) == 0
+    assert held(rig, worker) == 0  # its wait for the stack is not counted as a hold
 
 
 def test_pause_opens_the_gate_until_resume(rig):
