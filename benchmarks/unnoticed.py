@@ -42,7 +42,7 @@ _TIMED = """
 _WATCHFUL = """
     import ctypes, os, select, signal, sys, threading, time
     noticed, poll, libc = set(), select.epoll(), ctypes.CDLL(None)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGURG}:
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, lambda *_: noticed.add("signalled"))
     def wait():
         libc.epoll_wait(poll.fileno(), bytes(64), 1, -1)
@@ -80,8 +80,10 @@ def _refused_jobs(rig: Rig) -> Iterator[str]:
         script.kill()
         yield _noticed(script.stdout.read())
 
-        for tool in ("strace", "py-spy"):  # with no sibling, since py-spy's own stops interrupt it
-            yield _noticed(rig.spawn([*TOOLS[tool], *job], **_QUIET).communicate()[0])
+        under_strace = [*TOOLS["strace"], *job, "--sibling"]
+        under_py_spy = [*TOOLS["py-spy"], *job]  # with no sibling, since py-spy's own stops interrupt it
+        for command in (under_strace, under_py_spy):
+            yield _noticed(rig.spawn(command, **_QUIET).communicate()[0])
 
 
 def measure() -> Iterator[Row]:
