@@ -54,6 +54,8 @@ def check_gate(facts: Facts) -> Finding:
     detail = "It holds only the calling thread, with no signal, and refuses the call by ptrace."
     if method == "registers":
         detail += " The probe itself refuses repeats, and calls under a debugger."
+    else:
+        detail += " Under gdb that takes a signal, which the program ignores."
     return ok(detail)
 
 
