@@ -119,7 +119,10 @@ PROGRAM("raw_tracepoint", on_exec)
 	u32 former_tid = ctx[1]; /* the thread's id before the exec made it the leader */
 
 	if (used_cuda) {
-		credit(&self, self.process->counted, 0); /* as at an exit, the host gets none */
+		/* An exec by another thread ends the leader, which under a debugger has looked like the process's exit. */
+		if (self.process->exit_stage != EXIT_CREDITED)
+			credit_groups(&self, self.process->counted);
+		self.process->counted = 0;
 		map_remove(MAP(processes), &pid);
 		map_remove(MAP(calls), &former_tid);
 		wake_daemon(EV_PROCESS, pid);

@@ -47,6 +47,13 @@ SEARCH = """
     search(), other.join()
     open(sys.argv[1], "w").write(f"{len(found)} of {set(found)}")
 """
+ONE_CALL = """
+    import ctypes, sys, threading, time
+    for _ in range(int(sys.argv[1]) - 1):
+        threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+    alloc = ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2
+    print("It returned", alloc(ctypes.byref(ctypes.c_uint64()), ctypes.c_uint64(2 << 30)))
+"""
 SIGNAL_HABITS = {
     "blocks": """
         import signal
@@ -104,6 +111,21 @@ def test_under_gdb_a_job_that_blocks_or_handles_every_signal_is_refused_and_gets
     assert result.read_text() == "30 of {3}"
     assert run.returncode == 0
     assert b"received signal" not in output
+
+
+@pytest.mark.parametrize(
+    ("gdb_options", "threads"),
+    [(["-iex", "set libthread-db-search-path /nonexistent"], 2), ([], 1)],
+    ids=["gdb would stop at it", "the job has no handler"],
+)
+def test_under_gdb_a_job_gets_no_signal_that_would_end_it(rig, gdb_options, threads):
+    needs("gdb")
+    rig.start("--process-limit=1G", config=BY_PTRACE + NO_EVIDENCE)
+    job = rig.write("job.py", textwrap.dedent(SIGNAL_HABITS["blocks"]) + textwrap.dedent(ONE_CALL))
+    gdb, *usual_options = TOOLS["gdb"]
+    run = rig.spawn([gdb, *gdb_options, *usual_options, sys.executable, job, threads], **PIPES)
+    assert b"It returned 0" in run.communicate()[0]
+    assert "no way to stop the thread" in rig.incident("warning", action="It goes ahead").summary
 
 
 def test_a_healthy_job_under_a_limit_is_never_traced(rig):

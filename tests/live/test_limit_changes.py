@@ -10,7 +10,7 @@ import pytest
 from tests.live.altered import replace
 from tests.live.jobs import Guarded
 from tests.live.rig import NO_EVIDENCE, wait_for
-from tests.live.test_debuggers import STRACE
+from tests.live.test_debuggers import STRACE, needs
 from watchdogd.base import tasks
 from watchdogd.daemon.gate.judge import Judge
 
@@ -51,6 +51,8 @@ def test_jobs_that_follow_one_another_within_a_limit_are_never_held(rig):
 
 @pytest.mark.parametrize("prefix", [[], STRACE], ids=["untraced", "under strace"])
 def test_a_job_whose_main_thread_has_ended_still_counts(rig, prefix):
+    if prefix:
+        needs("strace")
     rig.start("--process-limit=9G", config=NO_EVIDENCE + EACH_USER)
     worker = rig.worker(prefix=prefix)
     worker.run("cuda.alloc(8 * GIB)")

@@ -7,7 +7,8 @@ from watchdogd.base.libc import MACHINE
 from watchdogd.base.units import MIB
 
 # What docs/limits.md says. The unwinder reads the kernel's trampoline, which an Arm CPU with EPAN makes execute-only.
-OUTCOMES = {"x86_64": ["did not reach main"], "aarch64": ["did not reach main", "faulted"]}
+STOPPED = "2 0 did not reach main"
+UNWIND_OUTCOMES = {"x86_64": [STOPPED], "aarch64": [STOPPED, "2 0 faulted"]}
 
 
 def test_the_gate_stays_shut_and_the_ledger_right(rig):
@@ -24,5 +25,8 @@ def test_the_gate_stays_shut_and_the_ledger_right(rig):
     for words in (["jump"], ["jump", "deeper"], ["unwind"]):
         pid, said = run(*words)
         print(*words, said)
-        assert said in {f"2 0 {outcome}" for outcome in OUTCOMES[MACHINE]}
+        if words == ["unwind"]:
+            assert said in UNWIND_OUTCOMES[MACHINE]
+        else:
+            assert said == STOPPED
         assert (rig.process(pid)["kinds"]["device"], rig.process(pid)["in_flight_bytes"]) == (3 * MIB, 0)

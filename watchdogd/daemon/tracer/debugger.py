@@ -26,7 +26,6 @@ _RED_ZONE_BYTES = 128  # below the stack pointer, which x86-64 lets a function u
 # Programs ignore these unless they ask for them, and gdb passes them on without a word.
 _QUIET_SIGNALS = (signal.SIGURG, signal.SIGWINCH, signal.SIGCHLD)
 # glibc lets no thread block or handle this one, and its own handler ignores it when another process sends it.
-# It comes last, because gdb stops at it if it cannot load libthread_db.
 _GLIBC_SETXID_SIGNAL = 33
 
 
@@ -81,7 +80,23 @@ class Debuggers:
             if error.errno != errno.EIO:
                 raise
             # gdb attaches in the older way, which cannot interrupt. But any signal stops a traced thread.
-            libc.syscall("tgkill", hold.pid, hold.tid, _unnoticed_signal(hold.tid))
+            number = await self._unnoticed_signal(debugger, hold.tid)
+            libc.syscall("tgkill", hold.pid, hold.tid, number)
+
+    async def _unnoticed_signal(self, debugger: int, tid: int) -> int:
+        """Choose a signal that stops a traced thread, and which reaches none of the program's own handlers."""
+        status = f"/proc/{tid}/status"
+        blocked = proc.signal_mask(status, b"SigBlk")
+        handled = proc.signal_mask(status, b"SigCgt")
+        for number in _QUIET_SIGNALS:
+            if not (blocked | handled) & (1 << number):
+                return number
+        # It would end a process that has no handler for it. glibc installs one with the second thread, as at cuInit.
+        is_harmless = handled & ~blocked & (1 << _GLIBC_SETXID_SIGNAL)
+        # gdb stops the program at it, unless it has loaded this library.
+        if is_harmless and await self._memory.has_mapped(debugger, b"/libthread_db"):
+            return _GLIBC_SETXID_SIGNAL
+        raise OSError(errno.EIO, "it has no way to stop the thread")
 
     async def _transfer(self, debugger: int, what: int, tracee_id: int, registers: ptrace.Registers) -> None:
         """Have the tracee's registers read or written, by way of the free part of the debugger's stack."""
@@ -125,20 +140,6 @@ def _is_stopped_or_gone(tid: int) -> bool:
     """Tell whether the thread has left the probe. One that has lost its debugger meanwhile runs on."""
     stat = proc.stat(tid)
     return not stat or stat.state in "tZX" or not tracer_of(tid)
-
-
-def _unnoticed_signal(tid: int) -> int:
-    """Choose a signal that stops a traced thread, and which reaches none of the program's own handlers."""
-    status = f"/proc/{tid}/status"
-    blocked = proc.signal_mask(status, b"SigBlk")
-    handled = proc.signal_mask(status, b"SigCgt")
-    for number in _QUIET_SIGNALS:
-        if not (blocked | handled) & (1 << number):
-            return number
-    # It would end a process that has no handler for it. glibc installs one with the second thread, as at cuInit.
-    if handled & ~blocked & (1 << _GLIBC_SETXID_SIGNAL):
-        return _GLIBC_SETXID_SIGNAL
-    raise OSError(errno.EIO, "it has no way to stop the thread")
 
 
 def _id_as_seen_by(tid: int, observer_tid: int) -> int:

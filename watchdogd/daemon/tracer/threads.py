@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from typing import TypeAlias
 
 from watchdogd.base import libc, proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.kernel import ptrace
 
 # Stops and messages each begin a turn. Nothing announces that the lease or a deadline has run out.
@@ -97,10 +98,10 @@ class Threads:
 
 
 class Memory:
-    """Copies to and from other processes. That waits for their mmap lock, so each copy gets a thread of its own."""
+    """Reads and writes other processes' memory. That waits for their mmap lock, so each access gets its own thread."""
 
     def __init__(self) -> None:
-        self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when a copy has ended
+        self.wake_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)  # readable when an access has ended
 
     async def copy(
         self, tid: int, address: int, data: Words, write: bool, meanwhile: Callable[[], object] = lambda: None
@@ -110,11 +111,20 @@ class Memory:
         There is no deadline, since a write must never land after its thread has moved on. `meanwhile` is called
         at each turn of the wait.
         """
+        await self._in_thread(lambda: libc.copy_memory(tid, address, data, write), meanwhile)
+
+    async def has_mapped(self, pid: int, name: bytes) -> bool:
+        """Tell whether the process maps a file with this in its path."""
+        maps = bytearray()
+        await self._in_thread(lambda: maps.extend(read_or_empty(f"/proc/{pid}/maps")))
+        return name in maps
+
+    async def _in_thread(self, access: Callable[[], None], meanwhile: Callable[[], object] = lambda: None) -> None:
         outcome: list[OSError | None] = []
 
         def work() -> None:
             try:
-                libc.copy_memory(tid, address, data, write)
+                access()
                 outcome.append(None)
             except OSError as error:
                 outcome.append(error)
