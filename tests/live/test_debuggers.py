@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import pytest
 
@@ -210,9 +211,10 @@ def test_a_call_stays_held_while_its_pointer_is_being_zeroed_even_if_the_daemon_
     rig.start("--process-limit=1G", config=BY_PTRACE + NO_EVIDENCE)
     worker = rig.worker()
     worker.run(STALLING_PAGE)
+    faults = Path(f"/proc/{worker.pid}/fdinfo/{worker.run('faults')}")
     debug(rig, worker.pid)
     worker.start("cuda.lib.cuMemAlloc_v2(address, 2 * GIB)")
-    wait_for(lambda: rig.status()["gate"]["refused"] == 1, "the verdict")
+    wait_for(lambda: "pending:\t1" in faults.read_text(), "the tracer to touch the page")
     rig.daemon.send_signal(signal.SIGSTOP)
     time.sleep(LEASE_S + 0.5)
     assert state_of(worker.pid) == "R"  # in the driver, it would sleep on the page

@@ -97,6 +97,7 @@ def test_a_server_that_leaves_little_restarts_with_no_call_held(rig):
     rig.start()
     old.process.kill()
     wait_for(lambda: rig.status()["host"]["available_bytes"] > 100 * GIB)
+    rig.caught_up()  # the simulated host gives memory back only after the pass that the death brings about
     worker = rig.worker()
     worker.run(load)
     worker.run("for _ in range(30): cuda.free(cuda.alloc(100 * MIB)), time.sleep(0.01)")
