@@ -16,6 +16,7 @@ from tests.live.terminal import Terminal
 from tests.live.test_guard import AVAILABLE, GROW, TOTAL, grow_to_the_floor, grower, read_stacks_when_told, start, step
 from watchdogd.base import tasks
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.stop.stopper import FREEZE_TAKES_S
 from watchdogd.daemon.view.inspector import Inspector
 
 IN_OWN_GROUP = [sys.executable, "-c", "import os, sys; os.setpgid(0, 0); os.execv(sys.argv[1], sys.argv[1:])"]
@@ -95,7 +96,8 @@ def test_a_frozen_job_thaws_when_the_daemon_dies_or_hangs(rig, number):
     end_hold(rig)
 
 
-def test_a_job_that_cannot_be_frozen_is_not_left_to_grow_while_its_stack_is_read(rig):
+@pytest.mark.parametrize("step_s", [0.2, 0])  # with no rest, it grows on just as its neighbour is paused too
+def test_a_job_that_cannot_be_frozen_is_not_left_to_grow_while_its_stack_is_read(rig, step_s):
     rig.simulate(total=TOTAL, available=AVAILABLE)
     slow = rig.altered(read_stacks_when_told, str(rig.folder))
     rig.start(
@@ -106,10 +108,11 @@ def test_a_job_that_cannot_be_frozen_is_not_left_to_grow_while_its_stack_is_read
     culprit = grower(rig)
     grow_to_the_floor(rig, culprit.pid)
     await_hold(rig)
+    time.sleep(FREEZE_TAKES_S)
     rig.caught_up()
     for _ in range(3):
         step(rig, culprit.pid)
-        time.sleep(0.1)
+        time.sleep(step_s)
     assert culprit.process.wait(DEADLINE_S) == -signal.SIGKILL and neighbour.alive
     end_hold(rig)
 

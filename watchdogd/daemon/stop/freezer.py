@@ -38,10 +38,11 @@ class Freezer:
         if now - self._added_at > within_s:
             return True
         if not self._is_still:
-            self._is_still = all(map(_is_still, self._frozen))
+            self._is_still = all(map(is_still, self._frozen))
         return self._is_still
 
 
-def _is_still(process: Process) -> bool:
+def is_still(process: Process) -> bool:
+    """Tell whether every thread of the process is stopped or has ended."""
     threads = filter(None, map(proc.stat, proc.threads(process.pid)))
     return all(thread.state in _STILL_STATES for thread in threads)

@@ -24,7 +24,7 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.activity import Activity
-from watchdogd.daemon.stop.freezer import Freezer
+from watchdogd.daemon.stop.freezer import Freezer, is_still
 from watchdogd.daemon.stop.judge import SETTLE_S, Judge, Ruling, Scene, Verdict
 from watchdogd.daemon.stop.shortages import Shortages
 from watchdogd.daemon.stop.standing import Standings
@@ -44,7 +44,7 @@ _SECOND_CHANCE_S = 60.0
 # The helpers that read a frozen job's stacks take memory too. A smaller fall is not proof that the job grows on.
 _STACK_READERS_BYTES = 32 << 20
 # A victim that has not stopped after this long may never do so. A trial waits longer, as it could blame the wrong job.
-_FREEZE_TAKES_S = 0.1
+FREEZE_TAKES_S = 0.1
 _PAUSE_TAKES_S = 0.5
 # During a shortage, a job that is let go or starts to grow can take gigabytes a second.
 _LOOK_EVERY_S = 0.01
@@ -205,10 +205,16 @@ class Stopper:
         if stop.termination:
             if has_fallen:
                 stop.termination.skip_grace_period()
-        elif not self._freezer.has_taken_hold(now, _FREEZE_TAKES_S):
+        elif self._awaits_freeze(now, stop):
             stop.available_when_still = self._available
         elif self._fills_on(stop, has_fallen):
             stop.escaped.set()
+
+    def _awaits_freeze(self, now: float, stop: _Stop) -> bool:
+        """Tell whether a job may yet stop. If a victim has failed to, those paused after it are not waited for."""
+        if self._freezer.has_taken_hold(now, FREEZE_TAKES_S):
+            return False
+        return now - stop.started_at <= FREEZE_TAKES_S or all(map(is_still, stop.victims))
 
     def _fills_on(self, stop: _Stop, has_fallen: bool) -> bool:
         """Tell whether memory is being taken although the victims are still, as by a queued GPU kernel."""
