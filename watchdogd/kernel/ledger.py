@@ -147,8 +147,11 @@ class Ledger:
 
     def accounts(self) -> dict[int, Account]:
         """Read every process's account, by PID."""
-        values = {_pid_in(key): value for key, value in self.maps["processes"].items()}
-        return {pid: _read_account(pid, value) for pid, value in values.items()}
+        accounts = {}
+        for key, value in self.maps["processes"].items():
+            pid = _pid_in(key)
+            accounts[pid] = _read_account(pid, value)
+        return accounts
 
     def account(self, pid: int) -> Account | None:
         value = self.maps["processes"].get(ID.pack(pid))

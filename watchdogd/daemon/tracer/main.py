@@ -39,6 +39,7 @@ _NICENESS_STEP = -5  # ahead of the daemon, since a held thread uses a CPU until
 _SIGNAL_INFO_BYTES = 4096  # enough to empty the signalfd
 
 Task = Coroutine[float, None, None]  # it yields how long it may be left waiting
+Words = dict[int, int]  # 64-bit values to write into a process, by address
 
 
 class Holds:
@@ -101,7 +102,7 @@ class Holds:
 
     async def _refuse_parked(self, hold: Hold) -> None:
         """Make the call of a thread in a ptrace stop return an error, without entering the driver."""
-        await self._zero_result(hold)
+        await self._write_words(hold, _null_result(hold))
         with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
             registers = ptrace.Registers.of(hold.tid)
             registers.fail_call(hold, ptrace.signature_mask(hold.tid))
@@ -130,9 +131,7 @@ class Holds:
     async def _refuse_unparked(self, call: HeldCall) -> str:
         """Have the probe or the thread's debugger make the call fail. Return what went wrong, if anything did."""
         hold = call.hold
-        if hold.result_pointer and self._keep(hold):
-            await self._zero_result(hold, meanwhile=lambda: self._keep(hold))
-            self._command(Command.STOP_KEEPING, hold)
+        await self._write_while_kept(hold, _null_result(hold))
         if hold.steerable:
             self._command(Command.REFUSE, hold)
             return ""
@@ -145,28 +144,27 @@ class Holds:
             return str(error.strerror)
         return ""
 
-    async def _zero_result(self, hold: Hold, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """Clear the caller's pointer, as the driver does when it fails. A bad address is the caller's own affair."""
-        if hold.result_pointer:
-            null = (ctypes.c_uint64 * 1)()
-            with contextlib.suppress(OSError):
-                await self._memory.copy(hold.tid, hold.result_pointer, null, write=True, meanwhile=meanwhile)
-
     async def correct(self, hold: Hold) -> None:
         """Write the daemon's figures over the driver's answer to a thread that waits in the return probe."""
         try:
             verdict = await self._ask(HeldCall(hold))
-            if verdict and verdict.answer and self._keep(hold):
-                await self._write_answer(hold, verdict.answer)
+            if verdict and verdict.answer:
+                await self._write_while_kept(hold, _corrections(hold, verdict.answer))
         finally:
             self._command(Command.LET_GO, hold)
 
-    async def _write_answer(self, hold: Hold, answer: tuple[int, int]) -> None:
-        for pointer, figure, drivers in zip(hold.answer_pointers, answer, hold.driver_answer, strict=True):
-            if pointer and figure != drivers:
-                word = (ctypes.c_uint64 * 1)(figure)
-                with contextlib.suppress(OSError):
-                    await self._memory.copy(hold.tid, pointer, word, write=True, meanwhile=lambda: self._keep(hold))
+    async def _write_while_kept(self, hold: Hold, words: Words) -> None:
+        """Write to a thread that waits in a probe, and keep it there meanwhile, so that no write lands late."""
+        if words and self._keep(hold):
+            await self._write_words(hold, words, meanwhile=lambda: self._keep(hold))
+            self._command(Command.STOP_KEEPING, hold)
+
+    async def _write_words(self, hold: Hold, words: Words, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Write into the caller's variables. A bad address is the caller's own affair."""
+        for address, value in words.items():
+            word = (ctypes.c_uint64 * 1)(value)
+            with contextlib.suppress(OSError):
+                await self._memory.copy(hold.tid, address, word, write=True, meanwhile=meanwhile)
 
     def _keep(self, hold: Hold) -> bool:
         """Keep a thread in its probe for longer than we can be stuck and live. Return False if it has gone on."""
@@ -203,6 +201,20 @@ class Holds:
 
     def _command(self, command: Command, hold: Hold) -> bool:
         return layout.run_command(self._commands, command, hold.pid, hold.tid, hold.time_ns)
+
+
+def _null_result(hold: Hold) -> Words:
+    """Return the write that clears the caller's pointer, as the driver does when it fails. It may be clear already."""
+    return {hold.result_pointer: 0} if hold.result_pointer else {}
+
+
+def _corrections(hold: Hold, answer: tuple[int, int]) -> Words:
+    """Return the writes that turn the driver's answer into this one."""
+    words = {}
+    for pointer, figure, drivers in zip(hold.answer_pointers, answer, hold.driver_answer, strict=True):
+        if pointer and figure != drivers:
+            words[pointer] = figure
+    return words
 
 
 def _describe_unparked(hold: Hold) -> HeldCall:
