@@ -82,7 +82,7 @@ def _read_tracepoint_format(name: str) -> str:
 
 class Mappings(NamedTuple):
     mapped: list[tuple[int, bytes]]  # a PID, and the part of the path that matched
-    forked: list[int]  # new PIDs
+    forked: list[tuple[int, int]]  # a parent's PID, and its new child's
     lost: bool  # whether the ring overflowed
 
 
@@ -113,7 +113,7 @@ class MappingFeed:
             if kind == _RECORD_LOST:
                 lost = True
             elif kind == _RECORD_FORK and pid != parent:  # a process, and not a thread
-                forked.append(pid)
+                forked.append((parent, pid))
             elif kind == _RECORD_MMAP:
                 found = paths.search(data, position + self._PATH_OFFSET, position + size)
                 if found:

@@ -138,14 +138,16 @@ class Libraries:
 
         given = self._add_configured_and_installed()
         start_thread("mappings", self._follow)
-        if scope.root:  # to learn first which of them others use
-            for pid in proc.pids():
-                self._workers.submit(partial(self._scan, pid, others_only=True))
-            self._workers.drain(_FIRST_SCAN_WITHIN_S)
+        outsiders = {pid for pid in proc.pids() if not scope.contains(pid)}
+        self._scan_now(outsiders)  # to learn first which of the libraries they use
         for library in given:
             with _reporting(library.path):
                 library.attach()
-        self._scan_all()
+        self._scan_now(set(proc.pids()) - outsiders)
+
+    def _scan_now(self, pids: Iterable[int]) -> None:
+        for pid in pids:
+            self._queue(pid)
         self._workers.drain(_FIRST_SCAN_WITHIN_S)
 
     def _add_configured_and_installed(self) -> list[Library]:
@@ -203,13 +205,13 @@ class Libraries:
         exposed = self.exposed
         # A probe for one process does not pass to its children.
         follows_forks = self._scope.root is not None or any(library.exposed.in_use for library in exposed)
-        pids = set()
+        pids: set[int] = set()
         for feed in self._feeds:
             news = feed.read(_WATCHED)
             if news.lost:
                 self._scan_all()
             if follows_forks:
-                pids.update(news.forked)
+                pids.update(child for parent, child in news.forked if self._scope.contains_fork(parent, child))
             for pid, name in news.mapped:
                 if name == _NAME or exposed:
                     pids.add(pid)
@@ -229,8 +231,8 @@ class Libraries:
             if not self._workers.submit(partial(self._scan, pid)):
                 self._queued.discard(pid)
 
-    def _scan(self, pid: int, others_only: bool = False) -> None:
-        """Probe each libcuda that a process has mapped. With `others_only`, only note those outside the scope."""
+    def _scan(self, pid: int) -> None:
+        """Probe each libcuda that a process has mapped, or take the probes out of one that is outside the scope."""
         self._queued.discard(pid)
         task = proc.live_thread(pid)
         try:
@@ -245,10 +247,10 @@ class Libraries:
             if not mapping:
                 continue
             with _reporting(mapping.path):
-                if not self._scope.contains(pid):
-                    self._spare_outsider(pid, mapping.source)
-                elif not others_only:
+                if self._scope.contains(pid):
                     self._probe(pid, mapping, has_patcher)
+                else:
+                    self._spare_outsider(pid, mapping.source)
 
     def _probe(self, pid: int, mapping: _Mapping, has_patcher: bool) -> None:
         user = proc.stat(pid)

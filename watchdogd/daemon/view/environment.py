@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from watchdogd.base import proc
 from watchdogd.host.actions.scope import Scope
 
 
@@ -20,3 +21,7 @@ class Environment(NamedTuple):
         if is_real:
             return cls(lives_here=lambda pid: True, owns_host=scope.root is None)
         return cls(lives_here=scope.contains, owns_host=True)
+
+    def pids(self) -> list[int]:
+        """List the processes that take their memory from the host."""
+        return [pid for pid in proc.pids() if self.lives_here(pid)]

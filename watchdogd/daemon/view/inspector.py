@@ -32,9 +32,13 @@ class Inspector:
     def is_busy(self, process: Process) -> bool:
         return process in self._being_read
 
-    async def find_holders(self) -> list[int]:
-        """List the PIDs that have a GPU open."""
-        return await self.readers.run(_holders)
+    async def find_holders(self, list_pids: Callable[[], list[int]]) -> list[int]:
+        """Find those of the listed processes that have a GPU open."""
+
+        def find() -> list[int]:
+            return [pid for pid in list_pids() if details.open_devices(proc.live_thread(pid))]
+
+        return await self.readers.run(find)
 
     async def _inspect(self, process: Process) -> None:
         self._being_read.add(process)
@@ -62,7 +66,3 @@ class Inspector:
         if placement != process.placement:
             process.placement = placement
             self._changed(process)
-
-
-def _holders() -> list[int]:
-    return [pid for pid in proc.pids() if details.open_devices(proc.live_thread(pid))]

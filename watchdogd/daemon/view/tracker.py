@@ -129,9 +129,8 @@ class Tracker:
 
     async def watch_holders(self) -> None:
         """Search the host for processes that have a GPU open, and watch them."""
-        for pid in await self.inspector.find_holders():
-            if self._environment.lives_here(pid):
-                self.watch(pid, BRIEF_WATCH_S)
+        for pid in await self.inspector.find_holders(self._environment.pids):
+            self.watch(pid, BRIEF_WATCH_S)
         self.wake()
 
     def enrol(self, pid: int) -> Process | None:
@@ -229,7 +228,7 @@ class Tracker:
             self._regroup = True
         # The parent may be a launcher that dies before its worker first touches the GPU.
         is_known = parent.details and parent.details.image == (parent.stat.comm, parent.stat.forked)
-        if not is_known and not self.inspector.is_busy(parent):
+        if not is_known and not self.inspector.is_busy(parent) and self._environment.lives_here(parent.pid):
             self.inspector.inspect(parent)
 
     def _inspected(self, process: Process) -> None:

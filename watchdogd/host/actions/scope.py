@@ -47,6 +47,13 @@ class Scope:
             return True
         return descends_from(pid, self.root)
 
+    def contains_fork(self, parent: int, child: int) -> bool:
+        """Tell whether a new process is in scope, by the probes' marks alone.
+
+        The child gets its mark a moment after its birth is announced, and the parent may have ended by now.
+        """
+        return not self.root or bool(self._mark(parent) or self._mark(child))
+
     def root_forked(self, pid: int) -> bool:
         """Tell whether the probes saw the root itself start the process, in which case the root did not adopt it."""
         return self._mark(pid) % MARK_UNIT == ROOTS_CHILD
