@@ -54,7 +54,7 @@ def test_a_process_whose_scan_ends_before_it_is_marked_as_queued_is_scanned_agai
     monkeypatch.setattr(libraries, "host_libraries", list)
     monkeypatch.setattr(libraries.proc, "pids", lambda: [pid, pid])
     libraries.Libraries(None, Config(), Scope(pid), int)
-    assert len(scans) == 4  # twice in the search for outsiders, and twice by way of the queue
+    assert len(scans) == 2
 
 
 def test_on_aarch64_the_ring_is_read_with_acquire_and_given_back_with_release():

@@ -138,12 +138,12 @@ class Libraries:
 
         given = self._add_configured_and_installed()
         start_thread("mappings", self._follow)
-        outsiders = {pid for pid in proc.pids() if not scope.contains(pid)}
+        outsiders = [pid for pid in proc.pids() if not scope.contains(pid)]
         self._scan_now(outsiders)  # to learn first which of the libraries they use
         for library in given:
             with _reporting(library.path):
                 library.attach()
-        self._scan_now(set(proc.pids()) - outsiders)
+        self._scan_now(filter(scope.contains, proc.pids()))
 
     def _scan_now(self, pids: Iterable[int]) -> None:
         for pid in pids:
