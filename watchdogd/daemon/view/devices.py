@@ -97,7 +97,7 @@ class _GpuSearch(Poller[bool]):
         if os.geteuid() != 0 or not proc.in_host_pid_namespace():
             return True  # some processes are hidden from us, and only NVML can tell
         started = time.thread_time()
-        found = any(_has_gpu_open(pid) and self._is_relevant(pid) for pid in proc.pids())
+        found = any(self._is_relevant(pid) and _has_gpu_open(pid) for pid in proc.pids())
         self._cpu_s = time.thread_time() - started
         return found
 

@@ -8,6 +8,7 @@ from functools import partial
 from watchdogd.base import proc, tasks
 from watchdogd.base.workers import Busy, Workers
 from watchdogd.daemon.view import scan_rules as scan
+from watchdogd.daemon.view.environment import Environment
 from watchdogd.daemon.view.view import HostView
 
 _WATCH_FOR_S = 600.0
@@ -16,10 +17,10 @@ _MOST_SUSPECTS = 4  # of one scan
 _SMALLEST_SHARE_OF_NOISE = 1 / 8  # a smaller process, or less growth, is ignored
 
 
-def _read_sizes() -> dict[int, int]:
-    """Read the RAM and swap of every process, by PID."""
+def _read_sizes(environment: Environment) -> dict[int, int]:
+    """Read the RAM and swap of each of the host's processes, by PID."""
     sizes = {}
-    for pid in proc.pids():
+    for pid in environment.pids():
         if usage := proc.usage(pid):
             sizes[pid] = usage.anonymous + usage.shared + usage.swapped
     return sizes
@@ -69,7 +70,7 @@ class NonGpuScan:
         smallest_bytes = self._view.thresholds.noise_bytes * _SMALLEST_SHARE_OF_NOISE
         started_ticks = proc.ticks_now()
         try:
-            all_sizes = await self._worker.run(_read_sizes)
+            all_sizes = await self._worker.run(partial(_read_sizes, self._view.environment))
             sizes = {pid: size for pid, size in all_sizes.items() if size >= smallest_bytes}
             inherited = await self._worker.run(partial(inherited_sizes, sizes, self._scanned_ticks))
         except Busy:
@@ -85,7 +86,7 @@ class NonGpuScan:
         suspects = {}
         for pid, size in sizes.items():
             grown_bytes = size - before.get(pid, inherited.get(pid, 0))
-            if grown_bytes >= smallest_bytes and self._view.environment.lives_here(pid):
+            if grown_bytes >= smallest_bytes:
                 suspects[pid] = grown_bytes
         for pid in heapq.nlargest(_MOST_SUSPECTS, suspects, key=lambda pid: suspects[pid]):
             self._watch(pid)
