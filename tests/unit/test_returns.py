@@ -27,7 +27,7 @@ class View:
     def refresh(self):
         pass
 
-    async def unused_bytes(self):
+    async def unused_bytes(self, within_s):
         return 0
 
     async def await_driver(self, within_s):

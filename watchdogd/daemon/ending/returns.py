@@ -14,6 +14,7 @@ from watchdogd.host.model import Process
 _CALLS_WITHIN_S = 5.0
 _CALLS_POLL_S = 0.05
 _NVML_WITHIN_S = 2.0
+_FREE_LISTS_WITHIN_S = 2.0  # for the second reading, for which no signal waits
 
 
 class Returned(NamedTuple):
@@ -74,9 +75,11 @@ class Returns:
         deadline = time.monotonic() + _CALLS_WITHIN_S
         await tasks.until(lambda: view.in_flight_bytes < noise_bytes, deadline, _CALLS_POLL_S)
         unused_before = await self.first_reading
-        freed = await self._unused_ram() - unused_before
+        # The jobs and the host are read with no wait between them, or a call meanwhile would count as memory returned.
         view.refresh()
-        return max(0, freed + self._taken_by_others(noise_bytes))
+        taken_bytes = self._taken_by_others(noise_bytes)
+        freed_bytes = await self._unused_ram(_FREE_LISTS_WITHIN_S) - unused_before
+        return max(0, freed_bytes + taken_bytes)
 
     def _taken_by_others(self, noise_bytes: int) -> int:
         """Add up how much the processes that live on have grown or shrunk since the first reading."""
@@ -87,9 +90,9 @@ class Returns:
                     changes.append(process.growth.since(self._started_at))
         return int(sum(change for change in changes if abs(change) >= noise_bytes))
 
-    async def _unused_ram(self) -> int:
+    async def _unused_ram(self, within_s: float = 0) -> int:
         swap_free = self._view.host.level().swap_free
-        return swap_free + await self._view.unused_bytes()
+        return swap_free + await self._view.unused_bytes(within_s)
 
     def _device_bytes(self, dead_parents: set[int]) -> int:
         """Return what the victims hold on discrete GPUs, with what they keep alive of their dead parents'."""

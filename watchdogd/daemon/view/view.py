@@ -154,10 +154,10 @@ class HostView:
         size = await self._zones.attempt(max(within_s, _ZONES_WITHIN_S), self.host.per_cpu_free_bytes)
         return size or 0
 
-    async def unused_bytes(self) -> int:
+    async def unused_bytes(self, within_s: float = 0) -> int:
         """Read all unused RAM, to tell how much was freed. MemAvailable alone may not show that for a minute."""
         level = self.host.level()  # before the wait, for a caller that cannot stay for it
-        per_cpu_bytes = await self.per_cpu_free_bytes()
+        per_cpu_bytes = await self.per_cpu_free_bytes(within_s)
         return level.available + level.cma_free + per_cpu_bytes
 
     async def await_driver(self, within_s: float) -> bool:
