@@ -6,12 +6,11 @@ import subprocess
 import sys
 import textwrap
 import time
-from pathlib import Path
 
 import pytest
 
 from tests.live.rig import DEADLINE_S, NO_EVIDENCE, state_of, wait_for
-from tests.live.test_hold import STALLING_PAGE
+from tests.live.test_hold import STALLING_PAGE, await_stall
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.daemon.incidents.collect.stacks import py_spy_path
 from watchdogd.daemon.tracer.messages import LEASE_S
@@ -210,11 +209,10 @@ def test_a_call_that_gets_through_as_strace_is_killed_is_warned_of(rig):
 def test_a_call_stays_held_while_its_pointer_is_being_zeroed_even_if_the_daemon_hangs(rig):
     rig.start("--process-limit=1G", config=BY_PTRACE + NO_EVIDENCE)
     worker = rig.worker()
-    worker.run(STALLING_PAGE)
-    faults = Path(f"/proc/{worker.pid}/fdinfo/{worker.run('faults')}")
+    faults = worker.run(STALLING_PAGE)
     debug(rig, worker.pid)
     worker.start("cuda.lib.cuMemAlloc_v2(address, 2 * GIB)")
-    wait_for(lambda: "pending:\t1" in faults.read_text(), "the tracer to touch the page")
+    await_stall(worker, faults)
     rig.daemon.send_signal(signal.SIGSTOP)
     time.sleep(LEASE_S + 0.5)
     assert state_of(worker.pid) == "R"  # in the driver, it would sleep on the page

@@ -26,6 +26,7 @@ STALLING_PAGE = f"""
     address = ctypes.addressof(ctypes.c_char.from_buffer(page))
     fcntl.ioctl(faults, {UFFDIO_API}, struct.pack("3Q", 0xAA, 0, 0))
     fcntl.ioctl(faults, {UFFDIO_REGISTER}, struct.pack("4Q", address, mmap.PAGESIZE, 1, 0))
+    faults
 """
 SIBLING = """
     import select
@@ -163,16 +164,22 @@ def test_a_containers_first_process_is_still_gated_after_a_sigkill_that_it_survi
     assert worker.run("os.kill(1, signal.SIGKILL); [code_of(cuda.alloc, 2 * GIB) for _ in range(3)]") == [2] * 3
 
 
+def await_stall(worker, faults):
+    """Wait until the tracer has touched the STALLING_PAGE, whose userfaultfd is `faults`."""
+    info = Path(f"/proc/{worker.pid}/fdinfo/{faults}")
+    wait_for(lambda: "pending:\t1" in info.read_text(), "the tracer to touch the page")
+
+
 def test_a_job_whose_pointer_cannot_be_written_for_a_while_keeps_nobody_else_from_a_verdict(rig):
     tracer = rig.start("--process-limit=1G", config="dump.enabled = false")["helpers"]["tracer"]
     stuck = rig.worker()
     neighbour = rig.worker()
-    stuck.run(STALLING_PAGE)
+    faults = stuck.run(STALLING_PAGE)
     stuck.run("""
         codes = []
         (held := threading.Thread(target=lambda: codes.append(cuda.lib.cuMemAlloc_v2(address, 2 * GIB)))).start()
     """)
-    wait_for(lambda: rig.status()["gate"]["refused"] == 1, "the verdict")
+    await_stall(stuck, faults)
     assert neighbour.run("[code_of(cuda.alloc, 2 * GIB) for _ in range(3)]") == [2] * 3
     assert stuck.run("os.close(faults), held.join(), codes")[-1] == [2]
     assert rig.status()["helpers"]["tracer"] == tracer

@@ -60,7 +60,10 @@ def watch_until(rig, pids, is_enough):
 
         with ThreadPoolExecutor(1) as pool, contextlib.closing(launch):
             outcome = pool.submit(launch.run, list(pids))
-            wait_for(is_over, "the watch to see enough")
+            try:
+                wait_for(is_over, "the watch to see enough")
+            finally:
+                print(launch.so_far)
             # A pause of the job in the last moment can undo a young trend.
             return outcome.result() if is_enough(outcome.result()) else None
 

@@ -13,7 +13,7 @@ from watchdogd.daemon.gate import back_off
 @pytest.mark.parametrize("gets_memory", [True, False])
 def test_a_thread_that_the_daemon_still_holds_is_given_its_turn_to_try_again(monkeypatch, gets_memory):
     patience_s = 0.2
-    monkeypatch.setattr(back_off, "_NEXT_TRY_WITHIN_S", patience_s)
+    monkeypatch.setattr(back_off, "NEXT_TRY_WITHIN_S", patience_s)
     monkeypatch.setattr(back_off, "RUNS_ON_FOR_S", patience_s)
     process = new_process("job")
     first, second = (SimpleNamespace(pid=process.pid, tid=tid, time_ns=tid, size=1) for tid in (1, 2))
@@ -35,7 +35,7 @@ def test_a_thread_that_the_daemon_still_holds_is_given_its_turn_to_try_again(mon
 
 
 def test_asking_for_ever_more_is_no_progress(monkeypatch):
-    monkeypatch.setattr(back_off, "_NEXT_TRY_WITHIN_S", 0.2)
+    monkeypatch.setattr(back_off, "NEXT_TRY_WITHIN_S", 0.2)
     process = new_process("job")
     back_offs = back_off.BackOffs(SimpleNamespace(latest_call=lambda tid: None))
     calls = (SimpleNamespace(pid=process.pid, tid=1, time_ns=size, size=size) for size in range(1, 100))

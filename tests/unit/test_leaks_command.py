@@ -4,10 +4,12 @@ import argparse
 import sys
 import threading
 
+import msgspec
 import pytest
 
 from watchdogd.base.units import MIB
 from watchdogd.commands import leaks
+from watchdogd.config import Config
 from watchdogd.evidence.incidents import Line
 from watchdogd.evidence.leaks import Balance, Site, Stack, Watch
 
@@ -44,8 +46,8 @@ def test_a_flame_graph_is_offered_only_below_lines(monkeypatch, capsys, is_leak)
     line = Line("train.py", 1, "step")
     site = Site(line, 1, MIB if is_leak else 0, [Stack(MIB, [0], 0)])
     watch = watch_with(books=[GROWTH] if is_leak else [], sites=[site], frames=[line])
-    monkeypatch.setattr(leaks, "_watch_through_daemon", lambda *_: (watch, "7"))
-    leaks.run(argparse.Namespace(pid=1, span=None, json=False), None)
+    monkeypatch.setattr(leaks, "ask", lambda *_: {"watch": msgspec.to_builtins(watch), "id": "7"})
+    leaks.run(argparse.Namespace(pid=1, span=None, json=False), Config())
     assert ("flame graph" in capsys.readouterr().err) == is_leak
 
 

@@ -76,6 +76,7 @@ def test_a_warnings_courier_leaves_a_job_that_only_just_fits_its_room(rig, log, 
     rig.incident("warning", server.pid)
     (courier,) = wait_for(lambda: couriers(rig), "the courier")
     wait_for(lambda: str(log.name) in [file.path for file in courier.open_files()], "it to take the job's stderr")
+    wait_for(lambda: courier.status() == "sleeping", "it to find the job's owner")
     host = rig.status()["host"]
     rig.gpu.take(host["available_bytes"] - host["reserve_bytes"] - room)
     if waits:

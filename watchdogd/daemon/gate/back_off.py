@@ -16,7 +16,7 @@ from watchdogd.host.model import Process
 from watchdogd.kernel.layout import Hold
 from watchdogd.kernel.ledger import Ledger
 
-_NEXT_TRY_WITHIN_S = 2.0
+NEXT_TRY_WITHIN_S = 2.0
 _NEW_START_WITHIN_S = 10.0  # after freeing its memory, a program may first rebuild its data loaders
 RUNS_ON_FOR_S = 10.0  # a program that is failing may still allocate, to save a checkpoint
 _LONGEST_SEARCH_S = 300.0  # one that keeps running out for longer is leaking, or too large
@@ -111,4 +111,4 @@ class BackOffs:
         if attempts.has_memory:
             return RUNS_ON_FOR_S
         thread = self._ledger.latest_call(attempts.refused.tid)
-        return _NEW_START_WITHIN_S if thread and thread.freed else _NEXT_TRY_WITHIN_S
+        return _NEW_START_WITHIN_S if thread and thread.freed else NEXT_TRY_WITHIN_S
