@@ -210,6 +210,13 @@ def test_a_steady_server_and_the_focus_keep_their_bands_among_many_larger_jobs()
     assert set(pids[:2]) == {1, 2} and 3 not in pids
 
 
+def test_a_redacted_report_says_what_was_done_from_the_figures_alone(state):
+    store(state, 1, "orphan", "SECRET", returned_bytes=3 * GIB)
+    text = report(state, "--redact").text
+    assert "It has ended, and 3.0 GiB of RAM came back." in text
+    assert "Nothing has been stopped" not in text  # the stored sentence, which could as well hold a name
+
+
 def test_a_report_is_private_unless_redacted_and_follows_no_link(state, capsys):
     store(state, 1, "refused", "trainer")
     old = state.parent / "gpu-watchdogd-1.html"

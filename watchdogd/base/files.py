@@ -41,16 +41,21 @@ def read_whole(fd: int) -> bytes:
     return bytes(data)
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o644, sync: bool = True) -> None:
+def write_atomically(
+    path: Path, data: bytes, mode: int = 0o644, sync: bool = True, owner: tuple[int, int] | None = None
+) -> None:
     """Replace a file, so that a reader finds all of the old content or all of the new.
 
     The file gets exactly `mode`, whatever the umask. With `sync`, a power cut also leaves one or the other.
+    `owner` is a uid and a gid. It is set on the open file, since in a shared folder a name can be diverted.
     """
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with open(fd, "wb") as file:
             os.fchmod(fd, mode)
+            if owner:
+                os.fchown(fd, *owner)
             file.write(data)
             file.flush()
             if sync:

@@ -80,6 +80,7 @@ class _Details(TypedDict, total=False):
     would_fit: str
     guaranteed_bytes: float
     needed_bytes: float
+    returned_bytes: float
     candidates: list[_Candidate]
     unseen_bytes: float
     verdict: str

@@ -5,12 +5,12 @@ import contextlib
 import os
 import stat
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from watchdogd import NAME
 from watchdogd.base.errors import WatchdogError
+from watchdogd.base.files import write_atomically
 from watchdogd.commands.incidents import add_since, moment, readable
 from watchdogd.commands.options import add_value
 from watchdogd.commands.report.gather import gather
@@ -90,24 +90,14 @@ def _id_from(variable: str) -> int:
 
 
 def _save(path: Path, page: bytes, mode: int) -> None:
-    """Write a new file and rename it into place. An old one might be readable by others, or be a planted link.
-
-    The owner is set on the open file, since a chown by name could be diverted in a folder that others can write.
-    """
+    """Write a new file and rename it into place. An old one might be readable by others, or be a planted link."""
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISREG(path.lstat().st_mode):
             raise WatchdogError(f"{path} exists and is not a plain file", "Give --output a file's name, or -.")
+    owner = None
+    if os.geteuid() == 0:  # under sudo the browser runs as the user, who could not open root's private file
+        owner = (_id_from("SUDO_UID"), _id_from("SUDO_GID"))
     try:
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".report-", delete=False) as file:
-            try:
-                file.write(page)
-                file.flush()
-                os.fchmod(file.fileno(), mode)
-                # Under sudo the browser runs as the user, who could not open root's private file.
-                if os.geteuid() == 0:
-                    os.fchown(file.fileno(), _id_from("SUDO_UID"), _id_from("SUDO_GID"))
-                os.replace(file.name, path)
-            finally:
-                Path(file.name).unlink(missing_ok=True)
+        write_atomically(path, page, mode, owner=owner)
     except OSError as error:
         raise WatchdogError(f"cannot write {path}: {error.strerror}", "Choose another --output.") from None

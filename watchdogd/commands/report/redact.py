@@ -17,8 +17,6 @@ from watchdogd.evidence.wording import redacted
 from watchdogd.host.killers import KERNEL, RIVALS
 
 _ARTEFACT = re.compile(r"[a-z-]+(-\d+)?\.\w+", re.ASCII)
-# The daemon names a process only as "name (PID n)". An outcome with no brackets, quotes or slashes is its own words.
-_OWN_WORDS = re.compile(r"[\w ,.-]*", re.ASCII)
 
 
 def redact(report: Report) -> Report:
@@ -97,7 +95,7 @@ def _incident(incident: Incident, aliases: Aliases) -> Incident:
         uid=0,
         time=incident.time,
         summary="",
-        action=_action(incident),
+        action=redacted.action(incident),
         dry_run=incident.dry_run,
         line=aliases.line(incident.line) if incident.line else None,
         stack_line=aliases.line(incident.stack_line) if incident.stack_line else None,
@@ -110,12 +108,3 @@ def _incident(incident: Incident, aliases: Aliases) -> Incident:
     )
     public.summary = redacted.summary(public)
     return public
-
-
-def _action(incident: Incident) -> str:
-    """Keep what the daemon did, unless its wording may name a process."""
-    if incident.action and _OWN_WORDS.fullmatch(incident.action):
-        return incident.action
-    if incident.details.get("unkillable"):
-        return "It was still there after SIGKILL."
-    return ""

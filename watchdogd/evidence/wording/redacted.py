@@ -21,6 +21,22 @@ def summary(incident: Incident) -> str:
     return " ".join(_sentences(incident))
 
 
+def action(incident: Incident) -> str:
+    """Say what the daemon did, as far as the incident's figures show it."""
+    details = incident.details
+    if incident.dry_run:
+        return "Nothing was done, since the daemon was observing."
+    if details.get("unkillable"):
+        return "It was still there after SIGKILL."
+    if "returned_bytes" in details:
+        return f"It has ended, and {format_size(details['returned_bytes'])} of RAM came back."
+    if details.get("paused"):
+        return "Jobs were paused."
+    if incident.kind == "refused":
+        return "The call was refused."
+    return ""
+
+
 def _sentences(incident: Incident) -> Iterator[str]:
     details = incident.details
     if incident.kind == "postmortem":
