@@ -12,7 +12,7 @@ from watchdogd.base.units import MIB
 from watchdogd.config import Config
 from watchdogd.daemon.gate.rules import margin_bytes
 from watchdogd.daemon.stop.blame import Terms, largest, runs
-from watchdogd.daemon.stop.judge import Judge, Scene
+from watchdogd.daemon.stop.judge import Scene, StopJudge
 from watchdogd.daemon.view.forecast import is_growing
 from watchdogd.daemon.view.trend import Trend, last_stretch
 from watchdogd.host.model import Footprint, GpuUse, Job, Process
@@ -66,7 +66,7 @@ class Day:
         self.running: dict[Job, Running] = {}
         self.available: float = TOTAL - IDLE
         self.trend = Trend(THRESHOLDS, Level(TOTAL - IDLE), _NO_PRESSURE)
-        self.judge = Judge(self.trend)
+        self.judge = StopJudge(self.trend)
         self.open_since: float | None = None  # the last event of a shortage that the judge has open
         self._started: list[Running] = []
         self._ended: list[Plan] = []

@@ -14,7 +14,7 @@ from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.gate import judge as judge_module
 from watchdogd.daemon.gate.budgets import Budgets
-from watchdogd.daemon.gate.judge import AsyncPools, Judge
+from watchdogd.daemon.gate.judge import AsyncPools, CallJudge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.giveway.giveway import GiveWay
@@ -70,7 +70,7 @@ def parts(rig, monkeypatch):
             monkeypatch.setattr(view, "ask_driver", lambda busy: None)
             giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
             limits = KernelLimits(mode, view, ledger, Budgets(view, ledger))
-            gate_judge = Judge(mode, view, ledger, limits, giver, GiveWay(mode, view, None, None, None))  # one job
+            gate_judge = CallJudge(mode, view, ledger, limits, giver, GiveWay(mode, view, None, None, None))  # one job
 
             async def judge(size, within_s):
                 hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)

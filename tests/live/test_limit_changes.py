@@ -12,7 +12,7 @@ from tests.live.jobs import Guarded
 from tests.live.rig import NO_EVIDENCE, wait_for
 from tests.live.test_debuggers import STRACE, needs
 from watchdogd.base import tasks
-from watchdogd.daemon.gate.judge import Judge
+from watchdogd.daemon.gate.judge import CallJudge
 
 EACH_USER = '[[limit]]\nuser = "*"\nsize = "10GiB"'
 # Each job takes 8 GiB, and frees nothing. It then exits, or runs the next in its place.
@@ -127,7 +127,7 @@ def wait_after_the_first_verdict(folder):
             await tasks.until(Path(folder, "go").exists, math.inf, 0.01)
         return outcome
 
-    judge = replace(Judge, "judge", judge_and_wait)
+    judge = replace(CallJudge, "judge", judge_and_wait)
 
 
 @pytest.mark.parametrize(("others_gib", "code"), [(5, 2), (3, 0)])

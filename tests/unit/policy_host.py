@@ -7,7 +7,7 @@ from watchdogd.base.proc import Stat, Usage
 from watchdogd.config import Config
 from watchdogd.daemon.gate.rules import Headroom, Outcome, margin_bytes, verdict
 from watchdogd.daemon.stop.blame import RANKS, Terms, largest, runs
-from watchdogd.daemon.stop.judge import Judge, Scene
+from watchdogd.daemon.stop.judge import Scene, StopJudge
 from watchdogd.daemon.view.forecast import is_growing
 from watchdogd.daemon.view.trend import Trend
 from watchdogd.host.memory import footprint
@@ -34,7 +34,7 @@ class Host:
         self.zram = zram
         self.swappable = 0
         self.trend = Trend(self.thresholds, self._level(), Pressure(0.0, 0))
-        self.judge = Judge(self.trend)
+        self.judge = StopJudge(self.trend)
         self.longest_pause_s = Config.stop_pause_s
         self.terms = {}
         self.idle = set()

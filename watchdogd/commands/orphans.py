@@ -13,13 +13,13 @@ from watchdogd.commands.reap.survey import Survey, take_survey
 from watchdogd.commands.render import place_of, print_json, print_table
 from watchdogd.config import Config
 from watchdogd.host.actions.scope import Scope
-from watchdogd.host.orphans import Orphan, Verdict
+from watchdogd.host.orphans import Orphan, OrphanVerdict
 from watchdogd.host.roles import is_system_program
 from watchdogd.host.selectors import is_protected
 
 Entry = dict[str, Any]  # one orphan, as --json shows it
 
-_HEADINGS = {Verdict.DOUBTFUL: "Doubtful, and so left alone", Verdict.DETACHED: "Detached on purpose"}
+_HEADINGS = {OrphanVerdict.DOUBTFUL: "Doubtful, and so left alone", OrphanVerdict.DETACHED: "Detached on purpose"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
         problem = printable(survey.reading.error)
         print(f"{NAME}: NVML is unavailable ({problem}), so sizes may be missing.", file=sys.stderr)
 
-    by_verdict: dict[Verdict, list[Entry]] = {verdict: [] for verdict in Verdict}
+    by_verdict: dict[OrphanVerdict, list[Entry]] = {verdict: [] for verdict in OrphanVerdict}
     for orphan in survey.orphans:
         if scope.contains(orphan.root.pid) and not is_system_program(orphan.root):
             by_verdict[orphan.verdict].append(_entry(orphan, survey, config))
@@ -95,11 +95,11 @@ def _largest_first(entry: Entry) -> tuple[int, int]:
     return -entry["gpu_bytes"], entry["pid"]
 
 
-def _print_lists(by_verdict: dict[Verdict, list[Entry]]) -> None:
-    if by_verdict[Verdict.ORPHAN]:
-        _print_entries(by_verdict[Verdict.ORPHAN])
+def _print_lists(by_verdict: dict[OrphanVerdict, list[Entry]]) -> None:
+    if by_verdict[OrphanVerdict.ORPHAN]:
+        _print_entries(by_verdict[OrphanVerdict.ORPHAN])
         print(f"\n`{NAME} reap` ends these.")
-    elif by_verdict[Verdict.DOUBTFUL]:
+    elif by_verdict[OrphanVerdict.DOUBTFUL]:
         print("No process is certain to be an orphan.")
     else:
         print("There are no orphans.")

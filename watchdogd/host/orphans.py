@@ -6,7 +6,8 @@ A process is an orphan if all three of these hold:
 2. It was that parent's helper, and was not meant to outlive it (`_classify`).
 3. Nobody uses it any more (`_sign_of_use`, `_spare_servers` and `_spare_connected`).
 
-Structure decides, such as sessions, pipes and ignored signals. Known names only add confidence.
+Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, only add
+confidence. sensors/connections.py and sensors/activity.py define what is read of a process's use.
 
 A port that nobody calls, and CPU time with nothing to show for it, are no use. But that takes a witness: either the
 process has been watched ever since its parent failed, or its fellow workers account for both (`_only_serves_its_run`).
@@ -54,7 +55,7 @@ _BROKEN_PIPES = "nobody is at the other end of the pipes or sockets that it was 
 _NOT_READ = Connections()
 
 
-class Verdict(enum.Enum):
+class OrphanVerdict(enum.Enum):
     """What a process that has lost its parent is. Each value names its list in `orphans --json`."""
 
     ORPHAN = "orphans"  # the only kind that is ever ended
@@ -70,7 +71,7 @@ class Orphan:
     members: list[Process]  # the root first
     launcher: Process | None  # the dead parent, if it was seen
     role: Role | None
-    verdict: Verdict = Verdict.DOUBTFUL
+    verdict: OrphanVerdict = OrphanVerdict.DOUBTFUL
     reason: str = ""
     # It is a kind of worker that spins and keeps ports open while it waits, and its launcher has surely failed it.
     # Only a client then shows it to be in use.
@@ -80,7 +81,7 @@ class Orphan:
 
     @property
     def certain(self) -> bool:
-        return self.verdict is Verdict.ORPHAN
+        return self.verdict is OrphanVerdict.ORPHAN
 
     @property
     def history(self) -> History:
@@ -142,7 +143,7 @@ class Orphan:
             self.reason += f", but {why}"
         else:
             self.reason += f"; {why}"
-        self.verdict = Verdict.DOUBTFUL
+        self.verdict = OrphanVerdict.DOUBTFUL
 
 
 def holders_and_ancestors(processes: Iterable[Process], roles: Roles) -> list[Process]:
@@ -208,7 +209,7 @@ def _judge(process: Process, roles: Roles) -> Orphan | None:
     orphan.reason = f"{loss}, and {why}"
     if role and role.spins:
         orphan.spins = role.needs_launcher or _failed_its_workers(launcher, roles)
-    if orphan.verdict is Verdict.DETACHED:
+    if orphan.verdict is OrphanVerdict.DETACHED:
         return orphan
 
     if use := _sign_of_use(orphan, roles):
@@ -260,41 +261,41 @@ def _describe_ending(process: Process) -> str:
 # Was it its parent's helper?
 
 
-def _classify(orphan: Orphan, roles: Roles) -> tuple[Verdict, str]:
+def _classify(orphan: Orphan, roles: Roles) -> tuple[OrphanVerdict, str]:
     """Decide whether the root was its parent's helper, and say what shows that. The first rule that fits decides."""
     process = orphan.root
     launcher = orphan.launcher
     role = orphan.role
     if launcher and is_shell(launcher):
-        return Verdict.DETACHED, "a shell's job is its user's"
+        return OrphanVerdict.DETACHED, "a shell's job is its user's"
     if role and role.needs_launcher:
-        return Verdict.ORPHAN, f"it is {role.name}"
+        return OrphanVerdict.ORPHAN, f"it is {role.name}"
     if sign := _sign_of_detaching(process, launcher, role):
         if _detaching_is_unclear(orphan):
-            return Verdict.DOUBTFUL, sign
-        return Verdict.DETACHED, sign
+            return OrphanVerdict.DOUBTFUL, sign
+        return OrphanVerdict.DETACHED, sign
     if not launcher and _looks_daemonised(orphan):
-        return Verdict.DETACHED, "it has made itself a daemon"
+        return OrphanVerdict.DETACHED, "it has made itself a daemon"
     if _is_own_job(orphan, roles):
-        return Verdict.DETACHED, "it is a job of its own"
+        return OrphanVerdict.DETACHED, "it is a job of its own"
     started_by_notebook = launcher is not None and is_kernel(launcher)
     if not role and (roles.is_launcher(process) or started_by_notebook):
-        return Verdict.DOUBTFUL, "it may be a job of its own"
+        return OrphanVerdict.DOUBTFUL, "it may be a job of its own"
     if role and _failed_its_workers(launcher, roles):
-        return Verdict.ORPHAN, f"it is {role.name}"
+        return OrphanVerdict.ORPHAN, f"it is {role.name}"
     if sign := _sign_of_helper(orphan, roles):
-        return Verdict.ORPHAN, sign
+        return OrphanVerdict.ORPHAN, sign
 
     if _exited_cleanly(launcher):
         why = "so may have left it running on purpose"
         if role or _connections(process).broken_fds:
-            return Verdict.DOUBTFUL, why
-        return Verdict.DETACHED, why
+            return OrphanVerdict.DOUBTFUL, why
+        return OrphanVerdict.DETACHED, why
     if orphan.has_been_active:
-        return Verdict.DOUBTFUL, "it has worked on without a parent"
+        return OrphanVerdict.DOUBTFUL, "it has worked on without a parent"
     if role:
-        return Verdict.DOUBTFUL, f"it is {role.name}, perhaps on purpose"
-    return Verdict.DOUBTFUL, "nothing shows that it was a helper"
+        return OrphanVerdict.DOUBTFUL, f"it is {role.name}, perhaps on purpose"
+    return OrphanVerdict.DOUBTFUL, "nothing shows that it was a helper"
 
 
 def _sign_of_detaching(process: Process, launcher: Process | None, role: Role | None) -> str | None:
@@ -494,7 +495,7 @@ def _spare_servers(found: list[Orphan]) -> None:
         if orphan.has_served:
             served |= orphan.addresses
     for orphan in found:
-        if orphan.verdict is not Verdict.DETACHED and (orphan.has_served or orphan.addresses & served):
+        if orphan.verdict is not OrphanVerdict.DETACHED and (orphan.has_served or orphan.addresses & served):
             orphan.mark_doubtful("it has served a client since")
 
 

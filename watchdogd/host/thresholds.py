@@ -26,7 +26,7 @@ class Thresholds:
     floor_bytes: int  # below this, growth that the gate cannot see gets a job stopped
     warn_bytes: int
     warn_horizon_s: float  # warn only if the reserve would be reached within this time
-    margin_bytes: int  # the most by which the gate refuses a job early, and the least growth that is blamed
+    margin_bytes: int  # a quarter of the default reserve at most: how early the gate may refuse a job
     noise_bytes: int  # the smallest change that counts at all
     process_limit_bytes: int  # 0 for no limit
     may_stop: bool
@@ -55,6 +55,16 @@ class Thresholds:
             process_limit_bytes=process_limit,
             may_stop=may_stop,
         )
+
+    @property
+    def critical_bytes(self) -> float:
+        """Half of the floor. Below it there is room for one more reaction, so nothing is waited for."""
+        return self.floor_bytes / 2
+
+    @property
+    def least_blamed_bytes(self) -> int:
+        """The least growth for which a job is blamed: 256 MiB on a DGX Spark."""
+        return self.margin_bytes
 
     def describe(self) -> str:
         """Word the thresholds as the line that the daemon prints at start."""

@@ -14,7 +14,7 @@ from watchdogd.config import Config
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.jobs import subtree
 from watchdogd.host.model import Process
-from watchdogd.host.orphans import Orphan, Verdict
+from watchdogd.host.orphans import Orphan, OrphanVerdict
 from watchdogd.host.roles import KEEPER, command, invocation, is_engine, is_python, is_server
 from watchdogd.host.selectors import is_protected
 
@@ -67,7 +67,7 @@ class Planner:
         """List the subtrees that have lost their parent, but are left alone."""
         if self.all_jobs:
             return []
-        return self._orphans_on_targets(survey, Verdict.DOUBTFUL)
+        return self._orphans_on_targets(survey, OrphanVerdict.DOUBTFUL)
 
     def _add(self, plan: Plan, process: Process, role: str, survey: Survey) -> None:
         """Make a process a victim if it may be ended. If not, list it as spared, provided that it matters."""
@@ -92,7 +92,7 @@ class Planner:
             return causes.PERMISSION
         return None
 
-    def _orphans_on_targets(self, survey: Survey, verdict: Verdict) -> list[Orphan]:
+    def _orphans_on_targets(self, survey: Survey, verdict: OrphanVerdict) -> list[Orphan]:
         found = []
         for orphan in survey.orphans:
             root = orphan.root
@@ -101,7 +101,7 @@ class Planner:
         return found
 
     def _add_orphans(self, plan: Plan, survey: Survey) -> None:
-        for orphan in self._orphans_on_targets(survey, Verdict.ORPHAN):
+        for orphan in self._orphans_on_targets(survey, OrphanVerdict.ORPHAN):
             blocked = [member for member in orphan.members if self._obstacle(member, survey)]
             can_free_memory = any(member.holds_gpu and member not in blocked for member in orphan.members)
             worth_ending = can_free_memory and orphan.root not in blocked

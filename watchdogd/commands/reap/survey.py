@@ -18,7 +18,7 @@ from watchdogd.base.errors import WatchdogError
 from watchdogd.config import Config
 from watchdogd.evidence import parentage
 from watchdogd.host.model import GpuUse, Process
-from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
+from watchdogd.host.orphans import Orphan, OrphanVerdict, find_orphans, holders_and_ancestors
 from watchdogd.host.roles import FORK, Roles
 from watchdogd.host.sensors import cgroups, connections, details, jetson, nvml, platform
 from watchdogd.host.sensors.listeners import Listeners
@@ -155,7 +155,7 @@ def _read_connections(orphans: list[Orphan]) -> None:
     """Read the connections and the activity of the members of each subtree that may be an orphan."""
     members: list[Process] = []
     for orphan in orphans:
-        if orphan.verdict is not Verdict.DETACHED:
+        if orphan.verdict is not OrphanVerdict.DETACHED:
             members.extend(orphan.members)
     earlier = {member.stat: member.connections for member in members}
     readings: dict[int, connections.Connections] = {}

@@ -96,8 +96,8 @@ class DryRun:
         terms = terms_of_call(limits, process, hold, first.margin_bytes)
         allowances = [dataclasses.replace(each, used_bytes=each.used_bytes - own_bytes) for each in terms.allowances]
         decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, allowances, can_wait=False)
-        plea = terms._replace(allowances=allowances).plea(process, hold, room_bytes + spare_bytes)
-        if decision.outcome == Outcome.ADMIT or await self._give_way.would_make_room(plea):
+        request = terms._replace(allowances=allowances).request(process, hold, room_bytes + spare_bytes)
+        if decision.outcome == Outcome.ADMIT or await self._give_way.would_make_room(request):
             if not was_refused_before:
                 self._first_refusals.pop(process, None)
             return None

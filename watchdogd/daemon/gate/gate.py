@@ -17,7 +17,7 @@ from watchdogd.base.units import format_duration
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.dry_run import DryRun
-from watchdogd.daemon.gate.judge import POLL_S, Judge
+from watchdogd.daemon.gate.judge import POLL_S, CallJudge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.managed_memory import ManagedMemoryLimits
 from watchdogd.daemon.gate.new_job import Terms, terms_for_new_job
@@ -25,10 +25,10 @@ from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
 from watchdogd.daemon.gate.rooms import Rooms
 from watchdogd.daemon.gate.rules import Outcome, Verdict
-from watchdogd.daemon.gate.terms import plea_for
+from watchdogd.daemon.gate.terms import room_request
 from watchdogd.daemon.gate.unrefusable import UnrefusableCalls
 from watchdogd.daemon.giveway.giveway import GiveWay
-from watchdogd.daemon.giveway.plea import Wait
+from watchdogd.daemon.giveway.request import Wait
 from watchdogd.daemon.giveway.rules import Shortfall
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
@@ -75,7 +75,7 @@ class Gate:
         self._give_way = give_way
         self._budgets = Budgets(view, ledger)
         self._limits = KernelLimits(mode, view, ledger, self._budgets)
-        self._judge = Judge(mode, view, ledger, self._limits, reclaimer, give_way)
+        self._judge = CallJudge(mode, view, ledger, self._limits, reclaimer, give_way)
         self._rooms = Rooms(mode, view, self._limits, give_way, reclaimer, terminator)
         self._refusals = Refusals(mode, view, ledger, incidents, tracer)
         self._unrefusable = UnrefusableCalls(mode, view, self._limits, incidents, terminator)
@@ -260,9 +260,9 @@ class Gate:
     async def ask_others_for(self, example: Process, size: int, short_bytes: int) -> None:
         """Have idle or lower jobs asked to let go of the host's memory, for a job that waits to start."""
         if self._view.thresholds.unified:
-            plea = plea_for(example, size, self._limits.guarantees.standing(example))
+            request = room_request(example, size, self._limits.guarantees.standing(example))
             wait = Wait(since=time.monotonic() - _ASK_FOR_A_WAITER_EVERY_S, only_asks=True)
-            await self._give_way.is_making_room(plea._replace(shortfalls=[Shortfall(short_bytes)]), wait, 0)
+            await self._give_way.is_making_room(request._replace(shortfalls=[Shortfall(short_bytes)]), wait, 0)
 
     async def handle_room(self, _request: Request, client: Client) -> None:
         """Answer a process that is reading /proc/meminfo. Only one that uses the GPU gets figures."""

@@ -11,7 +11,7 @@ from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Headroom, Outcome, Verdict, verdict
 from watchdogd.daemon.gate.terms import terms_of_call
 from watchdogd.daemon.giveway.giveway import GiveWay
-from watchdogd.daemon.giveway.plea import Plea, Wait
+from watchdogd.daemon.giveway.request import RoomRequest, Wait
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.view.view import HostView
@@ -34,7 +34,7 @@ class _Effort:
     has_reclaimed: bool = False
 
 
-class Judge:
+class CallJudge:
     """Decides whether a held call fits."""
 
     def __init__(
@@ -75,11 +75,11 @@ class Judge:
             if decision.outcome == Outcome.ADMIT:
                 return decision
             # It does not fit. Try each way of making room, the mildest first, and judge it again after each.
-            plea = terms.plea(process, hold, headroom.at_most + headroom.pooled)
+            request = terms.request(process, hold, headroom.at_most + headroom.pooled)
             if decision.outcome == Outcome.RECLAIM and drainable_bytes and not effort.has_drained:
                 effort.has_drained = True  # that alone may do, and it costs nobody anything
                 await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, effort.deadline)
-            elif decision.outcome == Outcome.RECLAIM or self._would_spare_a_job(plea, headroom):
+            elif decision.outcome == Outcome.RECLAIM or self._would_spare_a_job(request, headroom):
                 effort.has_reclaimed = True
                 until = effort.deadline if can_wait else self._reclaim_deadline(wait)
                 await reclaimer.reclaim(short_bytes - view.trend.level.arc, deadline=until)
@@ -89,12 +89,12 @@ class Judge:
             elif decision.allowance and can_wait and self._needs_fresh_nvml(hold):
                 view.ask_driver(busy=True)
                 await asyncio.sleep(POLL_S)
-            elif await self._give_way.is_making_room(plea, wait, headroom.evictable):
+            elif await self._give_way.is_making_room(request, wait, headroom.evictable):
                 await asyncio.sleep(_GIVE_WAY_POLL_S)
             elif decision.outcome == Outcome.EVICT:
                 await reclaimer.evict(short_bytes - headroom.pooled, wait.deadline, wait.is_held)
                 await asyncio.sleep(POLL_S)
-            else:
+            else:  # nothing more can make room, so it is refused
                 return dataclasses.replace(decision, left_bytes=left_bytes, kept_for=terms.kept_for)
 
     def _describe_wait(self, process: Process, hold: Hold) -> Wait:
@@ -108,11 +108,11 @@ class Judge:
     def _reclaim_deadline(self, wait: Wait) -> float:
         return min(wait.deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
 
-    def _would_spare_a_job(self, plea: Plea, headroom: Headroom) -> bool:
+    def _would_spare_a_job(self, request: RoomRequest, headroom: Headroom) -> bool:
         """Tell whether to reclaim although that cannot be enough, since jobs will be ended for the rest."""
         if not headroom.reclaimable:
             return False
-        return self._give_way.would_end_jobs(plea.less_on_host(headroom.reclaimable + headroom.evictable))
+        return self._give_way.would_end_jobs(request.less_on_host(headroom.reclaimable + headroom.evictable))
 
     async def _read_headroom(
         self, process: Process, hold: Hold, margin: int, effort: _Effort, wait: Wait

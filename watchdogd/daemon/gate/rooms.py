@@ -13,7 +13,7 @@ from watchdogd.daemon.gate.engine_rules import flag_that_fits, is_vllm
 from watchdogd.daemon.gate.guarantees import Standing
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.limits import used_bytes
-from watchdogd.daemon.gate.terms import plea_for
+from watchdogd.daemon.gate.terms import room_request
 from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
@@ -79,7 +79,7 @@ class Rooms:
         margin_bytes = max(self._limits.margin_if(process, growing=True), standing.kept_bytes)
         guaranteed_bytes = standing.own_bytes
         if guaranteed_bytes > free_bytes:
-            given_bytes = self._give_way.endable_bytes(plea_for(process, guaranteed_bytes, standing))
+            given_bytes = self._give_way.endable_bytes(room_request(process, guaranteed_bytes, standing))
             guaranteed_bytes = min(guaranteed_bytes, free_bytes + given_bytes)
         return max(guaranteed_bytes, free_bytes - margin_bytes)
 

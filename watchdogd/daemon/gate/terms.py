@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from watchdogd.daemon.gate.guarantees import Standing
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
-from watchdogd.daemon.giveway.plea import Plea
+from watchdogd.daemon.giveway.request import RoomRequest
 from watchdogd.daemon.giveway.rules import Shortfall, Surplus
 from watchdogd.host.model import Process
 from watchdogd.host.room import Allowance
@@ -17,13 +17,13 @@ class CallTerms(NamedTuple):
     standing: Standing
     kept_for: dict[str, int]  # the others' guarantees that the margin stands for, by their names
 
-    def plea(self, process: Process, hold: Hold, headroom_bytes: int) -> Plea:
+    def request(self, process: Process, hold: Hold, headroom_bytes: int) -> RoomRequest:
         """List everything that the call does not fit, so that nobody gives way for a call that is refused anyway."""
         shortfalls = [Shortfall(hold.size - limit.left_bytes, limit.processes) for limit in self.allowances]
         if hold.host_size:
             shortfalls.append(Shortfall(hold.host_size + self.margin_bytes - headroom_bytes))
         short = [shortfall for shortfall in shortfalls if shortfall.bytes > 0]
-        return plea_for(process, hold.size, self.standing)._replace(shortfalls=short)
+        return room_request(process, hold.size, self.standing)._replace(shortfalls=short)
 
 
 def terms_of_call(limits: KernelLimits, process: Process, hold: Hold, margin_bytes: int) -> CallTerms:
@@ -40,7 +40,7 @@ def terms_of_call(limits: KernelLimits, process: Process, hold: Hold, margin_byt
     return CallTerms(whole_margin, allowances, standing, kept_for)
 
 
-def plea_for(process: Process, size: int, standing: Standing) -> Plea:
+def room_request(process: Process, size: int, standing: Standing) -> RoomRequest:
     """Give a call the rank that the guarantees mean for it."""
     surpluses = {}
     for claim in standing.others:
@@ -48,6 +48,6 @@ def plea_for(process: Process, size: int, standing: Standing) -> Plea:
             surpluses[job] = Surplus(claim.name, claim.used_bytes - claim.size_bytes)
     own = standing.own
     if not own:
-        return Plea(process, size, surpluses=surpluses)
+        return RoomRequest(process, size, surpluses=surpluses)
     guarantee = own.name if standing.covers(size) else ""
-    return Plea(process, size, guarantee=guarantee, fellows=own.processes, surpluses=surpluses)
+    return RoomRequest(process, size, guarantee=guarantee, same_guarantee=own.processes, surpluses=surpluses)

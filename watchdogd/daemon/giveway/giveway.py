@@ -14,7 +14,7 @@ from watchdogd.config.values import PRIORITIES
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.giveway import rules
 from watchdogd.daemon.giveway.asking import Asker
-from watchdogd.daemon.giveway.plea import Plea, Wait
+from watchdogd.daemon.giveway.request import RoomRequest, Wait
 from watchdogd.daemon.giveway.rules import Neighbour
 from watchdogd.daemon.idle.reminders import Reminders
 from watchdogd.daemon.incidents.collect.collection import Depth
@@ -46,97 +46,97 @@ class GiveWay:
         self.steps_done = 0
         self.asked_bytes = 0  # the most that all the asking so far can have freed
 
-    async def is_making_room(self, plea: Plea, wait: Wait, evictable_bytes: int) -> bool:
+    async def is_making_room(self, request: RoomRequest, wait: Wait, evictable_bytes: int) -> bool:
         """Start the mildest step that is left, if all of them together would make the call fit.
 
         Return whether the call should wait. Nobody is ended for the `evictable_bytes` that swap and ZFS can give.
         """
-        if not plea.shortfalls or time.monotonic() >= wait.deadline:
+        if not request.shortfalls or time.monotonic() >= wait.deadline:
             return False
         if not wait.for_jobs.isdisjoint(self._steps):
             return True
         steps_before = self.steps_done
-        neighbours = await self._neighbours(plea, wait)
+        neighbours = await self._neighbours(request, wait)
         if self.steps_done != steps_before:
             return True  # the shortfall is out of date
 
-        beyond_eviction = plea.less_on_host(evictable_bytes).shortfalls
-        giving = [each for each in neighbours if each.job in self._steps and rules.could_help(each, plea.shortfalls)]
+        beyond_eviction = request.less_on_host(evictable_bytes).shortfalls
+        giving = [each for each in neighbours if each.job in self._steps and rules.could_help(each, request.shortfalls)]
         most = rules.offers(neighbours) | rules.everything_of([*rules.endable(neighbours), *giving])
         if not rules.is_enough(beyond_eviction, most):
             return bool(wait.for_jobs) and time.monotonic() < self._returns_by
         if giving:
             wait.for_jobs.update(neighbour.job for neighbour in giving)
             return True
-        return self._start_mildest_step(plea, wait, neighbours, rules.victims(neighbours, beyond_eviction))
+        return self._start_mildest_step(request, wait, neighbours, rules.victims(neighbours, beyond_eviction))
 
     def _start_mildest_step(
-        self, plea: Plea, wait: Wait, neighbours: list[Neighbour], victims: list[Neighbour]
+        self, request: RoomRequest, wait: Wait, neighbours: list[Neighbour], victims: list[Neighbour]
     ) -> bool:
         asking_s = wait.deadline - time.monotonic()
         if victims:
             asking_s -= self._ending_s()
-        asked = rules.next_to_ask(neighbours, plea.shortfalls) if asking_s > 0 else None
+        asked = rules.next_to_ask(neighbours, request.shortfalls) if asking_s > 0 else None
         if asked and asked.cache_bytes:
             self.asked_bytes += asked.cache_bytes
-            self._start(asked, wait, self._asker.empty_cache(asked.job, plea.process))
-        elif self._can_help_itself(plea, wait):
+            self._start(asked, wait, self._asker.empty_cache(asked.job, request.process))
+        elif self._can_help_itself(request, wait):
             return False
         elif asked:
-            self._start(asked, wait, self._run_command(asked, plea, asking_s))
+            self._start(asked, wait, self._run_command(asked, request, asking_s))
         elif not self._is_memory_on_its_way():
             for victim in victims:
-                self._start(victim, wait, self._end(victim, plea, wait))
+                self._start(victim, wait, self._end(victim, request, wait))
         return bool(asked or victims)
 
-    def would_end_jobs(self, plea: Plea) -> bool:
+    def would_end_jobs(self, request: RoomRequest) -> bool:
         """Tell whether ending jobs of lower rank would make the call fit."""
-        return bool(rules.victims(self._rank_jobs(plea, Wait()), plea.shortfalls))
+        return bool(rules.victims(self._rank_jobs(request, Wait()), request.shortfalls))
 
-    def endable_bytes(self, plea: Plea) -> int:
+    def endable_bytes(self, request: RoomRequest) -> int:
         """Return the RAM that ending every job of lower rank, and under no guarantee, would give."""
-        lower = rules.endable(self._rank_jobs(plea, Wait()))
+        lower = rules.endable(self._rank_jobs(request, Wait()))
         return sum(neighbour.ram_bytes for neighbour in lower if not neighbour.surplus)
 
-    async def would_make_room(self, plea: Plea) -> bool:
+    async def would_make_room(self, request: RoomRequest) -> bool:
         """Tell whether others would have given way in a dry run, and report those that would have been ended."""
-        neighbours = await self._neighbours(plea, Wait())
-        if rules.is_enough(plea.shortfalls, rules.offers(neighbours)):
+        neighbours = await self._neighbours(request, Wait())
+        if rules.is_enough(request.shortfalls, rules.offers(neighbours)):
             return True
-        victims = rules.victims(neighbours, plea.shortfalls)
+        victims = rules.victims(neighbours, request.shortfalls)
         self._reported = {job for job in self._reported if job.root.alive}
         for victim in victims:
             if victim.job not in self._reported:
                 self._reported.add(victim.job)
                 outcome = facts.WouldHave("stopped", self._mode.why_not_acting)
-                self._incidents.conclude(self._open_incident(victim, plea, math.inf), outcome)
+                self._incidents.conclude(self._open_incident(victim, request, math.inf), outcome)
         return bool(victims)
 
     # Who could give way.
 
-    async def _neighbours(self, plea: Plea, wait: Wait) -> list[Neighbour]:
+    async def _neighbours(self, request: RoomRequest, wait: Wait) -> list[Neighbour]:
         """List the jobs that could give way, and find out which of them are idle."""
-        neighbours = self._rank_jobs(plea, wait)
+        neighbours = self._rank_jobs(request, wait)
         if not neighbours or any(neighbour.job in self._steps for neighbour in neighbours):
             return neighbours
         if len(rules.endable(neighbours)) > 1:
             await self._terminator.ranks.read()
         self._view.refresh()
         idle = await self._reminders.idle_among([neighbour.job for neighbour in neighbours], IDLE_FOR_S)
-        return [neighbour._replace(is_idle=neighbour.job in idle) for neighbour in self._rank_jobs(plea, wait)]
+        return [neighbour._replace(is_idle=neighbour.job in idle) for neighbour in self._rank_jobs(request, wait)]
 
-    def _rank_jobs(self, plea: Plea, wait: Wait) -> list[Neighbour]:
+    def _rank_jobs(self, request: RoomRequest, wait: Wait) -> list[Neighbour]:
         """List the other jobs that rank below the call, or that are its equals and can be asked."""
-        own_level = self._level(plea.process)
+        own_level = self._level(request.process)
         neighbours = []
         for job in self._view.jobs:
             holders = _gpu_users(job)
-            surplus = plea.surpluses.get(job)
-            if not holders or job is plea.process.job or (surplus and surplus.bytes <= 0):
+            surplus = request.surpluses.get(job)
+            if not holders or job is request.process.job or (surplus and surplus.bytes <= 0):
                 continue
             level = max(map(self._level, holders))
-            is_fellow = any(holder in plea.fellows for holder in holders)
-            is_lower = level < own_level or (bool(plea.guarantee) and not is_fellow)
+            shares_guarantee = any(holder in request.same_guarantee for holder in holders)
+            is_lower = level < own_level or (bool(request.guarantee) and not shares_guarantee)
             if not is_lower and level > own_level:
                 continue
             if neighbour := self._describe(Neighbour(job, 0, level, is_lower, surplus=surplus), wait):
@@ -169,13 +169,13 @@ class GiveWay:
     def _level(self, process: Process) -> int:
         return PRIORITIES.index(priority(process, self._mode.config.priorities))
 
-    def _can_help_itself(self, plea: Plea, wait: Wait) -> bool:
+    def _can_help_itself(self, request: RoomRequest, wait: Wait) -> bool:
         """Tell whether the caller's own cache would do. torch answers a refusal by emptying that, and asks again."""
-        job = plea.process.job
-        link = self._incidents.shim_of(plea.process)
-        if plea.guarantee or wait.is_retry or not job or not link:
+        job = request.process.job
+        link = self._incidents.shim_of(request.process)
+        if request.guarantee or wait.is_retry or not job or not link:
             return False
-        return rules.is_enough(plea.shortfalls, {Neighbour(job, _ram_bytes(job)): link.cache_bytes})
+        return rules.is_enough(request.shortfalls, {Neighbour(job, _ram_bytes(job)): link.cache_bytes})
 
     def _ending_s(self) -> float:
         config = self._mode.config
@@ -200,18 +200,18 @@ class GiveWay:
         self._steps[neighbour.job] = tasks.spawn(step)
         self._steps[neighbour.job].add_done_callback(finish)
 
-    async def _run_command(self, neighbour: Neighbour, plea: Plea, within_s: float) -> None:
+    async def _run_command(self, neighbour: Neighbour, request: RoomRequest, within_s: float) -> None:
         assert neighbour.release
         held_bytes = neighbour.job.gpu_bytes
         self.asked_bytes += neighbour.all_bytes
-        await self._asker.run_command(neighbour.job, neighbour.release, plea.process, within_s)
+        await self._asker.run_command(neighbour.job, neighbour.release, request.process, within_s)
         if neighbour.job.gpu_bytes < held_bytes:
             self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
-    async def _end(self, victim: Neighbour, plea: Plea, wait: Wait) -> None:
+    async def _end(self, victim: Neighbour, request: RoomRequest, wait: Wait) -> None:
         """End a job's GPU processes in time for the call. A front end or a launcher is left to clean up."""
         holders = _gpu_users(victim.job)
-        incident = self._open_incident(victim, plea, (wait.deadline - time.monotonic()) / 2)
+        incident = self._open_incident(victim, request, (wait.deadline - time.monotonic()) / 2)
         await incident.gathered
         if not wait.is_held():
             incident.downgrade_to_warning()
@@ -224,16 +224,16 @@ class GiveWay:
         await tasks.within(math.inf, termination.over, termination.stuck)
         self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
-    def _open_incident(self, victim: Neighbour, plea: Plea, stacks_within_s: float) -> OpenIncident:
+    def _open_incident(self, victim: Neighbour, request: RoomRequest, stacks_within_s: float) -> OpenIncident:
         holder = victim.job.largest_holder
         cause = facts.GaveWay(
             who=holder.label,
             held_bytes=victim.job.gpu_bytes,
             level=PRIORITIES[victim.level],
-            to=plea.process.label,
-            needed_bytes=plea.size_bytes,
-            to_level=PRIORITIES[self._level(plea.process)],
-            guarantee=plea.guarantee,
+            to=request.process.label,
+            needed_bytes=request.size_bytes,
+            to_level=PRIORITIES[self._level(request.process)],
+            guarantee=request.guarantee,
         )
         draft = self._incidents.draft("stopped", holder, cause)
         deadline_s = min(self._mode.config.stack_deadline_s, stacks_within_s)

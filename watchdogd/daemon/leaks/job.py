@@ -27,7 +27,7 @@ class Opened(NamedTuple):
 
 
 class Job:
-    """Its members have probes. The others are only measured."""
+    """The processes of a watched job. Those in `members` have probes, and the rest are only measured."""
 
     def __init__(self, opened: Iterable[Opened], probes: Probes, switch: Switch) -> None:
         self._probes = probes

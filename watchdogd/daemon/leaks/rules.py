@@ -161,7 +161,10 @@ def _judge(site: Hashable, holder: _Holder, now: float) -> Finding:
 
 
 def _rises_needed(holder: _Holder, trend: Trend) -> int:
+    """Say how many rises of a line's floor prove a leak: fewer if half of its gain is in blocks that still live."""
     lasting = [block for block in holder.blocks.values() if trend.start <= block.born <= trend.end]
-    if len(lasting) >= _RISES_BY_LASTING_BLOCKS and 2 * sum(block.weight for block in lasting) >= trend.gain:
+    has_one_for_each_rise = len(lasting) >= _RISES_BY_LASTING_BLOCKS
+    lasting_bytes = sum(block.weight for block in lasting)
+    if has_one_for_each_rise and lasting_bytes >= trend.gain / 2:
         return _RISES_BY_LASTING_BLOCKS
     return _RISES_BY_LARGER_BLOCKS

@@ -27,7 +27,7 @@ from watchdogd.evidence import facts, parentage
 from watchdogd.evidence.facts import Reason
 from watchdogd.host.actions import mps
 from watchdogd.host.model import Process
-from watchdogd.host.orphans import Orphan, Verdict, find_orphans, holders_and_ancestors
+from watchdogd.host.orphans import Orphan, OrphanVerdict, find_orphans, holders_and_ancestors
 from watchdogd.host.sensors import connections
 from watchdogd.host.sensors.activity import WINDOW_S
 from watchdogd.host.sensors.connections import Connections
@@ -172,7 +172,7 @@ class Reaper:
     def _is_worth_watching(self, orphan: Orphan) -> bool:
         """Tell whether ending the orphan would be right and would free GPU memory, which a protected holder keeps."""
         may_end = self._terminator.may_end
-        if orphan.verdict is Verdict.DETACHED or not may_end(orphan.root):
+        if orphan.verdict is OrphanVerdict.DETACHED or not may_end(orphan.root):
             return False
         return any(member.holds_gpu and may_end(member) for member in orphan.members)
 

@@ -1,7 +1,7 @@
 """Turns the judge's rulings into the facts of a stop or a shortage."""
 
 from watchdogd.daemon.stop.blame import RANKS, Suspect
-from watchdogd.daemon.stop.judge import Ruling, Verdict
+from watchdogd.daemon.stop.judge import Ruling, StopVerdict
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 
@@ -23,7 +23,7 @@ def of_shortage(ruling: Ruling, available_bytes: int, unheld: facts.UnheldRam | 
     )
 
 
-def of_blame(grower: Process, verdict: Verdict, shortage: facts.Shortage, waited_s: float) -> facts.Blamed:
+def of_blame(grower: Process, verdict: StopVerdict, shortage: facts.Shortage, waited_s: float) -> facts.Blamed:
     """Describe why a job is the victim."""
     job = verdict.victim
     cause = verdict.cause.job or job

@@ -133,7 +133,7 @@ class Inquiry:
     def _has_room_for_another_run(self, before_last: _Reading) -> bool:
         level = self._trend.level
         last_run_bytes = before_last.spare_bytes - level.spare
-        return level.available - last_run_bytes >= self._trend.thresholds.floor_bytes / 2
+        return level.available - last_run_bytes >= self._trend.thresholds.critical_bytes
 
     def _next_suspect(self, reading: _Reading) -> None:
         """Move on. If all have had their turn and several share the fall, give the fastest a longer one."""

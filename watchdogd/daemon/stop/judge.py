@@ -47,7 +47,9 @@ class Scene(NamedTuple):
     may_pause: bool = True
 
 
-class Verdict(NamedTuple):
+class StopVerdict(NamedTuple):
+    """The decision to end a job. A Ruling has one once the cause is clear, or the wait is over."""
+
     victim: Job
     cause: Suspect  # the victim itself, unless that has a lower rank
     grounds: Grounds
@@ -61,7 +63,7 @@ class Ruling(NamedTuple):
     fall: Fall  # the latest
     choice: Choice
     paused: list[Job]
-    verdict: Verdict | None
+    verdict: StopVerdict | None
     is_over: bool
 
 
@@ -75,7 +77,7 @@ class _Evidence:
     inquire_below_bytes: float = math.inf
 
 
-class Judge:
+class StopJudge:
     """Says on each pass who is paused, and who is to be ended."""
 
     def __init__(self, trend: Trend) -> None:
@@ -188,8 +190,8 @@ class _Shortage:
         to_come_bytes = peaks.latest - sizes.latest + self._thresholds.noise_bytes  # a sample can miss the very top
         left_at_peak_bytes = self._trend.level.available - to_come_bytes
         grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.since(self._fall.since))
-        little_bytes = self._thresholds.noise_bytes if self._fall.is_critical else self._thresholds.margin_bytes
-        return grown_bytes < little_bytes and left_at_peak_bytes > self._thresholds.floor_bytes / 2
+        little_bytes = self._thresholds.noise_bytes if self._fall.is_critical else self._thresholds.least_blamed_bytes
+        return grown_bytes < little_bytes and left_at_peak_bytes > self._thresholds.critical_bytes
 
     def _find_late_takers(self, scene: Scene) -> None:
         """Charge a fall that no figure showed to the jobs whose figures have since caught up with it."""
@@ -227,7 +229,7 @@ class _Shortage:
         """List the memory that no figure shows and every job, each with the evidence against it."""
         suspects = [self._suspect(job, scene) for job in (None, *scene.jobs)]
         if not self._has_room:
-            suspects = with_loads(suspects, self._takers_fitted_at(), scene.now, self._thresholds.margin_bytes)
+            suspects = with_loads(suspects, self._takers_fitted_at(), scene.now, self._thresholds.least_blamed_bytes)
         if not self._found:
             return suspects
         unseen, *suspects = suspects
@@ -264,21 +266,22 @@ class _Shortage:
         latest = taken._replace(bytes=int(latest_bytes))
 
         recent = list(runs(peaks, scene.now))
-        going = [latest, self._evidence.going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
-        going += [run for run in recent if goes_on(run, latest)]
-        if self._has_room:
-            going = recent = [taken]
+        continuing = [latest, self._evidence.going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
+        continuing += [run for run in recent if goes_on(run, latest)]
+        if self._has_room:  # in a mere stall, earlier growth has done no harm
+            continuing = [taken]
+            recent = [taken]
 
-        least_bytes = self._thresholds.margin_bytes
-        self._evidence.going[job] = largest_kept(going, sizes, least_bytes)
+        least_bytes = self._thresholds.least_blamed_bytes
+        largest_continuing = largest_kept(continuing, sizes, least_bytes)
+        largest_recent = largest_kept(continuing + recent, sizes, least_bytes)
+        self._evidence.going[job] = largest_continuing
         terms = scene.terms_of(job) if job else Terms()
-        return Suspect(
-            job, terms, self._evidence.going[job], largest_kept(going + recent, sizes, least_bytes), taken.bytes
-        )
+        return Suspect(job, terms, largest_continuing, largest_recent, taken.bytes)
 
     # The verdict.
 
-    def _verdict(self, choice: Choice, scene: Scene) -> Verdict | None:
+    def _verdict(self, choice: Choice, scene: Scene) -> StopVerdict | None:
         """Decide to end a job if the cause is clear, or if there can be no more waiting."""
         cause = choice.ranking[0]
         waiting = [each for each in choice.ranking if each.job and (each.taken_bytes or each.is_found_by_pausing)]
@@ -291,15 +294,15 @@ class _Shortage:
         if not choice.victim or self._lacks_trials(cause) or has_slept:
             return None
         if choice.is_clear:
-            return Verdict(choice.victim, cause, "clear")
+            return StopVerdict(choice.victim, cause, "clear")
         if self._fall.is_desperate and self._takers and not self._inquiry:
-            return Verdict(choice.victim, cause, "no_time")
+            return StopVerdict(choice.victim, cause, "no_time")
         return None
 
     def _lacks_trials(self, suspect: Suspect) -> bool:
         return suspect.job in self._found and not self._found[suspect.job]
 
-    def _verdict_at_last(self, choice: Choice, waiting: list[Suspect]) -> Verdict | None:
+    def _verdict_at_last(self, choice: Choice, waiting: list[Suspect]) -> StopVerdict | None:
         """End the likeliest cause. If that may not be ended, one of the paused jobs goes, since none waits for good."""
         paused = [suspect for suspect in waiting if suspect.terms.may_end]
         if not paused:
@@ -308,12 +311,12 @@ class _Shortage:
         if choice.victim:
             grounds: Grounds = "untried" if self._lacks_trials(cause) else "time_is_up"
             if cause.going.bytes >= cause.resting_bytes:
-                return Verdict(choice.victim, cause, grounds)
-            return Verdict(choice.victim, cause._replace(going=cause.recent), grounds, cause.has_only_loaded)
+                return StopVerdict(choice.victim, cause, grounds)
+            return StopVerdict(choice.victim, cause._replace(going=cause.recent), grounds, cause.has_only_loaded)
         victim = victim_for(paused[0], choice.ranking, self._short_bytes)
-        return Verdict(victim, paused[0], "crowded") if victim else None
+        return StopVerdict(victim, paused[0], "crowded") if victim else None
 
-    def _guess(self, choice: Choice, scene: Scene) -> Verdict | None:
+    def _guess(self, choice: Choice, scene: Scene) -> StopVerdict | None:
         """Blame a job's managed memory for a fall that no pause stops, since a queued GPU kernel may be filling it."""
         are_all_paused = self._inquiry and not self._inquiry.running and scene.are_still()
         has_pausing_failed = are_all_paused or self._evidence.has_fallen_in_a_pause
@@ -325,7 +328,7 @@ class _Shortage:
             job = suspect.job
             is_working = self._work_of(job) >= WORKING_SHARE
             if job and is_working and suspect.terms.may_end and job.unmeasured_managed_bytes >= self._fall.bytes:
-                guesses.append(Verdict(job, suspect, "guess"))
+                guesses.append(StopVerdict(job, suspect, "guess"))
         return max(guesses, key=lambda guess: guess.victim.growth.guessed.latest, default=None)
 
     # Memory that no figure shows.
@@ -343,7 +346,7 @@ class _Shortage:
         unseen = next(suspect for suspect in choice.ranking if not suspect.job)
         self._evidence.going[None] = largest([unseen.recent, self._takers.get(None, NO_RUN)])
         # A job that is known to grow fast could take all that is left in one trial.
-        room_bytes = max(0, self._trend.level.available - self._thresholds.floor_bytes / 2)
+        room_bytes = max(0, self._trend.level.available - self._thresholds.critical_bytes)
         suspects = []
         for job, terms, *_ in choice.ranking:
             is_too_fast = self._takers.get(job, NO_RUN).bytes_per_s * REACTION_S > room_bytes

@@ -25,7 +25,7 @@ from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.activity import Activity
 from watchdogd.daemon.stop.freezer import Freezer, is_still
-from watchdogd.daemon.stop.judge import SETTLE_S, Judge, Ruling, Scene, Verdict
+from watchdogd.daemon.stop.judge import SETTLE_S, Ruling, Scene, StopJudge, StopVerdict
 from watchdogd.daemon.stop.shortages import Shortages
 from watchdogd.daemon.stop.standing import Standings
 from watchdogd.daemon.view.trend import RECENT_S
@@ -55,7 +55,7 @@ class _Stop:
     """A stop under way."""
 
     ruling: Ruling
-    verdict: Verdict
+    verdict: StopVerdict
     victims: list[Process]  # the largest grower first
     started_at: float
     available_when_still: int
@@ -87,7 +87,7 @@ class Stopper:
         self._reclaimer = reclaimer
         self._freezer = freezer
         self._terminator = terminator
-        self._judge = Judge(view.trend)
+        self._judge = StopJudge(view.trend)
         self._standings = Standings(mode, view, terminator)
         self._activity = Activity(view)
         self._shortages = Shortages(mode, view, incidents)
@@ -191,7 +191,7 @@ class Stopper:
             return
         why_not = first.job and not first.terms.may_end and self._standings.obstacle(now, first.job)
         if first.job and why_not and (first.going.bytes or first.taken_bytes):
-            verdict = Verdict(first.job, first, "clear" if ruling.choice.is_clear else "unclear")
+            verdict = StopVerdict(first.job, first, "clear" if ruling.choice.is_clear else "unclear")
             self._spare(_Stop(ruling, verdict, [], now, self._available), facts.NotStopped(why_not))
             if not self.paused:
                 return
@@ -211,7 +211,7 @@ class Stopper:
             stop.escaped.set()
 
     def _awaits_freeze(self, now: float, stop: _Stop) -> bool:
-        """Tell whether a job may yet stop. If a victim has failed to, those paused after it are not waited for."""
+        """Tell whether to go on waiting for the freeze. Once a victim has failed to freeze, other jobs do not count."""
         if self._freezer.has_taken_hold(now, FREEZE_TAKES_S):
             return False
         return now - stop.started_at <= FREEZE_TAKES_S or all(map(is_still, stop.victims))
@@ -226,11 +226,11 @@ class Stopper:
             return True
 
         room_bytes = self._available + swap_room(self._view.trend.level)  # our stack readers can go to swap
-        is_critically_low = room_bytes < thresholds.floor_bytes / 2
+        is_critically_low = room_bytes < thresholds.critical_bytes
         is_more_than_our_own = stop.available_when_still - self._available > _STACK_READERS_BYTES
         return has_fallen and (is_critically_low or is_more_than_our_own)
 
-    async def _stop(self, now: float, ruling: Ruling, verdict: Verdict) -> None:
+    async def _stop(self, now: float, ruling: Ruling, verdict: StopVerdict) -> None:
         """Freeze the job, take its stacks and make room. End the job if the host is then still short."""
         job = verdict.victim
         reach = self._next_reach(job)
@@ -271,7 +271,7 @@ class Stopper:
             return Reach(min(self._last_stops[job].reach + 1, Reach.JOB))
         return Reach.GROWERS
 
-    def _choose_victims(self, now: float, ruling: Ruling, verdict: Verdict, reach: Reach) -> list[Process]:
+    def _choose_victims(self, now: float, ruling: Ruling, verdict: StopVerdict, reach: Reach) -> list[Process]:
         """Choose the part of the job that grew, or all of it if its own figures are not why it goes."""
         job = verdict.victim
         cause = verdict.cause

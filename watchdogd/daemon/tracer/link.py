@@ -14,7 +14,7 @@ from watchdogd.base import tasks
 from watchdogd.base.children import spawn_standing
 from watchdogd.base.tasks import Latch
 from watchdogd.base.workers import Workers
-from watchdogd.daemon.tracer.messages import MAX_BYTES, READY, Freeze, HeldCall, Verdict, encode, from_tracer
+from watchdogd.daemon.tracer.messages import MAX_BYTES, READY, Freeze, HeldCall, Reply, encode, from_tracer
 from watchdogd.kernel.layout import Command, Hold
 from watchdogd.kernel.ledger import Ledger
 
@@ -52,14 +52,14 @@ class TracerLink:
 
     def answer(self, hold: Hold, refused: bool) -> None:
         self.unanswered.discard(hold)
-        self.send(Verdict(hold.tid, hold.time_ns, refused))
+        self.send(Reply(hold.tid, hold.time_ns, refused))
 
     def correct(self, hold: Hold, free_bytes: int, total_bytes: int) -> None:
         """Have these figures written over the driver's answer, and the thread let go."""
         self.unanswered.discard(hold)
-        self.send(Verdict(hold.tid, hold.time_ns, answer=(free_bytes, total_bytes)))
+        self.send(Reply(hold.tid, hold.time_ns, answer=(free_bytes, total_bytes)))
 
-    def send(self, message: Verdict | Freeze) -> None:
+    def send(self, message: Reply | Freeze) -> None:
         self._unsent.append(encode(message))
         if len(self._unsent) == 1:
             self._flush()

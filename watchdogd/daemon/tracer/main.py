@@ -4,14 +4,14 @@ A hold goes like this, in `Holds.handle`:
 
 1. The probe keeps the thread, and reports it on a ring.
 2. We seize the thread with ptrace and tell the probe to release it, so that it parks in a ptrace stop.
-3. We send the daemon a HeldCall, and wait for its Verdict. link.py is the daemon's end.
+3. We send the daemon a HeldCall, and wait for the Reply with its verdict. link.py is the daemon's end.
 4. To refuse the call, we set its result and send the thread to a `ret`. Either way we then detach.
 
 A thread whose answer from the driver is to be corrected is not seized. It stays in the probe, in `Holds.correct`.
 
 The tracer is not a thread of the daemon, because only its death frees the threads that a stuck tracer has stopped.
-A kernel timer sees to that. It schedules its own coroutines, because asyncio would add to its locked memory of about
-9 MiB and to the delay of every hold.
+A kernel timer sees to that. It schedules its own coroutines, because importing asyncio adds 8 MiB to the 11 MiB
+that it locks, which would take the daemon and its helpers past their 50 MiB.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from collections.abc import Callable, Coroutine
 
 from watchdogd.base import libc, proc
 from watchdogd.daemon.tracer.debugger import Debuggers
-from watchdogd.daemon.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, HeldCall, Verdict, encode, from_daemon
+from watchdogd.daemon.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, HeldCall, Reply, encode, from_daemon
 from watchdogd.daemon.tracer.threads import Memory, Threads, next_turn, tracer_of, until
 from watchdogd.kernel import bpf, layout, ptrace
 from watchdogd.kernel.layout import Command, Event, Flag, Hold, Turn
@@ -39,7 +39,7 @@ _NICENESS_STEP = -5  # ahead of the daemon, since a held thread uses a CPU until
 _SIGNAL_INFO_BYTES = 4096  # enough to empty the signalfd
 
 Task = Coroutine[float, None, None]  # it yields how long it may be left waiting
-Words = dict[int, int]  # 64-bit values to write into a process, by address
+Writes = dict[int, int]  # 64-bit values to write into a process, by address
 
 
 class Holds:
@@ -55,13 +55,13 @@ class Holds:
         self._shared = layout.map_shared(shared)
         self._calls = bpf.Map(calls, layout.ID.size, layout.CALL.size)
         self._commands = commands
-        self._verdicts: dict[tuple[int, int], Verdict | None] = {}  # by thread and time. None until it has come.
+        self._verdicts: dict[tuple[int, int], Reply | None] = {}  # by thread and time. None until it has come.
         self.ring = bpf.Ring(ring, layout.HOLD_RING_BYTES)
 
     def new_holds(self) -> list[Hold]:
         return [Hold(*layout.HOLD.unpack(record)) for record in self.ring.drain()]
 
-    def take_verdict(self, verdict: Verdict) -> None:
+    def take_verdict(self, verdict: Reply) -> None:
         key = (verdict.tid, verdict.time_ns)
         if key in self._verdicts:
             self._verdicts[key] = verdict
@@ -102,7 +102,7 @@ class Holds:
 
     async def _refuse_parked(self, hold: Hold) -> None:
         """Make the call of a thread in a ptrace stop return an error, without entering the driver."""
-        await self._write_words(hold, _null_result(hold))
+        await self._write(hold, _null_result(hold))
         with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
             registers = ptrace.Registers.of(hold.tid)
             registers.fail_call(hold, ptrace.signature_mask(hold.tid))
@@ -153,15 +153,15 @@ class Holds:
         finally:
             self._command(Command.LET_GO, hold)
 
-    async def _write_while_kept(self, hold: Hold, words: Words) -> None:
+    async def _write_while_kept(self, hold: Hold, writes: Writes) -> None:
         """Write to a thread that waits in a probe, and keep it there meanwhile, so that no write lands late."""
-        if words and self._keep(hold):
-            await self._write_words(hold, words, meanwhile=lambda: self._keep(hold))
+        if writes and self._keep(hold):
+            await self._write(hold, writes, meanwhile=lambda: self._keep(hold))
             self._command(Command.STOP_KEEPING, hold)
 
-    async def _write_words(self, hold: Hold, words: Words, meanwhile: Callable[[], object] = lambda: None) -> None:
+    async def _write(self, hold: Hold, writes: Writes, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Write into the caller's variables. A bad address is the caller's own affair."""
-        for address, value in words.items():
+        for address, value in writes.items():
             word = (ctypes.c_uint64 * 1)(value)
             with contextlib.suppress(OSError):
                 await self._memory.copy(hold.tid, address, word, write=True, meanwhile=meanwhile)
@@ -175,7 +175,7 @@ class Holds:
         verdict = await self._ask(call)
         return verdict is not None and verdict.refused
 
-    async def _ask(self, call: HeldCall) -> Verdict | None:
+    async def _ask(self, call: HeldCall) -> Reply | None:
         """Ask the daemon. Return None if it does not judge the call in time."""
         key = (call.hold.tid, call.hold.time_ns)
         message = encode(call)
@@ -203,18 +203,18 @@ class Holds:
         return layout.run_command(self._commands, command, hold.pid, hold.tid, hold.time_ns)
 
 
-def _null_result(hold: Hold) -> Words:
+def _null_result(hold: Hold) -> Writes:
     """Return the write that clears the caller's pointer, as the driver does when it fails. It may be clear already."""
     return {hold.result_pointer: 0} if hold.result_pointer else {}
 
 
-def _corrections(hold: Hold, answer: tuple[int, int]) -> Words:
+def _corrections(hold: Hold, answer: tuple[int, int]) -> Writes:
     """Return the writes that turn the driver's answer into this one."""
-    words = {}
+    writes = {}
     for pointer, figure, drivers in zip(hold.answer_pointers, answer, hold.driver_answer, strict=True):
         if pointer and figure != drivers:
-            words[pointer] = figure
-    return words
+            writes[pointer] = figure
+    return writes
 
 
 def _describe_unparked(hold: Hold) -> HeldCall:
@@ -317,7 +317,7 @@ class Tracer:
             pass
         return False
 
-    def _take(self, message: Verdict | Freeze) -> None:
+    def _take(self, message: Reply | Freeze) -> None:
         if isinstance(message, Freeze):
             self._to_freeze = set(message.processes)
             self._thaw_at = time.monotonic() + LEASE_S

@@ -19,7 +19,7 @@ class HeldCall(NamedTuple):
     obstacle: str = ""  # why the call cannot be refused, if it cannot
 
 
-class Verdict(NamedTuple):
+class Reply(NamedTuple):
     """From the daemon: what becomes of this thread's call of this time."""
 
     tid: int
@@ -34,7 +34,7 @@ class Freeze(NamedTuple):
     processes: list[tuple[int, int]]
 
 
-def encode(message: HeldCall | Verdict | Freeze) -> bytes:
+def encode(message: HeldCall | Reply | Freeze) -> bytes:
     fields = [tuple(field) if isinstance(field, Hold) else field for field in message]
     return marshal.dumps((type(message).__name__, fields))
 
@@ -44,8 +44,8 @@ def from_tracer(data: bytes) -> HeldCall:
     return HeldCall(Hold(*hold), *fields)
 
 
-def from_daemon(data: bytes) -> Verdict | Freeze:
+def from_daemon(data: bytes) -> Reply | Freeze:
     kind, fields = marshal.loads(data)
-    if kind == Verdict.__name__:
-        return Verdict(*fields)
+    if kind == Reply.__name__:
+        return Reply(*fields)
     return Freeze(*fields)

@@ -431,6 +431,7 @@ def _examine_pipe(link_path: str, name: str) -> _Pipe:
         if os.readlink(handle_path) != name:
             raise FileNotFoundError(link_path)
 
+        # A pipe has no birth time. All its times start at its making, and use only moves them on.
         times = os.fstat(handle)
         age_s = time.time() - min(times.st_atime, times.st_ctime)
         made_at_ticks = proc.ticks_now() - age_s * proc.TICKS_PER_S

@@ -84,7 +84,10 @@ def read(pid: int) -> Reading | None:
 
 
 def read_share(pid: int) -> Share | None:
-    """Read `smaps_rollup`. Return None if the process has ended or may not be read, and before Linux 5.3."""
+    """Read a process's proportional share of anonymous and of shared memory, from `smaps_rollup`.
+
+    Return None if the process has ended or may not be read, and before Linux 5.3.
+    """
     # Read the counters first, so that what the process takes meanwhile is not mistaken for another's pages.
     usage = proc.usage(pid)
     rollup = read_or_empty(f"/proc/{pid}/task/{proc.live_thread(pid)}/smaps_rollup")

@@ -1,4 +1,4 @@
-"""A held call, as the jobs that might give way to it are measured against it."""
+"""Describes the memory that a held call needs from other jobs, and how long it may wait for it."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,17 +9,17 @@ from watchdogd.daemon.giveway.rules import Shortfall, Surplus
 from watchdogd.host.model import Job, Process
 
 
-class Plea(NamedTuple):
+class RoomRequest(NamedTuple):
     """What a call lacks, and the rank that it has."""
 
     process: Process
     size_bytes: int
     shortfalls: Sequence[Shortfall] = ()
     guarantee: str = ""  # the one that covers the call, if any. That outranks every priority.
-    fellows: Collection[Process] = ()  # under the caller's own guarantee, where only priority counts
+    same_guarantee: Collection[Process] = ()  # as the caller's. Among these, only priority counts.
     surpluses: Mapping[Job, Surplus] = {}  # of the jobs under other guarantees
 
-    def less_on_host(self, size: int) -> "Plea":
+    def less_on_host(self, size: int) -> "RoomRequest":
         """Take what reclaim or swap can give off the host's shortfall. That does nothing for a limit."""
         shortfalls = [Shortfall(each.bytes - size) if each.processes is None else each for each in self.shortfalls]
         return self._replace(shortfalls=shortfalls)
