@@ -70,7 +70,9 @@ def parts(rig, monkeypatch):
             monkeypatch.setattr(view, "ask_driver", lambda busy: None)
             giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
             limits = KernelLimits(mode, view, ledger, Budgets(view, ledger))
-            gate_judge = CallJudge(mode, view, ledger, limits, giver, GiveWay(mode, view, None, None, None))  # one job
+            gate_judge = CallJudge(
+                mode, view, ledger, limits, giver, GiveWay(mode, view, None, None, None, None)
+            )  # one job
 
             async def judge(size, within_s):
                 hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)

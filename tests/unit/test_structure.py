@@ -13,6 +13,8 @@ ORDERS = {
     "watchdogd": "base config kernel host evidence protocol daemon demo commands",
     "watchdogd.daemon": "mode systemd sockets alerts libraries tracer view outbox incidents leaks idle ending orphans"
     " reclaim stop giveway gate warn blackbox api handover housekeeping passes reload startup main",
+    "watchdogd.commands": "options render config run pause resume notify completion manual status top incidents leaks"
+    " snapshot show history summary postmortem report fleet reap orphans exec demo doctor install uninstall",
 }
 # The daemon's pure rules: these, and every file whose name ends in rules.py. They get figures and return a decision.
 RULES = (

@@ -29,6 +29,7 @@ from watchdogd.daemon.api.queue import Queue
 from watchdogd.daemon.api.snapshots import Snapshots
 from watchdogd.daemon.api.status import StatusSource
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
+from watchdogd.daemon.ending.rank_finder import RankFinder
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.gate.gate import EVENTS as GATE_EVENTS
 from watchdogd.daemon.gate.gate import Gate
@@ -145,8 +146,8 @@ class Daemon:
         self._incidents = incidents
         self._pauses = Pauses(mode, self._chores, self._apply_config_again)  # before the gate, which reads the mode
         self._tracer = TracerLink(ledger)
-        terminator = Terminator(mode, view, ledger, signaller, incidents)
-        self._ranks = terminator.ranks
+        self._ranks = RankFinder(mode, view)
+        terminator = Terminator(mode, view, ledger, signaller, incidents, self._ranks)
 
         self._reaper = Reaper(mode, view, incidents, terminator)
         self._reclaimer = Reclaimer(mode, view, self._alerts, self._reaper)
@@ -164,7 +165,7 @@ class Daemon:
         self._libraries: Libraries | None = None
         if ledger:
             self._kills = Kills(view, ledger, incidents)
-            give_way = GiveWay(mode, view, incidents, terminator, self._reminders)
+            give_way = GiveWay(mode, view, incidents, terminator, self._ranks, self._reminders)
             self._gate = Gate(mode, view, ledger, incidents, self._reclaimer, terminator, give_way, self._tracer)
             self._libraries = Libraries(ledger, config, view.scope, view.quota_owner)
 

@@ -77,14 +77,20 @@ class Terminator:
     """Ends processes on behalf of a stop, the reaper or the gate."""
 
     def __init__(
-        self, mode: Mode, view: HostView, ledger: Ledger | None, signaller: Signaller, incidents: Incidents
+        self,
+        mode: Mode,
+        view: HostView,
+        ledger: Ledger | None,
+        signaller: Signaller,
+        incidents: Incidents,
+        ranks: RankFinder,
     ) -> None:
         self._mode = mode
         self._view = view
         self._ledger = ledger
         self._signaller = signaller
         self._incidents = incidents
-        self.ranks = RankFinder(mode, view)
+        self._ranks = ranks
         self.signalled_at = -math.inf  # when an ending last began
         self.ended_bytes = 0  # what all victims so far have held
         self._under_way: set[_Victims] = set()
@@ -158,14 +164,14 @@ class Terminator:
 
     async def _search_for_ranks(self, incident: OpenIncident, victims: Sequence[Process]) -> list[Process]:
         if _takes_whole_runs(incident):
-            await self.ranks.read()
+            await self._ranks.read()
         return self._other_ranks(incident, victims)
 
     def _other_ranks(self, incident: OpenIncident, victims: Sequence[Process]) -> list[Process]:
         """List the ranks that are known by now to go with the victims."""
         if not _takes_whole_runs(incident):
             return []
-        running = [rank for rank in self.ranks.going_with(victims) if rank.alive and not rank.is_ending]
+        running = [rank for rank in self._ranks.going_with(victims) if rank.alive and not rank.is_ending]
         return [rank for rank in running if self.may_end(rank)]
 
     async def _add_late_ranks(self, family: _Victims, search: asyncio.Future[list[Process]]) -> bool:
@@ -183,7 +189,7 @@ class Terminator:
         if not self._ledger:
             return
         for victim in victims:
-            takes_children = self.may_end(victim) and not self._view.tracker.roles.hosts_jobs(victim)
+            takes_children = self.may_end(victim) and not self._view.roles.hosts_jobs(victim)
             if takes_children and proc.is_running(*victim.stat.identity):
                 self._ledger.mark(victim.pid, mark)
 
@@ -225,7 +231,7 @@ class Terminator:
     def _find_living(self, family: _Victims) -> list[proc.Stat]:
         """Add the victims' new descendants to them, and return all that are still to be ended."""
         self._view.refresh()
-        roles = self._view.tracker.roles
+        roles = self._view.roles
         seen: set[Process] = set()
         for top in [*family.processes, *self._find_children(family)]:
             if top.alive and top not in seen:
@@ -245,11 +251,11 @@ class Terminator:
         marked_pids = self._ledger.marked(family.mark) if self._ledger else ()
         marked = {process for process in map(tracker.find, marked_pids) if process}
         # The children of a host of jobs, such as tmux, are other jobs.
-        parents = {process for process in family.processes if not tracker.roles.hosts_jobs(process)}
+        parents = {process for process in family.processes if not self._view.roles.hosts_jobs(process)}
         children = []
         for process in tracker.processes.values():
             is_topmost_marked = process in marked and process.parent not in marked
-            if (process.first_parent in parents or is_topmost_marked) and not tracker.roles.hosts_jobs(process):
+            if (process.first_parent in parents or is_topmost_marked) and not self._view.roles.hosts_jobs(process):
                 children.append(process)
         return children
 

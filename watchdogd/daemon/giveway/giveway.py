@@ -11,6 +11,7 @@ from typing import Any
 
 from watchdogd.base import tasks
 from watchdogd.config.values import PRIORITIES
+from watchdogd.daemon.ending.rank_finder import RankFinder
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.giveway import rules
 from watchdogd.daemon.giveway.asking import Asker
@@ -32,12 +33,19 @@ _RETURNS_WITHIN_S = 2.0  # the pages of a process that has ended may take this l
 
 class GiveWay:
     def __init__(
-        self, mode: Mode, view: HostView, incidents: Incidents, terminator: Terminator, reminders: Reminders
+        self,
+        mode: Mode,
+        view: HostView,
+        incidents: Incidents,
+        terminator: Terminator,
+        ranks: RankFinder,
+        reminders: Reminders,
     ) -> None:
         self._mode = mode
         self._view = view
         self._incidents = incidents
         self._terminator = terminator
+        self._ranks = ranks
         self._reminders = reminders
         self._asker = Asker(mode, view, incidents)
         self._steps: dict[Job, asyncio.Future[None]] = {}  # those under way
@@ -120,7 +128,7 @@ class GiveWay:
         if not neighbours or any(neighbour.job in self._steps for neighbour in neighbours):
             return neighbours
         if len(rules.endable(neighbours)) > 1:
-            await self._terminator.ranks.read()
+            await self._ranks.read()
         self._view.refresh()
         idle = await self._reminders.idle_among([neighbour.job for neighbour in neighbours], IDLE_FOR_S)
         return [neighbour._replace(is_idle=neighbour.job in idle) for neighbour in self._rank_jobs(request, wait)]
@@ -163,7 +171,7 @@ class GiveWay:
 
     def _jobs_going_with(self, holders: list[Process]) -> frozenset[Job]:
         """Find the jobs whose GPU processes would all be ended with these, as ranks of the same run."""
-        ranks = set(self._terminator.ranks.going_with(holders))
+        ranks = set(self._ranks.going_with(holders))
         return frozenset(rank.job for rank in ranks if rank.job and ranks.issuperset(_gpu_users(rank.job)))
 
     def _level(self, process: Process) -> int:

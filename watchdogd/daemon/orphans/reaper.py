@@ -135,13 +135,13 @@ class Reaper:
         if self._surveyed_generation == tracker.generation:
             return
         self._surveyed_generation = tracker.generation
-        candidates = holders_and_ancestors(tracker.members, tracker.roles)
+        candidates = holders_and_ancestors(tracker.members, self._view.roles)
         self._deaths.follow({process.parent for process in candidates if process.parent})
         # Workers that outlast their reaped parent belong to its incident.
         being_reaped = _members_of(watch for watch in self._ending if watch.has_open_incident)
         earlier = self._watches
         self._watches = {}
-        orphans = find_orphans(candidates, tracker.roles, being_reaped)
+        orphans = find_orphans(candidates, self._view.roles, being_reaped)
         for orphan in orphans:
             if not self._is_worth_watching(orphan):
                 _record_gap(orphan.root)  # a reload may yet take its protection away, and `reap` has its own scope

@@ -81,6 +81,11 @@ class HostView:
         return [job for job in self.tracker.jobs if self.environment.lives_here(job.root.pid)]
 
     @property
+    def roles(self) -> Roles:
+        """What tells launchers, workers and hosts of jobs apart."""
+        return self.tracker.roles
+
+    @property
     def in_flight_bytes(self) -> int:
         return self._ledger.shared.host_in_flight if self._ledger else 0
 

@@ -78,7 +78,7 @@ class Notices:
 
     def _lineage(self, process: Process) -> tuple[list[Process], list[Process]]:
         """List those who may own the process's stderr, the innermost first: in its job, and the scripts above that."""
-        roles = self._view.tracker.roles
+        roles = self._view.roles
         lineage = [process, *process.ancestors()]
         in_job = lineage.index(job_root(process, roles)) + 1
         scripts = itertools.takewhile(lambda above: not roles.hosts_jobs(above), lineage[in_job:])
