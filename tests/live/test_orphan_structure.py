@@ -12,7 +12,7 @@ import pytest
 
 from tests.live import tree_member
 from tests.live.rig import wait_for
-from tests.live.trees import Member, Tree, caught_up, gone, lone_engine, node
+from tests.live.trees import Member, Tree, caught_up, forget_known_names, gone, lone_engine, node
 from watchdogd.base import proc
 from watchdogd.daemon.orphans import reaper
 from watchdogd.host.model import GpuUse, Process
@@ -31,6 +31,10 @@ DETACHED = "detached"
 
 def child(**traits):
     return node("top", node("child", mib=8, **traits))
+
+
+def with_a_fork(*siblings, **traits):
+    return node("top", node("child", node("fork", how="fork"), mib=8, **traits), *siblings)
 
 
 def rank(number, of=2):
@@ -52,6 +56,7 @@ SCENES = {
     "given a pipe": (child(given="pipe"), ENDED, ENDED),
     "given a socket": (child(given="socket"), ENDED, ENDED),
     "with the shim": (child(given="pipe", shim=True), ENDED, ENDED),
+    "given both ends of a pipe, as under make": (with_a_fork(given="both ends"), ENDED, DOUBTFUL),
     "given its input": (child(given="input"), ENDED, DOUBTFUL),
     "in its parent's session": (child(), ENDED, DOUBTFUL),
     "below a shell": (child(shell='"$@"; true', given="pipe"), ENDED, ENDED),
@@ -218,6 +223,26 @@ def test_a_child_lives_while_the_program_that_made_its_pipes_does(rig):
     tree["top"].kill()
     reap(rig)
     assert not tree.living
+
+
+def test_a_fork_server_that_no_name_gives_away_goes_with_its_workers_once_its_program_has(rig):
+    rig.write("config.toml", CONFIG)
+    nameless = [*rig.altered(forget_known_names), sys.executable, "-m", "watchdogd"]
+    command = [*nameless, "reap", *rig.folders, f"--only-under={os.getpid()}"]
+    tree = start(rig, child(how="forkserver")).ready()
+    assert rig.spawn(command).wait() == 0
+    assert tree.whole
+    tree["top"].kill()
+    assert rig.spawn(command).wait() == 0
+    assert not tree.living
+
+
+def test_a_job_whose_forks_share_a_pipe_that_another_process_may_write_to_is_left_alone(rig):
+    rig.write("config.toml", CONFIG)
+    tree = start(rig, with_a_fork(node("writer", how="fork"), given="pipe")).ready()
+    tree["top"].kill()
+    reap(rig)
+    assert tree.living == {"child", "fork", "writer"}
 
 
 def test_a_helper_may_finish_its_task_and_an_unknown_job_that_has_worked_is_never_ended(rig):

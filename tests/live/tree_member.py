@@ -7,7 +7,7 @@ how             how its parent starts it: exec (the default), fork, double fork,
 python, words   with exec: its interpreter, and words that only show in its command line
 prefix, shell   with exec: a command before it, or a script that runs it as "$@"
 session, env    with exec: whether it leads a session, and more variables
-given           with exec: it inherits one end of a "pipe" or a "socket", or a pipe as its "input"
+given           with exec: it inherits one end of a "pipe" or a "socket", "both ends" of a pipe, or one as its "input"
 title, comm     its command line, and its name in the kernel
 mib, gpus       how much it allocates, and its CUDA_VISIBLE_DEVICES
 listens, calls  it listens on "tcp", "udp", "unix" or "unix datagram", or connects to the member of that name
@@ -53,6 +53,8 @@ def inherited_end(kind):
     """Make Popen's options for a child that inherits one end of something. This process keeps the other end."""
     if not kind:
         return {}
+    if kind == "both ends":
+        return {"pass_fds": os.pipe()}
     if kind == "socket":
         theirs, _ours = (end.detach() for end in socket.socketpair())
     else:

@@ -62,7 +62,7 @@ OUTCOMES = {
     ("loky", 1): (ENDED, ENDED, ENDED, ENDED),
     ("executor", 1): (ENDED, ENDED, ENDED, ENDED),
     ("forkserver", 1): (ENDED, ENDED, ENDED, ENDED),
-    ("forkserver", 2): (ENDED, ENDED, ENDED, LISTED),
+    ("forkserver", 2): (ENDED, ENDED, ENDED, ENDED),
     ("jupyter_client", 1): (LEAVES,) * 4,
     ("jupyter-server", 1): (LEAVES,) * 4,
     ("editor", 1): (ENDED, ENDED, ENDED, LISTED),

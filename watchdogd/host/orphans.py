@@ -14,8 +14,7 @@ process has been watched ever since its parent failed, or its fellow workers acc
 
 These rules can err. A job looks unused while it rests, only waits for the GPU or has yet to write its first results,
 and a client that comes before the daemon's first look is missed. A server that handles SIGHUP hides its `nohup`, and
-may be listed as doubtful. So may an unknown fork server, or Ray's workers with a connected driver, if nobody saw how
-their parent ended.
+may be listed as doubtful. So may Ray's workers with a connected driver, if nobody saw how their parent ended.
 """
 
 import enum
@@ -368,12 +367,24 @@ def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     if not orphan.role and _ignored_signals(orphan.root):
         return None
     has_broken_extra_pipe = any(fd > STDERR for fd in _connections(orphan.root).broken_fds)
-    if has_broken_extra_pipe and not _exited_cleanly(orphan.launcher):
-        return _BROKEN_PIPES
+    if not _exited_cleanly(orphan.launcher):
+        if has_broken_extra_pipe:
+            return _BROKEN_PIPES
+        if _waits_for_its_own_workers(orphan):
+            return "its own workers keep open the pipe that it was given"
     # The other signs also fit a job that carries on alone. One that has shown itself to be such a job may rest.
     if orphan.has_been_active:
         return None
     return _weak_sign_of_helper(orphan, roles)
+
+
+def _waits_for_its_own_workers(orphan: Orphan) -> bool:
+    """Tell whether the root reads a pipe from its parent whose other end was handed to its children.
+
+    That is how a fork server learns that its program and all its workers have gone.
+    """
+    awaited = _connections(orphan.root).awaited_pipes
+    return any(awaited & _connections(member).written_pipes for member in orphan.members[1:])
 
 
 def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:

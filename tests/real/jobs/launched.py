@@ -64,10 +64,8 @@ def wedged_rank(number, folder):
 
 
 def forkserver(folder):
-    import multiprocessing.forkserver
+    import multiprocessing
 
-    multiprocessing.forkserver.ensure_running()
-    threading.Event().wait(0.1)  # a worker's pipes that are made in the server's first tick pass for the server's own
     multiprocessing.Process(target=hold, args=(folder,)).start()
 
 

@@ -84,6 +84,8 @@ class Connections:
     public_ports: frozenset[Address] = frozenset()  # chosen TCP ports that none of the processes read is connected to
     has_outside_client: bool = False  # one that is not among the processes read
     broken_fds: frozenset[int] = frozenset()  # inherited, and nobody has the other end
+    awaited_pipes: frozenset[str] = frozenset()  # inherited for reading, above stderr, and it has no writing end
+    written_pipes: frozenset[str] = frozenset()  # it has a writing end
     null_streams: frozenset[int] = frozenset()  # the standard streams that lead to /dev/null
     stdin_has_writer: bool = False  # its input is inherited, and somebody has the other end
     has_unreadable_sockets: bool = False  # some of its Unix sockets could not be examined
@@ -153,6 +155,8 @@ class _Findings:
     links: set[Link] = field(default_factory=set)
     listeners: dict[int, Address] = field(default_factory=dict)  # by inode
     inherited: dict[int, bool] = field(default_factory=dict)  # by descriptor, whether the other end is open
+    read_pipes: set[str] = field(default_factory=set)  # inherited, above stderr
+    written_pipes: set[str] = field(default_factory=set)
     has_unreadable_sockets: bool = False
 
 
@@ -269,6 +273,8 @@ class _Scan:
             session_has_leader=not stat.session or _is_alive(stat.session),
             history=history,
             broken_fds=frozenset(fd for fd, is_open in found.inherited.items() if not is_open),
+            awaited_pipes=frozenset(found.read_pipes - found.written_pipes),
+            written_pipes=frozenset(found.written_pipes),
             stdin_has_writer=found.inherited.get(STDIN, False),
             has_unreadable_sockets=found.has_unreadable_sockets,
         )
@@ -289,12 +295,15 @@ class _Scan:
             pipe = _examine_pipe(f"{files.folder}/fd/{fd}", name)
         except OSError:
             return
+        if not pipe.is_reading_end:
+            found.written_pipes.add(name)
         # A younger pipe proves nothing. A healthy job may keep one to a child of its own that has ended.
         older_than_process = pipe.made_at_ticks <= stat.start + _START_ERROR_TICKS
         if fd > STDERR and not older_than_process:
             return
         found.inherited[fd] = pipe.other_end_open
         if fd > STDERR and pipe.is_reading_end and pipe.other_end_open:
+            found.read_pipes.add(name)
             for pid in self._possible_makers(name, pipe, stat.session):
                 found.links.add(Link(pid, inbound=False))
 
