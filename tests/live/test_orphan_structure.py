@@ -60,6 +60,7 @@ SCENES = {
     "given its input": (child(given="input"), ENDED, DOUBTFUL),
     "in its parent's session": (child(), ENDED, DOUBTFUL),
     "below a shell": (child(shell='"$@"; true', given="pipe"), ENDED, ENDED),
+    "below a shell that collects its output": (child(shell='output=$("$@"); true'), ENDED, DOUBTFUL),
     "idle ranks": (ranks(), ENDED, ENDED),
     "spinning ranks": (ranks(works="computes"), ENDED, DOUBTFUL),
     "ranks in sessions of their own": (ranks(session=True), ENDED, DOUBTFUL),

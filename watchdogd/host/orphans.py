@@ -43,7 +43,16 @@ from watchdogd.host.roles import (
     runs_kernels,
 )
 from watchdogd.host.sensors.activity import Activity
-from watchdogd.host.sensors.connections import STDERR, STDIN, STDOUT, Address, Connections, History, Link
+from watchdogd.host.sensors.connections import (
+    START_ERROR_TICKS,
+    STDERR,
+    STDIN,
+    STDOUT,
+    Address,
+    Connections,
+    History,
+    Link,
+)
 
 # Bits in a mask of ignored signals. nohup turns off the first, and a script's `&` the second.
 _SIGHUP_BIT = 1 << signal.SIGHUP
@@ -159,18 +168,18 @@ def holders_and_ancestors(processes: Iterable[Process], roles: Roles) -> list[Pr
     return list(found)
 
 
-def find_orphans(candidates: Iterable[Process], roles: Roles, going: Collection[Process] = ()) -> list[Orphan]:
+def find_orphans(candidates: Iterable[Process], roles: Roles, ending: Collection[Process] = ()) -> list[Orphan]:
     """Find every subtree that holds a GPU and has lost its parent, and give each a verdict.
 
     `candidates` must be all holders and their ancestors, since one verdict can hang on another.
-    `going` are already being ended.
+    `ending` are already being ended.
     """
     found = []
     for process in candidates:
-        if process not in going and (orphan := _judge(process, roles)):
+        if process not in ending and (orphan := _judge(process, roles)):
             found.append(orphan)
     _spare_servers(found)
-    _spare_connected(found, {process.pid for process in going})
+    _spare_connected(found, {process.pid for process in ending})
 
     # A subtree within a certain orphan is ended with that one.
     nested: set[Process] = set()
@@ -367,24 +376,12 @@ def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     if not orphan.role and _ignored_signals(orphan.root):
         return None
     has_broken_extra_pipe = any(fd > STDERR for fd in _connections(orphan.root).broken_fds)
-    if not _exited_cleanly(orphan.launcher):
-        if has_broken_extra_pipe:
-            return _BROKEN_PIPES
-        if _waits_for_its_own_workers(orphan):
-            return "its own workers keep open the pipe that it was given"
+    if has_broken_extra_pipe and not _exited_cleanly(orphan.launcher):
+        return _BROKEN_PIPES
     # The other signs also fit a job that carries on alone. One that has shown itself to be such a job may rest.
     if orphan.has_been_active:
         return None
     return _weak_sign_of_helper(orphan, roles)
-
-
-def _waits_for_its_own_workers(orphan: Orphan) -> bool:
-    """Tell whether the root reads a pipe from its parent whose other end was handed to its children.
-
-    That is how a fork server learns that its program and all its workers have gone.
-    """
-    awaited = _connections(orphan.root).awaited_pipes
-    return any(awaited & _connections(member).written_pipes for member in orphan.members[1:])
 
 
 def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
@@ -402,6 +399,8 @@ def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     # A pipeline also leaves one stream broken, so that takes a failed parent or a known worker besides.
     if broken_fds and (_failed(launcher) or role not in (None, FORK)):
         return _BROKEN_PIPES
+    if _is_fork_server(orphan):
+        return "its own workers keep open the pipe that it was given"
     if role in (RANK, RANK_STARTER, KERNEL) and not _leads_group(process):
         return f"it is {role.name}"
     # A server that reloads on SIGHUP, as gunicorn does, has wiped out the only trace that nohup leaves.
@@ -410,6 +409,21 @@ def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     if launcher and _failed(launcher) and process.stat.session == launcher.stat.session:
         return "it shared that parent's session"
     return None
+
+
+def _is_fork_server(orphan: Orphan) -> bool:
+    """Tell whether the root reads a pipe from its parent, whose writing end was handed to the workers that it forked.
+
+    That is how a fork server learns that its program and all its workers have gone.
+    """
+    root = orphan.root
+    awaited = _connections(root).awaited_pipes
+    for member in orphan.members[1:]:
+        # A pipe that the root made as it started looks inherited too, but then its child is as old as the root.
+        is_later_fork = member.stat.forked and member.stat.start > root.stat.start + START_ERROR_TICKS
+        if is_later_fork and awaited & _connections(member).written_pipes:
+            return True
+    return False
 
 
 # Does anybody still use it?

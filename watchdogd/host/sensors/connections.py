@@ -19,7 +19,7 @@ from watchdogd.host.sensors.activity import Activity, Counters
 from watchdogd.host.sensors.listeners import Listeners
 
 # A process's start is rounded down to a tick, so a pipe that is this much younger may still be older in truth.
-_START_ERROR_TICKS = 1
+START_ERROR_TICKS = 1
 
 # By default the kernel hands out ports from here on. A lower one was chosen, so that somebody can find it.
 _FIRST_EPHEMERAL_PORT = 32768
@@ -85,7 +85,7 @@ class Connections:
     has_outside_client: bool = False  # one that is not among the processes read
     broken_fds: frozenset[int] = frozenset()  # inherited, and nobody has the other end
     awaited_pipes: frozenset[str] = frozenset()  # inherited for reading, above stderr, and it has no writing end
-    written_pipes: frozenset[str] = frozenset()  # it has a writing end
+    written_pipes: frozenset[str] = frozenset()  # it has a writing end, above stderr
     null_streams: frozenset[int] = frozenset()  # the standard streams that lead to /dev/null
     stdin_has_writer: bool = False  # its input is inherited, and somebody has the other end
     has_unreadable_sockets: bool = False  # some of its Unix sockets could not be examined
@@ -295,10 +295,10 @@ class _Scan:
             pipe = _examine_pipe(f"{files.folder}/fd/{fd}", name)
         except OSError:
             return
-        if not pipe.is_reading_end:
+        if fd > STDERR and not pipe.is_reading_end:
             found.written_pipes.add(name)
         # A younger pipe proves nothing. A healthy job may keep one to a child of its own that has ended.
-        older_than_process = pipe.made_at_ticks <= stat.start + _START_ERROR_TICKS
+        older_than_process = pipe.made_at_ticks <= stat.start + START_ERROR_TICKS
         if fd > STDERR and not older_than_process:
             return
         found.inherited[fd] = pipe.other_end_open
@@ -334,7 +334,7 @@ class _Scan:
         That finds a program whose fork server has died, and leaves out sibling workers, which are younger.
         """
         for holder in self._holders(session).get(name, ()):
-            if holder.start + _START_ERROR_TICKS < pipe.made_at_ticks:
+            if holder.start + START_ERROR_TICKS < pipe.made_at_ticks:
                 yield holder.pid
 
     def _holders(self, session: int) -> dict[str, list[proc.Stat]]:
