@@ -8,6 +8,7 @@ from watchdogd.daemon.tracer.messages import LEASE_S, Freeze
 from watchdogd.host.model import Process
 
 _STILL_STATES = "tTZX"  # in /proc/PID/stat: traced, stopped, zombie and dead
+_FREE_STATES = "RS"  # running, and in a sleep that a freeze would have ended
 _REPEAT_EVERY_S = LEASE_S / 10
 
 
@@ -38,11 +39,18 @@ class Freezer:
         if now - self._added_at > within_s:
             return True
         if not self._is_still:
-            self._is_still = all(map(is_still, self._frozen))
+            self._is_still = all(map(_is_still, self._frozen))
         return self._is_still
 
 
-def is_still(process: Process) -> bool:
-    """Tell whether every thread of the process is stopped or has ended."""
-    threads = filter(None, map(proc.stat, proc.threads(process.pid)))
-    return all(thread.state in _STILL_STATES for thread in threads)
+def runs_on(process: Process) -> bool:
+    """Tell whether a thread is free to run. One in uninterruptible sleep is not: it stops as it leaves the kernel."""
+    return any(state in _FREE_STATES for state in _thread_states(process))
+
+
+def _is_still(process: Process) -> bool:
+    return all(state in _STILL_STATES for state in _thread_states(process))
+
+
+def _thread_states(process: Process) -> list[str]:
+    return [thread.state for thread in map(proc.stat, proc.threads(process.pid)) if thread]

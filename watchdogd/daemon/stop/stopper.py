@@ -24,7 +24,7 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.activity import Activity
-from watchdogd.daemon.stop.freezer import Freezer, is_still
+from watchdogd.daemon.stop.freezer import Freezer, runs_on
 from watchdogd.daemon.stop.judge import SETTLE_S, Ruling, Scene, StopJudge, StopVerdict
 from watchdogd.daemon.stop.shortages import Shortages
 from watchdogd.daemon.stop.standing import Standings
@@ -214,7 +214,7 @@ class Stopper:
         """Tell whether to go on waiting for the freeze. Once a victim has failed to freeze, other jobs do not count."""
         if self._freezer.has_taken_hold(now, FREEZE_TAKES_S):
             return False
-        return now - stop.started_at <= FREEZE_TAKES_S or all(map(is_still, stop.victims))
+        return now - stop.started_at <= FREEZE_TAKES_S or not any(map(runs_on, stop.victims))
 
     def _fills_on(self, stop: _Stop, has_fallen: bool) -> bool:
         """Tell whether memory is being taken although the victims are still, as by a queued GPU kernel."""
