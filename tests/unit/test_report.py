@@ -210,10 +210,19 @@ def test_a_steady_server_and_the_focus_keep_their_bands_among_many_larger_jobs()
     assert set(pids[:2]) == {1, 2} and 3 not in pids
 
 
-def test_a_redacted_report_says_what_was_done_from_the_figures_alone(state):
-    store(state, 1, "orphan", "SECRET", returned_bytes=3 * GIB)
+@pytest.mark.parametrize(
+    ("details", "action"),
+    [
+        ({"returned_bytes": 3 * GIB, "unkillable": [7]}, "It has ended, and 3.0 GiB of RAM came back."),
+        ({"returned_bytes": 0, "returned_gpu_bytes": GIB}, "1.0 GiB of GPU memory and 0 B of RAM came back."),
+        ({"unkillable": [7]}, "It was still there after SIGKILL."),
+        ({}, "No end of it is recorded."),
+    ],
+)
+def test_a_redacted_report_says_what_was_done_from_the_figures_alone(state, details, action):
+    store(state, 1, "orphan", "SECRET", **details)
     text = report(state, "--redact").text
-    assert "It has ended, and 3.0 GiB of RAM came back." in text
+    assert action in text
     assert "Nothing has been stopped" not in text  # the stored sentence, which could as well hold a name
 
 

@@ -81,6 +81,7 @@ class _Details(TypedDict, total=False):
     guaranteed_bytes: float
     needed_bytes: float
     returned_bytes: float
+    returned_gpu_bytes: float | None
     candidates: list[_Candidate]
     unseen_bytes: float
     verdict: str

@@ -14,6 +14,12 @@ VERDICTS = {
     "unknown": "The end was not recorded.",
 }
 _ROLES = {"orphan": "was an orphan", "stopped": "was the victim", "postmortem": "was the cause"}
+_USUAL_ACTIONS = {
+    "warning": "Nothing has been stopped.",
+    "refused": "The call was refused.",
+    "stopped": "No end of it is recorded.",
+    "orphan": "No end of it is recorded.",
+}
 
 
 def summary(incident: Incident) -> str:
@@ -26,15 +32,20 @@ def action(incident: Incident) -> str:
     details = incident.details
     if incident.dry_run:
         return "Nothing was done, since the daemon was observing."
+    if "returned_bytes" in details:
+        return f"It has ended, and {_returned(details)} came back."
     if details.get("unkillable"):
         return "It was still there after SIGKILL."
-    if "returned_bytes" in details:
-        return f"It has ended, and {format_size(details['returned_bytes'])} of RAM came back."
     if details.get("paused"):
         return "Jobs were paused."
-    if incident.kind == "refused":
-        return "The call was refused."
-    return ""
+    return _USUAL_ACTIONS.get(incident.kind, "")
+
+
+def _returned(details: dict[str, Any]) -> str:
+    ram = f"{format_size(details['returned_bytes'])} of RAM"
+    if gpu_bytes := details.get("returned_gpu_bytes"):
+        return f"{format_size(gpu_bytes)} of GPU memory and {ram}"
+    return ram
 
 
 def _sentences(incident: Incident) -> Iterator[str]:
