@@ -1,10 +1,14 @@
 """Whose code the probes change: under --only-under nobody else's, and never that of a libcuda to be skipped."""
 
 import shutil
+import threading
+import time
 
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import wait_for
+from watchdogd.base import proc
 from watchdogd.base.units import MIB
 from watchdogd.daemon.libraries import libraries
 
@@ -78,10 +82,21 @@ def test_a_forked_child_and_its_threads_are_probed_too(rig):
     wait_for(lambda: insider.worker.run("sizes.put(400 * GIB), results.get()")[1] == 2, "the child's gate")
 
 
-def test_a_named_copy_that_others_already_use_is_not_probed_in_them(rig):
+def read_slowly(slow_pid, delay_s):
+    def live_thread(pid):
+        if pid == slow_pid and threading.current_thread().name == "libraries":
+            time.sleep(delay_s)
+        return real_live_thread(pid)
+
+    real_live_thread = replace(proc, "live_thread", live_thread)
+
+
+@pytest.mark.parametrize("delay_s", [0, 1.5], ids=["read at once", "slow to read"])
+def test_a_named_copy_that_others_already_use_is_not_probed_in_them(rig, delay_s):
     outsider = outsider_of(rig)
     insider = Insider(rig)
-    rig.start(f"--libcuda={rig.gpu.libcuda}", only_under=insider.root)
+    prefix = rig.altered(read_slowly, outsider.pid, delay_s)
+    rig.start(f"--libcuda={rig.gpu.libcuda}", only_under=insider.root, prefix=prefix)
     insider.await_gate()
     assert not outsider.run("is_touched()")
 

@@ -49,11 +49,12 @@ def test_a_process_whose_scan_ends_before_it_is_marked_as_queued_is_scanned_agai
         scan()
         return True
 
-    monkeypatch.setattr(Workers, "submit", finish_at_once)  # the thread wins every race
     monkeypatch.setattr(libraries, "start_thread", lambda *_: None)
     monkeypatch.setattr(libraries, "host_libraries", list)
+    found = libraries.Libraries(None, Config(), Scope(pid), int)
+    monkeypatch.setattr(Workers, "submit", finish_at_once)  # the thread wins every race
     monkeypatch.setattr(libraries.proc, "pids", lambda: [pid, pid])
-    libraries.Libraries(None, Config(), Scope(pid), int)
+    found._scan_all()
     assert len(scans) == 2
 
 

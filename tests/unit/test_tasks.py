@@ -137,20 +137,3 @@ def test_a_signal_arrives_behind_a_thousand_callbacks_from_other_threads():
         asyncio.run(main())
     """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True\n"
-
-
-def test_a_drain_waits_for_work_that_another_thread_has_begun():
-    pool = Workers("test", threads=3)
-    done = []
-    pool.submit(lambda: (time.sleep(0.2), done.append(True)))
-    pool.drain(30)
-    assert done
-
-
-def test_a_drain_that_gives_up_on_a_stuck_thread_leaves_the_others_free():
-    pool = Workers("test", threads=2)
-    unstuck = threading.Event()
-    pool.submit(unstuck.wait)
-    pool.drain(0.05)
-    pool.submit(unstuck.set)
-    assert unstuck.wait(30)

@@ -47,7 +47,6 @@ class Workers:
     """A pool of threads that may block, all started at once, with a bounded backlog."""
 
     def __init__(self, name: str, threads: int = 1, backlog: int = 256) -> None:
-        self._thread_count = threads
         self._backlog = backlog
         self._queue: queue.SimpleQueue[Callback] = queue.SimpleQueue()
         for _ in range(threads):
@@ -76,16 +75,13 @@ class Workers:
         return True
 
     def drain(self, deadline_s: float) -> None:
-        """Block until the work that is queued now has been done, or the time is over."""
-        all_idle = threading.Barrier(self._thread_count + 1, timeout=deadline_s)
+        """Block until the work that is queued now has been taken up, or the time is over.
 
-        def wait_for_others() -> None:
-            with contextlib.suppress(threading.BrokenBarrierError):
-                all_idle.wait()
-
-        for _ in range(self._thread_count):
-            self._queue.put(wait_for_others)
-        wait_for_others()
+        Only in a pool of one thread has that work also been finished.
+        """
+        done = threading.Event()
+        self._queue.put(done.set)
+        done.wait(deadline_s)
 
     def _serve(self) -> None:
         while True:

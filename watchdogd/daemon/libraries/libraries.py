@@ -137,18 +137,26 @@ class Libraries:
                 self._feeds.append(MappingFeed(cpu))
 
         given = self._add_configured_and_installed()
-        start_thread("mappings", self._follow)
         outsiders = [pid for pid in proc.pids() if not scope.contains(pid)]
         self._scan_now(outsiders)  # to learn first which of the libraries they use
+        start_thread("mappings", self._follow)
         for library in given:
             with _reporting(library.path):
                 library.attach()
         self._scan_now(filter(scope.contains, proc.pids()))
 
     def _scan_now(self, pids: Iterable[int]) -> None:
-        for pid in pids:
-            self._queue(pid)
-        self._workers.drain(_FIRST_SCAN_WITHIN_S)
+        """Scan these processes, and block until that is done or the time for it is over."""
+        deadline = time.monotonic() + _FIRST_SCAN_WITHIN_S
+        finished = threading.Semaphore(0)
+
+        def scan(pid: int) -> None:
+            log_errors(partial(self._scan, pid))
+            finished.release()
+
+        submitted = [pid for pid in pids if self._workers.submit(partial(scan, pid))]
+        for _ in submitted:
+            finished.acquire(timeout=max(0, deadline - time.monotonic()))
 
     def _add_configured_and_installed(self) -> list[Library]:
         for path in self._config.libcuda:
