@@ -22,7 +22,7 @@ def run_to_the_floor(host, process, bytes_per_s=GIB):
 
 def ended_by(host, stop):
     job = stop.verdict.victim
-    return victims_of_run(job, job.members, stop.verdict.cause.going, host.now, host.thresholds.noise_bytes)
+    return victims_of_run(job, job.members, stop.verdict.cause.continuing, host.now, host.thresholds.noise_bytes)
 
 
 def test_a_start_up_that_keeps_going_is_refused_and_then_left_alone():
@@ -122,7 +122,7 @@ def test_short_lived_compilers_go_and_not_the_server_that_grew_a_little_througho
         compilers.append(host.child(server, "cicc"))
         step = lambda: (host.fault(compilers[-1], 5 * MIB), host.fault(server, MIB // 4))  # noqa: E731
         stop = host.run(10, step)
-    assert stop.verdict.cause.going.bytes > 40 * GIB
+    assert stop.verdict.cause.continuing.bytes > 40 * GIB
     assert compilers[-1] in ended_by(host, stop)
     assert server not in ended_by(host, stop)
 

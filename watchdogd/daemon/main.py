@@ -301,7 +301,7 @@ class Daemon:
         if self._gate:
             self._gate.end_lease()
         for listener in filter(None, (*self._listeners, self._shims.listener)):
-            listener.close()
+            listener.unlink()
         self._tracer.close()
         self._view.nvml.close()
         self._recorder.close()

@@ -260,11 +260,12 @@ class Growth:
     """A job's footprint over time, counted from 0 when the daemon first saw it."""
 
     def __init__(self) -> None:
-        self.parts = tuple(Series() for _ in Footprint._fields)
+        self.gated = Series()
+        self.driver = Series()
+        self.anonymous = Series()
+        self.guessed = Series()
+        self.parts = (self.gated, self.driver, self.anonymous, self.guessed)  # in the order of a Footprint
         self.measured = Series()  # the sum of all parts but the guessed one
-        self.gated = self.parts[0]
-        self.anonymous = self.parts[-2]
-        self.guessed = self.parts[-1]
         self.peaks = Series()  # the highest that `measured` has been, for as long as that is remembered
         self.departed = Series()  # the growth that members have taken with them as they ended
         self.first_seen_at = math.inf
@@ -273,21 +274,21 @@ class Growth:
     def add(self, now: float, change: Footprint) -> None:
         self.first_seen_at = min(self.first_seen_at, now)
         if now > self._peak_lasts_until:
-            self.forget_peak(now)
+            self.reset_peak(now)
         for series, amount in zip(self.parts, change, strict=True):
             if amount:
                 series.record(now, series.latest + amount)
         if measured := change.measured:
             self.measured.record(now, self.measured.latest + measured)
             if self.measured.latest >= self.peaks.latest:
-                self.forget_peak(now)
+                self.reset_peak(now)
 
     def remove_member(self, now: float, grown: Footprint) -> None:
         """Undo the growth of a member that has ended, since its memory is free."""
         self.add(now, Footprint().minus(grown))
         self.departed.record(now, self.departed.latest + grown.total)
 
-    def forget_peak(self, now: float) -> None:
+    def reset_peak(self, now: float) -> None:
         """Take the present size for the job's peak."""
         self.peaks.record(now, self.measured.latest)
         self._peak_lasts_until = self.first_seen_at + _PEAK_LASTS_AGES * (now - self.first_seen_at)
@@ -394,7 +395,7 @@ class Job:
     def record_stop(self, now: float) -> None:
         """Note that a part of it has been ended, so that the rest is not blamed for that part's growth."""
         self.growth.peaks = Series(self.growth.measured.latest)
-        self.growth.forget_peak(now)
+        self.growth.reset_peak(now)
         self.forget_refusal()
 
     def record_activity(self, has_worked: bool, elapsed_s: float) -> None:

@@ -206,6 +206,7 @@ class Refusals:
         job = call.process.job
         host_is_full = not call.allowance and not call.by_driver
         if job and host_is_full and self._mode.acting:
+            # The refusal ends the job's growth, which a stop must still count as going on.
             job.record_refusal(largest(runs(job.growth.peaks, time.monotonic())), call.hold.size)
 
         self._repeats.detect_torch(call.process)

@@ -54,7 +54,7 @@ class Reclaimer:
         return self._mode.config.reclaim and self._mode.acting and self._mode.config.only_under is None
 
     def update(self, now: float) -> None:
-        """Start a routine reclaim if the host is low and one is due."""
+        """Reclaim now and then while the host is low, before any call has to wait for that."""
         trend = self._view.trend
         if trend.level.available >= trend.thresholds.warn_bytes or now - self._routine_at <= _ROUTINE_EVERY_S:
             return

@@ -98,7 +98,8 @@ class Listener:
         self._refusal_rate = Throttle(per_s=_REFUSALS_PER_S, burst=_REFUSALS_BURST)
         self._listen()
 
-    def close(self) -> None:
+    def unlink(self) -> None:
+        """Remove the socket's file, so that new clients find no daemon. Those that are connected are still served."""
         self._path.unlink(missing_ok=True)
 
     def drop(self, connection: socket.socket) -> None:

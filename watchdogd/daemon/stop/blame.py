@@ -37,7 +37,7 @@ class Suspect(NamedTuple):
 
     job: Job | None  # None stands for the memory that no job's figures show
     terms: Terms
-    going: Run  # its largest growth that is known to go on, or that only a pause or a refusal has ended
+    continuing: Run  # its largest growth that is known to go on, or that only a pause or a refusal has ended
     recent: Run  # its largest growth, which may be over, or may only be between two steps
     taken_bytes: int = 0  # of the last of the memory
     is_found_by_pausing: bool = False
@@ -56,7 +56,7 @@ class Choice(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        return self.ranking[0].going.bytes > 0 and not self.rivals
+        return self.ranking[0].continuing.bytes > 0 and not self.rivals
 
 
 def choose(suspects: Iterable[Suspect], short_bytes: int, is_time_up: bool) -> Choice:
@@ -64,14 +64,14 @@ def choose(suspects: Iterable[Suspect], short_bytes: int, is_time_up: bool) -> C
 
     def weight(suspect: Suspect) -> tuple[float, int]:
         resting_bytes = suspect.resting_bytes if is_time_up else 0
-        return max(suspect.going.bytes, resting_bytes), suspect.taken_bytes
+        return max(suspect.continuing.bytes, resting_bytes), suspect.taken_bytes
 
     ranking = sorted(suspects, key=weight, reverse=True)
     first, *others = ranking
     victim = victim_for(first, ranking, short_bytes)
     rivals = []
     for other in others:
-        is_close = other.recent.bytes > _RIVAL_SHARE * first.going.bytes
+        is_close = other.recent.bytes > _RIVAL_SHARE * first.continuing.bytes
         if is_close and not _go_together(victim, victim_for(other, ranking, short_bytes)):
             rivals.append(other)
     return Choice(ranking, victim, rivals)
@@ -99,7 +99,7 @@ def with_loads(suspects: Sequence[Suspect], fitted_at: float | None, now: float,
     if fitted_at is not None and not any(suspect.recent.bytes for suspect in suspects):
         loads_since = {suspect.job: fitted_at for suspect in suspects if suspect.job}  # who has taken their room?
     else:
-        loads_since = _small_jobs_beside(max(suspects, key=lambda suspect: suspect.going.bytes), suspects)
+        loads_since = _small_jobs_beside(max(suspects, key=lambda suspect: suspect.continuing.bytes), suspects)
 
     counted = []
     for suspect in suspects:
@@ -120,12 +120,12 @@ def _small_jobs_beside(first: Suspect, suspects: Sequence[Suspect]) -> dict[Job,
 
     A job that started later is left out, since its load is only its start-up.
     """
-    if not first.job or not first.going.bytes:
+    if not first.job or not first.continuing.bytes:
         return {}
     if first.job.unmeasured_managed_bytes:
         return {}  # a rival means a wait, and no pause stops a GPU kernel that is filling it
-    longest_s = _NEXT_PART_FACTOR * (first.going.until - first.going.since)
-    began_at = max(first.going.until - longest_s, first.job.growth.first_seen_at)
+    longest_s = _NEXT_PART_FACTOR * (first.continuing.until - first.continuing.since)
+    began_at = max(first.continuing.until - longest_s, first.job.growth.first_seen_at)
     small = {}
     for job, terms, *_ in suspects:
         if job and terms.may_end and job.growth.first_seen_at <= began_at and job.growth.peaks.since(began_at) > 0:

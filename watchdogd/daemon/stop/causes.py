@@ -40,7 +40,7 @@ def of_blame(grower: Process, verdict: StopVerdict, shortage: facts.Shortage, wa
 
 
 def _candidate(job: Job, suspect: Suspect) -> facts.Candidate:
-    going = suspect.going
+    continuing = suspect.continuing
     return facts.Candidate(
         job=job.root.pid,
         name=job.name,
@@ -48,10 +48,10 @@ def _candidate(job: Job, suspect: Suspect) -> facts.Candidate:
         standing=RANKS[suspect.terms.rank],
         may_end=suspect.terms.may_end,
         host_bytes=job.host_bytes,
-        past_peak_bytes=going.bytes,
-        past_peak_s=round(going.until - going.since, 2),
+        past_peak_bytes=continuing.bytes,
+        past_peak_s=round(continuing.until - continuing.since, 2),
         recent_bytes=suspect.recent.bytes,
         grown_bytes=suspect.taken_bytes,
-        was_refused=going.bytes > 0 and going.until == job.refused_growth.until,
+        was_refused=continuing.bytes > 0 and continuing.until == job.refused_growth.until,
         found_by_pausing=suspect.is_found_by_pausing,
     )

@@ -71,7 +71,7 @@ class Ruling(NamedTuple):
 class _Evidence:
     """What outlasts a `resume` or a lull, until the reserve is back or a job has been stopped."""
 
-    going: dict[Job | None, Run] = field(default_factory=dict)  # kept, since growth that a pause has ended would fade
+    continuing: dict[Job | None, Run] = field(default_factory=dict)  # or growth that a pause has ended would fade
     cleared: set[Job] = field(default_factory=set)  # by an inquiry that ran out of time
     has_fallen_in_a_pause: bool = False
     inquire_below_bytes: float = math.inf
@@ -235,9 +235,9 @@ class _Shortage:
         unseen, *suspects = suspects
         for index, suspect in enumerate(suspects):
             if suspect.job in self._found:
-                going = largest([suspect.going, unseen.going])
+                continuing = largest([suspect.continuing, unseen.continuing])
                 suspects[index] = Suspect(
-                    suspect.job, suspect.terms, going, going, suspect.taken_bytes, is_found_by_pausing=True
+                    suspect.job, suspect.terms, continuing, continuing, suspect.taken_bytes, is_found_by_pausing=True
                 )
         return sorted(suspects, key=lambda suspect: -self._work_of(suspect.job))
 
@@ -266,7 +266,7 @@ class _Shortage:
         latest = taken._replace(bytes=int(latest_bytes))
 
         recent = list(runs(peaks, scene.now))
-        continuing = [latest, self._evidence.going.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
+        continuing = [latest, self._evidence.continuing.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
         continuing += [run for run in recent if goes_on(run, latest)]
         if self._has_room:  # in a mere stall, earlier growth has done no harm
             continuing = [taken]
@@ -275,7 +275,7 @@ class _Shortage:
         least_bytes = self._thresholds.least_blamed_bytes
         largest_continuing = largest_kept(continuing, sizes, least_bytes)
         largest_recent = largest_kept(continuing + recent, sizes, least_bytes)
-        self._evidence.going[job] = largest_continuing
+        self._evidence.continuing[job] = largest_continuing
         terms = scene.terms_of(job) if job else Terms()
         return Suspect(job, terms, largest_continuing, largest_recent, taken.bytes)
 
@@ -310,9 +310,9 @@ class _Shortage:
         cause = choice.ranking[0]
         if choice.victim:
             grounds: Grounds = "untried" if self._lacks_trials(cause) else "time_is_up"
-            if cause.going.bytes >= cause.resting_bytes:
+            if cause.continuing.bytes >= cause.resting_bytes:
                 return StopVerdict(choice.victim, cause, grounds)
-            return StopVerdict(choice.victim, cause._replace(going=cause.recent), grounds, cause.has_only_loaded)
+            return StopVerdict(choice.victim, cause._replace(continuing=cause.recent), grounds, cause.has_only_loaded)
         victim = victim_for(paused[0], choice.ranking, self._short_bytes)
         return StopVerdict(victim, paused[0], "crowded") if victim else None
 
@@ -344,7 +344,7 @@ class _Shortage:
 
     def _start_inquiry(self, choice: Choice, scene: Scene) -> None:
         unseen = next(suspect for suspect in choice.ranking if not suspect.job)
-        self._evidence.going[None] = largest([unseen.recent, self._takers.get(None, NO_RUN)])
+        self._evidence.continuing[None] = largest([unseen.recent, self._takers.get(None, NO_RUN)])
         # A job that is known to grow fast could take all that is left in one trial.
         room_bytes = max(0, self._trend.level.available - self._thresholds.critical_bytes)
         suspects = []
@@ -353,7 +353,8 @@ class _Shortage:
             if job and terms.may_end and scene.may_pause and not is_too_fast:
                 suspects.append(job)
         suspects.sort(key=lambda job: (job in self._evidence.cleared, job in self._takers, -self._work_of(job)))
-        self._inquiry = Inquiry(self._trend, suspects, self._unseen, self._evidence.going[None], None in self._takers)
+        unseen_growth = self._evidence.continuing[None]
+        self._inquiry = Inquiry(self._trend, suspects, self._unseen, unseen_growth, None in self._takers)
         # With no trial at all it is a guess, which only a job at work must answer for.
         if not self._evidence.has_fallen_in_a_pause:
             self._found = {job: False for job in self._inquiry.found if self._work_of(job) >= WORKING_SHARE}

@@ -187,10 +187,10 @@ class Stopper:
         if self.paused and not self._room:
             self._room = tasks.spawn(self._make_room(Latch()))
         first = ruling.choice.ranking[0]
-        if not first.going.bytes and not first.taken_bytes and not ruling.fall.is_stall:
+        if not first.continuing.bytes and not first.taken_bytes and not ruling.fall.is_stall:
             return
         why_not = first.job and not first.terms.may_end and self._standings.obstacle(now, first.job)
-        if first.job and why_not and (first.going.bytes or first.taken_bytes):
+        if first.job and why_not and (first.continuing.bytes or first.taken_bytes):
             verdict = StopVerdict(first.job, first, "clear" if ruling.choice.is_clear else "unclear")
             self._spare(_Stop(ruling, verdict, [], now, self._available), facts.NotStopped(why_not))
             if not self.paused:
@@ -279,7 +279,7 @@ class Stopper:
         if cause.job is not job or cause.is_found_by_pausing or verdict.grounds == "guess":
             return sorted(allowed, key=lambda member: -member.gpu_bytes)
         noise_bytes = self._view.thresholds.noise_bytes
-        run = cause.going if cause.going.bytes else Run(ruling.fall.since, now, 0)
+        run = cause.continuing if cause.continuing.bytes else Run(ruling.fall.since, now, 0)
         if verdict.is_for_a_load:
             chosen = victims(job, set(allowed), run.since, now, noise_bytes, reach)
         else:

@@ -129,9 +129,10 @@ class Owner:
             self._write_at_childs_end = self._last_write()
 
     def fails(self, called_off: int) -> bool:
-        """Wait for its end, and tell whether it is known to have failed. Give up when `called_off` is readable.
+        """Wait for the owner's end, and tell whether it is known to have failed. Give up once `called_off` is readable.
 
-        If it lent the stream, its child must fail too. That is enough once it has closed it with no more written.
+        An owner lends a stream by opening it for a child, as a sweep opens a log for each trial. That child, `_inner`,
+        must then fail too. The child's failure is enough, once the owner has closed the stream with no more written.
         """
         if self._inner and not self._inner.fails(called_off):
             return False
