@@ -161,7 +161,8 @@ def test_where_touched_pages_show_nothing_is_guessed(rig):
 
 def test_of_two_jobs_under_one_limit_only_the_one_that_took_it_over_is_stopped(rig):
     rig.simulate(managed_mapped=True)
-    rig.start(config="limit = [{user = '*', size = '4GiB'}]")
+    # Both jobs grow towards the limit, so either may rightly be warned about.
+    rig.start(config="limit = [{user = '*', size = '4GiB'}]\nwarn.enabled = false")
     runaway, neighbour = workers = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
     for worker in workers:
         worker.run("address = cuda.managed(100 * GIB); cuda.touch(address, 128 * MIB)")
