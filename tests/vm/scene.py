@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from tests.vm import installed
 from tests.vm.harness.channel import GuestError, GuestTimeout, Process
 from tests.vm.harness.guest import Guest
+from watchdogd.daemon.view.trend import STALL_WINDOW_S
 
 T = TypeVar("T")
 
@@ -142,7 +143,13 @@ class Stage:
     def scene(self, swap: bool = False) -> Iterator["Scene"]:
         """`swap` needs a guest that was booted with some."""
         self.assert_one_guard()
-        self.guest.run("swapoff -a" + " && swapon /dev/vdb" * swap)
+        was_swap_used = bool(self.guest.run("awk 'NR > 1 && $4 > 0' /proc/swaps").stdout)
+        self.guest.run("swapoff -a")
+        if swap:
+            self.guest.run("swapon /dev/vdb")
+        if swap and was_swap_used:
+            # swapoff reads those pages back. Just after the last scene's stall, that looks like a host that thrashes.
+            time.sleep(STALL_WINDOW_S)
         for name, mib in (("server", SERVER_MIB), ("database", DATABASE_MIB)):
             if name not in self.bystanders or self.bystanders[name].process.status is not None:
                 self.bystanders[name] = Job(self.guest, f"{name} {mib}")
