@@ -214,7 +214,7 @@ def subreaper():
 def test_the_grace_period_until_the_gate_needs_the_memory(rig):
     rig.simulate(available=10 * GIB)
     trainer = TorchTree(rig, "idle")
-    rig.start("--orphan-grace=10m", config='gate.reclaim_deadline = "30s"')
+    rig.start("--orphan-grace=10m")
     trainer.seen_by(rig)["top"].kill()
     waiting = orphan(rig, lone_engine(mib=6 << 10, stubborn=True))
     # It looks like an orphan until it opens a session of its own, which nothing announces.
