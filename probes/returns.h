@@ -29,7 +29,7 @@ INLINE void report_failure(struct thread *self, struct call *call)
 		.kind = call->kind,
 		.time_ns = failed_ns,
 		.size = call->size,
-		.host_size = call->run,
+		.host_size = call->unmapped_bytes,
 	};
 
 	if (in_scope(self->shared, self->pid))
@@ -60,17 +60,17 @@ INLINE void report_success(struct thread *self, struct call *call, u64 size, u64
  */
 INLINE void follow_request(struct thread *self, struct call *call, u32 result)
 {
-	u64 run = call->run;
+	u64 run = call->unmapped_bytes;
 
 	if (result && result != OUT_OF_MEMORY)
 		return; /* this ends no run, since torch tries one kind of handle and then another */
-	call->run = 0;
+	call->unmapped_bytes = 0;
 	if (result == OUT_OF_MEMORY) {
 		call->refused_ns = time_of(call);
 		call->freed = 0;
 	} else if (call->op == OP_CREATE) {
 		call->piece = call->size;
-		call->run = run + call->size;
+		call->unmapped_bytes = run + call->size;
 	} else if (call->op == OP_ALLOC_MANAGED) {
 		return; /* the gate never judges managed memory, so this is no successful retry */
 	} else if (call->size) {

@@ -240,7 +240,7 @@ struct call {
 	struct entry taken;
 	u64 depth; /* of the thread's stack of current contexts */
 	u64 contexts[CONTEXT_DEPTH];
-	u64 run; /* bytes of the cuMemCreate calls in a row that nothing has mapped yet */
+	u64 unmapped_bytes; /* of the cuMemCreate calls in a row that nothing has mapped yet */
 	u64 piece; /* the size of the last of them */
 	u64 refused_ns; /* the time of the call that last ran out of memory, until a request succeeds */
 	u64 freed; /* whether the thread has freed anything since then */

@@ -59,7 +59,7 @@ class Connection:
         self._open: tuple[socket.socket, Descriptor] | None = None
 
     def is_connected(self) -> bool:
-        return self._socket() is not None
+        return self._intact_socket() is not None
 
     def connect(self, tid: int) -> None:
         """Try once to connect and say hello. A daemon that is absent, or too busy to accept, is not an error."""
@@ -80,7 +80,7 @@ class Connection:
 
     def send(self, **message: object) -> bool:
         """Send a message if that is possible at once, and return whether it was sent."""
-        sock = self._socket()
+        sock = self._intact_socket()
         if sock is None:
             return False
         try:
@@ -94,7 +94,7 @@ class Connection:
 
     def wait_readable(self, timeout_s: float) -> bool:
         """Wait for a message or a hang-up, and return whether one came."""
-        sock = self._socket()
+        sock = self._intact_socket()
         if sock is None:
             return False
         poller = select.poll()
@@ -113,20 +113,20 @@ class Connection:
 
     def hang_up(self) -> None:
         """End the connection from another thread, which wakes `wait_readable`."""
-        sock = self._socket()
+        sock = self._intact_socket()
         if sock is not None:
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Close this process's descriptor only, so that a forked child leaves its parent connected."""
-        sock = self._socket()
+        sock = self._intact_socket()
         self._open = None
         if sock is not None:
             sock.close()
 
     def _receive_packet(self) -> tuple[bytes, list[int]]:
-        sock = self._socket()
+        sock = self._intact_socket()
         if sock is None:
             return b"", []
         fds = array.array("i")
@@ -146,7 +146,7 @@ class Connection:
             self.close()
         return packet, list(fds)
 
-    def _socket(self) -> socket.socket | None:
+    def _intact_socket(self) -> socket.socket | None:
         """Return the socket, or None if there is none or the worker has closed its descriptor."""
         current = self._open
         if current is None:

@@ -49,7 +49,7 @@ def _run_program(args: list[str]) -> None:
     sys.modules["__main__"] = program
     if args[0] == "-m":
         sys.argv = ["-m", *args[2:]]
-        _run_module(args[1], set_argv=True)
+        _run_module(args[1], set_argv=True)  # which runs it in `program`, and replaces the "-m"
     elif args[0] == "-c":
         sys.argv = ["-c", *args[2:]]
         _replace_path_head([""])

@@ -11,7 +11,7 @@ from watchdogd.base.proc import Stat
 from watchdogd.base.units import MIB
 from watchdogd.config import Config
 from watchdogd.daemon.gate.rules import margin_bytes
-from watchdogd.daemon.stop.blame import Terms, largest, runs
+from watchdogd.daemon.stop.blame import Standing, largest, runs
 from watchdogd.daemon.stop.judge import Scene, StopJudge
 from watchdogd.daemon.view.forecast import is_growing
 from watchdogd.daemon.view.trend import Trend, last_stretch
@@ -220,7 +220,9 @@ def ours(day: Day) -> None:
     """Do what the judge says. Every job may be ended, has the same priority, and is at work."""
     jobs = day.jobs
     work = dict.fromkeys(jobs, 1.0)
-    scene = Scene(day.now, jobs, True, lambda _: Terms(may_end=True), lambda: work, Config.stop_pause_s, lambda: True)
+    scene = Scene(
+        day.now, jobs, True, lambda _: Standing(may_end=True), lambda: work, Config.stop_pause_s, lambda: True
+    )
     ruling = day.judge.update(scene)
     day.pause(ruling.paused if ruling else [])
     if not ruling or ruling.is_over:

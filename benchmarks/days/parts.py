@@ -27,7 +27,7 @@ WITHOUT: dict[str, Callable[[], contextlib.AbstractContextManager]] = {
     "small jobs' loads": partial(patch.object, blame, "_SMALL_SHARE", 0),
     "the wait": partial(patch.object, Config, "stop_pause_s", 0),
     "letting small growth run on": partial(patch.object, judge._Shortage, "_may_run_on", lambda *_: False),
-    "the critical level": partial(patch.object, falls, "_CRITICAL_SHARE", math.inf),
+    "the critical level": partial(patch.object, falls.Falls, "_is_critical", lambda *_: False),
     "waiting for NVML": partial(patch.object, judge._Shortage, "_find_late_takers", lambda *_: None),
     "trials": partial(patch.object, judge._Shortage, "_needs_inquiry", lambda *_: False),
 }

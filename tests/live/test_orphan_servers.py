@@ -21,7 +21,7 @@ from watchdogd.base import libc, proc
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB
 from watchdogd.host.sensors import connections
-from watchdogd.host.sensors.listeners import Listeners
+from watchdogd.host.sensors.listeners import WatchedSockets
 
 
 def socket_inodes(pid):
@@ -51,7 +51,7 @@ def has_served(rig, member):
 
 
 def test_every_brief_client_is_noticed_and_a_socket_is_not_kept_open():
-    listeners = Listeners()
+    listeners = WatchedSockets()
     servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(20)]
     sockets = {os.fstat(server.fileno()).st_ino: (os.getpid(), server.fileno()) for server in servers}
     assert list(listeners.update(sockets).values()) == [False] * 20
@@ -76,8 +76,8 @@ def has_gap_at_second_reading(listeners, between_readings):
 
 def test_a_port_that_was_opened_between_two_readings_may_have_had_a_client():
     with socket.create_server(("127.0.0.1", 0)):
-        assert not has_gap_at_second_reading(Listeners(), contextlib.nullcontext)
-        assert has_gap_at_second_reading(Listeners(), lambda: socket.create_server(("127.0.0.1", 0)))
+        assert not has_gap_at_second_reading(WatchedSockets(), contextlib.nullcontext)
+        assert has_gap_at_second_reading(WatchedSockets(), lambda: socket.create_server(("127.0.0.1", 0)))
 
 
 @pytest.mark.parametrize("forbidden", ["io_setup", "io_submit", "io_getevents"])
@@ -90,7 +90,7 @@ def test_where_a_sandbox_forbids_the_watch_a_port_may_have_had_a_client(monkeypa
     real_syscall = libc.syscall
     monkeypatch.setattr(libc, "syscall", syscall)
     with socket.create_server(("127.0.0.1", 0)):
-        assert has_gap_at_second_reading(Listeners(), contextlib.nullcontext)
+        assert has_gap_at_second_reading(WatchedSockets(), contextlib.nullcontext)
 
 
 def test_a_client_counts_after_the_worker_that_served_it_has_gone(rig):

@@ -21,7 +21,7 @@ from watchdogd.host.roles import Roles
 from watchdogd.host.sensors import cgroups, connections
 from watchdogd.host.sensors.activity import Activity
 from watchdogd.host.sensors.details import Details
-from watchdogd.host.sensors.listeners import Listeners
+from watchdogd.host.sensors.listeners import WatchedSockets
 
 CONFIG = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
 ENDED = "orphans"
@@ -331,7 +331,7 @@ def test_the_work_of_a_child_that_came_and_went_between_looks_counts(rig):
         shell.stdin.close()
         os.waitpid(shell.pid, os.WUNTRACED)
     stats = [proc.stat(shell.pid) for shell in (runner, twin)]
-    listeners = Listeners()
+    listeners = WatchedSockets()
     before = connections.read(dict.fromkeys(stats), listeners)
     for shell in (runner, twin):
         shell.send_signal(signal.SIGCONT)
@@ -395,6 +395,6 @@ def test_a_look_at_a_pool_lists_the_descriptors_of_each_once(rig, monkeypatch):
         return real_listdir(path)
 
     monkeypatch.setattr(os, "listdir", listdir)
-    connections.read(dict.fromkeys(map(proc.stat, workers)), Listeners())
+    connections.read(dict.fromkeys(map(proc.stat, workers)), WatchedSockets())
     folders = [path for path in listed if not path.endswith("/task")]
     assert len(folders) == len(set(folders))

@@ -6,7 +6,7 @@ import itertools
 from watchdogd.base.proc import Stat, Usage
 from watchdogd.config import Config
 from watchdogd.daemon.gate.rules import Headroom, Outcome, margin_bytes, verdict
-from watchdogd.daemon.stop.blame import RANKS, Terms, largest, runs
+from watchdogd.daemon.stop.blame import RANKS, Standing, largest, runs
 from watchdogd.daemon.stop.judge import Scene, StopJudge
 from watchdogd.daemon.view.forecast import is_growing
 from watchdogd.daemon.view.trend import Trend
@@ -36,7 +36,7 @@ class Host:
         self.trend = Trend(self.thresholds, self._level(), Pressure(0.0, 0))
         self.judge = StopJudge(self.trend)
         self.longest_pause_s = Config.stop_pause_s
-        self.terms = {}
+        self.standings = {}
         self.idle = set()
         self.paused = []
         self.reclaims = 0
@@ -60,7 +60,7 @@ class Host:
         self._counted[process] = process.footprint = footprint(process, self.thresholds.unified)
         process.job = Job(process, [process])
         self.jobs.append(process.job)
-        self.terms[process.job] = Terms(may_end, RANKS.index(rank))
+        self.standings[process.job] = Standing(may_end, RANKS.index(rank))
         return process
 
     def child(self, parent, name):
@@ -151,10 +151,12 @@ class Host:
         self._count()
         self.reclaims += self.judge.falls.claim_reclaim(self.now)
         work = {job: 0 if job in self.idle else 1 for job in self.jobs}
-        scene = Scene(self.now, self.jobs, self.gated, self.terms.get, lambda: work, self.longest_pause_s, lambda: True)
+        scene = Scene(
+            self.now, self.jobs, self.gated, self.standings.get, lambda: work, self.longest_pause_s, lambda: True
+        )
         ruling = self.judge.update(scene)
         self.paused = ruling.paused if ruling else []
-        self._due = self.now + (0 if ruling else self.trend.pause_s(self.now))
+        self._due = self.now + (0 if ruling else self.trend.sleep_s(self.now))
         if ruling:
             self.log.append(ruling)
         return ruling

@@ -138,7 +138,7 @@ def test_no_value_in_a_record_gives_a_traceback(state, name, data):
 @given(st.data())
 def test_an_outbox_is_either_called_damaged_or_can_be_sent(tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("state")
-    whole = spool.Spool(queues={"url": spool.Queue([alert_of("stopped", "It grew.", {})])})
+    whole = spool.Spool(queues={"url": spool.Backlog([alert_of("stopped", "It grew.", {})])})
     spool.write(folder, spoil(msgspec.json.encode(whole), data).encode())
     try:
         queues = spool.read(folder).queues

@@ -12,7 +12,7 @@ from watchdogd.base import libc
 from watchdogd.daemon.incidents.open_incidents import Draft
 from watchdogd.daemon.leaks.balance_rules import Evidence, balance, measure
 from watchdogd.daemon.leaks.bound_rules import Signs, bound_of
-from watchdogd.daemon.leaks.floor_rules import Account, Trend
+from watchdogd.daemon.leaks.floor_rules import Account, FloorTrend
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.pace_rules import Need, Spent, has_seen_enough, need_of, should_probe
 from watchdogd.daemon.leaks.ram_files import RamFiles, list_open, ram_devices
@@ -233,7 +233,7 @@ def test_growth_that_has_ended_or_only_creeps_is_told_as_such_and_never_as_no_le
 )
 def test_growth_is_bounded_only_if_it_matches_the_input_or_needs_no_new_address_space(layer, kept, read, mapped, bound):
     def trend(bytes_per_s):
-        return Trend(4 * bytes_per_s, bytes_per_s, rising_parts=3 if bytes_per_s else 0, start=1, end=5)
+        return FloorTrend(4 * bytes_per_s, bytes_per_s, rising_parts=3 if bytes_per_s else 0, start=1, end=5)
 
     assert bound_of(layer, kept, Signs(trend(read), None if mapped is None else trend(mapped))) == bound
 

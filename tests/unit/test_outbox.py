@@ -19,7 +19,7 @@ from watchdogd.config.alert_kinds import KINDS
 from watchdogd.config.load import parse
 from watchdogd.config.values import Url
 from watchdogd.daemon.outbox import sender, spool
-from watchdogd.daemon.outbox.delivery import Outcome
+from watchdogd.daemon.outbox.delivery import Receipt
 from watchdogd.daemon.outbox.messages import alert_of, all_clear, combine
 from watchdogd.daemon.outbox.outbox import Pace, is_wanted
 
@@ -74,7 +74,7 @@ def test_the_longest_message_fits_discord_and_keeps_its_line_and_advice():
 
 
 def test_a_full_queue_lets_go_of_the_least_severe():
-    queue = spool.Queue()
+    queue = spool.Backlog()
     for each in (alert("postmortem"), *(alert("warning", incident=n + 1) for n in range(spool.MAX_WAITING + 1))):
         queue.add(each)
     assert (queue.alerts[0].kind, queue.alerts[1].incident, queue.dropped) == ("postmortem", "3", 2)
@@ -127,7 +127,7 @@ def test_a_url_under_the_wrong_header_is_not_quoted():
 
 
 def test_a_post_mortem_is_never_folded():
-    queue = spool.Queue([alert("stopped"), reset := alert("postmortem"), alert("refused")], dropped=2)
+    queue = spool.Backlog([alert("stopped"), reset := alert("postmortem"), alert("refused")], dropped=2)
     assert queue.next_batch() == ([reset], 0)
     queue.remove([reset], 0)
     assert ([each.kind for each in queue.next_batch()[0]], queue.dropped) == (["stopped", "refused"], 2)
@@ -159,11 +159,11 @@ def test_users_commands_go_on_beside_a_config_that_is_roots_alone(command, says,
 
 
 def test_a_stop_that_waits_behind_a_post_mortem_does_not_undo_the_back_off():
-    queue = spool.Queue([stop := alert("stopped"), reset := alert("postmortem")])
-    failed = Pace().after(0, Outcome("down", again=True), reset.priority, stop.priority)
+    queue = spool.Backlog([stop := alert("stopped"), reset := alert("postmortem")])
+    failed = Pace().after(0, Receipt("down", again=True), reset.priority, stop.priority)
     assert [failed.is_due(now, queue, 60) for now in (1, 5)] == [False, True]
     queue.remove([reset], 0)
-    assert failed.after(5, Outcome(), reset.priority, stop.priority).is_due(5, queue, 60)
+    assert failed.after(5, Receipt(), reset.priority, stop.priority).is_due(5, queue, 60)
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def inbox(monkeypatch):
 def test_a_message_is_cut_to_what_its_service_takes(inbox, monkeypatch, most, whole):
     monkeypatch.setattr(type(apprise.Apprise.instantiate(inbox.url)), "body_maxlen", most)
     message = combine([alert("refused", story="It grew. " * 50)])
-    assert sender.send(inbox.url, message) == Outcome()
+    assert sender.send(inbox.url, message) == Receipt()
     (payload,) = inbox.got
     assert payload["message"].startswith("It grew.")
     assert len(payload["message"]) <= most
@@ -187,7 +187,7 @@ def test_a_message_is_cut_to_what_its_service_takes(inbox, monkeypatch, most, wh
 @pytest.mark.parametrize(("barred", "has_title"), [(b"It grew", True), (b"train.py", False)])
 def test_a_text_that_is_rejected_for_good_leaves_the_queue_as_a_plainer_one(inbox, barred, has_title):
     inbox.barred = barred
-    assert sender.send(inbox.url, combine([alert("postmortem")])) == Outcome()
+    assert sender.send(inbox.url, combine([alert("postmortem")])) == Receipt()
     (payload,) = inbox.got
     assert "rejected an alert's text" in payload["message"]
     assert ("train.py" in payload["title"]) == has_title
@@ -197,4 +197,4 @@ def test_a_text_that_is_rejected_for_good_leaves_the_queue_as_a_plainer_one(inbo
 def test_an_alert_is_kept_while_its_url_takes_nothing_at_all(inbox, status):
     inbox.status = status
     outcome = sender.send(inbox.url, combine([alert("postmortem")]))
-    assert outcome == Outcome(f"the server answered with HTTP status {status}", again=True)
+    assert outcome == Receipt(f"the server answered with HTTP status {status}", again=True)

@@ -9,7 +9,7 @@ from tests.unit.policy_host import Host
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.ending.victims import victims, victims_of_run
 from watchdogd.daemon.gate.rules import Outcome
-from watchdogd.daemon.view.trend import CALM_PAUSE_S
+from watchdogd.daemon.view.trend import CALM_SLEEP_S
 
 
 def refused(host, process, size):
@@ -46,7 +46,7 @@ def test_a_server_that_lives_near_the_reserve_is_left_alone():
 
     host.run(6 * 3600, serve, every=2)
     assert host.log == []
-    assert host.trend.pause_s(host.now) >= 0.1
+    assert host.trend.sleep_s(host.now) >= 0.1
 
 
 def test_page_cache_is_not_a_shortage():
@@ -266,7 +266,7 @@ def test_the_loop_sleeps_when_calm_and_still_reaches_the_floor_first(bytes_per_s
     host = Host(10 * GIB if bytes_per_s >= GIB else GIB)
     culprit = host.job("trainer")
     host.run(60, every=0.1)
-    assert host.trend.pause_s(host.now) == (CALM_PAUSE_S if bytes_per_s >= GIB else 0.1)
+    assert host.trend.sleep_s(host.now) == (CALM_SLEEP_S if bytes_per_s >= GIB else 0.1)
     assert run_to_the_floor(host, culprit, bytes_per_s)
     assert host.available >= host.thresholds.floor_bytes
 
@@ -276,9 +276,9 @@ def test_a_host_that_falls_back_to_where_it_was_is_not_flat():
     host.run(40, every=0.1)
     for host.available in (8 * GIB, 600 * MIB):
         host.run(3, every=0.1)
-    assert host.trend.pause_s(host.now) < 0.02
+    assert host.trend.sleep_s(host.now) < 0.02
     host.run(31, every=0.1)
-    assert host.trend.pause_s(host.now) == 0.1
+    assert host.trend.sleep_s(host.now) == 0.1
 
 
 @pytest.mark.parametrize("locked", [True, False])

@@ -8,7 +8,7 @@ from tests.unit.policy_host import new_process
 from watchdogd.daemon.ending.ranks import are_one_run, connected_runs, other_ranks
 from watchdogd.host.model import Job
 from watchdogd.host.sensors.details import Details
-from watchdogd.host.sensors.process_groups import Member
+from watchdogd.host.sensors.process_groups import GroupMember
 from watchdogd.host.sensors.rank_variables import place_of
 
 TORCH = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
@@ -66,7 +66,7 @@ def test_a_name_that_two_runs_share_tells_nothing():
 
 
 def runs_of_a_connected_pair(first, second, stores):
-    members = {first.pid: Member({second.pid}, stores > 0), second.pid: Member({first.pid}, stores > 1)}
+    members = {first.pid: GroupMember({second.pid}, stores > 0), second.pid: GroupMember({first.pid}, stores > 1)}
     return connected_runs([first, second], members)
 
 

@@ -197,7 +197,7 @@ def test_a_week_is_reduced_but_keeps_a_spike_and_a_gap():
 
     timeline = reduce(week())
     points = timeline.points
-    assert len(timeline.runs) == 2 and MOST_COLUMNS // 2 <= len(points) <= MOST_COLUMNS
+    assert len(timeline.stretches) == 2 and MOST_COLUMNS // 2 <= len(points) <= MOST_COLUMNS
     assert max(sum(point.host_bytes) for point in points) == 90 * GIB
     assert (timeline.lowest_time, timeline.lowest_bytes) == (EPOCH + 300_000, 10 * GIB)
 

@@ -29,8 +29,8 @@ def test_the_ordinary_memory_that_a_server_loaded_long_ago_does_not_count_agains
     host.run(600, every=1)
     if leaks:
         host.run(4, grows(host, server, GIB))
-    terms = standings(host, config.load(tmp_path / "config.toml")).terms(host.now, server.job)
-    assert RANKS[terms.rank] == ("normal" if leaks else "guaranteed")
+    standing = standings(host, config.load(tmp_path / "config.toml")).of(host.now, server.job)
+    assert RANKS[standing.rank] == ("normal" if leaks else "guaranteed")
 
 
 @pytest.mark.parametrize("child_grows", [False, True])

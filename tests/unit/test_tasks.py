@@ -99,7 +99,7 @@ async def test_a_reading_that_raises_is_asked_for_again():
     poller = Poller("test", lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         await poller.ask()
-    assert poller.is_due(time.monotonic(), 0)
+    assert poller.may_ask()
     assert not poller.stale(math.inf)
 
 

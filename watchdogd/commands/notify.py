@@ -58,7 +58,7 @@ def _show_queues(urls: Sequence[Url], state_dir: Path, as_json: bool) -> None:
     entries = []
     rows = []
     for place, url in enumerate(urls, 1):
-        queue = queues.get(spool.key_of(url), spool.Queue())
+        queue = queues.get(spool.key_of(url), spool.Backlog())
         waiting = len(queue.alerts) + queue.dropped
         entries.append({"place": place, "url": str(url), "waiting": waiting})
         rows.append((place, str(url), str(waiting)))

@@ -69,7 +69,7 @@ class Housekeeping:
             gc.collect()  # ended processes leave cycles. It is cheap, since the objects of the start are frozen.
             tasks.spawn(self._forget_ended_processes())
             self.sweep_members()
-        if self._driver.is_due(time.monotonic(), 0):
+        if self._driver.may_ask():
             tasks.spawn(self._ask_for_pools())
         self._view.host.look_for_zfs()
         self._directory.submit(self._view.reload_subuids)

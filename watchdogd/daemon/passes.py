@@ -11,7 +11,7 @@ from watchdogd.base.tasks import Latch, log_errors
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.gate.gate import Gate
 from watchdogd.daemon.view.devices import FILLING_S
-from watchdogd.daemon.view.trend import CALM_PAUSE_S
+from watchdogd.daemon.view.trend import CALM_SLEEP_S
 from watchdogd.daemon.view.view import HostView
 
 # Resting twice as long as each pass took caps the CPU near a third of a core, until the floor is near.
@@ -21,7 +21,7 @@ _LONGEST_REST_S = 0.1
 _FULL_PASS_EVERY_S = 3.5
 _STILL_SHARE_OF_NOISE = 1 / 8  # a smaller change in available memory is no movement
 _STALL_WINDOW_S = 2.0
-_HEARTBEAT_EVERY_S = CALM_PAUSE_S / 2  # so that even the slowest passes each give one
+_HEARTBEAT_EVERY_S = CALM_SLEEP_S / 2  # so that even the slowest passes each give one
 
 Step = Callable[[float], object]
 
@@ -61,7 +61,7 @@ class Passes:
         self._recorder = recorder
         self._steps = steps
         self._is_deciding = False
-        self._pause_s = 0.0  # until the next pass, unless the bell rings
+        self._sleep_s = 0.0  # until the next pass, unless the bell rings
         self._heartbeat_at = 0.0
         self._full_pass_at = 0.0
         self._fingerprint = b""
@@ -72,16 +72,16 @@ class Passes:
         self._make_pass(time.monotonic())
 
     async def run(self) -> None:
-        """Make passes for ever. The bell cuts the pause after a pass short, but not the rest."""
+        """Make passes for ever. The bell cuts the sleep after a pass short, but not the rest that caps the CPU."""
         while True:
             started = time.monotonic()
-            self._pause_s = CALM_PAUSE_S  # in case the pass fails
+            self._sleep_s = CALM_SLEEP_S  # in case the pass fails
             log_errors(partial(self._make_pass, started))
             finished = time.monotonic()
             rest_s = min(_LONGEST_REST_S, (finished - started) * _REST_PER_WORK)
             if self._view.trend.nears_floor(started):
-                rest_s = min(rest_s, self._pause_s)
-            await tasks.within(max(rest_s, self._pause_s), self._bell.rung)
+                rest_s = min(rest_s, self._sleep_s)
+            await tasks.within(max(rest_s, self._sleep_s), self._bell.rung)
             if self._bell.rung.done():
                 await asyncio.sleep(finished + rest_s - time.monotonic())
 
@@ -96,9 +96,9 @@ class Passes:
             self._fingerprint = fingerprint
             self._refresh_and_decide(now)
 
-        self._pause_s = 0 if view.tracker.is_behind else view.trend.pause_s(now)
+        self._sleep_s = 0 if view.tracker.is_behind else view.trend.sleep_s(now)
         if view.devices.is_filling(now):
-            self._pause_s = min(self._pause_s, FILLING_S)
+            self._sleep_s = min(self._sleep_s, FILLING_S)
         if self._is_deciding:
             log_errors(partial(self._record, now))
             if self._gate:
@@ -126,12 +126,12 @@ class Passes:
 
     def _record(self, now: float) -> None:
         wanted_in_s = self._recorder.update(now)
-        self._pause_s = min(self._pause_s, wanted_in_s)
+        self._sleep_s = min(self._sleep_s, wanted_in_s)
 
     def _is_still(self, now: float) -> bool:
         """Tell whether nothing has moved since a little before the last full pass, so that none is needed."""
         view = self._view
-        since = self._full_pass_at - CALM_PAUSE_S
+        since = self._full_pass_at - CALM_SLEEP_S
         if now - self._full_pass_at >= _FULL_PASS_EVERY_S or view.moved_at > since or view.tracker.is_behind:
             return False
         if abs(view.trend.fall_since(since)) >= view.thresholds.noise_bytes * _STILL_SHARE_OF_NOISE:

@@ -6,8 +6,12 @@ A process is an orphan if all three of these hold:
 2. It was that parent's helper, and was not meant to outlive it (`_classify`).
 3. Nobody uses it any more (`_sign_of_use`, `_spare_servers` and `_spare_connected`).
 
-Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, only add
-confidence. sensors/connections.py and sensors/activity.py define what is read of a process's use.
+Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, give a process a
+`role`. That only adds confidence, unless the role `needs_launcher`: such a worker is useless alone, so it is a helper
+however it was detached.
+
+Between two readings a process is IDLE, does LIGHT_IO (reads or writes with next to no CPU time), is SPINNING (uses the
+CPU with no input, output or new memory to show for it), or is WORKING.
 
 A port that nobody calls, and CPU time with nothing to show for it, are no use. But that takes a witness: either the
 process has been watched ever since its parent failed, or its fellow workers account for both (`_only_serves_its_run`).
@@ -245,11 +249,11 @@ def _looks_adopted(process: Process, parent: Process, role: Role | None, roles: 
     """Tell whether a process was handed to its present parent, when nobody saw an earlier parent die."""
     if process.root_forked or is_main_command(process, parent):
         return False
-    if roles.was_adopted(process, parent):
+    if roles.cannot_have_started(parent, process):
         return True
-    if role and role.needs_launcher and roles.adopts(parent):
+    if role and role.needs_launcher and roles.starts_no_workers(parent):
         return True
-    if not roles.collects_orphans(parent):
+    if not roles.is_init_or_subreaper(parent):
         return False
     if _leads_session(process):
         return role is not None or not is_service(process, parent)

@@ -256,13 +256,13 @@ class Roles:
         by_torchrun = "TORCHELASTIC_RUN_ID" in details.rank and details.argv[1:2] == ("-u",)
         return ELASTIC_RANK if by_torchrun else RANK
 
-    def collects_orphans(self, process: Process) -> bool:
+    def is_init_or_subreaper(self, process: Process) -> bool:
         """Tell whether the kernel is known to hand orphans to the process. /proc does not show who is a subreaper."""
         is_init = process.pid == 1 or _is_namespace_init(process)
         is_subreaper = process.pid == self.scope_root or process.stat.comm == "systemd"
-        return (is_init or is_subreaper) and self.adopts(process)
+        return (is_init or is_subreaper) and self.starts_no_workers(process)
 
-    def adopts(self, process: Process) -> bool:
+    def starts_no_workers(self, process: Process) -> bool:
         """Tell whether the process starts no workers, so that any worker under it must be an orphan."""
         if process.used_gpu or self.is_launcher(process) or _is_notebook_server(process):
             return False
@@ -281,7 +281,7 @@ class Roles:
                 return ancestor.stat.comm != KEEPER and not self.starts_workers(ancestor)
         return True
 
-    def was_adopted(self, process: Process, parent: Process) -> bool:
+    def cannot_have_started(self, parent: Process, process: Process) -> bool:
         """Tell whether `parent` cannot have started the process, unless as its main command."""
         if parent.stat.comm in _START_ONE_COMMAND or parent.stat.comm in _IDLERS:
             return True

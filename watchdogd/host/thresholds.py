@@ -58,8 +58,13 @@ class Thresholds:
 
     @property
     def critical_bytes(self) -> float:
-        """Half of the floor. Below it there is room for one more reaction, so nothing is waited for."""
+        """Half of the floor. Below it there is room for one more reaction, so no other job may grow."""
         return self.floor_bytes / 2
+
+    @property
+    def desperate_bytes(self) -> float:
+        """A quarter of the floor. Below it there is no time to wait for better evidence."""
+        return self.floor_bytes / 4
 
     @property
     def least_blamed_bytes(self) -> int:

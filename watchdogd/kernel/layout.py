@@ -221,7 +221,7 @@ class Call(NamedTuple):
     sp: int = 0
     started_ns: int = 0  # 0 once it has returned, and 1 while it runs with no event that needed its time
     turn: int = 0
-    run: int = 0
+    unmapped_bytes: int = 0
     piece: int = 0
     refused_ns: int = 0
     freed: int = 0

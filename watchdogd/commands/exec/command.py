@@ -11,7 +11,7 @@ from watchdogd.base.text import printable
 from watchdogd.base.units import Size
 from watchdogd.commands.exec import forks, mps
 from watchdogd.commands.exec.gpus import NVML_DEADLINE_S, VisibleGpus
-from watchdogd.commands.exec.job import Job, job_environment, with_own_meminfo
+from watchdogd.commands.exec.job import GuardedCommand, job_environment, with_own_meminfo
 from watchdogd.commands.exec.limit import Limit
 from watchdogd.commands.exec.messages import FAILED, NOT_FOUND, SIGNAL_STATUS_BASE, say
 from watchdogd.commands.exec.need import Need
@@ -101,7 +101,7 @@ def _exit_on_signal(number: int, _frame: object) -> NoReturn:
     os._exit(SIGNAL_STATUS_BASE + number)
 
 
-def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[Job, list[BackgroundTask]]:
+def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[GuardedCommand, list[BackgroundTask]]:
     """Apply --mps, --need and --limit. Return the job, and the tasks that must run beside it."""
     env = job_environment(config.runtime_dir, shim=not arguments.no_shim)
     reading = nvml.Reading()
@@ -132,7 +132,7 @@ def _prepare(arguments: argparse.Namespace, config: Config) -> tuple[Job, list[B
         # Asked for before the job is forked, the limit covers the job's first allocation.
         limit.request()
         tasks.append(limit.maintain)
-    return Job(arguments.words, env, config.stop_grace_s, private_mps), tasks
+    return GuardedCommand(arguments.words, env, config.stop_grace_s, private_mps), tasks
 
 
 def _program_name(words: list[str]) -> str:

@@ -55,7 +55,7 @@ def with_own_meminfo(env: dict[str, str], is_wanted: bool) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Job:
+class GuardedCommand:
     command: Sequence[str]
     env: dict[str, str]
     grace_s: float  # between SIGTERM and SIGKILL, for what the job leaves behind

@@ -17,7 +17,7 @@ from watchdogd.base import libc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.exec import forks
 from watchdogd.commands.exec.forks import Channel
-from watchdogd.commands.exec.job import Job
+from watchdogd.commands.exec.job import GuardedCommand
 from watchdogd.commands.exec.messages import FAILED, say
 
 READY = 1
@@ -26,7 +26,7 @@ GO = 1
 _FAILED_WAIT_STATUS = FAILED << 8
 
 
-def keep(job: Job, signal_mask: Iterable[int], supervisor: Channel) -> None:
+def keep(job: GuardedCommand, signal_mask: Iterable[int], supervisor: Channel) -> None:
     """Start the job, follow it to its end or to the supervisor's, and end whatever is left."""
     libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
     supervisors_group = os.getpgrp()
@@ -55,7 +55,7 @@ def keep(job: Job, signal_mask: Iterable[int], supervisor: Channel) -> None:
     supervisor.send(wait_status, deadline_s=None)
 
 
-def _execute_on_go(job: Job, signal_mask: Iterable[int], keeper: Channel) -> None:
+def _execute_on_go(job: GuardedCommand, signal_mask: Iterable[int], keeper: Channel) -> None:
     libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
     if keeper.receive() == GO:
         job.execute(signal_mask)

@@ -16,7 +16,7 @@ from watchdogd.base import libc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.exec import forks, keeper, tree
 from watchdogd.commands.exec.forks import Channel
-from watchdogd.commands.exec.job import Job
+from watchdogd.commands.exec.job import GuardedCommand
 from watchdogd.commands.exec.messages import FAILED, NOT_FOUND, NOT_RUNNABLE, SIGNAL_STATUS_BASE, STDERR, say
 from watchdogd.host.roles import KEEPER
 from watchdogd.protocol.control import Request, ask
@@ -38,7 +38,7 @@ _DAEMON_DEADLINE_S = 3.0
 _STDERR_DEADLINE_S = 1.0
 
 
-def supervise(job: Job, tasks: Sequence[BackgroundTask], runtime_dir: Path) -> int:
+def supervise(job: GuardedCommand, tasks: Sequence[BackgroundTask], runtime_dir: Path) -> int:
     """Run the job to its end. Die by the signal that ended the job, or return its exit status."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -69,7 +69,7 @@ class _Problem(Exception):
             self.text = self.text[: _LONGEST_PROBLEM - 3] + "..."
 
 
-class Host:
+class RemoteHost:
     """One host, and the connection to it, which stays open between questions."""
 
     def __init__(self, name: str, question: Question) -> None:

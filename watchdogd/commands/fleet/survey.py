@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from watchdogd.commands.fleet.host import Host, Question
+from watchdogd.commands.fleet.host import Question, RemoteHost
 from watchdogd.commands.fleet.reports import HostReport
 
 # Each login is a line in the host's log, and with a wrong key a step towards a ban.
@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 
 
 def once(names: Sequence[str], question: Question) -> list[HostReport]:
-    hosts = [Host(name, question) for name in names]
+    hosts = [RemoteHost(name, question) for name in names]
     return _run(hosts, [host.ask() for host in hosts])
 
 
@@ -24,7 +24,7 @@ def watch(
     names: Sequence[str], question: Question, interval_s: float, show: Callable[[list[HostReport]], None]
 ) -> None:
     """Show the latest report of each host after every interval, until a signal ends it."""
-    hosts = [Host(name, question) for name in names]
+    hosts = [RemoteHost(name, question) for name in names]
     latest = [HostReport(name, "waiting") for name in names]
 
     async def follow(index: int) -> None:
@@ -47,7 +47,7 @@ def watch(
     _run(hosts, [*followers, present()])
 
 
-def _run(hosts: list[Host], work: list[Coroutine[Any, Any, _Result]]) -> list[_Result]:
+def _run(hosts: list[RemoteHost], work: list[Coroutine[Any, Any, _Result]]) -> list[_Result]:
     """Run coroutines side by side until all end, one fails or a signal comes, and then close every connection.
 
     Each ssh has a session of its own, which the terminal's signals do not reach, so it must be ended here.

@@ -21,7 +21,7 @@ from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.orphans import Orphan, OrphanVerdict, find_orphans, holders_and_ancestors
 from watchdogd.host.roles import FORK, Roles
 from watchdogd.host.sensors import cgroups, connections, details, jetson, nvml, platform
-from watchdogd.host.sensors.listeners import Listeners
+from watchdogd.host.sensors.listeners import WatchedSockets
 from watchdogd.host.sensors.subuids import Subuids
 from watchdogd.host.sensors.table import ProcessTable
 from watchdogd.protocol.control import ask_status
@@ -147,8 +147,8 @@ def _read_processes(processes: list[Process]) -> None:
 
 
 @functools.cache
-def _listeners() -> Listeners:
-    return Listeners()
+def _listeners() -> WatchedSockets:
+    return WatchedSockets()
 
 
 def _read_connections(orphans: list[Orphan]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xml.etree.ElementTree import Element
 
 from watchdogd.base.units import format_size
-from watchdogd.commands.report.gather import Report, moment_of, overlaps
+from watchdogd.commands.report.gather import PageData, moment_of, overlaps
 from watchdogd.commands.report.markup import tag
 from watchdogd.commands.report.timeline import Point, Timeline
 from watchdogd.evidence.incidents import Incident
@@ -20,7 +20,7 @@ _LEFT = 62
 _RIGHT = 930
 _TOP = 34
 _BOTTOM = 264
-_LAST_RECORD_WIDTH = 2  # a run's last record has no length, yet is the one that a post-mortem is about
+_LAST_RECORD_WIDTH = 2  # a stretch's last record has no length, yet is the one that a post-mortem is about
 _GAP_LABEL_WIDTH = 70
 _BADGE_TOP = 4  # of an incident's number
 _BADGE_HEIGHT = 20
@@ -53,7 +53,7 @@ class _Scale:
         return round(_BOTTOM - size / self.top_bytes * (_BOTTOM - _TOP), 1)
 
 
-def ram_chart(report: Report, zone: Zone) -> Element:
+def ram_chart(report: PageData, zone: Zone) -> Element:
     points = report.timeline.points
     top_bytes = max(max(point.total_bytes, sum(_ram_layers(point))) for point in points)
     scale = _scale(report, top_bytes)
@@ -62,7 +62,7 @@ def ram_chart(report: Report, zone: Zone) -> Element:
     return chart
 
 
-def gpu_chart(report: Report, zone: Zone) -> Element:
+def gpu_chart(report: PageData, zone: Zone) -> Element:
     peak = max(sum(point.gpu_bytes) for point in report.timeline.points)
     margin = peak // 10
     return _chart("GPU memory over time, by job", report, zone, _scale(report, peak + margin), _gpu_layers)
@@ -83,7 +83,7 @@ def _gpu_layers(point: Point) -> list[int]:
     return [0, *point.gpu_bytes]
 
 
-def _scale(report: Report, top_bytes: int) -> _Scale:
+def _scale(report: PageData, top_bytes: int) -> _Scale:
     """Fit the scale to what there is, so that an hour of history in a week's range still fills the chart."""
     points = report.timeline.points
     moments = [points[0].start, points[-1].end]
@@ -95,9 +95,9 @@ def _scale(report: Report, top_bytes: int) -> _Scale:
     return _Scale(start, end, max(1, top_bytes))
 
 
-def _chart(title: str, report: Report, zone: Zone, scale: _Scale, layers: _Layers) -> Element:
+def _chart(title: str, report: PageData, zone: Zone, scale: _Scale, layers: _Layers) -> Element:
     chart = tag("svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
-    chart.extend(_gaps(report.timeline.runs, scale))
+    chart.extend(_gaps(report.timeline.stretches, scale))
     chart.extend(_size_axis(scale))
     chart.extend(_time_axis(scale, zone))
     chart.extend(_bands(report.timeline, scale, layers))
@@ -106,16 +106,16 @@ def _chart(title: str, report: Report, zone: Zone, scale: _Scale, layers: _Layer
 
 
 def _bands(timeline: Timeline, scale: _Scale, layers: _Layers) -> Iterator[Element]:
-    """Draw each layer on top of those before it, as one closed outline for each run."""
+    """Draw each layer on top of those before it, as one closed outline for each stretch."""
     job_names = [f"{job.title or job.name} (PID {job.pid})" for job in timeline.jobs]
     names = ["Not in any job", *job_names, "Other jobs"]
     for index, style in enumerate(layer_styles(len(timeline.jobs))):
         outline = ""
-        for run in timeline.runs:
-            lower = [sum(layers(point)[:index]) for point in run]
-            upper = [sum(layers(point)[: index + 1]) for point in run]
+        for stretch in timeline.stretches:
+            lower = [sum(layers(point)[:index]) for point in stretch]
+            upper = [sum(layers(point)[: index + 1]) for point in stretch]
             if lower != upper:
-                corners = [*_corners(run, upper, scale), *reversed(_corners(run, lower, scale))]
+                corners = [*_corners(stretch, upper, scale), *reversed(_corners(stretch, lower, scale))]
                 outline += f"M{'L'.join(corners)}Z"
         if outline:
             yield tag("path", style, tag("title", "", names[index]), d=outline)
@@ -123,31 +123,31 @@ def _bands(timeline: Timeline, scale: _Scale, layers: _Layers) -> Iterator[Eleme
 
 def _reserve_line(timeline: Timeline, scale: _Scale) -> Iterator[Element]:
     path = ""
-    for run in timeline.runs:
-        levels = [point.total_bytes - point.reserve_bytes for point in run]
-        path += "M" + "L".join(_corners(run, levels, scale))
+    for stretch in timeline.stretches:
+        levels = [point.total_bytes - point.reserve_bytes for point in stretch]
+        path += "M" + "L".join(_corners(stretch, levels, scale))
     yield tag("path", "reserve", d=path)
     last = timeline.points[-1]
     caption = f"{format_size(last.total_bytes)} of RAM, less a reserve of {format_size(last.reserve_bytes)}"
     yield tag("text", "halo", caption, x=_LEFT + 8, y=scale.y(last.total_bytes - last.reserve_bytes) + 16)
 
 
-def _corners(run: Sequence[Point], sizes: Sequence[int], scale: _Scale) -> list[str]:
+def _corners(stretch: Sequence[Point], sizes: Sequence[int], scale: _Scale) -> list[str]:
     """List the corners of a staircase through the sizes. A slope would invent growth that may have been one call."""
     corners = []
     heights = map(scale.y, sizes)
-    for y, level in itertools.groupby(zip(run, heights, strict=True), lambda pair: pair[1]):
+    for y, level in itertools.groupby(zip(stretch, heights, strict=True), lambda pair: pair[1]):
         points = [point for point, _ in level]
         left = scale.x(points[0].start)
         right = scale.x(points[-1].end)
-        if points[-1] is run[-1]:
+        if points[-1] is stretch[-1]:
             right += _LAST_RECORD_WIDTH
         corners += [f"{left:g} {y:g}", f"{right:g} {y:g}"]
     return corners
 
 
-def _gaps(runs: Sequence[Sequence[Point]], scale: _Scale) -> Iterator[Element]:
-    for before, after in itertools.pairwise(runs):
+def _gaps(stretches: Sequence[Sequence[Point]], scale: _Scale) -> Iterator[Element]:
+    for before, after in itertools.pairwise(stretches):
         left = scale.x(before[-1].end)
         right = scale.x(after[0].start)
         if right - left > _GAP_LABEL_WIDTH:
@@ -195,7 +195,7 @@ def _tick_layout(step_s: int) -> str:
     return "%b %d"
 
 
-def _pins(report: Report, scale: _Scale) -> Iterator[Element]:
+def _pins(report: PageData, scale: _Scale) -> Iterator[Element]:
     """Draw a line for every incident. Where they crowd, the focus and then the gravest get a badge with their id."""
 
     def rank(event: Incident) -> tuple[bool, bool, bool]:

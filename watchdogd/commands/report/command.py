@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
     report = gather(config.state_dir, stored, focus, since, until)
     if report.since >= report.until:
         raise WatchdogError("that time range leaves out the incident", "Give both --since and --until, or neither.")
-    if not report.timeline.runs:
+    if not report.timeline.stretches:
         print(NO_HISTORY, file=sys.stderr)
     if arguments.redact:
         report = redact(report)

@@ -36,7 +36,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Report:
+class PageData:
     """All that a page is made from."""
 
     focus: Incident | None  # the incident that it is about, or None for a time range
@@ -74,7 +74,7 @@ def pids_of(incident: Incident) -> set[int]:
 
 def gather(
     state_dir: Path, stored: Iterable[Incident], focus: Incident | None, since: float | None, until: float | None
-) -> Report:
+) -> PageData:
     """Read what a report needs. `stored` is newest first. A bound that is not given lies near the focus, or is open."""
     # A post-mortem has its own copy of the last minutes, which outlasts the history.
     own_copy = []
@@ -92,7 +92,7 @@ def gather(
     if focus and not any(event.id == focus.id for event in events):
         events.append(focus)
     detailed = [focus] if focus else within[:_MOST_WITH_EVIDENCE]
-    return Report(
+    return PageData(
         focus=focus,
         since=since,
         until=until,

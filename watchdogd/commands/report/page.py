@@ -10,7 +10,7 @@ from watchdogd.base.units import format_size
 from watchdogd.commands.render import breakdown_rows, holder_rows, place_facts
 from watchdogd.commands.report.chart import Zone, gpu_chart, layer_styles, ram_chart
 from watchdogd.commands.report.flames import flame_graph
-from watchdogd.commands.report.gather import Evidence, Report, moment_of, pids_of
+from watchdogd.commands.report.gather import Evidence, PageData, moment_of, pids_of
 from watchdogd.commands.report.markup import document, tag
 from watchdogd.commands.report.timeline import Timeline
 from watchdogd.evidence.incidents import Artefact, Incident, Line
@@ -41,7 +41,7 @@ _PROCESS_LABELS = {
 NO_HISTORY = "The flight recorder has no history for this time, so there is no chart."
 
 
-def render(report: Report) -> str:
+def render(report: PageData) -> str:
     zone = datetime.timezone.utc if report.redacted else None  # a time zone says where the host is
     title = _title(report.focus) if report.focus else "Memory report"
     head = tag(
@@ -81,7 +81,7 @@ def _title(incident: Incident) -> str:
     return title
 
 
-def _subtitle(report: Report, zone: Zone) -> str:
+def _subtitle(report: PageData, zone: Zone) -> str:
     with_zone = "%Y-%m-%d %H:%M:%S %Z"
     if focus := report.focus:
         parts = [f"Incident {focus.id}", _clock(moment_of(focus), zone, with_zone)]
@@ -97,13 +97,13 @@ def _subtitle(report: Report, zone: Zone) -> str:
     return " · ".join(parts)
 
 
-def _verdict(report: Report, zone: Zone) -> Element:
+def _verdict(report: PageData, zone: Zone) -> Element:
     if focus := report.focus:
         return tag("p", f"verdict {focus.kind}", focus.story())
     counts = ", ".join(f"{count} {kind}" for kind, count in report.counts.items())
     text = f"Incidents: {counts or 'none'}. {report.withheld}".rstrip()
     timeline = report.timeline
-    if timeline.runs:
+    if timeline.stretches:
         lowest = f"{format_size(timeline.lowest_bytes)}, at {_clock(timeline.lowest_time, zone)}"
         text = f"The least memory available was {lowest}. {text}"
     return tag("p", "verdict", text)
@@ -125,9 +125,9 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[Element | str]]) -> E
     return table
 
 
-def _history(report: Report, zone: Zone) -> Iterator[Element]:
+def _history(report: PageData, zone: Zone) -> Iterator[Element]:
     yield tag("h2", "", "RAM in use")
-    if not report.timeline.runs:
+    if not report.timeline.stretches:
         yield tag("p", "quiet", NO_HISTORY)
         return
     yield tag("figure", "", ram_chart(report, zone))
@@ -157,7 +157,7 @@ def _legend(timeline: Timeline) -> Element:
     return legend
 
 
-def _events(report: Report, events: Iterable[Incident], zone: Zone) -> Element:
+def _events(report: PageData, events: Iterable[Incident], zone: Zone) -> Element:
     def row(event: Incident) -> list[Element | str]:
         return [
             tag("span", f"badge {event.kind}", event.id, id=f"incident-{event.id}"),
@@ -169,13 +169,13 @@ def _events(report: Report, events: Iterable[Incident], zone: Zone) -> Element:
     return _table(("ID", "Time", "Kind", "What happened"), map(row, events))
 
 
-def _left_out(report: Report) -> Iterator[Element]:
+def _left_out(report: PageData) -> Iterator[Element]:
     count = sum(report.counts.values()) - len(report.events)
     if count > 0:
         yield tag("p", "quiet", f"{count} earlier ones are left out.")
 
 
-def _incident(report: Report, focus: Incident, zone: Zone) -> Iterator[Element]:
+def _incident(report: PageData, focus: Incident, zone: Zone) -> Iterator[Element]:
     """Show one incident: its evidence, then its job's other incidents, and the rest in a closed section."""
     yield from _evidence(report.evidence[0], "h2")
     pids = pids_of(focus)
@@ -188,13 +188,13 @@ def _incident(report: Report, focus: Incident, zone: Zone) -> Iterator[Element]:
         yield tag("details", "", label, *_left_out(report), _events(report, others, zone))
 
 
-def _range(report: Report, zone: Zone) -> Iterator[Element]:
+def _range(report: PageData, zone: Zone) -> Iterator[Element]:
     """Show a time range: its incidents, its worst moment, and the evidence of the latest few."""
     if report.events:
         yield tag("h2", "", "Events")
         yield from _left_out(report)
         yield _events(report, report.events, zone)
-    if report.timeline.runs:
+    if report.timeline.stretches:
         yield tag("h2", "", "RAM when least was available")
         yield tag("div", "columns", _breakdown(report.timeline.lowest_parts))
     if report.evidence:
@@ -278,7 +278,7 @@ def _artefact_row(artefact: Artefact) -> tuple[Element, Element, str]:
     return _unbroken(artefact.name), _unbroken(artefact.state), note
 
 
-def _footer(report: Report) -> Element:
+def _footer(report: PageData) -> Element:
     if report.redacted:
         note = "Redacted: names, paths, command lines and source lines are removed or replaced by numbered stand-ins."
     else:

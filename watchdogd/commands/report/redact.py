@@ -8,7 +8,7 @@ import dataclasses
 import re
 from typing import Any
 
-from watchdogd.commands.report.gather import Evidence, Report
+from watchdogd.commands.report.gather import Evidence, PageData
 from watchdogd.commands.report.public import Aliases
 from watchdogd.evidence.incidents import Artefact, Incident
 from watchdogd.evidence.leaks import Site, Watch
@@ -19,10 +19,10 @@ from watchdogd.host.killers import KERNEL, RIVALS
 _ARTEFACT = re.compile(r"[a-z-]+(-\d+)?\.\w+", re.ASCII)
 
 
-def redact(report: Report) -> Report:
+def redact(report: PageData) -> PageData:
     aliases = Aliases()
     bands = [dataclasses.replace(band, name=aliases.program(band.name), title="") for band in report.timeline.jobs]
-    return Report(
+    return PageData(
         focus=_incident(report.focus, aliases) if report.focus else None,
         since=report.since,
         until=report.until,

@@ -46,7 +46,7 @@ class Band:
 
 @dataclass(frozen=True)
 class Timeline:
-    runs: list[list[Point]] = field(default_factory=list)  # nothing was recorded between them
+    stretches: list[list[Point]] = field(default_factory=list)  # nothing was recorded between them
     jobs: list[Band] = field(default_factory=list)
     lowest_time: float = 0  # when least memory was available
     lowest_bytes: int = 0
@@ -55,7 +55,7 @@ class Timeline:
 
     @property
     def points(self) -> list[Point]:
-        return list(itertools.chain.from_iterable(self.runs))
+        return list(itertools.chain.from_iterable(self.stretches))
 
 
 class _Survey:
@@ -94,7 +94,7 @@ def reduce(samples: Iterable[Sample], focus: Set[int] = frozenset(), named: Set[
     bands = _choose_bands(columns, survey.focus_roots, survey.named_roots)
     is_unified = any(column.worst.has_device_memory_in_ram for column in columns)
     return Timeline(
-        runs=_runs(columns, list(bands)),
+        stretches=_stretches(columns, list(bands)),
         jobs=list(bands.values()),
         lowest_time=survey.lowest.time,
         lowest_bytes=survey.lowest.available_bytes,
@@ -156,18 +156,18 @@ def _choose_bands(columns: list[Bucket], focus: Set[int], named: Set[int]) -> di
     return {key: bands[key] for key in chosen}
 
 
-def _runs(columns: list[Bucket], keys: list[JobKey]) -> list[list[Point]]:
-    """Turn the columns into points, and start a new run after each gap or restart of the daemon."""
-    runs = []
-    run = []
+def _stretches(columns: list[Bucket], keys: list[JobKey]) -> list[list[Point]]:
+    """Turn the columns into points, and start a new stretch after each gap or restart of the daemon."""
+    stretches = []
+    stretch = []
     for column, following in itertools.zip_longest(columns, columns[1:]):
         if following and following.first_event != "start" and following.start - column.end < _GAP_S:
-            run.append(_point(column, following.start, keys))
+            stretch.append(_point(column, following.start, keys))
         else:
-            run.append(_point(column, column.end, keys))
-            runs.append(run)
-            run = []
-    return runs
+            stretch.append(_point(column, column.end, keys))
+            stretches.append(stretch)
+            stretch = []
+    return stretches
 
 
 def _point(column: Bucket, end: float, keys: list[JobKey]) -> Point:

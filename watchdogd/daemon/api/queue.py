@@ -12,7 +12,7 @@ from watchdogd.base import proc, tasks
 from watchdogd.base.text import printable
 from watchdogd.base.units import format_size
 from watchdogd.daemon.gate.gate import Gate
-from watchdogd.daemon.gate.new_job import Terms
+from watchdogd.daemon.gate.new_job import NewJobTerms
 from watchdogd.daemon.incidents.collect.collection import Depth
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.sockets.control import Client
@@ -74,7 +74,7 @@ class Queue:
 
     async def handle_wait(self, request: Request, client: Client) -> None:
         """Keep a waiter's place, and tell it whom it must let go first, if anyone."""
-        terms = await self._gate.terms_for(client, request.program) if self._gate else Terms()
+        terms = await self._gate.terms_for(client, request.program) if self._gate else NewJobTerms()
         entry = self._enter(request, client)
         if not entry:
             return

@@ -13,7 +13,7 @@ from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.api.queue import Queue
 from watchdogd.daemon.blackbox.flight_recorder import FlightRecorder
 from watchdogd.daemon.gate.gate import Gate
-from watchdogd.daemon.gate.new_job import Terms
+from watchdogd.daemon.gate.new_job import NewJobTerms
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.libraries.libraries import Libraries
 from watchdogd.daemon.mode import Mode
@@ -62,7 +62,7 @@ class StatusSource:
 
     async def handle(self, request: Request, client: Client) -> None:
         status = self._build() if client.uid == 0 else for_user(self.recent(), client.uid)
-        terms = Terms()
+        terms = NewJobTerms()
         if self.gate:
             terms = await self.gate.terms_for(client, request.program)
         client.reply({**status, "room": _room_for(client.uid, terms, self.view)})
@@ -159,7 +159,7 @@ def _with_public_title(entry: Entry, reader: int) -> Entry:
     return shown
 
 
-def _room_for(uid: int, terms: Terms, view: HostView) -> RoomStatus | None:
+def _room_for(uid: int, terms: NewJobTerms, view: HostView) -> RoomStatus | None:
     """Work out how much a client could allocate now. Return None while a discrete GPU's memory is unknown."""
     free_bytes = _free_bytes(view, terms)
     if free_bytes is None:
@@ -180,7 +180,7 @@ def _room_for(uid: int, terms: Terms, view: HostView) -> RoomStatus | None:
     }
 
 
-def _free_bytes(view: HostView, terms: Terms) -> int | None:
+def _free_bytes(view: HostView, terms: NewJobTerms) -> int | None:
     """Return what the host has to give, or with discrete GPUs, what the emptiest GPU or MIG device has."""
     if view.thresholds.unified and terms.host_bytes is not None:
         return terms.host_bytes

@@ -12,7 +12,7 @@ from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.evidence import history
 
 if TYPE_CHECKING:
-    from watchdogd.daemon.blackbox.postmortem import Draft
+    from watchdogd.daemon.blackbox.postmortem import DraftPostmortem
 
 _THREAD = "postmortem"
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def _unexamined(state_dir: Path, boot_id: str, mark: Path) -> list[history.Boot]
     return earlier
 
 
-def _draft(state_dir: Path, boot: history.Boot, by_watchdog: bool) -> "Draft | None":
+def _draft(state_dir: Path, boot: history.Boot, by_watchdog: bool) -> "DraftPostmortem | None":
     from watchdogd.daemon.blackbox import postmortem  # only now, since it stays in locked memory
 
     return postmortem.draft(state_dir, boot, by_watchdog)

@@ -14,12 +14,12 @@ from watchdogd.daemon.blackbox import earlier_boots
 from watchdogd.daemon.blackbox.danger import Danger
 from watchdogd.daemon.blackbox.hardware_monitor import HardwareMonitor
 from watchdogd.daemon.blackbox.journal_sync import JournalSync
-from watchdogd.daemon.blackbox.last_dump import LastDump
+from watchdogd.daemon.blackbox.last_dump import LastDumper
 from watchdogd.daemon.blackbox.recorder import Recorder
 from watchdogd.daemon.blackbox.sampling import take_sample
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.view.trend import CALM_PAUSE_S
+from watchdogd.daemon.view.trend import CALM_SLEEP_S
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.history import history_dir
 from watchdogd.evidence.samples import Call, Sample
@@ -81,7 +81,7 @@ class FlightRecorder:
         self._journal = JournalSync() if guards_host else None
         self._boots_examined = False
         self._hardware = HardwareMonitor(config.proc_root.parent / "sys", self._hardware_changed)
-        self._last_dump = LastDump(mode, view, incidents)
+        self._last_dump = LastDumper(mode, view, incidents)
         self._danger = Danger()
         self._in_danger = False
         self._recording = False
@@ -118,7 +118,7 @@ class FlightRecorder:
 
         if self._in_danger and self._recording:
             return max(0, self._sampled_at + DANGER_EVERY_S - now)
-        return CALM_PAUSE_S
+        return CALM_SLEEP_S
 
     def large_call(self, call: Hold) -> None:
         """Keep for the next sample an allocation that the probes report as large."""

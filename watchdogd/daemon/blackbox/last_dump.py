@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Occasion = Literal["reset", "stall"]
 
 
-class LastDump:
+class LastDumper:
     """Dumps the likeliest culprit when the host stalls, or is about to be reset."""
 
     def __init__(self, mode: Mode, view: HostView, incidents: Incidents) -> None:

@@ -30,14 +30,14 @@ _STACK_AFTER_END_S = 60.0  # an incident may have been filed a little after the 
 _MOST_GROWERS = 10
 
 
-class Draft(NamedTuple):
+class DraftPostmortem(NamedTuple):
     """A post-mortem that is ready to be filed."""
 
     incident: Incident
     files: dict[str, bytes]
 
 
-def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | None:
+def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> DraftPostmortem | None:
     """Write up a boot. Return None if the daemon was stopped, the host shut down, or it has its post-mortem."""
     series = _thinned(history.read_end(state_dir, boot, SPAN_S))
     if not series or series[-1].event == "stop":
@@ -97,7 +97,7 @@ def draft(state_dir: Path, boot: Boot, by_watchdog: bool = False) -> Draft | Non
         stack_age_s=stack_age_s,
     )
     sentences.record_cause(incident, cause)
-    return Draft(incident, files)
+    return DraftPostmortem(incident, files)
 
 
 def _thinned(series: Iterable[Sample]) -> list[Sample]:

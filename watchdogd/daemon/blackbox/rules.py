@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from watchdogd.base.units import format_duration, format_size
 from watchdogd.daemon.blackbox.danger import HORIZON_S, LINGER_S
-from watchdogd.daemon.view.trend import explains, last_stretch
+from watchdogd.daemon.view.trend import is_over_half_of, last_stretch
 from watchdogd.evidence.samples import Call, JobSample, ProcessSample, Sample
 from watchdogd.host.sensors.thermal import Temperature
 from watchdogd.host.thresholds import noise_bytes
@@ -149,7 +149,7 @@ def _blame(samples: Sequence[Sample]) -> tuple[JobSample | None, ProcessSample |
         was_flat = longer[0].spare_bytes - first.spare_bytes < noise_bytes(last.total_bytes)
         if was_flat:
             growers = _growers(longer)
-    if not growers or not explains(growers[0].grown_bytes, first.spare_bytes - last.spare_bytes):
+    if not growers or not is_over_half_of(growers[0].grown_bytes, first.spare_bytes - last.spare_bytes):
         return None, None, "No one job explains it."
     job = growers[0].job
     process = _member_that_grew_most(job, first, last)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from watchdogd.host.model import Job, Process
 from watchdogd.host.programs import Program
-from watchdogd.host.sensors.process_groups import Member
+from watchdogd.host.sensors.process_groups import GroupMember
 from watchdogd.host.sensors.rank_variables import RankPlace
 
 
@@ -54,7 +54,7 @@ def lookalikes(processes: Iterable[Process]) -> list[list[Process]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def connected_runs(group: Iterable[Process], members: Mapping[int, Member]) -> list[set[Process]]:
+def connected_runs(group: Iterable[Process], members: Mapping[int, GroupMember]) -> list[set[Process]]:
     """Divide lookalikes into runs. A chain of connections is enough, since NCCL joins its ranks in a ring."""
     unplaced = {process.pid: process for process in group if process.pid in members}
     runs = []

@@ -4,7 +4,7 @@ import enum
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
-from watchdogd.daemon.view.trend import RECENT_S, explains
+from watchdogd.daemon.view.trend import RECENT_S, is_over_half_of
 from watchdogd.evidence.facts import Reason
 from watchdogd.host.model import Job, Process, Run
 from watchdogd.host.roles import is_shell
@@ -119,7 +119,7 @@ def _steady_growers(job: Job, since: float, until: float) -> dict[Process, float
         return max(0, min(rises))
 
     parts = {member: least_growth(member.growth) if member.growth else 0 for member in job.members}
-    if explains(sum(parts.values()), least_growth(job.growth.measured)):
+    if is_over_half_of(sum(parts.values()), least_growth(job.growth.measured)):
         return parts
     return {}
 

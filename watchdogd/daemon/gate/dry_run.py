@@ -109,7 +109,7 @@ class DryRun:
         call = dataclasses.replace(call, unrefused_bytes=own_bytes, kept_for=terms.kept_for)
         thread = self._ledger.latest_call(hold.tid)
         if thread and thread.started_ns == hold.time_ns:
-            return call.after_pieces(thread.run)
+            return call.after_pieces(thread.unmapped_bytes)
         return call
 
 

@@ -20,7 +20,7 @@ from watchdogd.daemon.gate.dry_run import DryRun
 from watchdogd.daemon.gate.judge import POLL_S, CallJudge
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.managed_memory import ManagedMemoryLimits
-from watchdogd.daemon.gate.new_job import Terms, terms_for_new_job
+from watchdogd.daemon.gate.new_job import NewJobTerms, terms_for_new_job
 from watchdogd.daemon.gate.refusals import Refusals
 from watchdogd.daemon.gate.refused_call import RefusedCall
 from watchdogd.daemon.gate.rooms import Rooms
@@ -253,14 +253,14 @@ class Gate:
         """Return the limits that calls are held to."""
         return self._limits.all_allowances() if self._mode.config.gate else []
 
-    async def terms_for(self, client: Client, program: str) -> Terms:
+    async def terms_for(self, client: Client, program: str) -> NewJobTerms:
         """Find what a program would be held to, if the client started it now."""
         return await terms_for_new_job(client, program, self._mode, self._view, self._limits, self._rooms)
 
     async def ask_others_for(self, example: Process, size: int, short_bytes: int) -> None:
         """Have idle or lower jobs asked to let go of the host's memory, for a job that waits to start."""
         if self._view.thresholds.unified:
-            request = room_request(example, size, self._limits.guarantees.standing(example))
+            request = room_request(example, size, self._limits.guarantees.claims_for(example))
             wait = Wait(since=time.monotonic() - _ASK_FOR_A_WAITER_EVERY_S, only_asks=True)
             await self._give_way.is_making_room(request._replace(shortfalls=[Shortfall(short_bytes)]), wait, 0)
 

@@ -32,7 +32,7 @@ class Claim(NamedTuple):
         return max(0, self.size_bytes - self.used_bytes)
 
 
-class Standing(NamedTuple):
+class Claims(NamedTuple):
     """What the guarantees mean for one process, at one moment."""
 
     own: Claim | None = None
@@ -59,23 +59,23 @@ class Guarantees:
         self._mode = mode
         self._view = view
 
-    def standing(self, process: Process) -> Standing:
-        return _standing(first_rule(self._mode.config.guarantees, process), self._claims())
+    def claims_for(self, process: Process) -> Claims:
+        return _split(first_rule(self._mode.config.guarantees, process), self._read_all())
 
-    def host_margin(self, standing: Standing, size: int, margin_bytes: int) -> int:
+    def host_margin(self, claims: Claims, size: int, margin_bytes: int) -> int:
         """Return how much of the host a call must leave above the reserve, given the margin of its priority."""
-        if standing.covers(size):
+        if claims.covers(size):
             return 0
         if not self._view.thresholds.unified:
             return margin_bytes
-        return max(margin_bytes, standing.kept_bytes)
+        return max(margin_bytes, claims.kept_bytes)
 
-    def on_gpus(self, standing: Standing, size: int) -> list[Allowance]:
+    def on_gpus(self, claims: Claims, size: int) -> list[Allowance]:
         """Return what the guarantees leave a call of the discrete GPUs, which count together, as a limit."""
         total_bytes = self._gpus_total_bytes()
         if not self._mode.config.guarantees or not total_bytes:
             return []
-        kept_bytes = 0 if standing.covers(size) else standing.kept_bytes
+        kept_bytes = 0 if claims.covers(size) else claims.kept_bytes
         processes = list(self._view.tracker.gpu_processes)
         return [Allowance(UNGUARANTEED, total_bytes - kept_bytes, self._gpus_used_bytes(), processes)]
 
@@ -91,19 +91,19 @@ class Guarantees:
             return {}
         # Calls go on while the processes are counted, so take the lower of the rooms before and after.
         room_before = read_host_room()
-        claims = self._claims()
+        all_claims = self._read_all()
         free_bytes = min(room_before, read_host_room())
         if not unified:
             free_bytes = self._gpus_total_bytes() - self._gpus_used_bytes()
 
         groups: dict[str, Group] = {}
         for process in processes:
-            standing = _standing(first_rule(rules, process), claims)
-            if unified and not standing.others:
+            claims = _split(first_rule(rules, process), all_claims)
+            if unified and not claims.others:
                 continue  # the host's own meter says it all
-            name = f"the guarantee of {standing.own.name}" if standing.own else UNGUARANTEED
-            group = groups.setdefault(name, Group(name, free_bytes - standing.kept_bytes, is_limit=False))
-            group.kept_bytes = standing.kept_bytes
+            name = f"the guarantee of {claims.own.name}" if claims.own else UNGUARANTEED
+            group = groups.setdefault(name, Group(name, free_bytes - claims.kept_bytes, is_limit=False))
+            group.kept_bytes = claims.kept_bytes
             group.processes.append(process)
             group.limit_bytes += used_bytes(process)
         return groups
@@ -111,10 +111,10 @@ class Guarantees:
     def report(self) -> list[GuaranteeStatus]:
         return [
             {"name": claim.name, "size_bytes": claim.size_bytes, "used_bytes": claim.used_bytes}
-            for claim in self._claims()
+            for claim in self._read_all()
         ]
 
-    def _claims(self) -> list[Claim]:
+    def _read_all(self) -> list[Claim]:
         rules = self._mode.config.guarantees
         if not rules:
             return []
@@ -138,6 +138,7 @@ class Guarantees:
         return sum(used_bytes(process) - process.gpu.account.pinned for process in processes if process.gpu)
 
 
-def _standing(rule: Guarantee | None, claims: list[Claim]) -> Standing:
+def _split(rule: Guarantee | None, claims: list[Claim]) -> Claims:
+    """Split the claims into that of `rule`, and the others."""
     own = next((claim for claim in claims if claim.rule is rule), None)
-    return Standing(own, tuple(claim for claim in claims if claim is not own))
+    return Claims(own, tuple(claim for claim in claims if claim is not own))

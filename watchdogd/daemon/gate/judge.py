@@ -63,6 +63,7 @@ class CallJudge:
             if effort.steps_done != self._give_way.steps_done:  # what was freed may lie in pools and on free lists
                 effort = _Effort(self._reclaim_deadline(wait), self._give_way.steps_done)
             # The terms are the margin that the call must leave of the host, and the limits on its process.
+            # Others' unused guarantees are part of that margin, or on discrete GPUs one more limit.
             terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
             headroom, drainable_bytes = await self._read_headroom(process, hold, terms.margin_bytes, effort, wait)
             if not wait.is_held():

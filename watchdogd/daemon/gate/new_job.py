@@ -22,7 +22,7 @@ _READ_WITHIN_S = 1.0  # well within the time that `exec` gives a status
 _NAMELESS = proc.Stat(0, "", "R", 0, 0, 0, -1, 0, 1, 0, False)
 
 
-class Terms(NamedTuple):
+class NewJobTerms(NamedTuple):
     """The room and the limits that a job would have."""
 
     host_bytes: int | None = None  # what it could have of unified memory before any limit, if the gate acts
@@ -36,11 +36,11 @@ class Terms(NamedTuple):
 
 async def terms_for_new_job(
     client: Client, program: str, mode: Mode, view: HostView, limits: KernelLimits, rooms: Rooms
-) -> Terms:
+) -> NewJobTerms:
     """Find the terms of a program with the client's user and cgroup. Wait only if a rule depends on the cgroup."""
     config = mode.config
     if not config.gate or not mode.acting:
-        return Terms()
+        return NewJobTerms()
     place = None
     if _depends_on_cgroup(config):
         place = await view.read_cgroups(_READ_WITHIN_S, partial(_read_place, client.pid, config.cgroup_memory_max))
@@ -49,16 +49,16 @@ async def terms_for_new_job(
         _NAMELESS._replace(pid=client.pid, comm=program), usage=proc.Usage(uid=max(0, client.uid)), placement=placement
     )
     example.subuid_owner = view.subuid_owner(example.uid)
-    standing = limits.guarantees.standing(example)
+    claims = limits.guarantees.claims_for(example)
     shared = limits.allowances_of_child(example, client.pid, memory_maxes)
-    return Terms(
-        host_bytes=rooms.free_on_host(example, standing),
-        allowances=shared + limits.guarantees.on_gpus(standing, 0),
+    return NewJobTerms(
+        host_bytes=rooms.free_on_host(example, claims),
+        allowances=shared + limits.guarantees.on_gpus(claims, 0),
         process_limit_bytes=view.thresholds.process_limit_bytes,
         level=PRIORITIES.index(priority(example, config.priorities)),
-        guaranteed_bytes=standing.own_bytes,
+        guaranteed_bytes=claims.own_bytes,
         example=example,
-        others_guarantees_bytes=sum(claim.size_bytes for claim in standing.others),
+        others_guarantees_bytes=sum(claim.size_bytes for claim in claims.others),
     )
 
 

@@ -161,7 +161,7 @@ class Refusals:
             await self._view.unheld.list_items(self._view.thresholds)
         # The probes' record of the thread: its unmapped cuMemCreate pieces, its last refusal, and any free since.
         thread = self._ledger.latest_call(refusal.call.hold.tid) or Call()
-        call = refusal.call.after_pieces(thread.run)
+        call = refusal.call.after_pieces(thread.unmapped_bytes)
         refusal.call = call
         self._record_moment(refusal)
         with self._back_offs.clock_stopped(call.process):

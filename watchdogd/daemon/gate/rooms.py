@@ -10,7 +10,7 @@ from typing import NamedTuple
 from watchdogd.base.units import LARGEST_SIZE, MIB
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.gate.engine_rules import flag_that_fits, is_vllm
-from watchdogd.daemon.gate.guarantees import Standing
+from watchdogd.daemon.gate.guarantees import Claims
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.limits import used_bytes
 from watchdogd.daemon.gate.terms import room_request
@@ -71,15 +71,15 @@ class Rooms:
         self._meminfo_readers = {reader for reader in self._meminfo_readers if reader.gpu} | {process}
         return {"free_bytes": room_bytes, "total_bytes": min(self._view.host.total, limit_bytes)}
 
-    def free_on_host(self, process: Process, standing: Standing) -> int:
+    def free_on_host(self, process: Process, claims: Claims) -> int:
         """Work out how much RAM a process could take before any limit, as a job that grows, on the last sample."""
         view = self._view
         kept_bytes = view.thresholds.reserve_bytes + max(0, view.in_flight_bytes)
         free_bytes = free_on_host(view.trend.level, kept_bytes, view.breakdown.pooled_bytes())
-        margin_bytes = max(self._limits.margin_if(process, growing=True), standing.kept_bytes)
-        guaranteed_bytes = standing.own_bytes
+        margin_bytes = max(self._limits.margin_if(process, growing=True), claims.kept_bytes)
+        guaranteed_bytes = claims.own_bytes
         if guaranteed_bytes > free_bytes:
-            given_bytes = self._give_way.endable_bytes(room_request(process, guaranteed_bytes, standing))
+            given_bytes = self._give_way.endable_bytes(room_request(process, guaranteed_bytes, claims))
             guaranteed_bytes = min(guaranteed_bytes, free_bytes + given_bytes)
         return max(guaranteed_bytes, free_bytes - margin_bytes)
 
@@ -107,14 +107,14 @@ class Rooms:
     def _measure(self, process: Process) -> tuple[int, int]:
         """Return the largest call that the gate would admit now, and the smallest limit on the process."""
         limits = self._limits
-        standing = limits.guarantees.standing(process)
+        claims = limits.guarantees.claims_for(process)
         allowances = limits.allowances(process)
         room_bytes = LARGEST_SIZE
         if self._view.thresholds.unified:
             limits.read_host()
-            room_bytes = self.free_on_host(process, standing)
-        for on_gpus in limits.guarantees.on_gpus(standing, 0):
-            room_bytes = max(on_gpus.left_bytes, standing.own_bytes)
+            room_bytes = self.free_on_host(process, claims)
+        for on_gpus in limits.guarantees.on_gpus(claims, 0):
+            room_bytes = max(on_gpus.left_bytes, claims.own_bytes)
         for allowance in allowances:
             room_bytes = min(room_bytes, allowance.left_bytes)
         return self._steadied(process, max(0, room_bytes)), limits.smallest_limit(process)

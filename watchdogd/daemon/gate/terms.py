@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from watchdogd.daemon.gate.guarantees import Standing
+from watchdogd.daemon.gate.guarantees import Claims
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.giveway.request import RoomRequest
 from watchdogd.daemon.giveway.rules import Shortfall, Surplus
@@ -14,7 +14,7 @@ from watchdogd.kernel.layout import KINDS, Hold
 class CallTerms(NamedTuple):
     margin_bytes: int  # what it must leave of the host, above the reserve
     allowances: list[Allowance]
-    standing: Standing
+    claims: Claims
     kept_for: dict[str, int]  # the others' guarantees that the margin stands for, by their names
 
     def request(self, process: Process, hold: Hold, headroom_bytes: int) -> RoomRequest:
@@ -23,31 +23,31 @@ class CallTerms(NamedTuple):
         if hold.host_size:
             shortfalls.append(Shortfall(hold.host_size + self.margin_bytes - headroom_bytes))
         short = [shortfall for shortfall in shortfalls if shortfall.bytes > 0]
-        return room_request(process, hold.size, self.standing)._replace(shortfalls=short)
+        return room_request(process, hold.size, self.claims)._replace(shortfalls=short)
 
 
 def terms_of_call(limits: KernelLimits, process: Process, hold: Hold, margin_bytes: int) -> CallTerms:
     """Read a call's terms as they are now. `margin_bytes` is that of the process's priority."""
     guarantees = limits.guarantees
-    standing = guarantees.standing(process)
+    claims = guarantees.claims_for(process)
     allowances = limits.allowances(process)
     if KINDS[hold.kind] != "pinned":
-        allowances += guarantees.on_gpus(standing, hold.size)
-    whole_margin = guarantees.host_margin(standing, hold.size, margin_bytes)
+        allowances += guarantees.on_gpus(claims, hold.size)
+    whole_margin = guarantees.host_margin(claims, hold.size, margin_bytes)
     kept_for = {}
     if whole_margin > margin_bytes:
-        kept_for = {claim.name: claim.unused_bytes for claim in standing.others if claim.unused_bytes}
-    return CallTerms(whole_margin, allowances, standing, kept_for)
+        kept_for = {claim.name: claim.unused_bytes for claim in claims.others if claim.unused_bytes}
+    return CallTerms(whole_margin, allowances, claims, kept_for)
 
 
-def room_request(process: Process, size: int, standing: Standing) -> RoomRequest:
+def room_request(process: Process, size: int, claims: Claims) -> RoomRequest:
     """Give a call the rank that the guarantees mean for it."""
     surpluses = {}
-    for claim in standing.others:
+    for claim in claims.others:
         for job in filter(None, (owner.job for owner in claim.processes)):
             surpluses[job] = Surplus(claim.name, claim.used_bytes - claim.size_bytes)
-    own = standing.own
+    own = claims.own
     if not own:
         return RoomRequest(process, size, surpluses=surpluses)
-    guarantee = own.name if standing.covers(size) else ""
+    guarantee = own.name if claims.covers(size) else ""
     return RoomRequest(process, size, guarantee=guarantee, same_guarantee=own.processes, surpluses=surpluses)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from watchdogd.daemon.leaks.floor_rules import Account, Trend
+from watchdogd.daemon.leaks.floor_rules import Account, FloorTrend
 from watchdogd.daemon.leaks.layer_rules import LEVELS, Layer
 from watchdogd.daemon.leaks.rules import Finding
 from watchdogd.evidence.leaks import NOISE_BYTES, SETTLED_AFTER_S, Memory
@@ -16,10 +16,10 @@ _SETTLED_BYTES_PER_S = NOISE_BYTES / SETTLED_AFTER_S
 class Measured(NamedTuple):
     """How one kind of a process's memory has grown."""
 
-    trend: Trend = Trend()
+    trend: FloorTrend = FloorTrend()
     grown_bytes: int = 0  # in the whole watch
     is_settled: bool = True  # whatever it took before, it now gains less than the noise in SETTLED_AFTER_S
-    creep: Trend = Trend()  # growth that goes on, but is so far too little to count
+    creep: FloorTrend = FloorTrend()  # growth that goes on, but is so far too little to count
 
 
 class Evidence(NamedTuple):
@@ -69,9 +69,9 @@ def measure(accounts: Iterable[Account], now: float) -> Measured:
         trends.append(account.floor.trend(now))
         grown_bytes = max(grown_bytes, account.grown_bytes(0, now))
         lately_bytes = max(lately_bytes, account.grown_bytes(now - SETTLED_AFTER_S, now))
-    trend = max(trends, key=_rank, default=Trend())
+    trend = max(trends, key=_rank, default=FloorTrend())
     if grown_bytes < NOISE_BYTES and not (trend.is_steady and trend.is_rising):
-        creep = max((each for each in trends if each.is_creeping), default=Trend())
+        creep = max((each for each in trends if each.is_creeping), default=FloorTrend())
         return Measured(is_settled=creep.bytes_per_s < _SETTLED_BYTES_PER_S, creep=creep)
     is_between_steps = trend.is_steady and trend.bytes_per_s >= _SETTLED_BYTES_PER_S
     return Measured(trend, grown_bytes, lately_bytes < NOISE_BYTES and not is_between_steps)
@@ -113,7 +113,7 @@ def _with_filling_pools(measured: Measured, pools: Iterable[Evidence]) -> Measur
     return max([measured, *filling], key=lambda growth: _rank(growth.trend))
 
 
-def _rank(trend: Trend) -> tuple[bool, float]:
+def _rank(trend: FloorTrend) -> tuple[bool, float]:
     return trend.is_steady and trend.is_rising, trend.bytes_per_s
 
 

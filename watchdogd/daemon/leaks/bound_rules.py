@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from watchdogd.base.units import MIB
-from watchdogd.daemon.leaks.floor_rules import Trend
+from watchdogd.daemon.leaks.floor_rules import FloorTrend
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.evidence.leaks import Bound
 
@@ -15,8 +15,8 @@ _MOST_NEW_SHARE = 0.1  # of what is filled. The rest of the job may map a little
 class Signs(NamedTuple):
     """What a process has done besides growing."""
 
-    read: Trend = Trend()  # its input, by system calls and through mapped files
-    mapped: Trend | None = None  # its private address space. None in a fork, which grows by copying its parent's.
+    read: FloorTrend = FloorTrend()  # its input, by system calls and through mapped files
+    mapped: FloorTrend | None = None  # its private address space. None in a fork, which grows by copying its parent's.
 
 
 def bound_of(layer: Layer, bytes_per_s: float, signs: Signs) -> Bound:

@@ -21,7 +21,7 @@ _MARKS = (0.14, 0.36, 0.58, 0.8)
 _LEAST_SHARE_OF_A_PART = 0.1  # of the gain. With less, the growth began or ended in the meantime.
 
 
-class Trend(NamedTuple):
+class FloorTrend(NamedTuple):
     """What a floor did between the first mark and the last."""
 
     gain: int = 0
@@ -71,7 +71,7 @@ class Floor:
         """Return the least that has been held since a time."""
         return self._steps[self._step_at(time)]
 
-    def trend(self, now: float) -> Trend:
+    def trend(self, now: float) -> FloorTrend:
         self.record(now, self.level)  # a rise that came too soon after the last is not yet a step
         start = self._times[0]
         marks = [start + share * (now - start) for share in _MARKS]
@@ -79,14 +79,14 @@ class Floor:
         last = self._step_at(marks[-1])
         gain = self._steps[last] - self._steps[first]
         if not gain:
-            return Trend(start=marks[0], end=marks[-1])
+            return FloorTrend(start=marks[0], end=marks[-1])
         parts = [self.at(later) - self.at(earlier) for earlier, later in itertools.pairwise(marks)]
         rising_parts = sum(part >= gain * _LEAST_SHARE_OF_A_PART for part in parts)
         bytes_per_s = gain / (marks[-1] - marks[0])
         if rising_parts == len(parts):
             # From one rise to another, since with few rounds it matters where between two of them a mark falls.
             bytes_per_s = (self._steps[last] - self._steps[first + 1]) / (self._times[last] - self._times[first + 1])
-        return Trend(gain, bytes_per_s, last - first, rising_parts, marks[0], marks[-1])
+        return FloorTrend(gain, bytes_per_s, last - first, rising_parts, marks[0], marks[-1])
 
     def _step_at(self, time: float) -> int:
         return max(0, bisect.bisect_right(self._times, time) - 1)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from watchdogd.base import proc
-from watchdogd.daemon.leaks.member import Member
+from watchdogd.daemon.leaks.member import WatchedProcess
 from watchdogd.daemon.leaks.messages import GpuFigures
-from watchdogd.daemon.leaks.meters import Files, Meter
+from watchdogd.daemon.leaks.meters import Files, ProcessMeter
 from watchdogd.daemon.leaks.others import Others
 from watchdogd.daemon.leaks.pace_rules import FOR_A_LEAK_S
 from watchdogd.daemon.leaks.probes import MAX_PROCESSES, Probes
@@ -26,13 +26,13 @@ class Opened(NamedTuple):
     files: Files
 
 
-class Job:
+class WatchedJob:
     """The processes of a watched job. Those in `members` have probes, and the rest are only measured."""
 
     def __init__(self, opened: Iterable[Opened], probes: Probes, switch: Switch) -> None:
         self._probes = probes
         self._switch = switch
-        self.members: dict[int, Member] = {}
+        self.members: dict[int, WatchedProcess] = {}
         for process in opened:
             self._add(process)
         self._first_pids = set(self.members)
@@ -45,7 +45,7 @@ class Job:
         return next(iter(self.members.values())).has_ended
 
     @property
-    def living(self) -> list[Member]:
+    def living(self) -> list[WatchedProcess]:
         return [member for member in self.members.values() if not member.has_ended]
 
     def sample(self, now: float, figures: Mapping[int, GpuFigures | None]) -> None:
@@ -57,10 +57,10 @@ class Job:
         self._seen_at = {pid: self._seen_at.get(pid, now) for pid in newcomers}
         for pid, seen_at in self._seen_at.items():
             if now - seen_at >= _PROBED_FROM_S and len(self.living) < MAX_PROCESSES:
-                self._seen_at[pid] = math.inf
+                self._seen_at[pid] = math.inf  # so that it is tried only once
                 self._add_fork(pid)
 
-    def is_on_trial(self, member: Member, now: float) -> bool:
+    def is_on_trial(self, member: WatchedProcess, now: float) -> bool:
         """Tell whether a member came too lately to be judged. Any worker grows at first, and most soon end."""
         return member.pid not in self._first_pids and now - member.began_at < FOR_A_LEAK_S
 
@@ -69,7 +69,9 @@ class Job:
 
     def _add(self, process: Opened) -> None:
         stat, program, files = process
-        self.members[stat.pid] = Member(stat, program, Meter(stat.pid, files), self._probes, self._switch)
+        self.members[stat.pid] = WatchedProcess(
+            stat, program, ProcessMeter(stat.pid, files), self._probes, self._switch
+        )
 
     def _add_fork(self, pid: int) -> None:
         stat = proc.stat(pid)

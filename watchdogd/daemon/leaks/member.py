@@ -11,11 +11,11 @@ from watchdogd.base import proc
 from watchdogd.daemon.leaks import pace_rules
 from watchdogd.daemon.leaks.balance_rules import Books, balance, measure
 from watchdogd.daemon.leaks.bound_rules import Signs
-from watchdogd.daemon.leaks.floor_rules import Account, Trend
+from watchdogd.daemon.leaks.floor_rules import Account, FloorTrend
 from watchdogd.daemon.leaks.frames import Frames
 from watchdogd.daemon.leaks.layer_rules import ALWAYS_ON, LEVELS, ON_DEMAND, RANGES, Layer
 from watchdogd.daemon.leaks.messages import GpuFigures
-from watchdogd.daemon.leaks.meters import Layout, Meter
+from watchdogd.daemon.leaks.meters import Mappings, ProcessMeter
 from watchdogd.daemon.leaks.pace_rules import Spent
 from watchdogd.daemon.leaks.pages import Pages
 from watchdogd.daemon.leaks.probes import Probes
@@ -33,8 +33,8 @@ _SURVEY_SHARE = 0.02  # of the time. A survey walks page tables, and the process
 _DESCRIPTOR_COST_S = 1e-5  # what it takes the switch to look at one
 
 
-class Member:
-    def __init__(self, stat: proc.Stat, program: Program, meter: Meter, probes: Probes, switch: Switch) -> None:
+class WatchedProcess:
+    def __init__(self, stat: proc.Stat, program: Program, meter: ProcessMeter, probes: Probes, switch: Switch) -> None:
         """Put in the first probes."""
         self.pid = stat.pid
         self.program = program
@@ -52,7 +52,7 @@ class Member:
         self._accounts: dict[Memory, dict[Hashable, Account]] = defaultdict(dict)
         self._tensor_totals: dict[Hashable, Account] = {}  # by device
         # A page of the heap that a fork came with is a copy of its parent's, made by the line that touched it.
-        self._inherited = meter.layout() if stat.forked else Layout(0, [], {})
+        self._inherited = meter.layout() if stat.forked else Mappings(0, [], {})
         self._gauges: dict[Hashable, Account] = {}  # its input and its address space, which are not memory
         self._resident_file_bytes = 0
         self._faulted_in_bytes = 0  # of mapped files, in all: a loader unmaps each shard before the next
@@ -151,7 +151,7 @@ class Member:
 
     def signs(self, now: float) -> Signs:
         trends = {name: gauge.floor.trend(now) for name, gauge in self._gauges.items()}
-        return Signs(trends.get("input", Trend()), None if self._is_fork else trends.get("mapped"))
+        return Signs(trends.get("input", FloorTrend()), None if self._is_fork else trends.get("mapped"))
 
     def heap_grower(self, now: float) -> Frame | None:
         """Return the line under which malloc's heap grows fastest, if it grows steadily under any."""

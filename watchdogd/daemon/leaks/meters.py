@@ -23,7 +23,7 @@ _ARENA_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for thread
 _PAGEMAP_ENTRY_BYTES = 8
 
 
-class Layout(NamedTuple):
+class Mappings(NamedTuple):
     """What a process has mapped."""
 
     shared_bytes: int  # its segments of shared memory, which take RAM even if only another process has touched them
@@ -63,7 +63,7 @@ def open_files(pid: int) -> Files:
     return Files(*fds)
 
 
-class Meter:
+class ProcessMeter:
     """Reads one process. Once that has ended, everything reads as nothing."""
 
     def __init__(self, pid: int, files: Files) -> None:
@@ -87,7 +87,7 @@ class Meter:
         """Read the memory that is this process's alone. A fork's RSS stays the same as it copies its parent's pages."""
         return sum(map(int, _PRIVATE.findall(_read(self._files.smaps_rollup)))) * KIB
 
-    def layout(self) -> Layout:
+    def layout(self) -> Mappings:
         maps = _read(self._files.maps)
         shared_bytes = 0
         heap_edges = []
@@ -102,7 +102,7 @@ class Meter:
         for start_text, end_text, major, minor, inode in _SHARED_FILE.findall(maps):
             device = os.makedev(int(major, 16), int(minor, 16))
             file_bytes[device, int(inode)] += int(end_text, 16) - int(start_text, 16)
-        return Layout(shared_bytes, heap_edges, file_bytes)
+        return Mappings(shared_bytes, heap_edges, file_bytes)
 
     def page_flags(self, address: int, size: int) -> memoryview:
         """Read the pagemap entries of a range. There are none for a process that has ended."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from watchdogd.base.units import MIB
 from watchdogd.daemon.leaks.layer_rules import PAGE_STRIDE_BYTES
-from watchdogd.daemon.leaks.meters import Meter
+from watchdogd.daemon.leaks.meters import ProcessMeter
 from watchdogd.daemon.leaks.rules import Origin, Tally
 
 _HUGE_PAGE_BYTES = 2 * MIB
@@ -20,7 +20,7 @@ _EXCLUSIVE = 1 << 56
 class Pages:
     """No call tells of a page's end, so the pages are looked up now and then."""
 
-    def __init__(self, meter: Meter, tally: Tally) -> None:
+    def __init__(self, meter: ProcessMeter, tally: Tally) -> None:
         self._meter = meter
         self._tally = tally
         # The line that first touches a page of malloc's heap need not be the one that keeps it, so those are apart.

@@ -38,7 +38,7 @@ _MAX_SAMPLED_BLOCKS = 65536
 _MAX_SEEN_STACKS = 16384
 
 
-class Library(NamedTuple):
+class ProbedFile(NamedTuple):
     """An open file, and where in it one layer's probes go."""
 
     fd: int
@@ -108,7 +108,7 @@ class Probes:
         counts = _COUNTERS.unpack_from(self._targets.get(_PID.pack(pid)) or b"")
         return Counters(sum(counts[:_LAYER_SLOTS]) / 1e9, counts[_LAYER_SLOTS:])
 
-    def attach(self, pid: int, layer: Layer, libraries: Sequence[Library]) -> contextlib.ExitStack:
+    def attach(self, pid: int, layer: Layer, libraries: Sequence[ProbedFile]) -> contextlib.ExitStack:
         """Put a layer's probes in a process. Closing the result takes them out. Raises OSError."""
         with contextlib.ExitStack() as links:
             for fd, _, points in libraries:

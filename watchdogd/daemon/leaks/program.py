@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from watchdogd.daemon.incidents.collect.native import OpenImage
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.points import FILES, points_in
-from watchdogd.daemon.leaks.probes import Library
+from watchdogd.daemon.leaks.probes import ProbedFile
 from watchdogd.daemon.leaks.python import Interpreter, Unsupported, find_interpreter
 from watchdogd.host.sensors.image import Image
 
@@ -16,7 +16,7 @@ _MAX_COPIES = 2  # of each library
 class Program:
     image: Image
     interpreter: Interpreter | None
-    libraries: dict[Layer, list[Library]]
+    libraries: dict[Layer, list[ProbedFile]]
     notes: list[str]
 
     def in_fork(self, memory_fd: int) -> "Program":
@@ -45,7 +45,7 @@ def read_program(image: OpenImage, has_return_probes: bool) -> Program:
     except Unsupported as reason:
         notes.append(str(reason))
 
-    libraries: dict[Layer, list[Library]] = {layer: [] for layer in Layer}
+    libraries: dict[Layer, list[ProbedFile]] = {layer: [] for layer in Layer}
     for layer, pattern in FILES.items():
         for code in image.files(pattern)[:_MAX_COPIES]:
             try:
@@ -57,5 +57,5 @@ def read_program(image: OpenImage, has_return_probes: bool) -> Program:
             if any(point.needs_return_probe for point in points) and not has_return_probes:
                 notes.append("Calls to CUDA and malloc are not followed: on this kernel that could crash the job.")
             elif points:
-                libraries[layer].append(Library(fd, code.start - code.offset, points))
+                libraries[layer].append(ProbedFile(fd, code.start - code.offset, points))
     return Program(image, interpreter, libraries, notes)

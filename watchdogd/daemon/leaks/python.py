@@ -32,7 +32,7 @@ class Frame(NamedTuple):
         return Line(self.file, self.line, self.function)
 
 
-class Layout(NamedTuple):
+class Offsets(NamedTuple):
     """Offsets in bytes, on both architectures. tests/real/test_leaks.py runs each version."""
 
     interpreters: int  # in the runtime. From 3.13 a release may move these two, and the offset is itself found there.
@@ -45,11 +45,11 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    10: Layout(32, 8, 176, (24,), (24, 32, 96), (40, 104, 120, 0), (48, 72)),
-    11: Layout(40, 16, 152, (56, 8), (48, 32, 56), (72, 112, 136, 184), (48, 72)),
-    12: Layout(40, 72, 136, (56, 0), (8, 0, 56), (68, 112, 136, 192), (40, 56)),
-    13: Layout(40, 72, 152, (72,), (8, 0, 56), (68, 112, 136, 200), (40, 56)),
-    14: Layout(40, 72, 152, (72,), (8, 0, 56), (68, 112, 136, 208), (40, 56)),
+    10: Offsets(32, 8, 176, (24,), (24, 32, 96), (40, 104, 120, 0), (48, 72)),
+    11: Offsets(40, 16, 152, (56, 8), (48, 32, 56), (72, 112, 136, 184), (48, 72)),
+    12: Offsets(40, 72, 136, (56, 0), (8, 0, 56), (68, 112, 136, 192), (40, 56)),
+    13: Offsets(40, 72, 152, (72,), (8, 0, 56), (68, 112, 136, 200), (40, 56)),
+    14: Offsets(40, 72, 152, (72,), (8, 0, 56), (68, 112, 136, 208), (40, 56)),
 }
 # Offsets that are the same in all of those versions.
 NEXT_THREAD = 8  # in a thread state

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from watchdogd.daemon.leaks.floor_rules import ROUND_S, Account, Floor, Trend
+from watchdogd.daemon.leaks.floor_rules import ROUND_S, Account, Floor, FloorTrend
 
 # How often a leak's floor must have risen. Blocks that stay alive prove it soon. Where each block replaces the last,
 # batches of random length raise the floor 1.7 times on average, and this often in one watch of 2,000.
@@ -160,7 +160,7 @@ def _judge(site: Hashable, holder: _Holder, now: float) -> Finding:
     return Finding(site, kept, blocks, bytes_per_s, spare_rises >= _RISES_TO_BE_SURE)
 
 
-def _rises_needed(holder: _Holder, trend: Trend) -> int:
+def _rises_needed(holder: _Holder, trend: FloorTrend) -> int:
     """Say how many rises of a line's floor prove a leak: fewer if half of its gain is in blocks that still live."""
     lasting = [block for block in holder.blocks.values() if trend.start <= block.born <= trend.end]
     has_one_for_each_rise = len(lasting) >= _RISES_BY_LASTING_BLOCKS

@@ -17,7 +17,7 @@ from watchdogd.daemon.incidents.collect.native import OpenImage
 from watchdogd.daemon.leaks import result
 from watchdogd.daemon.leaks.balance_rules import Books
 from watchdogd.daemon.leaks.frames import UNREAD, Record
-from watchdogd.daemon.leaks.job import Job, Opened
+from watchdogd.daemon.leaks.job import Opened, WatchedJob
 from watchdogd.daemon.leaks.launch import START_WITHIN_S, check_owner
 from watchdogd.daemon.leaks.layer_rules import Layer
 from watchdogd.daemon.leaks.messages import MAX_MESSAGE_BYTES, Order, Update
@@ -43,7 +43,7 @@ _LAYERS = list(Layer)
 class _Watcher:
     """Feeds the probes' records and the daemon's figures to the job's members, and judges them."""
 
-    def __init__(self, order: Order, channel: socket.socket, probes: Probes, job: Job) -> None:
+    def __init__(self, order: Order, channel: socket.socket, probes: Probes, job: WatchedJob) -> None:
         self._order = order
         self._probes = probes
         self._job = job
@@ -210,7 +210,7 @@ def watch(order: Order) -> Watch:
         probes.add_target(pid, program.interpreter)
     with contextlib.closing(Switch(probes, watched, order.owner, longest_s)) as switch:
         sandbox.drop_rights(keep=sandbox.CAP_BPF)  # before Linux 5.19, even reading an open map needs it
-        return _Watcher(order, channel, probes, Job(by_importance, probes, switch)).run()
+        return _Watcher(order, channel, probes, WatchedJob(by_importance, probes, switch)).run()
 
 
 def _open_member(pid: int, owner: int, probes: Probes) -> Opened:

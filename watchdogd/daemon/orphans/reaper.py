@@ -31,7 +31,7 @@ from watchdogd.host.orphans import Orphan, OrphanVerdict, find_orphans, holders_
 from watchdogd.host.sensors import connections
 from watchdogd.host.sensors.activity import WINDOW_S
 from watchdogd.host.sensors.connections import Connections
-from watchdogd.host.sensors.listeners import Listeners
+from watchdogd.host.sensors.listeners import WatchedSockets
 
 # When the host needs an orphan's memory, a held call may be waiting for it, so each step gets less time.
 _HURRIED_DEADLINE_S = 0.5
@@ -88,7 +88,7 @@ class Reaper:
         self._publisher = Workers("parentage")
         self._mps_worker = Workers("mps")
         self._reader = Workers("connections", backlog=1)
-        self._listeners = Listeners()
+        self._listeners = WatchedSockets()
         asyncio.get_running_loop().add_reader(self._listeners.arrival_fd, self._note_arrival)
         self._deaths = ParentDeaths(view.tracker, self._survey_soon)
         self._surveyed_generation: int | None = None  # of the tracker's process tree
@@ -334,7 +334,7 @@ class Reaper:
             watch.hurried.set()
             if watch not in self._ending:
                 tasks.spawn(self._reap(watch))
-        return [watch.freed for watch in self._dying()]
+        return [watch.freed for watch in self._dying()]  # which now has those that were just spawned
 
     def _dying(self) -> list[_Watch]:
         """Return the orphans that are being ended, and whose memory can be expected back."""

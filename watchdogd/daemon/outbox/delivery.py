@@ -10,17 +10,17 @@ MOST_AT_ONCE = 4  # each is a Python process, on a host that may be short of mem
 WITHIN_S = 60.0  # for three tries, each with a plainer text, at a slow server
 
 
-class Outcome(msgspec.Struct):
+class Receipt(msgspec.Struct):
     error: str = ""
     again: bool = False  # whether the message should be kept and tried again
 
 
-def deliver(url: Url, message: Message) -> Outcome:
+def deliver(url: Url, message: Message) -> Receipt:
     """Send the message, and block until the sender has ended."""
     command = module_command("watchdogd.daemon.outbox.sender")
     request = msgspec.json.encode((url.secret, message))
     try:
         answer = output_of(command, WITHIN_S, request, expendable=True)
-        return msgspec.json.decode(answer, type=Outcome)
+        return msgspec.json.decode(answer, type=Receipt)
     except (ChildFailed, msgspec.DecodeError) as error:
-        return Outcome(str(error), again=True)
+        return Receipt(str(error), again=True)

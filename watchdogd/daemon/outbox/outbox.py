@@ -22,7 +22,7 @@ from watchdogd.config.values import Url
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.outbox import messages, spool
-from watchdogd.daemon.outbox.delivery import MOST_AT_ONCE, Outcome, deliver
+from watchdogd.daemon.outbox.delivery import MOST_AT_ONCE, Receipt, deliver
 from watchdogd.daemon.view.forecast import is_nearly_full
 from watchdogd.daemon.view.view import HostView
 
@@ -48,7 +48,7 @@ class Pace:
     retry_s: float = 0.0  # 0 unless the last try is to be repeated
     cause: str = ""  # of the last try's failure
 
-    def is_due(self, now: float, queue: spool.Queue, interval_s: float) -> bool:
+    def is_due(self, now: float, queue: spool.Backlog, interval_s: float) -> bool:
         if not queue.alerts:
             return False
         if any(alert.priority < self.priority for alert in queue.alerts):
@@ -56,7 +56,7 @@ class Pace:
         wait_s = self.retry_s or interval_s
         return now - self.tried_at >= wait_s
 
-    def after(self, now: float, outcome: Outcome, sent: int, most_severe: int) -> "Pace":
+    def after(self, now: float, outcome: Receipt, sent: int, most_severe: int) -> "Pace":
         """Return the pace after a try. `sent` is the message's priority, and `most_severe` that of its whole queue."""
         if not outcome.again:
             return Pace(now, sent, 0, outcome.error)
@@ -184,12 +184,12 @@ class Outbox:
             message = f"{' '.join(failures)} `sudo {NAME} notify --test` tries each URL."
         self._alerts.degraded("notify", message)
 
-    async def _send(self, url: Url, queue: spool.Queue) -> None:
+    async def _send(self, url: Url, queue: spool.Backlog) -> None:
         """Send a queue's next batch as one message. The batch stays queued if the try is to be repeated."""
         alerts, dropped = queue.next_batch()
         most_severe = min(alert.priority for alert in queue.alerts)
         message = messages.combine(alerts, dropped)
-        outcome = Outcome("no sender could be started", again=True)
+        outcome = Receipt("no sender could be started", again=True)
         with errors_logged():
             outcome = await in_thread("outbox", partial(deliver, url, message))
         self._paces[url] = self._paces[url].after(time.monotonic(), outcome, message.priority, most_severe)

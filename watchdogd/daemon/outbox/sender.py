@@ -13,7 +13,7 @@ import msgspec
 
 from watchdogd import NAME
 from watchdogd.base import sandbox
-from watchdogd.daemon.outbox.delivery import WITHIN_S, Outcome
+from watchdogd.daemon.outbox.delivery import WITHIN_S, Receipt
 from watchdogd.daemon.outbox.messages import Message
 
 _ANSWER_WITHIN_S = 20.0  # Apprise's 4 s would have a slow server, which did take the message, sent it again
@@ -47,14 +47,14 @@ def _texts_to_try(message: Message) -> list[tuple[str, str]]:
     return [(message.title, message.body), (message.title, pointer), (os.uname().nodename, pointer)]
 
 
-def send(url: str, message: Message) -> Outcome:
+def send(url: str, message: Message) -> Receipt:
     """Send the message, or as much of it as the service takes.
 
     If even the plainest text is rejected, the fault is the URL's, and the message is kept for when that is mended.
     """
     service = _service(url)
     if service is None:
-        return Outcome("Apprise cannot read this URL (a plain webhook starts with jsons://)", again=True)
+        return Receipt("Apprise cannot read this URL (a plain webhook starts with jsons://)", again=True)
     service.socket_read_timeout = max(service.socket_read_timeout, _ANSWER_WITHIN_S)
     if "overflow=" not in url:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
@@ -62,7 +62,7 @@ def send(url: str, message: Message) -> Outcome:
     for title, body in _texts_to_try(message):
         result = apprise.Apprise(service).notify(body, title, _notify_type(message), body_format="text")
         if result:
-            return Outcome()
+            return Receipt()
         logged = " ".join(entry.message for entry in result.logs())
         outcome, may_be_the_text = _interpret_failure(logged, has_several_recipients)
         if not may_be_the_text:
@@ -70,21 +70,21 @@ def send(url: str, message: Message) -> Outcome:
     return outcome
 
 
-def _interpret_failure(logged: str, has_several_recipients: bool) -> tuple[Outcome, bool]:
+def _interpret_failure(logged: str, has_several_recipients: bool) -> tuple[Receipt, bool]:
     """Turn Apprise's log of a failure into an outcome, and tell whether a plainer text is worth a try."""
     found = re.search(r"error=(\d{3})\b", logged)
     if not found:
         if "connection" in logged.lower():
-            return Outcome(_UNREACHED, again=True), False
-        return Outcome("it was not accepted", again=True), not has_several_recipients
+            return Receipt(_UNREACHED, again=True), False
+        return Receipt("it was not accepted", again=True), not has_several_recipients
 
     status = int(found[1])
     error = f"the server answered with HTTP status {status}"
     is_rejection = 400 <= status < 500 and status not in _NOT_NOW
     if is_rejection and has_several_recipients and status != _TOO_LARGE:
         # Apprise does not say which recipient is barred, and the others must not get the message over and over.
-        return Outcome(error), False
-    return Outcome(error, again=True), is_rejection and status != _BAD_LOGIN
+        return Receipt(error), False
+    return Receipt(error, again=True), is_rejection and status != _BAD_LOGIN
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def key_of(url: Url) -> str:
     return hashlib.sha256(url.secret.encode()).hexdigest()
 
 
-class Queue(msgspec.Struct):
+class Backlog(msgspec.Struct):
     """The alerts that one URL has yet to get, the oldest first."""
 
     alerts: list[Alert] = []
@@ -52,7 +52,7 @@ class Queue(msgspec.Struct):
 
 class Spool(msgspec.Struct, kw_only=True):
     version: Literal[1] = 1
-    queues: dict[str, Queue] = {}  # by the SHA-256 of the URL
+    queues: dict[str, Backlog] = {}  # by the SHA-256 of the URL
     in_danger: bool = False  # an all-clear is owed
 
     def follow(self, urls: Iterable[Url]) -> None:
@@ -66,7 +66,7 @@ class Spool(msgspec.Struct, kw_only=True):
             elif abandoned:
                 queues[key] = abandoned.pop(0)
             else:
-                queues[key] = Queue()
+                queues[key] = Backlog()
         self.queues = queues
 
 

@@ -48,11 +48,11 @@ class Checkpoints:
         self._view = view
         self._worker = Workers("checkpoints", backlog=1)
         self._loads: dict[Process, _Load] = {}
-        self._watching: asyncio.Future[None] | None = None
+        self._releasing: asyncio.Future[None] | None = None
         self._has_grown = False  # some process has, since the last look
 
     def update(self, now: float) -> None:
-        """Note which processes have grown past their earlier size, and watch for as long as any is loading."""
+        """Note which processes have grown past their earlier size, and release checkpoints' cache while any loads."""
         self._loads = {process: self._loads.get(process) or _Load() for process in self._view.tracker.gpu_processes}
         for process, load in self._loads.items():
             counted_bytes = process.gpu.account.counted if process.gpu else 0
@@ -60,10 +60,10 @@ class Checkpoints:
                 load.largest_bytes = counted_bytes
                 load.grew_at = now
                 self._has_grown = True
-        if self._has_grown and (not self._watching or self._watching.done()):
-            self._watching = tasks.spawn(self._watch())
+        if self._has_grown and (not self._releasing or self._releasing.done()):
+            self._releasing = tasks.spawn(self._release_while_loading())
 
-    async def _watch(self) -> None:
+    async def _release_while_loading(self) -> None:
         """Look at the loading processes whenever one has grown, or the page cache has."""
         least_cached_bytes = self._cached_bytes()
         while loading := self._loading():

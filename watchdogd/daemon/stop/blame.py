@@ -25,10 +25,10 @@ _RESTING_SHARE = 1 / 2
 _SMALL_SHARE = 1 / 4
 
 
-class Terms(NamedTuple):
+class Standing(NamedTuple):
     """How a job may be treated."""
 
-    may_end: bool = False
+    may_end: bool = False  # not if it is protected, uses no GPU or is outside --only-under, or if stopping is off
     rank: int = RANKS.index("normal")
 
 
@@ -36,7 +36,7 @@ class Suspect(NamedTuple):
     """A job, and its growth past its own earlier peak."""
 
     job: Job | None  # None stands for the memory that no job's figures show
-    terms: Terms
+    standing: Standing
     continuing: Run  # its largest growth that is known to go on, or that only a pause or a refusal has ended
     recent: Run  # its largest growth, which may be over, or may only be between two steps
     taken_bytes: int = 0  # of the last of the memory
@@ -80,11 +80,11 @@ def choose(suspects: Iterable[Suspect], short_bytes: int, is_time_up: bool) -> C
 def victim_for(cause: Suspect, ranking: Sequence[Suspect], short_bytes: int) -> Job | None:
     """Return the lowest job that the cause outranks and that holds enough, or else the cause itself."""
     has_a_claim = cause.job and cause.job.holds_gpu  # priorities are for sharing a GPU
-    for suspect in sorted(ranking, key=lambda suspect: suspect.terms.rank):
-        is_outranked = has_a_claim and suspect.terms.rank < cause.terms.rank
-        if is_outranked and suspect.terms.may_end and suspect.job and suspect.job.host_bytes >= short_bytes:
+    for suspect in sorted(ranking, key=lambda suspect: suspect.standing.rank):
+        is_outranked = has_a_claim and suspect.standing.rank < cause.standing.rank
+        if is_outranked and suspect.standing.may_end and suspect.job and suspect.job.host_bytes >= short_bytes:
             return suspect.job
-    return cause.job if cause.terms.may_end else None
+    return cause.job if cause.standing.may_end else None
 
 
 def _go_together(one: Job | None, other: Job | None) -> bool:
@@ -127,8 +127,8 @@ def _small_jobs_beside(first: Suspect, suspects: Sequence[Suspect]) -> dict[Job,
     longest_s = _NEXT_PART_FACTOR * (first.continuing.until - first.continuing.since)
     began_at = max(first.continuing.until - longest_s, first.job.growth.first_seen_at)
     small = {}
-    for job, terms, *_ in suspects:
-        if job and terms.may_end and job.growth.first_seen_at <= began_at and job.growth.peaks.since(began_at) > 0:
+    for job, standing, *_ in suspects:
+        if job and standing.may_end and job.growth.first_seen_at <= began_at and job.growth.peaks.since(began_at) > 0:
             lost_bytes = sum(other.host_bytes for other, *_ in suspects if other and _go_together(job, other))
             if lost_bytes < _SMALL_SHARE * first.job.host_bytes:
                 small[job] = began_at
@@ -158,6 +158,6 @@ def largest(some: Iterable[Run]) -> Run:
 
 
 def largest_kept(some: Iterable[Run], sizes: Series, least_bytes: int) -> Run:
-    """Return the largest of these runs, less what the job has since given back. A smaller one than that is none."""
+    """Return the largest of these runs, less what the job has since given back. Ignore any under `least_bytes`."""
     kept = [Run(since, until, min(size, int(sizes.since(since)))) for since, until, size in some]
     return largest(run for run in kept if run.bytes >= least_bytes)

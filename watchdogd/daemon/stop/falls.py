@@ -5,18 +5,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from watchdogd.daemon.view.trend import REACTION_S, STALL_SHARE, STALL_WINDOW_S, Trend, explains, last_stretch
+from watchdogd.daemon.view.trend import REACTION_S, STALL_SHARE, STALL_WINDOW_S, Trend, is_over_half_of, last_stretch
 from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Job
 from watchdogd.host.series import Series
 
 T = TypeVar("T")
 _RATE_WINDOWS_S = (REACTION_S, 0.25)  # growth is fast if it is so in both: neither one late sample, nor just over
-# Of the floor. Once this much of it has gone there is room for one more reaction, and then for none.
-_CRITICAL_SHARE = 1 / 2
-_DESPERATE_SHARE = 3 / 4
 _SWAP_LAGS_S = 2.0  # pages go to swap in batches, so a shorter stretch may not show that they can
-_TAKER_SHARE = 1 / 8  # a job with less of a fall can run on, and is looked at again at the next low
+_TAKER_SHARE = 1 / 8  # of what the largest taker took. A job with less runs on, until it is judged at the next low.
 _ENDING_TAKES_S = 1.0  # from a freeze that does not stop the growth to the job's end, on a host that is short
 
 RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
@@ -100,11 +97,15 @@ class Falls:
             return None
 
         # How grave it is goes by the faster rate, since a mistake here only pauses more jobs.
-        gone_share = (trend.floor_at(max(rates)) - room_bytes) / thresholds.floor_bytes
-        is_under_floor = room_bytes < thresholds.floor_bytes
-        is_critical = is_under_floor and gone_share > _CRITICAL_SHARE
-        is_desperate = room_bytes < (1 - _DESPERATE_SHARE) * thresholds.floor_bytes
+        is_critical = self._is_critical(room_bytes, max(rates))
+        is_desperate = room_bytes < thresholds.desperate_bytes
         return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, is_desperate)
+
+    def _is_critical(self, room_bytes: int, bytes_per_s: float) -> bool:
+        """Tell whether the room is under the floor, and will be under half of it before this growth can be frozen."""
+        thresholds = self._trend.thresholds
+        reaction_bytes = self._trend.floor_at(bytes_per_s) - thresholds.floor_bytes
+        return room_bytes < thresholds.floor_bytes and room_bytes - reaction_bytes < thresholds.critical_bytes
 
     def _room_bytes(self, now: float, since: float, taken_bytes: int) -> int:
         """Work out what is left for the growth since a time: available RAM, and swap if that growth can use it."""
@@ -172,6 +173,6 @@ def main_takers(taken: Mapping[T, int]) -> dict[T, int]:
 def _takers(taken: dict[Job | None, int], fall_bytes: int) -> dict[Job | None, int]:
     """Name a fall's takers. A reading of the host jitters, so what no figure shows must be most of the fall."""
     takers = main_takers(taken)
-    if not explains(taken.get(None, 0), fall_bytes):
+    if not is_over_half_of(taken.get(None, 0), fall_bytes):
         takers.pop(None, None)
     return takers

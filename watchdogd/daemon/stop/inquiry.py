@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from watchdogd.daemon.view.trend import Trend, explains
+from watchdogd.daemon.view.trend import Trend, is_over_half_of
 from watchdogd.host.memory import swap_room
 from watchdogd.host.model import Job, Run
 from watchdogd.host.series import Series
@@ -76,7 +76,7 @@ class Inquiry:
         self._before: _Reading | None = None  # at its start
         self._before_run: _Reading | None = None  # at the start of the last run
         # A pause cuts short a step of ordinary memory, but not one call to the driver.
-        is_ordinary = explains(trend.swappable.since(growth.since), growth.bytes)
+        is_ordinary = is_over_half_of(trend.swappable.since(growth.since), growth.bytes)
         room_bytes = trend.level.available + swap_room(trend.level)
         if len(steps) > 1 and not is_ordinary and room_bytes <= max(step.bytes for step in steps):
             self.found = dict.fromkeys(self._waiting, False)  # the host could not bear a single run

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from watchdogd.daemon.stop.blame import (
     Choice,
+    Standing,
     Suspect,
-    Terms,
     choose,
     goes_on,
     largest,
@@ -24,7 +24,7 @@ from watchdogd.daemon.stop.blame import (
 )
 from watchdogd.daemon.stop.falls import Fall, Falls, main_takers
 from watchdogd.daemon.stop.inquiry import Inquiry
-from watchdogd.daemon.view.trend import REACTION_S, Trend, explains
+from watchdogd.daemon.view.trend import REACTION_S, Trend, is_over_half_of
 from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, WORKING_SHARE, Job, Run
 from watchdogd.host.series import Series
@@ -40,7 +40,7 @@ class Scene(NamedTuple):
     now: float
     jobs: Sequence[Job]
     gated: bool  # whether the gate will catch growth that passes the probes
-    terms_of: Callable[[Job], Terms]
+    standing_of: Callable[[Job], Standing]
     measure_work: Callable[[], Mapping[Job, float]]  # the share of a core that each job has just used
     longest_pause_s: float
     are_still: Callable[[], bool]  # whether the paused jobs have stopped
@@ -199,16 +199,16 @@ class _Shortage:
         if not unseen or scene.now - unseen.until > SETTLE_S:
             return
         late = {job: job.growth.since(unseen.since).driver for job in scene.jobs}
-        if not explains(sum(late.values()), unseen.bytes):
+        if not is_over_half_of(sum(late.values()), unseen.bytes):
             return
         self._takers = {job: unseen for job in main_takers(late) if not self._may_run_on(job)} | self._takers
-        if not explains(self._unseen.since(unseen.since), unseen.bytes):
+        if not is_over_half_of(self._unseen.since(unseen.since), unseen.bytes):
             del self._takers[None]
             self._inquiry = None  # there is nothing left to trace
             self._found = {}
 
     def _paused(self, choice: Choice) -> list[Job]:
-        endable = [suspect.job for suspect in choice.ranking if suspect.job and suspect.terms.may_end]
+        endable = [suspect.job for suspect in choice.ranking if suspect.job and suspect.standing.may_end]
         held = {job for job in endable if job in self._takers or job in self._found}
         if held and self._fall.is_critical:
             held.update(endable)
@@ -237,7 +237,7 @@ class _Shortage:
             if suspect.job in self._found:
                 continuing = largest([suspect.continuing, unseen.continuing])
                 suspects[index] = Suspect(
-                    suspect.job, suspect.terms, continuing, continuing, suspect.taken_bytes, is_found_by_pausing=True
+                    suspect.job, suspect.standing, continuing, continuing, suspect.taken_bytes, is_found_by_pausing=True
                 )
         return sorted(suspects, key=lambda suspect: -self._work_of(suspect.job))
 
@@ -276,8 +276,8 @@ class _Shortage:
         largest_continuing = largest_kept(continuing, sizes, least_bytes)
         largest_recent = largest_kept(continuing + recent, sizes, least_bytes)
         self._evidence.continuing[job] = largest_continuing
-        terms = scene.terms_of(job) if job else Terms()
-        return Suspect(job, terms, largest_continuing, largest_recent, taken.bytes)
+        standing = scene.standing_of(job) if job else Standing()
+        return Suspect(job, standing, largest_continuing, largest_recent, taken.bytes)
 
     # The verdict.
 
@@ -304,7 +304,7 @@ class _Shortage:
 
     def _verdict_at_last(self, choice: Choice, waiting: list[Suspect]) -> StopVerdict | None:
         """End the likeliest cause. If that may not be ended, one of the paused jobs goes, since none waits for good."""
-        paused = [suspect for suspect in waiting if suspect.terms.may_end]
+        paused = [suspect for suspect in waiting if suspect.standing.may_end]
         if not paused:
             return None
         cause = choice.ranking[0]
@@ -327,7 +327,7 @@ class _Shortage:
         for suspect in choice.ranking:
             job = suspect.job
             is_working = self._work_of(job) >= WORKING_SHARE
-            if job and is_working and suspect.terms.may_end and job.unmeasured_managed_bytes >= self._fall.bytes:
+            if job and is_working and suspect.standing.may_end and job.unmeasured_managed_bytes >= self._fall.bytes:
                 guesses.append(StopVerdict(job, suspect, "guess"))
         return max(guesses, key=lambda guess: guess.victim.growth.guessed.latest, default=None)
 
@@ -348,9 +348,9 @@ class _Shortage:
         # A job that is known to grow fast could take all that is left in one trial.
         room_bytes = max(0, self._trend.level.available - self._thresholds.critical_bytes)
         suspects = []
-        for job, terms, *_ in choice.ranking:
+        for job, standing, *_ in choice.ranking:
             is_too_fast = self._takers.get(job, NO_RUN).bytes_per_s * REACTION_S > room_bytes
-            if job and terms.may_end and scene.may_pause and not is_too_fast:
+            if job and standing.may_end and scene.may_pause and not is_too_fast:
                 suspects.append(job)
         suspects.sort(key=lambda job: (job in self._evidence.cleared, job in self._takers, -self._work_of(job)))
         unseen_growth = self._evidence.continuing[None]

@@ -4,7 +4,7 @@ from watchdogd.config.values import PRIORITIES
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.ending.victims import obstacle, victims, victims_of_run
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.stop.blame import RANKS, Terms, largest, runs
+from watchdogd.daemon.stop.blame import RANKS, Standing, largest, runs
 from watchdogd.daemon.view.trend import RECENT_S
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.facts import Reason
@@ -15,24 +15,24 @@ _KEPT_FOR_S = 0.25
 
 
 class Standings:
-    """Works out each job's terms, and keeps them for a moment, since a shortage asks on every pass."""
+    """Works out each job's standing, and keeps it for a moment, since a shortage asks on every pass."""
 
     def __init__(self, mode: Mode, view: HostView, terminator: Terminator) -> None:
         self._mode = mode
         self._view = view
         self._terminator = terminator
-        self._terms: dict[Job, Terms] = {}
-        self._terms_at = 0.0
+        self._known: dict[Job, Standing] = {}
+        self._known_at = 0.0
         self._config = mode.config
 
-    def terms(self, now: float, job: Job) -> Terms:
-        if now - self._terms_at > _KEPT_FOR_S or self._config is not self._mode.config:
-            self._terms = {}
-            self._terms_at = now
+    def of(self, now: float, job: Job) -> Standing:
+        if now - self._known_at > _KEPT_FOR_S or self._config is not self._mode.config:
+            self._known = {}
+            self._known_at = now
             self._config = self._mode.config
-        if job not in self._terms:
-            self._terms[job] = Terms(self.obstacle(now, job) is None, self._rank(now, job))
-        return self._terms[job]
+        if job not in self._known:
+            self._known[job] = Standing(self.obstacle(now, job) is None, self._rank(now, job))
+        return self._known[job]
 
     def endable_members(self, job: Job) -> list[Process]:
         """List the members that may be paused or ended, and are not ending already."""

@@ -23,9 +23,9 @@ from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
-from watchdogd.daemon.stop.activity import Activity
 from watchdogd.daemon.stop.freezer import Freezer, runs_on
 from watchdogd.daemon.stop.judge import SETTLE_S, Ruling, Scene, StopJudge, StopVerdict
+from watchdogd.daemon.stop.recent_work import RecentWork
 from watchdogd.daemon.stop.shortages import Shortages
 from watchdogd.daemon.stop.standing import Standings
 from watchdogd.daemon.view.trend import RECENT_S
@@ -89,7 +89,7 @@ class Stopper:
         self._terminator = terminator
         self._judge = StopJudge(view.trend)
         self._standings = Standings(mode, view, terminator)
-        self._activity = Activity(view)
+        self._recent_work = RecentWork(view)
         self._shortages = Shortages(mode, view, incidents)
         self.paused: list[Job] = []
         self._under_way: _Stop | None = None
@@ -102,7 +102,7 @@ class Stopper:
     def update(self, now: float, gated: bool, phantoms: Mapping[Process, int]) -> None:
         """Ask the judge, and start what it decides. `phantoms` is memory that only a dry run has let processes take."""
         self._forget_old_stops(now)
-        self._activity.update(now)
+        self._recent_work.update(now)
         if self._judge.falls.claim_reclaim(now):
             tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
         ruling = self._ask_judge(now, gated, {**phantoms, **self.phantom_bytes()})
@@ -152,8 +152,8 @@ class Stopper:
             now=now,
             jobs=self._view.jobs,
             gated=gated,
-            terms_of=partial(self._standings.terms, now),
-            measure_work=partial(self._activity.measure, now),
+            standing_of=partial(self._standings.of, now),
+            measure_work=partial(self._recent_work.measure, now),
             longest_pause_s=self._mode.config.stop_pause_s,
             are_still=partial(self._freezer.has_taken_hold, now, _PAUSE_TAKES_S),
             may_pause=self._mode.acting,
@@ -189,7 +189,7 @@ class Stopper:
         first = ruling.choice.ranking[0]
         if not first.continuing.bytes and not first.taken_bytes and not ruling.fall.is_stall:
             return
-        why_not = first.job and not first.terms.may_end and self._standings.obstacle(now, first.job)
+        why_not = first.job and not first.standing.may_end and self._standings.obstacle(now, first.job)
         if first.job and why_not and (first.continuing.bytes or first.taken_bytes):
             verdict = StopVerdict(first.job, first, "clear" if ruling.choice.is_clear else "unclear")
             self._spare(_Stop(ruling, verdict, [], now, self._available), facts.NotStopped(why_not))

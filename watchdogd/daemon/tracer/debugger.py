@@ -14,7 +14,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from watchdogd.base import libc, proc
-from watchdogd.daemon.tracer.threads import Memory, Threads, tracer_of, until
+from watchdogd.daemon.tracer.threads import MemoryAccess, Threads, tracer_of, until
 from watchdogd.kernel import ptrace
 from watchdogd.kernel.layout import Hold
 
@@ -36,7 +36,7 @@ class Debuggers:
     So the debugger stays stopped for as long as any of them needs it, and they take turns for each request.
     """
 
-    def __init__(self, threads: Threads, memory: Memory) -> None:
+    def __init__(self, threads: Threads, memory: MemoryAccess) -> None:
         self._threads = threads
         self._memory = memory
         self._in_use: set[int] = set()

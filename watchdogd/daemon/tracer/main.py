@@ -25,7 +25,7 @@ from collections.abc import Callable, Coroutine
 from watchdogd.base import libc, proc
 from watchdogd.daemon.tracer.debugger import Debuggers
 from watchdogd.daemon.tracer.messages import LEASE_S, MAX_BYTES, READY, Freeze, HeldCall, Reply, encode, from_daemon
-from watchdogd.daemon.tracer.threads import Memory, Threads, next_turn, tracer_of, until
+from watchdogd.daemon.tracer.threads import MemoryAccess, Threads, next_turn, tracer_of, until
 from watchdogd.kernel import bpf, layout, ptrace
 from watchdogd.kernel.layout import Command, Event, Flag, Hold, Turn
 
@@ -45,7 +45,9 @@ Writes = dict[int, int]  # 64-bit values to write into a process, by address
 class Holds:
     """The calls that the probes are holding."""
 
-    def __init__(self, threads: Threads, memory: Memory, send: Callable[[bytes], bool], ledger_fds: list[int]) -> None:
+    def __init__(
+        self, threads: Threads, memory: MemoryAccess, send: Callable[[bytes], bool], ledger_fds: list[int]
+    ) -> None:
         """`send` gives the daemon a message, and returns False if the channel is full."""
         shared, ring, calls, commands = ledger_fds
         self._threads = threads
@@ -234,7 +236,7 @@ class Tracer:
         """A daemon with no probes gives no descriptors, and asks only for freezes."""
         self._channel = channel
         self._threads = Threads()
-        self._memory = Memory()
+        self._memory = MemoryAccess()
         self._stops = libc.signal_fd(signal.SIGCHLD)  # a handler would interrupt us for each thread that we seize
         self._timer = libc.SignalTimer(signal.SIGKILL)
         self._poll = select.poll()

@@ -97,7 +97,7 @@ class Threads:
             ptrace.request(ptrace.DETACH, tid, ptrace.signal_in(status))
 
 
-class Memory:
+class MemoryAccess:
     """Reads and writes other processes' memory. That waits for their mmap lock, so each access gets its own thread."""
 
     def __init__(self) -> None:

@@ -168,7 +168,10 @@ class Devices:
         return min(candidates, key=lambda device: (device.total_bytes or 0) - (device.used_bytes or 0), default=None)
 
     def due_queries(self, now: float, busy: bool) -> list[Query]:
-        """Return the queries that are due, which the caller must run. Also report a source that has gone silent."""
+        """Return the queries of NVML and nvmap that are due, which the caller must run.
+
+        Also end NVML's helper while no GPU is in use, and report a source that has gone silent.
+        """
         queries = []
         in_use = self.is_in_use()
         calm_s = _CALM_S if in_use or not self._ledger else _IDLE_S
@@ -179,7 +182,7 @@ class Devices:
                 queries.append(self._ask_nvml())
             elif self._search.is_due(now, max(nvml_s, self._search.rest_s(busy))):
                 queries.append(self._ask_nvml_if_a_gpu_is_open())
-        if not in_use and self.nvml.is_due(now, 0):
+        if not in_use and self.nvml.may_ask():
             self.nvml.dismiss_helper()
 
         nvmap_s = _NVMAP_BUSY_S if busy else calm_s
@@ -245,7 +248,7 @@ class Devices:
         return {process.pid: process.gpu.account for process in self._tracker.gpu_processes if process.gpu}
 
     async def _ask_nvml_if_a_gpu_is_open(self) -> Figures | None:
-        if await self._search.ask() and self.nvml.is_due(time.monotonic(), 0):
+        if await self._search.ask() and self.nvml.may_ask():
             return await self._ask_nvml()
         return None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from watchdogd.base.units import Size
-from watchdogd.daemon.view.trend import RECENT_S, Trend, explains
+from watchdogd.daemon.view.trend import RECENT_S, Trend, is_over_half_of
 from watchdogd.host.model import Job
 from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.nvml import Device
@@ -60,7 +60,7 @@ def forecast_host(now: float, job: Job, trend: Trend) -> Forecast:
     if not growth:
         return forecast
     # If the member that grew has ended, what is left of the job's record is only the others' start-up.
-    if explains(job.growth.departed.since(growth.last_rise_at), growth.grown_bytes):
+    if is_over_half_of(job.growth.departed.since(growth.last_rise_at), growth.grown_bytes):
         return replace(forecast, growth=None)
 
     since = now - growth.duration_s

@@ -18,10 +18,10 @@ STALL_WINDOW_S = 10.0
 RECENT_S = 30.0  # growth or a fall that is older than this has ended
 
 # How long the loop sleeps between passes. The probes and PSI wake it early.
-CALM_PAUSE_S = 1.0
-_FLAT_PAUSE_S = 0.1  # close to the floor. A host that is flat may stay there for weeks, and must stay cheap.
-_UNSETTLED_PAUSE_S = 0.01  # close to the floor, after a recent fall
-SHORTEST_PAUSE_S = 0.004  # during a fall
+CALM_SLEEP_S = 1.0
+_FLAT_SLEEP_S = 0.1  # close to the floor. A host that is flat may stay there for weeks, and must stay cheap.
+_UNSETTLED_SLEEP_S = 0.01  # close to the floor, after a recent fall
+SHORTEST_SLEEP_S = 0.004  # during a fall
 _RATE_WINDOWS_S = (0.1, 1.0)  # the first shows a burst, and the second a fall that comes in steps
 _PASSES_BEFORE_FLOOR = 4  # so that a fall which speeds up is still seen in time
 _FALLING_SHARE_OF_NOISE = 1 / 4  # lost within a second, this much is a fall
@@ -29,7 +29,7 @@ _FALLING_SHARE_OF_NOISE = 1 / 4  # lost within a second, this much is a fall
 _FASTEST_UNGATED_BYTES_PER_S = 8 * GIB
 
 
-def explains(grown_bytes: float, fall_bytes: float) -> bool:
+def is_over_half_of(grown_bytes: float, fall_bytes: float) -> bool:
     """Tell whether growth is the cause of the host's fall, by being more than half of it."""
     return 2 * grown_bytes > fall_bytes
 
@@ -101,20 +101,20 @@ class Trend:
         first_half = 2 * self.stall_share(now, STALL_WINDOW_S) - second_half
         return min(first_half, second_half) > STALL_SHARE and bool(self._reclaims.since(now - half_s))
 
-    def pause_s(self, now: float) -> float:
+    def sleep_s(self, now: float) -> float:
         """Work out how long the loop may sleep and still wake before the host reaches its floor."""
         floor_bytes = self.thresholds.floor_bytes
         distance_bytes = self.level.available - floor_bytes
         if distance_bytes <= 0:
             distance_bytes += swap_room(self.level)
-        least_s = _UNSETTLED_PAUSE_S if self._is_unsettled(now) else _FLAT_PAUSE_S
-        pause_s = max(least_s, abs(distance_bytes) / _FASTEST_UNGATED_BYTES_PER_S)
+        least_s = _UNSETTLED_SLEEP_S if self._is_unsettled(now) else _FLAT_SLEEP_S
+        sleep_s = max(least_s, abs(distance_bytes) / _FASTEST_UNGATED_BYTES_PER_S)
 
         rate = max(self.fall_since(now - window_s) / window_s for window_s in _RATE_WINDOWS_S)
         if rate > self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE:
             to_floor_s = abs(distance_bytes + floor_bytes - self.floor_at(rate)) / rate
-            pause_s = min(pause_s, to_floor_s / _PASSES_BEFORE_FLOOR)
-        return min(CALM_PAUSE_S, max(SHORTEST_PAUSE_S, pause_s))
+            sleep_s = min(sleep_s, to_floor_s / _PASSES_BEFORE_FLOOR)
+        return min(CALM_SLEEP_S, max(SHORTEST_SLEEP_S, sleep_s))
 
     def _is_unsettled(self, now: float) -> bool:
         """Tell whether the host is low, and has fallen lately."""

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from watchdogd.base import proc
 from watchdogd.host.sensors import activity, peers
 from watchdogd.host.sensors.activity import Activity, Counters
-from watchdogd.host.sensors.listeners import Listeners
+from watchdogd.host.sensors.listeners import WatchedSockets
 
 # A process's start is rounded down to a tick, so a pipe that is this much younger may still be older in truth.
 START_ERROR_TICKS = 1
@@ -160,7 +160,7 @@ class _Findings:
     has_unreadable_sockets: bool = False
 
 
-def read(earlier: Mapping[proc.Stat, Connections | None], listeners: Listeners) -> dict[int, Connections]:
+def read(earlier: Mapping[proc.Stat, Connections | None], listeners: WatchedSockets) -> dict[int, Connections]:
     """Read these processes, each with its reading before. Return the new readings by PID.
 
     A process that cannot be read gets an empty reading. A TCP peer is named only if it is among these processes.
@@ -222,7 +222,7 @@ class _Scan:
         self._holders_by_session: dict[int, dict[str, list[proc.Stat]]] = {}
         self._all_processes: list[proc.Stat] = []
 
-    def load(self, stats: list[proc.Stat], listeners: Listeners) -> None:
+    def load(self, stats: list[proc.Stat], listeners: WatchedSockets) -> None:
         """List these processes' pipes and sockets, watch those that listen, and look up the peers of the others."""
         for stat in stats:
             with contextlib.suppress(OSError):

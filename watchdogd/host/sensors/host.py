@@ -207,7 +207,7 @@ class Host:
         return _Arc(size, reclaimable=max(0, size - minimum))
 
     def per_cpu_free_bytes(self) -> int:
-        """Return the free memory that waits on per-CPU lists, where MemAvailable does not count it.
+        """Return the free memory that per-CPU lists have beyond their usual length. MemAvailable does not count it.
 
         From Linux 6.7 a CPU's own free list grows to hundreds of MiB after a burst of frees, and then shrinks by
         a few MiB a second. Just after a job frees its cache, that can be all of the memory that it freed.

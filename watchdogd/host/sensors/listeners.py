@@ -37,7 +37,7 @@ class _Watch:
     has_had_arrival: bool = False
 
 
-class Listeners:
+class WatchedSockets:
     """The sockets that are being watched, by inode number. Only one thread at a time may call `update`."""
 
     def __init__(self) -> None:

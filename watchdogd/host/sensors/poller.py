@@ -28,6 +28,10 @@ class Poller(Generic[T]):
         """Tell whether the last answer is `age_s` old and none is awaited. A second question would only hang too."""
         return self._asked_at is None and now - self.answered_at >= age_s
 
+    def may_ask(self) -> bool:
+        """Tell whether a question can be put now, however fresh the last answer is."""
+        return self.is_due(time.monotonic(), 0)
+
     async def ask(self) -> T:
         self._asked_at = time.monotonic()
         try:

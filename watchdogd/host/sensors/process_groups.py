@@ -22,14 +22,14 @@ _MAPPED_IPV4_PREFIX = "0000000000000000FFFF0000"
 _INODE_COLUMN = 9
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
     """A process that is in a process group."""
 
     peers: set[int]  # the PIDs of the members that it is connected to
     hosts_store: bool  # it runs the server at which the ranks of a run meet
 
 
-def read_members(stats: Iterable[proc.Stat]) -> dict[int, Member]:
+def read_members(stats: Iterable[proc.Stat]) -> dict[int, GroupMember]:
     """Find the members of process groups among these processes, and return them by PID."""
     members = {}
     owners_by_network: dict[str, dict[str, int]] = {}  # in each namespace, PIDs by the name of a socket
@@ -42,7 +42,7 @@ def read_members(stats: Iterable[proc.Stat]) -> dict[int, Member]:
             sockets = _sockets(stat.pid)
             if proc.is_running(*stat.identity):
                 hosts_store = any(name.startswith(_STORE_THREAD) for name in names)
-                members[stat.pid] = Member(set(), hosts_store)
+                members[stat.pid] = GroupMember(set(), hosts_store)
                 owners_by_network.setdefault(network, {}).update(dict.fromkeys(sockets, stat.pid))
 
     for owners in owners_by_network.values():

@@ -9,7 +9,7 @@ _WINDOW_S = 2.0  # long enough that a thaw or a heartbeat is not work
 _READ_EVERY_S = 0.05
 
 
-class Activity:
+class RecentWork:
     """Follows the jobs' CPU time and their calls to the driver, while the host is below its warning level."""
 
     def __init__(self, view: HostView) -> None:
