@@ -21,7 +21,7 @@ def test_sizes_offsets_and_numbers_match_the_probes(tmp_path):
         "sizeof(struct slot)": layout.SLOT_BYTES,
         "1 << SLOT_BITS": layout.SLOTS,
         "offsetof(struct call, started_ns)": 24,
-        "offsetof(struct call, run)": 248,
+        "offsetof(struct call, unmapped_bytes)": 248,
         "offsetof(struct call, piece)": 256,
         "offsetof(struct call, refused_ns)": 264,
         "offsetof(struct call, freed)": 272,
