@@ -11,12 +11,13 @@ from watchdogd.config import Config
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.view.blindness import Blindness
 from watchdogd.daemon.view.environment import Environment
+from watchdogd.daemon.view.nvml_poller import NvmlPoller
 from watchdogd.daemon.view.tracker import Tracker
 from watchdogd.host.actions.scope import Scope
 from watchdogd.host.memory import other_bytes, pins_shared
 from watchdogd.host.model import GpuUse, Process
 from watchdogd.host.sensors import details, nvmap, platform
-from watchdogd.host.sensors.nvml import Device, Instance, Nvml
+from watchdogd.host.sensors.nvml import Device, Instance
 from watchdogd.host.sensors.poller import Poller
 from watchdogd.host.series import Series
 from watchdogd.host.thresholds import noise_bytes
@@ -127,7 +128,7 @@ class Devices:
         self._owners: dict[int, Process | None] = {}  # of the PIDs in the last answer
         self._filled_at = -math.inf
         self._pins_shared = True  # as the driver's source has it, until a process shows otherwise
-        self.nvml = Nvml()
+        self.nvml = NvmlPoller()
         self._search = _GpuSearch(self._is_another_user_of_the_gpu)
         self._blindness: Blindness | None = None
         if ledger:
