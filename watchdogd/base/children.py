@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import watchdogd
@@ -112,9 +111,10 @@ def _spawn_with_input(command: Sequence[str], feed: bytes, options: dict[str, An
 def _make_expendable(pid: int) -> None:
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PGRP, pid, 0)
-        score = Path(f"/proc/{pid}/oom_score_adj")
-        if int(score.read_text()) < 0:  # the helper may have raised it further by now
-            score.write_text("0")
+        # Not a Path, which would put each PID in Python's table of interned strings, and so make that grow.
+        with open(f"/proc/{pid}/oom_score_adj", "r+b", buffering=0) as score:
+            if int(score.read()) < 0:  # the helper may have raised it further by now
+                score.write(b"0")
 
 
 def _read_until_closed(stdout: int, stderr: int, deadline: float, name: str) -> tuple[bytes, bytes]:

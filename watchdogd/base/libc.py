@@ -66,6 +66,7 @@ _F_SEAL_SEAL = 1
 _F_SEAL_SHRINK = 2
 _F_SEAL_GROW = 4
 _RWF_APPEND = 0x10
+_M_MMAP_THRESHOLD = -3
 _M_ARENA_MAX = -8
 _MADV_PAGEOUT = 21
 _CLOCK_MONOTONIC = 1
@@ -75,6 +76,7 @@ _SIGSET = struct.Struct("Q120x")
 _SIGEVENT = struct.Struct("Qiii44x")  # a value, the signal, whom to notify, and a thread's id
 _TIMESPEC = struct.Struct("2q")
 
+_LEAST_MAPPED_BYTES = 256 << 10  # above the buffers that each message takes, which are not worth system calls
 _PRCTL_ARGUMENTS = 4
 _INTERRUPT_EVERY_S = 0.005  # the longest that a lingering socket can hold a thread
 
@@ -180,9 +182,11 @@ def lock_memory() -> None:
     _checked(_libc.mlockall(_MCL_CURRENT | _MCL_FUTURE | _MCL_ONFAULT))
 
 
-def limit_malloc_arenas() -> None:
-    """Make all threads share one heap. glibc would otherwise keep one, with its slack, for each thread."""
-    _libc.mallopt(_M_ARENA_MAX, 1)
+def keep_heap_small() -> None:
+    """Stop glibc from keeping slack, which a process that is locked in memory can never give back."""
+    _libc.mallopt(_M_ARENA_MAX, 1)  # or each thread gets a heap of its own
+    # Left alone, the threshold rises to the largest block that was freed, and such blocks then leave holes in the heap.
+    _libc.mallopt(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
 
 
 def signal_fd(number: int) -> int:

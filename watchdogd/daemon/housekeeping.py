@@ -66,7 +66,6 @@ class Housekeeping:
         fingerprint = tracker.fingerprint()
         if fingerprint != self._fingerprint:  # some process has started or ended
             self._fingerprint = fingerprint
-            gc.collect()  # ended processes leave cycles. It is cheap, since the objects of the start are frozen.
             tasks.spawn(self._forget_ended_processes())
             self.sweep_members()
         if self._driver.may_ask():
@@ -102,6 +101,7 @@ class Housekeeping:
         with contextlib.suppress(Busy):
             ended = await self._chores.run(lambda: known - set(proc.pids()))
             tracker.forget(ended)
+        gc.collect()  # ended processes leave cycles. It is cheap, since the objects of the start are frozen.
 
     async def _ask_for_pools(self) -> None:
         has_pools = await self._driver.ask()

@@ -113,7 +113,7 @@ def check_fits_host(config: Config) -> None:
 def prepare_process() -> None:
     """Set what must be in place before the first thread starts or the first file is made."""
     os.umask(0o022)
-    libc.limit_malloc_arenas()
+    libc.keep_heap_small()
     threading.stack_size(_THREAD_STACK_BYTES)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

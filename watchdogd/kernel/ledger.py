@@ -18,7 +18,6 @@ from watchdogd.kernel.placement.points import Points, find_points
 from watchdogd.kernel.placement.symbols import ENTRY_ONLY, QUESTIONS
 
 _LARGE_CALL_BYTES = 64 * MIB  # the probes report each call of this size, for the black box
-_SWEEP_BATCH = 1024
 _PEEK_BATCH = 8
 # What /proc shows for a descriptor of exported GPU memory. The simulated GPU exports a pipe.
 _EXPORT_TARGET = re.compile(r"/dev/nv|dmabuf|^pipe:")
@@ -221,7 +220,7 @@ class Ledger:
         newest_id = self.shared.next_id  # a process that starts during the sweep gets a higher one
         live_ids = {account.id for account in self.accounts().values()}
         entries = self.maps["entries"]
-        for key, _ in entries.items(_SWEEP_BATCH):
+        for key, _ in entries.items():
             owner, _, _ = KEY.unpack(key)
             if owner <= newest_id and owner not in live_ids:
                 entries.remove(key)
