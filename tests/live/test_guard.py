@@ -405,6 +405,21 @@ def test_a_pause_during_the_grace_period_calls_off_sigkill(rig, paused):
     assert culprit.alive == paused
 
 
+def test_a_job_whose_stop_was_called_off_is_stopped_if_it_grows_on_after_the_pause(rig):
+    start(rig, config="stop.grace = '3s'")
+    culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")
+    grow_to_the_floor(rig, culprit.pid)
+    wait_for(lambda: culprit.run("asked"), "SIGTERM")
+    ask(rig.runtime, Request("pause"))
+    rig.incident("stopped", culprit.pid, "not killed")
+    culprit.run("signal.signal(signal.SIGTERM, signal.SIG_DFL) and None")
+    rig.gpu.give(AVAILABLE - rig.status()["host"]["available_bytes"])
+    ask(rig.runtime, Request("resume"))
+    rig.caught_up()
+    grow_to_the_floor(rig, culprit.pid)
+    rig.incident("stopped", culprit.pid, "ended on SIGTERM")
+
+
 def test_a_child_forked_during_the_grace_period_goes_too_although_its_parent_left_first(rig):
     start(rig, config="stop.grace = '1s'")
     heir = rig.folder / "heir"

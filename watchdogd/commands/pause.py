@@ -18,4 +18,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, config: Config) -> None:
     ask(config.runtime_dir, Request("pause", seconds=arguments.seconds))
     span = f"until `{NAME} resume`" if arguments.seconds is None else f"for {format_duration(arguments.seconds)}"
-    print(f"Paused {span}. The daemon still reports, but holds, refuses and stops nothing.", file=sys.stderr)
+    print(f"Paused {span}. The daemon still reports, but refuses and stops nothing.", file=sys.stderr)

@@ -230,6 +230,9 @@ class Process:
     def mark_ending(self) -> None:
         self.is_ending = True
 
+    def unmark_ending(self) -> None:
+        self.is_ending = False
+
     def record_suspicion(self, may_be_orphan: bool) -> None:
         self.may_be_orphan = may_be_orphan
 

@@ -147,7 +147,9 @@ class Terminator:
             await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
             if await late_ranks:
                 await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
-            if self._was_called_off(family, ladder):
+            was_called_off = self._was_called_off(family, ladder)
+            _release_survivors(family)
+            if was_called_off:
                 self._report_called_off(incident, family, ladder)
             else:
                 took_s = time.monotonic() - started_at
@@ -299,6 +301,13 @@ class Terminator:
         await self._incidents.add_kernel_stacks(incident, pids[:_MOST_KERNEL_STACKS])
         outcome = facts.Unkillable(pids=pids, labels=labels, waited_s=UNKILLABLE_AFTER_S, stack_file=KERNEL_STACK)
         self._incidents.conclude(incident, outcome, alert="unkillable")
+
+
+def _release_survivors(family: _Victims) -> None:
+    """Make ordinary processes again of those that an ending has left running, so that a later one can take them."""
+    for process in family.processes:
+        if process.is_ending and proc.is_running(*process.stat.identity):
+            process.unmark_ending()
 
 
 def _takes_whole_runs(incident: OpenIncident) -> bool:

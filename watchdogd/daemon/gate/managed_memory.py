@@ -95,7 +95,10 @@ class ManagedMemoryLimits:
         draft = self._incidents.draft("warning" if why_not else "stopped", process, cause)
         incident = self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
         await incident.gathered
-        if why_not or not self._mode.acting:
-            self._incidents.conclude(incident, facts.NotStopped(why_not or self._mode.why_not_acting))
+        if why_not:
+            self._incidents.conclude(incident, facts.NotStopped(why_not))
+        elif incident.record.dry_run or not self._mode.acting:  # a pause may have begun or ended meanwhile
+            incident.downgrade_to_dry_run()
+            self._incidents.conclude(incident, facts.NotStopped(self._mode.why_not_acting))
         else:
             await terminator.terminate(incident, chosen, config.stop_grace_s)
