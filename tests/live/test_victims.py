@@ -1,5 +1,6 @@
 """Whom the real daemon ends on a shared host. Processes and signals are real, the GPU and the host simulated."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -15,6 +16,8 @@ from tests.live.rig import state_of, wait_for
 from tests.live.test_doctor import leave_out_trials
 from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.gate.judge import CallJudge
+from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.incidents.collect.collection import Collection
 
 # A host of 4 GiB: the reserve is 102 MiB, and the floor 51 MiB.
@@ -57,8 +60,21 @@ def available(rig):
     return rig.status()["host"]["available_bytes"]
 
 
-def test_a_leak_that_was_refused_goes_and_the_trainer_that_needed_the_last_of_the_room_lives(rig):
-    start(rig, 3 * GIB)
+def refuse_after(seconds):
+    """Hold each call for this long before it is refused, as a search for room can."""
+
+    async def judge_slowly(self, process, hold, deadline):
+        verdict = await judge(self, process, hold, deadline)
+        if verdict.outcome == Outcome.REFUSE:
+            await asyncio.sleep(seconds)
+        return verdict
+
+    judge = replace(CallJudge, "judge", judge_slowly)
+
+
+@pytest.mark.parametrize("held_s", [0, 3], ids=["at once", "after a long hold"])
+def test_a_leak_that_was_refused_goes_and_the_trainer_that_needed_the_last_of_the_room_lives(rig, held_s):
+    start(rig, 3 * GIB, prefix=rig.altered(refuse_after, held_s) if held_s else ())
     trainer = rig.worker()
     notebook = rig.worker()
     trainer.run("cuda.alloc(1600 * MIB)")

@@ -37,7 +37,7 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.evidence.facts import Result
 from watchdogd.evidence.incidents import Line
-from watchdogd.host.model import Process
+from watchdogd.host.model import Job, Process, Run
 from watchdogd.kernel.layout import Call, Command, Flag, Hold
 from watchdogd.kernel.ledger import Ledger
 
@@ -86,6 +86,13 @@ class Refusal:
 def _is_elsewhere(refusal: Refusal, tally: Tally) -> bool:
     """Tell whether a refusal that is counted in a search's incident is known to be from another line."""
     return not tally.is_reported and tally.is_at_other_line(refusal.line)
+
+
+def _growth_until_held(job: Job, hold: Hold) -> Run:
+    """Measure a job's steady growth up to a call. The time for which the gate then held it was no rest of its own."""
+    peaks = job.growth.peaks
+    until = max([hold.time_ns / 1e9, *peaks.times[-1:]])  # its last step may have been sampled after the call began
+    return largest(runs(peaks, until))
 
 
 class Refusals:
@@ -207,7 +214,7 @@ class Refusals:
         host_is_full = not call.allowance and not call.by_driver
         if job and host_is_full and self._mode.acting:
             # The refusal ends the job's growth, which a stop must still count as going on.
-            job.record_refusal(largest(runs(job.growth.peaks, time.monotonic())), call.hold.size)
+            job.record_refusal(_growth_until_held(job, call.hold), call.hold.size)
 
         self._repeats.detect_torch(call.process)
         tally = self._repeats.find(call)
