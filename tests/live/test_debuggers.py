@@ -172,7 +172,9 @@ def test_in_observe_mode_a_thread_that_could_only_spin_goes_on_before_its_stack_
     debug(rig, worker.pid)
     assert worker.run("code_of(cuda.alloc, 99 * GIB + 1)") == 0
     end_hold(rig)
-    assert rig.incident("refused", worker.pid).dry_run
+    incident = rig.incident("refused", worker.pid)
+    assert incident.dry_run
+    assert incident.line is None  # and not the one that the job has come to since
 
 
 def test_a_debugger_that_dies_as_it_is_about_to_be_used_is_waited_out(rig):
