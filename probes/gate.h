@@ -183,7 +183,7 @@ INLINE void gate(struct thread *self, struct call *call, u64 *regs, u64 cookie)
 		if (may_wait(self, call))
 			turn = hold_or_refuse(self, call, regs, cookie);
 		if (turn == PARKED)
-			return; /* the daemon debits the call if it admits it */
+			return; /* it stops for the tracer one instruction on, and the daemon debits it if it is admitted */
 		if (turn == REFUSED && may_steer(cookie)) {
 			steer_out(regs, cookie);
 			return;

@@ -125,12 +125,13 @@ class Agent(ShimThread):
             self._is_serving = False
 
     def _handle_next_message(self) -> None:
+        """Act on one message from the daemon, if one is waiting. A descriptor that came with it is then closed."""
         with self._connection.receive() as (message, fd):
             kind = message.get("type")
             if kind == "refused":
                 self._note = str(message.get("note", ""))
                 self._note_expires = time.monotonic() + _NOTE_LIFETIME_S
-            elif kind == "welcome" and fd is not None:
+            elif kind == "welcome" and fd is not None:  # a file for stacks, in case this thread cannot answer
                 signum = self._rescue_signal.write_to(fd)
                 self._connection.send(type="rescue", signal=signum)
             elif kind == "dump" and fd is not None:

@@ -65,6 +65,7 @@ class _Shim:
             self._dump_signal = DumpSignal(signum, self._settings.trace_dir)
 
     def _start_threads(self) -> None:
+        """Start the agent and the stats file. Those from before a fork are dropped, even if the new ones fail."""
         settings = self._settings
         self._agent = None
         self._stats_file = None

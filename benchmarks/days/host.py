@@ -246,7 +246,7 @@ def _at_the_floor(score: Callable[[Day, Running], float]) -> Callable[[Day], Non
 def _last_growth(day: Day, each: Running) -> float:
     newest_first = zip(reversed(day.trend.spare.times), reversed(day.trend.spare.values), strict=True)
     since, _ = last_stretch(newest_first, day.available, THRESHOLDS.margin_bytes * 2)
-    return each.job.growth.since(since or day.now).total
+    return each.job.growth.change_since(since or day.now).total
 
 
 RULES: dict[str, Callable[[Day], None]] = {

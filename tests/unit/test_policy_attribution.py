@@ -116,4 +116,4 @@ def test_a_series_stays_small_and_within_a_fifth_of_the_truth():
         series.record(step / 10, step * MIB)
     assert len(series.times) <= 384
     for age in (1, 10, 100, 1000, 10_000):
-        assert age * MIB <= series.since((steps - age) / 10) <= 1.2 * age * MIB
+        assert age * MIB <= series.change_since((steps - age) / 10) <= 1.2 * age * MIB

@@ -236,7 +236,7 @@ def test_memory_that_an_async_free_leaves_in_its_pool_is_not_growth_when_nvml_re
     host.run(5)
     server.gpu.other_bytes = 90 * GIB
     host.run(2)
-    assert (server.job.host_bytes, server.job.growth.since(host.now - 3).total) == (90 * GIB, 0)
+    assert (server.job.host_bytes, server.job.growth.change_since(host.now - 3).total) == (90 * GIB, 0)
 
 
 def test_a_fall_that_no_job_explains_is_reported_and_then_left_alone():

@@ -13,7 +13,7 @@ from watchdogd.base.text import printable
 from watchdogd.base.users import user_id
 from watchdogd.config import Config, values
 from watchdogd.config.lint import probable_mistakes
-from watchdogd.config.load import protect
+from watchdogd.config.load import hide_secrets
 from watchdogd.config.settings import SETTINGS
 
 RUNTIME_DIR_VARIABLE = "GPU_WATCHDOGD_RUNTIME_DIR"
@@ -110,7 +110,7 @@ def config_from(arguments: argparse.Namespace) -> Config:
     overrides = _overrides(arguments)
     # A file that was only named, perhaps to check it, is left as it is.
     if command == "run" or not arguments.config:
-        protect(arguments.config)
+        hide_secrets(arguments.config)
     try:
         loaded = config.load(arguments.config, overrides, command in _NEED_SECRETS, needs_latest=command == "reap")
     except WatchdogError as error:

@@ -53,8 +53,8 @@ def _entry(orphan: Orphan, survey: Survey, config: Config) -> Entry:
     root = orphan.root
     place = root.placement
     launcher = None
-    if orphan.launcher:
-        launcher = {"pid": orphan.launcher.pid, "name": orphan.launcher.name}
+    if orphan.dead_parent:
+        launcher = {"pid": orphan.dead_parent.pid, "name": orphan.dead_parent.name}
     age_ticks = max(0, proc.ticks_now() - root.stat.start)
     return {
         "pid": root.pid,
@@ -86,7 +86,7 @@ def _pinned_bytes(orphan: Orphan, survey: Survey) -> int:
         opened_uuids.update(device.uuid for device in survey.opened_devices(member))
     total = 0
     for dead_pid, sizes in survey.unmatched.items():
-        if not orphan.launcher or dead_pid == orphan.launcher.pid:
+        if not orphan.dead_parent or dead_pid == orphan.dead_parent.pid:
             total += sum(size for uuid, size in sizes.items() if uuid in opened_uuids)
     return total
 

@@ -54,7 +54,7 @@ def load(
     return Config(**fields)
 
 
-def protect(path: Path | None = None) -> None:
+def hide_secrets(path: Path | None = None) -> None:
     """Close the file to other users if it holds a URL, and leave them a copy of its settings without the secrets.
 
     This does what the user and the mount allow, and raises nothing. `load` reports a file that is bad or still open.

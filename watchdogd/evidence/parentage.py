@@ -51,7 +51,7 @@ def losses(orphans: Iterable[Orphan]) -> list[Loss]:
     """Describe the dead parent of each orphan whose parent was seen."""
     found = []
     for orphan in orphans:
-        parent = orphan.launcher
+        parent = orphan.dead_parent
         if not parent:
             continue
         details = parent.details or Details()

@@ -296,8 +296,8 @@ class Growth:
         self.peaks.record(now, self.measured.latest)
         self._peak_lasts_until = self.first_seen_at + _PEAK_LASTS_AGES * (now - self.first_seen_at)
 
-    def since(self, then: float) -> Footprint:
-        return Footprint(*(int(series.since(then)) for series in self.parts))
+    def change_since(self, then: float) -> Footprint:
+        return Footprint(*(int(series.change_since(then)) for series in self.parts))
 
     @property
     def total(self) -> int:
@@ -414,7 +414,7 @@ class Job:
         """List the members, starting with the one that has grown most since a time."""
 
         def rank(process: Process) -> tuple[float, int]:
-            grown_bytes = process.growth.since(since) if process.growth else 0
+            grown_bytes = process.growth.change_since(since) if process.growth else 0
             return grown_bytes, process.gpu_bytes
 
         return sorted(self.members or [self.root], key=rank, reverse=True)

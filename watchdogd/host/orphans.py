@@ -8,7 +8,7 @@ A process is an orphan if all three of these hold:
 
 Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, give a process a
 `role`. That only adds confidence, unless the role `needs_launcher`: such a worker is useless alone, so it is a helper
-however it was detached.
+however it was detached, unless a shell started it.
 
 Between two readings a process is IDLE, does LIGHT_IO (reads or writes with next to no CPU time), is SPINNING (uses the
 CPU with no input, output or new memory to show for it), or is WORKING.
@@ -81,7 +81,7 @@ class Orphan:
 
     root: Process
     members: list[Process]  # the root first
-    launcher: Process | None  # the dead parent, if it was seen
+    dead_parent: Process | None  # if it was seen
     role: Role | None
     verdict: OrphanVerdict = OrphanVerdict.DOUBTFUL
     reason: str = ""
@@ -100,6 +100,7 @@ class Orphan:
         """What any member has been seen to do since the parent was lost."""
         histories = [_connections(member).history for member in self.members]
         peak = max(history.peak for history in histories)
+        # Any traffic with the outside is work. Light traffic among the members is only their heartbeat.
         if peak is not Activity.IDLE and not self.only_talks_to_itself:
             peak = Activity.WORKING
         elif peak is Activity.LIGHT_IO:
@@ -137,7 +138,7 @@ class Orphan:
 
     @property
     def is_watched_since_failure(self) -> bool:
-        return _failed(self.launcher) and not self.history.has_gap
+        return _failed(self.dead_parent) and not self.history.has_gap
 
     @property
     def may_end_early(self) -> bool:
@@ -206,21 +207,21 @@ def _judge(process: Process, roles: Roles) -> Orphan | None:
     role = roles.worker_role(process)
     if first_parent.alive:
         # Nobody saw a parent die, though one may have died before we first looked.
-        launcher = None
+        dead_parent = None
         if role and _looks_started_directly(process, role):
             role = None
         if not _looks_adopted(process, parent, role, roles):
             return None
         loss = f"it was found under {parent.label} with no launcher"
     else:
-        launcher = first_parent
-        loss = f"its parent {launcher.label} {_describe_ending(launcher)}"
+        dead_parent = first_parent
+        loss = f"its parent {dead_parent.label} {_describe_ending(dead_parent)}"
 
-    orphan = Orphan(process, subtree(process, roles), launcher, role)
+    orphan = Orphan(process, subtree(process, roles), dead_parent, role)
     orphan.verdict, why = _classify(orphan, roles)
     orphan.reason = f"{loss}, and {why}"
     if role and role.spins:
-        orphan.spins = role.needs_launcher or _failed_its_workers(launcher, roles)
+        orphan.spins = role.needs_launcher or _failed_its_workers(dead_parent, roles)
     if orphan.verdict is OrphanVerdict.DETACHED:
         return orphan
 
@@ -276,29 +277,29 @@ def _describe_ending(process: Process) -> str:
 def _classify(orphan: Orphan, roles: Roles) -> tuple[OrphanVerdict, str]:
     """Decide whether the root was its parent's helper, and say what shows that. The first rule that fits decides."""
     process = orphan.root
-    launcher = orphan.launcher
+    dead_parent = orphan.dead_parent
     role = orphan.role
-    if launcher and is_shell(launcher):
+    if dead_parent and is_shell(dead_parent):
         return OrphanVerdict.DETACHED, "a shell's job is its user's"
     if role and role.needs_launcher:
         return OrphanVerdict.ORPHAN, f"it is {role.name}"
-    if sign := _sign_of_detaching(process, launcher, role):
+    if sign := _sign_of_detaching(process, dead_parent, role):
         if _detaching_is_unclear(orphan):
             return OrphanVerdict.DOUBTFUL, sign
         return OrphanVerdict.DETACHED, sign
-    if not launcher and _looks_daemonised(orphan):
+    if not dead_parent and _looks_daemonised(orphan):
         return OrphanVerdict.DETACHED, "it has made itself a daemon"
     if _is_own_job(orphan, roles):
         return OrphanVerdict.DETACHED, "it is a job of its own"
-    started_by_notebook = launcher is not None and is_kernel(launcher)
+    started_by_notebook = dead_parent is not None and is_kernel(dead_parent)
     if not role and (roles.is_launcher(process) or started_by_notebook):
         return OrphanVerdict.DOUBTFUL, "it may be a job of its own"
-    if role and _failed_its_workers(launcher, roles):
+    if role and _failed_its_workers(dead_parent, roles):
         return OrphanVerdict.ORPHAN, f"it is {role.name}"
     if sign := _sign_of_helper(orphan, roles):
         return OrphanVerdict.ORPHAN, sign
 
-    if _exited_cleanly(launcher):
+    if _exited_cleanly(dead_parent):
         why = "so may have left it running on purpose"
         if role or _connections(process).broken_fds:
             return OrphanVerdict.DOUBTFUL, why
@@ -310,19 +311,19 @@ def _classify(orphan: Orphan, roles: Roles) -> tuple[OrphanVerdict, str]:
     return OrphanVerdict.DOUBTFUL, "nothing shows that it was a helper"
 
 
-def _sign_of_detaching(process: Process, launcher: Process | None, role: Role | None) -> str | None:
+def _sign_of_detaching(process: Process, dead_parent: Process | None, role: Role | None) -> str | None:
     """Say what a process did, or had done to it, in order to outlive its parent."""
     newly_ignored = 0
     # Only a new program gets its signals from nohup or `&`. A fork's count only if we know its parent's.
-    if not process.stat.forked or (launcher and launcher.details):
-        newly_ignored = _ignored_signals(process) & ~_ignored_signals(launcher)
+    if not process.stat.forked or (dead_parent and dead_parent.details):
+        newly_ignored = _ignored_signals(process) & ~_ignored_signals(dead_parent)
     if newly_ignored & _SIGHUP_BIT:
         return "it ignores SIGHUP, as under nohup"
     if newly_ignored:
         return "it ignores SIGQUIT, as a script's background job does"
     if forked_to_detach(process):
         return "it forked twice to detach itself"
-    if not _leads_group(process) or _launcher_gives_group(process, launcher, role):
+    if not _leads_group(process) or _launcher_gives_group(process, dead_parent, role):
         return None
     if _leads_session(process):
         return "it leads a session of its own"
@@ -342,36 +343,36 @@ def _looks_daemonised(orphan: Orphan) -> bool:
     return STDIN in null_streams and (STDOUT in null_streams or bool(orphan.addresses))
 
 
-def _launcher_gives_group(process: Process, launcher: Process | None, role: Role | None) -> bool:
+def _launcher_gives_group(process: Process, dead_parent: Process | None, role: Role | None) -> bool:
     """Tell whether launchers give this kind of worker a group or a session, so as to signal it with its children."""
     if role is KERNEL:
         return True
     if not role or not role.spins:
         return False
     # With no launcher seen, a session of its own could as well come from `setsid`.
-    return launcher is not None or not _leads_session(process)
+    return dead_parent is not None or not _leads_session(process)
 
 
 def _detaching_is_unclear(orphan: Orphan) -> bool:
     """Tell whether a sign of detaching may be the launcher's doing, and not the user's wish."""
     # A worker inherits ignored signals from a launcher that was itself detached.
-    if orphan.role and not orphan.launcher:
+    if orphan.role and not orphan.dead_parent:
         return True
     # A worker may have been given a group, which means little if its launcher then failed.
     root = orphan.root
     only_leads_group = _leads_group(root) and not _leads_session(root) and not _ignored_signals(root)
-    return only_leads_group and _failed(orphan.launcher)
+    return only_leads_group and _failed(orphan.dead_parent)
 
 
 def _is_own_job(orphan: Orphan, roles: Roles) -> bool:
     """Tell whether the root or its dead parent starts unrelated jobs, as tmux and sshd do."""
     if roles.hosts_jobs(orphan.root):
         return True
-    launcher = orphan.launcher
-    if not launcher or not roles.hosts_jobs(launcher):
+    dead_parent = orphan.dead_parent
+    if not dead_parent or not roles.hosts_jobs(dead_parent):
         return False
     # A notebook server starts unrelated jobs too, but its kernels depend on it.
-    return not (orphan.role and runs_kernels(launcher))
+    return not (orphan.role and runs_kernels(dead_parent))
 
 
 def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
@@ -380,7 +381,7 @@ def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     if not orphan.role and _ignored_signals(orphan.root):
         return None
     has_broken_extra_pipe = any(fd > STDERR for fd in _connections(orphan.root).broken_fds)
-    if has_broken_extra_pipe and not _exited_cleanly(orphan.launcher):
+    if has_broken_extra_pipe and not _exited_cleanly(orphan.dead_parent):
         return _BROKEN_PIPES
     # The other signs also fit a job that carries on alone. One that has shown itself to be such a job may rest.
     if orphan.has_been_active:
@@ -391,17 +392,17 @@ def _sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
 def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     """Say what suggests that a process was its parent's helper, without proving it."""
     process = orphan.root
-    launcher = orphan.launcher
+    dead_parent = orphan.dead_parent
     role = orphan.role
-    if role and launcher and roles.starts_workers(launcher):
+    if role and dead_parent and roles.starts_workers(dead_parent):
         return f"it is {role.name}"
-    if _exited_cleanly(launcher):
+    if _exited_cleanly(dead_parent):
         return None
     broken_fds = _connections(process).broken_fds
     if STDIN in broken_fds and STDOUT in broken_fds:
         return _BROKEN_PIPES
     # A pipeline also leaves one stream broken, so that takes a failed parent or a known worker besides.
-    if broken_fds and (_failed(launcher) or role not in (None, FORK)):
+    if broken_fds and (_failed(dead_parent) or role not in (None, FORK)):
         return _BROKEN_PIPES
     if _is_fork_server(orphan):
         return "its own workers keep open the pipe that it was given"
@@ -410,7 +411,7 @@ def _weak_sign_of_helper(orphan: Orphan, roles: Roles) -> str | None:
     # A server that reloads on SIGHUP, as gunicorn does, has wiped out the only trace that nohup leaves.
     if orphan.addresses and _handles_sighup(process):
         return None
-    if launcher and _failed(launcher) and process.stat.session == launcher.stat.session:
+    if dead_parent and _failed(dead_parent) and process.stat.session == dead_parent.stat.session:
         return "it shared that parent's session"
     return None
 
@@ -450,7 +451,7 @@ def _sign_of_use(orphan: Orphan, roles: Roles) -> str | None:
 def _detached_member(orphan: Orphan, roles: Roles) -> Process | None:
     """Find a process below the root that was detached on purpose, and so must not be ended with it."""
     for member in orphan.members[1:]:
-        inherited = _ignored_signals(member.parent) | _ignored_signals(orphan.launcher)
+        inherited = _ignored_signals(member.parent) | _ignored_signals(orphan.dead_parent)
         newly_ignored = _ignored_signals(member) & ~inherited
         detached = _leads_session(member) or newly_ignored
         if not detached or roles.worker_role(member):
@@ -506,7 +507,7 @@ def _only_serves_its_run(orphan: Orphan, member: Process) -> bool:
 
     If that fellow lives on, `_spare_connected` spares the worker too.
     """
-    if not orphan.role or _exited_cleanly(orphan.launcher):
+    if not orphan.role or _exited_cleanly(orphan.dead_parent):
         return False
     peer_pids = {link.peer for link in _connections(member).links if link.peer}
     if not peer_pids:
@@ -600,19 +601,19 @@ def _ignored_signals(process: Process | None) -> int:
     return process.details.ignored & (_SIGHUP_BIT | _SIGQUIT_BIT)
 
 
-def _exited_cleanly(launcher: Process | None) -> bool:
+def _exited_cleanly(dead_parent: Process | None) -> bool:
     """Tell whether a parent is known to have exited with status 0."""
-    return launcher is not None and launcher.wait_status == 0
+    return dead_parent is not None and dead_parent.wait_status == 0
 
 
-def _failed(launcher: Process | None) -> bool:
+def _failed(dead_parent: Process | None) -> bool:
     """Tell whether a parent is known to have been killed, or to have exited with an error."""
-    return launcher is not None and launcher.wait_status not in (None, 0)
+    return dead_parent is not None and dead_parent.wait_status not in (None, 0)
 
 
-def _failed_its_workers(launcher: Process | None, roles: Roles) -> bool:
+def _failed_its_workers(dead_parent: Process | None, roles: Roles) -> bool:
     """Tell whether a parent ended without meaning to leave its workers."""
     # Where its status is not known, its name must do: a launcher stays for as long as its workers.
-    if launcher and launcher.wait_status is None:
-        return roles.is_launcher(launcher)
-    return _failed(launcher)
+    if dead_parent and dead_parent.wait_status is None:
+        return roles.is_launcher(dead_parent)
+    return _failed(dead_parent)

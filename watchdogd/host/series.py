@@ -36,7 +36,7 @@ class Series:
             return self.first
         return self.values[points_by_then - 1]
 
-    def since(self, then: float) -> float:
+    def change_since(self, then: float) -> float:
         """Return by how much the value has changed since a time."""
         return self.latest - self.at(then)
 

@@ -35,7 +35,7 @@ class _Rise(NamedTuple):
 
 def steady_growth(now: float, series: Series, noise_bytes: int) -> SteadyGrowth | None:
     """Measure the growth that is going on, as far back as it has kept its pace. Return None if there is none."""
-    if series.since(now - _LOOKS_BACK_S) < max(noise_bytes, 1):
+    if series.change_since(now - _LOOKS_BACK_S) < max(noise_bytes, 1):
         return None
     found = None
     for stretch in _stretches(_lasting_rises(series, noise_bytes * _RISE_SHARE_OF_NOISE)):

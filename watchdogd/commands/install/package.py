@@ -15,7 +15,7 @@ from watchdogd.commands.install import places, service, settings, system
 from watchdogd.commands.install.changes import Content, put
 from watchdogd.commands.install.command import describe
 from watchdogd.config import load
-from watchdogd.config.load import protect
+from watchdogd.config.load import hide_secrets
 from watchdogd.protocol.control import OtherRelease, ask_status
 
 
@@ -36,7 +36,7 @@ def configure() -> None:
     else:
         for path, content in files.items():
             put(path, content)
-        protect()  # users need the config's public copy, even if the service may not start
+        hide_secrets()  # users need the config's public copy, even if the service may not start
     put(places.CURRENT, None)  # last, so that a takeover that was cut off is done again
 
 

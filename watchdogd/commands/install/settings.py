@@ -8,7 +8,7 @@ from watchdogd.base.errors import WatchdogError
 from watchdogd.commands.install import places, system
 from watchdogd.commands.install.changes import Content, Secret
 from watchdogd.config import DEFAULT_PATH, Config, privacy
-from watchdogd.config.load import parse, protect
+from watchdogd.config.load import hide_secrets, parse
 from watchdogd.config.reference import commented_config
 
 _FOLDER_SETTINGS = ("state_dir", "runtime_dir")
@@ -46,7 +46,7 @@ def _close_installed_config() -> None:
     """Make the config unreadable to other users, before anyone types a secret URL into it."""
     with DEFAULT_PATH.open("rb") as file, contextlib.suppress(OSError):  # it may be on a read-only mount
         privacy.make_private(file.fileno())
-    protect(DEFAULT_PATH)
+    hide_secrets(DEFAULT_PATH)
 
 
 def choose(given: Path | None, wanted: Config, installed: bytes | None) -> tuple[bytes, Config]:

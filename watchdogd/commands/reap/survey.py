@@ -64,7 +64,7 @@ class Survey:
         # Each step adds facts to the processes, so the verdicts are drawn again after it.
         judge = functools.partial(find_orphans, candidates, self.roles)
         for orphan in judge():
-            if not orphan.certain and not orphan.launcher:
+            if not orphan.certain and not orphan.dead_parent:
                 self._infer_dead_parent(orphan)
         _read_connections(judge())
         orphans = judge()

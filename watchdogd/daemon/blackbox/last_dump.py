@@ -85,7 +85,7 @@ class LastDumper:
         """Return the GPU job that has lately grown most, or the largest if none has grown."""
 
         def rank(job: Job) -> tuple[int, int]:
-            grown_bytes = job.growth.since(now - RECENT_S).total + job.in_flight_bytes
+            grown_bytes = job.growth.change_since(now - RECENT_S).total + job.in_flight_bytes
             if grown_bytes < self._view.thresholds.noise_bytes:
                 grown_bytes = 0
             return grown_bytes, job.host_bytes

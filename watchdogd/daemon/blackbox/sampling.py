@@ -43,7 +43,7 @@ def _notable_processes(view: HostView, now: float) -> list[Process]:
     notable = list(view.tracker.gpu_processes)
     since = now - RECENT_S
     for job in view.tracker.jobs:
-        if job.growth.since(since).total < view.thresholds.noise_bytes:
+        if job.growth.change_since(since).total < view.thresholds.noise_bytes:
             continue
         grower = job.growers(since)[0]  # it may be a compiler or a data loader, which holds no GPU
         if grower not in notable:

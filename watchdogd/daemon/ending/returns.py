@@ -87,7 +87,7 @@ class Returns:
         for job in self._view.jobs:
             for process in job.members:
                 if process.growth and process not in self._victims:
-                    changes.append(process.growth.since(self._started_at))
+                    changes.append(process.growth.change_since(self._started_at))
         return int(sum(change for change in changes if abs(change) >= noise_bytes))
 
     async def _unused_ram(self, within_s: float = 0) -> int:

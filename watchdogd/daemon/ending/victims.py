@@ -49,7 +49,7 @@ def victims(
     # A fall's last stretch is too short for 16 compilers to have all run, so those of the same name go too.
     names = {process.name for process in chosen - core}
     for helper in helpers:
-        if helper.name in names and helper.growth and helper.growth.since(now - RECENT_S) >= noise_bytes:
+        if helper.name in names and helper.growth and helper.growth.change_since(now - RECENT_S) >= noise_bytes:
             chosen.add(helper)
 
     if reach == Reach.JOB and core:  # a job with no GPU may be all that a service has started, so it never goes whole
@@ -70,7 +70,7 @@ def victims_of_run(
 
 def _grown_bytes(process: Process, since: float) -> float:
     """Return a process's growth, with what its calls to the driver are taking at this moment."""
-    grown = max(0, process.growth.since(since)) if process.growth else 0
+    grown = max(0, process.growth.change_since(since)) if process.growth else 0
     in_flight = process.gpu.account.in_flight if process.gpu else 0
     return grown + in_flight
 

@@ -75,7 +75,9 @@ class CallJudge:
             decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, terms.allowances, can_wait)
             if decision.outcome == Outcome.ADMIT:
                 return decision
-            # It does not fit. Try each way of making room, the mildest first, and judge it again after each.
+            # It does not fit. Try each way of making room, the mildest first, and judge it again after each:
+            # free lists, caches and pools, waiting for calls in flight or for NVML, other jobs, and swap.
+            # Other jobs are asked whatever the outcome, since they can make room under a limit too.
             request = terms.request(process, hold, headroom.at_most + headroom.pooled)
             if decision.outcome == Outcome.RECLAIM and drainable_bytes and not effort.has_drained:
                 effort.has_drained = True  # that alone may do, and it costs nobody anything

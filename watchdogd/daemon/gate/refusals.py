@@ -11,7 +11,7 @@ memory then nothing went wrong. So a refusal is filed only when its retry is ref
 A filed refusal has a tally: its incident, to which repeats of the call are added. `_report_unless_backed_off` holds
 its alert until back_off.py says that the program has not got over it by asking for less.
 The story goes on in incidents/incidents.py, where `open` stores the evidence and `conclude` sends the alert.
-It can be read without refused_call.py, which puts the figures into the incident, and repeats.py, which keeps tallies.
+Of repeats.py, which keeps the tallies, it is enough to know that `find` gives the tally that a call repeats, if any.
 """
 
 import asyncio
@@ -85,7 +85,7 @@ class Refusal:
 
 
 def _is_elsewhere(refusal: Refusal, tally: Tally) -> bool:
-    """Tell whether a refusal that is counted in a search's incident is known to be from another line."""
+    """Tell whether a refusal was taken for one more try of a call that awaits its alert, but is from another line."""
     return not tally.is_reported and tally.is_at_other_line(refusal.line)
 
 
@@ -196,7 +196,7 @@ class Refusals:
             await self._file_while_held(refusal, call.thread)
         else:
             earlier = previous or self._find_in_other_thread(call)
-            if earlier:
+            if earlier:  # this refusal stays NEW, but shows that the earlier one was never overcome
                 await self._file_while_held(earlier, call.thread)
             # Take the stack now, since the job may exit on the error. One that lives on retries is spared that.
             if earlier or not self._has_just_recovered(call.process):
@@ -402,8 +402,6 @@ class Refusals:
         """Send an incident's alert, unless its program gets by with less. A dry run never sees whether it would.
 
         A program has got by if it gets memory within seconds of its last try, and then runs on or exits with 0.
-        The incident then ends with no alert. If the program fails soon after all, the alert is sent late. If it got
-        by here and was refused at another line, that line gets an incident and the alert.
         """
         is_dry_run = tally.incident.record.dry_run
         has_succeeded = not is_dry_run and await self._back_offs.succeeds(process, tally.started_at)
@@ -412,17 +410,26 @@ class Refusals:
         latest = self._undecided.pop(tally)
         if has_succeeded:
             self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
-            has_failed = await self._back_offs.fails_soon(process)
-            if tally.is_reported or tally in self._undecided:
-                return  # a later refusal has taken it over
-            if not has_failed:
-                self._incidents.cancel_notice(process)
+            if not await self._fails_after_all(tally, process):
                 return
-        if _is_elsewhere(latest, tally):  # it got over the first, and then ran out at another line
+        self._report(tally, latest)
+
+    async def _fails_after_all(self, tally: Tally, process: Process) -> bool:
+        """Wait to see whether a program that has backed off fails soon, and so needs its alert late."""
+        has_failed = await self._back_offs.fails_soon(process)
+        if tally.is_reported or tally in self._undecided:
+            return False  # it was refused again meanwhile, and that refusal decides
+        if not has_failed:
+            self._incidents.cancel_notice(process)
+        return has_failed
+
+    def _report(self, tally: Tally, latest: Refusal) -> None:
+        """Send the alert. If the program got over this call and ran out at another line, that gets the alert."""
+        if _is_elsewhere(latest, tally):
             self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
             tally = self._open_incident(latest, is_held=False)
         elif tally.incident.told:
-            self._incidents.cancel_notice(process)
+            self._incidents.cancel_notice(latest.call.process)
         tally.is_reported = True
         self._incidents.conclude(tally.incident, tally.outcome, key=tally.incident.record.id)
 

@@ -8,6 +8,7 @@ import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from watchdogd.base import tasks
 from watchdogd.daemon.gate.back_off import BackOffs
@@ -62,6 +63,14 @@ class Tally:
         self.line_checked_at = time.monotonic()
 
 
+class _Topic(NamedTuple):
+    """What a refusal must share with another to be its repeat."""
+
+    process: Process
+    ran_out_of: str
+    is_acting: bool  # a real refusal never repeats one of a dry run
+
+
 @dataclass
 class _ProbeRefusals:
     """Where the refusals that the probe makes by itself for one process are counted."""
@@ -78,7 +87,7 @@ class Repeats:
         self._back_offs = back_offs
         self._view = view
         self._incidents = incidents
-        self._tallies: dict[tuple[Process, str, bool], list[Tally]] = {}
+        self._tallies: dict[_Topic, list[Tally]] = {}
         self._probe_refusals: dict[Process, _ProbeRefusals] = {}
         self._uses_torch: dict[Process, asyncio.Future[bool | None]] = {}
 
@@ -91,8 +100,8 @@ class Repeats:
             uses_torch = self._uses_torch.get(call.process)
         now = time.monotonic()
         tally = Tally(incident, outcome, call.hold, line, call_count, uses_torch, now, now, now)
-        self._tallies = {key: tallies for key, tallies in self._tallies.items() if key[0].alive}
-        self._tallies[self._key(call)] = [*self._recent(call), tally]
+        self._tallies = {topic: tallies for topic, tallies in self._tallies.items() if topic.process.alive}
+        self._tallies[self._topic_of(call)] = [*self._recent(call), tally]
         return tally
 
     def find(self, call: RefusedCall, line: Line | None = None) -> Tally | None:
@@ -160,12 +169,12 @@ class Repeats:
         read_maps = partial(smaps.maps_library, process.pid, _TORCH_ALLOCATOR)
         self._uses_torch[process] = tasks.spawn(self._view.read_processes(_READ_MAPS_WITHIN_S, read_maps))
 
-    def _key(self, call: RefusedCall) -> tuple[Process, str, bool]:
-        return (*call.topic, self._mode.acting)  # a real refusal never repeats one of a dry run
+    def _topic_of(self, call: RefusedCall) -> _Topic:
+        return _Topic(*call.topic, self._mode.acting)
 
     def _recent(self, call: RefusedCall) -> list[Tally]:
         now = time.monotonic()
-        tallies = self._tallies.get(self._key(call), ())
+        tallies = self._tallies.get(self._topic_of(call), ())
         return [tally for tally in tallies if now - tally.repeated_at < REPEAT_WITHIN_S]
 
     async def _add(self, tally: Tally, request_count: int, call_count: int, size_bytes: int) -> None:

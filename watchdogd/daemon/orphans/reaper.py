@@ -222,7 +222,7 @@ class Reaper:
         root = watch.orphan.root
         look = self._join_look()
         await tasks.within(_LOOK_DEADLINE_S, look, watch.hurried)
-        is_in_time = await tasks.within(_HURRIED_DEADLINE_S, look)
+        is_in_time = await tasks.within(_HURRIED_DEADLINE_S, look)  # even in a hurry, the look gets this long
         was_read = is_in_time and root in look.result()
         earlier_look_will_do = watch.hurried.done() and root.connections
         if not was_read and not earlier_look_will_do:
@@ -272,7 +272,7 @@ class Reaper:
         grace_s = self._mode.config.stop_grace_s
         termination = await self._terminator.terminate(incident, members, grace_s)
         await tasks.within(grace_s, termination.over, watch.hurried)
-        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)
+        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)  # if nobody has hurried, it is over already
         await tasks.within(math.inf, termination.over, termination.stuck)
         if not termination.over.done():
             watch.stuck = True

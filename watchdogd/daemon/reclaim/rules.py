@@ -65,7 +65,9 @@ def swappable_bytes(now: float, trend: Trend) -> int:
     A stall alone does not show that, since writing to swap stalls the writer too.
     """
     since = now - STALL_WINDOW_S
-    is_coming_back = trend.swapped_in_pages.since(since) > _COMING_BACK_SHARE * trend.swapped_out_pages.since(since)
+    pages_in = trend.swapped_in_pages.change_since(since)
+    pages_out = trend.swapped_out_pages.change_since(since)
+    is_coming_back = pages_in > _COMING_BACK_SHARE * pages_out
     if is_coming_back and trend.stall_share(now, STALL_WINDOW_S) >= STALL_SHARE / 4:
         return 0
     return swap_room(trend.level)

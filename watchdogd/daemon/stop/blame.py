@@ -106,7 +106,7 @@ def with_loads(suspects: Sequence[Suspect], fitted_at: float | None, now: float,
         job = suspect.job
         load = NO_RUN
         if job and job in loads_since:
-            grown = Run(loads_since[job], now, int(job.growth.peaks.since(loads_since[job])))
+            grown = Run(loads_since[job], now, int(job.growth.peaks.change_since(loads_since[job])))
             load = largest_kept([grown], job.growth.measured, least_bytes)
         if load.bytes > suspect.recent.bytes:
             counted.append(suspect._replace(recent=load, has_only_loaded=True))
@@ -128,7 +128,9 @@ def _small_jobs_beside(first: Suspect, suspects: Sequence[Suspect]) -> dict[Job,
     began_at = max(first.continuing.until - longest_s, first.job.growth.first_seen_at)
     small = {}
     for job, standing, *_ in suspects:
-        if job and standing.may_end and job.growth.first_seen_at <= began_at and job.growth.peaks.since(began_at) > 0:
+        if not job or not standing.may_end:
+            continue
+        if job.growth.first_seen_at <= began_at and job.growth.peaks.change_since(began_at) > 0:
             lost_bytes = sum(other.host_bytes for other, *_ in suspects if other and _go_together(job, other))
             if lost_bytes < _SMALL_SHARE * first.job.host_bytes:
                 small[job] = began_at
@@ -159,5 +161,5 @@ def largest(some: Iterable[Run]) -> Run:
 
 def largest_kept(some: Iterable[Run], sizes: Series, least_bytes: int) -> Run:
     """Return the largest of these runs, less what the job has since given back. Ignore any under `least_bytes`."""
-    kept = [Run(since, until, min(size, int(sizes.since(since)))) for since, until, size in some]
+    kept = [Run(since, until, min(size, int(sizes.change_since(since)))) for since, until, size in some]
     return largest(run for run in kept if run.bytes >= least_bytes)

@@ -50,7 +50,7 @@ class Falls:
         unseen_bytes = -self._trend.level.spare - sum(job.measured_bytes for job in jobs)
         if not self.unseen.times:
             self.unseen.first = unseen_bytes
-        # A call in flight has taken any part of its pages.
+        # A call in flight may have taken any part of its pages, so the last value stands while that could explain it.
         at_least = unseen_bytes - sum(job.in_flight_bytes for job in jobs if unified)
         self.unseen.record(now, max(at_least, min(self.unseen.latest, unseen_bytes)))
         # The low follows a recovery, or one deep dip would hide every later fall.
@@ -118,9 +118,9 @@ class Falls:
 
     def _taken(self, jobs: Sequence[Job], since: float, gated: bool) -> dict[Job | None, int]:
         """Find who has grown since then. If the gate is on, leave out what it has admitted."""
-        taken: dict[Job | None, int] = {None: int(self.unseen.since(since))}
+        taken: dict[Job | None, int] = {None: int(self.unseen.change_since(since))}
         for job in jobs:
-            grown = job.growth.since(since)
+            grown = job.growth.change_since(since)
             if gated:
                 taken[job] = grown.measured - grown.gated
             elif job.in_flight_bytes and self._trend.thresholds.unified:
@@ -147,11 +147,14 @@ class Falls:
         fall_bytes = trend.fall_since(since)
 
         # Writing to swap ends with the load, or once the swap is full.
-        swap_bytes = trend.room_for_growth(since, sum(self._taken(jobs, since, True).values())) - trend.level.available
+        taken_bytes = sum(self._taken(jobs, since, gated=True).values())
+        swap_bytes = trend.room_for_growth(since, taken_bytes) - trend.level.available
         is_swapping = trend.level.available < thresholds.warn_bytes and swap_bytes > thresholds.reserve_bytes
         if is_swapping and trend.stall_share(now, STALL_WINDOW_S) < _WHILE_SWAPPING_SHARE:
             return None
-        taken = {job: size for job, size in self._taken(jobs, since, False).items() if size >= thresholds.noise_bytes}
+        taken = {
+            job: size for job, size in self._taken(jobs, since, gated=False).items() if size >= thresholds.noise_bytes
+        }
         return Fall(
             since, now, fall_bytes, _takers(taken, fall_bytes), is_critical=True, is_desperate=True, is_stall=True
         )
@@ -159,7 +162,7 @@ class Falls:
 
 def _unpausable_bytes(now: float, job: Job) -> int:
     """Estimate how much more managed memory a queued GPU kernel may fill before its job can be ended."""
-    driver_growth_bytes = job.growth.since(now - _ENDING_TAKES_S).driver  # which has contexts in it too
+    driver_growth_bytes = job.growth.change_since(now - _ENDING_TAKES_S).driver  # which has contexts in it too
     filled_bytes = min(job.touched_managed_bytes, driver_growth_bytes)
     return max(0, min(filled_bytes, job.unmeasured_managed_bytes))
 

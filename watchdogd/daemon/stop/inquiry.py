@@ -1,5 +1,6 @@
 """Finds whose memory it is that no figure shows, by pausing all suspects and letting each run in turn."""
 
+import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -49,6 +50,13 @@ def _last_steps(unseen: Series, since: float, least_bytes: float, most_bytes: in
     return steps
 
 
+class Trials(enum.Enum):
+    """How many of its trials a suspect has had."""
+
+    TOO_FEW = enum.auto()
+    ALL = enum.auto()
+
+
 class Inquiry:
     """Tries the suspects in their order. All stay paused until it is over, but for the one whose turn it is."""
 
@@ -69,17 +77,17 @@ class Inquiry:
         can_be_told = self._bytes >= thresholds.noise_bytes * _LEAST_SHARE_OF_NOISE
         self.suspects = list(suspects) if can_be_told else []
         self._waiting = list(self.suspects)
-        self.found: dict[Job, bool] = {}  # those that may be the cause, and whether each has had all of its trials
+        self.found: dict[Job, Trials] = {}  # those that may be the cause
         self.cleared: dict[Job, float] = {}  # each with what it took in a run that did not count as a fall
         self.has_fallen_in_a_pause = False  # so that the cause is none of them, or is a GPU kernel
         self._index = 0  # of the trial
         self._before: _Reading | None = None  # at its start
         self._before_run: _Reading | None = None  # at the start of the last run
         # A pause cuts short a step of ordinary memory, but not one call to the driver.
-        is_ordinary = is_over_half_of(trend.swappable.since(growth.since), growth.bytes)
+        is_ordinary = is_over_half_of(trend.swappable.change_since(growth.since), growth.bytes)
         room_bytes = trend.level.available + swap_room(trend.level)
         if len(steps) > 1 and not is_ordinary and room_bytes <= max(step.bytes for step in steps):
-            self.found = dict.fromkeys(self._waiting, False)  # the host could not bear a single run
+            self.found = dict.fromkeys(self._waiting, Trials.TOO_FEW)  # the host could not bear a single run
             self._waiting = []
 
     @property
@@ -102,7 +110,7 @@ class Inquiry:
             return
         taken_bytes = reading.taken_since(self._before)
         has_fallen = taken_bytes >= self._bytes
-        grows_openly = suspect and suspect.growth.measured.since(self._before.at) >= self._bytes
+        grows_openly = suspect and suspect.growth.measured.change_since(self._before.at) >= self._bytes
         if not has_fallen and not grows_openly and now - self._before.at < _TRIALS[self._index].length * self._seconds:
             return
 
@@ -121,13 +129,14 @@ class Inquiry:
         elif self._index + 1 < len(_TRIALS) and self._has_room_for_another_run(self._before_run):
             self._start(self._index + 1, reading)
         else:
-            self.found[self._waiting[0]] = self._index + 1 == len(_TRIALS)
+            was_last = self._index + 1 == len(_TRIALS)
+            self.found[self._waiting[0]] = Trials.ALL if was_last else Trials.TOO_FEW
             self._next_suspect(reading)
 
     def cut_short(self) -> None:
         """End the inquiry. A suspect that has had a run with a fall and a pause with none may be the cause."""
         if self._waiting and self._index > _TRIALS.index(_RUN) + 1:
-            self.found[self._waiting[0]] = False
+            self.found[self._waiting[0]] = Trials.TOO_FEW
         self._waiting = []
 
     def _has_room_for_another_run(self, before_last: _Reading) -> bool:

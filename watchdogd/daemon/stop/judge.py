@@ -23,7 +23,7 @@ from watchdogd.daemon.stop.blame import (
     with_loads,
 )
 from watchdogd.daemon.stop.falls import Fall, Falls, main_takers
-from watchdogd.daemon.stop.inquiry import Inquiry
+from watchdogd.daemon.stop.inquiry import Inquiry, Trials
 from watchdogd.daemon.view.trend import REACTION_S, Trend, is_over_half_of
 from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, WORKING_SHARE, Job, Run
@@ -95,6 +95,7 @@ class StopJudge:
             self._evidence = _Evidence()
         elif self._shortage and self._shortage.has_eased():
             self.let_go(scene.now)
+        # An inquiry that found nobody is repeated once half of what was left has gone, counted from the highest since.
         self._evidence.inquire_below_bytes = max(self._evidence.inquire_below_bytes, available_bytes / 2)
         if fall := self.falls.find(scene.now, scene.jobs, scene.gated):
             if not self._shortage:
@@ -131,8 +132,8 @@ class _Shortage:
         self._work = scene.measure_work()  # now, before any job is paused
         self._takers: dict[Job | None, Run] = {}  # each with what it took just before it was paused
         self._inquiry: Inquiry | None = None
-        self._found: dict[Job, bool] = {}  # by the inquiry, each with whether it has had all of its trials
-        self._is_out_of_time = False  # for trials, which go on at the next fall
+        self._found: dict[Job, Trials] = {}  # the jobs that the inquiry holds may be the cause
+        self._have_trials_run_out = False  # of time. They go on at the next fall.
 
     def take(self, fall: Fall) -> None:
         """Pause the jobs behind a new fall."""
@@ -147,20 +148,20 @@ class _Shortage:
         """Tell whether enough memory has come back since the last fall for the jobs to run on, well above the floor."""
         margin_bytes = self._thresholds.margin_bytes
         above_floor_bytes = self._trend.level.available - self._thresholds.floor_bytes
-        return min(above_floor_bytes, self._trend.spare.since(self._fall.until)) >= margin_bytes
+        return min(above_floor_bytes, self._trend.spare.change_since(self._fall.until)) >= margin_bytes
 
     def rule(self, scene: Scene) -> Ruling:
         self._follow_inquiry(scene)
-        self._found = {job: is_tried for job, is_tried in self._found.items() if job in scene.jobs}
+        self._found = {job: trials for job, trials in self._found.items() if job in scene.jobs}
         self._find_late_takers(scene)
-        choice = choose(self._suspects(scene), self._short_bytes, self._is_time_up(scene))
+        choice = choose(self._suspects(scene), self._short_bytes, self._is_longest_pause_over(scene))
         verdict = self._verdict(choice, scene) or self._guess(choice, scene)
         if not verdict and self._needs_inquiry(choice):
             self._start_inquiry(choice, scene)
         paused = self._paused(choice) if scene.may_pause else []
         is_settled = not paused and not self._inquiry and scene.now - self._fall.until >= SETTLE_S
         is_only_a_stall = self._fall.is_stall and self._opened_at == scene.now  # a pause would hide it, not cure it
-        if is_settled or is_only_a_stall or self._is_out_of_time:
+        if is_settled or is_only_a_stall or self._have_trials_run_out:
             return Ruling(self._opened_at, self._fall, choice, [], verdict, is_over=True)
         return Ruling(self._opened_at, self._fall, choice, paused, verdict, is_over=False)
 
@@ -179,7 +180,7 @@ class _Shortage:
     def _work_of(self, job: Job | None) -> float:
         return self._work.get(job, 0) if job else 0
 
-    def _is_time_up(self, scene: Scene) -> bool:
+    def _is_longest_pause_over(self, scene: Scene) -> bool:
         return scene.now - self._opened_at >= scene.longest_pause_s
 
     # Who is paused.
@@ -189,7 +190,7 @@ class _Shortage:
         peaks, sizes = self._history(taker)
         to_come_bytes = peaks.latest - sizes.latest + self._thresholds.noise_bytes  # a sample can miss the very top
         left_at_peak_bytes = self._trend.level.available - to_come_bytes
-        grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.since(self._fall.since))
+        grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.change_since(self._fall.since))
         little_bytes = self._thresholds.noise_bytes if self._fall.is_critical else self._thresholds.least_blamed_bytes
         return grown_bytes < little_bytes and left_at_peak_bytes > self._thresholds.critical_bytes
 
@@ -198,11 +199,11 @@ class _Shortage:
         unseen = self._takers.get(None)
         if not unseen or scene.now - unseen.until > SETTLE_S:
             return
-        late = {job: job.growth.since(unseen.since).driver for job in scene.jobs}
+        late = {job: job.growth.change_since(unseen.since).driver for job in scene.jobs}
         if not is_over_half_of(sum(late.values()), unseen.bytes):
             return
         self._takers = {job: unseen for job in main_takers(late) if not self._may_run_on(job)} | self._takers
-        if not is_over_half_of(self._unseen.since(unseen.since), unseen.bytes):
+        if not is_over_half_of(self._unseen.change_since(unseen.since), unseen.bytes):
             del self._takers[None]
             self._inquiry = None  # there is nothing left to trace
             self._found = {}
@@ -260,9 +261,9 @@ class _Shortage:
         """
         peaks, sizes = self._history(job)
         taken = self._takers.get(job) or Run(self._fall.since, scene.now, 0)
-        latest_bytes = peaks.since(taken.since)
+        latest_bytes = peaks.change_since(taken.since)
         if job and scene.gated:  # what the gate has admitted is known to go on only once the gate has refused more
-            latest_bytes -= max(0, job.growth.gated.since(taken.since))
+            latest_bytes -= max(0, job.growth.gated.change_since(taken.since))
         latest = taken._replace(bytes=int(latest_bytes))
 
         recent = list(runs(peaks, scene.now))
@@ -287,7 +288,7 @@ class _Shortage:
         waiting = [each for each in choice.ranking if each.job and (each.taken_bytes or each.is_found_by_pausing)]
         if not waiting:
             return None  # no job is known to need more. The daemon's own helpers can dip under a small host's floor.
-        if self._is_time_up(scene) and not self._inquiry and not self._is_out_of_time:
+        if self._is_longest_pause_over(scene) and not self._inquiry and not self._have_trials_run_out:
             return self._verdict_at_last(choice, waiting)
         # Chance can fit a trial or two, and a job that slept has no sign of work. Then the longest pause must tell.
         has_slept = cause.job in self._found and self._work_of(cause.job) < _SLEEPING_SHARE
@@ -300,7 +301,7 @@ class _Shortage:
         return None
 
     def _lacks_trials(self, suspect: Suspect) -> bool:
-        return suspect.job in self._found and not self._found[suspect.job]
+        return suspect.job in self._found and self._found[suspect.job] is Trials.TOO_FEW
 
     def _verdict_at_last(self, choice: Choice, waiting: list[Suspect]) -> StopVerdict | None:
         """End the likeliest cause. If that may not be ended, one of the paused jobs goes, since none waits for good."""
@@ -335,7 +336,7 @@ class _Shortage:
 
     def _needs_inquiry(self, choice: Choice) -> bool:
         """Tell whether memory that no figure shows could be the cause, or is taking the last of the room."""
-        if self._inquiry or self._is_out_of_time or self._fall.is_stall:
+        if self._inquiry or self._have_trials_run_out or self._fall.is_stall:
             return False
         if self._trend.level.available >= self._evidence.inquire_below_bytes:
             return False
@@ -357,7 +358,7 @@ class _Shortage:
         self._inquiry = Inquiry(self._trend, suspects, self._unseen, unseen_growth, None in self._takers)
         # With no trial at all it is a guess, which only a job at work must answer for.
         if not self._evidence.has_fallen_in_a_pause:
-            self._found = {job: False for job in self._inquiry.found if self._work_of(job) >= WORKING_SHARE}
+            self._found = {job: Trials.TOO_FEW for job in self._inquiry.found if self._work_of(job) >= WORKING_SHARE}
         if self._inquiry.is_over:
             self._end_inquiry()
 
@@ -369,7 +370,7 @@ class _Shortage:
         if scene.now - self._opened_at >= _LONGEST_INQUIRY_S:
             inquiry.cut_short()
             self._evidence.cleared.update(inquiry.cleared)
-            self._is_out_of_time = not inquiry.found
+            self._have_trials_run_out = not inquiry.found
         self._found = inquiry.found
         self._evidence.has_fallen_in_a_pause |= inquiry.has_fallen_in_a_pause
         if inquiry.is_over:
@@ -377,6 +378,6 @@ class _Shortage:
 
     def _end_inquiry(self) -> None:
         self._inquiry = None
-        if not self._found and not self._is_out_of_time:
+        if not self._found and not self._have_trials_run_out:
             # Jobs are not to be paused over and over for a cause that is none of them.
             self._evidence.inquire_below_bytes = self._trend.level.available / 2

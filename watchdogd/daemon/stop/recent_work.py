@@ -38,5 +38,5 @@ class RecentWork:
         since = now - _WINDOW_S
         shares = {}
         for job, (cpu_s, calls) in self._efforts.items():
-            shares[job] = 1.0 if calls.since(since) > 0 else cpu_s.since(since) / _WINDOW_S
+            shares[job] = 1.0 if calls.change_since(since) > 0 else cpu_s.change_since(since) / _WINDOW_S
         return shares

@@ -75,6 +75,6 @@ class Shortages:
     def _main_process(self, job: Job, since: float) -> Process:
         """Pick the process whose stack says most: one that grew, or else the one with the most GPU memory."""
         grower = job.growers(since)[0]
-        if grower.growth and grower.growth.since(since) >= self._view.thresholds.noise_bytes:
+        if grower.growth and grower.growth.change_since(since) >= self._view.thresholds.noise_bytes:
             return grower
         return max(job.members, key=lambda process: (process.holds_gpu, process.gpu_bytes), default=grower)

@@ -42,7 +42,7 @@ class Standings:
         """List the members behind the job's latest growth. There are none if most of it is in those that must stay."""
         allowed = set(self.endable_members(job))
         noise_bytes = self._view.thresholds.noise_bytes
-        if job.growth.measured.since(now - RECENT_S) < noise_bytes:
+        if job.growth.measured.change_since(now - RECENT_S) < noise_bytes:
             earlier = largest([job.refused_growth, *runs(job.growth.peaks, now)])
             if earlier.bytes:
                 return victims_of_run(job, allowed, earlier, now, noise_bytes)
@@ -68,5 +68,5 @@ class Standings:
             return False
         owners = [process for process in self._view.tracker.gpu_processes if first_rule(rules, process) is rule]
         run = largest(runs(job.growth.peaks, now))
-        gained_bytes = max(0, job.growth.anonymous.since(run.since)) if run.bytes else 0
+        gained_bytes = max(0, job.growth.anonymous.change_since(run.since)) if run.bytes else 0
         return sum(owner.gpu_bytes for owner in owners) + gained_bytes <= rule.size.of(self._view.host.total)

@@ -48,7 +48,10 @@ Query = Coroutine[Any, None, Figures | None]  # asks the driver, and gives None 
 
 
 def _nearly_full(devices: Sequence[Device]) -> set[tuple[str, int]]:
-    """Return the UUID of each GPU or MIG device that is nearly full, with its use in steps larger than noise."""
+    """Return the UUID of each GPU or MIG device that is nearly full, with its use in steps larger than noise.
+
+    Two such sets differ if one of those devices has changed by a step, which shows that it is filling.
+    """
     found = set()
     for device in devices:
         parts: list[Device | Instance] = [device, *device.instances]

@@ -60,11 +60,11 @@ def forecast_host(now: float, job: Job, trend: Trend) -> Forecast:
     if not growth:
         return forecast
     # If the member that grew has ended, what is left of the job's record is only the others' start-up.
-    if is_over_half_of(job.growth.departed.since(growth.last_rise_at), growth.grown_bytes):
+    if is_over_half_of(job.growth.departed.change_since(growth.last_rise_at), growth.grown_bytes):
         return replace(forecast, growth=None)
 
     since = now - growth.duration_s
-    grown = job.growth.since(since)
+    grown = job.growth.change_since(since)
     if 2 * grown.anonymous > grown.total:  # which may go to swap
         room_bytes += trend.room_for_growth(since, growth.grown_bytes) - trend.level.available
     return replace(
@@ -111,7 +111,7 @@ def _forecast(
 
 def _spurt_bytes(now: float, size: Series, noise: int) -> float:
     since = now - _SPURT_S
-    if size.since(since) < noise:
+    if size.change_since(since) < noise:
         return 0
     earlier = [value for time, value in zip(size.times, size.values, strict=True) if time <= since]
     return max(0, size.latest - max(earlier, default=size.first))
@@ -140,7 +140,7 @@ def shown_rate(now: float, series: Series, noise_bytes: int) -> int:
     """Return the rate of a trend, or else of the last seconds' change, unless that was a load which has finished."""
     if growth := steady_growth(now, series, noise_bytes):
         return int(growth.bytes_per_s)
-    change = series.since(now - _SHOWN_WINDOW_S)
+    change = series.change_since(now - _SHOWN_WINDOW_S)
     if change >= noise_bytes:
         return 0
     return int(change / _SHOWN_WINDOW_S)
@@ -149,8 +149,8 @@ def shown_rate(now: float, series: Series, noise_bytes: int) -> int:
 def is_growing(now: float, job: Job, thresholds: Thresholds) -> bool:
     """Tell whether the job has grown lately, for the gate's margin. Here a single step counts too."""
     noise = thresholds.noise_bytes
-    if job.growth.since(now - RECENT_S).total >= noise:
+    if job.growth.change_since(now - RECENT_S).total >= noise:
         return True
-    if job.growth.since(now - _SLOW_WINDOW_S).total < noise:
+    if job.growth.change_since(now - _SLOW_WINDOW_S).total < noise:
         return False
-    return job.growth.since(now - _STILL_GOING_WINDOW_S).total >= noise * _STILL_GOING_WINDOW_S / _SLOW_WINDOW_S
+    return job.growth.change_since(now - _STILL_GOING_WINDOW_S).total >= noise * _STILL_GOING_WINDOW_S / _SLOW_WINDOW_S

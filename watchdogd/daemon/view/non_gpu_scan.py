@@ -59,7 +59,7 @@ class NonGpuScan:
         for job in self._view.tracker.jobs:
             if not any(process.grower for process in job.members):
                 continue
-            if job.growth.since(now - _WATCH_FOR_S).total >= self._view.thresholds.noise_bytes:
+            if job.growth.change_since(now - _WATCH_FOR_S).total >= self._view.thresholds.noise_bytes:
                 self._watch(job.root.pid)
 
     def _watch(self, pid: int) -> None:

@@ -86,6 +86,7 @@ class Residency:
             watch.wanted = True
 
     def _estimate_touched(self, now: float) -> None:
+        """Record how much of its managed memory each process has touched. RAM that nothing explains is shared out."""
         processes = self._tracker.gpu_processes
         holders = managed.holders_of(processes)
         if not holders:

@@ -38,5 +38,5 @@ def follow(low: Low, now: float, trend: Trend, jobs: Iterable[Job]) -> tuple[Low
         return Low(max(low.spare_bytes, trailing_bytes), low.at), False
     since = max(low.at, now - RECENT_S)
     fall_bytes = max(trend.fall_since(since), noise_bytes)
-    grown_bytes = sum(max(0, job.growth.since(since).total) for job in jobs)
+    grown_bytes = sum(max(0, job.growth.change_since(since).total) for job in jobs)
     return Low(spare_bytes, now), grown_bytes < fall_bytes / 2

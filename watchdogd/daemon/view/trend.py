@@ -84,22 +84,22 @@ class Trend:
             self._fell_at = now
 
     def fall_since(self, then: float) -> int:
-        return -int(self.spare.since(then))
+        return -int(self.spare.change_since(then))
 
     def room_for_growth(self, since: float, taken: int) -> int:
         """Estimate the room for more of the growth that has `taken` these bytes. Swap counts if it can go there."""
         fall_bytes = min(taken, self.fall_since(since))
-        return room_for_growth(self.level, fall_bytes, int(self.swappable.since(since)))
+        return room_for_growth(self.level, fall_bytes, int(self.swappable.change_since(since)))
 
     def stall_share(self, now: float, window_s: float) -> float:
-        return self._stalled_s.since(now - window_s) / window_s
+        return self._stalled_s.change_since(now - window_s) / window_s
 
     def stalled(self, now: float) -> bool:
         """Tell whether the host is stalling. That takes host-wide reclaim, so one thrashing cgroup does not count."""
         half_s = STALL_WINDOW_S / 2
         second_half = self.stall_share(now, half_s)
         first_half = 2 * self.stall_share(now, STALL_WINDOW_S) - second_half
-        return min(first_half, second_half) > STALL_SHARE and bool(self._reclaims.since(now - half_s))
+        return min(first_half, second_half) > STALL_SHARE and bool(self._reclaims.change_since(now - half_s))
 
     def sleep_s(self, now: float) -> float:
         """Work out how long the loop may sleep and still wake before the host reaches its floor."""

@@ -21,8 +21,8 @@ def grower_of(job: Job, forecast: Forecast, now: float) -> Process:
     def grown_on_gpus(process: Process) -> float:
         on_gpus = process.gpu.on_gpus if process.gpu else {}
         if isinstance(wall, Device):
-            return on_gpus[wall.uuid].since(since) if wall.uuid in on_gpus else 0
-        return sum(series.since(since) for series in on_gpus.values())
+            return on_gpus[wall.uuid].change_since(since) if wall.uuid in on_gpus else 0
+        return sum(series.change_since(since) for series in on_gpus.values())
 
     return max(members, key=grown_on_gpus)
 
