@@ -137,13 +137,13 @@ class Libraries:
                 self._feeds.append(MappingFeed(cpu))
 
         given = self._add_configured_and_installed()
-        outsiders = [pid for pid in proc.pids() if not scope.contains(pid)]
+        outsiders = {pid for pid in proc.pids() if not scope.contains(pid)}
         self._scan_now(outsiders)  # to learn first which of the libraries they use
         start_thread("mappings", self._follow)
         for library in given:
             with _reporting(library.path):
                 library.attach()
-        self._scan_now(filter(scope.contains, proc.pids()))
+        self._scan_now(set(proc.pids()) - outsiders)
 
     def _scan_now(self, pids: Iterable[int]) -> None:
         """Scan these processes, and block until that is done or the time for it is over."""
