@@ -225,8 +225,8 @@ class Rig:
         """A Python process with `cuda` initialised. `arguments` only show in its command line."""
         return Worker(self, [*prefix, sys.executable, PUPPET, *arguments, *["--no-gpu"] * (not gpu)], **options)
 
-    def cli(self, command, *arguments, **options):
-        words = [sys.executable, "-m", "watchdogd", command, *self.folders, *map(str, arguments)]
+    def cli(self, command, *arguments, prefix=(), **options):
+        words = [*prefix, sys.executable, "-m", "watchdogd", command, *self.folders, *map(str, arguments)]
         return subprocess.run(words, env=self.env, capture_output=True, text=True, timeout=4 * DEADLINE_S, **options)
 
     @property

@@ -13,12 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import wait_for
 from tests.live.test_doctor import AMPLE_TIMEOUT
 from tests.live.test_real_libcuda import FETCHED
 from watchdogd import __version__
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
+from watchdogd.commands.doctor import checks, findings
 
 SAMPLE = 128 * MIB
 CONTEXT = 300 * MIB
@@ -53,9 +55,15 @@ def put_in_front(gpu, source):
     subprocess.run(command, input=source, text=True, check=True)
 
 
+def leave_out_self_test():
+    """Spare doctor the daemon of its self-test, which test_doctor.py covers and which never touches the driver."""
+    replace(checks, "self_test", lambda facts: findings.skip("It was left out.", "None is needed."))
+
+
 def examine(rig, *flags):
     """Run `doctor --json`, and return its driver check and its hardware report."""
-    result = rig.cli("doctor", "--json", AMPLE_TIMEOUT, f"--proc-root={rig.gpu.proc_root}", *flags)
+    arguments = ["--json", AMPLE_TIMEOUT, f"--proc-root={rig.gpu.proc_root}", *flags]
+    result = rig.cli("doctor", *arguments, prefix=rig.altered(leave_out_self_test))
     report = json.loads(result.stdout)
     check = report["checks"][-1]
     assert check["name"] == "driver"
