@@ -3,6 +3,7 @@
 import re
 
 from tests.live.rig import wait_for
+from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.base.units import GIB
 
 CONFIG = '[idle]\nafter = "3s"\n[protect]\nnames = ["server"]'
@@ -48,6 +49,17 @@ def test_an_idle_holder_is_reminded_once_a_spell_and_left_alone(rig):
     idle.run("cuda.alloc(GIB)")  # at next to no cost in CPU time
     wait_for(lambda: len(reminders(rig, idle)) == 2, "the next spell's reminder")
     assert idle.alive and not reminders(rig, busy) and not rig.incidents()
+
+
+def test_a_job_whose_call_the_daemon_holds_is_not_idle(rig):
+    start_slow(rig, CONFIG)
+    held = holder(rig)
+    held.start("code_of(cuda.alloc, 400 * GIB)")
+    await_hold(rig)
+    idle = holder(rig)
+    wait_for(lambda: reminders(rig, idle), "the reminder")
+    assert not rig.process(held.pid)["idle_s"] and not reminders(rig, held)
+    end_hold(rig)
 
 
 def test_no_reminder_for_a_small_job_a_protected_one_or_one_whose_child_works(rig):

@@ -12,7 +12,8 @@ import pytest
 
 from tests.live import tree_member
 from tests.live.rig import wait_for
-from tests.live.trees import Member, Tree, caught_up, forget_known_names, gone, lone_engine, node
+from tests.live.test_unnoticed import await_hold, end_hold, start_slow
+from tests.live.trees import ATTACHED, Member, Tree, caught_up, forget_known_names, gone, lone_engine, node
 from watchdogd.base import proc
 from watchdogd.daemon.orphans import reaper
 from watchdogd.host.model import GpuUse, Process
@@ -167,6 +168,37 @@ def test_reap_ends_helpers_and_lists_all_others_with_no_daemon(rig):
     assert re.search(rf"left alone: \S+ \(PID {trees['spinning']['child'].pid}\)", reap(rig))
     assert outcomes(rig, trees) == expected
     assert twin.whole
+
+
+WORKS_UNTIL_IT_ASKS = """
+    import os, sys
+    from tests.cuda import Cuda
+    from tests.live import puppet, tree_member
+
+    cuda = Cuda()
+    cuda.alloc(8 << 20)
+    while not os.path.exists(f"{sys.argv[1]}/ask"):
+        tree_member.work("reads", "child", sys.argv[1])
+    puppet.code_of(cuda.alloc, 400 << 30)
+"""
+
+
+def test_a_process_at_work_is_not_taken_for_unused_while_the_daemon_keeps_it_still(rig):
+    start_slow(rig, "reap.orphan_grace = '1s'")
+    script = rig.write("child.py", WORKS_UNTIL_IT_ASKS)
+    parent = rig.worker(gpu=False, prefix=ATTACHED, start_new_session=True)
+    words = [sys.executable, str(script), str(rig.folder)]
+    busy = Member(parent.run(f"subprocess.Popen({words}, stdin=subprocess.DEVNULL, pass_fds=os.pipe()[:1]).pid"))
+    rig.known(busy.pid)
+    twin = start(rig, child(given="pipe")).seen_by(rig)
+    parent.process.kill()
+    assert suspected(rig, busy, "at work")
+    (rig.folder / "ask").touch()
+    await_hold(rig)
+    twin["top"].kill()
+    wait_for(lambda: not twin.living, "the idle twin to be reaped")
+    assert busy.alive and not rig.incidents("orphan", busy.pid)
+    end_hold(rig)
 
 
 def test_a_parent_that_exits_cleanly_may_have_meant_to_leave_its_child(rig):

@@ -122,6 +122,8 @@ class Process:
     gpu: GpuUse | None = None
     used_gpu: bool = False  # ever, or said by arming the shim that it would
     is_ending: bool = False  # the daemon has begun to end it
+    restraints: int = 0  # how many of the daemon's features are holding its calls or freezing it
+    released_at: float = -math.inf  # when the last of them let go
     may_be_orphan: bool = False  # the daemon has found it to be one, or in doubt
     grower: bool = False  # it is watched for its growth alone
     root_forked: bool = False  # the probes saw the root of --only-under start it, so that did not adopt it
@@ -232,6 +234,17 @@ class Process:
 
     def unmark_ending(self) -> None:
         self.is_ending = False
+
+    def restrain(self) -> None:
+        self.restraints += 1
+
+    def release(self, now: float) -> None:
+        self.restraints -= 1
+        self.released_at = now
+
+    def was_restrained_since(self, then: float) -> bool:
+        """Tell whether the daemon has kept it still at any time since, so that a rest was not its own."""
+        return self.restraints > 0 or self.released_at >= then
 
     def record_suspicion(self, may_be_orphan: bool) -> None:
         self.may_be_orphan = may_be_orphan

@@ -106,6 +106,9 @@ class Gate:
     async def _answer_queue(self, pid: int) -> None:
         """Answer one process's calls one after another, so that its threads share a stack and an incident."""
         queue = self._queues[pid]
+        process = self._view.tracker.processes.get(pid)  # none yet, if this is the first call of a new process
+        if process:
+            process.restrain()
         while queue:
             held, deadline = queue.popleft()
             refused = None
@@ -117,6 +120,8 @@ class Gate:
                 self._tracer.answer(held.hold, refused=False)
             self.renew_lease()  # a long queue delays the next pass, and must not open the gate
         del self._queues[pid]
+        if process:
+            process.release(time.monotonic())
 
     async def _decide(self, held: HeldCall, deadline: float) -> RefusedCall | None:
         """Decide whether to refuse a held call. Return None if it is to run."""

@@ -1,8 +1,8 @@
 """Keeps each GPU job's idle time, and reminds of an idle job once for each idle spell. It never touches the job.
 
-host/sensors/activity.py also judges idleness, but of one process that may be ended for it. A mistake here costs
-only a reminder or a cache, so this test is a cheaper and looser one, of a whole job: its CPU time and its calls to
-the driver.
+host/sensors/activity.py also judges idleness, but of one process that may be ended for it. A mistake here only
+sends a reminder, or changes which job is first to give way, so this test is a cheaper and looser one, of a whole job:
+its CPU time and its calls to the driver.
 """
 
 import asyncio
@@ -149,6 +149,8 @@ def _effort(now: float, members: list[Process], cpu_s: Mapping[Process, float]) 
 
 
 def _has_worked(earlier: _Effort, later: _Effort) -> bool:
+    if any(process.was_restrained_since(earlier.at) for process in later.cpu_s):
+        return True  # it may have, had the daemon let it
     spent_s = sum(cpu_s - earlier.cpu_s.get(process, 0) for process, cpu_s in later.cpu_s.items())
     period_s = max(later.at - earlier.at, _SHORTEST_PERIOD_S)
     return later.calls != earlier.calls or spent_s > WORKING_SHARE * period_s

@@ -29,7 +29,7 @@ from watchdogd.host.actions import mps
 from watchdogd.host.model import Process
 from watchdogd.host.orphans import Orphan, OrphanVerdict, find_orphans, holders_and_ancestors
 from watchdogd.host.sensors import connections
-from watchdogd.host.sensors.activity import WINDOW_S
+from watchdogd.host.sensors.activity import WINDOW_S, Activity
 from watchdogd.host.sensors.connections import Connections
 from watchdogd.host.sensors.listeners import WatchedSockets
 
@@ -272,7 +272,7 @@ class Reaper:
         grace_s = self._mode.config.stop_grace_s
         termination = await self._terminator.terminate(incident, members, grace_s)
         await tasks.within(grace_s, termination.over, watch.hurried)
-        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)  # if nobody has hurried, it is over already
+        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)  # unless it was hurried, the grace period is over
         await tasks.within(math.inf, termination.over, termination.stuck)
         if not termination.over.done():
             watch.stuck = True
@@ -301,7 +301,7 @@ class Reaper:
         if not found:
             return set()
         for member in members:
-            member.record_connections(found[member.pid])
+            member.record_connections(_without_forced_rest(member, found[member.pid]))
         for watch in watches:
             _keep_clients_with_root(watch.orphan)
         parents = {root.parent for root in roots if root.parent}
@@ -385,3 +385,13 @@ def _cause_of(watch: _Watch) -> facts.Orphaned:
         waited_s=time.monotonic() - watch.found_at,
         memory_is_needed=watch.hurried.done(),
     )
+
+
+def _without_forced_rest(process: Process, reading: connections.Connections) -> connections.Connections:
+    """Keep what a process was last seen to do, if the daemon has kept it from doing as much since."""
+    before = process.connections
+    if not before or not before.counters or not process.was_restrained_since(before.counters.time):
+        return reading
+    if (reading.activity or Activity.IDLE) > (before.activity or Activity.IDLE):
+        return reading
+    return replace(reading, activity=before.activity)

@@ -25,7 +25,10 @@ class Freezer:
     def keep(self, now: float, processes: Iterable[Process]) -> None:
         """Freeze these processes, and thaw all others. Call it on every pass for as long as any is frozen."""
         wanted = set(processes)
-        if wanted - self._frozen:
+        for process in self._frozen - wanted:
+            process.release(now)
+        for process in wanted - self._frozen:
+            process.restrain()
             self._added_at = now
             self._is_still = False
         is_repeat_due = wanted and now - self._sent_at >= _REPEAT_EVERY_S
