@@ -4,6 +4,7 @@ import pytest
 
 from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB, MIB
+from watchdogd.protocol.control import Request, ask
 
 OWN = pytest.approx(0, abs=48 * MIB)  # the interpreter
 
@@ -157,6 +158,27 @@ def test_where_touched_pages_show_nothing_is_guessed(rig):
     wait_for(lambda: rig.process(worker.pid)["managed_measured_bytes"] > 2 * GIB)
     rig.gpu.take(10 * GIB, "driver")
     wait_for(lambda: rig.status()["host"]["breakdown"]["unexplained"] > 10 * GIB and touched(rig, worker) == [2])
+
+
+def test_a_job_that_touched_past_its_limit_in_a_pause_is_stopped_only_if_it_touches_on_afterwards(rig):
+    rig.simulate(managed_mapped=True)
+    rig.start(config="gate.process_limit = '1GiB'\nwarn.enabled = false")
+    ask(rig.runtime, Request("pause"))
+    runaway, steady = workers = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
+    touch = "for step in range({}, {}): cuda.touch(address + step * 128 * MIB, 128 * MIB); time.sleep(0.1)"
+    for worker in workers:
+        worker.run("address = cuda.managed(100 * GIB)")
+    rig.caught_up()
+    for worker in workers:
+        worker.start(touch.format(0, 16))
+    for worker in workers:
+        worker.result()
+        assert rig.incident("stopped", worker.pid, "paused").dry_run
+    wait_for(lambda: touched(rig, *workers) == [2, 2])
+    ask(rig.runtime, Request("resume"))
+    runaway.start(touch.format(16, 200))
+    rig.incident("stopped", runaway.pid, "ended on")
+    assert steady.run("1")
 
 
 def test_of_two_jobs_under_one_limit_only_the_one_that_took_it_over_is_stopped(rig):

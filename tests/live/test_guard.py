@@ -405,6 +405,17 @@ def test_a_pause_during_the_grace_period_calls_off_sigkill(rig, paused):
     assert culprit.alive == paused
 
 
+def test_a_job_that_is_protected_during_the_grace_period_is_not_said_to_have_ended(rig):
+    start(rig, config="stop.grace = '3s'")
+    culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")
+    grow_to_the_floor(rig, culprit.pid)
+    wait_for(lambda: culprit.run("asked"), "SIGTERM")
+    rig.write("config.toml", "protect.users = ['root']")
+    rig.daemon.send_signal(signal.SIGHUP)
+    rig.incident("stopped", culprit.pid, "not killed, because it is protected")
+    assert_running(culprit)
+
+
 def test_a_job_whose_stop_was_called_off_is_stopped_if_it_grows_on_after_the_pause(rig):
     start(rig, config="stop.grace = '3s'")
     culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")

@@ -264,8 +264,10 @@ def test_an_orphan_is_only_reported_when(rig, flags, config, why):
     rig.start("--orphan-grace=0s", *flags, config=config)
     engine = orphan(rig)["engine"]
     rig.incident("orphan", engine.pid, f"would have been reaped, but {why}")
+    rig.daemon.send_signal(signal.SIGHUP)  # a reload is no news about it
+    rig.incident("orphan", orphan(rig)["engine"].pid, "would have been reaped")
     rig.stop()
-    assert engine.alive
+    assert engine.alive and len(rig.incidents("orphan", engine.pid)) == 1
 
 
 def test_only_under_leaves_other_orphans_alone(rig):

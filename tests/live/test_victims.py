@@ -19,6 +19,7 @@ from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate.judge import CallJudge
 from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.incidents.collect.collection import Collection
+from watchdogd.protocol.control import Request, ask
 
 # A host of 4 GiB: the reserve is 102 MiB, and the floor 51 MiB.
 TOTAL = 4 * GIB
@@ -85,6 +86,30 @@ def test_a_leak_that_was_refused_goes_and_the_trainer_that_needed_the_last_of_th
     incident = rig.incident("stopped", notebook.pid, "ended")
     assert "until it was refused" in incident.summary and f"(PID {trainer.pid}) took the last" in incident.summary
     assert trainer.alive and len(rig.incidents("stopped")) == 1
+
+
+def test_a_leak_whose_stop_was_called_off_is_still_the_cause_after_the_pause(rig):
+    start(rig, 3 * GIB, "stop.grace = '3s'")
+    trainer = rig.worker()
+    notebook = rig.worker()
+    trainer.run("cuda.alloc(1600 * MIB)")
+    notebook.run(f"asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))\n{LEAK_GPU}")
+    time.sleep(4)  # flat, for longer than a load that has finished needs
+    with follows(rig, rss(trainer.pid)):
+        trainer.start(
+            f"kept = []\nwhile not os.path.exists('{rig.folder}/enough'): kept.append(b'x' * MIB); time.sleep(0.03)"
+        )
+        wait_for(lambda: notebook.run("asked"), "SIGTERM")
+        ask(rig.runtime, Request("pause"))
+        (rig.folder / "enough").touch()
+        trainer.result()
+        rig.incident("stopped", notebook.pid, "not killed")
+        notebook.run("signal.signal(signal.SIGTERM, signal.SIG_DFL) and None")
+        trainer.run("kept.clear()")
+        ask(rig.runtime, Request("resume"))
+        trainer.run(TAKE.format(200, 0.01))
+    rig.incident("stopped", notebook.pid, "ended on")
+    assert trainer.alive
 
 
 def test_a_load_that_has_finished_is_not_blamed_for_a_small_leak_after_it(rig):

@@ -409,7 +409,7 @@ class Thawed(Fact, frozen=True):
 
 
 class NotKilled(Fact, frozen=True):
-    """A termination that a pause called off."""
+    """A termination that a pause or a new protection called off."""
 
     reason: Reason
     was_signalled: bool

@@ -23,7 +23,7 @@ from watchdogd.daemon.incidents.open_incidents import OpenIncident
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
-from watchdogd.evidence.facts import Result
+from watchdogd.evidence.facts import Reason, Result
 from watchdogd.host.actions.ladder import UNKILLABLE_AFTER_S, Ladder
 from watchdogd.host.actions.signals import Signaller
 from watchdogd.host.jobs import subtree
@@ -45,15 +45,17 @@ _RANKS_WAIT_S = 0.25  # ranks that are found later are signalled later
 class Termination:
     """The ending of some processes, from the first signal on."""
 
-    def __init__(self, ladder: Ladder, over: asyncio.Future[None], stuck: asyncio.Future[None]) -> None:
+    def __init__(self, ladder: Ladder, over: asyncio.Future[bool], stuck: asyncio.Future[None]) -> None:
         self._ladder = ladder
-        self.over = over  # all have gone, or the ending has been called off
+        self.over = over  # True once all have gone, and False if the ending has been called off
         self.stuck = stuck  # some have outlived SIGKILL, so their memory cannot be counted on
         self.grace_over: asyncio.Future[None] = ladder.grace_over
 
     @property
-    def has_signalled_any(self) -> bool:
-        return bool(self._ladder.sent)
+    def has_taken_effect(self) -> bool:
+        """Whether any process has been signalled, and the ending has not been called off since."""
+        is_called_off = self.over.done() and not self.over.result()
+        return bool(self._ladder.sent) and not is_called_off
 
     def has_signalled(self, process: Process) -> bool:
         return process.stat.identity in self._ladder.sent
@@ -135,25 +137,26 @@ class Terminator:
 
         def find_targets() -> list[proc.Stat]:
             # The ladder asks before each step, so `pause` also calls off a SIGKILL that is pending.
-            return self._find_living(family) if self._mode.acting else []
+            return self._find_living(family) if self._mode.acting or _has_killed(ladder) else []
 
         ladder = Ladder(self._signaller, find_targets)
         stuck = Latch()
 
-        async def end_and_report() -> None:
+        async def end_and_report() -> bool:
             started_at = time.monotonic()
             self._note_start(family)
             late_ranks = tasks.spawn(self._add_late_ranks(family, search))
             await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
             if await late_ranks:
                 await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
-            was_called_off = self._was_called_off(family, ladder)
+            reason = self._why_called_off(victims, family, ladder)
             _release_survivors(family)
-            if was_called_off:
-                self._report_called_off(incident, family, ladder)
-            else:
-                took_s = time.monotonic() - started_at
-                tasks.spawn(self._report_ended(incident, family, ladder, returns, took_s))
+            if reason:
+                self._report_called_off(incident, family, ladder, reason)
+                return False
+            took_s = time.monotonic() - started_at
+            tasks.spawn(self._report_ended(incident, family, ladder, returns, took_s))
+            return True
 
         over = tasks.spawn(end_and_report())
         self._incidents.save(incident)
@@ -261,17 +264,21 @@ class Terminator:
                 children.append(process)
         return children
 
-    def _was_called_off(self, family: _Victims, ladder: Ladder) -> bool:
-        """Tell whether the `pause` command came before SIGKILL and has left some victims alive."""
-        if self._mode.acting or signal.SIGKILL in ladder.sent.values():
-            return False
-        return bool(self._find_living(family))
+    def _why_called_off(self, victims: Sequence[Process], family: _Victims, ladder: Ladder) -> Reason | None:
+        """Say whether `pause`, or a reload that protects the victims, came before SIGKILL and has left them alive."""
+        if _has_killed(ladder):
+            return None
+        if not self._mode.acting and self._find_living(family):
+            return self._mode.why_not_acting
+        if victims and all(proc.is_running(*victim.stat.identity) for victim in victims):
+            return Reason.PROTECTED
+        return None
 
-    def _report_called_off(self, incident: OpenIncident, family: _Victims, ladder: Ladder) -> None:
+    def _report_called_off(self, incident: OpenIncident, family: _Victims, ladder: Ladder, reason: Reason) -> None:
         self._note_end(family)
-        if not ladder.sent:
+        if not ladder.sent and not self._mode.acting:
             incident.downgrade_to_dry_run()
-        self._incidents.conclude(incident, facts.NotKilled(self._mode.why_not_acting, bool(ladder.sent)))
+        self._incidents.conclude(incident, facts.NotKilled(reason, bool(ladder.sent)))
 
     async def _report_ended(
         self, incident: OpenIncident, family: _Victims, ladder: Ladder, returns: Returns, took_s: float
@@ -301,6 +308,10 @@ class Terminator:
         await self._incidents.add_kernel_stacks(incident, pids[:_MOST_KERNEL_STACKS])
         outcome = facts.Unkillable(pids=pids, labels=labels, waited_s=UNKILLABLE_AFTER_S, stack_file=KERNEL_STACK)
         self._incidents.conclude(incident, outcome, alert="unkillable")
+
+
+def _has_killed(ladder: Ladder) -> bool:
+    return signal.SIGKILL in ladder.sent.values()
 
 
 def _release_survivors(family: _Victims) -> None:

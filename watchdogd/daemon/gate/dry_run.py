@@ -106,7 +106,7 @@ class DryRun:
             await view.unheld.list_items(view.thresholds)
         left_bytes = room_bytes - terms.margin_bytes
         call = RefusedCall(process, hold, left_bytes, decision.allowance, held.thread_pointer)
-        call = dataclasses.replace(call, unrefused_bytes=own_bytes, kept_for=terms.kept_for)
+        call = dataclasses.replace(call, is_dry_run=True, unrefused_bytes=own_bytes, kept_for=terms.kept_for)
         thread = self._ledger.latest_call(hold.tid)
         if thread and thread.started_ns == hold.time_ns:
             return call.after_pieces(thread.unmapped_bytes)

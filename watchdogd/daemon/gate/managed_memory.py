@@ -40,9 +40,14 @@ class ManagedMemoryLimits:
         self._terminator = terminator
         self._baselines: dict[Process, int] = {}  # what each had touched when last within its limits, or first seen
         self._reported_at: dict[Job, float] = {}
+        self._was_acting = mode.acting
 
     def enforce(self, now: float) -> None:
         """For each limit that has been passed, stop the process that has touched most since, once smaps agrees."""
+        if self._mode.acting != self._was_acting:  # a job that was only reported is stopped if it touches more
+            self._was_acting = self._mode.acting
+            self._baselines = {}
+            self._reported_at = {}
         self._reported_at = {job: at for job, at in self._reported_at.items() if now - at < _REPORT_EVERY_S}
         noise_bytes = self._view.thresholds.noise_bytes
         for allowance, offenders in self._find_offenders().items():

@@ -71,7 +71,6 @@ class Refusal:
     call: RefusedCall
     state: State = State.NEW
     call_count: int = 1  # 2 once its retry has been refused too
-    is_dry_run: bool = False  # the call was let through
     is_self_test: bool = False
     draft: Draft | None = None  # None if it is expected to be a repeat
     stacks: Collection | None = None
@@ -106,7 +105,7 @@ class Refusals:
         self._incidents = incidents
         self._tracer = tracer
         self._back_offs = BackOffs(ledger)
-        self._repeats = Repeats(mode, view, incidents, self._back_offs)
+        self._repeats = Repeats(view, incidents, self._back_offs)
         self._undecided: dict[Tally, Refusal] = {}  # those whose alert waits, each with its latest refusal
         self._awaiting_retry: dict[tuple[int, int], Refusal] = {}  # by the thread, and the time of its call
         self._stack_wasted_at: dict[Process, float] = {}  # when each last recovered after its stack was taken
@@ -213,7 +212,7 @@ class Refusals:
         self._back_offs.record_refusal(call.process, call.hold)
         job = call.process.job
         host_is_full = not call.allowance and not call.by_driver
-        if job and host_is_full and not refusal.is_dry_run:
+        if job and host_is_full and not call.is_dry_run:
             # The refusal ends the job's growth, which a stop must still count as going on.
             job.record_refusal(_growth_until_held(job, call.hold), call.hold.size)
 
@@ -221,7 +220,7 @@ class Refusals:
         tally = self._repeats.find(call)
         if tally and not self._repeats.is_line_check_due(call, tally):
             return
-        refusal.draft = self._draft(refusal)
+        refusal.draft = self._draft(call)
         if tally:
             tally.record_line_check()
         elif self._is_on_unknown_gpu(call):
@@ -255,7 +254,7 @@ class Refusals:
         if not tally or (not tally.is_reported and tally.latest.size != refusal.call.hold.size):
             incidents.prepare_notice(process, refusal.draft)
         stacks = await incidents.take_held_stacks(refusal.draft, process, held)
-        if refusal.is_dry_run and not self._ledger.is_in_flight(refusal.call.hold):
+        if refusal.call.is_dry_run and not self._ledger.is_in_flight(refusal.call.hold):
             return  # the call has run on, so they are of some later line
         refusal.stacks = stacks
         line = stacks.line()
@@ -371,7 +370,7 @@ class Refusals:
 
     async def file_dry_run(self, call: RefusedCall) -> None:
         """File a call that would have been refused. It is final at once, since a call that runs is not retried."""
-        refusal = Refusal(call, State.FINAL, is_dry_run=True)
+        refusal = Refusal(call, State.FINAL)
         self._record_moment(refusal)
         await self._take_stacks(refusal, call.thread)
         self._file(refusal)
@@ -446,7 +445,7 @@ class Refusals:
         """Open a refusal's incident, and have the job's notice sent."""
         incidents = self._incidents
         call = refusal.call
-        draft = refusal.draft or self._draft(refusal)
+        draft = refusal.draft or self._draft(call)
         stacks = refusal.stacks or incidents.no_stacks(draft, "the job had moved on")
         line_with_text = refusal.source.result() if refusal.source and refusal.source.done() else None
         draft.found(line_with_text or stacks.line())
@@ -475,10 +474,9 @@ class Refusals:
     def count_probe_refusals(self) -> None:
         self._repeats.count_probe_refusals()
 
-    def _draft(self, refusal: Refusal) -> Draft:
-        call = refusal.call
+    def _draft(self, call: RefusedCall) -> Draft:
         draft = draft_incident("failed" if call.by_driver else "refused", call, self._view, self._incidents)
-        draft.record.dry_run = refusal.is_dry_run  # a pause may have begun or ended since the verdict
+        draft.record.dry_run = call.is_dry_run  # a pause may have begun or ended since the verdict
         return draft
 
     def _is_self_test(self, process: Process) -> bool:
@@ -503,7 +501,7 @@ class Refusals:
         """Draft a failure again once NVML lists its process. A job that fails at its start is not yet listed."""
         await self._view.await_driver(_NVML_WITHIN_S)
         if self._view.devices.fullest_of(failure.call.process):
-            failure.draft = self._draft(failure)
+            failure.draft = self._draft(failure.call)
 
     async def _correct_size(self, incident: OpenIncident, call: RefusedCall, shim: Link) -> None:
         """Give a request that was made in pieces its true size, which torch's shim has sent by the end of its dump."""

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from watchdogd.base.text import printable
 from watchdogd.daemon.gate.limits import limit_title
@@ -20,6 +21,14 @@ from watchdogd.kernel.layout import KINDS, Hold
 _KINDS_MADE_IN_PIECES = ("vmm", "pinned")
 
 
+class Topic(NamedTuple):
+    """Who ran out of what. Only refusals with the same topic can share an incident."""
+
+    process: Process
+    ran_out_of: str
+    is_dry_run: bool
+
+
 @dataclass(frozen=True)
 class RefusedCall:
     """A call that the gate refuses, or that the driver had no memory for.
@@ -35,6 +44,7 @@ class RefusedCall:
     thread_pointer: int = 0
     earlier_pieces_bytes: int = 0
     by_driver: bool = False  # the gate had let it through
+    is_dry_run: bool = False  # it would have been refused, but runs
     unrefused_bytes: int = 0  # what the process has only because this is a dry run
     kept_for: Mapping[str, int] = field(default_factory=dict)  # what others' guarantees keep from it, by their names
     would_fit: str = ""  # for an inference server, a flag and its value
@@ -53,11 +63,11 @@ class RefusedCall:
         return HeldThread(self.hold, self.thread_pointer)
 
     @property
-    def topic(self) -> tuple[Process, str]:
-        """Who ran out of what. Only refusals with the same topic can share an incident."""
+    def topic(self) -> Topic:
+        ran_out_of = "the driver" if self.by_driver else "the host"
         if self.allowance:
-            return self.process, self.allowance.name
-        return self.process, "the driver" if self.by_driver else "the host"
+            ran_out_of = self.allowance.name
+        return Topic(self.process, ran_out_of, self.is_dry_run)
 
     def after_pieces(self, earlier_bytes: int) -> "RefusedCall":
         """Return the call as the last of a run of pieces, if requests of its kind are made that way."""

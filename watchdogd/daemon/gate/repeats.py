@@ -8,14 +8,12 @@ import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from watchdogd.base import tasks
 from watchdogd.daemon.gate.back_off import BackOffs
-from watchdogd.daemon.gate.refused_call import RefusedCall
+from watchdogd.daemon.gate.refused_call import RefusedCall, Topic
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.incidents.open_incidents import OpenIncident
-from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
 from watchdogd.evidence.incidents import Line
@@ -63,14 +61,6 @@ class Tally:
         self.line_checked_at = time.monotonic()
 
 
-class _Topic(NamedTuple):
-    """What a refusal must share with another to be its repeat."""
-
-    process: Process
-    ran_out_of: str
-    is_acting: bool  # a real refusal never repeats one of a dry run
-
-
 @dataclass
 class _ProbeRefusals:
     """Where the refusals that the probe makes by itself for one process are counted."""
@@ -82,12 +72,11 @@ class _ProbeRefusals:
 class Repeats:
     """Keeps the tallies of each process's recent refusals."""
 
-    def __init__(self, mode: Mode, view: HostView, incidents: Incidents, back_offs: BackOffs) -> None:
-        self._mode = mode
+    def __init__(self, view: HostView, incidents: Incidents, back_offs: BackOffs) -> None:
         self._back_offs = back_offs
         self._view = view
         self._incidents = incidents
-        self._tallies: dict[_Topic, list[Tally]] = {}
+        self._tallies: dict[Topic, list[Tally]] = {}
         self._probe_refusals: dict[Process, _ProbeRefusals] = {}
         self._uses_torch: dict[Process, asyncio.Future[bool | None]] = {}
 
@@ -101,7 +90,7 @@ class Repeats:
         now = time.monotonic()
         tally = Tally(incident, outcome, call.hold, line, call_count, uses_torch, now, now, now)
         self._tallies = {topic: tallies for topic, tallies in self._tallies.items() if topic.process.alive}
-        self._tallies[self._topic_of(call)] = [*self._recent(call), tally]
+        self._tallies[call.topic] = [*self._recent(call), tally]
         return tally
 
     def find(self, call: RefusedCall, line: Line | None = None) -> Tally | None:
@@ -169,12 +158,9 @@ class Repeats:
         read_maps = partial(smaps.maps_library, process.pid, _TORCH_ALLOCATOR)
         self._uses_torch[process] = tasks.spawn(self._view.read_processes(_READ_MAPS_WITHIN_S, read_maps))
 
-    def _topic_of(self, call: RefusedCall) -> _Topic:
-        return _Topic(*call.topic, self._mode.acting)
-
     def _recent(self, call: RefusedCall) -> list[Tally]:
         now = time.monotonic()
-        tallies = self._tallies.get(self._topic_of(call), ())
+        tallies = self._tallies.get(call.topic, ())
         return [tally for tally in tallies if now - tally.repeated_at < REPEAT_WITHIN_S]
 
     async def _add(self, tally: Tally, request_count: int, call_count: int, size_bytes: int) -> None:

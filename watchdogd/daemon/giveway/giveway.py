@@ -65,8 +65,8 @@ class GiveWay:
             return True
         steps_before = self.steps_done
         neighbours = await self._neighbours(request, wait)
-        if self.steps_done != steps_before:
-            return True  # the shortfall is out of date
+        if self.steps_done != steps_before or not wait.is_held():
+            return True  # the request is out of date
 
         beyond_eviction = request.less_on_host(evictable_bytes).shortfalls
         giving = [each for each in neighbours if each.job in self._steps and rules.could_help(each, request.shortfalls)]
@@ -117,7 +117,9 @@ class GiveWay:
             if victim.job not in self._reported:
                 self._reported.add(victim.job)
                 outcome = facts.WouldHave("stopped", self._mode.why_not_acting)
-                self._incidents.conclude(self._open_incident(victim, request, math.inf), outcome)
+                incident = self._open_incident(victim, request, math.inf)
+                incident.downgrade_to_dry_run()  # even if a pause has just ended
+                self._incidents.conclude(incident, outcome)
         return bool(victims)
 
     # Who could give way.

@@ -256,6 +256,8 @@ class Reaper:
 
     def _report_only(self, watch: _Watch, incident: OpenIncident) -> None:
         why = self._mode.why_not_acting if self._mode.config.reap else Reason.REAPING_IS_OFF
+        if not self._mode.acting:  # a pause may have begun since the incident was opened
+            incident.downgrade_to_dry_run()
         self._incidents.conclude(incident, facts.WouldHave("reaped", why))
         self._watches[watch.orphan.root] = watch
 
@@ -318,8 +320,9 @@ class Reaper:
     def reconsider(self) -> None:
         """Look again after `resume` or a reload, when what was only reported may be acted on."""
         self._surveyed_generation = None
-        for watch in self._watches.values():
-            watch.reported_as_orphan = False
+        if self._may_reap:
+            for watch in self._watches.values():
+                watch.reported_as_orphan = False
 
     def reclaimable_bytes(self) -> int:
         """Return how much memory `hurry` would free."""

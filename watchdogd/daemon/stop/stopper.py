@@ -255,7 +255,7 @@ class Stopper:
                 return
             termination = await self._terminate(stop, incident)
             await tasks.within(math.inf, termination.over, termination.stuck)
-            if termination.has_signalled_any:
+            if termination.has_taken_effect:
                 self._last_stops[job] = _PastStop(time.monotonic(), reach)
                 self._view.refresh()
                 job.record_stop(time.monotonic())
