@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from tests.live.rig import Rig, wait_for, why_no_probes
+from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from tests.live.trees import STACKS, Member, TorchTree, Tree, caught_up, gone, lone_engine, node, system_program, vllm
 from watchdogd.base import libc
 from watchdogd.base.units import GIB
@@ -231,6 +233,21 @@ def test_the_grace_period_until_the_gate_needs_the_memory(rig):
     assert "The host needs the memory" in rig.incident("orphan", waiting["engine"].pid, "ended on").summary
     assert late["server"].alive and server["child"].alive and unproven["child"].alive
     assert len(rig.incidents("orphan")) == 1 and not rig.incidents("refused")
+
+
+def test_an_orphan_goes_for_a_call_that_has_waited_behind_another_threads(rig):
+    rig.simulate(available=10 * GIB)
+    start_slow(rig, "gate.reclaim_deadline = '5s'\nreap.orphan_grace = '10m'\nstop.grace = '0s'")
+    engine = orphan(rig, lone_engine(mib=6 << 10))["engine"]
+    caught_up(rig)
+    worker = rig.worker()
+    worker.run("threading.Thread(target=code_of, args=(cuda.alloc, 400 * GIB)).start()")
+    await_hold(rig)
+    worker.start("code_of(cuda.alloc, 6 * GIB)")
+    time.sleep(5.5)  # its own time for reclaim would be over, had that begun
+    end_hold(rig)
+    assert worker.result() == 0
+    assert not engine.alive
 
 
 def test_memory_that_comes_back_from_two_orphans_at_once_is_counted_once(rig):

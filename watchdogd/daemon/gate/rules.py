@@ -76,7 +76,7 @@ def verdict(
     need = host_size + margin
     if not host_size or need <= headroom.bytes:
         return Verdict(Outcome.ADMIT)
-    if can_wait and headroom.reclaimable and need <= headroom.at_most + headroom.reclaimable + headroom.evictable:
+    if headroom.reclaimable and need <= headroom.at_most + headroom.reclaimable + headroom.evictable:
         return Verdict(Outcome.RECLAIM)
     if need <= headroom.bytes + headroom.pooled:
         return Verdict(Outcome.ADMIT)
