@@ -93,9 +93,10 @@ def test_the_time_for_which_the_daemon_holds_a_search_does_not_count_against_it(
         "[code_of(cuda.alloc, size * GIB) for size in (90, 80, 70)]",
         "code_of(cuda.alloc, 90 * GIB); cuda.alloc(GIB); os._exit(1)",
         "code_of(cuda.alloc, 90 * GIB); cuda.alloc(GIB); time.sleep(4); os._exit(1)",
+        "code_of(cuda.alloc, 90 * GIB); cuda.alloc(GIB); time.sleep(4); ctypes.CDLL(None).prctl(4, 0); os.abort()",
         "while code_of(cuda.alloc, 90 * GIB): time.sleep(0.1)",
     ],
-    ids=["gives up", "fails after a checkpoint", "fails after a long one", "never asks for less"],
+    ids=["gives up", "fails after a checkpoint", "fails after a long one", "aborts", "never asks for less"],
 )
 def test_a_program_that_does_not_get_over_its_refusal_is_reported_once(rig, hooked, failure):
     worker = rig.worker()

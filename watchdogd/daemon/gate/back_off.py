@@ -7,6 +7,7 @@ with a smaller batch. Each gets its memory by itself within moments, and runs on
 import asyncio
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _NEW_START_WITHIN_S = 10.0  # after freeing its memory, a program may first rebu
 RUNS_ON_FOR_S = 10.0  # a program that is failing may still allocate, to save a checkpoint
 _LONGEST_SEARCH_S = 300.0  # one that keeps running out for longer is leaking, or too large
 _FAILS_WITHIN_S = 120.0  # a large checkpoint takes this long
+_CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS)  # other signals come from someone who wants it ended
 _LOOK_EVERY_S = 0.05
 _LOOK_LATER_EVERY_S = 0.5
 
@@ -105,7 +107,10 @@ class BackOffs:
         """Watch a process that seemed to have backed off for a little longer, and tell whether it exits in error."""
         await tasks.until(lambda: not process.alive, time.monotonic() + _FAILS_WITHIN_S, _LOOK_LATER_EVERY_S)
         status = process.wait_status
-        return status is not None and os.waitstatus_to_exitcode(status) > 0
+        if status is None:
+            return False
+        exit_code = os.waitstatus_to_exitcode(status)
+        return exit_code > 0 or -exit_code in _CRASHES
 
     def _patience_s(self, attempts: _Attempts) -> float:
         if attempts.has_memory:
