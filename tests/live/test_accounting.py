@@ -181,6 +181,17 @@ def test_a_job_that_touched_past_its_limit_in_a_pause_is_stopped_only_if_it_touc
     assert steady.run("1")
 
 
+def test_a_driver_from_before_510_lists_its_processes(rig):
+    gpu = rig.simulate(context_overhead=300 * MIB)
+    without_new_calls = gpu.libnvml.read_bytes().replace(b"RunningProcesses_v3", b"RunningProcesses_v9")
+    gpu.libnvml.unlink()
+    gpu.libnvml.write_bytes(without_new_calls)
+    rig.start()
+    worker = rig.worker()
+    worker.run("cuda.alloc(GIB)")
+    wait_for(lambda: rig.known(worker.pid)["kinds"]["other"] == 300 * MIB, "the context")
+
+
 def test_of_two_jobs_under_one_limit_only_the_one_that_took_it_over_is_stopped(rig):
     rig.simulate(managed_mapped=True)
     # Both jobs grow towards the limit, so either may rightly be warned about.

@@ -378,6 +378,12 @@ EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t handle,
     return list_processes(handle, count, processes, false);
 }
 
+EXPORT nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t handle, unsigned *count,
+                                                            nvmlProcessInfo_t *processes)
+{
+    return list_processes(handle, count, processes, false);
+}
+
 EXPORT nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t handle, unsigned *count,
                                                              nvmlProcessInfo_t *processes)
 {

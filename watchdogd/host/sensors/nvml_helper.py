@@ -132,6 +132,8 @@ class Session:
     def _list(self, kind: str, handle: c_void_p) -> list[ProcessInfo]:
         """List one kind of process on a device. The first call counts them, and the second fetches them."""
         function = f"nvmlDeviceGet{kind}RunningProcesses_v3"
+        if not hasattr(self._library, function):  # before driver 510. The rows are the same.
+            function = f"nvmlDeviceGet{kind}RunningProcesses_v2"
         count = c_uint()
         if self._attempt(function, handle, byref(count), None) != _INSUFFICIENT_SIZE:
             return []
