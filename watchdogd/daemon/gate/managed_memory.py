@@ -24,6 +24,7 @@ class _Offender(NamedTuple):
 
     process: Process
     gpu: GpuUse
+    allowance: Allowance
     grown_bytes: int  # what it has touched since the limit was passed
 
 
@@ -50,8 +51,8 @@ class ManagedMemoryLimits:
             self._reported_at = {}
         self._reported_at = {job: at for job, at in self._reported_at.items() if now - at < _REPORT_EVERY_S}
         noise_bytes = self._view.thresholds.noise_bytes
-        for allowance, offenders in self._find_offenders().items():
-            process, gpu, grown_bytes = max(offenders, key=lambda offender: offender.grown_bytes)
+        for offenders in self._find_offenders():
+            process, gpu, allowance, grown_bytes = max(offenders, key=lambda offender: offender.grown_bytes)
             job = process.job
             if not job or job in self._reported_at or grown_bytes < noise_bytes:
                 continue
@@ -62,13 +63,14 @@ class ManagedMemoryLimits:
                 self._reported_at[job] = now
                 tasks.spawn(self._stop(process, job, allowance, gpu.touched.measured))
 
-    def _find_offenders(self) -> dict[Allowance, list[_Offender]]:
+    def _find_offenders(self) -> list[list[_Offender]]:
         """Update the baselines, and list the processes with managed memory under each limit that has been passed."""
         earlier_baselines = self._baselines
         self._baselines = {}
-        offenders: dict[Allowance, list[_Offender]] = {}
         if not self._mode.config.gate:
-            return offenders
+            return []
+        # By the limit's name and those who share it, since every process's own limit has the same name.
+        offenders: dict[tuple[str, frozenset[Process]], list[_Offender]] = {}
         for process in self._view.tracker.gpu_processes:
             gpu = process.gpu
             if not gpu or gpu.touched.other_files is None:
@@ -78,9 +80,10 @@ class ManagedMemoryLimits:
             tightest = tightest_of(self._limits.allowances(process))
             if tightest and tightest.left_bytes < 0:
                 baseline = min(touched_bytes, earlier_baselines.get(process, touched_bytes))
-                offenders.setdefault(tightest, []).append(_Offender(process, gpu, touched_bytes - baseline))
+                under_limit = offenders.setdefault((tightest.name, frozenset(tightest.processes)), [])
+                under_limit.append(_Offender(process, gpu, tightest, touched_bytes - baseline))
             self._baselines[process] = baseline
-        return offenders
+        return list(offenders.values())
 
     async def _stop(self, process: Process, job: Job, allowance: Allowance, touched_bytes: int) -> None:
         """Take the process's stacks and end it, or warn if it may not be ended."""
