@@ -50,6 +50,7 @@ _CHECK_THREAD_EVERY_S = 0.1
 _PROBE_REFUSES_FOR_NS = 100_000_000
 _ASK_SHIM_WITHIN_S = 0.25  # short, since a thread is held meanwhile
 _NVML_WITHIN_S = 1.0
+_SAMPLED_WITHIN_S = 0.25  # a job's last step before a call shows in its figures by then
 
 
 class State(enum.Enum):
@@ -90,9 +91,8 @@ def _is_elsewhere(refusal: Refusal, tally: Tally) -> bool:
 
 def _growth_until_held(job: Job, hold: Hold) -> Run:
     """Measure a job's steady growth up to a call. The time for which the gate then held it was no rest of its own."""
-    peaks = job.growth.peaks
-    until = max([hold.time_ns / 1e9, *peaks.times[-1:]])  # its last step may have been sampled after the call began
-    return largest(runs(peaks, until))
+    until = min(time.monotonic(), hold.time_ns / 1e9 + _SAMPLED_WITHIN_S)
+    return largest(runs(job.growth.peaks, until))
 
 
 class Refusals:
