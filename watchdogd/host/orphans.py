@@ -87,7 +87,7 @@ class Orphan:
     reason: str = ""
     # It is a kind of worker that spins and keeps ports open while it waits, and its launcher has surely failed it.
     # Only a client then shows it to be in use.
-    spins: bool = False
+    only_clients_count: bool = False
     # It will be an orphan if the next reading finds it idle.
     unmeasured: bool = False
 
@@ -126,7 +126,7 @@ class Orphan:
         """Whether it has served a client since the parent was lost."""
         history = self.history
         # The ranks on other hosts stay connected to a known worker for a while, and are no clients.
-        return history.took_client or (history.kept_client and not self.spins)
+        return history.took_client or (history.kept_client and not self.only_clients_count)
 
     @property
     def addresses(self) -> set[Address]:
@@ -145,7 +145,7 @@ class Orphan:
         """Whether the verdict owes so little to a long idle time that the grace period may be cut short."""
         if not self.certain:
             return False
-        if self.spins:
+        if self.only_clients_count:
             return True
         if not self.role or self.has_been_active:
             return False
@@ -221,13 +221,13 @@ def _judge(process: Process, roles: Roles) -> Orphan | None:
     orphan.verdict, why = _classify(orphan, roles)
     orphan.reason = f"{loss}, and {why}"
     if role and role.spins:
-        orphan.spins = role.needs_launcher or _failed_its_workers(dead_parent, roles)
+        orphan.only_clients_count = role.needs_launcher or _failed_its_workers(dead_parent, roles)
     if orphan.verdict is OrphanVerdict.DETACHED:
         return orphan
 
     if use := _sign_of_use(orphan, roles):
         orphan.mark_doubtful(use)
-    elif orphan.certain and not orphan.spins and not all(map(_is_measured, orphan.members)):
+    elif orphan.certain and not orphan.only_clients_count and not all(map(_is_measured, orphan.members)):
         orphan.unmeasured = True
         orphan.mark_doubtful("whether it works is not known")
     return orphan
@@ -331,12 +331,12 @@ def _sign_of_detaching(process: Process, dead_parent: Process | None, role: Role
 
 
 def _looks_daemonised(orphan: Orphan) -> bool:
-    """Tell whether the root is as a double fork leaves it. That is over before it opens a GPU, so it is rarely seen."""
+    """Tell whether the root is as a double fork leaves it. The forks come before it opens a GPU, and so go unseen."""
     stat = orphan.root.stat
     connections = _connections(orphan.root)
     if not stat.forked or stat.group != stat.session or connections.session_has_leader:
         return False
-    # The same holds for a fork of any dead session leader. But that keeps its parent's pipes, or its parent's context.
+    # The same holds for a fork of any dead session leader. But that has its parent's pipes, or no CUDA use of its own.
     if connections.broken_fds or not any(member.gpu for member in orphan.members):
         return False
     null_streams = connections.null_streams
@@ -438,7 +438,7 @@ def _sign_of_use(orphan: Orphan, roles: Roles) -> str | None:
     """Say why somebody may still want a subtree, apart from its connections."""
     if detached := _detached_member(orphan, roles):
         return f"{detached.label} below it was detached on purpose"
-    if orphan.spins:
+    if orphan.only_clients_count:
         return None
     for member in orphan.members:
         if sign := _sign_of_use_in_member(orphan, member):
@@ -457,7 +457,7 @@ def _detached_member(orphan: Orphan, roles: Roles) -> Process | None:
         if not detached or roles.worker_role(member):
             continue
         # Ranks and engines give sessions to their loggers, which must not keep a dead run's GPU for ever.
-        if not orphan.spins or any(below.holds_gpu for below in subtree(member, roles)):
+        if not orphan.only_clients_count or any(below.holds_gpu for below in subtree(member, roles)):
             return member
     return None
 
@@ -544,7 +544,7 @@ def _spare_connected(found: list[Orphan], ending_pids: set[int]) -> None:
             links = _links_to_survivors(orphan, doomed_pids)
             if any(link.inbound for link in links):
                 orphan.mark_doubtful("it serves a client")
-            elif any(link.peer in spared_pids or not orphan.spins for link in links):
+            elif any(link.peer in spared_pids or not orphan.only_clients_count for link in links):
                 orphan.mark_doubtful("it is connected to a process that lives on")
         if all(orphan.certain for orphan in certain):
             return

@@ -77,6 +77,7 @@ class Exposition:
         self._titles = _JobLabels("title", "public_title", quota_owner)  # the public one, since anyone may scrape
 
     def render(self, status: Status, now: float) -> bytes:
+        """Write the status in Prometheus's format, after giving labels to the new jobs that there is room for."""
         self._programs.admit(status["jobs"], now)
         self._titles.admit(status["jobs"], now)
         families = [

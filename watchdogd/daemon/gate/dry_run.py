@@ -95,7 +95,7 @@ class DryRun:
         headroom = Headroom(room_bytes, room_bytes, pooled=spare_bytes)
         terms = terms_of_call(limits, process, hold, first.margin_bytes)
         allowances = [dataclasses.replace(each, used_bytes=each.used_bytes - own_bytes) for each in terms.allowances]
-        decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, allowances, can_wait=False)
+        decision = verdict(hold.size, hold.host_size, terms.must_leave_bytes, headroom, allowances, can_wait=False)
         request = terms._replace(allowances=allowances).request(process, hold, room_bytes + spare_bytes)
         if decision.outcome == Outcome.ADMIT or await self._give_way.would_make_room(request):
             if not was_refused_before:
@@ -104,7 +104,7 @@ class DryRun:
 
         if not decision.allowance:
             await view.unheld.list_items(view.thresholds)
-        left_bytes = room_bytes - terms.margin_bytes
+        left_bytes = room_bytes - terms.must_leave_bytes
         call = RefusedCall(process, hold, left_bytes, decision.allowance, held.thread_pointer)
         call = dataclasses.replace(call, is_dry_run=True, unrefused_bytes=own_bytes, kept_for=terms.kept_for)
         thread = self._ledger.latest_call(hold.tid)

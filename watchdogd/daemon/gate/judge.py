@@ -62,17 +62,17 @@ class CallJudge:
         while True:
             if effort.steps_done != self._give_way.steps_done:  # what was freed may lie in pools and on free lists
                 effort = _Effort(self._reclaim_deadline(wait), self._give_way.steps_done)
-            # The terms are the margin that the call must leave of the host, and the limits on its process.
-            # Others' unused guarantees are part of that margin, or on discrete GPUs one more limit.
+            # The terms are what the call must leave of the host, and the limits on its process.
+            # Others' unused guarantees are part of the first, or on discrete GPUs one more limit.
             terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
-            headroom, drainable_bytes = await self._read_headroom(process, hold, terms.margin_bytes, effort, wait)
+            headroom, drainable_bytes = await self._read_headroom(process, hold, terms.must_leave_bytes, effort, wait)
             if not wait.is_held():
                 return Verdict(Outcome.LET_GO)
 
             can_wait = time.monotonic() < effort.deadline
-            left_bytes = headroom.bytes - terms.margin_bytes
+            left_bytes = headroom.bytes - terms.must_leave_bytes
             short_bytes = hold.host_size - left_bytes
-            decision = verdict(hold.size, hold.host_size, terms.margin_bytes, headroom, terms.allowances, can_wait)
+            decision = verdict(hold.size, hold.host_size, terms.must_leave_bytes, headroom, terms.allowances, can_wait)
             if decision.outcome == Outcome.ADMIT:
                 return decision
             # It does not fit. Try each way of making room, the mildest first, and judge it again after each:

@@ -8,10 +8,14 @@ memory then nothing went wrong. So a refusal is filed only when its retry is ref
      +-----------+--> FINAL -> FILED, REPEAT or IGNORED
      +-----------+--> MERGED
 
+With torch there are usually two. The first has its stack taken, and awaits the retry. The retry is refused too, so its
+own `_follow` merges the first into it, and files it while the thread is still held, in `_gather_or_file`.
+
 A filed refusal has a tally: its incident, to which repeats of the call are added. `_report_unless_backed_off` holds
-its alert until back_off.py says that the program has not got over it by asking for less.
+its alert until back_off.py says that the program has not got over it by asking for less, and then sets `is_reported`.
 The story goes on in incidents/incidents.py, where `open` stores the evidence and `conclude` sends the alert.
-Of repeats.py, which keeps the tallies, it is enough to know that `find` gives the tally that a call repeats, if any.
+In repeats.py, `find` gives the tally that a call repeats, if any. A seeming repeat now and then gets a line check: its
+stack is taken, in case it is from another line.
 """
 
 import asyncio

@@ -68,7 +68,8 @@ class Rooms:
         if not self._view.thresholds.unified or not await self._is_to_be_told(process):
             return {}
         room_bytes, limit_bytes = self._measure(process)
-        self._meminfo_readers = {reader for reader in self._meminfo_readers if reader.gpu} | {process}
+        self._meminfo_readers = {reader for reader in self._meminfo_readers if reader.gpu}
+        self._meminfo_readers.add(process)  # for `flag_that_fits`
         return {"free_bytes": room_bytes, "total_bytes": min(self._view.host.total, limit_bytes)}
 
     def free_on_host(self, process: Process, claims: Claims) -> int:

@@ -12,16 +12,16 @@ from watchdogd.kernel.layout import KINDS, Hold
 
 
 class CallTerms(NamedTuple):
-    margin_bytes: int  # what it must leave of the host, above the reserve
+    must_leave_bytes: int  # of the host, above the reserve: its margin, or others' unused guarantees
     allowances: list[Allowance]
     claims: Claims
-    kept_for: dict[str, int]  # the others' guarantees that the margin stands for, by their names
+    kept_for: dict[str, int]  # the others' guarantees that it must leave, by their names
 
     def request(self, process: Process, hold: Hold, headroom_bytes: int) -> RoomRequest:
         """List everything that the call does not fit, so that nobody gives way for a call that is refused anyway."""
         shortfalls = [Shortfall(hold.size - limit.left_bytes, limit.processes) for limit in self.allowances]
         if hold.host_size:
-            shortfalls.append(Shortfall(hold.host_size + self.margin_bytes - headroom_bytes))
+            shortfalls.append(Shortfall(hold.host_size + self.must_leave_bytes - headroom_bytes))
         short = [shortfall for shortfall in shortfalls if shortfall.bytes > 0]
         return room_request(process, hold.size, self.claims)._replace(shortfalls=short)
 
@@ -33,11 +33,11 @@ def terms_of_call(limits: KernelLimits, process: Process, hold: Hold, margin_byt
     allowances = limits.allowances(process)
     if KINDS[hold.kind] != "pinned":
         allowances += guarantees.on_gpus(claims, hold.size)
-    whole_margin = guarantees.host_margin(claims, hold.size, margin_bytes)
+    must_leave_bytes = guarantees.host_margin(claims, hold.size, margin_bytes)
     kept_for = {}
-    if whole_margin > margin_bytes:
+    if must_leave_bytes > margin_bytes:
         kept_for = {claim.name: claim.unused_bytes for claim in claims.others if claim.unused_bytes}
-    return CallTerms(whole_margin, allowances, claims, kept_for)
+    return CallTerms(must_leave_bytes, allowances, claims, kept_for)
 
 
 def room_request(process: Process, size: int, claims: Claims) -> RoomRequest:

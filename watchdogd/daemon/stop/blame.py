@@ -138,7 +138,11 @@ def _small_jobs_beside(first: Suspect, suspects: Sequence[Suspect]) -> dict[Job,
 
 
 def runs(peaks: Series, now: float) -> Iterator[Run]:
-    """Measure a job's growth in each period that ends now, and all through which it grew."""
+    """Measure a job's growth in each period that ends now, and all through which it grew.
+
+    `peaks` is the job's highest size so far, over time. Each period is cut into thirds, and the least of their rises
+    counts three times. So rises of 2, 3 and 4 GiB are a run of 6 GiB, and a load's 0, 9 and 0 GiB are none.
+    """
     if not peaks.times:
         return
     part_s = max(_SHORTEST_PART_S, now - peaks.times[-1])

@@ -3,6 +3,7 @@
 falls.py says when the host is at its floor, and who is taking the last of the memory. Those jobs are paused, which
 saves the host. blame.py then chooses the victim. While it has rivals, they all wait: a load that is over fades from
 the figures, a leak takes its next step, or memory comes back. inquiry.py traces memory that no figure shows.
+In an ordinary stop there is none, so `_inquiry` is None and `_found` is empty, and their branches can be passed over.
 """
 
 import math
@@ -231,9 +232,13 @@ class _Shortage:
         suspects = [self._suspect(job, scene) for job in (None, *scene.jobs)]
         if not self._has_room:
             suspects = with_loads(suspects, self._takers_fitted_at(), scene.now, self._thresholds.least_blamed_bytes)
-        if not self._found:
-            return suspects
-        unseen, *suspects = suspects
+        if self._found:
+            return self._charge_unseen_to_found(suspects)
+        return suspects
+
+    def _charge_unseen_to_found(self, everyone: list[Suspect]) -> list[Suspect]:
+        """Count the memory that no figure shows as the growth of the jobs that the inquiry found, the busiest first."""
+        unseen, *suspects = everyone
         for index, suspect in enumerate(suspects):
             if suspect.job in self._found:
                 continuing = largest([suspect.continuing, unseen.continuing])
@@ -266,16 +271,16 @@ class _Shortage:
             latest_bytes -= max(0, job.growth.gated.change_since(taken.since))
         latest = taken._replace(bytes=int(latest_bytes))
 
-        recent = list(runs(peaks, scene.now))
-        continuing = [latest, self._evidence.continuing.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
-        continuing += [run for run in recent if goes_on(run, latest)]
+        recent_runs = list(runs(peaks, scene.now))
+        continuing_runs = [latest, self._evidence.continuing.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
+        continuing_runs += [run for run in recent_runs if goes_on(run, latest)]
         if self._has_room:  # in a mere stall, earlier growth has done no harm
-            continuing = [taken]
-            recent = [taken]
+            continuing_runs = [taken]
+            recent_runs = [taken]
 
         least_bytes = self._thresholds.least_blamed_bytes
-        largest_continuing = largest_kept(continuing, sizes, least_bytes)
-        largest_recent = largest_kept(continuing + recent, sizes, least_bytes)
+        largest_continuing = largest_kept(continuing_runs, sizes, least_bytes)
+        largest_recent = largest_kept(continuing_runs + recent_runs, sizes, least_bytes)
         self._evidence.continuing[job] = largest_continuing
         standing = scene.standing_of(job) if job else Standing()
         return Suspect(job, standing, largest_continuing, largest_recent, taken.bytes)

@@ -3,7 +3,7 @@
 A hold goes like this, in `Holds.handle`:
 
 1. The probe keeps the thread, and reports it on a ring.
-2. We seize the thread with ptrace and tell the probe to release it, so that it parks in a ptrace stop.
+2. We seize the thread with ptrace and send the probe PARK. The thread leaves the probe, and parks in a ptrace stop.
 3. We send the daemon a HeldCall, and wait for the Reply with its verdict. link.py is the daemon's end.
 4. To refuse the call, we set its result and send the thread to a `ret`. Either way we then detach.
 

@@ -24,7 +24,7 @@ class Member:
     """A process in a watched job. Its growth is its footprint minus a baseline, which is what it was found with."""
 
     def __init__(self, process: Process, daemon_start_ticks: float) -> None:
-        """Open the process's status file. Raise OSError if it has ended."""
+        """Open the process's status file, and set the baselines known so far. Raise OSError if it has ended."""
         self.process = process
         # The open file stays with this process, whoever gets its PID next.
         self._status_fd = os.open(f"/proc/{process.pid}/status", os.O_RDONLY)

@@ -61,6 +61,12 @@ def _record_change(series: Series, now: float, value: float) -> None:
 
 
 class Trend:
+    """The host's memory over time.
+
+    `available` is RAM that can be had now. `spare` adds what swap and ZFS's cache could give, so it falls only as
+    memory is taken. `room_for_growth` is the part of that which the present growth could use.
+    """
+
     def __init__(self, thresholds: Thresholds, level: Level, pressure: Pressure) -> None:
         self.thresholds = thresholds
         self.level = level

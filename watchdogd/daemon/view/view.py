@@ -145,11 +145,12 @@ class HostView:
         self.ask_driver(busy=now - self.moved_at < _BUSY_FOR_S)
 
     def _read_processes_and_jobs(self, now: float) -> None:
+        """Read the processes, then their managed pages, and from both each job's growth."""
         self.tracker.update(now)
         self.residency.update(now, self.trend, self.devices.by_nvmap)
         self.tracker.count(now, self.thresholds.unified)
         self._sharing.update(now)
-        if self.trend.level.disk_swap_free:
+        if self.trend.level.disk_swap_free:  # the next sample takes this off what swap could give
             self._unswappable_bytes = sum(map(unswappable, self.tracker.members))
         else:
             self._unswappable_bytes = 0

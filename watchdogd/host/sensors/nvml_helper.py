@@ -70,6 +70,7 @@ class Session:
         return {"driver": driver, "devices": devices}
 
     def _device(self, index: int) -> Fields:
+        """Read one GPU, with its MIG devices and the processes on any of them."""
         handle = c_void_p()
         self._require("nvmlDeviceGetHandleByIndex_v2", index, byref(handle))
         processes: Sizes = {}
