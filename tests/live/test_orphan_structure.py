@@ -170,7 +170,7 @@ def test_reap_ends_helpers_and_lists_all_others_with_no_daemon(rig):
     assert twin.whole
 
 
-WORKS_UNTIL_IT_ASKS = """
+WORKS_AND_ASKS = """
     import os, sys
     from tests.cuda import Cuda
     from tests.live import puppet, tree_member
@@ -180,12 +180,14 @@ WORKS_UNTIL_IT_ASKS = """
     while not os.path.exists(f"{sys.argv[1]}/ask"):
         tree_member.work("reads", "child", sys.argv[1])
     puppet.code_of(cuda.alloc, 400 << 30)
+    while True:
+        tree_member.work("reads", "child", sys.argv[1])
 """
 
 
 def test_a_process_at_work_is_not_taken_for_unused_while_the_daemon_keeps_it_still(rig):
     start_slow(rig, "reap.orphan_grace = '1s'")
-    script = rig.write("child.py", WORKS_UNTIL_IT_ASKS)
+    script = rig.write("child.py", WORKS_AND_ASKS)
     parent = rig.worker(gpu=False, prefix=ATTACHED, start_new_session=True)
     words = [sys.executable, str(script), str(rig.folder)]
     busy = Member(parent.run(f"subprocess.Popen({words}, stdin=subprocess.DEVNULL, pass_fds=os.pipe()[:1]).pid"))
@@ -197,8 +199,9 @@ def test_a_process_at_work_is_not_taken_for_unused_while_the_daemon_keeps_it_sti
     await_hold(rig)
     twin["top"].kill()
     wait_for(lambda: not twin.living, "the idle twin to be reaped")
-    assert busy.alive and not rig.incidents("orphan", busy.pid)
     end_hold(rig)
+    rig.incident("refused", busy.pid, "was refused")
+    assert busy.alive and not rig.incidents("orphan", busy.pid)
 
 
 def test_a_parent_that_exits_cleanly_may_have_meant_to_leave_its_child(rig):
