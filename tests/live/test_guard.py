@@ -394,22 +394,25 @@ def test_a_fault_while_a_job_is_frozen_thaws_it_and_the_next_stop_works(rig):
     (rig.folder / "daemon.log").unlink()  # the fault was wanted
 
 
-@pytest.mark.parametrize("paused", [True, False])
-def test_a_pause_during_the_grace_period_calls_off_sigkill(rig, paused):
+def culprit_in_its_grace_period(rig):
+    """Start a daemon, and a job that grows until it gets SIGTERM, which it survives."""
     start(rig, config="stop.grace = '3s'")
     culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")
     grow_to_the_floor(rig, culprit.pid)
     wait_for(lambda: culprit.run("asked"), "SIGTERM")
+    return culprit
+
+
+@pytest.mark.parametrize("paused", [True, False])
+def test_a_pause_during_the_grace_period_calls_off_sigkill(rig, paused):
+    culprit = culprit_in_its_grace_period(rig)
     ask(rig.runtime, Request("pause" if paused else "resume"))
     rig.incident("stopped", culprit.pid, "not killed, because actions are paused" if paused else "ended on SIGKILL")
     assert culprit.alive == paused
 
 
 def test_a_job_that_is_protected_during_the_grace_period_is_not_said_to_have_ended(rig):
-    start(rig, config="stop.grace = '3s'")
-    culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")
-    grow_to_the_floor(rig, culprit.pid)
-    wait_for(lambda: culprit.run("asked"), "SIGTERM")
+    culprit = culprit_in_its_grace_period(rig)
     rig.write("config.toml", "protect.users = ['root']")
     rig.daemon.send_signal(signal.SIGHUP)
     rig.incident("stopped", culprit.pid, "not killed, because it is protected")
@@ -417,10 +420,7 @@ def test_a_job_that_is_protected_during_the_grace_period_is_not_said_to_have_end
 
 
 def test_a_job_whose_stop_was_called_off_is_stopped_if_it_grows_on_after_the_pause(rig):
-    start(rig, config="stop.grace = '3s'")
-    culprit = grower(rig, "asked = []; signal.signal(signal.SIGTERM, lambda *_: asked.append(1))")
-    grow_to_the_floor(rig, culprit.pid)
-    wait_for(lambda: culprit.run("asked"), "SIGTERM")
+    culprit = culprit_in_its_grace_period(rig)
     ask(rig.runtime, Request("pause"))
     rig.incident("stopped", culprit.pid, "not killed")
     culprit.run("signal.signal(signal.SIGTERM, signal.SIG_DFL) and None")

@@ -390,7 +390,7 @@ def _cause_of(watch: _Watch) -> facts.Orphaned:
     )
 
 
-def _without_forced_rest(process: Process, reading: connections.Connections) -> connections.Connections:
+def _without_forced_rest(process: Process, reading: Connections) -> Connections:
     """Keep what a process was last seen to do, if the daemon has kept it from doing as much since."""
     before = process.connections
     if not before or not before.counters or not process.was_restrained_since(before.counters.time):

@@ -1,11 +1,11 @@
 """One look at a Jetson's GPU memory by process, for the commands. The daemon polls nvmap itself."""
 
 import queue
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from watchdogd.base import proc
+from watchdogd.base.workers import start_thread
 from watchdogd.host.sensors import nvmap, platform
 from watchdogd.host.sensors.nvml import Device
 
@@ -20,8 +20,7 @@ def sizes(proc_root: Path, devices: Sequence[Device]) -> dict[int, int] | None:
     if not proc.in_host_pid_namespace():  # the table has the host's PIDs
         return None
     answers: queue.SimpleQueue[nvmap.Table] = queue.SimpleQueue()
-    # The driver can hang its reader.
-    threading.Thread(target=lambda: answers.put(nvmap.read(sys_root)), daemon=True).start()
+    start_thread("nvmap", lambda: answers.put(nvmap.read(sys_root)))  # the driver can hang its reader
     try:
         table = answers.get(timeout=_DEADLINE_S)
     except queue.Empty:
