@@ -280,7 +280,7 @@ def test_a_young_process_that_reads_weights_is_loading(path, age_s, is_loading):
 def summary_of(forecast, others_bytes=0):
     actor = new_process(2 * GIB)
     other = new_process(others_bytes)
-    return sentences.summary(causes.of_growth(Job(other, [other, actor]), actor, forecast, 6 * GIB))
+    return sentences.summary(causes.of_growth(Job(other, [other, actor]), actor, forecast, 6 * GIB, unified=True))
 
 
 @pytest.mark.parametrize(
@@ -292,6 +292,24 @@ def summary_of(forecast, others_bytes=0):
 )
 def test_a_process_is_said_to_hold_only_its_own_memory(others_gib, text):
     assert text in summary_of(Host(20 * GIB).leak_until_warned(GIB // 2, 0.5), others_gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("unified", "growers_gpu_gib", "text"),
+    [
+        (False, 0, "holds 3.0 GiB. Its job holds 4.0 GiB and is growing"),
+        (False, 20, "holds 3.0 GiB. Its job holds 4.0 GiB and is growing"),
+        (True, 0, "holds 3.0 GiB. Its job holds 64.0 GiB and is growing"),
+    ],
+)
+def test_growth_in_ram_is_not_described_by_the_jobs_gpu_memory(unified, growers_gpu_gib, text):
+    trainer = new_process(60 * GIB)
+    trainer.footprint = Footprint(gated=60 * GIB if unified else 0, anonymous=GIB)
+    grower = new_process(growers_gpu_gib * GIB)
+    grower.footprint = Footprint(anonymous=3 * GIB)
+    forecast = Host(20 * GIB).leak_until_warned(GIB // 2, 0.5)
+    cause = causes.of_growth(Job(trainer, [trainer, grower]), grower, forecast, 6 * GIB, unified)
+    assert text in sentences.summary(cause)
 
 
 def test_a_warning_names_its_limit():

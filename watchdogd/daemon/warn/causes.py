@@ -6,6 +6,7 @@ from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.nvml import Device
+from watchdogd.protocol.limits import CGROUP_PREFIX
 
 
 def grower_of(job: Job, forecast: Forecast, now: float) -> Process:
@@ -27,15 +28,26 @@ def grower_of(job: Job, forecast: Forecast, now: float) -> Process:
     return max(members, key=grown_on_gpus)
 
 
+def _is_of_gpu_memory(grower: Process, forecast: Forecast, unified: bool) -> bool:
+    """Tell whether growth is to be described in GPU memory, and not in RAM. It depends on what the wall counts."""
+    wall = forecast.wall
+    counts_ram = wall is None or (isinstance(wall, Allowance) and wall.name.startswith(CGROUP_PREFIX))
+    if not counts_ram:
+        return True
+    ram_bytes = grower.footprint.total if grower.footprint else 0
+    return unified and 2 * grower.gpu_bytes > ram_bytes
+
+
 def of_growth(
     job: Job,
     grower: Process,
     forecast: Forecast,
     available_bytes: int,
+    unified: bool,
     unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None,
 ) -> facts.Growing:
-    """Describe a growing job, in GPU memory where that is most of what it holds."""
-    in_gpu_memory = 2 * job.gpu_bytes > job.host_bytes
+    """Describe a growing job, and the wall that it will reach."""
+    in_gpu_memory = _is_of_gpu_memory(grower, forecast, unified)
     if in_gpu_memory:
         held_bytes = grower.gpu_bytes
         job_bytes = job.gpu_bytes

@@ -74,7 +74,8 @@ class Warner:
         if rules.is_note_due(now, forecast, past, thresholds):
             past.noted_at = now
             grower = causes.grower_of(job, forecast, now)
-            log.info(sentences.summary(causes.of_growth(job, grower, forecast, self._view.trend.level.available)))
+            cause = causes.of_growth(job, grower, forecast, self._view.trend.level.available, self._view.host.unified)
+            log.info(sentences.summary(cause))
         if rules.is_watch_due(now, forecast, past):
             self._watcher.watch_quietly(causes.grower_of(job, forecast, now), forecast, past)
 
@@ -104,7 +105,9 @@ class Warner:
             stacks_of = [grower, *other_gpu_users[:1]]
         if not forecast.is_a_guess:
             self._watcher.watch_for_warning(grower, forecast, past)
-        cause = causes.of_growth(job, grower, forecast, self._view.trend.level.available, self._unheld(job, forecast))
+        available_bytes = self._view.trend.level.available
+        unheld = self._unheld(job, forecast)
+        cause = causes.of_growth(job, grower, forecast, available_bytes, self._view.host.unified, unheld)
         incident = self._incidents.open(self._incidents.draft("warning", grower, cause), stacks_of=stacks_of)
         self._watcher.conclude_warning(incident, past)
 
