@@ -68,3 +68,9 @@ def cuda_torch(machine):
 def probes():
     if reason := why_no_uprobes():
         pytest.skip(reason)
+
+
+@pytest.fixture
+def real_gpu(machine):
+    if machine.simulated:
+        pytest.skip("the simulated GPU cannot run this")

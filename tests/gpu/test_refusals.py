@@ -44,7 +44,7 @@ def torch_worker(machine, cuda_torch):
 
 
 def test_under_a_limit_torch_is_told_the_limit_and_can_have_what_it_is_told_is_free(machine, cuda_torch):
-    machine.start_with_probes("--process-limit=2G")
+    machine.start_with_probes(config='gate.process_limit = "2G"')  # a flag would outrank the later limit
     worker = machine.torch_worker()
     machine.await_probes(worker, "kept = tensor(2 * MIB); torch.cuda.empty_cache()")
     machine.leave_room(worker, 256 * MIB)
