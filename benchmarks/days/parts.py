@@ -7,7 +7,7 @@ from functools import partial
 from unittest.mock import patch
 
 from watchdogd.config import Config
-from watchdogd.daemon.stop import blame, falls, judge
+from watchdogd.daemon.stop import blame, falls, judge, unseen
 from watchdogd.host.model import NO_RUN, Job
 
 _history = judge._Shortage._history
@@ -29,5 +29,5 @@ WITHOUT: dict[str, Callable[[], contextlib.AbstractContextManager]] = {
     "letting small growth run on": partial(patch.object, judge._Shortage, "_may_run_on", lambda *_: False),
     "the critical level": partial(patch.object, falls.Falls, "_is_critical", lambda *_: False),
     "waiting for NVML": partial(patch.object, judge._Shortage, "_find_late_takers", lambda *_: None),
-    "trials": partial(patch.object, judge._Shortage, "_needs_inquiry", lambda *_: False),
+    "trials": partial(patch.object, unseen.UnseenMemory, "needs_inquiry", lambda *_: False),
 }

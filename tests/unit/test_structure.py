@@ -18,8 +18,8 @@ ORDERS = {
 }
 # The daemon's pure rules: these, and every file whose name ends in rules.py. They get figures and return a decision.
 RULES = (
-    "stop/judge stop/falls stop/blame stop/inquiry view/forecast view/trend view/managed blackbox/danger"
-    " ending/victims ending/ranks"
+    "stop/judge stop/falls stop/blame stop/inquiry stop/unseen view/forecast view/trend view/managed"
+    " blackbox/danger ending/victims ending/ranks"
 )
 # Outside the daemon, what reads the host or acts on it. A rule may take the name of a type or a constant from a sensor.
 SENSORS = ("watchdogd.host.sensors.", "watchdogd.base.proc.")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from watchdogd.daemon.ending.ranks import are_one_run
+from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, Job, Run
 from watchdogd.host.series import Series
 
@@ -57,6 +58,15 @@ class Choice(NamedTuple):
     @property
     def is_clear(self) -> bool:
         return self.ranking[0].continuing.bytes > 0 and not self.rivals
+
+
+class StopVerdict(NamedTuple):
+    """The decision to end a job. judge.py makes it once the cause is clear, or the wait is over."""
+
+    victim: Job
+    cause: Suspect  # the victim itself, unless that has a lower rank
+    grounds: Grounds
+    is_for_a_load: bool = False  # and not for steady growth
 
 
 def choose(suspects: Iterable[Suspect], short_bytes: int, is_time_up: bool) -> Choice:

@@ -1,7 +1,7 @@
 """Turns the judge's rulings into the facts of a stop or a shortage."""
 
-from watchdogd.daemon.stop.blame import RANKS, Suspect
-from watchdogd.daemon.stop.judge import Ruling, StopVerdict
+from watchdogd.daemon.stop.blame import RANKS, StopVerdict, Suspect
+from watchdogd.daemon.stop.judge import Ruling
 from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 

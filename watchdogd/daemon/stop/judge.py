@@ -2,11 +2,11 @@
 
 falls.py says when the host is at its floor, and who is taking the last of the memory. Those jobs are paused, which
 saves the host. blame.py then chooses the victim. While it has rivals, they all wait: a load that is over fades from
-the figures, a leak takes its next step, or memory comes back. inquiry.py traces memory that no figure shows.
-In an ordinary stop there is none, so `_inquiry` is None and `_found` is empty, and their branches can be passed over.
+the figures, a leak takes its next step, or memory comes back.
+
+`StopJudge.update` opens a `_Shortage` at the first fall, and its `rule` gives each pass's ruling.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from watchdogd.daemon.stop.blame import (
     Choice,
     Standing,
+    StopVerdict,
     Suspect,
     choose,
     goes_on,
@@ -24,15 +25,13 @@ from watchdogd.daemon.stop.blame import (
     with_loads,
 )
 from watchdogd.daemon.stop.falls import Fall, Falls, main_takers
-from watchdogd.daemon.stop.inquiry import Inquiry, Trials
-from watchdogd.daemon.view.trend import REACTION_S, Trend, is_over_half_of
+from watchdogd.daemon.stop.unseen import PastInquiries, UnseenMemory
+from watchdogd.daemon.view.trend import Trend, is_over_half_of
 from watchdogd.evidence.facts import Grounds
-from watchdogd.host.model import NO_RUN, WORKING_SHARE, Job, Run
+from watchdogd.host.model import NO_RUN, Job, Run
 from watchdogd.host.series import Series
 
 SETTLE_S = 1.0  # a shortage stays open for this long after its last fall, since NVML's figures come late
-_LONGEST_INQUIRY_S = 300.0  # then all run for a while, well before torch gives up on a collective after 10 minutes
-_SLEEPING_SHARE = 0.001  # of one core. A job that used less can hardly have touched a page.
 
 
 class Scene(NamedTuple):
@@ -46,15 +45,6 @@ class Scene(NamedTuple):
     longest_pause_s: float
     are_still: Callable[[], bool]  # whether the paused jobs have stopped
     may_pause: bool = True
-
-
-class StopVerdict(NamedTuple):
-    """The decision to end a job. A Ruling has one once the cause is clear, or the wait is over."""
-
-    victim: Job
-    cause: Suspect  # the victim itself, unless that has a lower rank
-    grounds: Grounds
-    is_for_a_load: bool = False  # and not for steady growth
 
 
 class Ruling(NamedTuple):
@@ -73,9 +63,7 @@ class _Evidence:
     """What outlasts a `resume` or a lull, until the reserve is back or a job has been stopped."""
 
     continuing: dict[Job | None, Run] = field(default_factory=dict)  # or growth that a pause has ended would fade
-    cleared: set[Job] = field(default_factory=set)  # by an inquiry that ran out of time
-    has_fallen_in_a_pause: bool = False
-    inquire_below_bytes: float = math.inf
+    inquiries: PastInquiries = field(default_factory=PastInquiries)
 
 
 class StopJudge:
@@ -96,8 +84,7 @@ class StopJudge:
             self._evidence = _Evidence()
         elif self._shortage and self._shortage.has_eased():
             self.let_go(scene.now)
-        # An inquiry that found nobody is repeated once half of what was left has gone, counted from the highest since.
-        self._evidence.inquire_below_bytes = max(self._evidence.inquire_below_bytes, available_bytes / 2)
+        self._evidence.inquiries.follow(available_bytes)
         if fall := self.falls.find(scene.now, scene.jobs, scene.gated):
             if not self._shortage:
                 self._shortage = _Shortage(self._trend, self.falls.unseen, self._evidence, fall, scene)
@@ -126,15 +113,12 @@ class _Shortage:
     def __init__(self, trend: Trend, unseen: Series, evidence: _Evidence, fall: Fall, scene: Scene) -> None:
         self._trend = trend
         self._thresholds = trend.thresholds
-        self._unseen = unseen
         self._evidence = evidence
         self._opened_at = scene.now
         self._fall = fall
-        self._work = scene.measure_work()  # now, before any job is paused
         self._takers: dict[Job | None, Run] = {}  # each with what it took just before it was paused
-        self._inquiry: Inquiry | None = None
-        self._found: dict[Job, Trials] = {}  # the jobs that the inquiry holds may be the cause
-        self._have_trials_run_out = False  # of time. They go on at the next fall.
+        work = scene.measure_work()  # now, before any job is paused
+        self._unseen = UnseenMemory(trend, unseen, evidence.inquiries, work)
 
     def take(self, fall: Fall) -> None:
         """Pause the jobs behind a new fall."""
@@ -142,8 +126,8 @@ class _Shortage:
         for taker, taken_bytes in fall.takers.items():
             if fall.is_stall or not self._may_run_on(taker):
                 self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
-        if None in fall.takers and not self._inquiry:
-            self._found = {}  # they are paused, so the trials were fitted by chance
+        if None in fall.takers:
+            self._unseen.record_fall()
 
     def has_eased(self) -> bool:
         """Tell whether enough memory has come back since the last fall for the jobs to run on, well above the floor."""
@@ -152,17 +136,18 @@ class _Shortage:
         return min(above_floor_bytes, self._trend.spare.change_since(self._fall.until)) >= margin_bytes
 
     def rule(self, scene: Scene) -> Ruling:
-        self._follow_inquiry(scene)
-        self._found = {job: trials for job, trials in self._found.items() if job in scene.jobs}
+        """Rank the suspects, decide whether one is to be ended now, and say who waits meanwhile."""
+        unseen = self._unseen
+        unseen.update(scene.now, scene.now - self._opened_at, scene.jobs, scene.are_still)
         self._find_late_takers(scene)
         choice = choose(self._suspects(scene), self._short_bytes, self._is_longest_pause_over(scene))
-        verdict = self._verdict(choice, scene) or self._guess(choice, scene)
-        if not verdict and self._needs_inquiry(choice):
+        verdict = self._verdict(choice, scene) or unseen.guess(scene.now, choice, self._fall, scene.are_still)
+        if not verdict and unseen.needs_inquiry(choice, self._fall, self._takers):
             self._start_inquiry(choice, scene)
         paused = self._paused(choice) if scene.may_pause else []
-        is_settled = not paused and not self._inquiry and scene.now - self._fall.until >= SETTLE_S
+        is_settled = not paused and not unseen.is_being_traced and scene.now - self._fall.until >= SETTLE_S
         is_only_a_stall = self._fall.is_stall and self._opened_at == scene.now  # a pause would hide it, not cure it
-        if is_settled or is_only_a_stall or self._have_trials_run_out:
+        if is_settled or is_only_a_stall or unseen.is_out_of_time:
             return Ruling(self._opened_at, self._fall, choice, [], verdict, is_over=True)
         return Ruling(self._opened_at, self._fall, choice, paused, verdict, is_over=False)
 
@@ -178,9 +163,6 @@ class _Shortage:
         """Whether nobody has used up the room, so that the shortage is only a stall."""
         return self._trend.level.available >= self._thresholds.warn_bytes
 
-    def _work_of(self, job: Job | None) -> float:
-        return self._work.get(job, 0) if job else 0
-
     def _is_longest_pause_over(self, scene: Scene) -> bool:
         return scene.now - self._opened_at >= scene.longest_pause_s
 
@@ -195,28 +177,13 @@ class _Shortage:
         little_bytes = self._thresholds.noise_bytes if self._fall.is_critical else self._thresholds.least_blamed_bytes
         return grown_bytes < little_bytes and left_at_peak_bytes > self._thresholds.critical_bytes
 
-    def _find_late_takers(self, scene: Scene) -> None:
-        """Charge a fall that no figure showed to the jobs whose figures have since caught up with it."""
-        unseen = self._takers.get(None)
-        if not unseen or scene.now - unseen.until > SETTLE_S:
-            return
-        late = {job: job.growth.change_since(unseen.since).driver for job in scene.jobs}
-        if not is_over_half_of(sum(late.values()), unseen.bytes):
-            return
-        self._takers = {job: unseen for job in main_takers(late) if not self._may_run_on(job)} | self._takers
-        if not is_over_half_of(self._unseen.change_since(unseen.since), unseen.bytes):
-            del self._takers[None]
-            self._inquiry = None  # there is nothing left to trace
-            self._found = {}
-
     def _paused(self, choice: Choice) -> list[Job]:
-        endable = [suspect.job for suspect in choice.ranking if suspect.job and suspect.standing.may_end]
-        held = {job for job in endable if job in self._takers or job in self._found}
+        """List the jobs that are taking the last of the memory, or all that may be ended if the host is critical."""
+        endable = _endable_jobs(choice)
+        held = {job for job in endable if job in self._takers or self._unseen.is_traced_to(job)}
         if held and self._fall.is_critical:
             held.update(endable)
-        if self._inquiry:
-            held.update(self._inquiry.suspects)
-            held -= {self._inquiry.running}
+        held = self._unseen.with_trials(held)
         return [job for job in endable if job in held]
 
     # The evidence against each.
@@ -225,27 +192,14 @@ class _Shortage:
         """Return a suspect's peaks and its sizes. Memory that nobody shows has no peak that it is known to need."""
         if job:
             return job.growth.peaks, job.growth.measured
-        return self._unseen, self._unseen
+        return self._unseen.size, self._unseen.size
 
     def _suspects(self, scene: Scene) -> list[Suspect]:
         """List the memory that no figure shows and every job, each with the evidence against it."""
         suspects = [self._suspect(job, scene) for job in (None, *scene.jobs)]
         if not self._has_room:
             suspects = with_loads(suspects, self._takers_fitted_at(), scene.now, self._thresholds.least_blamed_bytes)
-        if self._found:
-            return self._charge_unseen_to_found(suspects)
-        return suspects
-
-    def _charge_unseen_to_found(self, everyone: list[Suspect]) -> list[Suspect]:
-        """Count the memory that no figure shows as the growth of the jobs that the inquiry found, the busiest first."""
-        unseen, *suspects = everyone
-        for index, suspect in enumerate(suspects):
-            if suspect.job in self._found:
-                continuing = largest([suspect.continuing, unseen.continuing])
-                suspects[index] = Suspect(
-                    suspect.job, suspect.standing, continuing, continuing, suspect.taken_bytes, is_found_by_pausing=True
-                )
-        return sorted(suspects, key=lambda suspect: -self._work_of(suspect.job))
+        return self._unseen.charge_to_found(suspects)
 
     def _takers_fitted_at(self) -> float | None:
         """Find the last time at which a paused job first had all that it needs now. Return None if all need more."""
@@ -293,20 +247,16 @@ class _Shortage:
         waiting = [each for each in choice.ranking if each.job and (each.taken_bytes or each.is_found_by_pausing)]
         if not waiting:
             return None  # no job is known to need more. The daemon's own helpers can dip under a small host's floor.
-        if self._is_longest_pause_over(scene) and not self._inquiry and not self._have_trials_run_out:
+        unseen = self._unseen
+        if self._is_longest_pause_over(scene) and not unseen.is_being_traced and not unseen.is_out_of_time:
             return self._verdict_at_last(choice, waiting)
-        # Chance can fit a trial or two, and a job that slept has no sign of work. Then the longest pause must tell.
-        has_slept = cause.job in self._found and self._work_of(cause.job) < _SLEEPING_SHARE
-        if not choice.victim or self._lacks_trials(cause) or has_slept:
+        if not choice.victim or unseen.may_be_found_by_chance(cause):
             return None
         if choice.is_clear:
             return StopVerdict(choice.victim, cause, "clear")
-        if self._fall.is_desperate and self._takers and not self._inquiry:
+        if self._fall.is_desperate and self._takers and not unseen.is_being_traced:
             return StopVerdict(choice.victim, cause, "no_time")
         return None
-
-    def _lacks_trials(self, suspect: Suspect) -> bool:
-        return suspect.job in self._found and self._found[suspect.job] is Trials.TOO_FEW
 
     def _verdict_at_last(self, choice: Choice, waiting: list[Suspect]) -> StopVerdict | None:
         """End the likeliest cause. If that may not be ended, one of the paused jobs goes, since none waits for good."""
@@ -315,74 +265,35 @@ class _Shortage:
             return None
         cause = choice.ranking[0]
         if choice.victim:
-            grounds: Grounds = "untried" if self._lacks_trials(cause) else "time_is_up"
+            grounds: Grounds = "untried" if self._unseen.lacks_trials(cause) else "time_is_up"
             if cause.continuing.bytes >= cause.resting_bytes:
                 return StopVerdict(choice.victim, cause, grounds)
             return StopVerdict(choice.victim, cause._replace(continuing=cause.recent), grounds, cause.has_only_loaded)
         victim = victim_for(paused[0], choice.ranking, self._short_bytes)
         return StopVerdict(victim, paused[0], "crowded") if victim else None
 
-    def _guess(self, choice: Choice, scene: Scene) -> StopVerdict | None:
-        """Blame a job's managed memory for a fall that no pause stops, since a queued GPU kernel may be filling it."""
-        are_all_paused = self._inquiry and not self._inquiry.running and scene.are_still()
-        has_pausing_failed = are_all_paused or self._evidence.has_fallen_in_a_pause
-        has_just_fallen_unseen = self._fall.until == scene.now and None in self._fall.takers
-        if not (has_pausing_failed and has_just_fallen_unseen and self._fall.is_critical):
-            return None
-        guesses = []
-        for suspect in choice.ranking:
-            job = suspect.job
-            is_working = self._work_of(job) >= WORKING_SHARE
-            if job and is_working and suspect.standing.may_end and job.unmeasured_managed_bytes >= self._fall.bytes:
-                guesses.append(StopVerdict(job, suspect, "guess"))
-        return max(guesses, key=lambda guess: guess.victim.growth.guessed.latest, default=None)
+    # Memory that no figure shows. An ordinary stop has none, and unseen.py has the rest.
 
-    # Memory that no figure shows.
-
-    def _needs_inquiry(self, choice: Choice) -> bool:
-        """Tell whether memory that no figure shows could be the cause, or is taking the last of the room."""
-        if self._inquiry or self._have_trials_run_out or self._fall.is_stall:
-            return False
-        if self._trend.level.available >= self._evidence.inquire_below_bytes:
-            return False
-        could_be_cause = any(not each.job and each.recent.bytes for each in (choice.ranking[0], *choice.rivals))
-        return not self._found and (could_be_cause or None in self._takers)
+    def _find_late_takers(self, scene: Scene) -> None:
+        """Charge a fall that no figure showed to the jobs whose figures have since caught up with it."""
+        unseen = self._takers.get(None)
+        if not unseen or scene.now - unseen.until > SETTLE_S:
+            return
+        late = {job: job.growth.change_since(unseen.since).driver for job in scene.jobs}
+        if not is_over_half_of(sum(late.values()), unseen.bytes):
+            return
+        self._takers = {job: unseen for job in main_takers(late) if not self._may_run_on(job)} | self._takers
+        if not is_over_half_of(self._unseen.size.change_since(unseen.since), unseen.bytes):
+            del self._takers[None]
+            self._unseen.stop_tracing()
 
     def _start_inquiry(self, choice: Choice, scene: Scene) -> None:
         unseen = next(suspect for suspect in choice.ranking if not suspect.job)
-        self._evidence.continuing[None] = largest([unseen.recent, self._takers.get(None, NO_RUN)])
-        # A job that is known to grow fast could take all that is left in one trial.
-        room_bytes = max(0, self._trend.level.available - self._thresholds.critical_bytes)
-        suspects = []
-        for job, standing, *_ in choice.ranking:
-            is_too_fast = self._takers.get(job, NO_RUN).bytes_per_s * REACTION_S > room_bytes
-            if job and standing.may_end and scene.may_pause and not is_too_fast:
-                suspects.append(job)
-        suspects.sort(key=lambda job: (job in self._evidence.cleared, job in self._takers, -self._work_of(job)))
-        unseen_growth = self._evidence.continuing[None]
-        self._inquiry = Inquiry(self._trend, suspects, self._unseen, unseen_growth, None in self._takers)
-        # With no trial at all it is a guess, which only a job at work must answer for.
-        if not self._evidence.has_fallen_in_a_pause:
-            self._found = {job: Trials.TOO_FEW for job in self._inquiry.found if self._work_of(job) >= WORKING_SHARE}
-        if self._inquiry.is_over:
-            self._end_inquiry()
+        growth = largest([unseen.recent, self._takers.get(None, NO_RUN)])
+        self._evidence.continuing[None] = growth
+        pausable = _endable_jobs(choice) if scene.may_pause else []
+        self._unseen.start_inquiry(pausable, growth, self._takers)
 
-    def _follow_inquiry(self, scene: Scene) -> None:
-        inquiry = self._inquiry
-        if not inquiry:
-            return
-        inquiry.update(scene.now, scene.are_still())
-        if scene.now - self._opened_at >= _LONGEST_INQUIRY_S:
-            inquiry.cut_short()
-            self._evidence.cleared.update(inquiry.cleared)
-            self._have_trials_run_out = not inquiry.found
-        self._found = inquiry.found
-        self._evidence.has_fallen_in_a_pause |= inquiry.has_fallen_in_a_pause
-        if inquiry.is_over:
-            self._end_inquiry()
 
-    def _end_inquiry(self) -> None:
-        self._inquiry = None
-        if not self._found and not self._have_trials_run_out:
-            # Jobs are not to be paused over and over for a cause that is none of them.
-            self._evidence.inquire_below_bytes = self._trend.level.available / 2
+def _endable_jobs(choice: Choice) -> list[Job]:
+    return [suspect.job for suspect in choice.ranking if suspect.job and suspect.standing.may_end]
