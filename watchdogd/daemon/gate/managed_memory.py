@@ -13,6 +13,7 @@ from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence import facts
+from watchdogd.evidence.incidents import IncidentKind
 from watchdogd.host.model import GpuUse, Job, Process
 from watchdogd.host.room import Allowance, tightest_of
 
@@ -100,13 +101,14 @@ class ManagedMemoryLimits:
             limit_bytes=allowance.limit_bytes,
             used_bytes=allowance.used_bytes,
         )
-        draft = self._incidents.draft("warning" if why_not else "stopped", process, cause)
+        kind: IncidentKind = "warning" if why_not else "stopped"
+        is_dry_run = not why_not and not self._mode.acting
+        if is_dry_run:
+            why_not = self._mode.why_not_acting
+        draft = self._incidents.draft(kind, process, cause, is_dry_run=is_dry_run)
         incident = self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
         await incident.gathered
         if why_not:
             self._incidents.conclude(incident, facts.NotStopped(why_not))
-        elif incident.record.dry_run or not self._mode.acting:  # a pause may have begun or ended meanwhile
-            incident.downgrade_to_dry_run()
-            self._incidents.conclude(incident, facts.NotStopped(self._mode.why_not_acting))
         else:
             await terminator.terminate(incident, chosen, config.stop_grace_s)

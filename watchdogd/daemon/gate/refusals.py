@@ -479,9 +479,7 @@ class Refusals:
         self._repeats.count_probe_refusals()
 
     def _draft(self, call: RefusedCall) -> Draft:
-        draft = draft_incident("failed" if call.by_driver else "refused", call, self._view, self._incidents)
-        draft.record.dry_run = call.is_dry_run  # a pause may have begun or ended since the verdict
-        return draft
+        return draft_incident("failed" if call.by_driver else "refused", call, self._view, self._incidents)
 
     def _is_self_test(self, process: Process) -> bool:
         """Tell whether root's `doctor` or `demo` runs the process under a private daemon, other than this one."""

@@ -107,7 +107,7 @@ def draft_incident(kind: IncidentKind, call: RefusedCall, view: HostView, incide
         unheld=unheld,
         would_fit=call.would_fit,
     )
-    draft = incidents.draft(kind, process, cause)
+    draft = incidents.draft(kind, process, cause, is_dry_run=call.is_dry_run)
     incidents.name_rivals(draft, call.allowance.processes if call.allowance else None)
     return draft
 

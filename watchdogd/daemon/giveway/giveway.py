@@ -117,8 +117,7 @@ class GiveWay:
             if victim.job not in self._reported:
                 self._reported.add(victim.job)
                 outcome = facts.WouldHave("stopped", self._mode.why_not_acting)
-                incident = self._open_incident(victim, request, math.inf)
-                incident.downgrade_to_dry_run()  # even if a pause has just ended
+                incident = self._open_incident(victim, request, math.inf, is_dry_run=True)
                 self._incidents.conclude(incident, outcome)
         return bool(victims)
 
@@ -234,7 +233,9 @@ class GiveWay:
         await tasks.within(math.inf, termination.over, termination.stuck)
         self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
-    def _open_incident(self, victim: Neighbour, request: RoomRequest, stacks_within_s: float) -> OpenIncident:
+    def _open_incident(
+        self, victim: Neighbour, request: RoomRequest, stacks_within_s: float, is_dry_run: bool = False
+    ) -> OpenIncident:
         holder = victim.job.largest_holder
         cause = facts.GaveWay(
             who=holder.label,
@@ -245,7 +246,7 @@ class GiveWay:
             to_level=PRIORITIES[self._level(request.process)],
             guarantee=request.guarantee,
         )
-        draft = self._incidents.draft("stopped", holder, cause)
+        draft = self._incidents.draft("stopped", holder, cause, is_dry_run=is_dry_run)
         deadline_s = min(self._mode.config.stack_deadline_s, stacks_within_s)
         return self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=deadline_s)
 

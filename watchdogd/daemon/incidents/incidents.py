@@ -39,7 +39,7 @@ from watchdogd.daemon.sockets.shims import Link, Shims
 from watchdogd.daemon.view.reports import Reports, identity_of
 from watchdogd.daemon.view.view import HostView
 from watchdogd.evidence.facts import Cause, Outcome, Result, Superseded
-from watchdogd.evidence.incidents import ACTIONS, Artefact, Incident, IncidentKind, Line
+from watchdogd.evidence.incidents import Artefact, Incident, IncidentKind, Line
 from watchdogd.evidence.leaks import LEAKS, Watch
 from watchdogd.evidence.wording import sentences
 from watchdogd.host.actions.signals import Signaller
@@ -92,10 +92,19 @@ class Incidents:
         self.dry_run_counts: Counter[str] = Counter()
         self.unwritten = 0  # records and alerts on their way, which a daemon that is stopping waits for
 
-    def draft(self, kind: IncidentKind, process: Process | None, cause: Cause, reader_uid: int | None = None) -> Draft:
+    def draft(
+        self,
+        kind: IncidentKind,
+        process: Process | None,
+        cause: Cause,
+        reader_uid: int | None = None,
+        *,
+        is_dry_run: bool = False,
+    ) -> Draft:
         """Record the state of things now, for `open`. A draft that is never opened leaves no trace.
 
-        Root may read the incident, and by default so may the process's owner.
+        Root may read the incident, and by default so may the process's owner. `is_dry_run` says that the caller has
+        decided only to report its action.
         """
         now = time.monotonic()
         if reader_uid is None:
@@ -107,7 +116,7 @@ class Incidents:
             uid=reader_uid,
             time=time.time(),
             summary="",
-            dry_run=not self._mode.acting and kind in ACTIONS,
+            dry_run=is_dry_run,
             process=dict(self._reports.process(process, now)) if process else {},
             host=dict(self._reports.host(now)),
         )

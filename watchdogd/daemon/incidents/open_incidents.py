@@ -73,6 +73,7 @@ class OpenIncident(Draft):
         self.record.kind = "warning"
 
     def downgrade_to_dry_run(self) -> None:
+        """Record that `pause` has come between the decision and the action."""
         self.record.dry_run = True
 
     def note_missing(self, artefact: str, reason: str) -> None:

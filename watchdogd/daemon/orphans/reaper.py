@@ -236,7 +236,7 @@ class Reaper:
         watch.reported_as_orphan = True
         watch.has_open_incident = True
         del self._watches[orphan.root]
-        draft = self._incidents.draft("orphan", orphan.root, _cause_of(watch))
+        draft = self._incidents.draft("orphan", orphan.root, _cause_of(watch), is_dry_run=not self._mode.acting)
         largest_first = sorted(orphan.members[1:], key=lambda member: -member.gpu_bytes)
         stacks_of = [orphan.root, *largest_first][:_MOST_STACKS]
         if watch.hurried.done():

@@ -312,13 +312,13 @@ class Stopper:
         await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
         return self._has_recovered(stop)
 
-    def _open_incident(self, kind: IncidentKind, stop: _Stop) -> OpenIncident:
+    def _open_incident(self, kind: IncidentKind, stop: _Stop, is_dry_run: bool = False) -> OpenIncident:
         job = stop.verdict.victim
         grower, *other_growers = stop.victims or job.growers(stop.started_at - RECENT_S)
         unheld = self._view.unheld.explain(0, job.host_bytes, self._view.thresholds)
         shortage = causes.of_shortage(stop.ruling, self._available, unheld)
         cause = causes.of_blame(grower, stop.verdict, shortage, stop.started_at - stop.ruling.opened_at)
-        draft = self._incidents.draft(kind, grower, cause)
+        draft = self._incidents.draft(kind, grower, cause, is_dry_run=is_dry_run)
         gpu_users = [member for member in job.members if member.gpu]
         stacks_of = list(dict.fromkeys([grower, *gpu_users[:2], *other_growers[:1]]))
         deadline_s = min(self._mode.config.stack_deadline_s, self._incidents.dump_deadline_s)
@@ -357,8 +357,9 @@ class Stopper:
         """Report a stop that is not carried out, unless that has lately been done for this job."""
         if stop.verdict.victim not in self._spared_at:
             self._spared_at[stop.verdict.victim] = stop.started_at
-            kind: IncidentKind = "warning" if isinstance(outcome, facts.NotStopped) else "stopped"
-            self._incidents.conclude(self._open_incident(kind, stop), outcome)
+            is_dry_run = isinstance(outcome, facts.WouldHave)
+            incident = self._open_incident("stopped" if is_dry_run else "warning", stop, is_dry_run)
+            self._incidents.conclude(incident, outcome)
 
     @property
     def _available(self) -> int:
