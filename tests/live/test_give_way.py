@@ -219,6 +219,16 @@ def test_a_lower_job_is_asked_even_if_busy_and_is_ended_only_if_that_does_not_wo
         server.process.wait(DEADLINE_S)
 
 
+def test_a_search_whose_smaller_try_waits_for_room_to_be_made_has_backed_off(rig):
+    slowly = 'sleep 3; kill -USR2 "$GPU_PID"'  # longer than a program is given for its next try
+    start_with_release(rig, slowly, RANKS)
+    search = program(rig, "serve.py")
+    assert [asks(search, 200), asks(search, 50)] == [OUT_OF_MEMORY, 0]
+    search.start("os._exit(0)")
+    rig.incident("refused", search.pid, "backed off")
+    assert rig.status()["incident_counts"] == {}
+
+
 def test_a_job_that_waits_for_room_has_others_asked_but_nobody_ended(rig):
     server = start_with_release(rig, 'kill -USR2 "$GPU_PID"', RANKS)
     other = holding(rig, "low2.py", 15)

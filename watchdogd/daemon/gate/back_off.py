@@ -83,6 +83,13 @@ class BackOffs:
             now = time.monotonic()
             attempts.progress_at = min(now, attempts.progress_at + now - held_at)
 
+    def while_judging(self, process: Process, hold: Hold) -> contextlib.AbstractContextManager[None]:
+        """Stop the clock for a call that asks for less than the last refused one, since making room can take long."""
+        attempts = self._attempts.get(process)
+        if attempts and hold.size < attempts.refused.size:
+            return self.clock_stopped(process)
+        return contextlib.nullcontext()
+
     def has_had_memory_since(self, process: Process, refused_ns: int) -> bool:
         attempts = self._attempts.get(process)
         return attempts is not None and attempts.granted_ns >= refused_ns

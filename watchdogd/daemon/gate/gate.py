@@ -15,6 +15,7 @@ from watchdogd.base import tasks
 from watchdogd.base.tasks import errors_logged
 from watchdogd.base.units import format_duration
 from watchdogd.daemon.ending.terminator import Terminator
+from watchdogd.daemon.gate.back_off import BackOffs
 from watchdogd.daemon.gate.budgets import Budgets
 from watchdogd.daemon.gate.dry_run import DryRun
 from watchdogd.daemon.gate.judge import POLL_S, CallJudge
@@ -77,7 +78,8 @@ class Gate:
         self._limits = KernelLimits(mode, view, ledger, self._budgets)
         self._judge = CallJudge(mode, view, ledger, self._limits, reclaimer, give_way)
         self._rooms = Rooms(mode, view, self._limits, give_way, reclaimer, terminator)
-        self._refusals = Refusals(mode, view, ledger, incidents, tracer)
+        self._back_offs = BackOffs(ledger)
+        self._refusals = Refusals(mode, view, ledger, incidents, tracer, self._back_offs)
         self._unrefusable = UnrefusableCalls(mode, view, self._limits, incidents, terminator)
         self._dry_run = DryRun(view, ledger, self._limits, self._refusals, reclaimer, give_way)
         self._managed_memory = ManagedMemoryLimits(mode, view, self._limits, incidents, terminator)
@@ -136,7 +138,8 @@ class Gate:
 
         self._held_count += 1
         await self._slow_a_flood(process)
-        verdict = await self._judge_and_debit(process, hold, deadline)
+        with self._back_offs.while_judging(process, hold):
+            verdict = await self._judge_and_debit(process, hold, deadline)
         if verdict.outcome == Outcome.ADMIT:
             return None
         if verdict.outcome == Outcome.LET_GO:

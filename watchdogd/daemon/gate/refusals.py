@@ -102,13 +102,15 @@ def _growth_until_held(job: Job, hold: Hold) -> Run:
 class Refusals:
     """Takes each refusal, and each of the driver's own failures, through its states."""
 
-    def __init__(self, mode: Mode, view: HostView, ledger: Ledger, incidents: Incidents, tracer: TracerLink) -> None:
+    def __init__(
+        self, mode: Mode, view: HostView, ledger: Ledger, incidents: Incidents, tracer: TracerLink, back_offs: BackOffs
+    ) -> None:
         self._mode = mode
         self._view = view
         self._ledger = ledger
         self._incidents = incidents
         self._tracer = tracer
-        self._back_offs = BackOffs(ledger)
+        self._back_offs = back_offs
         self._repeats = Repeats(view, incidents, self._back_offs)
         self._undecided: dict[Tally, Refusal] = {}  # those whose alert waits, each with its latest refusal
         self._awaiting_retry: dict[tuple[int, int], Refusal] = {}  # by the thread, and the time of its call
