@@ -67,7 +67,7 @@ def test_a_refusal_leads_with_the_leak_and_keeps_the_call():
     assert first == 'gpu-watchdogd:   leak:   /srv/train.py:48 in step, keeps 29.0 MiB/s: `keep("***")`'
     assert call == 'gpu-watchdogd:   call:   /srv/train.py:16 in load: `load("***")`'
     assert "SECRET" not in repr(incident.for_others())
-    assert "It leaks at /srv/train.py:48" in layout.for_exec(incident, 1, True, None)
+    assert "| leak: /srv/train.py:48" in layout.for_exec(incident, 1, True, None)
 
 
 def test_a_leak_says_which_memory_and_process_where_those_are_not_the_obvious_ones():

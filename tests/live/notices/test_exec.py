@@ -14,6 +14,7 @@ from tests.live.test_guard import GROW, grow_to_the_floor, start
 from watchdogd.base.units import GIB
 from watchdogd.daemon.stop import stopper
 from watchdogd.daemon.stop.kills import Kills
+from watchdogd.protocol.control import Request, ask
 
 
 def stop_whole_jobs():
@@ -49,7 +50,19 @@ def test_exec_explains_a_stop_that_the_job_answers_with_status_0(rig):
     job.run(f"{GROW}; signal.signal(signal.SIGTERM, lambda *_: os._exit(0)) and None")
     grow_to_the_floor(rig, job.pid)
     assert job.process.wait(DEADLINE_S) == 0
-    assert "exited with status 0" in job.messages and "stopped: " in job.messages
+    assert "exited with status 0" in job.messages and "earlier: stopped puppet.py" in job.messages
+
+
+def test_exec_says_nothing_of_a_stop_that_was_called_off_if_the_job_succeeds(rig):
+    start(rig, config="notices.enabled = false\nstop.grace = '2s'")
+    job = Guarded(rig, gpu=True).started()
+    warned = rig.folder / "warned"
+    job.run(f"{GROW}; signal.signal(signal.SIGTERM, lambda *_: open({str(warned)!r}, 'w').close()) and None")
+    grow_to_the_floor(rig, job.pid)
+    wait_for(warned.exists, "SIGTERM")
+    ask(rig.runtime, Request("pause"), DEADLINE_S)
+    rig.logged(" stopped: ")
+    assert (job.finish(), job.messages) == (0, "")
 
 
 def test_exec_says_nothing_of_a_job_that_gets_over_a_refusal_and_succeeds(rig):

@@ -25,6 +25,7 @@ Row = tuple[str, str]  # a label and its text
 _LONG_ROW_BYTES = 850
 _SHORT_ROW_BYTES = 250
 _SHORT_ROWS = ("where", "stack", "fits", "action", "evidence")
+_ROWS_FOR_EXEC = ("leak", "fill", "why")
 _LAST_STRAW_S = 10.0
 _LABEL_WIDTH = len("action: ")
 _HEADLINES = {
@@ -104,10 +105,7 @@ def for_notice(incident: Incident, is_stored: bool, state_dir: Path | None) -> s
 
     The source text is blanked, since logs are shared and a server may send torch's error to its clients.
     """
-    rows = _rows(incident.for_others())
-    if not is_stored:
-        rows.append(("evidence", "not stored so far"))
-    rows.append(("next", _next_command(incident, is_stored, state_dir)))
+    rows = _rows(incident.for_others()) + _pointers(incident, is_stored, state_dir)
     lines = [_clipped(printable(_headline(incident)), _SHORT_ROW_BYTES)]
     short_rows = (*_SHORT_ROWS, "call", "most") if incident.has_leak else _SHORT_ROWS
     for label, text in rows:
@@ -118,12 +116,17 @@ def for_notice(incident: Incident, is_stored: bool, state_dir: Path | None) -> s
 
 def for_exec(incident: Incident, age_s: float, is_stored: bool, state_dir: Path | None) -> str:
     """Tell `exec` what befell its job, for the line that it prints when the job has ended."""
-    command = _next_command(incident, is_stored, state_dir)
-    if is_stored:
-        pointer = f"For the stacks and who held the memory, run `{command}`."
-    else:
-        pointer = f"The stacks and who held the memory are not stored so far. See `{command}`."
-    return f"{format_duration(age_s)} before, {incident.kind}: {in_brief(incident)} {pointer}"
+    rows = [(label, text) for label, text in _rows(incident.for_others()) if label in _ROWS_FOR_EXEC]
+    rows += _pointers(incident, is_stored, state_dir)
+    return f"{format_duration(age_s)} earlier: {_one_line(_headline(incident), rows)}"
+
+
+def _pointers(incident: Incident, is_stored: bool, state_dir: Path | None) -> list[Row]:
+    """Say where the job's owner can read more."""
+    rows = [("next", _next_command(incident, is_stored, state_dir))]
+    if not is_stored:
+        rows.insert(0, ("evidence", "not stored so far"))
+    return rows
 
 
 def in_brief(incident: Incident) -> str:

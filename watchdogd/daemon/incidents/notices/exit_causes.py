@@ -31,7 +31,8 @@ class _Event(NamedTuple):
     @property
     def ended_the_job(self) -> bool:
         """Tell whether it ended the whole job, and not only a worker that the job has outlived."""
-        return self.record.kind in _ENDS and (self.command is self.process or self.command.is_ending)
+        was_killed = self.record.kind == "killed" and self.command is self.process
+        return was_killed or (self.record.kind in _ENDS and self.command.is_ending)  # a stop may be called off
 
 
 class ExitCauses:
