@@ -3,6 +3,7 @@
  * The gate. An allocation that fits every meter is debited and goes on to the driver at once. Any other is held:
  * its thread waits in the entry probe while the call's `turn` is WAITING. The tracer ends the wait with PARKED, once it
  * has seized the thread to hold it for the daemon's verdict, with REFUSED, or with RUNNING, which lets the call go on.
+ * While the tracer writes to the thread's memory, the turn is KEPT, and only the tracer's death ends that wait.
  * The gate fails open. If the daemon's lease runs out, or the tracer cannot be told, the call goes on.
  */
 

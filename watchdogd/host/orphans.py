@@ -6,6 +6,8 @@ A process is an orphan if all three of these hold:
 2. It was that parent's helper, and was not meant to outlive it (`_classify`).
 3. Nobody uses it any more (`_sign_of_use`, `_spare_servers` and `_spare_connected`).
 
+Each process that meets the first gets an `Orphan` record, whose `verdict` says whether it meets the other two.
+
 Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, give a process a
 `role`. That only adds confidence, unless the role `needs_launcher`: such a worker is useless alone, so it is a helper
 however it was detached, unless a shell started it.
