@@ -223,7 +223,7 @@ def test_a_search_whose_smaller_try_waits_for_room_to_be_made_has_backed_off(rig
     slowly = 'sleep 3; kill -USR2 "$GPU_PID"'  # longer than a program is given for its next try
     start_with_release(rig, slowly, RANKS)
     search = program(rig, "serve.py")
-    assert [asks(search, 200), asks(search, 50)] == [OUT_OF_MEMORY, 0]
+    assert [asks(search, size_gib) for size_gib in (200, 150, 50)] == [OUT_OF_MEMORY, OUT_OF_MEMORY, 0]
     search.start("os._exit(0)")
     rig.incident("refused", search.pid, "backed off")
     assert rig.status()["incident_counts"] == {}
