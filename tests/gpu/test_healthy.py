@@ -1,7 +1,5 @@
 """Ordinary work is left alone under the default settings, and its memory is counted as NVML counts it."""
 
-import sys
-
 import pytest
 
 from tests.live.rig import wait_for
@@ -20,6 +18,7 @@ MODEL = """
             optimizer.step()
         return loss.isfinite().item()
 """
+# One job goes through them all, since each start of torch takes seconds.
 WORK = {
     "cuDNN's search": """
         torch.backends.cudnn.benchmark = True
@@ -60,16 +59,15 @@ def assert_agrees_with_nvml(machine, pid):
         return entry["gpu_bytes"] - entry["kinds"]["pinned"]
 
     wait_for(lambda: on_the_gpu() == pytest.approx(listed, abs=8 * MIB), "status to match NVML")
-    print(f"NVML has {listed / MIB:.0f} MiB, and the daemon {machine.process(pid)['kinds']}", file=sys.stderr)
 
 
-@pytest.mark.parametrize("work", WORK)
-def test_training_raises_no_alert(machine, work):
+def test_training_raises_no_alert(machine):
     machine.start_with_probes()
     worker = machine.torch_worker(shim=True)
     worker.run(MODEL)
-    assert worker.run(WORK[work])
-    assert_agrees_with_nvml(machine, worker.pid)
+    for name, work in WORK.items():
+        assert worker.run(work), name
+        assert_agrees_with_nvml(machine, worker.pid)
     assert machine.process(worker.pid)["exact"]
     machine.stop()  # which files whatever was still in doubt
     assert not machine.incidents() and " blind: " not in machine.log

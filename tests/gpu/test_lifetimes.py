@@ -1,7 +1,5 @@
 """The ledger lets go of memory when the driver does, and no sooner. NVML is the witness."""
 
-import pytest
-
 from tests.live.rig import wait_for
 from watchdogd.base.units import MIB
 
@@ -47,33 +45,39 @@ STORIES = {
 }
 
 
-@pytest.mark.parametrize("story", STORIES)
-def test_memory_is_counted_for_as_long_as_the_driver_holds_it(machine, story):
-    machine.start_with_probes()
+def start_worker(machine):
+    """Start a worker that the probes see from cuInit on. Only then are its primary context's references counted."""
     worker = machine.worker(gpu=False)
     worker.run(f"SIZE = {SIZE}; cuda = Cuda()")
 
     def is_followed():
-        """A primary context's references are counted only in a process that the probes have seen from cuInit on."""
         worker.run("cuda.call('cuInit', 0)")
         return machine.process(worker.pid).get("exact")
 
     wait_for(is_followed, "the probes to fire")
     worker.run("cuda.init(), cuda.alloc(4 * KIB)")
+    return worker
+
+
+def play(machine, steps):
+    """Return how many blocks the ledger and NVML each have after every step. NVML may give no figures."""
+    worker = start_worker(machine)
     listed_before = machine.listed_bytes(worker.pid)
-
-    def blocks_counted():
-        return round(machine.counted_bytes(worker.pid) / SIZE)
-
-    def blocks_listed():
-        return round((machine.listed_bytes(worker.pid) - listed_before) / SIZE)
-
-    *holding, freeing = STORIES[story]
-    for step in holding:
+    counted = []
+    listed = []
+    for step in steps:
         worker.run(step)
-        assert blocks_counted() == 1, step
-        if listed_before and not step.startswith(IN_A_NEW_CONTEXT + "cuda.alloc"):  # a context takes as much again
-            assert blocks_listed() == 1, step
-    worker.run(freeing)
-    assert not listed_before or blocks_listed() == 0
-    assert blocks_counted() == 0
+        counted.append(round(machine.counted_bytes(worker.pid) / SIZE))
+        grown_bytes = machine.listed_bytes(worker.pid) - listed_before
+        listed.append(min(1, round(grown_bytes / SIZE)))  # a second context takes more than a block itself
+    worker.process.kill()
+    return counted, listed if listed_before else None
+
+
+def test_memory_is_counted_for_as_long_as_the_driver_holds_it(machine):
+    machine.start_with_probes()
+    for name, steps in STORIES.items():
+        held = [1] * (len(steps) - 1) + [0]
+        counted, listed = play(machine, steps)
+        assert counted == held, name
+        assert listed in (held, None), name
