@@ -19,11 +19,15 @@ import sys
 import time
 from pathlib import Path
 
+import watchdogd
+from tests.live.altered import replace
 from watchdogd.base import proc
 
 _MAX_MESSAGE_BYTES = 1 << 18
 _POLL_S = 0.01
 _ROOT = Path(__file__).parents[2]
+_STAND_IN = Path(watchdogd.ARCH_DIR, "libcuda.so.1")
+_FEW_ENTRIES = 16
 
 
 class ForkServer:
@@ -126,13 +130,51 @@ def _serve(channel):
     return words
 
 
+def _work_out_once():
+    """Find what is the same for every daemon: where the stand-in's probes go, and whether return probes are safe.
+
+    Return a function that gives these answers to a daemon. One that is altered, or is not forked, finds its own.
+    """
+    from watchdogd.daemon import startup
+    from watchdogd.daemon.libraries import libraries
+    from watchdogd.kernel.canary import return_probes_are_safe
+    from watchdogd.kernel.ledger import Ledger
+    from watchdogd.kernel.placement.points import find_points
+
+    stand_in = _STAND_IN.read_bytes()
+    with open(_STAND_IN, "rb") as file:
+        points = find_points(file.fileno())
+
+    def recall_points(fd, spare_patchers):
+        if spare_patchers and os.pread(fd, len(stand_in) + 1, 0) == stand_in:
+            return points
+        return find_points(fd, spare_patchers)
+
+    if not (child := os.fork()):  # so that no daemon inherits its probes
+        try:
+            os._exit(not return_probes_are_safe(Ledger(max_entries=_FEW_ENTRIES).programs))
+        finally:
+            os._exit(1)
+    are_returns_safe = os.waitpid(child, 0)[1] == 0
+
+    def give_answers():
+        replace(libraries, "find_points", recall_points)
+        if are_returns_safe:
+            replace(startup, "return_probes_are_safe", lambda programs, detach: True)
+
+    return give_answers
+
+
 def main():
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     unwanted = importlib.import_module("watchdogd.commands.run").UNWANTED_MODULES
     sys.modules.update(dict.fromkeys(unwanted))  # as `run` does before the same import
     importlib.import_module("watchdogd.daemon.main")
+    give_answers = _work_out_once()
     gc.freeze()  # or each daemon's collector would copy every page
     sys.argv = _serve(socket.socket(fileno=int(sys.argv[1])))
+    if sys.argv[0] == "watchdogd":
+        give_answers()
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
 
 
