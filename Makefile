@@ -26,7 +26,7 @@ test: $(VENV)/.tests
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	$(PYTEST) -m alone
+	$(PYTEST) -m 'alone and not stress'
 	$(PYTEST) -m 'not alone' --numprocesses=$(WORKERS) --dist=worksteal
 endif
 

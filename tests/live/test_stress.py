@@ -19,7 +19,7 @@ SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
 VICTIMS = (["daemon"], ["daemon", "tracer"], ["tracer"])
 MOMENTS = random.Random(0)
 
-pytestmark = [pytest.mark.timeout(1800), pytest.mark.alone]
+pytestmark = [pytest.mark.timeout(1800), pytest.mark.alone, pytest.mark.stress]
 
 
 def start(rig, config=""):
