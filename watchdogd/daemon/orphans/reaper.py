@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from watchdogd.base import tasks
 from watchdogd.base.tasks import Latch
@@ -204,7 +205,7 @@ class Reaper:
             incident = self._open_incident(watch)
             # Reaping can be paused during any wait, so each step asks again.
             if self._may_reap:
-                await incident.gathered
+                await _wait_unless_hurried(watch, incident.gathered, math.inf)
             is_safe = self._may_reap and await self._detach_from_mps(watch, incident)
             if not self._may_reap:
                 self._report_only(watch, incident)
@@ -221,8 +222,7 @@ class Reaper:
         """Check that it is still an orphan: nothing announces a new client, or a setsid() that has detached it."""
         root = watch.orphan.root
         look = self._join_look()
-        await tasks.within(_LOOK_DEADLINE_S, look, watch.hurried)
-        is_in_time = await tasks.within(_HURRIED_DEADLINE_S, look)  # even in a hurry, the look gets this long
+        is_in_time = await _wait_unless_hurried(watch, look, _LOOK_DEADLINE_S)
         was_read = is_in_time and root in look.result()
         earlier_look_will_do = watch.hurried.done() and root.connections
         if not was_read and not earlier_look_will_do:
@@ -274,7 +274,7 @@ class Reaper:
         grace_s = self._mode.config.stop_grace_s
         termination = await self._terminator.terminate(incident, members, grace_s)
         await tasks.within(grace_s, termination.over, watch.hurried)
-        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)  # unless it was hurried, the grace period is over
+        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)  # it matters only if the wait ended in a hurry
         await tasks.within(math.inf, termination.over, termination.stuck)
         if not termination.over.done():
             watch.stuck = True
@@ -353,6 +353,12 @@ class Reaper:
     @property
     def _may_reap(self) -> bool:
         return self._mode.config.reap and self._mode.acting
+
+
+async def _wait_unless_hurried(watch: _Watch, step: asyncio.Future[Any], longest_s: float) -> bool:
+    """Wait for a step, but only briefly once the host needs the orphan's memory. Return whether it is done."""
+    await tasks.within(longest_s, step, watch.hurried)
+    return await tasks.within(_HURRIED_DEADLINE_S, step)
 
 
 def _members_of(watches: Iterable[_Watch]) -> set[Process]:
