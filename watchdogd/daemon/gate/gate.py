@@ -8,6 +8,7 @@ A job that asks how much it can have is held too, and rooms.py has its answer.
 import asyncio
 import collections
 import logging
+import math
 import time
 from contextlib import AbstractContextManager
 
@@ -170,14 +171,18 @@ class Gate:
         Between the verdict and the debit, the probe may let another call take the last of a limit. So the limits are
         read again after the debit, which every later call sees.
         """
+        give_up_at = math.inf
         while True:
             verdict = await self._judge.judge(process, hold, deadline)
             if verdict.outcome != Outcome.ADMIT:
                 return verdict
             self._ledger.command_call(Command.ADMIT, hold)
             is_overtaken = any(limit.left_bytes < 0 for limit in self._limits.allowances(process))
-            if not is_overtaken or time.monotonic() >= deadline:
+            now = time.monotonic()
+            if not is_overtaken or now >= give_up_at:
                 return verdict
+            # Counted from now, since making room may have taken the call long past its own deadline.
+            give_up_at = min(give_up_at, now + self._mode.config.reclaim_deadline_s)
             self._ledger.command_call(Command.REFUND, hold)
             await asyncio.sleep(POLL_S)
 
