@@ -20,7 +20,6 @@ import time
 from pathlib import Path
 
 import watchdogd
-from tests.live.altered import replace
 from watchdogd.base import proc
 
 _MAX_MESSAGE_BYTES = 1 << 18
@@ -158,6 +157,8 @@ def _work_out_once():
     are_returns_safe = os.waitpid(child, 0)[1] == 0
 
     def give_answers():
+        from tests.live.altered import replace  # not sooner, since an altered daemon runs that module as its main
+
         replace(libraries, "find_points", recall_points)
         if are_returns_safe:
             replace(startup, "return_probes_are_safe", lambda programs, detach: True)

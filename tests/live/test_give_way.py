@@ -233,12 +233,12 @@ def test_a_search_whose_smaller_try_waits_for_room_to_be_made_has_backed_off(rig
 
 
 def let_a_sibling_in_before_the_debit(folder):
-    """Keep the first admitted call from being debited until the test creates `go`."""
+    """Keep a call of 50 GiB from being debited until the test creates `go`."""
 
-    async def judge(*arguments):
-        verdict = await real_judge(*arguments)
-        Path(folder, "judged").touch()
-        while not Path(folder, "go").exists():
+    async def judge(self, process, hold, deadline):
+        verdict = await real_judge(self, process, hold, deadline)
+        while hold.size == 50 * GIB and not Path(folder, "go").exists():
+            Path(folder, "judged").touch()
             await asyncio.sleep(0.01)
         return verdict
 

@@ -251,13 +251,12 @@ def test_an_orphan_goes_for_a_call_that_has_waited_behind_another_threads(rig):
 
 
 def test_an_orphan_whose_dump_is_slow_goes_at_once_when_a_call_needs_its_memory(rig):
-    rig.simulate(available=10 * GIB)
-    start_slow(rig, "reap.orphan_grace = '1s'\ndump.deadline = '60s'")
-    engine = orphan(rig, lone_engine(mib=6 << 10))["engine"]
+    start_slow(rig, "reap.orphan_grace = '1s'")
+    engine = orphan(rig, lone_engine(mib=60 << 10))["engine"]
     await_hold(rig)
     worker = rig.worker()
     assert worker.run("code_of(cuda.alloc, GIB)") == 0 and engine.alive
-    assert worker.run("code_of(cuda.alloc, 6 * GIB)") == 0 and not engine.alive
+    assert worker.run("code_of(cuda.alloc, 60 * GIB)") == 0 and not engine.alive
     end_hold(rig)
     rig.incident("orphan", engine.pid, "ended on")
 
