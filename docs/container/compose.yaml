@@ -1,6 +1,8 @@
 # A server in a container, under `exec`. The host runs the daemon, whose sockets are mounted below.
 services:
   server:
+    container_name: my-server  # by which the config selects it
+    restart: on-failure
     build:
       context: ../..
       dockerfile: docs/container/Dockerfile

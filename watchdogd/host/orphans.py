@@ -60,7 +60,7 @@ from watchdogd.host.sensors.connections import (
     Link,
 )
 
-# Bits in a mask of ignored signals. nohup turns off the first, and a script's `&` the second.
+# Bits in proc.signal_mask(), where bit N is signal N. nohup turns off the first, and a script's `&` the second.
 _SIGHUP_BIT = 1 << signal.SIGHUP
 _SIGQUIT_BIT = 1 << signal.SIGQUIT
 # More than a start-up's logs, and less than a checkpoint.
@@ -147,7 +147,7 @@ class Orphan:
         """Whether the verdict owes so little to a long idle time that the grace period may be cut short."""
         if not self.certain:
             return False
-        if self.only_clients_count:
+        if self.only_clients_count:  # it is a failed launcher's worker, which is an orphan even while it is busy
             return True
         if not self.role or self.has_been_active:
             return False

@@ -270,6 +270,7 @@ class Terminator:
             return None
         if not self._mode.acting and self._find_living(family):
             return self._mode.why_not_acting
+        # While the daemon acts, the ladder gives up on a living victim only if `may_end` no longer holds for it.
         if victims and all(proc.is_running(*victim.stat.identity) for victim in victims):
             return Reason.PROTECTED
         return None

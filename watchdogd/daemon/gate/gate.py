@@ -99,11 +99,11 @@ class Gate:
                 tasks.spawn(self._correct_answer(held.hold))
                 continue
             pid = held.hold.pid
-            deadline = time.monotonic() + self._mode.config.reclaim_deadline_s
+            reclaim_deadline = time.monotonic() + self._mode.config.reclaim_deadline_s
             if pid in self._queues:
-                self._queues[pid].append((held, deadline))
+                self._queues[pid].append((held, reclaim_deadline))
             else:
-                self._queues[pid] = collections.deque([(held, deadline)])
+                self._queues[pid] = collections.deque([(held, reclaim_deadline)])
                 tasks.spawn(self._answer_queue(pid))
 
     async def _answer_queue(self, pid: int) -> None:
@@ -113,10 +113,10 @@ class Gate:
         if process:
             process.restrain()
         while queue:
-            held, deadline = queue.popleft()
+            held, reclaim_deadline = queue.popleft()
             refused = None
             with errors_logged():  # after a bug, the call runs
-                refused = await self._decide(held, deadline)
+                refused = await self._decide(held, reclaim_deadline)
             if refused:
                 await self._refusals.refuse(refused)
             else:
@@ -126,7 +126,7 @@ class Gate:
         if process:
             process.release(time.monotonic())
 
-    async def _decide(self, held: HeldCall, deadline: float) -> RefusedCall | None:
+    async def _decide(self, held: HeldCall, reclaim_deadline: float) -> RefusedCall | None:
         """Decide whether to refuse a held call. Return None if it is to run."""
         hold = held.hold
         process = self._view.tracker.enrol(hold.pid)
@@ -140,7 +140,7 @@ class Gate:
         self._held_count += 1
         await self._slow_a_flood(process)
         with self._back_offs.while_judging(process, hold):
-            verdict = await self._judge_and_debit(process, hold, deadline)
+            verdict = await self._judge_and_debit(process, hold, reclaim_deadline)
         if verdict.outcome == Outcome.ADMIT:
             return None
         if verdict.outcome == Outcome.LET_GO:
@@ -165,7 +165,7 @@ class Gate:
             self._unrefusable.watch_for_escape(refused)
         return refused
 
-    async def _judge_and_debit(self, process: Process, hold: Hold, deadline: float) -> Verdict:
+    async def _judge_and_debit(self, process: Process, hold: Hold, reclaim_deadline: float) -> Verdict:
         """Judge a call, and debit it if it is admitted.
 
         Between the verdict and the debit, the probe may let another call take the last of a limit. So the limits are
@@ -173,7 +173,7 @@ class Gate:
         """
         give_up_at = math.inf
         while True:
-            verdict = await self._judge.judge(process, hold, deadline)
+            verdict = await self._judge.judge(process, hold, reclaim_deadline)
             if verdict.outcome != Outcome.ADMIT:
                 return verdict
             self._ledger.command_call(Command.ADMIT, hold)

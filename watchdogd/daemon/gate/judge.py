@@ -28,7 +28,7 @@ _GIVE_WAY_POLL_S = 0.05  # other jobs take seconds
 class _Effort:
     """What has been tried for one call. It starts afresh each time another job has given way."""
 
-    deadline: float  # for reclaim, and for calls in flight
+    reclaim_deadline: float  # which is also that for calls in flight
     steps_done: int  # by other jobs, when it started
     has_drained: bool = False
     has_reclaimed: bool = False
@@ -52,16 +52,20 @@ class CallJudge:
     def calibrate_pools(self) -> None:
         self._pools.calibrate()
 
-    async def judge(self, process: Process, hold: Hold, deadline: float) -> Verdict:
-        """Return a verdict of ADMIT, REFUSE or LET_GO. Room comes from caches and pools, other jobs, and swap."""
+    async def judge(self, process: Process, hold: Hold, reclaim_deadline: float) -> Verdict:
+        """Return a verdict of ADMIT, REFUSE or LET_GO.
+
+        Room comes from caches and pools until `reclaim_deadline`, and from other jobs and swap until the later
+        deadline of the call's whole `wait`.
+        """
         view = self._view
         reclaimer = self._reclaimer
-        await self._limits.wait_for_rules(process, deadline)
+        await self._limits.wait_for_rules(process, reclaim_deadline)
         wait = self._describe_wait(process, hold)
-        effort = _Effort(deadline, self._give_way.steps_done)
+        effort = _Effort(reclaim_deadline, self._give_way.steps_done)
         while True:
             if effort.steps_done != self._give_way.steps_done:  # what was freed may lie in pools and on free lists
-                effort = _Effort(self._reclaim_deadline(wait), self._give_way.steps_done)
+                effort = _Effort(self._next_reclaim_deadline(wait), self._give_way.steps_done)
             # The terms are what the call must leave of the host, and the limits on its process.
             # Others' unused guarantees are part of the first, or on discrete GPUs one more limit.
             terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
@@ -69,7 +73,7 @@ class CallJudge:
             if not wait.is_held():
                 return Verdict(Outcome.LET_GO)
 
-            can_wait = time.monotonic() < effort.deadline
+            can_wait = time.monotonic() < effort.reclaim_deadline
             left_bytes = headroom.bytes - terms.must_leave_bytes
             short_bytes = hold.host_size - left_bytes
             decision = verdict(hold.size, hold.host_size, terms.must_leave_bytes, headroom, terms.allowances, can_wait)
@@ -81,10 +85,10 @@ class CallJudge:
             request = terms.request(process, hold, headroom.at_most + headroom.pooled)
             if decision.outcome == Outcome.RECLAIM and drainable_bytes and not effort.has_drained:
                 effort.has_drained = True  # that alone may do, and it costs nobody anything
-                await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, effort.deadline)
+                await reclaimer.drain_free_lists(view.trend.level.available + short_bytes, effort.reclaim_deadline)
             elif decision.outcome == Outcome.RECLAIM or self._would_spare_a_job(request, headroom):
                 effort.has_reclaimed = True
-                until = effort.deadline if can_wait else self._reclaim_deadline(wait)
+                until = effort.reclaim_deadline if can_wait else self._next_reclaim_deadline(wait)
                 await reclaimer.reclaim(short_bytes - view.trend.level.arc, deadline=until)
                 view.refresh()
             elif decision.outcome == Outcome.WAIT:
@@ -108,7 +112,7 @@ class CallJudge:
         thread = self._ledger.latest_call(hold.tid)
         return Wait(since, since + self._mode.config.evict_deadline_s, is_held, bool(thread and thread.refused_ns))
 
-    def _reclaim_deadline(self, wait: Wait) -> float:
+    def _next_reclaim_deadline(self, wait: Wait) -> float:
         return min(wait.deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
 
     def _would_spare_a_job(self, request: RoomRequest, headroom: Headroom) -> bool:
@@ -128,7 +132,7 @@ class CallJudge:
             return headroom, 0
         drainable_bytes = 0
         if not effort.has_reclaimed:
-            drainable_bytes = await reclaimer.drainable_bytes(effort.deadline)
+            drainable_bytes = await reclaimer.drainable_bytes(effort.reclaim_deadline)
         headroom = self._read_host_with_pools(process, hold, margin)
         if not effort.has_reclaimed:
             headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.spare().total)

@@ -187,25 +187,33 @@ class Refusals:
             self._incidents.tell_shim(call.process, explanation)
 
     async def _gather_or_file(self, refusal: Refusal, thread: Call) -> None:
-        """File a refusal that is itself a retry. For any other, take the stack, and file what it shows to be final."""
+        """File a refusal now if it is itself a retry. Otherwise gather what will be needed if no retry succeeds."""
         call = refusal.call
-        previous = self._awaiting_retry.get((call.hold.tid, thread.refused_ns))
+        previous = self._awaiting_retry.get((call.hold.tid, thread.refused_ns))  # the same thread's
         # A loop that frees nothing between its calls is not retrying, but asking anew.
         if previous and thread.freed and previous.call.hold.size == call.hold.size:
-            self._set_state(previous, State.MERGED)
-            refusal.stacks = previous.stacks
-            refusal.source = previous.source
-            refusal.call_count += previous.call_count
+            self._merge(previous, into=refusal)
             await self._file_while_held(refusal, call.thread)
         elif self._ledger.shared.flags & Flag.NO_RETURNS:  # with no return probes, a retry's success is never seen
             await self._file_while_held(refusal, call.thread)
         else:
-            earlier = previous or self._find_in_other_thread(call)
-            if earlier:  # this refusal stays NEW, but shows that the earlier one was never overcome
-                await self._file_while_held(earlier, call.thread)
-            # Take the stack now, since the job may exit on the error. One that lives on retries is spared that.
-            if earlier or not self._has_just_recovered(call.process):
-                await self._take_stacks(refusal, call.thread)
+            await self._gather(refusal, never_overcome=previous or self._find_in_other_thread(call))
+
+    def _merge(self, first: Refusal, into: Refusal) -> None:
+        """Have a refused retry stand for the first call too, with that one's evidence."""
+        self._set_state(first, State.MERGED)
+        into.stacks = first.stacks
+        into.source = first.source
+        into.call_count += first.call_count
+
+    async def _gather(self, refusal: Refusal, never_overcome: Refusal | None) -> None:
+        """Take the stack of a refusal that stays NEW. First file any earlier one that it shows to be final."""
+        call = refusal.call
+        if never_overcome:
+            await self._file_while_held(never_overcome, call.thread)
+        # Now, since the job may exit on the error. One that lives on retries is spared that.
+        if never_overcome or not self._has_just_recovered(call.process):
+            await self._take_stacks(refusal, call.thread)
 
     def _record_moment(self, refusal: Refusal) -> None:
         """Count a refusal, and draft its incident from the state of the host now, unless it is a mere repeat."""
@@ -436,6 +444,7 @@ class Refusals:
         elif tally.incident.told:
             self._incidents.cancel_notice(latest.call.process)
         tally.is_reported = True
+        # Under the same key, repeats.py sends the count of repeats at most once a minute.
         self._incidents.conclude(tally.incident, tally.outcome, key=tally.incident.record.id)
 
     async def _wait_for_filing(self, process: Process) -> None:

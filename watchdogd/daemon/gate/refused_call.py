@@ -113,6 +113,7 @@ def draft_incident(kind: IncidentKind, call: RefusedCall, view: HostView, incide
 
 
 def _over_limit(call: RefusedCall, allowance: Allowance) -> facts.OverLimit:
+    """Describe the limit as it was before the request. Its earlier pieces count as asked for, and not as held."""
     left_bytes = max(0, allowance.left_bytes + call.earlier_pieces_bytes)
     title = limit_title(allowance.name, call.process)
     return facts.OverLimit(printable(allowance.name), title, allowance.limit_bytes, left_bytes)

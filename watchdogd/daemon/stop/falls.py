@@ -33,6 +33,10 @@ class Fall(NamedTuple):
     is_desperate: bool  # three quarters have, so that there is no time to wait
     is_stall: bool = False
 
+    def is_new(self, now: float) -> bool:
+        """Tell whether it was found in the pass that began at `now`."""
+        return self.until == now
+
 
 class Falls:
     """Follows the host's memory, and reports each fall once."""

@@ -225,6 +225,7 @@ class _Shortage:
             latest_bytes -= max(0, job.growth.gated.change_since(taken.since))
         latest = taken._replace(bytes=int(latest_bytes))
 
+        # A run is a period of steady growth that ends now. It continues if the latest growth has kept its pace.
         recent_runs = list(runs(peaks, scene.now))
         continuing_runs = [latest, self._evidence.continuing.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
         continuing_runs += [run for run in recent_runs if goes_on(run, latest)]
@@ -276,20 +277,20 @@ class _Shortage:
 
     def _find_late_takers(self, scene: Scene) -> None:
         """Charge a fall that no figure showed to the jobs whose figures have since caught up with it."""
-        unseen = self._takers.get(None)
-        if not unseen or scene.now - unseen.until > SETTLE_S:
+        unseen_fall = self._takers.get(None)
+        if not unseen_fall or scene.now - unseen_fall.until > SETTLE_S:
             return
-        late = {job: job.growth.change_since(unseen.since).driver for job in scene.jobs}
-        if not is_over_half_of(sum(late.values()), unseen.bytes):
+        late = {job: job.growth.change_since(unseen_fall.since).driver for job in scene.jobs}
+        if not is_over_half_of(sum(late.values()), unseen_fall.bytes):
             return
-        self._takers = {job: unseen for job in main_takers(late) if not self._may_run_on(job)} | self._takers
-        if not is_over_half_of(self._unseen.size.change_since(unseen.since), unseen.bytes):
+        self._takers = {job: unseen_fall for job in main_takers(late) if not self._may_run_on(job)} | self._takers
+        if not is_over_half_of(self._unseen.size.change_since(unseen_fall.since), unseen_fall.bytes):
             del self._takers[None]
             self._unseen.stop_tracing()
 
     def _start_inquiry(self, choice: Choice, scene: Scene) -> None:
-        unseen = next(suspect for suspect in choice.ranking if not suspect.job)
-        growth = largest([unseen.recent, self._takers.get(None, NO_RUN)])
+        jobless = next(suspect for suspect in choice.ranking if not suspect.job)
+        growth = largest([jobless.recent, self._takers.get(None, NO_RUN)])
         self._evidence.continuing[None] = growth
         pausable = _endable_jobs(choice) if scene.may_pause else []
         self._unseen.start_inquiry(pausable, growth, self._takers)

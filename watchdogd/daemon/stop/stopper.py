@@ -188,21 +188,24 @@ class Stopper:
         if self.paused and not self._room:
             self._room = tasks.spawn(self._make_room(Latch()))
         first = ruling.choice.ranking[0]
-        if not first.continuing.bytes and not first.taken_bytes and not ruling.fall.is_stall:
+        has_grown = bool(first.continuing.bytes or first.taken_bytes)
+        if not has_grown and not ruling.fall.is_stall:
             return
+        # The likeliest cause may be a job that must not be ended. Then a warning names it.
         why_not = first.job and not first.standing.may_end and self._standings.obstacle(now, first.job)
-        if first.job and why_not and (first.continuing.bytes or first.taken_bytes):
+        if first.job and why_not and has_grown:
             verdict = StopVerdict(first.job, first, "clear" if ruling.choice.is_clear else "unclear")
             self._spare(_Stop(ruling, verdict, [], now, self._available), facts.NotStopped(why_not))
             if not self.paused:
                 return
+        # The shortage gets an alert of its own, but not in its first second, in which the cause is often found.
         is_urgent = ruling.fall.is_critical and not first.job
         if is_urgent or ruling.is_over or now - ruling.opened_at >= SETTLE_S:
             self._shortages.report(now, ruling)
 
     def _hurry_if_memory_falls(self, now: float, stop: _Stop, ruling: Ruling | None) -> None:
         """Give up waiting for the evidence if memory falls although the jobs are frozen, and for the grace period."""
-        has_fallen = ruling is not None and ruling.fall.until == now
+        has_fallen = ruling is not None and ruling.fall.is_new(now)
         if stop.termination:
             if has_fallen:
                 stop.termination.skip_grace_period()

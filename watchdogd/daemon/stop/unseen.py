@@ -143,7 +143,7 @@ class UnseenMemory:
         """Blame a job's managed memory for a fall that no pause stops, since a queued GPU kernel may be filling it."""
         are_all_paused = self._inquiry and not self._inquiry.running and are_still()
         has_pausing_failed = are_all_paused or self._past.has_fallen_in_a_pause
-        has_just_fallen_unseen = fall.until == now and None in fall.takers
+        has_just_fallen_unseen = fall.is_new(now) and None in fall.takers
         if not (has_pausing_failed and has_just_fallen_unseen and fall.is_critical):
             return None
         guesses = []

@@ -11,7 +11,7 @@ A thread whose answer from the driver is to be corrected is not seized. It stays
 
 The tracer is not a thread of the daemon, because only its death frees the threads that a stuck tracer has stopped.
 A kernel timer sees to that. It schedules its own coroutines, because importing asyncio adds 8 MiB to the 11 MiB
-that it locks, which would take the daemon and its helpers past their 50 MiB.
+that it locks in memory.
 """
 
 import contextlib
