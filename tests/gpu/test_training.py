@@ -7,7 +7,7 @@ from tests.live.rig import wait_for
 
 MOST_SLOWER = 0.01
 # Rounds go on for this long, so that a slow GPU does not make the whole run late.
-MEASURE_FOR_S = 70
+MEASURE_FOR_S = 30
 FEWEST_ROUNDS = 2
 # Wall time, since the GPU does the work. The median leaves out a machine's passing disturbances.
 LOOP = """
