@@ -148,7 +148,7 @@ def test_the_daemon_spares_a_server_whose_client_has_left_and_a_refusal_names_it
     rig.simulate(available=10 * GIB)
     rig.start("--orphan-grace=1s", config=CONFIG)
     used, twin = (start(rig, child(given="pipe", listens="tcp")).seen_by(rig) for _ in range(2))
-    with tree_member.connect("child", used.folder):
+    with used.client_of("child"):
         used["top"].kill()
         assert suspected(rig, used["child"], "has served a client")
     twin["top"].kill()

@@ -10,7 +10,6 @@ import sys
 import psutil
 import pytest
 
-from tests.live import tree_member
 from tests.live.rig import wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from tests.live.trees import ATTACHED, Member, Tree, caught_up, forget_known_names, gone, lone_engine, node
@@ -223,7 +222,7 @@ def test_even_a_known_worker_lives_for_as_long_as_it_has_a_client(rig, kind):
     group = start(rig, ranks())
     for tree in (engine, group, unused):
         tree.seen_by(rig)
-    with tree_member.connect("engine", engine.folder), tree_member.connect("child", group.folder):
+    with engine.client_of("engine"), group.client_of("child"):
         for tree in (engine, group, unused):
             tree["top"].kill()
         gone(unused.members)

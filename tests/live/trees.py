@@ -8,6 +8,8 @@ import signal
 import sys
 from functools import partial
 
+import psutil
+
 from tests.live import tree_member
 from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
@@ -160,6 +162,14 @@ class Tree:
         self.ready()
         caught_up(rig)
         return self
+
+    def client_of(self, name):
+        """Connect to a member, and wait until it has taken the connection. A client that is left waiting is no use."""
+        member = psutil.Process(self[name].pid)
+        threads_before = member.num_threads()
+        client = tree_member.connect(name, self.folder)
+        wait_for(lambda: member.num_threads() > threads_before, f"{name} to take its client")
+        return client
 
     def end(self):
         for member in self.members:
