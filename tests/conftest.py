@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+import zlib
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Without cached bytecode, each of the thousands of processes that the tests start would compile the product again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+
+def pytest_collection_modifyitems(config, items):
+    """Mix the files of a parallel run, so that the unit tests use the CPU while live ones wait."""
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: zlib.crc32(item.path.name.encode()))
 
 
 def pytest_collection_finish():

@@ -4,7 +4,6 @@ import ast
 import json
 import os
 import sys
-import traceback
 
 from tests.cuda import Cuda, CudaError
 
@@ -30,6 +29,8 @@ def serve(names):
             exec(compile(ast.Module(body, []), path, "exec"), names)
             reply = {"value": eval(compile(ast.Expression(last), path, "eval"), names)}
         except Exception:
+            import traceback  # only now, since it is a tenth of a puppet's start
+
             reply = {"error": traceback.format_exc()}
         print(json.dumps(reply, default=repr), flush=True)
 

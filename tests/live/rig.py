@@ -33,7 +33,8 @@ SPARK_BYTES = 127600524 * 1024
 # Deadlines only end a test that has failed. An emulated guest needs longer ones.
 DEADLINE_S = float(os.environ.get("GPU_WATCHDOGD_TEST_DEADLINE", "30"))
 POLL_S = 0.02
-# At POLL_S, answering `status` takes a daemon a tenth of a core, so a long wait asks for it less and less often.
+# A long wait looks less and less often. At POLL_S, answering `status` takes a daemon a tenth of a core.
+SLOWEST_POLL_S = 0.05
 SLOWEST_STATUS_POLL_S = 0.1
 PUPPET = Path(__file__).with_name("puppet.py")
 # The kernel spends a tenth of a start on clearing a ledger of the default size.
@@ -52,10 +53,8 @@ def wait_for(condition, what="the condition", deadline_s=None):
             return value
         waited_s = time.monotonic() - began_at
         assert waited_s < (deadline_s or DEADLINE_S), f"waited in vain for {what}"
-        pause_s = POLL_S
-        if Rig.statuses_asked != statuses_before:
-            pause_s = min(POLL_S + waited_s / 5, SLOWEST_STATUS_POLL_S)
-        time.sleep(pause_s)
+        slowest_s = SLOWEST_POLL_S if Rig.statuses_asked == statuses_before else SLOWEST_STATUS_POLL_S
+        time.sleep(min(POLL_S + waited_s / 5, slowest_s))
 
 
 def free_port():

@@ -9,6 +9,7 @@ import random
 
 import pytest
 
+from tests.live.rig import NO_EVIDENCE
 from tests.live.trees import Tree, caught_up, gone, lone_engine, node, vllm, walk
 
 ROUNDS = 200 if os.environ.get("GPU_WATCHDOGD_FULL") else 5
@@ -59,7 +60,7 @@ def must_end(victim):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("reaper", ["daemon", "reap"])
 def test_no_orphan_is_left_and_no_healthy_server_is_harmed(rig, reaper):
-    config = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
+    config = f'{NO_EVIDENCE}stop.grace = "100ms"\n'
     if reaper == "daemon":
         rig.start("--orphan-grace=100ms", config=config)
     else:

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.live.rig import wait_for
+from tests.live.rig import NO_EVIDENCE, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from tests.live.trees import ATTACHED, Member, Tree, caught_up, forget_known_names, gone, lone_engine, node
 from watchdogd.base import proc
@@ -23,7 +23,7 @@ from watchdogd.host.sensors.activity import Activity
 from watchdogd.host.sensors.details import Details
 from watchdogd.host.sensors.listeners import WatchedSockets
 
-CONFIG = '[stop]\ngrace = "100ms"\n[dump]\nenabled = false\n'
+CONFIG = f'{NO_EVIDENCE}stop.grace = "100ms"\n'
 ENDED = "orphans"
 DOUBTFUL = "doubtful"
 DETACHED = "detached"
