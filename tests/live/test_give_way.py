@@ -1,8 +1,6 @@
 """Other jobs make room for a call: by their cache, by a command, or by being ended. The GPU is simulated."""
 
-import asyncio
 import time
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +9,6 @@ from tests.live.programs import program, rule, under_exec
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import read_stacks_when_told
 from watchdogd.base.units import GIB
-from watchdogd.daemon.gate.judge import CallJudge
 from watchdogd.daemon.giveway import asking, giveway
 
 OUT_OF_MEMORY = 2
@@ -230,33 +227,6 @@ def test_a_search_whose_smaller_try_waits_for_room_to_be_made_has_backed_off(rig
     search.start("os._exit(0)")
     rig.incident("refused", search.pid, "backed off")
     assert rig.status()["incident_counts"] == {}
-
-
-def let_a_sibling_in_before_the_debit(folder):
-    """Keep a call of 50 GiB from being debited until the test creates `go`."""
-
-    async def judge(self, process, hold, deadline):
-        verdict = await real_judge(self, process, hold, deadline)
-        while hold.size == 50 * GIB and not Path(folder, "go").exists():
-            Path(folder, "judged").touch()
-            await asyncio.sleep(0.01)
-        return verdict
-
-    real_judge = replace(CallJudge, "judge", judge)
-
-
-@pytest.mark.parametrize(("siblings_gib", "code"), [(1, 0), (15, OUT_OF_MEMORY)])
-def test_a_call_that_has_long_waited_for_room_is_refused_if_a_sibling_then_took_its_limit(rig, siblings_gib, code):
-    config = RANKS + rule("release", "low.py", command=["/bin/sh", "-c", 'sleep 1; kill -USR2 "$GPU_PID"'])
-    config = f"gate.reclaim_deadline = '0.5s'\n{config}{rule('limit', 'serve.py', size='60G')}"
-    rig.start(config=config, prefix=rig.altered(let_a_sibling_in_before_the_debit, str(rig.folder)))
-    holding(rig, "low.py", 80).run("signal.signal(signal.SIGUSR2, lambda *_: cuda.free(block)) and None")
-    first, sibling = (holding(rig, "serve.py", 1) for _ in range(2))
-    first.start("code_of(cuda.alloc, 50 * GIB)")
-    wait_for((rig.folder / "judged").exists, "the verdict")
-    assert asks(sibling, siblings_gib) == 0
-    (rig.folder / "go").touch()
-    assert first.result() == code
 
 
 def test_a_job_that_waits_for_room_has_others_asked_but_nobody_ended(rig):

@@ -3,6 +3,7 @@
 import math
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -132,7 +133,7 @@ def wait_after_the_first_verdict(folder):
 
 @pytest.mark.parametrize(("others_gib", "code"), [(5, 2), (3, 0)])
 def test_a_held_call_does_not_pass_a_limit_that_another_fills_just_after_its_verdict(rig, others_gib, code):
-    config = 'gate.reclaim_deadline = "30s"\n[[limit]]\nuser = "*"\nsize = "10GiB"'
+    config = 'gate.reclaim_deadline = "2s"\n[[limit]]\nuser = "*"\nsize = "10GiB"'
     rig.start(config=config, prefix=rig.altered(wait_after_the_first_verdict, str(rig.folder)))
     held = rig.worker()
     other = rig.worker()
@@ -144,5 +145,6 @@ def test_a_held_call_does_not_pass_a_limit_that_another_fills_just_after_its_ver
     held.start("os.setuid(61001); code_of(cuda.alloc, 6 * GIB)")
     wait_for((rig.folder / "judged").exists, "the verdict")
     assert other.run(f"code_of(cuda.alloc, {others_gib} * GIB)") == 0
+    time.sleep(2)  # past its deadline for reclaim, as after others have given way
     (rig.folder / "go").touch()
     assert held.result() == code
