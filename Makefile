@@ -40,7 +40,8 @@ lint: $(VENV)/.tests
 	$(BIN)/mypy
 
 stress: $(VENV)/.tests
-	$(SUDO) env GPU_WATCHDOGD_FULL=1 $(BIN)/pytest -s tests/live/test_stress.py tests/live/test_orphan_rounds.py
+	$(SUDO) env GPU_WATCHDOGD_FULL=1 $(BIN)/pytest -s -m stress
+	$(SUDO) env GPU_WATCHDOGD_FULL=1 $(BIN)/pytest -s tests/live/test_orphan_rounds.py
 
 # Real torch, engines and a model, kept in REAL_CACHE. On the GPU if there is one, else on a stand-in runtime.
 test-real: $(VENV)/.tests

@@ -106,6 +106,7 @@ def test_a_process_that_changes_cgroup_has_that_cgroups_limit_at_its_next_call(r
 
 
 @pytest.mark.alone
+@pytest.mark.stress
 def test_a_child_is_under_its_jobs_limit_after_more_forks_than_the_probes_have_room_for(rig):
     rig.start()
     storm = "#include <sys/wait.h>\n#include <unistd.h>\n"

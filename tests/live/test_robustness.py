@@ -223,6 +223,8 @@ def test_bad_requests_are_refused_with_their_cause(rig):
         assert set(answer(whole[:cut] + chance.randbytes(2) + whole[cut + 2 :], close=True)) == {"error"}
 
 
+@pytest.mark.alone
+@pytest.mark.stress
 def test_one_users_floods_leave_the_daemon_to_the_others(rig):
     rig.start()
     alice, bob = user(rig, ALICE), user(rig, BOB)

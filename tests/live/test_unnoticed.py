@@ -261,6 +261,7 @@ def test_exceptions_and_backtraces_work_around_refused_and_admitted_calls(rig):
 
 
 @pytest.mark.alone
+@pytest.mark.stress
 def test_five_hundred_gpu_processes_are_each_counted_and_gated(rig):
     rig.start("--process-limit=1G", config=NO_EVIDENCE)
     parent = rig.worker(gpu=False)
