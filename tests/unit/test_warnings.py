@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,7 @@ from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.host import Level, Pressure
 from watchdogd.host.steady_growth import SteadyGrowth
 from watchdogd.host.thresholds import Thresholds
+from watchdogd.protocol.limits import CGROUP_PREFIX
 
 WATCH_S = 5
 DIGEST = "5e" * 32
@@ -309,6 +311,16 @@ def test_growth_in_ram_is_not_described_by_the_jobs_gpu_memory(unified, growers_
     grower.footprint = Footprint(anonymous=3 * GIB)
     forecast = Host(20 * GIB).leak_until_warned(GIB // 2, 0.5)
     cause = causes.of_growth(Job(trainer, [trainer, grower]), grower, forecast, 6 * GIB, unified)
+    assert text in sentences.summary(cause)
+
+
+@pytest.mark.parametrize(("gpu_gib", "text"), [(38, "holds 38.0 GiB of GPU memory and"), (1, "holds 2.0 GiB and")])
+def test_growth_under_a_cgroups_limit_is_described_by_whichever_memory_is_most_of_it(gpu_gib, text):
+    grower = new_process(gpu_gib * GIB)
+    grower.footprint = Footprint(anonymous=2 * GIB)
+    forecast = Host(100 * GIB, 40 * GIB).leak_until_warned(GIB // 2, 0.5)
+    forecast = replace(forecast, wall=replace(forecast.wall, name=f"{CGROUP_PREFIX}/job"))
+    cause = causes.of_growth(Job(grower, [grower]), grower, forecast, 6 * GIB, unified=False)
     assert text in sentences.summary(cause)
 
 

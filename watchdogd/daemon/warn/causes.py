@@ -31,11 +31,12 @@ def grower_of(job: Job, forecast: Forecast, now: float) -> Process:
 def _is_of_gpu_memory(grower: Process, forecast: Forecast, unified: bool) -> bool:
     """Tell whether growth is to be described in GPU memory, and not in RAM. It depends on what the wall counts."""
     wall = forecast.wall
-    counts_ram = wall is None or (isinstance(wall, Allowance) and wall.name.startswith(CGROUP_PREFIX))
-    if not counts_ram:
-        return True
-    ram_bytes = grower.footprint.total if grower.footprint else 0
-    return unified and 2 * grower.gpu_bytes > ram_bytes
+    if wall is None and not unified:
+        return False
+    counts_both = wall is None or (isinstance(wall, Allowance) and wall.name.startswith(CGROUP_PREFIX))
+    if counts_both and grower.footprint:
+        return grower.gpu_bytes > grower.footprint.anonymous
+    return True
 
 
 def of_growth(
