@@ -53,7 +53,8 @@ def test_exec_explains_a_stop_that_the_job_answers_with_status_0(rig):
     assert "exited with status 0" in job.messages and "earlier: stopped puppet.py" in job.messages
 
 
-def test_exec_says_nothing_of_a_stop_that_was_called_off_if_the_job_succeeds(rig):
+@pytest.mark.parametrize("status", [0, 1])
+def test_exec_tells_of_a_stop_that_was_called_off_only_if_the_job_fails_and_then_says_so(rig, status):
     start(rig, config="notices.enabled = false\nstop.grace = '2s'")
     job = Guarded(rig, gpu=True).started()
     warned = rig.folder / "warned"
@@ -62,7 +63,12 @@ def test_exec_says_nothing_of_a_stop_that_was_called_off_if_the_job_succeeds(rig
     wait_for(warned.exists, "SIGTERM")
     ask(rig.runtime, Request("pause"), DEADLINE_S)
     rig.logged(" stopped: ")
-    assert (job.finish(), job.messages) == (0, "")
+    job.start(f"os._exit({status})")
+    assert job.process.wait(DEADLINE_S) == status
+    if status:
+        assert f"action: {rig.incident('stopped').action}" in job.messages and "paused" in job.messages
+    else:
+        assert job.messages == ""
 
 
 def test_exec_says_nothing_of_a_job_that_gets_over_a_refusal_and_succeeds(rig):
