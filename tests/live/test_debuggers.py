@@ -1,5 +1,6 @@
 """A job under a debugger or a profiler is refused like any other, and both run on. strace, gdb and py-spy are real."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -276,3 +277,15 @@ def test_a_pause_while_the_evidence_is_taken_saves_a_job_whose_call_cannot_be_re
     rig.incident("stopped", worker.pid, "not killed, because actions are paused" if paused else "ended on SIGKILL")
     if paused:
         assert worker.result() == 0
+
+
+def test_a_job_that_ends_by_itself_in_such_a_pause_is_not_said_to_have_been_stopped(rig):
+    start_slow(rig, BY_PTRACE)
+    worker, _ = beyond_refusal(rig)
+    worker.start("code_of(cuda.alloc, 99 * GIB + 1)")
+    await_hold(rig)
+    ask(rig.runtime, Request("pause"))
+    os.kill(worker.pid, signal.SIGKILL)
+    wait_for(lambda: not state_of(worker.pid), "the job to end")
+    end_hold(rig)
+    assert rig.incident("stopped", worker.pid, "because actions are paused").dry_run

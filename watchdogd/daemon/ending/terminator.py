@@ -265,10 +265,10 @@ class Terminator:
         return children
 
     def _why_called_off(self, victims: Sequence[Process], family: _Victims, ladder: Ladder) -> Reason | None:
-        """Say whether `pause`, or a reload that protects the victims, came before SIGKILL and has left them alive."""
+        """Say whether `pause`, or a reload that protects the victims, has called the ending off before SIGKILL."""
         if _has_killed(ladder):
             return None
-        if not self._mode.acting and self._find_living(family):
+        if not self._mode.acting and (not ladder.sent or self._find_living(family)):
             return self._mode.why_not_acting
         # While the daemon acts, the ladder gives up on a living victim only if `may_end` no longer holds for it.
         if victims and all(proc.is_running(*victim.stat.identity) for victim in victims):
