@@ -1,4 +1,4 @@
-"""Ordinary work is left alone under the default settings, and its memory is counted as NVML counts it."""
+"""Ordinary work is left alone under the default settings, and its memory is neither missed nor counted twice."""
 
 import pytest
 
@@ -49,7 +49,8 @@ BORROW = """
 pytestmark = pytest.mark.usefixtures("probes", "real_gpu", "cuda_torch")
 
 
-def assert_agrees_with_nvml(machine, pid):
+def assert_is_no_more_than_nvml_has(machine, pid):
+    """NVML fills in what the ledger lacks, so this finds only what the ledger has too much of."""
     listed = machine.listed_bytes(pid)
     if not listed:
         return
@@ -67,7 +68,8 @@ def test_training_raises_no_alert(machine):
     worker.run(MODEL)
     for name, work in WORK.items():
         assert worker.run(work), name
-        assert_agrees_with_nvml(machine, worker.pid)
+        assert machine.counted_bytes(worker.pid, "device") >= worker.run("torch.cuda.memory_reserved()"), name
+        assert_is_no_more_than_nvml_has(machine, worker.pid)
     assert machine.process(worker.pid)["exact"]
     machine.stop()  # which files whatever was still in doubt
     assert not machine.incidents() and " blind: " not in machine.log
@@ -79,7 +81,8 @@ def test_a_tensor_that_two_processes_share_is_counted_for_its_maker(machine):
         pytest.skip("CUDA has no IPC for device memory there")
     maker = machine.torch_worker()
     borrower = machine.torch_worker()
+    machine.await_probes(borrower, "kept = tensor(2 * MIB); torch.cuda.empty_cache()")
     assert borrower.run(BORROW.format(maker.run(LEND))) == 1
     assert machine.counted_bytes(maker.pid) == pytest.approx(512 * MIB, abs=32 * MIB)
     assert machine.counted_bytes(borrower.pid) < 32 * MIB
-    assert_agrees_with_nvml(machine, borrower.pid)
+    assert_is_no_more_than_nvml_has(machine, borrower.pid)
