@@ -74,8 +74,7 @@ class Warner:
         if rules.is_note_due(now, forecast, past, thresholds):
             past.noted_at = now
             grower = causes.grower_of(job, forecast, now)
-            cause = causes.of_growth(job, grower, forecast, self._view.trend.level.available, self._view.host.unified)
-            log.info(sentences.summary(cause))
+            log.info(sentences.summary(self._describe(job, grower, forecast)))
         if rules.is_watch_due(now, forecast, past):
             self._watcher.watch_quietly(causes.grower_of(job, forecast, now), forecast, past)
 
@@ -105,11 +104,16 @@ class Warner:
             stacks_of = [grower, *other_gpu_users[:1]]
         if not forecast.is_a_guess:
             self._watcher.watch_for_warning(grower, forecast, past)
-        available_bytes = self._view.trend.level.available
-        unheld = self._unheld(job, forecast)
-        cause = causes.of_growth(job, grower, forecast, available_bytes, self._view.host.unified, unheld)
+        cause = self._describe(job, grower, forecast, self._unheld(job, forecast))
         incident = self._incidents.open(self._incidents.draft("warning", grower, cause), stacks_of=stacks_of)
         self._watcher.conclude_warning(incident, past)
+
+    def _describe(
+        self, job: Job, grower: Process, forecast: Forecast, unheld: facts.UnheldRam | facts.UnheldOnGpu | None = None
+    ) -> facts.Growing:
+        """Describe a job's growth on the host as it is now."""
+        view = self._view
+        return causes.of_growth(job, grower, forecast, view.trend.level.available, view.host.unified, unheld)
 
     def _unheld(self, job: Job, forecast: Forecast) -> facts.UnheldRam | facts.UnheldOnGpu | None:
         """Find any memory that no process holds and that has left the job so little room."""
