@@ -1,5 +1,6 @@
 """Who is paused and who is ended, at a DGX Spark's size and on a clock of their own."""
 
+import collections
 import itertools
 import random
 
@@ -337,6 +338,66 @@ def test_a_fall_that_nvml_shows_late_for_two_jobs_pauses_both_and_needs_no_trial
         process.gpu.other_bytes = (2 * GIB - host.available) // 2
     host.run(0.1)
     assert set(host.paused) == {process.job for process in jobs}
+
+
+class LateFigures:
+    """Memory that only NVML shows, which is asked twice a second. Call `tick` every 10 ms."""
+
+    def __init__(self, host, first_tick):
+        self._host = host
+        self._ticks = itertools.count(first_tick)
+        self.held = collections.Counter()
+
+    @property
+    def not_yet_shown_bytes(self):
+        return sum(max(0, size - process.gpu.other_bytes) for process, size in self.held.items())
+
+    def take(self, process, size):
+        self.held[process] += size
+        self._host.available -= size
+
+    def tick(self):
+        if next(self._ticks) % 50 == 0:
+            for process, size in self.held.items():
+                process.gpu.other_bytes = size
+
+
+@pytest.mark.parametrize("holds_s", [0.3, 0.7])
+def test_a_batch_whose_free_nvml_shows_late_is_not_taken_for_unseen_growth_beside_a_leak(holds_s):
+    def play(rng):
+        host = Host(2 * GIB + rng.randrange(300) * MIB)
+        healthy = host.job("healthy")
+        leaker = host.job("leaker")
+        late = LateFigures(host, rng.randrange(50))
+        leaks_from = host.now + rng.uniform(3, 5)
+        due_at = host.now
+
+        def step():
+            nonlocal due_at
+            if healthy.job not in host.paused and host.now >= due_at:
+                late.take(healthy, -late.held[healthy] or 400 * MIB)
+                due_at = host.now + holds_s
+            if leaker.job not in host.paused and host.now >= leaks_from:
+                late.take(leaker, 2 * MIB)
+            late.tick()
+
+        stop = host.run(20, step)
+        assert stop and (stop.verdict.victim, stop.verdict.grounds) == (leaker.job, "clear")
+        unseen = next(suspect for suspect in stop.choice.ranking if not suspect.job)
+        assert unseen.recent.bytes <= late.not_yet_shown_bytes
+
+    for seed in range(20):
+        play(random.Random(seed))
+
+
+def test_unseen_growth_that_follows_an_unseen_free_at_once_is_still_paused_at_the_floor():
+    host = Host(100 * MIB)
+    hidden = host.job("hidden")
+    host.run(2)
+    host.take_unseen(None, -GIB)
+    host.run(0.2)
+    assert host.victim(10, lambda: bool(host.paused) or host.take_unseen(hidden, 20 * MIB)) is None
+    assert host.paused == [hidden.job] and host.available > host.thresholds.floor_bytes * 0.9
 
 
 @pytest.mark.parametrize("is_hidden", [False, True])

@@ -40,6 +40,10 @@ class Series:
         """Return by how much the value has changed since a time."""
         return self.latest - self.at(then)
 
+    def lowest_since(self, then: float) -> float:
+        points_by_then = bisect.bisect_right(self.times, then)
+        return min([self.at(then), *self.values[points_by_then:]])
+
     def reached_at(self, value: float) -> float:
         """Return when it first had at least this value, or infinity if it never has."""
         return next((time for time, each in zip(self.times, self.values, strict=True) if each >= value), math.inf)

@@ -16,6 +16,8 @@ _SWAP_LAGS_S = 2.0  # pages go to swap in batches, so a shorter stretch may not 
 _TAKER_SHARE = 1 / 8  # of what the largest taker took. A job with less runs on, until it is judged at the next low.
 _ENDING_TAKES_S = 1.0  # from a freeze that does not stop the growth to the job's end, on a host that is short
 
+SETTLE_S = 1.0  # NVML's figures show a change within this time
+
 RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
 _RECLAIM_AGAIN_S = 6 * STALL_WINDOW_S  # a stall after this long is a new one, so reclaim is tried first again
 _STALL_GOES_ON_S = 2.0  # the window that shows whether a stall has outlasted the reclaim
@@ -38,25 +40,48 @@ class Fall(NamedTuple):
         return self.until == now
 
 
+class UnseenGrowth:
+    """The memory in use that no job's figures show, over time. Only its changes have a meaning.
+
+    NVML is late both ways. What a job has just taken is unseen for a moment, and what it has just freed makes `size`
+    dip. The way back up from a dip is no growth, so blame goes by `without_dips`.
+    """
+
+    def __init__(self) -> None:
+        self.size = Series()
+        self.without_dips = Series()
+
+    def observe(self, now: float, trend: Trend, jobs: Sequence[Job]) -> None:
+        """Take the jobs' present sizes off the memory that the host has in use."""
+        unseen_bytes = -trend.level.spare - sum(job.measured_bytes for job in jobs)
+        if not self.size.times:
+            self.size.first = unseen_bytes
+            self.without_dips.first = unseen_bytes
+
+        # A call in flight may have taken any part of its pages, so the last size stands while that could explain it.
+        at_least = unseen_bytes - sum(job.in_flight_bytes for job in jobs if trend.thresholds.unified)
+        size_bytes = max(at_least, min(self.size.latest, unseen_bytes))
+        self.size.record(now, size_bytes)
+
+        # Likewise, the last value stands while what the host has just got back could explain a dip.
+        regained_bytes = trend.level.spare - trend.spare.lowest_since(now - SETTLE_S)
+        at_most = size_bytes + regained_bytes
+        self.without_dips.record(now, max(size_bytes, min(self.without_dips.latest, at_most)))
+
+
 class Falls:
     """Follows the host's memory, and reports each fall once."""
 
     def __init__(self, trend: Trend) -> None:
         self._trend = trend
-        self.unseen = Series()  # the memory that no job's figures show. Only its changes have a meaning.
+        self.unseen = UnseenGrowth()
         self._counts_from = -math.inf
         self._lowest_bytes = math.inf
         self._reclaimed_at = -math.inf
 
     def observe(self, now: float, jobs: Sequence[Job]) -> None:
-        """Take the jobs' present sizes off the memory that the host has in use."""
-        unified = self._trend.thresholds.unified
-        unseen_bytes = -self._trend.level.spare - sum(job.measured_bytes for job in jobs)
-        if not self.unseen.times:
-            self.unseen.first = unseen_bytes
-        # A call in flight may have taken any part of its pages, so the last value stands while that could explain it.
-        at_least = unseen_bytes - sum(job.in_flight_bytes for job in jobs if unified)
-        self.unseen.record(now, max(at_least, min(self.unseen.latest, unseen_bytes)))
+        """Bring the unseen memory and the host's last low up to date."""
+        self.unseen.observe(now, self._trend, jobs)
         # The low follows a recovery, or one deep dip would hide every later fall.
         self._lowest_bytes = max(self._lowest_bytes, self._trend.level.spare - self._trend.thresholds.noise_bytes)
 
@@ -103,7 +128,10 @@ class Falls:
         # How grave it is goes by the faster rate, since a mistake here only pauses more jobs.
         is_critical = self._is_critical(room_bytes, max(rates))
         is_desperate = room_bytes < thresholds.desperate_bytes
-        return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, is_desperate)
+        takers = _takers(taken, fall_bytes)
+        if None in takers:  # the way back up from a dip is reason to pause, but only the rest is growth to trace
+            takers[None] = int(max(least_bytes, self.unseen.without_dips.change_since(since)))
+        return Fall(since, now, fall_bytes, takers, is_critical, is_desperate)
 
     def _is_critical(self, room_bytes: int, bytes_per_s: float) -> bool:
         """Tell whether the room is under the floor, and will be under half of it before this growth can be frozen."""
@@ -122,7 +150,7 @@ class Falls:
 
     def _taken(self, jobs: Sequence[Job], since: float, gated: bool) -> dict[Job | None, int]:
         """Find who has grown since then. If the gate is on, leave out what it has admitted."""
-        taken: dict[Job | None, int] = {None: int(self.unseen.change_since(since))}
+        taken: dict[Job | None, int] = {None: int(self.unseen.size.change_since(since))}
         for job in jobs:
             grown = job.growth.change_since(since)
             if gated:

@@ -24,14 +24,12 @@ from watchdogd.daemon.stop.blame import (
     victim_for,
     with_loads,
 )
-from watchdogd.daemon.stop.falls import Fall, Falls, main_takers
+from watchdogd.daemon.stop.falls import SETTLE_S, Fall, Falls, UnseenGrowth, main_takers
 from watchdogd.daemon.stop.unseen import PastInquiries, UnseenMemory
 from watchdogd.daemon.view.trend import Trend, is_over_half_of
 from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, Job, Run
 from watchdogd.host.series import Series
-
-SETTLE_S = 1.0  # a shortage stays open for this long after its last fall, since NVML's figures come late
 
 
 class Scene(NamedTuple):
@@ -110,15 +108,16 @@ class StopJudge:
 class _Shortage:
     """One spell of pausing. Where a job is None, it stands for the memory that no job's figures show."""
 
-    def __init__(self, trend: Trend, unseen: Series, evidence: _Evidence, fall: Fall, scene: Scene) -> None:
+    def __init__(self, trend: Trend, unseen: UnseenGrowth, evidence: _Evidence, fall: Fall, scene: Scene) -> None:
         self._trend = trend
         self._thresholds = trend.thresholds
         self._evidence = evidence
         self._opened_at = scene.now
         self._fall = fall
+        self._unseen_without_dips = unseen.without_dips
         self._takers: dict[Job | None, Run] = {}  # each with what it took just before it was paused
         work = scene.measure_work()  # now, before any job is paused
-        self._unseen = UnseenMemory(trend, unseen, evidence.inquiries, work)
+        self._unseen = UnseenMemory(trend, unseen.size, evidence.inquiries, work)
 
     def take(self, fall: Fall) -> None:
         """Pause the jobs behind a new fall."""
@@ -171,6 +170,8 @@ class _Shortage:
     def _may_run_on(self, taker: Job | None) -> bool:
         """Tell whether a job has grown little past its earlier peak, and the host could bear all of that peak."""
         peaks, sizes = self._history(taker)
+        if not taker:
+            peaks = sizes = self._unseen.size  # with its dips, which may be real frees
         to_come_bytes = peaks.latest - sizes.latest + self._thresholds.noise_bytes  # a sample can miss the very top
         left_at_peak_bytes = self._trend.level.available - to_come_bytes
         grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.change_since(self._fall.since))
@@ -192,7 +193,7 @@ class _Shortage:
         """Return a suspect's peaks and its sizes. Memory that nobody shows has no peak that it is known to need."""
         if job:
             return job.growth.peaks, job.growth.measured
-        return self._unseen.size, self._unseen.size
+        return self._unseen_without_dips, self._unseen_without_dips
 
     def _suspects(self, scene: Scene) -> list[Suspect]:
         """List the memory that no figure shows and every job, each with the evidence against it."""
@@ -280,11 +281,13 @@ class _Shortage:
         unseen_fall = self._takers.get(None)
         if not unseen_fall or scene.now - unseen_fall.until > SETTLE_S:
             return
-        late = {job: job.growth.change_since(unseen_fall.since).driver for job in scene.jobs}
+        late = {job: job.growth.change_since(unseen_fall.until).driver for job in scene.jobs}
         if not is_over_half_of(sum(late.values()), unseen_fall.bytes):
             return
-        self._takers = {job: unseen_fall for job in main_takers(late) if not self._may_run_on(job)} | self._takers
-        if not is_over_half_of(self._unseen.size.change_since(unseen_fall.since), unseen_fall.bytes):
+        for job, late_bytes in main_takers(late).items():
+            if not self._may_run_on(job):
+                self._takers.setdefault(job, unseen_fall._replace(bytes=late_bytes))
+        if not is_over_half_of(self._unseen_without_dips.change_since(unseen_fall.since), unseen_fall.bytes):
             del self._takers[None]
             self._unseen.stop_tracing()
 

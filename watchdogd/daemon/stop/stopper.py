@@ -24,8 +24,9 @@ from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.reclaimer import Reclaimer
 from watchdogd.daemon.stop import causes
 from watchdogd.daemon.stop.blame import StopVerdict
+from watchdogd.daemon.stop.falls import SETTLE_S
 from watchdogd.daemon.stop.freezer import Freezer, runs_on
-from watchdogd.daemon.stop.judge import SETTLE_S, Ruling, Scene, StopJudge
+from watchdogd.daemon.stop.judge import Ruling, Scene, StopJudge
 from watchdogd.daemon.stop.recent_work import RecentWork
 from watchdogd.daemon.stop.shortages import Shortages
 from watchdogd.daemon.stop.standing import Standings
