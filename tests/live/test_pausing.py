@@ -77,6 +77,17 @@ def test_resume_lets_them_go_and_they_are_paused_again_before_the_host_is_lost(r
     assert rig.status()["host"]["available_bytes"] > 0
 
 
+def test_a_shortages_incident_says_so_when_the_same_jobs_are_paused_again(rig):
+    jobs = two_alike(rig)
+    wait_until_paused(rig, jobs)
+    first = rig.incidents("shortage")[0]
+    rig.cli("resume")
+    rig.logged("let go with", f"incident {first.id}.")
+    rig.logged("Paused until", f"incident {first.id}.")
+    assert "paused_s" not in rig.incident("shortage", action="Paused until").details
+    assert rig.incidents("shortage")[0].id == first.id
+
+
 @pytest.mark.parametrize("how", ["the daemon is paused", "the daemon dies"])
 def test_no_job_stays_paused_without_a_daemon_that_acts(rig, how):
     jobs = two_alike(rig)

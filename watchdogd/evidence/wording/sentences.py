@@ -69,6 +69,8 @@ def record_outcome(incident: Incident, outcome: facts.Outcome) -> None:
         incident.details["only_reported"] = True
     else:
         incident.details.pop("only_reported", None)  # a later try may have ended it
+    if isinstance(outcome, facts.Paused):
+        incident.details.pop("paused_s", None)  # an earlier pause has ended, but this one has not
 
 
 def summary(cause: facts.Cause) -> str:
