@@ -42,7 +42,8 @@ def test_gpu_memory_counts_against_the_containers_memory_max():
     (group,) = limits.groups([*inside, process("/other", 50 * GIB)], (), 0, maxes).values()
     assert group.processes == inside
     assert left([group]) == {f"memory.max of {cgroup}": 2}
-    allowance = Allowance(group.name, 8 * GIB, 6 * GIB)
+    allowance = group.allowance(6 * GIB)
+    assert allowance == Allowance(group.name, 8 * GIB, 6 * GIB, counts_ram=True)
     outcomes = [verdict(size, size, 0, PLENTY, [allowance], True) for size in (2 * GIB, 7 * GIB)]
     assert [(v.outcome, v.allowance) for v in outcomes] == [(Outcome.ADMIT, None), (Outcome.REFUSE, allowance)]
     assert limits.groups(inside, (), 0) == {}  # the switch is off

@@ -20,7 +20,6 @@ from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.host import Level, Pressure
 from watchdogd.host.steady_growth import SteadyGrowth
 from watchdogd.host.thresholds import Thresholds
-from watchdogd.protocol.limits import CGROUP_PREFIX
 
 WATCH_S = 5
 DIGEST = "5e" * 32
@@ -228,7 +227,7 @@ def test_ordinary_ram_counts_against_a_cgroups_limit_alone(name, counts):
     host.run(10, lambda: host.take(100 * MIB, "anonymous"))
     view = SimpleNamespace(jobs=[host.job], trend=host.trend, devices=SimpleNamespace(discrete=()))
     walls = Walls(SimpleNamespace(config=Config()), view)
-    limit = Allowance(name, 8 * GIB, 6 * GIB, [process])
+    limit = Allowance(name, 8 * GIB, 6 * GIB, [process], counts_ram=counts)
     nearest = rules.nearest(walls.forecasts(host.now, [limit], 0)[host.job])
     assert nearest.wall == (limit if counts else None)
 
@@ -319,7 +318,7 @@ def test_growth_under_a_cgroups_limit_is_described_by_whichever_memory_is_most_o
     grower = new_process(gpu_gib * GIB)
     grower.footprint = Footprint(anonymous=2 * GIB)
     forecast = Host(100 * GIB, 40 * GIB).leak_until_warned(GIB // 2, 0.5)
-    forecast = replace(forecast, wall=replace(forecast.wall, name=f"{CGROUP_PREFIX}/job"))
+    forecast = replace(forecast, wall=replace(forecast.wall, counts_ram=True))
     cause = causes.of_growth(Job(grower, [grower]), grower, forecast, 6 * GIB, unified=False)
     assert text in sentences.summary(cause)
 

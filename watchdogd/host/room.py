@@ -18,6 +18,7 @@ class Allowance:
     limit_bytes: int
     used_bytes: int
     processes: Sequence[Process] = field(default=(), compare=False)  # those that share it
+    counts_ram: bool = False  # ordinary RAM counts against it too, as against a cgroup's memory.max
 
     @property
     def left_bytes(self) -> int:

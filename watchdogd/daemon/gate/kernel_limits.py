@@ -44,7 +44,7 @@ from watchdogd.kernel.layout import (
     Rules,
 )
 from watchdogd.kernel.ledger import Ledger
-from watchdogd.protocol.limits import PROCESS, UNGUARANTEED
+from watchdogd.protocol.limits import PROCESS
 from watchdogd.protocol.status import LimitStatus
 
 _NO_RETURNS = Flag.NO_RETURNS.value  # a plain number, since every pass tests it and a Flag is slow
@@ -204,11 +204,11 @@ class KernelLimits:
         for group in self._groups.values():
             if group.is_limit and process in group.processes:
                 used = self._used(group) + self._used_by_unlisted(group)
-                found.append(Allowance(group.name, group.limit_bytes, used, group.processes))
+                found.append(group.allowance(used))
         process_limit = self._view.thresholds.process_limit_bytes
         if process_limit:
             alone = Group(PROCESS, process_limit, processes=[process])
-            found.append(Allowance(PROCESS, process_limit, self._used(alone), [process]))
+            found.append(alone.allowance(self._used(alone)))
         return found
 
     def all_allowances(self) -> list[Allowance]:
@@ -218,9 +218,8 @@ class KernelLimits:
             groups += [Group(PROCESS, process_limit, processes=[each]) for each in self._view.tracker.gpu_processes]
         found = []
         for group in groups:
-            name = group.name if group.is_limit else UNGUARANTEED
             used = group.charged_bytes + sum(map(group_limits.used_bytes, group.processes))
-            found.append(Allowance(name, group.limit_bytes, used, group.processes))
+            found.append(group.allowance(used))
         return found
 
     def smallest_limit(self, process: Process) -> int:

@@ -8,9 +8,10 @@ from watchdogd.base.text import printable
 from watchdogd.config import Limit, Selector
 from watchdogd.host.memory import pinned_shared, uncharged_by_probes
 from watchdogd.host.model import Process
+from watchdogd.host.room import Allowance
 from watchdogd.host.selectors import CONTAINER_ID, match_program
 from watchdogd.host.sensors.cgroups import SLURM_UNITS, MemoryMax
-from watchdogd.protocol.limits import CGROUP_PREFIX, USER_PREFIX
+from watchdogd.protocol.limits import CGROUP_PREFIX, UNGUARANTEED, USER_PREFIX
 
 _SHORT_ID_LENGTH = 12  # as `docker ps` shows the id of a container
 
@@ -25,6 +26,12 @@ class Group:
     processes: list[Process] = field(default_factory=list)
     is_limit: bool = True  # or else it only has a meter, for the guarantees
     kept_bytes: int = 0  # what the guarantees of others keep from it
+    counts_ram: bool = False
+
+    def allowance(self, used_bytes: int) -> Allowance:
+        """Describe the limit, with that much of it in use."""
+        name = self.name if self.is_limit else UNGUARANTEED
+        return Allowance(name, self.limit_bytes, used_bytes, self.processes, self.counts_ram)
 
 
 def used_bytes(process: Process) -> int:
@@ -76,6 +83,7 @@ def groups(
             memory = memory_maxes.get(cgroup)
             if memory:
                 group = join(process, CGROUP_PREFIX + cgroup, memory.limit, memory.charged)
+                group.counts_ram = True
                 group.charged_bytes -= pinned_shared(process)  # both the kernel and the probes count this
     return found
 

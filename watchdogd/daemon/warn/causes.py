@@ -6,7 +6,6 @@ from watchdogd.evidence import facts
 from watchdogd.host.model import Job, Process
 from watchdogd.host.room import Allowance
 from watchdogd.host.sensors.nvml import Device
-from watchdogd.protocol.limits import CGROUP_PREFIX
 
 
 def grower_of(job: Job, forecast: Forecast, now: float) -> Process:
@@ -33,7 +32,7 @@ def _is_of_gpu_memory(grower: Process, forecast: Forecast, unified: bool) -> boo
     wall = forecast.wall
     if wall is None and not unified:
         return False
-    counts_both = wall is None or (isinstance(wall, Allowance) and wall.name.startswith(CGROUP_PREFIX))
+    counts_both = wall is None or (isinstance(wall, Allowance) and wall.counts_ram)
     if counts_both and grower.footprint:
         return grower.gpu_bytes > grower.footprint.anonymous
     return True

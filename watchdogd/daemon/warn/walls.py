@@ -11,7 +11,6 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.host.model import Job, Process
 from watchdogd.host.room import Allowance
 from watchdogd.host.series import Series
-from watchdogd.protocol.limits import CGROUP_PREFIX
 
 
 class Walls:
@@ -54,7 +53,7 @@ class Walls:
         for process in limit.processes:
             if process.job:
                 sizes[process.job].append(self._counted[process])
-        if limit.name.startswith(CGROUP_PREFIX):
+        if limit.counts_ram:
             for job in sizes:
                 sizes[job].append(job.growth.anonymous)
         return sizes
