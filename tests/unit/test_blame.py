@@ -385,6 +385,7 @@ def test_a_batch_whose_free_nvml_shows_late_is_not_taken_for_unseen_growth_besid
         assert stop and (stop.verdict.victim, stop.verdict.grounds) == (leaker.job, "clear")
         unseen = next(suspect for suspect in stop.choice.ranking if not suspect.job)
         assert unseen.recent.bytes <= late.not_yet_shown_bytes
+        assert stop.verdict.cause.taken_bytes <= 200 * MIB  # a second of its leak, and nothing of the batch
 
     for seed in range(20):
         play(random.Random(seed))

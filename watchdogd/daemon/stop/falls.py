@@ -16,7 +16,7 @@ _SWAP_LAGS_S = 2.0  # pages go to swap in batches, so a shorter stretch may not 
 _TAKER_SHARE = 1 / 8  # of what the largest taker took. A job with less runs on, until it is judged at the next low.
 _ENDING_TAKES_S = 1.0  # from a freeze that does not stop the growth to the job's end, on a host that is short
 
-SETTLE_S = 1.0  # NVML's figures show a change within this time
+SETTLE_S = 1.0  # NVML shows a change within this time, so a shortage stays open for that long after its last fall
 
 RECLAIM_TAKES_S = 5.0  # how long a stall is given to end after a reclaim
 _RECLAIM_AGAIN_S = 6 * STALL_WINDOW_S  # a stall after this long is a new one, so reclaim is tried first again
@@ -44,7 +44,8 @@ class UnseenGrowth:
     """The memory in use that no job's figures show, over time. Only its changes have a meaning.
 
     NVML is late both ways. What a job has just taken is unseen for a moment, and what it has just freed makes `size`
-    dip. The way back up from a dip is no growth, so blame goes by `without_dips`.
+    dip. The way back up from a dip is no growth, so blame goes by `without_dips`. Pausing goes by `size`, since a dip
+    may also be a real free that a runaway is using up.
     """
 
     def __init__(self) -> None:
@@ -128,10 +129,7 @@ class Falls:
         # How grave it is goes by the faster rate, since a mistake here only pauses more jobs.
         is_critical = self._is_critical(room_bytes, max(rates))
         is_desperate = room_bytes < thresholds.desperate_bytes
-        takers = _takers(taken, fall_bytes)
-        if None in takers:  # the way back up from a dip is reason to pause, but only the rest is growth to trace
-            takers[None] = int(max(least_bytes, self.unseen.without_dips.change_since(since)))
-        return Fall(since, now, fall_bytes, takers, is_critical, is_desperate)
+        return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, is_desperate)
 
     def _is_critical(self, room_bytes: int, bytes_per_s: float) -> bool:
         """Tell whether the room is under the floor, and will be under half of it before this growth can be frozen."""

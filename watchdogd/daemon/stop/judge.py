@@ -116,6 +116,7 @@ class _Shortage:
         self._fall = fall
         self._unseen_without_dips = unseen.without_dips
         self._takers: dict[Job | None, Run] = {}  # each with what it took just before it was paused
+        self._unseen_growth_bytes = 0.0  # what None took, less any way back up from a dip
         work = scene.measure_work()  # now, before any job is paused
         self._unseen = UnseenMemory(trend, unseen.size, evidence.inquiries, work)
 
@@ -123,8 +124,11 @@ class _Shortage:
         """Pause the jobs behind a new fall."""
         self._fall = fall
         for taker, taken_bytes in fall.takers.items():
-            if fall.is_stall or not self._may_run_on(taker):
-                self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
+            if not fall.is_stall and self._may_run_on(taker):
+                continue
+            self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
+            if not taker:
+                self._unseen_growth_bytes = max(0, self._unseen_without_dips.change_since(fall.since))
         if None in fall.takers:
             self._unseen.record_fall()
 
@@ -169,9 +173,10 @@ class _Shortage:
 
     def _may_run_on(self, taker: Job | None) -> bool:
         """Tell whether a job has grown little past its earlier peak, and the host could bear all of that peak."""
-        peaks, sizes = self._history(taker)
-        if not taker:
-            peaks = sizes = self._unseen.size  # with its dips, which may be real frees
+        if taker:
+            peaks, sizes = self._history(taker)
+        else:
+            peaks = sizes = self._unseen.size
         to_come_bytes = peaks.latest - sizes.latest + self._thresholds.noise_bytes  # a sample can miss the very top
         left_at_peak_bytes = self._trend.level.available - to_come_bytes
         grown_bytes = max(largest(runs(peaks, self._fall.until)).bytes, peaks.change_since(self._fall.since))
@@ -281,20 +286,22 @@ class _Shortage:
         unseen_fall = self._takers.get(None)
         if not unseen_fall or scene.now - unseen_fall.until > SETTLE_S:
             return
+        # From the fall's end, since a job's figure at its start may still have held a batch that was already freed.
         late = {job: job.growth.change_since(unseen_fall.until).driver for job in scene.jobs}
-        if not is_over_half_of(sum(late.values()), unseen_fall.bytes):
+        if not is_over_half_of(sum(late.values()), self._unseen_growth_bytes):
             return
         for job, late_bytes in main_takers(late).items():
             if not self._may_run_on(job):
                 self._takers.setdefault(job, unseen_fall._replace(bytes=late_bytes))
-        if not is_over_half_of(self._unseen_without_dips.change_since(unseen_fall.since), unseen_fall.bytes):
+        still_unseen_bytes = self._unseen_without_dips.change_since(unseen_fall.since)
+        if not is_over_half_of(still_unseen_bytes, self._unseen_growth_bytes):
             del self._takers[None]
             self._unseen.stop_tracing()
 
     def _start_inquiry(self, choice: Choice, scene: Scene) -> None:
         jobless = next(suspect for suspect in choice.ranking if not suspect.job)
         growth = largest([jobless.recent, self._takers.get(None, NO_RUN)])
-        self._evidence.continuing[None] = growth
+        self._evidence.continuing[None] = jobless.recent
         pausable = _endable_jobs(choice) if scene.may_pause else []
         self._unseen.start_inquiry(pausable, growth, self._takers)
 
