@@ -21,6 +21,7 @@ _REPORT_EVERY_S = 600.0  # while a shortage goes on
 
 class _Pause(NamedTuple):
     incident: OpenIncident
+    outcome: facts.Paused
     since: float
 
 
@@ -35,31 +36,37 @@ class Shortages:
         self._reported_paused: set[Job] = set()
         self._seen_at = -math.inf
         self._pauses: list[_Pause] = []  # the incidents that say that jobs are paused
-        self._last_let_go: OpenIncident | None = None  # the latest incident, if it says that they were let go
+        self._ended_pauses: list[_Pause] = []  # those that say that they were let go
 
     def report(self, now: float, ruling: Ruling) -> None:
-        """File an incident if one is due. If the same jobs are only paused again, have the last one say so."""
+        """File an incident if one is due. If the same jobs are only paused again, have theirs say so."""
         is_due = now - self._seen_at > _RECOVERED_S or now - self._reported_at > _REPORT_EVERY_S
         self._seen_at = now
         if is_due:
             self._reported_paused = set()
+            self._ended_pauses = []
         if is_due or not self._reported_paused.issuperset(ruling.paused):
             self._reported_at = now
             self._reported_paused.update(ruling.paused)
-            self._last_let_go = None
             tasks.spawn(self._file(ruling, self._view.trend.level.available))
-        elif ruling.paused and self._last_let_go:
-            self._incidents.conclude_quietly(self._last_let_go, self._paused(ruling))
-            self._pauses.append(_Pause(self._last_let_go, ruling.opened_at))
-            self._last_let_go = None
+        else:
+            self._reopen(ruling)
 
     def close(self, now: float) -> None:
         """Record that no job is paused any longer."""
-        for incident, since in self._pauses:
-            outcome = facts.PauseEnded(now - since, self._view.trend.level.available)
-            self._incidents.conclude_quietly(incident, outcome)
-            self._last_let_go = incident
+        for pause in self._pauses:
+            outcome = facts.PauseEnded(now - pause.since, self._view.trend.level.available)
+            self._incidents.conclude_quietly(pause.incident, outcome)
+        self._ended_pauses += self._pauses
         self._pauses = []
+
+    def _reopen(self, ruling: Ruling) -> None:
+        """Take back that jobs were let go, in each incident of a job that is paused again."""
+        for pause in list(self._ended_pauses):
+            if any(job.root.pid in pause.outcome.labels for job in ruling.paused):
+                self._incidents.conclude_quietly(pause.incident, pause.outcome)
+                self._ended_pauses.remove(pause)
+                self._pauses.append(pause._replace(since=ruling.opened_at))
 
     async def _file(self, ruling: Ruling, available_bytes: int) -> None:
         """File the incident. Only root may read it, since it has the stacks of several users."""
@@ -74,14 +81,12 @@ class Shortages:
         draft = self._incidents.draft("shortage", None, facts.Unexplained(shortage, [each.pid for each in suspects]))
         incident = self._incidents.open(draft, stacks_of=suspects, depth=Depth.OUTSIDE)
         if ruling.paused:
-            self._incidents.conclude(incident, self._paused(ruling))
-            self._pauses.append(_Pause(incident, ruling.opened_at))
+            labels = {job.root.pid: job.label for job in ruling.paused}
+            paused = facts.Paused(labels, self._mode.config.stop_pause_s)
+            self._incidents.conclude(incident, paused)
+            self._pauses.append(_Pause(incident, paused, ruling.opened_at))
         else:
             self._incidents.conclude(incident, facts.StacksKept([suspect.label for suspect in suspects]))
-
-    def _paused(self, ruling: Ruling) -> facts.Paused:
-        labels = {job.root.pid: job.label for job in ruling.paused}
-        return facts.Paused(labels, self._mode.config.stop_pause_s)
 
     def _main_process(self, job: Job, since: float) -> Process:
         """Pick the process whose stack says most: one that grew, or else the one with the most GPU memory."""

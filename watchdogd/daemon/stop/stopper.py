@@ -182,6 +182,7 @@ class Stopper:
         tell_judge(now)
         self.paused = []
         self._freeze(now)
+        self._shortages.close(now)  # the next pass may already pause them again
         self._view.tracker.wake()
 
     def _wait_for_verdict(self, now: float, ruling: Ruling) -> None:
