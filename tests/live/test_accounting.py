@@ -4,6 +4,7 @@ import pytest
 
 from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB, MIB
+from watchdogd.daemon.gate import managed_memory
 from watchdogd.protocol.control import Request, ask
 
 OWN = pytest.approx(0, abs=48 * MIB)  # the interpreter
@@ -205,6 +206,36 @@ def test_of_two_jobs_under_one_limit_only_the_one_that_took_it_over_is_stopped(r
     neighbour.run(touch.format(16 * MIB))
     rig.incident("stopped", runaway.pid, "ended")
     assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
+
+
+def one_fills_a_limit_and_the_other_passes_it(rig, **start_options):
+    rig.simulate(managed_mapped=True)
+    rig.start(config="limit = [{user = '*', size = '4GiB'}]\nwarn.enabled = false", **start_options)
+    filler, other = workers = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
+    for worker in workers:
+        worker.run("address = cuda.managed(100 * GIB); cuda.touch(address, 128 * MIB)")
+        wait_for(lambda worker=worker: rig.process(worker.pid).get("managed_measured_bytes", 0) > 100 * MIB)
+    filler.run("cuda.touch(address + GIB, 3584 * MIB)")
+    wait_for(lambda: rig.process(filler.pid)["managed_measured_bytes"] > 3700 * MIB)
+    rig.caught_up()
+    other.run("cuda.touch(address + GIB, 512 * MIB)")
+    return filler, other
+
+
+def test_a_neighbour_that_passes_a_limit_between_two_steps_of_a_runaway_is_spared(rig):
+    prefix = rig.with_figures(managed_memory, LATELY_S=600)  # so that the next step is never late
+    runaway, neighbour = one_fills_a_limit_and_the_other_passes_it(rig, prefix=prefix)
+    wait_for(lambda: rig.process(neighbour.pid)["managed_measured_bytes"] > 600 * MIB)
+    rig.caught_up()
+    runaway.start("cuda.touch(address + 5 * GIB, GIB)")
+    rig.incident("stopped", runaway.pid, "ended")
+    assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
+
+
+def test_a_job_that_passes_a_limit_is_stopped_once_the_one_that_filled_it_has_rested(rig):
+    filler, other = one_fills_a_limit_and_the_other_passes_it(rig)
+    rig.incident("stopped", other.pid, "ended")
+    assert filler.run("1") and rig.incidents(pid=filler.pid) == []
 
 
 def test_memory_that_an_async_free_leaves_in_its_pool_counts_once_where_the_driver_adds_it_to_rss(rig):
