@@ -279,6 +279,26 @@ def test_a_victim_in_uninterruptible_sleep_has_that_threads_kernel_stack_taken(r
     assert f"Thread {thread}, state D" in rig.artefact(incident, "kernel-stack.txt").read_text()
 
 
+def test_a_child_that_is_stuck_before_its_exec_is_not_charged_with_its_parents_growth(rig):
+    rig.start()
+    parent = rig.worker()
+    with stall_gate(rig.folder) as fifo:
+        parent.run(f"""
+            from tests.shim_support.kernel_stall import sleep_uninterruptibly
+            threading.Thread(target=sleep_uninterruptibly, args=["{fifo}"]).start()
+        """)
+        (child,) = wait_for(psutil.Process(parent.pid).children)
+        rig.known(parent.pid)
+        rig.caught_up()
+        parent.run("kept = b'x' * 24 * MIB")
+        wait_for(lambda: rig.process(parent.pid)["host_bytes"] > 24 * MIB)
+        status = rig.status()
+        assert child.is_running()
+    (job,) = status["jobs"]
+    (entry,) = [process for process in status["processes"] if process["pid"] == parent.pid]
+    assert job["host_bytes"] == entry["host_bytes"]
+
+
 @pytest.mark.parametrize("any_job", [False, True])
 def test_a_culprit_with_no_gpu_is_named_and_by_default_spared(rig, any_job):
     rig.simulate(total=TOTAL, available=AVAILABLE)

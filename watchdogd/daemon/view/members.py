@@ -6,7 +6,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Collection
 
-from watchdogd.base import proc
+from watchdogd.base import libc, proc
 from watchdogd.base.files import read_whole
 from watchdogd.host.memory import footprint, inherited_by, unpinned_shared, without_duplicates
 from watchdogd.host.model import Accounting, Duplicates, Footprint, Process
@@ -18,6 +18,7 @@ _YOUNG_S = 5.0
 # Bounds what one user's processes can add to a pass, at about 40 us each.
 READS_PER_USER = 128
 _NO_CHANGE = Footprint()
+_KCMP_VM = 1
 
 
 class Member:
@@ -30,6 +31,7 @@ class Member:
         self._status_fd = os.open(f"/proc/{process.pid}/status", os.O_RDONLY)
         self.is_new = process.stat.start >= daemon_start_ticks  # it started after the daemon
         self.forked = process.stat.forked  # a copy, since any look at a relative may refresh the process's own
+        self._borrows_memory = self.forked  # taken to be so until the kernel says otherwise
         self.counted = Footprint()  # its growth so far
         self.read_at = 0.0
         self.changed_at = 0.0
@@ -88,6 +90,11 @@ class Member:
         Growth follows its own counters. Its share of the pages would move whenever a relative came or went.
         """
         process = self.process
+        if self._borrows_memory:
+            self._borrows_memory = _runs_in_parents_memory(process)
+        if self._borrows_memory:
+            process.footprint = Footprint()  # its counters are its parent's, and ending it would free nothing
+            return _NO_CHANGE
         if not process.gpu and process.usage and (process.usage, process.duplicates) == self._last_inputs:
             return _NO_CHANGE
         current = self._measure(unified)
@@ -138,6 +145,17 @@ class Member:
         if unified:
             driver += self._driver_baseline
         return Footprint(self._gated_baselines.get(unified, 0), driver, self._own_baseline)
+
+
+def _runs_in_parents_memory(process: Process) -> bool:
+    """Tell whether a process has the address space of a parent in its job, as between vfork() and exec."""
+    parent = process.parent
+    if not parent or parent.job is not process.job or process.gpu:
+        return False
+    try:
+        return libc.syscall("kcmp", process.pid, parent.pid, _KCMP_VM) == 0
+    except OSError:  # one of them has ended, or the kernel lacks kcmp
+        return False
 
 
 def due(members: Collection[Member], quota_owner: QuotaOwner) -> list[Member]:
