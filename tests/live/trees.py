@@ -12,7 +12,7 @@ import psutil
 
 from tests.live import tree_member
 from tests.live.altered import replace
-from tests.live.rig import state_of, wait_for
+from tests.live.rig import DEADLINE_S, state_of, wait_for
 from watchdogd.base import proc
 from watchdogd.base.files import read_or_empty
 from watchdogd.host import roles
@@ -133,7 +133,7 @@ class Tree:
     def __getitem__(self, name):
         if name not in self._members:
             path = self.folder / f"{name}.pid"
-            wait_for(path.exists, f"{name} to start")
+            wait_for(path.exists, f"{name} to start", 4 * DEADLINE_S)  # it may import torch on a busy host
             self._members[name] = Member(int(path.read_text()))
         return self._members[name]
 
@@ -156,10 +156,10 @@ class Tree:
 
     def seen_by(self, rig):
         """Wait until the daemon has read every member."""
+        self.ready()
         for spec in walk(self.spec):
             if "mib" in spec:
                 rig.known(self[spec["name"]].pid)
-        self.ready()
         caught_up(rig)
         return self
 
