@@ -10,10 +10,12 @@ import pytest
 
 from tests.live.altered import replace
 from tests.live.jobs import Guarded
-from tests.live.rig import NO_EVIDENCE, wait_for
+from tests.live.rig import NO_EVIDENCE, PUPPET, wait_for
 from tests.live.test_debuggers import STRACE, needs
 from watchdogd.base import tasks
+from watchdogd.base.units import GIB
 from watchdogd.daemon.gate.judge import CallJudge
+from watchdogd.daemon.view.nvml_poller import NvmlPoller
 
 EACH_USER = '[[limit]]\nuser = "*"\nsize = "10GiB"'
 # Each job takes 8 GiB, and frees nothing. It then exits, or runs the next in its place.
@@ -48,6 +50,44 @@ def test_jobs_that_follow_one_another_within_a_limit_are_never_held(rig):
     assert rig.worker().run("code_of(cuda.alloc, GIB)") == 0
     assert rig.spawn([program]).wait() == 0
     assert rig.status()["gate"]["held"] == 0
+
+
+def have_nvml_wait_for_files(folder):
+    """Once the file `hold` exists, have one last question wait for the file `read`, and its answer for `answer`."""
+
+    async def reach(step):
+        Path(folder, f"before {step}").touch()
+        await tasks.until(Path(folder, step).exists, math.inf, 0.01)
+
+    async def ask_slowly(poller):
+        if not Path(folder, "hold").exists():
+            return await ask(poller)
+        poller.is_due = lambda *_: False
+        await reach("read")
+        reading = await ask(poller)
+        await reach("answer")
+        Path(folder, "answered").touch()
+        return reading
+
+    ask = replace(NvmlPoller, "ask", ask_slowly)
+
+
+def test_what_nvml_read_before_an_exec_is_not_charged_to_the_new_program(rig):
+    rig.simulate(model="discrete")
+    rig.start(config=EACH_USER, prefix=rig.altered(have_nvml_wait_for_files, str(rig.folder)))
+    worker = rig.worker()
+    rig.known(worker.pid)
+    rig.write("hold", "")
+    wait_for((rig.folder / "before read").exists)
+    worker.run("cuda.alloc(8 * GIB)")
+    rig.write("read", "")
+    wait_for((rig.folder / "before answer").exists)
+    worker.start(f"import os, sys; os.execv(sys.executable, [sys.executable, {str(PUPPET)!r}])")
+    assert worker.result() == worker.pid
+    rig.write("answer", "")
+    wait_for((rig.folder / "answered").exists)
+    assert rig.known(worker.pid)["gpu_bytes"] < GIB
+    assert worker.run("code_of(cuda.alloc, 8 * GIB)") == 0
 
 
 @pytest.mark.parametrize("prefix", [[], STRACE], ids=["untraced", "under strace"])

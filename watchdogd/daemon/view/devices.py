@@ -220,11 +220,11 @@ class Devices:
             sizes = figures.get(process.pid, {})
             _record_sizes(now, gpu, sizes)
             known_sizes = [size for size in sizes.values() if size is not None]
-            if known_sizes:
-                self._reconcile(process, gpu, sum(known_sizes))
-            else:
+            if not known_sizes:
                 gpu.nvml_bytes = None
                 gpu.other_bytes = 0
+            elif not self._may_have_execed(process, gpu):
+                self._reconcile(process, gpu, sum(known_sizes))
         if self._blindness and not self.by_nvmap:  # nvmap does not tell graphics from CUDA
             tasks.spawn(self._blindness.check(self.nvml.reading.devices))
 
@@ -320,6 +320,13 @@ class Devices:
         if is_reused and not process.holds_gpu:
             return None
         return process
+
+    def _may_have_execed(self, process: Process, gpu: GpuUse) -> bool:
+        """Tell whether the driver's figure may be that of a program which the process has since replaced."""
+        before = self._accounts_when_asked.get(process.pid)
+        if before is None:  # all that it has done so far may have come after the question
+            return self._ledger is not None and not self._tracker.is_older(process)
+        return before.id not in (0, gpu.account.id)
 
     def _reconcile(self, process: Process, gpu: GpuUse, size: int) -> None:
         """Work out how much of the driver's figure for a process is missing from the ledger."""
