@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from benchmarks.common import PIPES, Row, bench_rig
 from tests.live.rig import Rig
 from tests.live.terminal import Terminal
-from tests.live.test_debuggers import TOOLS
+from tests.live.test_debuggers import PY_SPY, STRACE
 from tests.live.test_unnoticed import IN_OWN_GROUP
 
 _JOBS = 20
@@ -80,8 +80,9 @@ def _refused_jobs(rig: Rig) -> Iterator[str]:
         script.kill()
         yield _noticed(script.stdout.read())
 
-        under_strace = [*TOOLS["strace"], *job, "--sibling"]
-        under_py_spy = [*TOOLS["py-spy"], *job]  # with no sibling, since py-spy's own stops interrupt it
+        under_strace = [*STRACE, *job, "--sibling"]
+        # With no sibling, since py-spy's own stops interrupt it.
+        under_py_spy = [*PY_SPY, "--output=/dev/null", "--", *job]
         for command in (under_strace, under_py_spy):
             yield _noticed(rig.spawn(command, **_QUIET).communicate()[0])
 

@@ -29,8 +29,8 @@ TOOLS = {
     "strace": STRACE,
     "strace in a container": ["unshare", "--fork", "--pid", "--mount-proc", *STRACE],
     "gdb": ["gdb", "-q", "-batch", "-return-child-result", "-ex", "run", "--args"],
-    "py-spy": [py_spy_path(), "record", "--rate=200", "-o", "/dev/null", "--"],
 }
+PY_SPY = [py_spy_path(), "record", "--rate=200", "--format=raw"]
 # Two threads search for a batch size under a limit of 10 GiB.
 SEARCH = """
     import ctypes, sys, threading
@@ -47,6 +47,15 @@ SEARCH = """
     (other := threading.Thread(target=search)).start()
     search(), other.join()
     open(sys.argv[1], "w").write(f"{len(found)} of {set(found)}")
+"""
+# The search is all refusals, and py-spy takes no sample of a thread that is stopped.
+TRAINING = """
+    import time
+    def train():
+        until = time.thread_time() + 0.5
+        while time.thread_time() < until:
+            pass
+    train()
 """
 ONE_CALL = """
     import ctypes, sys, threading, time
@@ -80,25 +89,37 @@ def needs(tool):
         pytest.skip(f"{tool} is not installed")
 
 
-@pytest.mark.parametrize("config", METHODS.values(), ids=METHODS)
-@pytest.mark.parametrize("tool", TOOLS)
-def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
-    needs(tool.split()[0].replace("py-spy", py_spy_path()))
-    rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
-    result = rig.folder / "result"
-    run = rig.spawn([*TOOLS[tool], sys.executable, rig.write("job.py", SEARCH), result], **PIPES)
-    if tool == "py-spy":  # it starts the job first
-        assert b"Sampling process" in run.stdout.readline()
-    output = run.communicate(b"\n")[0]
+def assert_backed_off(rig, result):
     assert result.read_text() == "30 of {3}"
-    if tool == "py-spy":
-        # py-spy races its own child's exit, with no daemon too, and then ends with "No child process".
-        assert b"Samples: " in output
-    else:
-        assert run.returncode == 0
     assert rig.incident("refused", action="backed off").line.file.endswith("job.py")
     assert {incident.kind for incident in rig.incidents()} == {"refused"}
     assert rig.status()["gate"]["refused"] == 30
+
+
+@pytest.mark.parametrize("config", METHODS.values(), ids=METHODS)
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
+    needs(tool.split()[0])
+    rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
+    result = rig.folder / "result"
+    run = rig.spawn([*TOOLS[tool], sys.executable, rig.write("job.py", SEARCH), result], **PIPES)
+    run.communicate(b"\n")
+    assert run.returncode == 0
+    assert_backed_off(rig, result)
+
+
+@pytest.mark.parametrize("config", METHODS.values(), ids=METHODS)
+def test_under_py_spy_the_search_finishes_and_the_training_after_it_is_profiled(rig, config):
+    needs(py_spy_path())
+    rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
+    result = rig.folder / "result"
+    profile = rig.folder / "profile"
+    job = rig.write("job.py", SEARCH + TRAINING)
+    run = rig.spawn([*PY_SPY, f"--output={profile}", "--", sys.executable, job, result], **PIPES)
+    assert b"Sampling process" in run.stdout.readline()
+    run.communicate(b"\n")  # its status says nothing: py-spy races its own child's exit, with no daemon too
+    assert "train (job.py" in profile.read_text()
+    assert_backed_off(rig, result)
 
 
 @pytest.mark.parametrize("habit", SIGNAL_HABITS)
