@@ -30,6 +30,10 @@ class Series:
         if len(self.times) > _MAX_POINTS:
             self._thin(now)
 
+    def record_if_changed(self, now: float, value: float) -> None:
+        if value != self.latest:
+            self.record(now, value)
+
     def at(self, when: float) -> float:
         points_by_then = bisect.bisect_right(self.times, when)
         if points_by_then == 0:

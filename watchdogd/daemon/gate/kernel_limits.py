@@ -238,7 +238,7 @@ class KernelLimits:
         groups = self._find_groups((*self._view.tracker.gpu_processes, example), memory_maxes)
         budget_names = self._budgets.names_for_child_of(parent_pid)
         own = [group for group in groups.values() if example in group.processes or group.name in budget_names]
-        return [Allowance(group.name, group.limit_bytes, self._used(group)) for group in own]
+        return [group.allowance(self._used(group)) for group in own]
 
     def report(self) -> list[LimitStatus]:
         return [

@@ -51,6 +51,10 @@ class ManagedMemoryLimits:
 
     def enforce(self, now: float) -> None:
         """For each limit that has been passed, stop the process that has touched most lately, once smaps agrees."""
+        if not self._mode.config.gate:
+            self._baselines = {}
+            self._histories = {}
+            return
         if self._mode.acting != self._was_acting:  # a job that was only reported is stopped if it touches more
             self._was_acting = self._mode.acting
             self._baselines = {}
@@ -80,16 +84,13 @@ class ManagedMemoryLimits:
             if not gpu or gpu.touched.other_files is None:
                 continue
             history = earlier.get(process) or Series(gpu.touched.measured)
-            if gpu.touched.measured != history.latest:
-                history.record(now, gpu.touched.measured)
+            history.record_if_changed(now, gpu.touched.measured)
             self._histories[process] = history
 
     def _find_offenders(self, now: float) -> list[list[_Offender]]:
         """Update the baselines, and list the processes with managed memory under each limit that has been passed."""
         earlier_baselines = self._baselines
         self._baselines = {}
-        if not self._mode.config.gate:
-            return []
         # By the limit's name and those who share it, since every process's own limit has the same name.
         offenders: dict[tuple[str, frozenset[Process]], list[_Offender]] = {}
         for process, history in self._histories.items():

@@ -26,7 +26,7 @@ from watchdogd.daemon.stop.blame import (
 )
 from watchdogd.daemon.stop.falls import SETTLE_S, Fall, Falls, UnseenGrowth, main_takers
 from watchdogd.daemon.stop.unseen import PastInquiries, UnseenMemory
-from watchdogd.daemon.view.trend import Trend, is_over_half_of
+from watchdogd.daemon.view.trend import Trend
 from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, Job, Run
 from watchdogd.host.series import Series
@@ -114,11 +114,9 @@ class _Shortage:
         self._evidence = evidence
         self._opened_at = scene.now
         self._fall = fall
-        self._unseen_without_dips = unseen.without_dips
         self._takers: dict[Job | None, Run] = {}  # each with what it took just before it was paused
-        self._unseen_growth_bytes = 0.0  # what None took, less any way back up from a dip
         work = scene.measure_work()  # now, before any job is paused
-        self._unseen = UnseenMemory(trend, unseen.size, evidence.inquiries, work)
+        self._unseen = UnseenMemory(trend, unseen, evidence.inquiries, work)
 
     def take(self, fall: Fall) -> None:
         """Pause the jobs behind a new fall."""
@@ -128,7 +126,7 @@ class _Shortage:
                 continue
             self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
             if not taker:
-                self._unseen_growth_bytes = max(0, self._unseen_without_dips.change_since(fall.since))
+                self._unseen.measure_growth(fall.since)
         if None in fall.takers:
             self._unseen.record_fall()
 
@@ -198,7 +196,7 @@ class _Shortage:
         """Return a suspect's peaks and its sizes. Memory that nobody shows has no peak that it is known to need."""
         if job:
             return job.growth.peaks, job.growth.measured
-        return self._unseen_without_dips, self._unseen_without_dips
+        return self._unseen.without_dips, self._unseen.without_dips
 
     def _suspects(self, scene: Scene) -> list[Suspect]:
         """List the memory that no figure shows and every job, each with the evidence against it."""
@@ -288,13 +286,13 @@ class _Shortage:
             return
         # From the fall's end, since a job's figure at its start may still have held a batch that was already freed.
         late = {job: job.growth.change_since(unseen_fall.until).driver for job in scene.jobs}
-        if not is_over_half_of(sum(late.values()), self._unseen_growth_bytes):
+        if not self._unseen.is_mostly(sum(late.values())):
             return
         for job, late_bytes in main_takers(late).items():
             if not self._may_run_on(job):
                 self._takers.setdefault(job, unseen_fall._replace(bytes=late_bytes))
-        still_unseen_bytes = self._unseen_without_dips.change_since(unseen_fall.since)
-        if not is_over_half_of(still_unseen_bytes, self._unseen_growth_bytes):
+        still_unseen_bytes = self._unseen.without_dips.change_since(unseen_fall.since)
+        if not self._unseen.is_mostly(still_unseen_bytes):
             del self._takers[None]
             self._unseen.stop_tracing()
 

@@ -8,11 +8,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from watchdogd.daemon.stop.blame import Choice, StopVerdict, Suspect, largest
-from watchdogd.daemon.stop.falls import Fall
+from watchdogd.daemon.stop.falls import Fall, UnseenGrowth
 from watchdogd.daemon.stop.inquiry import Inquiry, Trials
-from watchdogd.daemon.view.trend import REACTION_S, Trend
+from watchdogd.daemon.view.trend import REACTION_S, Trend, is_over_half_of
 from watchdogd.host.model import NO_RUN, WORKING_SHARE, Job, Run
-from watchdogd.host.series import Series
 
 _LONGEST_INQUIRY_S = 300.0  # then all run for a while, well before torch gives up on a collective after 10 minutes
 _SLEEPING_SHARE = 0.001  # of one core. A job that used less can hardly have touched a page.
@@ -36,10 +35,12 @@ class PastInquiries:
 class UnseenMemory:
     """Traces the unseen memory of one shortage to a job, with inquiry.py."""
 
-    def __init__(self, trend: Trend, size: Series, past: PastInquiries, work: Mapping[Job, float]) -> None:
+    def __init__(self, trend: Trend, growth: UnseenGrowth, past: PastInquiries, work: Mapping[Job, float]) -> None:
         """`work` is the share of a core that each job used just before the shortage."""
         self._trend = trend
-        self.size = size
+        self.size = growth.size
+        self.without_dips = growth.without_dips
+        self._grown_bytes = 0.0  # in the last fall for which it was blamed, less any way back up from a dip
         self._past = past
         self._work = work
         self._inquiry: Inquiry | None = None
@@ -52,6 +53,16 @@ class UnseenMemory:
 
     def _work_of(self, job: Job | None) -> float:
         return self._work.get(job, 0) if job else 0
+
+    # Its growth, which the jobs' figures may only be late to show.
+
+    def measure_growth(self, since: float) -> None:
+        """Record how much it has grown in a fall that began at that time."""
+        self._grown_bytes = max(0, self.without_dips.change_since(since))
+
+    def is_mostly(self, size_bytes: float) -> bool:
+        """Tell whether that many bytes are more than half of the recorded growth."""
+        return is_over_half_of(size_bytes, self._grown_bytes)
 
     # The inquiry.
 

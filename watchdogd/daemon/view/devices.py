@@ -78,8 +78,7 @@ def _record_sizes(now: float, gpu: GpuUse, sizes: Mapping[str, int | None]) -> N
     for uuid in gpu.devices:
         size = sizes[uuid] or 0
         series = gpu.on_gpus.get(uuid) or Series(size)  # what a process has when first listed is no growth
-        if size != series.latest:
-            series.record(now, size)
+        series.record_if_changed(now, size)
         on_gpus[uuid] = series
     gpu.on_gpus = on_gpus
 
@@ -223,8 +222,8 @@ class Devices:
             if not known_sizes:
                 gpu.nvml_bytes = None
                 gpu.other_bytes = 0
-            elif not self._may_have_execed(process, gpu):
-                self._reconcile(process, gpu, sum(known_sizes))
+            elif before := self._account_when_asked(process, gpu):
+                self._reconcile(process, gpu, sum(known_sizes), before)
         if self._blindness and not self.by_nvmap:  # nvmap does not tell graphics from CUDA
             tasks.spawn(self._blindness.check(self.nvml.reading.devices))
 
@@ -321,17 +320,17 @@ class Devices:
             return None
         return process
 
-    def _may_have_execed(self, process: Process, gpu: GpuUse) -> bool:
-        """Tell whether the driver's figure may be that of a program which the process has since replaced."""
+    def _account_when_asked(self, process: Process, gpu: GpuUse) -> Account | None:
+        """Return a process's account from before the driver was asked, or None if it may have run exec since."""
         before = self._accounts_when_asked.get(process.pid)
-        if before is None:  # all that it has done so far may have come after the question
-            return self._ledger is not None and not self._tracker.is_older(process)
-        return before.id not in (0, gpu.account.id)
+        if before is None:
+            is_new = self._ledger is not None and not self._tracker.is_older(process)
+            return None if is_new else Account()  # all that a new one has done may have come after the question
+        return before if before.id in (0, gpu.account.id) else None
 
-    def _reconcile(self, process: Process, gpu: GpuUse, size: int) -> None:
+    def _reconcile(self, process: Process, gpu: GpuUse, size: int, before: Account) -> None:
         """Work out how much of the driver's figure for a process is missing from the ledger."""
         is_first = gpu.nvml_bytes is None
-        before = self._accounts_when_asked.get(process.pid, Account())
         after = gpu.account
         # If the ledger moved while the driver was asked, the difference may be a passing allocation.
         is_steady = _calls_with_sizes(before) == _calls_with_sizes(after) and not after.in_flight

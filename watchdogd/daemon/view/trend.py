@@ -55,11 +55,6 @@ def _swappable_beyond_swap(level: Level) -> int:
     return level.swappable - level.swap_free
 
 
-def _record_change(series: Series, now: float, value: float) -> None:
-    if value != series.latest:
-        series.record(now, value)
-
-
 class Trend:
     """The host's memory over time.
 
@@ -81,11 +76,11 @@ class Trend:
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
         self.level = level
         self.spare.record(now, level.spare)
-        _record_change(self.swappable, now, _swappable_beyond_swap(level))
-        _record_change(self._stalled_s, now, pressure.stalled_s)
-        _record_change(self._reclaims, now, pressure.reclaims)
-        _record_change(self.swapped_in_pages, now, pressure.swapped_in_pages)
-        _record_change(self.swapped_out_pages, now, pressure.swapped_out_pages)
+        self.swappable.record_if_changed(now, _swappable_beyond_swap(level))
+        self._stalled_s.record_if_changed(now, pressure.stalled_s)
+        self._reclaims.record_if_changed(now, pressure.reclaims)
+        self.swapped_in_pages.record_if_changed(now, pressure.swapped_in_pages)
+        self.swapped_out_pages.record_if_changed(now, pressure.swapped_out_pages)
         if self.fall_since(now - 1) > self.thresholds.noise_bytes:
             self._fell_at = now
 

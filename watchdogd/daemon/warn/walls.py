@@ -43,8 +43,7 @@ class Walls:
         for process in {process for limit in limits for process in limit.processes if process.job}:
             size = used_bytes(process)
             series = earlier.get(process) or Series(size)
-            if size != series.latest:
-                series.record(now, size)
+            series.record_if_changed(now, size)
             self._counted[process] = series
 
     def _sizes_under(self, limit: Allowance) -> dict[Job, list[Series]]:
