@@ -19,7 +19,7 @@ from watchdogd.daemon.gate.kernel_limits import KernelLimits
 from watchdogd.daemon.gate.rules import Outcome
 from watchdogd.daemon.giveway.giveway import GiveWay
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.reclaim import free_lists, reclaimer
+from watchdogd.daemon.reclaim import evictor, free_lists, reclaimer
 from watchdogd.daemon.view.tracker import Listeners
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS
@@ -70,9 +70,10 @@ def parts(rig, monkeypatch):
             monkeypatch.setattr(view, "ask_driver", lambda busy: None)
             giver = reclaimer.Reclaimer(mode, view, alerts, orphan)
             limits = KernelLimits(mode, view, ledger, Budgets(view, ledger))
-            gate_judge = CallJudge(
-                mode, view, ledger, limits, giver, GiveWay(mode, view, None, None, None, None)
-            )  # one job
+            no_shims = SimpleNamespace(shim_of=lambda process: None)
+            no_stops = SimpleNamespace(signalled_at=float("-inf"))
+            give_way = GiveWay(mode, view, no_shims, no_stops, None, None)  # there is no other job to give way
+            gate_judge = CallJudge(mode, view, ledger, limits, giver, give_way)
 
             async def judge(size, within_s):
                 hold = Hold(0, worker.pid, worker.pid, 0, time.monotonic_ns(), size, size, 0, 0, 0, 0)
@@ -121,6 +122,30 @@ def test_free_lists_are_drained_before_an_orphan_goes_and_again_for_its_pages(pa
     parts.orphan.size = 4 * GIB
     parts.orphan.on_end = lambda: listed.append(4 * GIB)
     assert (parts.judge(size), parts.orphan.size, listed) == (Outcome.ADMIT, orphan_left, [])
+
+
+@pytest.mark.parametrize(
+    ("size", "outcome", "arc_left"), [(5 * GIB, Outcome.ADMIT, 0), (8 * GIB, Outcome.REFUSE, 4 * GIB)]
+)
+def test_free_lists_are_drained_for_the_pages_that_zfs_gives_up(parts, monkeypatch, size, outcome, arc_left):
+    arcstats = parts.gpu.proc_root / "spl/kstat/zfs/arcstats"
+    arcstats.parent.mkdir(parents=True)
+    arcstats.write_text(f"c_min 4 0\nsize 4 {4 * GIB}\n")
+    listed = []
+
+    def shrink_arc(what):
+        listed.append(parts.view.host.level().arc)
+        arcstats.write_text("c_min 4 0\nsize 4 0\n")
+
+    parts.view.host.look_for_zfs()
+    parts.orphan.size = GIB  # so that a reclaim, which ends with a drain, comes before the eviction
+    parts.orphan.on_end = lambda: parts.gpu.give(GIB)
+    parts.mode.config = Config(proc_root=parts.gpu.proc_root, swap=False, reclaim_deadline_s=20, evict_deadline_s=20)
+    monkeypatch.setattr(reclaimer, "drop_caches", lambda what: "")
+    monkeypatch.setattr(evictor, "drop_caches", shrink_arc)
+    monkeypatch.setattr(parts.view.host, "per_cpu_free_bytes", lambda: sum(listed))
+    monkeypatch.setattr(free_lists, "drain", lambda *_: parts.gpu.give(listed.pop()))
+    assert (parts.judge(size), parts.view.host.level().arc) == (outcome, arc_left)
 
 
 def test_a_drop_of_the_page_cache_is_not_lost_behind_a_drop_of_the_pools(parts, monkeypatch):

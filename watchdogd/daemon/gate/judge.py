@@ -26,7 +26,11 @@ _GIVE_WAY_POLL_S = 0.05  # other jobs take seconds
 
 @dataclasses.dataclass
 class _Effort:
-    """What has been tried for one call. It starts afresh each time another job has given way."""
+    """What has been tried for one call.
+
+    It starts afresh after another job has given way and after an eviction. What those free may lie in the driver's
+    pools or on the free lists, where MemAvailable does not count it.
+    """
 
     reclaim_deadline: float  # which is also that for calls in flight
     steps_done: int  # by other jobs, when it started
@@ -64,8 +68,8 @@ class CallJudge:
         wait = self._describe_wait(process, hold)
         effort = _Effort(reclaim_deadline, self._give_way.steps_done)
         while True:
-            if effort.steps_done != self._give_way.steps_done:  # what was freed may lie in pools and on free lists
-                effort = _Effort(self._next_reclaim_deadline(wait), self._give_way.steps_done)
+            if effort.steps_done != self._give_way.steps_done:
+                effort = self._fresh_effort(wait)
             # The terms are what the call must leave of the host, and the limits on its process.
             # Others' unused guarantees are part of the first, or on discrete GPUs one more limit.
             terms = terms_of_call(self._limits, process, hold, self._limits.margin(process, time.monotonic()))
@@ -101,6 +105,7 @@ class CallJudge:
             elif decision.outcome == Outcome.EVICT:
                 await reclaimer.evict(short_bytes - headroom.pooled, wait.deadline, wait.is_held)
                 await asyncio.sleep(POLL_S)
+                effort = self._fresh_effort(wait)
             else:  # nothing more can make room, so it is refused
                 return dataclasses.replace(decision, left_bytes=left_bytes, kept_for=terms.kept_for)
 
@@ -111,6 +116,9 @@ class CallJudge:
         since = hold.time_ns / 1e9
         thread = self._ledger.latest_call(hold.tid)
         return Wait(since, since + self._mode.config.evict_deadline_s, is_held, bool(thread and thread.refused_ns))
+
+    def _fresh_effort(self, wait: Wait) -> _Effort:
+        return _Effort(self._next_reclaim_deadline(wait), self._give_way.steps_done)
 
     def _next_reclaim_deadline(self, wait: Wait) -> float:
         return min(wait.deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
