@@ -124,20 +124,35 @@ def test_free_lists_are_drained_before_an_orphan_goes_and_again_for_its_pages(pa
     assert (parts.judge(size), parts.orphan.size, listed) == (Outcome.ADMIT, orphan_left, [])
 
 
+def set_arc(parts, size):
+    arcstats = parts.gpu.proc_root / "spl/kstat/zfs/arcstats"
+    arcstats.parent.mkdir(parents=True, exist_ok=True)
+    arcstats.write_text(f"c_min 4 0\nsize 4 {size}\n")
+    parts.view.host.look_for_zfs()
+
+
+@pytest.mark.parametrize(("arc_left", "sources"), [(0, "ZFS's ARC and the page cache"), (4 * GIB, "the page cache")])
+def test_a_drop_of_the_page_cache_names_zfs_if_that_shrank_too(parts, monkeypatch, caplog, arc_left, sources):
+    caplog.set_level("INFO")
+    set_arc(parts, 4 * GIB)
+    parts.mode.config = Config(proc_root=parts.gpu.proc_root)
+    parts.orphan.on_end = lambda: None
+    monkeypatch.setattr(reclaimer, "drop_caches", lambda what: set_arc(parts, arc_left))
+    parts.loop.run_until_complete(parts.reclaimer.reclaim(GIB, stalled=True))
+    assert f" from {sources}." in caplog.text
+
+
 @pytest.mark.parametrize(
     ("size", "outcome", "arc_left"), [(5 * GIB, Outcome.ADMIT, 0), (8 * GIB, Outcome.REFUSE, 4 * GIB)]
 )
 def test_free_lists_are_drained_for_the_pages_that_zfs_gives_up(parts, monkeypatch, size, outcome, arc_left):
-    arcstats = parts.gpu.proc_root / "spl/kstat/zfs/arcstats"
-    arcstats.parent.mkdir(parents=True)
-    arcstats.write_text(f"c_min 4 0\nsize 4 {4 * GIB}\n")
+    set_arc(parts, 4 * GIB)
     listed = []
 
     def shrink_arc(what):
         listed.append(parts.view.host.level().arc)
-        arcstats.write_text("c_min 4 0\nsize 4 0\n")
+        set_arc(parts, 0)
 
-    parts.view.host.look_for_zfs()
     parts.orphan.size = GIB  # so that a reclaim, which ends with a drain, comes before the eviction
     parts.orphan.on_end = lambda: parts.gpu.give(GIB)
     parts.mode.config = Config(proc_root=parts.gpu.proc_root, swap=False, reclaim_deadline_s=20, evict_deadline_s=20)

@@ -1,5 +1,7 @@
 """Real swap, cgroups and reclaim under the installed service. The module plays the driver, and ZFS's ARC."""
 
+import re
+
 import pytest
 
 from tests.vm.harness.guest import Guest
@@ -9,6 +11,7 @@ from tests.vm.scene import AS_WORKER, DATABASE_MIB, OURS, Stage, wait_for
 from watchdogd.commands.install import places
 
 MIB = 1 << 20
+PAGES_PER_MIB = 256
 
 
 @pytest.fixture(scope="module", params=[None, "7.0"], ids=["own_kernel", "7.0"])
@@ -20,6 +23,19 @@ def stage(request, tmp_path_factory):
 
 def available_mib(scene):
     return scene.guest.meminfo()["MemAvailable"] // MIB
+
+
+def available_range_mib(scene):
+    """Return MemAvailable as it would be with the per-CPU free lists at their usual length, and with them empty.
+
+    Freed pages fill those lists first, and that length is a twentieth of this small guest.
+    """
+    zoneinfo = scene.guest.run("cat /proc/zoneinfo").stdout
+    lists = re.findall(r"count: +(\d+)\s+high: +(\d+)\s+batch: +\d+(?:\s+high_min: +(\d+))?", zoneinfo)
+    listed_mib = sum(int(count) for count, _, _ in lists) // PAGES_PER_MIB
+    usual_mib = sum(int(high_min or high) for _, high, high_min in lists) // PAGES_PER_MIB
+    most_mib = available_mib(scene) + listed_mib
+    return most_mib - usual_mib, most_mib
 
 
 def outcome(scene, workload, prefix=AS_WORKER):
@@ -126,9 +142,10 @@ def test_a_shrinkable_cache_is_room_down_to_its_minimum(stage):
     guest.run("rmmod gpusim && insmod /opt/gpusim.ko arc_mib=250 arc_min_mib=50")
     stage.use(OURS)
     with stage.scene() as scene:
-        shown, arc = available_mib(scene), stage.status()["host"]["arc_bytes"] // MIB
+        least, most = available_range_mib(scene)
+        arc = stage.status()["host"]["arc_bytes"] // MIB
         assert arc > 150
-        assert outcome(scene, f"server {shown + arc + 50}") == "error 2" and "Made" not in scene.journal()
-        assert outcome(scene, f"server {shown + arc - 70}") == "done"
+        assert outcome(scene, f"server {most + arc + 50}") == "error 2" and "ARC" not in scene.journal()
+        assert outcome(scene, f"server {least + arc - 70}") == "done"
         assert "of room by ZFS's ARC" in scene.journal()
         scene.assert_unharmed()

@@ -17,7 +17,7 @@ from watchdogd.daemon.view.view import HostView
 from watchdogd.host.actions.reclaim import ROOT_RECLAIM, SHRINKERS, drop_caches, swap_out
 from watchdogd.host.memory import room_for_call
 
-_ARC = "ZFS's ARC"
+ARC = "ZFS's ARC"
 _SWAP = "swap"
 _LOOK_EVERY_S = 0.02
 _STUCK_AFTER_S = 1.0  # long enough for pages on their way to the disk to arrive
@@ -37,7 +37,7 @@ class Evictor:
         self._step: asyncio.Future[None] | None = None  # one serves all the calls that wait
         self._progress_at = -math.inf
         self._arc_bytes_at_progress = 0
-        self._stuck_at = {_ARC: -math.inf, _SWAP: -math.inf}
+        self._stuck_at = {ARC: -math.inf, _SWAP: -math.inf}
 
     def sources(self) -> dict[str, int]:
         """Return what each source could give now, the milder first."""
@@ -46,7 +46,7 @@ class Evictor:
             return {}
         now = time.monotonic()
         trend = self._view.trend
-        sizes = {_ARC: trend.level.arc}
+        sizes = {ARC: trend.level.arc}
         if config.swap and self._can_swap:
             sizes[_SWAP] = swappable_bytes(now, trend)
         return {name: size for name, size in sizes.items() if size and now - self._stuck_at[name] > _REST_S}
@@ -71,10 +71,10 @@ class Evictor:
             await tasks.within(_LOOK_EVERY_S, self._step)
             view.sample(time.monotonic())
         after = view.trend.level
-        self._log_room({_ARC: before.arc - after.arc, _SWAP: before.swap_free - after.swap_free})
+        self._log_room({ARC: before.arc - after.arc, _SWAP: before.swap_free - after.swap_free})
 
     async def _take_step(self, source: str, short_bytes: int) -> None:
-        if source == _ARC:
+        if source == ARC:
             has_given = await self._shrink_arc()
         else:
             has_given = await self._swap_out(short_bytes)

@@ -14,7 +14,7 @@ from watchdogd.base.units import format_size
 from watchdogd.base.workers import Workers
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.mode import Mode
-from watchdogd.daemon.reclaim.evictor import Evictor
+from watchdogd.daemon.reclaim.evictor import ARC, Evictor
 from watchdogd.daemon.reclaim.free_lists import FreeLists
 from watchdogd.daemon.reclaim.rules import Spare, cache_bytes, plan, routine_need
 from watchdogd.daemon.view.view import HostView
@@ -128,6 +128,7 @@ class Reclaimer:
         view = self._view
         if what == PAGE_CACHE_TOO:
             self._cache_dropped_at = time.monotonic()
+        arc_before = view.host.level().arc
         unused_before = await view.unused_bytes()
         failure = await self._worker.run(partial(drop_caches, what))
         self._alerts.degraded("reclaim", f"Cannot reclaim: {failure}. Run as root." if failure else None)
@@ -138,6 +139,8 @@ class Reclaimer:
         sources = []
         if view.breakdown.has_pools:
             sources.append("the driver's pools")
+        if arc_before - view.host.level().arc >= view.thresholds.noise_bytes:  # every drop runs ZFS's shrinker too
+            sources.append(ARC)
         if what == PAGE_CACHE_TOO:
             sources.append("the page cache")
         gained_bytes = max(0, await view.unused_bytes() - unused_before)
