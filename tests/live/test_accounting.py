@@ -218,18 +218,32 @@ def one_fills_a_limit_and_the_other_passes_it(rig, **start_options):
     filler.run("cuda.touch(address + GIB, 3584 * MIB)")
     wait_for(lambda: rig.process(filler.pid)["managed_measured_bytes"] > 3700 * MIB)
     rig.caught_up()
-    other.run("cuda.touch(address + GIB, 512 * MIB)")
+    other.start("cuda.touch(address + GIB, 512 * MIB)")
     return filler, other
 
 
 def test_a_neighbour_that_passes_a_limit_between_two_steps_of_a_runaway_is_spared(rig):
     prefix = rig.with_figures(managed_memory, LATELY_S=600)  # so that the next step is never late
     runaway, neighbour = one_fills_a_limit_and_the_other_passes_it(rig, prefix=prefix)
+    neighbour.result()
     wait_for(lambda: rig.process(neighbour.pid)["managed_measured_bytes"] > 600 * MIB)
     rig.caught_up()
     runaway.start("cuda.touch(address + 5 * GIB, GIB)")
     rig.incident("stopped", runaway.pid, "ended")
     assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
+
+
+def test_a_runaway_cannot_hide_behind_a_job_that_has_just_loaded_nor_get_it_stopped(rig):
+    prefix = rig.with_figures(managed_memory, LATELY_S=600)  # so that the load never grows old
+    loader, runaway = one_fills_a_limit_and_the_other_passes_it(rig, prefix=prefix)
+    runaway.result()
+    wait_for(lambda: rig.process(runaway.pid)["managed_measured_bytes"] > 600 * MIB)
+    rig.caught_up()
+    loader.run("cuda.touch(address + 5 * GIB, 128 * MIB)")
+    wait_for(lambda: rig.process(loader.pid)["managed_measured_bytes"] > 3800 * MIB)
+    runaway.start("cuda.touch(address + 5 * GIB, GIB)")
+    rig.incident("stopped", runaway.pid, "ended")
+    assert loader.run("1") and rig.incidents(pid=loader.pid) == []
 
 
 def test_a_job_that_passes_a_limit_is_stopped_once_the_one_that_filled_it_has_rested(rig):

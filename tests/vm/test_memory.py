@@ -28,7 +28,7 @@ def available_mib(scene):
 def available_range_mib(scene):
     """Return MemAvailable as it would be with the per-CPU free lists at their usual length, and with them empty.
 
-    Freed pages fill those lists first, and that length is a twentieth of this small guest.
+    Freed pages fill those lists first, and their usual length is a twentieth of this small guest.
     """
     zoneinfo = scene.guest.run("cat /proc/zoneinfo").stdout
     lists = re.findall(r"count: +(\d+)\s+high: +(\d+)\s+batch: +\d+(?:\s+high_min: +(\d+))?", zoneinfo)

@@ -19,9 +19,7 @@ from watchdogd.host.room import Allowance, tightest_of
 from watchdogd.host.series import Series
 
 _REPORT_EVERY_S = 600.0  # for one job, which may be protected and so stay over its limit
-# The process that has touched most in this time answers for a shared limit. One pass is too short: a neighbour's
-# small step, or a late correction of its figure, can come between two steps of a runaway.
-LATELY_S = 3.0
+LATELY_S = 3.0  # how long a runaway may rest between two steps, and still be taken for one
 
 
 class _Offender(NamedTuple):
@@ -30,7 +28,21 @@ class _Offender(NamedTuple):
     process: Process
     allowance: Allowance
     grown_bytes: int  # what it has touched since the limit was passed
-    recent_bytes: int  # the same, or what it has touched lately if that is more
+    lately_bytes: int  # what it has touched in the last LATELY_S, whether within the limit or not
+
+
+def _culprit(offenders: list[_Offender], tolerated_bytes: int) -> _Offender | None:
+    """Pick the process that has touched most since the limit was passed, or None if it is too early to tell.
+
+    A neighbour's small step can pass the limit between two steps of a runaway. So while another has lately touched
+    more, the verdict waits for that one's next step, unless the growth is already too much to tolerate.
+    """
+    first = max(offenders, key=lambda offender: offender.grown_bytes)
+    most_lately_bytes = max(offender.lately_bytes for offender in offenders)
+    is_outgrown = most_lately_bytes > max(first.grown_bytes, first.lately_bytes)
+    if is_outgrown and first.grown_bytes < tolerated_bytes:
+        return None
+    return first
 
 
 class ManagedMemoryLimits:
@@ -50,7 +62,7 @@ class ManagedMemoryLimits:
         self._was_acting = mode.acting
 
     def enforce(self, now: float) -> None:
-        """For each limit that has been passed, stop the process that has touched most lately, once smaps agrees."""
+        """For each limit that has been passed, stop the process that is to blame, once smaps agrees."""
         if not self._mode.config.gate:
             self._baselines = {}
             self._histories = {}
@@ -63,7 +75,10 @@ class ManagedMemoryLimits:
         self._record_touched(now)
         noise_bytes = self._view.thresholds.noise_bytes
         for offenders in self._find_offenders(now):
-            process, allowance, grown_bytes, _ = max(offenders, key=lambda offender: offender.recent_bytes)
+            culprit = _culprit(offenders, tolerated_bytes=self._view.thresholds.reserve_bytes)
+            if not culprit:
+                continue
+            process, allowance, grown_bytes, _ = culprit
             job = process.job
             gpu = process.gpu
             if not job or not gpu or job in self._reported_at or grown_bytes < noise_bytes:
@@ -100,9 +115,9 @@ class ManagedMemoryLimits:
             if tightest and tightest.left_bytes < 0:
                 baseline = min(touched_bytes, earlier_baselines.get(process, touched_bytes))
                 grown_bytes = touched_bytes - baseline
-                recent_bytes = max(grown_bytes, int(history.change_since(now - LATELY_S)))
+                lately_bytes = int(history.change_since(now - LATELY_S))
                 under_limit = offenders.setdefault((tightest.name, frozenset(tightest.processes)), [])
-                under_limit.append(_Offender(process, tightest, grown_bytes, recent_bytes))
+                under_limit.append(_Offender(process, tightest, grown_bytes, lately_bytes))
             self._baselines[process] = baseline
         return list(offenders.values())
 

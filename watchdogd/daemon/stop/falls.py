@@ -64,7 +64,7 @@ class UnseenGrowth:
         size_bytes = max(at_least, min(self.size.latest, unseen_bytes))
         self.size.record(now, size_bytes)
 
-        # Likewise, the last value stands while what the host has just got back could explain a dip.
+        # If the host has just got 2 GiB back, a dip of up to 2 GiB may be a free that NVML has yet to show.
         regained_bytes = trend.level.spare - trend.spare.lowest_since(now - SETTLE_S)
         at_most = size_bytes + regained_bytes
         self.without_dips.record(now, max(size_bytes, min(self.without_dips.latest, at_most)))

@@ -126,7 +126,7 @@ class _Shortage:
                 continue
             self._takers[taker] = Run(fall.since, fall.until, taken_bytes)
             if not taker:
-                self._unseen.measure_growth(fall.since)
+                self._unseen.record_growth(fall.since)
         if None in fall.takers:
             self._unseen.record_fall()
 
@@ -286,13 +286,13 @@ class _Shortage:
             return
         # From the fall's end, since a job's figure at its start may still have held a batch that was already freed.
         late = {job: job.growth.change_since(unseen_fall.until).driver for job in scene.jobs}
-        if not self._unseen.is_mostly(sum(late.values())):
+        if not self._unseen.is_mostly_explained_by(sum(late.values())):
             return
         for job, late_bytes in main_takers(late).items():
             if not self._may_run_on(job):
                 self._takers.setdefault(job, unseen_fall._replace(bytes=late_bytes))
         still_unseen_bytes = self._unseen.without_dips.change_since(unseen_fall.since)
-        if not self._unseen.is_mostly(still_unseen_bytes):
+        if not self._unseen.is_mostly_explained_by(still_unseen_bytes):
             del self._takers[None]
             self._unseen.stop_tracing()
 

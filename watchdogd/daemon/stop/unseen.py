@@ -54,13 +54,13 @@ class UnseenMemory:
     def _work_of(self, job: Job | None) -> float:
         return self._work.get(job, 0) if job else 0
 
-    # Its growth, which the jobs' figures may only be late to show.
+    # The unseen memory's growth. The jobs' figures may only be late to show it.
 
-    def measure_growth(self, since: float) -> None:
+    def record_growth(self, since: float) -> None:
         """Record how much it has grown in a fall that began at that time."""
         self._grown_bytes = max(0, self.without_dips.change_since(since))
 
-    def is_mostly(self, size_bytes: float) -> bool:
+    def is_mostly_explained_by(self, size_bytes: float) -> bool:
         """Tell whether that many bytes are more than half of the recorded growth."""
         return is_over_half_of(size_bytes, self._grown_bytes)
 

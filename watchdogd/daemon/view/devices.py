@@ -219,10 +219,11 @@ class Devices:
             sizes = figures.get(process.pid, {})
             _record_sizes(now, gpu, sizes)
             known_sizes = [size for size in sizes.values() if size is not None]
+            before = self._account_when_asked(process, gpu)
             if not known_sizes:
                 gpu.nvml_bytes = None
                 gpu.other_bytes = 0
-            elif before := self._account_when_asked(process, gpu):
+            elif before is not None:
                 self._reconcile(process, gpu, sum(known_sizes), before)
         if self._blindness and not self.by_nvmap:  # nvmap does not tell graphics from CUDA
             tasks.spawn(self._blindness.check(self.nvml.reading.devices))
@@ -321,12 +322,16 @@ class Devices:
         return process
 
     def _account_when_asked(self, process: Process, gpu: GpuUse) -> Account | None:
-        """Return a process's account from before the driver was asked, or None if it may have run exec since."""
+        """Return a process's account as it was when the driver was asked.
+
+        Return None if the answer may be about another program. An exec changes the account's id, and a process that
+        was found since the question may have run any program meanwhile.
+        """
         before = self._accounts_when_asked.get(process.pid)
         if before is None:
             is_new = self._ledger is not None and not self._tracker.is_older(process)
-            return None if is_new else Account()  # all that a new one has done may have come after the question
-        return before if before.id in (0, gpu.account.id) else None
+            return None if is_new else Account()
+        return before if before.id == gpu.account.id else None
 
     def _reconcile(self, process: Process, gpu: GpuUse, size: int, before: Account) -> None:
         """Work out how much of the driver's figure for a process is missing from the ledger."""
