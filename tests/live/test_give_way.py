@@ -8,8 +8,11 @@ from tests.live.altered import replace
 from tests.live.programs import program, rule, under_exec
 from tests.live.rig import DEADLINE_S, wait_for
 from tests.live.test_guard import read_stacks_when_told
+from watchdogd.base import tasks
 from watchdogd.base.units import GIB
+from watchdogd.daemon.ending import terminator
 from watchdogd.daemon.giveway import asking, giveway
+from watchdogd.daemon.incidents.incidents import Incidents
 
 OUT_OF_MEMORY = 2
 RANKS = rule("priority", "serve.py", level="high") + rule("priority", "low*.py", level="low")
@@ -118,6 +121,19 @@ def test_a_job_that_ignores_sigterm_is_killed_while_the_call_waits(rig):
     rig.incident("stopped", low.pid, "SIGKILL")
 
 
+def tell_owners_slowly():
+    replace(Incidents, "tell_owner", lambda *_: tasks.Latch())
+    replace(terminator, "WAIT_S", 3)
+
+
+def test_a_slow_notice_does_not_make_the_kill_too_late_for_the_call(rig):
+    rig.start(config='stop.grace = "5m"\ngate.evict_deadline = "6s"\n' + RANKS, prefix=rig.altered(tell_owners_slowly))
+    low = holding(rig, "low.py", 90)
+    low.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    assert asks(program(rig, "serve.py"), 50) == 0
+    rig.incident("stopped", low.pid, "SIGKILL")
+
+
 def test_nobody_is_ended_for_a_caller_that_has_died_meanwhile(rig):
     rig.start(
         config='gate.stack_deadline = "30s"\n' + RANKS, prefix=rig.altered(read_stacks_when_told, str(rig.folder))
@@ -209,7 +225,7 @@ def test_a_command_asks_an_idle_equal_to_let_go_as_that_jobs_user(rig):
     ids=["works", "fails", "hangs"],
 )
 def test_a_lower_job_is_asked_even_if_busy_and_is_ended_only_if_that_does_not_work(rig, script, logged):
-    server = start_with_release(rig, script, RANKS, deadline="2s")
+    server = start_with_release(rig, script, RANKS, deadline="2s" if "sleep" in script else "20s")
     server.run("cuda.free(cuda.alloc(1))")
     assert asks(program(rig, "serve.py"), 50) == 0
     rig.logged(logged)

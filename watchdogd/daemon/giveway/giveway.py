@@ -227,9 +227,11 @@ class GiveWay:
             self._incidents.cancel_notice(incident.process or holders[0])
             self._incidents.conclude_quietly(incident, facts.NotStopped(facts.Reason.CALL_HAS_GONE))
             return
-        left_s = wait.deadline - time.monotonic()
-        grace_s = max(0, min(self._mode.config.stop_grace_s, left_s - _RETURNS_WITHIN_S))
-        termination = await self._terminator.terminate(incident, holders, grace_s)
+        # Telling its owner takes time too, so the SIGKILL goes by the clock and not by a shorter grace period.
+        time_to_kill = tasks.Latch()
+        tasks.later(wait.deadline - _RETURNS_WITHIN_S - time.monotonic(), time_to_kill.set)
+        termination = await self._terminator.terminate(incident, holders, self._mode.config.stop_grace_s, time_to_kill)
+        time_to_kill.add_done_callback(lambda _: termination.skip_grace_period())
         await tasks.within(math.inf, termination.over, termination.stuck)
         self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
