@@ -42,6 +42,8 @@ FEW_ALLOCATIONS = 16384
 # Config for a test that only counts many verdicts. Each incident would start three helpers: for its stack, for its
 # line's text and for its notice.
 NO_EVIDENCE = "dump.enabled = false\nnotices.enabled = false\n"
+# Beside the other tests, py-spy can take longer than the default 2 s to start, and the line is then lost.
+PATIENT_WITH_STACKS = "gate.stack_deadline = '20s'\n"
 FORK_SERVER = ForkServer()
 
 
@@ -184,6 +186,8 @@ class Rig:
 
     def start(self, *flags, config="", env=None, prefix=(), only_under=None):
         """Start the daemon, and wait until it is ready."""
+        if self._quick and "stack_deadline" not in config and "[gate]" not in config:
+            config = PATIENT_WITH_STACKS + config
         self.write("config.toml", config)
         gpu = self.gpu or self.simulate()
         command = [*prefix, sys.executable, "-m", "watchdogd", "run", *self.folders, f"--loader={self.loader}"]

@@ -114,6 +114,7 @@ def test_heat_with_a_torn_record_and_the_drivers_complaints_leaves_memory_fine(r
     assert text.count(NO_MEMORY) == 36 and "no part in the verdict" in text
 
 
+@pytest.mark.alone
 def test_a_reset_that_is_near_brings_a_last_dump_within_the_watchdogs_time(rig):
     rig.simulate()
     sysfs(rig, "watchdog/watchdog0", state="active", timeout=10, timeleft=8, identity="SBSA Generic Watchdog")

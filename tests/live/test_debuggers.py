@@ -43,6 +43,7 @@ SEARCH = """
                 size //= 8
             cuda.cuMemFree_v2(address)
             found.append(size >> 30)
+    print("ready")
     input()
     (other := threading.Thread(target=search)).start()
     search(), other.join()
@@ -114,10 +115,13 @@ def test_under_py_spy_the_search_finishes_and_the_training_after_it_is_profiled(
     rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
     result = rig.folder / "result"
     profile = rig.folder / "profile"
-    job = rig.write("job.py", SEARCH + TRAINING)
-    run = rig.spawn([*PY_SPY, f"--output={profile}", "--", sys.executable, job, result], **PIPES)
-    assert b"Sampling process" in run.stdout.readline()
-    run.communicate(b"\n")  # its status says nothing: py-spy races its own child's exit, with no daemon too
+    job = rig.spawn([sys.executable, "-u", rig.write("job.py", SEARCH + TRAINING), result], **PIPES)
+    assert job.stdout.readline() == b"ready\n"  # py-spy gives up on a Python that is slow to start
+    spy = rig.spawn([*PY_SPY, f"--output={profile}", f"--pid={job.pid}"], **PIPES)
+    assert b"Sampling process" in spy.stdout.readline()
+    job.communicate(b"\n")
+    spy.communicate()
+    assert (job.returncode, spy.returncode) == (0, 0)
     assert "train (job.py" in profile.read_text()
     assert_backed_off(rig, result)
 

@@ -14,7 +14,10 @@ LEAK = """
             while cuda.alloc(GIB // 4):
                 time.sleep(0.12)
         except CudaError as error:
-            return error.code, time.time()
+            failure = error.code, time.time()
+        while not os.path.exists("{stack_is_read}"):
+            time.sleep(0.02)
+        return failure
     train()
 """
 
@@ -31,9 +34,11 @@ def test_a_leak_is_warned_of_before_the_error_and_an_engine_that_fills_its_gpu_i
     leaker = server(3)
     engine.run("for _ in range(24): cuda.alloc(3 * GIB); time.sleep(0.1)")
     leaker.run("cuda.alloc(68 * GIB)")
-    snippet = leaker.start(LEAK)
-    code, failed_at = leaker.result()
+    stack_is_read = rig.folder / "stack is read"
+    snippet = leaker.start(LEAK.format(stack_is_read=stack_is_read))
     warning, failure = (rig.incident(kind, leaker.pid) for kind in ("warning", "failed"))
+    stack_is_read.touch()
+    code, failed_at = leaker.result()
     assert code == 2
     assert "on GPU 3" in warning.summary
     assert warning.details["gpu"] == 3

@@ -58,6 +58,7 @@ def test_every_allocator_is_gated_and_a_managed_range_is_not(rig):
     assert worker.run("cuda.live_bytes(), code_of(cuda.managed, huge)") == [0, 0]
 
 
+@pytest.mark.alone
 def test_a_burst_of_chunks_is_warned_about_and_refused_at_the_reserve(rig):
     rig.simulate(available=29 * GIB)
     rig.start(config=CONFIG)

@@ -452,7 +452,7 @@ def test_a_job_whose_stop_was_called_off_is_stopped_if_it_grows_on_after_the_pau
 
 
 def test_a_child_forked_during_the_grace_period_goes_too_although_its_parent_left_first(rig):
-    start(rig, config="stop.grace = '1s'")
+    start(rig, config="stop.grace = '3s'")
     heir = rig.folder / "heir"
     leave_an_heir = f"""
         def on_term(*_):
@@ -463,7 +463,7 @@ def test_a_child_forked_during_the_grace_period_goes_too_although_its_parent_lef
                     time.sleep(600)
                 os._exit(0)
             while not os.path.islink("{heir}"):
-                pass
+                time.sleep(0.001)
             os._exit(0)
         signal.signal(signal.SIGTERM, on_term) and None
     """

@@ -240,6 +240,7 @@ def test_a_watch_outlasts_the_worker_that_it_was_given_and_is_stored_for_show_an
     assert f"{file}:3 in remember" in printed
     assert f"keeps GPU memory, in PID {parent.pid}" in printed
     assert f"called from {file}:8 in loop" in printed
+    rig.incident("snapshot", once=lambda incident: incident.has_leak)
     (incident,) = rig.incidents()
     assert printed in rig.cli("show", incident.id, check=True).stdout
     pages = [rig.cli("report", incident.id, "--output=-", *flags, check=True).stdout for flags in ((), ["--redact"])]

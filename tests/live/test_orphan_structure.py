@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.live.rig import NO_EVIDENCE, wait_for
+from tests.live.rig import NO_EVIDENCE, state_of, wait_for
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from tests.live.trees import ATTACHED, Member, Tree, caught_up, forget_known_names, gone, lone_engine, node
 from watchdogd.base import proc
@@ -376,7 +376,7 @@ def test_the_work_of_a_child_that_came_and_went_between_looks_counts(rig):
 
 @pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGSTOP], ids=["setsid", "stopped"])
 def test_a_job_below_an_orphan_is_judged_as_it_is_now(rig, number):
-    rig.start("--orphan-grace=3s", config=CONFIG)
+    rig.start(config=CONFIG + "reap.orphan_grace = '1h'")
     spec = node("top", node("child", node("job", mib=8, then="setsid"), given="pipe"))
     changed, twin = (start(rig, spec).seen_by(rig) for _ in range(2))
     for tree in (changed, twin):
@@ -384,6 +384,12 @@ def test_a_job_below_an_orphan_is_judged_as_it_is_now(rig, number):
     wait_for(lambda: str(changed["child"].pid) in (rig.state / "parentage.json").read_text(), "the loss to be seen")
     caught_up(rig)
     changed["job"].signal(number)
+    if number == signal.SIGSTOP:
+        wait_for(lambda: state_of(changed["job"].pid) == "T", "the job to stop")
+    else:
+        assert changed["job-detached"].alive
+    rig.write("config.toml", CONFIG + "reap.orphan_grace = '1s'")
+    rig.daemon.send_signal(signal.SIGHUP)
     assert outlives_its_twin(rig, changed, twin)
 
 

@@ -213,6 +213,7 @@ def subreaper():
     return [sys.executable, "-c", code]
 
 
+@pytest.mark.alone
 def test_the_grace_period_until_the_gate_needs_the_memory(rig):
     rig.simulate(available=10 * GIB)
     trainer = TorchTree(rig, "idle")

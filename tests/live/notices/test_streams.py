@@ -39,7 +39,7 @@ def shared():
     if reason := why_no_probes():
         pytest.skip(reason)
     with Rig(loader=os.environ.get("GPU_WATCHDOGD_TEST_LOADER", "auto")) as shared:
-        shared.start(prefix=patient(shared))
+        shared.start(prefix=patient(shared, STORED_WITHIN_S=DEADLINE_S))
         yield shared
     assert "internal error" not in shared.final_log, shared.final_log
 
