@@ -12,6 +12,7 @@ from tests.vm.harness.channel import Channel, GuestDown, GuestError, GuestTimeou
 from tests.vm.harness.qemu import Ending, Image, Qemu, create_overlay
 
 BOOT_TIMEOUT_S = 300
+BOOT_TRIES = 3
 
 Health = Literal["responsive", "stalled", "hung", "down"]
 
@@ -68,20 +69,34 @@ class Guest:
 
     def boot(self) -> None:
         """Starts from the disk as it was left. A guest that is still running loses power first."""
-        if self._qemu:
-            self._qemu.close()
-        self._qemu = Qemu(self.image, share=self.share, console=self.console, swap=self._swap, **self._options)
-        self._channel = Channel(self._qemu.port)
-        try:
-            self._channel.boot.wait(BOOT_TIMEOUT_S)
-        except GuestError as error:
-            error.args = (f"the guest did not boot:\n{self.console.read_text(errors='replace')[-4000:]}",)
-            raise
+        for _ in range(BOOT_TRIES):
+            if self._try_to_boot():
+                break
+        else:
+            raise GuestError(f"QEMU ran stale kernel code in each of {BOOT_TRIES} boots: see {self.console}")
         if self._swap:
             self.run("mkswap /dev/vdb && swapon /dev/vdb")
         if self._lockdown:
             # Not a kernel argument, which would also keep out our unsigned module.
             self.run(f"echo {self._lockdown} > /sys/kernel/security/lockdown")
+
+    def _try_to_boot(self) -> bool:
+        """Return False if QEMU ran a stale copy of patched kernel code, before the kernel had loaded any module."""
+        if self._qemu:
+            self._qemu.close()
+        earlier_bytes = self.console.stat().st_size if self.console.exists() else 0
+        self._qemu = Qemu(self.image, share=self.share, console=self.console, swap=self._swap, **self._options)
+        self._channel = Channel(self._qemu.port)
+        try:
+            self._channel.boot.wait(BOOT_TIMEOUT_S)
+        except GuestError as error:
+            console = self.console.read_bytes()[earlier_bytes:].decode(errors="replace")
+            has_no_modules = any(line.endswith("Modules linked in:") for line in console.splitlines())
+            if "Oops: int3" in console and has_no_modules:
+                return False
+            error.args = (f"the guest did not boot:\n{console[-4000:]}",)
+            raise
+        return True
 
     def start(self, command: str) -> Process:
         return self._channel.start(command)
