@@ -73,6 +73,26 @@ def test_forks_that_copy_nothing_never_add_to_the_job(rig, parent):
     wait_for_size(rig, parent, 1 + WORKERS, 2 * DATA_BYTES)
 
 
+def test_shared_pages_that_a_fork_first_reads_after_it_was_measured_do_not_add_to_the_job(rig, parent):
+    parent.run("""
+        go_reader, go = os.pipe()
+        done, done_writer = os.pipe()
+        def read_when_told():
+            os.read(go_reader, 1)
+            read_all()
+            os.write(done_writer, b".")
+        fork(lambda: (copy_all(), threading.Thread(target=read_when_told).start()))
+    """)
+    wait_for_size(rig, parent, 2, 3 * DATA_BYTES)  # only a reading of the shares shows the copy
+    parent.run("os.write(go, b'.'); len(os.read(done, 1))")
+    assert job_of(rig, parent)["host_bytes"] < 3 * DATA_BYTES + 2 * SLACK_BYTES
+
+
+def test_a_shared_mapping_of_a_forks_own_is_added(rig, parent):
+    parent.run("kept = []; fork(lambda: (kept.append(mmap.mmap(-1, len(private))), kept[0].write(private)))")
+    wait_for_size(rig, parent, 2, 3 * DATA_BYTES)
+
+
 @pytest.mark.parametrize("work", ["copy_all", "take_more"])
 def test_what_a_fork_copies_or_takes_is_added(rig, parent, work):
     parent.run(f"fork({work}), fork({work})")

@@ -201,7 +201,8 @@ def accounting_of(reading: Reading, held: int) -> Accounting:
 
 def duplicate_shared(process: Process) -> int:
     """Return how much of a process's unpinned shared memory is counted for other processes."""
-    return min(process.duplicates.shared, unpinned_shared(process))
+    beyond_own = max(0, unpinned_shared(process) - process.duplicates.own_shared)
+    return min(process.duplicates.shared, beyond_own)
 
 
 def _duplicate_bytes(process: Process) -> int:
@@ -236,6 +237,14 @@ def duplicates_of(process: Process, share: Share) -> Duplicates:
     if gpu and gpu.accounting is Accounting.SHARED:
         shared -= driver_held(gpu)
     return Duplicates(max(0, anonymous), max(0, shared))
+
+
+def with_untouched_pages(measured: Duplicates, share: Share, parent: Process) -> Duplicates:
+    """Add to a fork's measured duplicates the parent's shared pages that it may touch before the next reading."""
+    inherited = unpinned_shared(parent)
+    if inherited <= measured.shared:
+        return measured
+    return measured._replace(shared=inherited, own_shared=max(0, share.usage.shared - measured.shared))
 
 
 def charge_to_eldest(duplicates: list[int]) -> list[int]:

@@ -57,7 +57,8 @@ class Duplicates(NamedTuple):
     """The part of a process's own memory that is counted for other processes, which map the same pages."""
 
     anonymous: int = 0  # with swap
-    shared: int = 0
+    shared: int = 0  # for a fork, this includes its parent's shared pages that it has yet to touch
+    own_shared: int = 0  # what a fork was measured to have for itself, which `shared` must not hide
 
 
 class Accounting(enum.Enum):

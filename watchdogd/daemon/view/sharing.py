@@ -61,14 +61,24 @@ class Sharing:
         forked = [process.stat.forked for process in members]
         shares, cpu_s = await self._tracker.inspector.readers.run(partial(_read_shares, members))
         self._due_at[job] = time.monotonic() + _REST_FACTOR * cpu_s * len(self._due_at)
-        measured = {}
+        valid = {}
         for process, was_forked, share in zip(members, forked, shares, strict=True):
             if share and process.alive and process.stat.forked == was_forked:
-                measured[process] = memory.duplicates_of(process, share)
-        anonymous = memory.charge_to_eldest([each.anonymous for each in measured.values()])
-        shared = memory.charge_to_eldest([each.shared for each in measured.values()])
-        for index, process in enumerate(measured):
-            process.duplicates = Duplicates(anonymous[index], shared[index])
+                valid[process] = share
+        _set_duplicates(valid)
+
+
+def _set_duplicates(shares: dict[Process, smaps.Share]) -> None:
+    """Work out the duplicates of a job's processes from their shares. Parents come first."""
+    measured = [memory.duplicates_of(process, share) for process, share in shares.items()]
+    anonymous = memory.charge_to_eldest([each.anonymous for each in measured])
+    shared = memory.charge_to_eldest([each.shared for each in measured])
+    for index, (process, share) in enumerate(shares.items()):
+        duplicates = Duplicates(anonymous[index], shared[index])
+        parent = process.parent
+        if process.stat.forked and not process.gpu and parent and parent in shares:
+            duplicates = memory.with_untouched_pages(duplicates, share, parent)
+        process.duplicates = duplicates
 
 
 def _read_shares(processes: list[Process]) -> tuple[list[smaps.Share | None], float]:
