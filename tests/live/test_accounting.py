@@ -1,10 +1,14 @@
 """What a job holds, under each way that a driver may count it. RSS and smaps are real, and the GPU is simulated."""
 
+import time
+
 import pytest
 
+from tests.live.altered import replace
 from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate import managed_memory
+from watchdogd.daemon.view import residency
 from watchdogd.protocol.control import Request, ask
 
 OWN = pytest.approx(0, abs=48 * MIB)  # the interpreter
@@ -208,9 +212,9 @@ def test_of_two_jobs_under_one_limit_only_the_one_that_took_it_over_is_stopped(r
     assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
 
 
-def one_fills_a_limit_and_the_other_passes_it(rig, **start_options):
+def one_fills_a_limit_and_the_other_passes_it(rig, config="", **start_options):
     rig.simulate(managed_mapped=True)
-    rig.start(config="limit = [{user = '*', size = '4GiB'}]\nwarn.enabled = false", **start_options)
+    rig.start(config="limit = [{user = '*', size = '4GiB'}]\nwarn.enabled = false\n" + config, **start_options)
     filler, other = workers = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
     for worker in workers:
         worker.run("address = cuda.managed(100 * GIB); cuda.touch(address, 128 * MIB)")
@@ -233,7 +237,7 @@ def test_a_neighbour_that_passes_a_limit_between_two_steps_of_a_runaway_is_spare
     assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
 
 
-def test_a_runaway_cannot_hide_behind_a_job_that_has_just_loaded_nor_get_it_stopped(rig):
+def test_a_runaway_cannot_hide_behind_a_job_that_has_just_loaded(rig):
     prefix = rig.with_figures(managed_memory, LATELY_S=600)  # so that the load never grows old
     loader, runaway = one_fills_a_limit_and_the_other_passes_it(rig, prefix=prefix)
     runaway.result()
@@ -250,6 +254,27 @@ def test_a_job_that_passes_a_limit_is_stopped_once_the_one_that_filled_it_has_re
     filler, other = one_fills_a_limit_and_the_other_passes_it(rig)
     rig.incident("stopped", other.pid, "ended")
     assert filler.run("1") and rig.incidents(pid=filler.pid) == []
+
+
+def wait_long_for_a_runaway_and_read_smaps_at_once():
+    replace(managed_memory, "LATELY_S", 600)
+    replace(residency, "rest_s", lambda *_: 0)
+
+
+def test_no_second_job_is_stopped_for_the_memory_of_one_that_is_being_ended(rig):
+    prefix = rig.altered(wait_long_for_a_runaway_and_read_smaps_at_once)
+    runaway, neighbour = one_fills_a_limit_and_the_other_passes_it(rig, "stop.grace = '5m'", prefix=prefix)
+    neighbour.result()
+    runaway.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    runaway.run("cuda.touch(address + 5 * GIB, GIB)")
+    rig.incident("stopped", runaway.pid)
+    neighbour.run("cuda.touch(address + 5 * GIB, 2 * GIB)")
+    wait_for(lambda: rig.process(neighbour.pid)["managed_measured_bytes"] > 2600 * MIB)
+    time.sleep(2)  # smaps would have confirmed it by then
+    assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
+
+    neighbour.start("cuda.touch(address + 10 * GIB, 3 * GIB)")  # it now passes the limit by itself
+    rig.incident("stopped", neighbour.pid)
 
 
 def test_memory_that_an_async_free_leaves_in_its_pool_counts_once_where_the_driver_adds_it_to_rss(rig):

@@ -105,7 +105,7 @@ class CallJudge:
             elif decision.outcome == Outcome.EVICT:
                 await reclaimer.evict(short_bytes - headroom.pooled, wait.deadline, wait.is_held)
                 await asyncio.sleep(POLL_S)
-                if time.monotonic() < wait.deadline:  # or a reclaim would begin that the call cannot wait for
+                if time.monotonic() < wait.deadline:  # after that, no further reclaim may start
                     effort = self._fresh_effort(wait)
             else:  # nothing more can make room, so it is refused
                 return dataclasses.replace(decision, left_bytes=left_bytes, kept_for=terms.kept_for)

@@ -7,7 +7,7 @@ from watchdogd.base.text import printable
 from watchdogd.daemon.ending.terminator import Terminator
 from watchdogd.daemon.ending.victims import obstacle
 from watchdogd.daemon.gate.kernel_limits import KernelLimits
-from watchdogd.daemon.gate.limits import limit_title
+from watchdogd.daemon.gate.limits import limit_title, used_bytes
 from watchdogd.daemon.incidents.collect.collection import Depth
 from watchdogd.daemon.incidents.incidents import Incidents
 from watchdogd.daemon.mode import Mode
@@ -17,6 +17,7 @@ from watchdogd.evidence.incidents import IncidentKind
 from watchdogd.host.model import Job, Process
 from watchdogd.host.room import Allowance, tightest_of
 from watchdogd.host.series import Series
+from watchdogd.host.thresholds import usual_reserve_bytes
 
 _REPORT_EVERY_S = 600.0  # for one job, which may be protected and so stay over its limit
 LATELY_S = 3.0  # how long a runaway may rest between two steps, and still be taken for one
@@ -37,12 +38,12 @@ def _culprit(offenders: list[_Offender], tolerated_bytes: int) -> _Offender | No
     A neighbour's small step can pass the limit between two steps of a runaway. So while another has lately touched
     more, the verdict waits for that one's next step, unless the growth is already too much to tolerate.
     """
-    first = max(offenders, key=lambda offender: offender.grown_bytes)
+    top_grower = max(offenders, key=lambda offender: offender.grown_bytes)
     most_lately_bytes = max(offender.lately_bytes for offender in offenders)
-    is_outgrown = most_lately_bytes > max(first.grown_bytes, first.lately_bytes)
-    if is_outgrown and first.grown_bytes < tolerated_bytes:
+    another_touched_more = most_lately_bytes > max(top_grower.grown_bytes, top_grower.lately_bytes)
+    if another_touched_more and top_grower.grown_bytes < tolerated_bytes:
         return None
-    return first
+    return top_grower
 
 
 class ManagedMemoryLimits:
@@ -59,6 +60,7 @@ class ManagedMemoryLimits:
         self._baselines: dict[Process, int] = {}  # what each had touched when last within its limits, or first seen
         self._histories: dict[Process, Series] = {}  # what each has touched, over time
         self._reported_at: dict[Job, float] = {}
+        self._victims: set[Process] = set()  # those that are to be ended, but have had no signal yet
         self._was_acting = mode.acting
 
     def enforce(self, now: float) -> None:
@@ -74,8 +76,9 @@ class ManagedMemoryLimits:
         self._reported_at = {job: at for job, at in self._reported_at.items() if now - at < _REPORT_EVERY_S}
         self._record_touched(now)
         noise_bytes = self._view.thresholds.noise_bytes
+        tolerated_bytes = usual_reserve_bytes(self._view.thresholds.total_bytes)  # small beside any host's RAM
         for offenders in self._find_offenders(now):
-            culprit = _culprit(offenders, tolerated_bytes=self._view.thresholds.reserve_bytes)
+            culprit = _culprit(offenders, tolerated_bytes)
             if not culprit:
                 continue
             process, allowance, grown_bytes, _ = culprit
@@ -112,7 +115,7 @@ class ManagedMemoryLimits:
             touched_bytes = int(history.latest)
             baseline = touched_bytes
             tightest = tightest_of(self._limits.allowances(process))
-            if tightest and tightest.left_bytes < 0:
+            if tightest and tightest.left_bytes + self._leaving_bytes(tightest) < 0:
                 baseline = min(touched_bytes, earlier_baselines.get(process, touched_bytes))
                 grown_bytes = touched_bytes - baseline
                 lately_bytes = int(history.change_since(now - LATELY_S))
@@ -120,6 +123,11 @@ class ManagedMemoryLimits:
                 under_limit.append(_Offender(process, tightest, grown_bytes, lately_bytes))
             self._baselines[process] = baseline
         return list(offenders.values())
+
+    def _leaving_bytes(self, allowance: Allowance) -> int:
+        """Sum what the processes that are being ended hold under a limit. No second job is to be ended for that."""
+        leaving = [process for process in allowance.processes if process.is_ending or process in self._victims]
+        return sum(map(used_bytes, leaving))
 
     async def _stop(self, process: Process, job: Job, allowance: Allowance, touched_bytes: int) -> None:
         """Take the process's stacks and end it, or warn if it may not be ended."""
@@ -142,8 +150,13 @@ class ManagedMemoryLimits:
             why_not = self._mode.why_not_acting
         draft = self._incidents.draft(kind, process, cause, is_dry_run=is_dry_run)
         incident = self._incidents.open(draft, depth=Depth.OUTSIDE, deadline_s=config.stack_deadline_s)
-        await incident.gathered
         if why_not:
+            await incident.gathered
             self._incidents.conclude(incident, facts.NotStopped(why_not))
-        else:
+            return
+        self._victims.add(process)
+        try:
+            await incident.gathered
             await terminator.terminate(incident, chosen, config.stop_grace_s)
+        finally:
+            self._victims.discard(process)
