@@ -200,6 +200,15 @@ def test_the_incident_says_why_py_spy_failed(rig):
     assert "no Python stack: py-spy: Unsupported version of Python" in refuse(rig, rig.worker()).story()
 
 
+def test_a_call_is_refused_at_the_deadline_although_py_spy_hangs(rig):
+    hanging = rig.write("py-spy", "#!/bin/sh\nwhile :; do :; done")
+    hanging.chmod(0o755)
+    rig.start(config="gate.stack_deadline = '1s'", prefix=rig.altered(use_py_spy_at, str(hanging)))
+    story = refuse(rig, rig.worker()).story()
+    assert "no Python stack: " in story and "The call was refused" in story
+    assert "watchdogd.daemon" not in story
+
+
 def test_doctor_and_the_incident_say_that_dumping_is_off(rig):
     rig.start(config="dump.enabled = false")
     assert "no Python stack: dumping is switched off" in refuse(rig, rig.worker()).story()

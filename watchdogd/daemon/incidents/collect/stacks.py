@@ -122,7 +122,7 @@ def native_stacks(pid: int, deadline_s: float, held: Hold | None = None) -> str:
     """Scan the held thread's native stack, or else every thread's. Raises ChildFailed."""
     start = (held.tid, held.sp, held.ip, held.caller) if held else ()
     command = module_command("watchdogd.daemon.incidents.collect.native", pid, *start)
-    return decode(output_of(command, deadline_s))
+    return decode(output_of(command, deadline_s, name="the reader of native stacks"))
 
 
 def kernel_stacks(pid: int) -> str:
