@@ -58,7 +58,7 @@ class Duplicates(NamedTuple):
 
     anonymous: int = 0  # with swap
     shared: int = 0  # for a fork, this includes its parent's shared pages that it has yet to touch
-    own_shared: int = 0  # what a fork was measured to have for itself, which `shared` must not hide
+    own_shared: int = 0  # what a fork was measured to have for itself. Only what it maps beyond that can be `shared`.
 
 
 class Accounting(enum.Enum):

@@ -81,7 +81,7 @@ class Guest:
             self.run(f"echo {self._lockdown} > /sys/kernel/security/lockdown")
 
     def _try_to_boot(self) -> bool:
-        """Return False if QEMU ran a stale copy of patched kernel code, before the kernel had loaded any module."""
+        """Boot the guest. Return False if QEMU ran stale kernel code before the kernel had loaded any module."""
         if self._qemu:
             self._qemu.close()
         earlier_bytes = self.console.stat().st_size if self.console.exists() else 0
@@ -92,7 +92,7 @@ class Guest:
         except GuestError as error:
             console = self.console.read_bytes()[earlier_bytes:].decode(errors="replace")
             has_no_modules = any(line.endswith("Modules linked in:") for line in console.splitlines())
-            if "Oops: int3" in console and has_no_modules:
+            if "int3: 0000" in console and has_no_modules:
                 return False
             error.args = (f"the guest did not boot:\n{console[-4000:]}",)
             raise

@@ -324,8 +324,8 @@ class Devices:
     def _account_when_asked(self, process: Process, gpu: GpuUse) -> Account | None:
         """Return a process's account as it was when the driver was asked.
 
-        Return None if the answer may be about another program. An exec changes the account's id, and a process that
-        was found since the question may have run any program meanwhile.
+        Return None if the answer may be about another program. Each program gets an account id of its own at its
+        first call, and a process that was found since the question may have run any program meanwhile.
         """
         before = self._accounts_when_asked.get(process.pid)
         if before is None:
