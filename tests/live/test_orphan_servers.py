@@ -189,3 +189,24 @@ def test_a_server_that_made_itself_a_daemon_is_detached_and_a_dead_servers_fork_
     for member in (daemon["child-middle"], daemon["top"], fork["top"]):
         member.kill()
     assert verdicts(rig) == {daemon["child"].pid: DETACHED, fork["child"].pid: DOUBTFUL}
+
+
+def test_a_servers_sockets_are_found_although_a_process_that_is_read_with_it_ends_meanwhile(rig, monkeypatch):
+    ending = rig.spawn(["sleep", "600"])
+    server = rig.worker(gpu=False)
+    path = str(rig.folder / "server.sock")
+    server.run(f"import socket; listener = socket.socket(socket.AF_UNIX); listener.bind({path!r}); listener.listen()")
+    stats = [proc.stat(ending.pid), proc.stat(server.pid)]
+    readlink = os.readlink
+
+    def end_once_its_namespace_is_known(link):
+        target = readlink(link)
+        if link == f"/proc/{ending.pid}/ns/net":
+            ending.kill()
+            ending.wait()
+        return target
+
+    monkeypatch.setattr(os, "readlink", end_once_its_namespace_is_known)
+    reading = connections.read(dict.fromkeys(stats), WatchedSockets())[server.pid]
+    assert ending.returncode
+    assert [address.text for address in reading.listening_on] == [path]

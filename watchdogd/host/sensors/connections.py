@@ -358,6 +358,11 @@ class _Scan:
         return self._names_by_folder[folder]
 
     def _network(self, folder: str) -> _Network:
+        """Read the sockets of a process's network namespace, once for all of its processes.
+
+        Raise OSError if the process ends meanwhile, or the others would seem to have no sockets. The table of Unix
+        sockets shows that, since it is read last and every host has one.
+        """
         namespace = os.readlink(f"{folder}/ns/net")
         if namespace not in self._networks:
             inet = _read_inet_sockets(folder)
@@ -396,7 +401,7 @@ def _list_pipes_and_sockets(folder: str) -> dict[int, str]:
 
 def _read_socket_table(path: str, inode_column: int) -> Iterator[tuple[str, list[str]]]:
     """Yield each row of a table in /proc/net, with the name that /proc/PID/fd gives that socket."""
-    with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as table:
+    with open(path, errors="replace") as table:
         for line in table:
             row = line.split()
             # A socket's path may hold a newline, and so make a row of any shape.
@@ -407,7 +412,11 @@ def _read_socket_table(path: str, inode_column: int) -> Iterator[tuple[str, list
 def _read_inet_sockets(folder: str) -> dict[str, _InetSocket]:
     sockets = {}
     for protocol, states in _STATES_OF_INTEREST.items():
-        for name, row in _read_socket_table(f"{folder}/net/{protocol}", _INET_INODE_COLUMN):
+        try:
+            rows = list(_read_socket_table(f"{folder}/net/{protocol}", _INET_INODE_COLUMN))
+        except FileNotFoundError:  # the host may have no IPv6
+            continue
+        for name, row in rows:
             _slot, local, remote, state = row[:4]
             if state in states:
                 local = local.removeprefix(_MAPPED_IPV4_PREFIX)
