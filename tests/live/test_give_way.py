@@ -113,21 +113,15 @@ def test_a_call_within_a_guarantee_outranks_any_priority_and_one_beyond_it_does_
     assert other_owner.alive
 
 
-def test_a_job_that_ignores_sigterm_is_killed_while_the_call_waits(rig):
-    rig.start(config='stop.grace = "5m"\ngate.evict_deadline = "6s"\n' + RANKS)  # longer than the lease
-    low = holding(rig, "low.py", 90)
-    low.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
-    assert asks(program(rig, "serve.py"), 50) == 0
-    rig.incident("stopped", low.pid, "SIGKILL")
-
-
 def tell_owners_slowly():
     replace(Incidents, "tell_owner", lambda *_: tasks.Latch())
     replace(terminator, "WAIT_S", 3)
 
 
-def test_a_slow_notice_does_not_make_the_kill_too_late_for_the_call(rig):
-    rig.start(config='stop.grace = "5m"\ngate.evict_deadline = "6s"\n' + RANKS, prefix=rig.altered(tell_owners_slowly))
+@pytest.mark.parametrize("is_notice_slow", [False, True], ids=["prompt notice", "slow notice"])
+def test_a_job_that_ignores_sigterm_is_killed_while_the_call_waits(rig, is_notice_slow):
+    config = 'stop.grace = "5m"\ngate.evict_deadline = "6s"\n'  # the call waits for longer than the lease
+    rig.start(config=config + RANKS, prefix=rig.altered(tell_owners_slowly) if is_notice_slow else ())
     low = holding(rig, "low.py", 90)
     low.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
     assert asks(program(rig, "serve.py"), 50) == 0

@@ -116,7 +116,7 @@ class Terminator:
     ) -> Termination:
         """Tell the owner, send the first signals and return. The incident is concluded when the victims have gone.
 
-        Once `urgent` is set, nothing is waited for, and there is no grace period.
+        Once `urgent` is set, nothing is waited for, and any grace period is over.
         """
         urgent = urgent or Latch()
         incident.set_outcome(Result.TERMINATING)
@@ -140,6 +140,7 @@ class Terminator:
             return self._find_living(family) if self._mode.acting or _has_killed(ladder) else []
 
         ladder = Ladder(self._signaller, find_targets)
+        urgent.add_done_callback(lambda _: ladder.skip_grace_period())
         stuck = Latch()
 
         async def end_and_report() -> bool:

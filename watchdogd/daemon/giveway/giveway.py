@@ -231,7 +231,6 @@ class GiveWay:
         time_to_kill = tasks.Latch()
         tasks.later(wait.deadline - _RETURNS_WITHIN_S - time.monotonic(), time_to_kill.set)
         termination = await self._terminator.terminate(incident, holders, self._mode.config.stop_grace_s, time_to_kill)
-        time_to_kill.add_done_callback(lambda _: termination.skip_grace_period())
         await tasks.within(math.inf, termination.over, termination.stuck)
         self._returns_by = time.monotonic() + _RETURNS_WITHIN_S
 
