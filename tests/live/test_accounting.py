@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.live.altered import replace
+from tests.live.programs import program
 from tests.live.rig import state_of, wait_for
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate import managed_memory
@@ -103,7 +104,7 @@ def test_where_touched_pages_do_not_show_the_only_job_with_a_range_has_them(rig)
 
 def test_a_limit_covers_touched_pages_and_a_job_that_touches_on_past_it_is_stopped(rig):
     rig.simulate(managed_mapped=True)
-    rig.start(config="gate.process_limit = '4GiB'\ngate.stack_deadline = '20s'")  # py-spy is slow on a busy host
+    rig.start(config="gate.process_limit = '4GiB'")
     job, healthy = workers = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
     for worker in workers:
         worker.run("address = cuda.managed(100 * GIB); cuda.touch(address, 3 * GIB + 32 * MIB)")
@@ -275,6 +276,25 @@ def test_no_second_job_is_stopped_for_the_memory_of_one_that_is_being_ended(rig)
 
     neighbour.start("cuda.touch(address + 10 * GIB, 3 * GIB)")  # it now passes the limit by itself
     rig.incident("stopped", neighbour.pid)
+
+
+def test_a_job_that_passes_its_own_limit_is_stopped_while_another_is_being_ended_for_their_shared_one(rig):
+    rig.simulate(managed_mapped=True)
+    limits = "limit = [{user = '*', size = '4GiB'}, {name = 'small.py', size = '1GiB'}]\n"
+    rig.start(config=limits + "warn.enabled = false\nstop.grace = '5m'")
+    runaway = program(rig, "runaway.py")
+    small = program(rig, "small.py")
+    for job in (runaway, small):
+        job.run("address = cuda.managed(100 * GIB); cuda.touch(address, 128 * MIB)")
+        wait_for(lambda job=job: rig.process(job.pid).get("managed_measured_bytes"))
+    runaway.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+    runaway.run("cuda.touch(address + GIB, 5 * GIB)")
+    rig.incident("stopped", runaway.pid)
+    assert rig.incidents(pid=small.pid) == []
+
+    small.start("cuda.touch(address + GIB, 2 * GIB)")
+    rig.incident("stopped", small.pid)
+    assert runaway.alive
 
 
 def test_memory_that_an_async_free_leaves_in_its_pool_counts_once_where_the_driver_adds_it_to_rss(rig):

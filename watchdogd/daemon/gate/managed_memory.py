@@ -114,8 +114,8 @@ class ManagedMemoryLimits:
         for process, history in self._histories.items():
             touched_bytes = int(history.latest)
             baseline = touched_bytes
-            tightest = tightest_of(self._limits.allowances(process))
-            if tightest and tightest.left_bytes + self._leaving_bytes(tightest) < 0:
+            passed = filter(self._stays_passed, self._limits.allowances(process))
+            if tightest := tightest_of(passed):
                 baseline = min(touched_bytes, earlier_baselines.get(process, touched_bytes))
                 grown_bytes = touched_bytes - baseline
                 lately_bytes = int(history.change_since(now - LATELY_S))
@@ -124,10 +124,13 @@ class ManagedMemoryLimits:
             self._baselines[process] = baseline
         return list(offenders.values())
 
-    def _leaving_bytes(self, allowance: Allowance) -> int:
-        """Sum what the processes that are being ended hold under a limit. No second job is to be ended for that."""
+    def _stays_passed(self, allowance: Allowance) -> bool:
+        """Tell whether a limit is passed even without the processes that are being ended, which need no second stop."""
+        if allowance.left_bytes >= 0:
+            return False
         leaving = [process for process in allowance.processes if process.is_ending or process in self._victims]
-        return sum(map(used_bytes, leaving))
+        leaving_bytes = sum(map(used_bytes, leaving))
+        return allowance.left_bytes + leaving_bytes < 0
 
     async def _stop(self, process: Process, job: Job, allowance: Allowance, touched_bytes: int) -> None:
         """Take the process's stacks and end it, or warn if it may not be ended."""
