@@ -163,6 +163,25 @@ def test_free_lists_are_drained_for_the_pages_that_zfs_gives_up(parts, monkeypat
     assert (parts.judge(size), parts.view.host.level().arc) == (outcome, arc_left)
 
 
+@pytest.mark.parametrize(
+    ("deadline_s", "outcome", "orphan_left"), [(20, Outcome.ADMIT, 0), (1, Outcome.REFUSE, 4 * GIB)]
+)
+def test_an_orphan_is_hurried_after_an_eviction_only_if_the_call_can_still_wait(
+    parts, monkeypatch, deadline_s, outcome, orphan_left
+):
+    async def evict_in_vain(*_):
+        set_arc(parts, 0)
+        parts.orphan.size = 4 * GIB
+        await asyncio.sleep(1)
+
+    set_arc(parts, 4 * GIB)
+    parts.orphan.on_end = lambda: parts.gpu.give(4 * GIB)
+    parts.mode.config = Config(proc_root=parts.gpu.proc_root, swap=False, evict_deadline_s=deadline_s)
+    monkeypatch.setattr(reclaimer, "drop_caches", lambda what: "")
+    monkeypatch.setattr(parts.reclaimer, "evict", evict_in_vain)
+    assert (parts.judge(5 * GIB), parts.orphan.size) == (outcome, orphan_left)
+
+
 def test_a_drop_of_the_page_cache_is_not_lost_behind_a_drop_of_the_pools(parts, monkeypatch):
     drops = []
     monkeypatch.setattr(reclaimer, "drop_caches", lambda what: drops.append(what) or "")

@@ -105,8 +105,7 @@ class CallJudge:
             elif decision.outcome == Outcome.EVICT:
                 await reclaimer.evict(short_bytes - headroom.pooled, wait.deadline, wait.is_held)
                 await asyncio.sleep(POLL_S)
-                if time.monotonic() < wait.deadline:  # after that, no further reclaim may start
-                    effort = self._fresh_effort(wait)
+                effort = self._fresh_effort(wait)
             else:  # nothing more can make room, so it is refused
                 return dataclasses.replace(decision, left_bytes=left_bytes, kept_for=terms.kept_for)
 
@@ -119,7 +118,10 @@ class CallJudge:
         return Wait(since, since + self._mode.config.evict_deadline_s, is_held, bool(thread and thread.refused_ns))
 
     def _fresh_effort(self, wait: Wait) -> _Effort:
-        return _Effort(self._next_reclaim_deadline(wait), self._give_way.steps_done)
+        """Allow one more drain and one more reclaim, unless the call could no longer wait for them."""
+        is_late = time.monotonic() >= wait.deadline
+        deadline = self._next_reclaim_deadline(wait)
+        return _Effort(deadline, self._give_way.steps_done, has_drained=is_late, has_reclaimed=is_late)
 
     def _next_reclaim_deadline(self, wait: Wait) -> float:
         return min(wait.deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
