@@ -360,8 +360,7 @@ class _Scan:
     def _network(self, folder: str) -> _Network:
         """Read the sockets of a process's network namespace, once for all of its processes.
 
-        Raise OSError if the process ends meanwhile, or the others would seem to have no sockets. The table of Unix
-        sockets shows that, since it is read last and every host has one.
+        Raise OSError if the process ends meanwhile, or the others would seem to have no sockets.
         """
         namespace = os.readlink(f"{folder}/ns/net")
         if namespace not in self._networks:
@@ -412,11 +411,9 @@ def _read_socket_table(path: str, inode_column: int) -> Iterator[tuple[str, list
 def _read_inet_sockets(folder: str) -> dict[str, _InetSocket]:
     sockets = {}
     for protocol, states in _STATES_OF_INTEREST.items():
-        try:
-            rows = list(_read_socket_table(f"{folder}/net/{protocol}", _INET_INODE_COLUMN))
-        except FileNotFoundError:  # the host may have no IPv6
+        if not os.path.exists(f"/proc/self/net/{protocol}"):  # the kernel may have no IPv6
             continue
-        for name, row in rows:
+        for name, row in _read_socket_table(f"{folder}/net/{protocol}", _INET_INODE_COLUMN):
             _slot, local, remote, state = row[:4]
             if state in states:
                 local = local.removeprefix(_MAPPED_IPV4_PREFIX)
