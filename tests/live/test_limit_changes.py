@@ -72,13 +72,17 @@ def have_nvml_wait_for_files(folder):
     ask = replace(NvmlPoller, "ask", ask_slowly)
 
 
-def test_what_nvml_read_before_an_exec_is_not_charged_to_the_new_program(rig):
+@pytest.mark.parametrize("starts_late", [False, True], ids=["started before the question", "started after it"])
+def test_what_nvml_read_before_an_exec_is_not_charged_to_the_new_program(rig, starts_late):
     rig.simulate(model="discrete")
     rig.start(config=EACH_USER, prefix=rig.altered(have_nvml_wait_for_files, str(rig.folder)))
     worker = rig.worker()
     rig.known(worker.pid)
     rig.write("hold", "")
     wait_for((rig.folder / "before read").exists)
+    if starts_late:
+        worker = rig.worker()
+        rig.known(worker.pid)
     worker.run("cuda.alloc(8 * GIB)")
     rig.write("read", "")
     wait_for((rig.folder / "before answer").exists)
