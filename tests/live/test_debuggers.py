@@ -101,7 +101,7 @@ def assert_backed_off(rig, result):
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
     needs(tool.split()[0])
-    rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
+    rig.start("--process-limit=10G", config=config)
     result = rig.folder / "result"
     run = rig.spawn([*TOOLS[tool], sys.executable, rig.write("job.py", SEARCH), result], **PIPES)
     run.communicate(b"\n")
@@ -112,7 +112,7 @@ def test_a_search_for_a_batch_size_finishes_within_its_limit(rig, tool, config):
 @pytest.mark.parametrize("config", METHODS.values(), ids=METHODS)
 def test_under_py_spy_the_search_finishes_and_the_training_after_it_is_profiled(rig, config):
     needs(py_spy_path())
-    rig.start("--process-limit=10G", config=f"{config}gate.stack_deadline = '20s'")
+    rig.start("--process-limit=10G", config=config)
     result = rig.folder / "result"
     profile = rig.folder / "profile"
     job = rig.spawn([sys.executable, "-u", rig.write("job.py", SEARCH + TRAINING), result], **PIPES)
@@ -265,7 +265,7 @@ def beyond_refusal(rig):
 
 
 def test_a_call_that_can_be_neither_refused_nor_survived_ends_its_job_first(rig):
-    rig.start(config=f"{BY_PTRACE}gate.stack_deadline = '20s'")
+    rig.start(config=BY_PTRACE)
     worker, _ = beyond_refusal(rig)
     assert worker.run("code_of(cuda.alloc, 90 * GIB)") == 0
     worker.start(f"code_of(cuda.alloc, 400 * GIB), open({str(rig.folder / 'ran')!r}, 'w')")

@@ -14,16 +14,13 @@ from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.incidents.collect.collection import Collection
 from watchdogd.host.sensors import details
 
-# Under emulation py-spy needs longer than the default allows.
-CONFIG = 'gate.stack_deadline = "20s"\n'
-
 
 def held(rig, worker):
     return rig.process(worker.pid)["calls"]["held"]
 
 
 def test_one_huge_call_is_refused_with_its_size_and_line(rig):
-    rig.start(config=CONFIG)
+    rig.start()
     worker = rig.worker()
     path = worker.start("""
         def load():
@@ -61,7 +58,7 @@ def test_every_allocator_is_gated_and_a_managed_range_is_not(rig):
 @pytest.mark.alone
 def test_a_burst_of_chunks_is_warned_about_and_refused_at_the_reserve(rig):
     rig.simulate(available=29 * GIB)
-    rig.start(config=CONFIG)
+    rig.start()
     neighbour = rig.worker()
     worker = rig.worker()
     worker.start("""
@@ -111,7 +108,7 @@ def test_a_creeping_job_is_warned_about_and_refused_and_the_servers_live(rig):
     servers = [rig.worker() for _ in range(3)]
     for server in servers:
         server.run("cuda.alloc(30 * GIB)")
-    rig.start(config=CONFIG)
+    rig.start()
     batch = rig.worker()
     batch.run("while not code_of(cuda.alloc, 8 * MIB): time.sleep(0.008)")
     assert 0 < rig.incident("warning", batch.pid).details["seconds_to_exhaustion"] < 600
@@ -130,7 +127,7 @@ def test_a_native_program_is_refused_with_a_native_stack(rig):
         int main(void) { return load_weights() + 1; }
         """,
     )
-    rig.start(config=CONFIG)
+    rig.start()
     subprocess.run(["cc", "-O2", source, rig.gpu.libcuda, "-o", rig.folder / "native"], check=True)
     program = rig.spawn([rig.folder / "native"])
     assert program.wait() == 43
@@ -317,7 +314,7 @@ def read_details_only_after(flag_path):
 
 
 def test_a_refusal_says_who_it_was_although_that_is_read_only_after_it(rig):
-    rig.start(config=CONFIG, prefix=rig.altered(read_details_only_after, str(rig.folder / "go")))
+    rig.start(prefix=rig.altered(read_details_only_after, str(rig.folder / "go")))
     worker = rig.worker("--marker")
     assert worker.run("code_of(cuda.alloc, 400 * GIB)") == 2
     assert ", user root)" in rig.logged("refused:")

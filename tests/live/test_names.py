@@ -184,7 +184,7 @@ def test_a_host_that_hides_processes_keeps_scripts_from_other_users(rig):
 
 
 def test_doctor_and_the_incident_say_that_py_spy_is_missing(rig):
-    rig.start(config="gate.stack_deadline = '20s'", prefix=rig.altered(use_py_spy_at, NO_PY_SPY))
+    rig.start(prefix=rig.altered(use_py_spy_at, NO_PY_SPY))
     incident = refuse(rig, rig.worker())
     assert "no Python stack: py-spy is not at /none/py-spy" in incident.story() in rig.log
     assert ("stacks.txt", "truncated") in [(artefact.name, artefact.state) for artefact in incident.artefacts]

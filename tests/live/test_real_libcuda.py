@@ -32,7 +32,7 @@ pytestmark = [
 def worker(rig):
     # Uprobes belong to an inode, so a copy keeps them away from the host's real jobs.
     path = str(shutil.copyfile(LIBRARY, rig.folder / "libcuda.so.1"))
-    status = rig.start(f"--libcuda={path}", config="gate.stack_deadline = '20s'")  # py-spy is slow when emulated
+    status = rig.start(f"--libcuda={path}")
     assert path in status["probes"]["libraries"]
     worker = rig.worker(gpu=False)
     worker.run(f"cuda = Cuda({path!r})")

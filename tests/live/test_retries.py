@@ -5,7 +5,7 @@ import pytest
 from tests.live.rig import wait_for
 from watchdogd.base.units import GIB, MIB
 
-CONFIG = 'gate.stack_deadline = "20s"\ngate.process_limit = "3GiB"'
+CONFIG = 'gate.process_limit = "3GiB"\n'
 ALLOCATOR = """
     def pieces(count):
         '''All or nothing, as expandable segments take them.'''
@@ -74,7 +74,7 @@ def test_a_job_that_lives_on_retries_never_raises_an_incident(rig, worker):
 
 
 def test_the_shim_gives_the_stack_that_could_not_be_read_in_time(rig):
-    rig.start(config=CONFIG.replace("20s", "1ms"))
+    rig.start(config=CONFIG + 'gate.stack_deadline = "1ms"')
     worker = rig.worker()
     worker.run("import worker_shim; worker_shim.arm(); cache = cuda.alloc(GIB)")
     wait_for(lambda: rig.process(worker.pid).get("shim"))
