@@ -3,7 +3,7 @@
  * What a probe's attach cookie says of its function. watchdogd/kernel/placement/exits.py packs it.
  *
  * A refused call leaves through a `ret` of libcuda's own, so shadow stacks stay whole and the return probe runs.
- * The tracer sends the thread there. With STEERING, for kernels that let a probe write registers, so can the probe.
+ * The tracer sends the thread there. With WRITE_REGISTERS, for kernels that allow it, so can the probe.
  */
 
 /* From the lowest bit: the op (5), BTI (1), the probe's offset in its page (12), the attachment (14), the exit (32). */
@@ -19,7 +19,7 @@ INLINE u64 exit_address(u64 *regs, u64 cookie)
 }
 
 /* Tell whether another probe on the same function has just sent the thread to the exit. */
-INLINE int is_steered(u64 *regs, u64 cookie)
+INLINE int was_sent_to_exit(u64 *regs, u64 cookie)
 {
 	return (regs[R_IP] & 0xfff) != PAGE_OFFSET_OF(cookie);
 }
@@ -28,9 +28,9 @@ INLINE int is_steered(u64 *regs, u64 cookie)
  * Tell whether the probe itself can make the call fail. Under aarch64's BTI the `ret` would fault unless pstate were
  * changed too, which from Linux 7.3.8 a probe may not do.
  */
-INLINE int may_steer(u64 cookie)
+INLINE int probe_can_refuse(u64 cookie)
 {
-#ifdef STEERING
+#ifdef WRITE_REGISTERS
 	return !IS_GUARDED(cookie);
 #else
 	return 0;
@@ -38,9 +38,9 @@ INLINE int may_steer(u64 cookie)
 }
 
 /* Make the call return CUDA_ERROR_OUT_OF_MEMORY without running the function. */
-INLINE void steer_out(u64 *regs, u64 cookie)
+INLINE void refuse_in_probe(u64 *regs, u64 cookie)
 {
-#ifdef STEERING
+#ifdef WRITE_REGISTERS
 	/* The verifier takes a write only at a fixed offset, which `volatile` keeps clang from computing. */
 	volatile u64 *writable = regs;
 

@@ -99,7 +99,7 @@ INLINE u64 hold_thread(struct thread *self, struct call *call, u64 *regs, u64 co
 
 	hold.result_pointer = result_is_zero(call) ? 0 : call->args[0];
 	hold.exit = exit_address(regs, cookie);
-	hold.steerable = may_steer(cookie);
+	hold.probe_can_refuse = probe_can_refuse(cookie);
 	return wait_for_tracer(self, call, &hold);
 }
 
@@ -126,7 +126,7 @@ INLINE u64 hold_or_refuse(struct thread *self, struct call *call, u64 *regs, u64
 		if (call->started_ns < process->left_alone_until_ns)
 			return RUNNING;
 		process->left_alone_until_ns = call->started_ns + OBSERVE_EVERY_NS;
-	} else if (may_steer(cookie) && is_repeat(process, call)) {
+	} else if (probe_can_refuse(cookie) && is_repeat(process, call)) {
 		add(process->refused, 1);
 		add(self->shared->refused, 1);
 		return REFUSED;
@@ -185,8 +185,8 @@ INLINE void gate(struct thread *self, struct call *call, u64 *regs, u64 cookie)
 			turn = hold_or_refuse(self, call, regs, cookie);
 		if (turn == PARKED)
 			return; /* it stops for the tracer one instruction on, and the daemon debits it if it is admitted */
-		if (turn == REFUSED && may_steer(cookie)) {
-			steer_out(regs, cookie);
+		if (turn == REFUSED && probe_can_refuse(cookie)) {
+			refuse_in_probe(regs, cookie);
 			return;
 		}
 		if (!call->debited)

@@ -168,7 +168,7 @@ INLINE void enter_call(u64 *regs, u64 cookie)
 		follow_context(op, regs[R_ARG1]);
 		return;
 	}
-	if (is_steered(regs, cookie))
+	if (was_sent_to_exit(regs, cookie))
 		return;
 	if (!find_or_add_process(&self, op))
 		return;

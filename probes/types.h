@@ -262,5 +262,5 @@ struct hold {
 	u64 counted; /* the process's bytes before the call */
 	union { u64 result_pointer, free_pointer; }; /* the caller's pointer, unless that is known to be zero */
 	union { u64 exit, total_pointer; }; /* the address of a `ret` in libcuda */
-	u64 steerable; /* whether the probe can make it fail */
+	u64 probe_can_refuse; /* whether the probe can make it fail */
 };

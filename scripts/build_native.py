@@ -19,7 +19,7 @@ LIBRARIES = {"libcuda.so.1": "cuda*.c", "libnvidia-ml.so.1": "nvml*.c"}
 # As watchdogd/kernel/loaders.py names them.
 PROBES = {
     "ledger": ["probes/ledger.c"],
-    "ledger-steering": ["probes/ledger.c", "-DSTEERING"],
+    "ledger-registers": ["probes/ledger.c", "-DWRITE_REGISTERS"],
     "ledger-preemptible": ["probes/ledger.c", "-DPREEMPTIBLE"],
     "watch": ["probes/watch.c"],
 }

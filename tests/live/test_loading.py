@@ -86,10 +86,10 @@ def test_a_kernel_that_passes_the_trial_and_rejects_the_register_writes_still_ha
     """As on aarch64 from Linux 7.3.8, for a program that wrote pstate."""
     built = shutil.copytree(loaders.ARCH_DIR, tmp_path / "built")
     if loaders.may_write_registers():
-        (built / "ledger-steering.bpf.o").write_bytes(b"")
+        (built / "ledger-registers.bpf.o").write_bytes(b"")
     monkeypatch.setattr(loaders, "ARCH_DIR", built)
     monkeypatch.setattr(loaders, "may_write_registers", lambda: True)
-    with contextlib.closing(Ledger("libbpf", 64, steer=True)) as ledger:
+    with contextlib.closing(Ledger("libbpf", 64, write_registers=True)) as ledger:
         assert ledger.method == "ptrace"
         assert holds_a_call(rig, ledger)
 

@@ -49,7 +49,7 @@ def test_a_hold_goes_unnoticed(guest):
 def test_where_it_may_write_registers_the_probe_refuses_by_itself(boot, arch, kernel):
     guest = boot(arch, kernel, lockdown="integrity")
     guest.load_project()
-    run_live_tests(guest, "tests/live/test_steering.py")
+    run_live_tests(guest, "tests/live/test_register_writes.py")
     assert "kernel does not allow" not in (guest.share / "pytest.log").read_text()
 
 

@@ -113,7 +113,7 @@ class Sample(msgspec.Struct, array_like=True):
         return self.available_bytes - self.device_bytes
 
     @property
-    def spare_bytes(self) -> int:
+    def available_with_swap_bytes(self) -> int:
         return self.available_bytes + self.swap_free_bytes
 
 

@@ -62,7 +62,7 @@ class Thresholds:
         return self.floor_bytes / 2
 
     @property
-    def desperate_bytes(self) -> float:
+    def no_time_bytes(self) -> float:
         """A quarter of the floor. Below it there is no time to wait for better evidence."""
         return self.floor_bytes / 4
 

@@ -243,7 +243,7 @@ class Hold(NamedTuple):
     counted: int = 0
     result_pointer: int = 0
     exit: int = 0
-    steerable: int = 0
+    probe_can_refuse: int = 0
 
     # Other events reuse the fields for sizes.
 

@@ -12,7 +12,7 @@ from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import MIB
 from watchdogd.kernel import bpf, layout, perf
 from watchdogd.kernel.layout import ACCOUNT, HOLD, ID, KEY, MARK_UNIT, MEMBER, Account, Command, Flag, Hold, Turn
-from watchdogd.kernel.loaders import STEERING_LEDGER, Programs, ledger_builds
+from watchdogd.kernel.loaders import REGISTER_WRITING_LEDGER, Programs, ledger_builds
 from watchdogd.kernel.placement.exits import with_cookies
 from watchdogd.kernel.placement.points import Points, find_points
 from watchdogd.kernel.placement.symbols import ENTRY_ONLY, QUESTIONS
@@ -40,12 +40,16 @@ def _read_account(pid: int, value: bytes) -> Account:
 class Ledger:
     """Loads the probes and their maps, attaches them to libraries, and reads what they have counted.
 
-    With `steer`, a probe may refuse a call by writing registers, where the kernel allows that. `kept` has the
+    With `write_registers`, a probe may refuse a call by writing registers, where the kernel allows that. `kept` has the
     descriptors of the last daemon's maps, so that a restart loses no count.
     """
 
     def __init__(
-        self, loader: str = "auto", max_entries: int = 262144, steer: bool = False, kept: Mapping[str, int] = {}
+        self,
+        loader: str = "auto",
+        max_entries: int = 262144,
+        write_registers: bool = False,
+        kept: Mapping[str, int] = {},
     ) -> None:
         if not proc.in_host_pid_namespace():
             raise WatchdogError("the probes need the host's PID namespace", "Run on the host, or with --pid=host.")
@@ -57,7 +61,7 @@ class Ledger:
         self._descriptors = contextlib.ExitStack()
         with self._descriptors:  # a failure must not leave 30 MiB of maps in the kernel
             self.maps = self._create_maps(max_entries, kept)
-            self.programs = Programs(ledger_builds(steer), self.maps, loader)
+            self.programs = Programs(ledger_builds(write_registers), self.maps, loader)
             for program in self.programs.fds.values():
                 self._descriptors.callback(os.close, program)
             self._attach_tracepoints()
@@ -67,7 +71,7 @@ class Ledger:
             self.events = bpf.Ring(self.maps["events"].fd, layout.RING_BYTES)
             self._descriptors = self._descriptors.pop_all()
         self.loader = self.programs.loader
-        self.method = "registers" if self.programs.build is STEERING_LEDGER else "ptrace"
+        self.method = "registers" if self.programs.build is REGISTER_WRITING_LEDGER else "ptrace"
 
     def _create_maps(self, max_entries: int, kept: Mapping[str, int]) -> dict[str, bpf.Map]:
         try:

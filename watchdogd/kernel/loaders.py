@@ -46,7 +46,7 @@ LEDGER = Build(
     callbacks=("wait_a_moment", "wait_a_while", "wait_for_terms", "unmap_next"),
 )
 # Its probe can refuse a call by writing registers.
-STEERING_LEDGER = LEDGER._replace(name="ledger-steering", flags=("-DSTEERING",))
+REGISTER_WRITING_LEDGER = LEDGER._replace(name="ledger-registers", flags=("-DWRITE_REGISTERS",))
 # Its probe never yields the CPU while it waits, and so needs no BTF.
 PREEMPTIBLE_LEDGER = LEDGER._replace(name="ledger-preemptible", flags=("-DPREEMPTIBLE",))
 # BCC comes only from the distribution, for the distribution's own interpreter.
@@ -95,7 +95,7 @@ def ledger_builds(registers: bool) -> list[Build]:
     """List the builds of the ledger that may work here, the best first. Each gives a whole gate."""
     builds = []
     if registers and may_write_registers():
-        builds.append(STEERING_LEDGER)
+        builds.append(REGISTER_WRITING_LEDGER)
     builds.append(LEDGER)
     # Under any other preemption model, a wait that never yields would starve the daemon.
     version_words = os.uname().version.split()

@@ -13,7 +13,7 @@ _TRAILING_NOISES = 16  # `lowest` follows a rise only at this distance, so that 
 
 
 class Danger(NamedTuple):
-    lowest: float = math.inf  # the least spare memory of late
+    lowest: float = math.inf  # the least of late that was available, with swap
     seen_at: float = -math.inf
 
     def is_near(self, now: float) -> bool:
@@ -25,15 +25,16 @@ class Danger(NamedTuple):
         thresholds = trend.thresholds
         room_bytes = level.available - thresholds.reserve_bytes
         fall_per_s = trend.fall_since(now - 1)
-        is_new_low = level.spare < self.lowest - thresholds.noise_bytes / 2
+        is_new_low = level.available_with_swap < self.lowest - thresholds.noise_bytes / 2
         is_first_sample = self.lowest == math.inf
 
         falls_while_low = is_new_low and not is_first_sample and level.available < thresholds.warn_bytes
         falls_fast = is_new_low and fall_per_s > thresholds.noise_bytes and fall_per_s * HORIZON_S > room_bytes
         in_danger = falls_while_low or falls_fast or _is_stalling(now, trend) or in_flight_bytes > room_bytes
 
-        trailing = max(self.lowest, level.spare - _TRAILING_NOISES * thresholds.noise_bytes)
-        return Danger(lowest=level.spare if is_new_low else trailing, seen_at=now if in_danger else self.seen_at)
+        trailing = max(self.lowest, level.available_with_swap - _TRAILING_NOISES * thresholds.noise_bytes)
+        lowest = level.available_with_swap if is_new_low else trailing
+        return Danger(lowest, seen_at=now if in_danger else self.seen_at)
 
 
 def _is_stalling(now: float, trend: Trend) -> bool:

@@ -93,7 +93,7 @@ def _fall(samples: Sequence[Sample], span_s: float) -> tuple[int, float]:
     last = samples[-1]
     old_enough = (sample for sample in reversed(samples) if sample.uptime_s <= last.uptime_s - span_s)
     start = next(old_enough, samples[0])
-    return start.spare_bytes - last.spare_bytes, last.uptime_s - start.uptime_s
+    return start.available_with_swap_bytes - last.available_with_swap_bytes, last.uptime_s - start.uptime_s
 
 
 def _condition(samples: Sequence[Sample]) -> tuple[str, str]:
@@ -146,10 +146,11 @@ def _blame(samples: Sequence[Sample]) -> tuple[JobSample | None, ProcessSample |
     if not growers:
         # A sample reads the host before its jobs, so a call's growth can show one sample ahead of its fall.
         longer = samples[-len(stretch) - 1 :]
-        was_flat = longer[0].spare_bytes - first.spare_bytes < noise_bytes(last.total_bytes)
+        was_flat = longer[0].available_with_swap_bytes - first.available_with_swap_bytes < noise_bytes(last.total_bytes)
         if was_flat:
             growers = _growers(longer)
-    if not growers or not is_over_half_of(growers[0].grown_bytes, first.spare_bytes - last.spare_bytes):
+    fall_bytes = first.available_with_swap_bytes - last.available_with_swap_bytes
+    if not growers or not is_over_half_of(growers[0].grown_bytes, fall_bytes):
         return None, None, "No one job explains it."
     job = growers[0].job
     process = _member_that_grew_most(job, first, last)
@@ -167,8 +168,8 @@ def _member_that_grew_most(job: JobSample, first: Sample, last: Sample) -> Proce
 def _last_stretch(samples: Sequence[Sample]) -> Sequence[Sample]:
     """Return the samples of the end of the fall. A server that loaded earlier, and left room, is not to blame."""
     last = samples[-1]
-    newest_first = ((index, samples[index].spare_bytes) for index in reversed(range(len(samples))))
-    start, _ = last_stretch(newest_first, last.spare_bytes, last.warn_bytes)
+    newest_first = ((index, samples[index].available_with_swap_bytes) for index in reversed(range(len(samples))))
+    start, _ = last_stretch(newest_first, last.available_with_swap_bytes, last.warn_bytes)
     return samples[start:]
 
 

@@ -91,12 +91,12 @@ class DryRun:
         first = self._first_refusals.setdefault(process, _FirstRefusal(hold.counted, limits.margin(process, now)))
         own_bytes = _taken_since(first, process)
         room_bytes = limits.read_host().bytes + sum(self.unrefused_ram().values())
-        spare_bytes = view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
-        headroom = Headroom(room_bytes, room_bytes, pooled=spare_bytes)
+        obtainable_bytes = view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
+        headroom = Headroom(room_bytes, room_bytes, pooled=obtainable_bytes)
         terms = terms_of_call(limits, process, hold, first.margin_bytes)
         allowances = [dataclasses.replace(each, used_bytes=each.used_bytes - own_bytes) for each in terms.allowances]
         decision = verdict(hold.size, hold.host_size, terms.must_leave_bytes, headroom, allowances, can_wait=False)
-        request = terms._replace(allowances=allowances).request(process, hold, room_bytes + spare_bytes)
+        request = terms._replace(allowances=allowances).request(process, hold, room_bytes + obtainable_bytes)
         if decision.outcome == Outcome.ADMIT or await self._give_way.would_make_room(request):
             if not was_refused_before:
                 self._first_refusals.pop(process, None)

@@ -146,7 +146,7 @@ class CallJudge:
             drainable_bytes = await reclaimer.drainable_bytes(effort.reclaim_deadline)
         headroom = self._read_host_with_pools(process, hold, margin)
         if not effort.has_reclaimed:
-            headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.spare().total)
+            headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.reclaimable().total)
         if time.monotonic() < wait.deadline:
             headroom = dataclasses.replace(headroom, evictable=reclaimer.evictable_bytes())
         return headroom, drainable_bytes

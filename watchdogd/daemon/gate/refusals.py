@@ -279,7 +279,7 @@ class Refusals:
 
     def _leave_repeats_to_probe(self, call: RefusedCall) -> None:
         """Let the probe refuse more calls like this one, if it can and if they would only be counted."""
-        if call.hold.steerable and self._repeats.expect_from_probe(call):
+        if call.hold.probe_can_refuse and self._repeats.expect_from_probe(call):
             until_ns = time.monotonic_ns() + _PROBE_REFUSES_FOR_NS
             self._ledger.command_call(Command.REFUSE_REPEATS, call.hold, until_ns)
 

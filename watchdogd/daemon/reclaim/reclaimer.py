@@ -16,7 +16,7 @@ from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.mode import Mode
 from watchdogd.daemon.reclaim.evictor import ARC, Evictor
 from watchdogd.daemon.reclaim.free_lists import FreeLists
-from watchdogd.daemon.reclaim.rules import Spare, cache_bytes, plan, routine_need
+from watchdogd.daemon.reclaim.rules import Reclaimable, cache_bytes, plan, routine_need
 from watchdogd.daemon.view.view import HostView
 from watchdogd.host.actions.reclaim import PAGE_CACHE_TOO, SHRINKERS, drop_caches
 
@@ -63,15 +63,15 @@ class Reclaimer:
         if need_bytes is not None:
             tasks.spawn(self.reclaim(need_bytes))
 
-    def spare(self) -> Spare:
+    def reclaimable(self) -> Reclaimable:
         """Estimate what each step of a reclaim could give now."""
         view = self._view
         orphans_bytes = self._orphans.reclaimable_bytes()
         if not self._may_drop_caches:
-            return Spare(orphans_bytes)
+            return Reclaimable(orphans_bytes)
         dropped_ago_s = time.monotonic() - self._cache_dropped_at
         cma_cache = view.host.level().cma_cache
-        return Spare(
+        return Reclaimable(
             orphans=orphans_bytes,
             pools=view.breakdown.pooled_bytes(),
             pools_at_most=view.breakdown.pooled_bytes(at_most=True),
@@ -82,9 +82,9 @@ class Reclaimer:
         """Try to make that much more memory available, and return by the deadline at the latest."""
         deadline = min(deadline, time.monotonic() + self._mode.config.reclaim_deadline_s)
         goal_bytes = self._view.host.level().available + need_bytes
-        spare = self.spare()
-        wanted = plan(need_bytes, spare, stalled)
-        self.sought_bytes += max(0, need_bytes) + (spare.cache if wanted.drop_cache else 0)
+        reclaimable = self.reclaimable()
+        wanted = plan(need_bytes, reclaimable, stalled)
+        self.sought_bytes += max(0, need_bytes) + (reclaimable.cache if wanted.drop_cache else 0)
         steps = []
         if wanted.hurry_orphans:
             steps += self._orphans.hurry()

@@ -14,7 +14,7 @@ _CMA_CACHE_EVERY_S = 5.0
 _COMING_BACK_SHARE = 1 / 4
 
 
-class Spare(NamedTuple):
+class Reclaimable(NamedTuple):
     """The bytes that each step could give."""
 
     orphans: int
@@ -35,13 +35,13 @@ class Plan(NamedTuple):
     drop_cache: bool
 
 
-def plan(need_bytes: int, spare: Spare, stalled: bool) -> Plan:
+def plan(need_bytes: int, reclaimable: Reclaimable, stalled: bool) -> Plan:
     """Choose each step only if the milder ones are not enough. A stalled host gets them all."""
-    needs_cache = spare.pools_at_most + spare.orphans < need_bytes
+    needs_cache = reclaimable.pools_at_most + reclaimable.orphans < need_bytes
     return Plan(
-        empty_pools=spare.pools_at_most > 0,
-        hurry_orphans=stalled or spare.pools < need_bytes,
-        drop_cache=stalled or (needs_cache and spare.cache > 0),
+        empty_pools=reclaimable.pools_at_most > 0,
+        hurry_orphans=stalled or reclaimable.pools < need_bytes,
+        drop_cache=stalled or (needs_cache and reclaimable.cache > 0),
     )
 
 

@@ -32,7 +32,7 @@ class Fall(NamedTuple):
     bytes: int
     takers: dict[Job | None, int]  # who took much of it, and how much. None stands for what no job's figures show.
     is_critical: bool  # half of the floor has gone too, so that there is no room for another job to grow
-    is_desperate: bool  # three quarters have, so that there is no time to wait
+    leaves_no_time: bool  # three quarters have, so that there is no time to wait
     is_stall: bool = False
 
     def is_new(self, now: float) -> bool:
@@ -54,7 +54,7 @@ class UnseenGrowth:
 
     def observe(self, now: float, trend: Trend, jobs: Sequence[Job]) -> None:
         """Take the jobs' present sizes off the memory that the host has in use."""
-        unseen_bytes = -trend.level.spare - sum(job.measured_bytes for job in jobs)
+        unseen_bytes = -trend.level.available_with_swap - sum(job.measured_bytes for job in jobs)
         if not self.size.times:
             self.size.first = unseen_bytes
             self.without_dips.first = unseen_bytes
@@ -65,7 +65,7 @@ class UnseenGrowth:
         self.size.record(now, size_bytes)
 
         # If the host has just got 2 GiB back, a dip of up to 2 GiB may be a free that NVML has yet to show.
-        regained_bytes = trend.level.spare - trend.spare.lowest_since(now - SETTLE_S)
+        regained_bytes = trend.level.available_with_swap - trend.available_with_swap.lowest_since(now - SETTLE_S)
         at_most = size_bytes + regained_bytes
         self.without_dips.record(now, max(size_bytes, min(self.without_dips.latest, at_most)))
 
@@ -84,12 +84,13 @@ class Falls:
         """Bring the unseen memory and the host's last low up to date."""
         self.unseen.observe(now, self._trend, jobs)
         # The low follows a recovery, or one deep dip would hide every later fall.
-        self._lowest_bytes = max(self._lowest_bytes, self._trend.level.spare - self._trend.thresholds.noise_bytes)
+        trailing_bytes = self._trend.level.available_with_swap - self._trend.thresholds.noise_bytes
+        self._lowest_bytes = max(self._lowest_bytes, trailing_bytes)
 
     def count_from(self, now: float) -> None:
         """Report only what is lost from now on."""
         self._counts_from = now
-        self._lowest_bytes = self._trend.level.spare
+        self._lowest_bytes = self._trend.level.available_with_swap
 
     def find(self, now: float, jobs: Sequence[Job], gated: bool) -> Fall | None:
         """Return a fall that calls for action. `gated` says that the gate will catch growth that passes the probes."""
@@ -106,11 +107,13 @@ class Falls:
         trend = self._trend
         thresholds = trend.thresholds
         least_bytes = thresholds.noise_bytes / 2
-        if trend.level.available >= thresholds.reserve_bytes or trend.level.spare > self._lowest_bytes - least_bytes:
+        is_new_low = trend.level.available_with_swap <= self._lowest_bytes - least_bytes
+        if trend.level.available >= thresholds.reserve_bytes or not is_new_low:
             return None
-        newest_first = zip(reversed(trend.spare.times), reversed(trend.spare.values), strict=True)
+        history = trend.available_with_swap
+        newest_first = zip(reversed(history.times), reversed(history.values), strict=True)
         unreported = itertools.takewhile(lambda point: point[0] >= self._counts_from, newest_first)
-        since, fall_bytes = last_stretch(unreported, trend.level.spare, 2 * thresholds.margin_bytes)
+        since, fall_bytes = last_stretch(unreported, trend.level.available_with_swap, 2 * thresholds.margin_bytes)
         if since is None:
             since = self._counts_from
             fall_bytes = trend.fall_since(since)
@@ -128,8 +131,8 @@ class Falls:
 
         # How grave it is goes by the faster rate, since a mistake here only pauses more jobs.
         is_critical = self._is_critical(room_bytes, max(rates))
-        is_desperate = room_bytes < thresholds.desperate_bytes
-        return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, is_desperate)
+        leaves_no_time = room_bytes < thresholds.no_time_bytes
+        return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, leaves_no_time)
 
     def _is_critical(self, room_bytes: int, bytes_per_s: float) -> bool:
         """Tell whether the room is under the floor, and will be under half of it before this growth can be frozen."""
@@ -186,7 +189,7 @@ class Falls:
             job: size for job, size in self._taken(jobs, since, gated=False).items() if size >= thresholds.noise_bytes
         }
         return Fall(
-            since, now, fall_bytes, _takers(taken, fall_bytes), is_critical=True, is_desperate=True, is_stall=True
+            since, now, fall_bytes, _takers(taken, fall_bytes), is_critical=True, leaves_no_time=True, is_stall=True
         )
 
 

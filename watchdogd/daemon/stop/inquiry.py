@@ -28,11 +28,12 @@ _TRIALS = (_Trial(False, 1), _RUN, _Trial(False, 2), _RUN, _Trial(False, 1), _RU
 class _Reading(NamedTuple):
     at: float
     unseen_bytes: float
-    spare_bytes: int
+    available_with_swap_bytes: int
 
     def taken_since(self, earlier: "_Reading") -> float:
         """Return what has been taken unseen. The host must have lost it too, since a job's figures can come late."""
-        return min(self.unseen_bytes - earlier.unseen_bytes, earlier.spare_bytes - self.spare_bytes)
+        lost_bytes = earlier.available_with_swap_bytes - self.available_with_swap_bytes
+        return min(self.unseen_bytes - earlier.unseen_bytes, lost_bytes)
 
 
 def _last_steps(unseen: Series, since: float, least_bytes: float, most_bytes: int) -> list[Run]:
@@ -104,7 +105,7 @@ class Inquiry:
         if self.is_over:
             return
         suspect = self.running
-        reading = _Reading(now, self._unseen.latest, self._trend.level.spare)
+        reading = _Reading(now, self._unseen.latest, self._trend.level.available_with_swap)
         if not self._before or not (suspect or are_still):
             self._before = reading
             return
@@ -141,7 +142,7 @@ class Inquiry:
 
     def _has_room_for_another_run(self, before_last: _Reading) -> bool:
         level = self._trend.level
-        last_run_bytes = before_last.spare_bytes - level.spare
+        last_run_bytes = before_last.available_with_swap_bytes - level.available_with_swap
         return level.available - last_run_bytes >= self._trend.thresholds.critical_bytes
 
     def _next_suspect(self, reading: _Reading) -> None:

@@ -134,7 +134,7 @@ class _Shortage:
         """Tell whether enough memory has come back since the last fall for the jobs to run on, well above the floor."""
         margin_bytes = self._thresholds.margin_bytes
         above_floor_bytes = self._trend.level.available - self._thresholds.floor_bytes
-        return min(above_floor_bytes, self._trend.spare.change_since(self._fall.until)) >= margin_bytes
+        return min(above_floor_bytes, self._trend.available_with_swap.change_since(self._fall.until)) >= margin_bytes
 
     def rule(self, scene: Scene) -> Ruling:
         """Rank the suspects, decide whether one is to be ended now, and say who waits meanwhile."""
@@ -259,7 +259,7 @@ class _Shortage:
             return None
         if choice.is_clear:
             return StopVerdict(choice.victim, cause, "clear")
-        if self._fall.is_desperate and self._takers and not unseen.is_being_traced:
+        if self._fall.leaves_no_time and self._takers and not unseen.is_being_traced:
             return StopVerdict(choice.victim, cause, "no_time")
         return None
 

@@ -101,13 +101,13 @@ class Stopper:
         self._rescued_at: dict[Job, float] = {}
         self._dry_run_victims: list[Process] = []  # their memory is counted as if they had been ended
 
-    def update(self, now: float, gated: bool, phantoms: Mapping[Process, int]) -> None:
-        """Ask the judge, and start what it decides. `phantoms` is memory that only a dry run has let processes take."""
+    def update(self, now: float, gated: bool, dry_run_bytes: Mapping[Process, int]) -> None:
+        """Ask the judge, and start what it decides. `dry_run_bytes` is what a gate that acts would have refused."""
         self._forget_old_stops(now)
         self._recent_work.update(now)
         if self._judge.falls.claim_reclaim(now):
             tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
-        ruling = self._ask_judge(now, gated, {**phantoms, **self.phantom_bytes()})
+        ruling = self._ask_judge(now, gated, {**dry_run_bytes, **self.dry_run_bytes()})
         self.paused = ruling.paused if ruling else []
         self._freeze(now)
         for job in self.paused:
@@ -132,7 +132,7 @@ class Stopper:
             self._let_go(self._judge.let_go)
         return resumed
 
-    def phantom_bytes(self) -> dict[Process, int]:
+    def dry_run_bytes(self) -> dict[Process, int]:
         """Return the memory that the stops of a dry run would have freed."""
         return {process: process.footprint.total for process in self._dry_run_victims if process.footprint}
 
@@ -148,7 +148,7 @@ class Stopper:
         else:
             self._dry_run_victims = [process for process in self._dry_run_victims if process.job]
 
-    def _ask_judge(self, now: float, gated: bool, phantoms: Mapping[Process, int]) -> Ruling | None:
+    def _ask_judge(self, now: float, gated: bool, dry_run_bytes: Mapping[Process, int]) -> Ruling | None:
         """Return the judge's ruling, unless the host is short only because this is a dry run."""
         scene = Scene(
             now=now,
@@ -161,9 +161,10 @@ class Stopper:
             may_pause=self._mode.acting,
         )
         ruling = self._judge.update(scene)
-        phantom_bytes = sum(phantoms.values())
+        all_dry_run_bytes = sum(dry_run_bytes.values())
         is_at_floor = ruling and not ruling.fall.is_stall
-        if is_at_floor and phantom_bytes and self._available + phantom_bytes >= self._view.thresholds.floor_bytes:
+        would_be_above_floor = self._available + all_dry_run_bytes >= self._view.thresholds.floor_bytes
+        if is_at_floor and all_dry_run_bytes and would_be_above_floor:
             return None
         return ruling
 
@@ -351,8 +352,8 @@ class Stopper:
 
     def _pretend(self, stop: _Stop) -> None:
         """Report a stop that a daemon which is not acting would have made."""
-        spare_bytes = self._view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
-        would_have_made_room = self._available + spare_bytes >= self._view.thresholds.reserve_bytes
+        obtainable_bytes = self._view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
+        would_have_made_room = self._available + obtainable_bytes >= self._view.thresholds.reserve_bytes
         if stop.ruling.fall.is_stall or not would_have_made_room:
             self._dry_run_victims += [process for process in stop.victims if process not in self._dry_run_victims]
             self._spare(stop, facts.WouldHave("stopped", self._mode.why_not_acting))

@@ -134,7 +134,7 @@ class Holds:
         """Have the probe or the thread's debugger make the call fail. Return what went wrong, if anything did."""
         hold = call.hold
         await self._write_while_kept(hold, _null_result(hold))
-        if hold.steerable:
+        if hold.probe_can_refuse:
             self._command(Command.REFUSE, hold)
             return ""
         if tracer_of(hold.tid) != call.debugger:
@@ -221,7 +221,7 @@ def _corrections(hold: Hold, answer: tuple[int, int]) -> Writes:
 
 def _describe_unparked(hold: Hold) -> HeldCall:
     """Say how the call of a thread that we cannot seize could be refused: by the probe, its debugger, or not at all."""
-    if hold.steerable:
+    if hold.probe_can_refuse:
         return HeldCall(hold)
     debugger = tracer_of(hold.tid)
     if not debugger:

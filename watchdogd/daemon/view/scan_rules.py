@@ -12,9 +12,9 @@ _TRAILING_STEPS = 8  # the low follows a rise only at this distance, so that a w
 
 
 class Low(NamedTuple):
-    """The lowest that the host's spare memory has lately been, and when."""
+    """The lowest that the host's available memory, with swap, has lately been, and when."""
 
-    spare_bytes: int | None = None
+    bytes: int | None = None
     at: float = -_EVERY_S
 
 
@@ -24,19 +24,19 @@ def has_room(trend: Trend) -> bool:
 
 def follow(low: Low, now: float, trend: Trend, jobs: Iterable[Job]) -> tuple[Low, bool]:
     """Return the next low, and whether to scan: only at a new low that the known jobs do not explain."""
-    spare_bytes = int(trend.spare.latest)
-    if low.spare_bytes is None:
-        return Low(spare_bytes, low.at), False
+    latest_bytes = int(trend.available_with_swap.latest)
+    if low.bytes is None:
+        return Low(latest_bytes, low.at), False
     noise_bytes = trend.thresholds.noise_bytes
     step_bytes = noise_bytes
     if has_room(trend):
         step_bytes = trend.thresholds.total_bytes * _STEP_PERCENT_OF_RAM // 100
 
-    is_new_low = spare_bytes < low.spare_bytes - step_bytes and now - low.at >= _EVERY_S
+    is_new_low = latest_bytes < low.bytes - step_bytes and now - low.at >= _EVERY_S
     if not is_new_low:
-        trailing_bytes = spare_bytes - _TRAILING_STEPS * step_bytes
-        return Low(max(low.spare_bytes, trailing_bytes), low.at), False
+        trailing_bytes = latest_bytes - _TRAILING_STEPS * step_bytes
+        return Low(max(low.bytes, trailing_bytes), low.at), False
     since = max(low.at, now - RECENT_S)
     fall_bytes = max(trend.fall_since(since), noise_bytes)
     grown_bytes = sum(max(0, job.growth.change_since(since).total) for job in jobs)
-    return Low(spare_bytes, now), grown_bytes < fall_bytes / 2
+    return Low(latest_bytes, now), grown_bytes < fall_bytes / 2

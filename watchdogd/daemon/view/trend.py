@@ -34,17 +34,17 @@ def is_over_half_of(grown_bytes: float, fall_bytes: float) -> bool:
     return 2 * grown_bytes > fall_bytes
 
 
-def last_stretch(newest_first: Iterable[tuple[T, float]], spare: float, enough: float) -> tuple[T | None, int]:
-    """Find where the fall to `spare` began: at the last point with `enough` more, or else at the highest.
+def last_stretch(newest_first: Iterable[tuple[T, float]], latest: float, enough: float) -> tuple[T | None, int]:
+    """Find where the fall to `latest` began: at the last point with `enough` more, or else at the highest.
 
     Return that point and the size of the fall.
     """
     start = None
     fall = 0.0
     for point, value in newest_first:
-        if value - spare > fall:
+        if value - latest > fall:
             start = point
-            fall = value - spare
+            fall = value - latest
         if fall >= enough:
             break
     return start, int(fall)
@@ -58,14 +58,14 @@ def _swappable_beyond_swap(level: Level) -> int:
 class Trend:
     """The host's memory over time.
 
-    `available` is RAM that can be had now. `spare` adds what swap and ZFS's cache could give, so it falls only as
-    memory is taken. `room_for_growth` is the part of that which the present growth could use.
+    `available` is RAM that can be had now. `available_with_swap` adds what swap and ZFS's cache could give, so it
+    falls only as memory is taken. `room_for_growth` is the part of that which the present growth could use.
     """
 
     def __init__(self, thresholds: Thresholds, level: Level, pressure: Pressure) -> None:
         self.thresholds = thresholds
         self.level = level
-        self.spare = Series(level.spare)
+        self.available_with_swap = Series(level.available_with_swap)
         self._fell_at = -math.inf
         self.swappable = Series(_swappable_beyond_swap(level))
         self._stalled_s = Series(pressure.stalled_s)
@@ -75,7 +75,7 @@ class Trend:
 
     def observe(self, now: float, level: Level, pressure: Pressure) -> None:
         self.level = level
-        self.spare.record(now, level.spare)
+        self.available_with_swap.record(now, level.available_with_swap)
         self.swappable.record_if_changed(now, _swappable_beyond_swap(level))
         self._stalled_s.record_if_changed(now, pressure.stalled_s)
         self._reclaims.record_if_changed(now, pressure.reclaims)
@@ -85,7 +85,7 @@ class Trend:
             self._fell_at = now
 
     def fall_since(self, then: float) -> int:
-        return -int(self.spare.change_since(then))
+        return -int(self.available_with_swap.change_since(then))
 
     def room_for_growth(self, since: float, taken: int) -> int:
         """Estimate the room for more of the growth that has `taken` these bytes. Swap counts if it can go there."""

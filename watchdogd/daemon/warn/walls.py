@@ -19,13 +19,13 @@ class Walls:
         self._view = view
         self._counted: dict[Process, Series] = {}  # what counts against its limits, for each process that has any
 
-    def forecasts(self, now: float, limits: Sequence[Allowance], phantom_bytes: int) -> dict[Job, list[Forecast]]:
-        """Forecast every job. `phantom_bytes` is RAM that only a dry run has let processes take."""
+    def forecasts(self, now: float, limits: Sequence[Allowance], dry_run_bytes: int) -> dict[Job, list[Forecast]]:
+        """Forecast every job. `dry_run_bytes` is RAM that only a dry run has let processes take."""
         margin = self._mode.config.warn_margin
         found = {}
         for job in self._view.jobs:
             host = forecast_host(now, job, self._view.trend)
-            found[job] = [replace(host, room_bytes=host.room_bytes + phantom_bytes)]
+            found[job] = [replace(host, room_bytes=host.room_bytes + dry_run_bytes)]
             for device in self._view.devices.discrete:
                 if forecast := forecast_gpu(now, job, device, margin):
                     found[job].append(forecast)

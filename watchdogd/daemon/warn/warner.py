@@ -42,16 +42,16 @@ class Warner:
         self._checking: set[Job] = set()  # for a sign of work, before a guess is believed
         self._early_pass: asyncio.TimerHandle | None = None
 
-    def update(self, now: float, limits: Sequence[Allowance], phantoms: Mapping[Process, int]) -> None:
-        """Do what is due. `phantoms` is memory that only a dry run has let processes take."""
+    def update(self, now: float, limits: Sequence[Allowance], dry_run_bytes: Mapping[Process, int]) -> None:
+        """Do what is due. `dry_run_bytes` is memory that only a dry run has let processes take."""
         if not self._mode.config.warn:
             return
-        phantoms = {**phantoms, **self._stopper.phantom_bytes()}
-        forecasts_by_job = self._walls.forecasts(now, limits, sum(phantoms.values()))
+        dry_run_bytes = {**dry_run_bytes, **self._stopper.dry_run_bytes()}
+        forecasts_by_job = self._walls.forecasts(now, limits, sum(dry_run_bytes.values()))
         self._pasts = {job: self._pasts.get(job) or rules.Past() for job in forecasts_by_job}
         for job, forecasts in forecasts_by_job.items():
             self._pasts[job].follow(now, self._view.size_of(job), forecasts)
-            would_have_ended = any(phantoms.get(member) for member in job.members)
+            would_have_ended = any(dry_run_bytes.get(member) for member in job.members)
             if not would_have_ended and not self._stopper.is_stopping(job):
                 self._consider(now, job, forecasts)
 

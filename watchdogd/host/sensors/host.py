@@ -65,8 +65,8 @@ class Level(NamedTuple):
     arc: int = 0  # what ZFS's cache has above its minimum
 
     @property
-    def spare(self) -> int:
-        """Return a figure that falls as memory is taken, but not as pages move to swap or the ARC grows."""
+    def available_with_swap(self) -> int:
+        """Add free swap and ZFS's ARC. The sum falls as memory is taken, but not as pages only move to those two."""
         return self.available + self.swap_free + self.arc
 
 
