@@ -1,9 +1,15 @@
 """--only-under: which processes may be held or signalled."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from watchdogd.base import proc
 from watchdogd.base.errors import WatchdogError
 from watchdogd.kernel.layout import IN_SCOPE, MARK_UNIT, ROOTS_CHILD, SCOPE_ROOT, Flag
-from watchdogd.kernel.ledger import Ledger
+
+if TYPE_CHECKING:  # `exec` and `reap` use this module, and have no need of the code that loads and places probes
+    from watchdogd.kernel.ledger import Ledger
 
 
 def descends_from(pid: int, root: proc.Stat) -> bool:
