@@ -117,7 +117,10 @@ class Rig:
     statuses_asked = 0  # by all rigs
 
     def __init__(self, loader="auto", quick=False):
-        """A `quick` rig's daemons start cheaply. A benchmark does without that, to measure them as they ship."""
+        """A `quick` rig's daemons are mostly forked from fork_server.py, have a smaller ledger, and give py-spy 20 s.
+
+        A benchmark does without that, to measure them as they ship.
+        """
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
         self._before = set(psutil.Process().children(recursive=True))
         self.loader = loader

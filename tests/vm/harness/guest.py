@@ -81,7 +81,10 @@ class Guest:
             self.run(f"echo {self._lockdown} > /sys/kernel/security/lockdown")
 
     def _try_to_boot(self) -> bool:
-        """Boot the guest. Return False if QEMU ran stale kernel code before the kernel had loaded any module."""
+        """Boot the guest. Return False if QEMU ran stale kernel code before the kernel had loaded any module.
+
+        QEMU before 8.1 can run an old copy of code that the guest has just patched, which ends in an `int3` oops.
+        """
         if self._qemu:
             self._qemu.close()
         earlier_bytes = self.console.stat().st_size if self.console.exists() else 0
