@@ -274,7 +274,11 @@ def test_no_second_job_is_stopped_for_the_memory_of_one_that_is_being_ended(rig)
     time.sleep(2)  # smaps would have confirmed it by then
     assert neighbour.run("1") and rig.incidents(pid=neighbour.pid) == []
 
-    neighbour.start("cuda.touch(address + 10 * GIB, 3 * GIB)")  # it now passes the limit by itself
+    # It now passes the limit by itself, in a small step. That the victim has touched more is no reason to wait.
+    runaway.run("cuda.touch(address + 10 * GIB, 2 * GIB)")
+    neighbour.run("cuda.touch(address + 10 * GIB, GIB)")
+    wait_for(lambda: rig.process(neighbour.pid)["managed_measured_bytes"] > 3600 * MIB)
+    neighbour.start("cuda.touch(address + 20 * GIB, 768 * MIB)")
     rig.incident("stopped", neighbour.pid)
 
 

@@ -112,6 +112,8 @@ class ManagedMemoryLimits:
         # By the limit's name and those who share it, since every process's own limit has the same name.
         offenders: dict[tuple[str, frozenset[Process]], list[_Offender]] = {}
         for process, history in self._histories.items():
+            if self._is_leaving(process):  # if it grew on, it would take the blame for every other
+                continue
             touched_bytes = int(history.latest)
             baseline = touched_bytes
             passed = filter(self._stays_passed, self._limits.allowances(process))
@@ -128,9 +130,11 @@ class ManagedMemoryLimits:
         """Tell whether a limit is passed even without the processes that are being ended, which need no second stop."""
         if allowance.left_bytes >= 0:
             return False
-        leaving = [process for process in allowance.processes if process.is_ending or process in self._victims]
-        leaving_bytes = sum(map(used_bytes, leaving))
+        leaving_bytes = sum(used_bytes(process) for process in allowance.processes if self._is_leaving(process))
         return allowance.left_bytes + leaving_bytes < 0
+
+    def _is_leaving(self, process: Process) -> bool:
+        return process.is_ending or process in self._victims
 
     async def _stop(self, process: Process, job: Job, allowance: Allowance, touched_bytes: int) -> None:
         """Take the process's stacks and end it, or warn if it may not be ended."""
