@@ -164,19 +164,20 @@ def test_free_lists_are_drained_for_the_pages_that_zfs_gives_up(parts, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("deadline_s", "outcome", "orphan_left"), [(20, Outcome.ADMIT, 0), (1, Outcome.REFUSE, 4 * GIB)]
+    ("is_slow", "outcome", "orphan_left"), [(False, Outcome.ADMIT, 0), (True, Outcome.REFUSE, 4 * GIB)]
 )
 def test_an_orphan_is_hurried_after_an_eviction_only_if_the_call_can_still_wait(
-    parts, monkeypatch, deadline_s, outcome, orphan_left
+    parts, monkeypatch, is_slow, outcome, orphan_left
 ):
-    async def evict_in_vain(*_):
+    async def evict_in_vain(need_bytes, deadline, is_held):
         set_arc(parts, 0)
         parts.orphan.size = 4 * GIB
-        await asyncio.sleep(1)
+        if is_slow:
+            await asyncio.sleep(deadline - time.monotonic())
 
     set_arc(parts, 4 * GIB)
     parts.orphan.on_end = lambda: parts.gpu.give(4 * GIB)
-    parts.mode.config = Config(proc_root=parts.gpu.proc_root, swap=False, evict_deadline_s=deadline_s)
+    parts.mode.config = Config(proc_root=parts.gpu.proc_root, swap=False, reclaim_deadline_s=5, evict_deadline_s=5)
     monkeypatch.setattr(reclaimer, "drop_caches", lambda what: "")
     monkeypatch.setattr(parts.reclaimer, "evict", evict_in_vain)
     assert (parts.judge(5 * GIB), parts.orphan.size) == (outcome, orphan_left)
