@@ -244,8 +244,7 @@ def _at_the_floor(score: Callable[[Day, Running], float]) -> Callable[[Day], Non
 
 
 def _last_growth(day: Day, each: Running) -> float:
-    history = day.trend.available_with_swap
-    newest_first = zip(reversed(history.times), reversed(history.values), strict=True)
+    newest_first = day.trend.available_with_swap.newest_first()
     since, _ = last_stretch(newest_first, day.available, THRESHOLDS.margin_bytes * 2)
     return each.job.growth.change_since(since or day.now).total
 

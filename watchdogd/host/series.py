@@ -3,6 +3,7 @@
 import bisect
 import math
 from array import array
+from collections.abc import Iterator
 
 _MAX_POINTS = 384  # 6 KiB, and the daemon keeps several series for each job
 # Thinning leaves no gap wider than this share of its age, so the error is in proportion to the time asked about.
@@ -47,6 +48,10 @@ class Series:
     def lowest_since(self, then: float) -> float:
         points_by_then = bisect.bisect_right(self.times, then)
         return min([self.at(then), *self.values[points_by_then:]])
+
+    def newest_first(self) -> Iterator[tuple[float, float]]:
+        """Walk back through the points, each a time and a value."""
+        return zip(reversed(self.times), reversed(self.values), strict=True)
 
     def reached_at(self, value: float) -> float:
         """Return when it first had at least this value, or infinity if it never has."""

@@ -110,8 +110,7 @@ class Falls:
         is_new_low = trend.level.available_with_swap <= self._lowest_bytes - least_bytes
         if trend.level.available >= thresholds.reserve_bytes or not is_new_low:
             return None
-        history = trend.available_with_swap
-        newest_first = zip(reversed(history.times), reversed(history.values), strict=True)
+        newest_first = trend.available_with_swap.newest_first()
         unreported = itertools.takewhile(lambda point: point[0] >= self._counts_from, newest_first)
         since, fall_bytes = last_stretch(unreported, trend.level.available_with_swap, 2 * thresholds.margin_bytes)
         if since is None:

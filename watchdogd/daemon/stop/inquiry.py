@@ -41,7 +41,7 @@ def _last_steps(unseen: Series, since: float, least_bytes: float, most_bytes: in
     steps: list[Run] = []
     until = unseen.times[-1]
     size_bytes = unseen.latest
-    for time, value in zip(reversed(unseen.times), reversed(unseen.values), strict=True):
+    for time, value in unseen.newest_first():
         if time < since or (len(steps) > 1 and unseen.latest - size_bytes >= most_bytes):
             break
         if size_bytes - value >= least_bytes:
