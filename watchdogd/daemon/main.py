@@ -344,13 +344,13 @@ class Daemon:
 
     def _judge(self, now: float) -> None:
         if self._gate:
-            self._stopper.update(now, self._gate.armed, self._gate.dry_run_bytes())
+            self._stopper.update(now, self._gate.armed, self._gate.unrefused_bytes())
         else:
             self._stopper.update(now, False, {})
 
     def _warn(self, now: float) -> None:
         if self._gate:
-            self._warner.update(now, self._gate.allowances(), self._gate.dry_run_bytes())
+            self._warner.update(now, self._gate.allowances(), self._gate.unrefused_bytes())
         else:
             self._warner.update(now, [], {})
 

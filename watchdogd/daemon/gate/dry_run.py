@@ -91,7 +91,7 @@ class DryRun:
         first = self._first_refusals.setdefault(process, _FirstRefusal(hold.counted, limits.margin(process, now)))
         own_bytes = _taken_since(first, process)
         room_bytes = limits.read_host().bytes + sum(self.unrefused_ram().values())
-        obtainable_bytes = view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
+        obtainable_bytes = self._reclaimer.obtainable_bytes()
         headroom = Headroom(room_bytes, room_bytes, pooled=obtainable_bytes)
         terms = terms_of_call(limits, process, hold, first.margin_bytes)
         allowances = [dataclasses.replace(each, used_bytes=each.used_bytes - own_bytes) for each in terms.allowances]

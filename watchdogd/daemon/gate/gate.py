@@ -257,7 +257,7 @@ class Gate:
 
     # What the rest of the daemon asks.
 
-    def dry_run_bytes(self) -> dict[Process, int]:
+    def unrefused_bytes(self) -> dict[Process, int]:
         """Return the RAM that each process has only because a dry run did not refuse it."""
         unrefused = self._dry_run.unrefused_ram()
         return {} if self._mode.acting else unrefused

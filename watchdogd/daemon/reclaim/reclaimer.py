@@ -111,6 +111,10 @@ class Reclaimer:
         """Return how much room ZFS's ARC and swap could give now."""
         return sum(self._evictor.sources().values())
 
+    def obtainable_bytes(self) -> int:
+        """Return how much room the driver's pools and an eviction could give together, for a dry run to assume."""
+        return self._view.breakdown.pooled_bytes() + self.evictable_bytes()
+
     async def evict(self, need_bytes: int, deadline: float, is_wanted: Callable[[], bool]) -> None:
         """Make room from ZFS's ARC and by swapping, which is slow, for as long as it is wanted."""
         self.sought_bytes += need_bytes + self._view.thresholds.margin_bytes

@@ -101,13 +101,13 @@ class Stopper:
         self._rescued_at: dict[Job, float] = {}
         self._dry_run_victims: list[Process] = []  # their memory is counted as if they had been ended
 
-    def update(self, now: float, gated: bool, dry_run_bytes: Mapping[Process, int]) -> None:
-        """Ask the judge, and start what it decides. `dry_run_bytes` is what a gate that acts would have refused."""
+    def update(self, now: float, gated: bool, unrefused_bytes: Mapping[Process, int]) -> None:
+        """Ask the judge, and start what it decides. `unrefused_bytes` is what a gate that acts would have refused."""
         self._forget_old_stops(now)
         self._recent_work.update(now)
         if self._judge.falls.claim_reclaim(now):
             tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
-        ruling = self._ask_judge(now, gated, {**dry_run_bytes, **self.dry_run_bytes()})
+        ruling = self._ask_judge(now, gated, self.dry_run_bytes(unrefused_bytes))
         self.paused = ruling.paused if ruling else []
         self._freeze(now)
         for job in self.paused:
@@ -132,9 +132,10 @@ class Stopper:
             self._let_go(self._judge.let_go)
         return resumed
 
-    def dry_run_bytes(self) -> dict[Process, int]:
-        """Return the memory that the stops of a dry run would have freed."""
-        return {process: process.footprint.total for process in self._dry_run_victims if process.footprint}
+    def dry_run_bytes(self, unrefused_bytes: Mapping[Process, int]) -> dict[Process, int]:
+        """Return what each process has only because of a dry run: all if it would have been stopped, else as given."""
+        unstopped_bytes = {process: process.footprint.total for process in self._dry_run_victims if process.footprint}
+        return {**unrefused_bytes, **unstopped_bytes}
 
     def is_stopping(self, job: Job) -> bool:
         return self._under_way is not None and job is self._under_way.verdict.victim
@@ -352,7 +353,7 @@ class Stopper:
 
     def _pretend(self, stop: _Stop) -> None:
         """Report a stop that a daemon which is not acting would have made."""
-        obtainable_bytes = self._view.breakdown.pooled_bytes() + self._reclaimer.evictable_bytes()
+        obtainable_bytes = self._reclaimer.obtainable_bytes()
         would_have_made_room = self._available + obtainable_bytes >= self._view.thresholds.reserve_bytes
         if stop.ruling.fall.is_stall or not would_have_made_room:
             self._dry_run_victims += [process for process in stop.victims if process not in self._dry_run_victims]

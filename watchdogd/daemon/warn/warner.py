@@ -42,11 +42,11 @@ class Warner:
         self._checking: set[Job] = set()  # for a sign of work, before a guess is believed
         self._early_pass: asyncio.TimerHandle | None = None
 
-    def update(self, now: float, limits: Sequence[Allowance], dry_run_bytes: Mapping[Process, int]) -> None:
-        """Do what is due. `dry_run_bytes` is memory that only a dry run has let processes take."""
+    def update(self, now: float, limits: Sequence[Allowance], unrefused_bytes: Mapping[Process, int]) -> None:
+        """Do what is due. `unrefused_bytes` is what a gate that acts would have refused."""
         if not self._mode.config.warn:
             return
-        dry_run_bytes = {**dry_run_bytes, **self._stopper.dry_run_bytes()}
+        dry_run_bytes = self._stopper.dry_run_bytes(unrefused_bytes)
         forecasts_by_job = self._walls.forecasts(now, limits, sum(dry_run_bytes.values()))
         self._pasts = {job: self._pasts.get(job) or rules.Past() for job in forecasts_by_job}
         for job, forecasts in forecasts_by_job.items():
