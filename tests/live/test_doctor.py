@@ -63,6 +63,8 @@ def test_a_sound_host_with_no_daemon_passes_and_nothing_is_left(rig, tmp_path, m
 
 def test_the_self_test_passes_beside_a_daemon_that_gates_its_library_too(rig):
     rig.start(config='[[limit]]\nuser = "root"\nsize = "1GiB"')
+    # The self-test's worker becomes nobody. A new user's first call is held if a busy daemon takes 20 ms over it.
+    rig.spawn(["sleep", "infinity"], user="nobody")
     bare = rig.worker()
     armed = rig.worker()
     armed.run("import worker_shim; worker_shim.arm()")
