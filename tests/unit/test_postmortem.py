@@ -65,6 +65,20 @@ def test_a_half_done_call_that_fits_is_not_exhaustion():
     assert diagnose([sample(0, 107 * GIB), sample(10, 50 * GIB, [SERVER], calls=[call])]).name == "fine"
 
 
+def test_zfs_filling_its_cache_is_no_fall():
+    series = [sample(step, (30 - step) * GIB, [SERVER], danger=True, arc_bytes=step * GIB) for step in range(27)]
+    assert diagnose(series).name == "low"
+
+
+def test_a_leak_that_zfs_gives_way_to_is_a_fall():
+    series = leak(3)
+    for each in series[2:]:
+        each.arc_bytes = each.available_bytes - 3 * GIB
+        each.available_bytes = 3 * GIB
+    verdict = diagnose(series)
+    assert (verdict.name, verdict.process.pid) == ("falling", 20)
+
+
 def test_low_but_flat_blames_nobody():
     verdict = diagnose([sample(10 * step, 1700 * MIB, [SERVER]) for step in range(60)])
     assert (verdict.name, verdict.job) == ("low", None)

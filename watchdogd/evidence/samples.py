@@ -84,6 +84,7 @@ class Sample(msgspec.Struct, array_like=True):
     processes: list[ProcessSample] = []
     calls: list[Call] = []
     gpus: list[GpuSample] = []
+    arc_bytes: int = 0  # what ZFS's cache has above its minimum
 
     @property
     def breakdown(self) -> dict[str, int]:
@@ -114,7 +115,8 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def available_with_swap_bytes(self) -> int:
-        return self.available_bytes + self.swap_free_bytes
+        """The sum falls as memory is taken, but not as pages only move to swap or to ZFS's cache."""
+        return self.available_bytes + self.swap_free_bytes + self.arc_bytes
 
 
 _decoder = msgspec.msgpack.Decoder(Sample)

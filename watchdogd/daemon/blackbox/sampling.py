@@ -35,6 +35,7 @@ def take_sample(view: HostView, now: float, acting: bool) -> Sample:
         jobs=heapq.nlargest(_MOST_ROWS, jobs, key=lambda job: job.gpu_bytes + job.host_bytes),
         processes=heapq.nlargest(_MOST_ROWS, processes, key=lambda process: process.gpu_bytes + process.host_bytes),
         gpus=[GpuSample(gpu.index, gpu.total_bytes, gpu.used_bytes) for gpu in view.devices.discrete],
+        arc_bytes=trend.level.arc,
     )
 
 
