@@ -83,15 +83,20 @@ def command_parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def build_parser(only: str | None = None) -> argparse.ArgumentParser:
-    """Build the whole parser. With `only`, the other commands are listed but not imported, and have no flags."""
+def build_parser(first_word: str | None = None) -> argparse.ArgumentParser:
+    """Build the whole parser, or only as much as a command line with that first word needs.
+
+    That is the word's own command, or if it names none, a list of the commands without their flags.
+    """
     parser = _Parser(prog=NAME, description="Keeps an NVIDIA host alive when a GPU job runs away.")
     parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    for name, summary in COMMANDS.items():
+    names = [first_word] if first_word in COMMANDS else list(COMMANDS)
+    for name in names:
+        summary = COMMANDS[name]
         sentence = f"{summary[0].upper()}{summary[1:]}."
         subparser = commands.add_parser(name, help=summary, description=sentence)
-        if only is None or only == name:
+        if first_word in (None, name):
             _add_arguments(subparser, name)
     return parser
 
