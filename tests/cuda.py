@@ -4,7 +4,6 @@ import ctypes
 import os
 from ctypes import c_int, c_size_t, c_uint, c_uint64, c_void_p
 from enum import IntEnum
-from typing import Any
 
 from watchdogd.demo import cuda
 from watchdogd.demo.cuda import OUT_OF_MEMORY, CudaError  # noqa: F401
@@ -66,7 +65,7 @@ class AllocNodeParameters(ctypes.Structure):
 
 # Addresses and handles are all 64-bit integers here, and anything passed by reference is a void pointer.
 _REF, _U64 = c_void_p, c_uint64
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
+_SIGNATURES = {
     "cuInit": (c_uint,),
     "cuDeviceGetCount cuCtxGetCurrent cuCtxPopCurrent_v2 cuStreamSynchronize": (_REF,),
     "cuDeviceGet cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDeviceGetDefaultMemPool": (_REF, c_int),

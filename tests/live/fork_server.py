@@ -11,7 +11,6 @@ import gc
 import importlib
 import json
 import os
-import runpy
 import signal
 import socket
 import subprocess
@@ -20,6 +19,8 @@ import time
 from pathlib import Path
 
 import watchdogd
+from tests.live import altered
+from watchdogd import commands
 from watchdogd.base import proc
 
 _MAX_MESSAGE_BYTES = 1 << 18
@@ -27,6 +28,7 @@ _POLL_S = 0.01
 _ROOT = Path(__file__).parents[2]
 _STAND_IN = Path(watchdogd.ARCH_DIR, "libcuda.so.1")
 _FEW_ENTRIES = 16
+_MAIN_BY_MODULE = {"watchdogd": commands.main, altered.__name__: altered.main}
 
 
 class ForkServer:
@@ -130,9 +132,9 @@ def _serve(channel):
 
 
 def _work_out_once():
-    """Find what is the same for every daemon: where the stand-in's probes go, and whether return probes are safe.
+    """Answer what is the same for every daemon: where the stand-in's probes go, and whether return probes are safe.
 
-    Return a function that gives these answers to a daemon. One that is altered, or is not forked, finds its own.
+    A daemon that is not forked finds its own answers.
     """
     from watchdogd.daemon import startup
     from watchdogd.daemon.libraries import libraries
@@ -155,15 +157,9 @@ def _work_out_once():
         finally:
             os._exit(1)
     are_returns_safe = os.waitpid(child, 0)[1] == 0
-
-    def give_answers():
-        from tests.live.altered import replace  # not sooner, since an altered daemon runs that module as its main
-
-        replace(libraries, "find_points", recall_points)
-        if are_returns_safe:
-            replace(startup, "return_probes_are_safe", lambda programs, detach: True)
-
-    return give_answers
+    altered.replace(libraries, "find_points", recall_points)
+    if are_returns_safe:
+        altered.replace(startup, "return_probes_are_safe", lambda programs, detach: True)
 
 
 def main():
@@ -171,12 +167,10 @@ def main():
     unwanted = importlib.import_module("watchdogd.commands.run").UNWANTED_MODULES
     sys.modules.update(dict.fromkeys(unwanted))  # as `run` does before the same import
     importlib.import_module("watchdogd.daemon.main")
-    give_answers = _work_out_once()
+    _work_out_once()
     gc.freeze()  # or each daemon's collector would copy every page
     sys.argv = _serve(socket.socket(fileno=int(sys.argv[1])))
-    if sys.argv[0] == "watchdogd":
-        give_answers()
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    sys.exit(_MAIN_BY_MODULE[sys.argv[0]]())
 
 
 if __name__ == "__main__":
