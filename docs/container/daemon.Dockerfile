@@ -9,5 +9,7 @@ RUN apt-get update \
 
 # NVIDIA's container runtime then adds NVML and libcuda, and reserves no GPU.
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# As in the systemd unit, which says why.
+ENV GLIBC_TUNABLES=glibc.malloc.tcache_count=0
 ENTRYPOINT ["gpu-watchdogd"]
 CMD ["run"]

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -37,6 +38,7 @@ POLL_S = 0.02
 SLOWEST_POLL_S = 0.05
 SLOWEST_STATUS_POLL_S = 0.1
 PUPPET = Path(__file__).with_name("puppet.py")
+UNIT = Path(__file__).parents[2] / "systemd/gpu-watchdogd.service"
 # The kernel spends a tenth of a start on clearing a ledger of the default size.
 FEW_ALLOCATIONS = 16384
 # Config for a test that only counts many verdicts. Each incident would start three helpers: for its stack, for its
@@ -68,6 +70,11 @@ def state_of(pid):
     """The kernel's state letter, or None once the process has ended."""
     stat = proc.stat(pid)
     return stat.state if stat and not stat.ended else None
+
+
+def service_env():
+    """Return the variables that the systemd unit sets."""
+    return dict(re.findall(r"^Environment=(\w+)=(.*)$", UNIT.read_text(), re.MULTILINE))
 
 
 @functools.cache
@@ -119,7 +126,8 @@ class Rig:
     def __init__(self, loader="auto", quick=False):
         """A `quick` rig's daemons are mostly forked from fork_server.py, have a smaller ledger, and give py-spy 20 s.
 
-        A benchmark does without that, to measure them as they ship.
+        A benchmark does without that, to measure them as they ship. Only a daemon that is not forked gets the unit's
+        variables.
         """
         libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
         self._before = set(psutil.Process().children(recursive=True))
@@ -204,7 +212,7 @@ class Rig:
                 self.daemon = FORK_SERVER.start(command[2:], self.env, log)
             else:
                 FORK_SERVER.stop()  # this daemon would not take it for a helper
-                self.daemon = self.spawn(command, env=env, stderr=log, start_new_session=True)
+                self.daemon = self.spawn(command, env=service_env() | (env or {}), stderr=log, start_new_session=True)
 
         def ready():
             assert self.daemon.poll() is None, self.log

@@ -5,18 +5,18 @@ import os
 import re
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.live.rig import DEADLINE_S, wait_for
+from tests.live.rig import DEADLINE_S, UNIT, service_env, wait_for
 from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.alerts import KINDS
 
-SYSTEMD = Path(__file__).parents[2] / "systemd"
-CATALOG = SYSTEMD / "gpu-watchdogd.catalog"
-UNIT = SYSTEMD / "gpu-watchdogd.service"
+CATALOG = UNIT.with_suffix(".catalog")
+DOCKERFILE = Path(__file__).parents[2] / "docs/container/daemon.Dockerfile"
 JOURNALD = Path("/lib/systemd/systemd-journald")
 # With no kernel log and no audit, it changes nothing outside its namespace.
 START_JOURNALD = r"""
@@ -29,6 +29,29 @@ START_JOURNALD = r"""
 """
 # What systemd does for a service: stderr is a journal stream, and a variable says which.
 AS_A_SERVICE = ["systemd-cat", "sh", "-c", 'JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/2) exec "$@"', "sh"]
+# Twenty threads each take and free 230 KiB of small blocks, one after another. This prints how far the heap grew.
+THREADS_THAT_FREE = """
+import asyncio, ctypes
+from watchdogd.base.libc import keep_heap_small
+from watchdogd.base.workers import Workers
+
+libc = ctypes.CDLL(None)
+libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+
+def take_and_free():
+    for block in [libc.malloc(size) for size in range(16, 1025, 16) for _ in range(7)]:
+        libc.free(ctypes.c_void_p(block))
+
+async def main():
+    pools = [Workers("test") for _ in range(20)]
+    before = libc.sbrk(0)
+    for pool in pools:
+        await pool.run(take_and_free)
+    print(libc.sbrk(0) - before)
+
+keep_heap_small()
+asyncio.run(main())
+"""
 
 needs_systemd = pytest.mark.skipif(not JOURNALD.exists() or os.geteuid(), reason="needs systemd's programs, and root")
 
@@ -127,6 +150,16 @@ def test_readiness_heartbeats_and_stopping_reach_the_notify_socket(rig):
         rig.daemon.terminate()
         assert set(iter(heard.__next__, b"STOPPING=1")) <= {b"WATCHDOG=1"}
     assert rig.daemon.wait(DEADLINE_S) == 0
+
+
+def test_under_the_unit_the_threads_reuse_what_each_other_has_freed():
+    growth = subprocess.check_output([sys.executable, "-c", THREADS_THAT_FREE], env=service_env())
+    assert int(growth) < MIB
+
+
+def test_the_image_sets_the_variables_that_the_unit_does():
+    settings = {f"ENV {name}={value}" for name, value in service_env().items()}
+    assert settings and settings <= set(DOCKERFILE.read_text().splitlines())
 
 
 def test_the_daemon_is_locked_in_memory_and_safe_from_the_oom_killer_or_says_not(rig):
