@@ -52,7 +52,10 @@ INLINE int wait_is_over(struct wait *wait)
 	/* A thread in a probe takes no signal, so the probe itself looks out for SIGKILL. */
 	if (read_once(wait->process->killed_signal) == KILL_SIGNAL)
 		return 1;
-	/* Only the tracer's death ends this early, so that no write lands after the thread has moved on. */
+	/*
+	 * Only the tracer's death ends this early, so that no write lands after the thread has moved on.
+	 * If the page is slow to fault in, the thread uses a CPU for all that time.
+	 */
 	if (turn == KEPT)
 		return now > read_once(call->kept_until_ns);
 	if (turn != WAITING)

@@ -80,8 +80,8 @@ INLINE void note_killer(u32 target, u32 signal, u32 code)
  * a forked child may still pin the pages, and /proc/meminfo tells when they are back.
  *
  * The last thread sends the parent SIGCHLD, after the memory has gone and before wait() can return. But a traced
- * thread sends one too when it exits alone. So the process keeps its own count, from which the daemon charges its
- * groups again if it lives on.
+ * thread sends one too when it exits alone. So the process keeps its own count, from which the daemon's next pass
+ * charges its groups again if it lives on.
  */
 INLINE void note_exit(void)
 {

@@ -1,4 +1,23 @@
-"""Ways to leave one part of the rule out, to tell what it is worth."""
+"""Ways to leave one part of the rule out, to tell what it is worth.
+
+`python -m benchmarks.days --first-seed 6000000 --days 2000 --parts` gives these counts of days:
+
+    Left out                        Host lost   Innocent job ended   Innocent job paused for over a minute
+    nothing                                 0                    1                                     104
+    trials                                175                   53                                     128
+    waiting for NVML                        2                    1                                     105
+    growth that a refusal ended             0                   99                                     220
+    the wait                                0                   80                                      22
+    the test that growth goes on            0                   57                                      81
+    the earlier peak                        0                   46                                     136
+    rivals                                  0                   19                                      47
+    even thirds                             0                    2                                     120
+    small jobs' loads                       0                    2                                     103
+    letting small growth run on             0                    1                                     107
+    the critical level                      0                    1                                     104
+
+The last four parts are for rare days, and these 2,000 show little or no gain from them.
+"""
 
 import contextlib
 import math
