@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import socket
 import subprocess
@@ -149,30 +148,21 @@ def libcuda_code(pid):
         return os.pread(memory.fileno(), end - start, start)
 
 
-def available_bytes(gpu):
-    meminfo = (gpu.proc_root / "meminfo").read_text()
-    return int(re.search(r"MemAvailable: *(\d+)", meminfo)[1]) * 1024
-
-
-@pytest.mark.alone  # it watches the proof by polling, which a busy host would make it miss
 def test_the_worker_is_unprivileged_and_small_and_no_other_process_is_touched(rig, monkeypatch):
     gpu = install_driver(rig)
     monkeypatch.setenv("API_TOKEN", "hunter2")
     neighbour = rig.worker()
     neighbour.run("cuda.alloc(GIB)")
     original = libcuda_code(neighbour.pid)
-    before = available_bytes(gpu)
-    least = before
+    neighbours_bytes = gpu.most_taken_bytes()
     users = set()
-    command = [sys.executable, "-m", "watchdogd", "doctor", *rig.folders, f"--proc-root={gpu.proc_root}"]
+    command = [sys.executable, "-m", "watchdogd", "doctor", AMPLE_TIMEOUT, *rig.folders, f"--proc-root={gpu.proc_root}"]
     doctor = rig.spawn(command, stdout=subprocess.PIPE, text=True)
 
     def has_ended():
-        nonlocal least
         assert libcuda_code(neighbour.pid) == original
-        now = available_bytes(gpu)
-        if now < least:
-            least = now
+        has_called_driver = gpu.most_taken_bytes() > neighbours_bytes
+        if has_called_driver:
             for child in psutil.Process(doctor.pid).children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):  # doctor's helpers come and go
                     if child.ppid() != doctor.pid and b"--unprivileged" in read_or_empty(f"/proc/{child.pid}/cmdline"):
@@ -183,7 +173,7 @@ def test_the_worker_is_unprivileged_and_small_and_no_other_process_is_touched(ri
     wait_for(has_ended, "doctor to end", 120)
     assert "Proven on this host's driver" in doctor.stdout.read()
     assert users == {NOBODY}
-    assert before - least == CONTEXT + SAMPLE <= 512 * MIB
+    assert gpu.most_taken_bytes() - neighbours_bytes == CONTEXT + SAMPLE <= 512 * MIB
 
 
 def test_a_running_service_files_nothing_and_the_report_has_nothing_private(rig):

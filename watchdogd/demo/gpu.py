@@ -152,6 +152,10 @@ class SimulatedGpu:
         """Undo `take`."""
         self._simulated_host().change(kind, -size)
 
+    def most_taken_bytes(self) -> int:
+        """Return the furthest that the host's available memory has been below where it started, however briefly."""
+        return self._simulated_host().most_taken_bytes()
+
     def _simulated_host(self) -> "_Host":
         if self._host is None:
             raise ValueError("there is no simulated host: it needs host_total, and ends with close()")
@@ -165,6 +169,7 @@ class _Host:
         _create_shared(folder / "proc" / "meminfo")
         self._lib = ctypes.CDLL(str(BUILT / "libnvidia-ml.so.1"), use_errno=True)
         self._lib.simHostOpen.restype = ctypes.c_void_p
+        self._lib.simHostMostTaken.restype = ctypes.c_uint64
         self._handle = ctypes.c_void_p(self._lib.simHostOpen(os.fsencode(folder)))
         if not self._handle:
             raise OSError(ctypes.get_errno(), "cannot open the simulated GPU", str(folder))
@@ -181,6 +186,9 @@ class _Host:
     def settle(self) -> None:
         with self._lock:
             self._lib.simHostSettle(self._handle)
+
+    def most_taken_bytes(self) -> int:
+        return int(self._lib.simHostMostTaken(self._handle))
 
     def change(self, kind: OtherMemory, change_bytes: int) -> None:
         """Add to the memory of one kind that is in use outside any allocation, or subtract from it."""

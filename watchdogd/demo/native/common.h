@@ -61,6 +61,7 @@ struct state {
     struct config config;
     _Atomic uint64_t generation;    /* counts the changes to meminfo */
     _Atomic uint64_t slots_touched; /* no slot from this index on has ever been used */
+    _Atomic uint64_t most_taken;    /* the most host memory that was in use at once, beyond that at the start */
     _Atomic uint64_t other[OTHERS];
     struct slot slots[MAX_SLOTS];
 };
@@ -87,6 +88,7 @@ pid_t sim_slot_pid(struct sim *sim, int index);
 uint64_t sim_device_used(struct sim *sim, unsigned device);
 /* Lock or unlock one byte of a file, without waiting. */
 bool sim_lock_byte(int fd, int command, short type, off_t byte);
+void raise_to_at_least(_Atomic uint64_t *counter, uint64_t least);
 /* Rewrite the simulated host's meminfo, if there is such a host. */
 void sim_publish_meminfo(struct sim *sim);
 

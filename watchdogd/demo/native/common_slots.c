@@ -69,7 +69,7 @@ static void clear_slot(struct sim *sim, struct slot *slot)
         sim_publish_meminfo(sim);
 }
 
-static void raise_to_at_least(_Atomic uint64_t *counter, uint64_t least)
+void raise_to_at_least(_Atomic uint64_t *counter, uint64_t least)
 {
     uint64_t seen = *counter;
     while (seen < least) {

@@ -20,6 +20,8 @@ EXPORT struct sim *simHostOpen(const char *folder)
 
 EXPORT void simHostSettle(struct sim *sim) { sim_settle(sim); }
 
+EXPORT uint64_t simHostMostTaken(struct sim *sim) { return sim->state->most_taken; }
+
 /* Set the memory in use outside the simulated allocations. */
 EXPORT void simHostSetOther(struct sim *sim, unsigned kind, uint64_t bytes)
 {
