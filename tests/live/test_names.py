@@ -50,7 +50,7 @@ def kernel(rig):
 def refuse(rig, worker):
     assert worker.run("code_of(cuda.alloc, 500 * GIB)") == 2
     wait_for(lambda: "refused: " in rig.log, "the alert")
-    return rig.incident("refused", worker.pid)
+    return rig.incident("refused", worker.pid, "was refused")
 
 
 def recorded(rig, worker):
