@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 PYTEST = $(SUDO) env GPU_WATCHDOGD_NO_SKIPS=$(NO_SKIPS) $(BIN)/pytest
 NATIVE := $(wildcard probes/* systemd/* watchdogd/demo/native/* watchdogd/*/*.c) scripts/build_native.py scripts/fetch_libbpf.py
-# Most tests spend their time waiting, so three workers share a core.
-WORKERS ?= $(shell expr 3 \* $$(nproc))
+# Most tests spend their time waiting, so four workers share a core.
+WORKERS ?= $(shell expr 4 \* $$(nproc))
 REAL_CUDA := .cache/cuda
 REAL_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-watchdogd
 
