@@ -1,5 +1,6 @@
 import json
 import stat
+import sys
 
 import pytest
 
@@ -23,6 +24,15 @@ def test_an_incident_reads_back_and_is_private(tmp_path):
     assert incidents.read(tmp_path, "1") == incident
     folder = tmp_path / "incidents/1"
     assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+
+
+def test_storing_incidents_leaves_nothing_in_the_table_of_interned_strings(tmp_path, monkeypatch):
+    store = Store(tmp_path, 2, 1 << 20)
+    interned = []
+    monkeypatch.setattr(sys, "intern", lambda text: interned.append(text) or text)
+    for _ in range(4):
+        add(store)
+    assert set(interned) <= set(store.folder.parts)
 
 
 def test_ids_go_on_after_a_restart_and_half_written_incidents_go(tmp_path):

@@ -85,7 +85,7 @@ class Announcer:
         """Return the incident's folder, or None if it has none."""
         if failure or not record.id:
             return None
-        return str(incidents_dir(self._mode.config.state_dir) / record.id)
+        return f"{incidents_dir(self._mode.config.state_dir)}/{record.id}"
 
 
 class _RoundRobin:

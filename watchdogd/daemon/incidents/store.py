@@ -2,6 +2,9 @@
 
 An incident is a folder that appears by one rename. Each file gets an ACL before its content, so `write_atomically`
 is not used here.
+
+The paths of incidents are plain strings. pathlib interns every part, so the table of interned strings in the daemon's
+locked memory would double after a few hundred incidents. Python 3.12 never frees such a string either.
 """
 
 import contextlib
@@ -50,7 +53,7 @@ def _likeness(incident: Incident) -> int:
     return hash((incident.kind, incident.dry_run, program, str(incident.line)))
 
 
-def _let_read(target: int | Path, uid: int, owner_mode: int) -> None:
+def _let_read(target: int | str, uid: int, owner_mode: int) -> None:
     """Let a user read, by an ACL. As the owner they could write here, and plant links for root to follow."""
     if uid == os.geteuid():
         return
@@ -67,21 +70,21 @@ def _let_read(target: int | Path, uid: int, owner_mode: int) -> None:
         os.setxattr(target, "system.posix_acl_access", acl)
 
 
-def _remove_folder(folder: Path) -> None:
+def _remove_folder(folder: str) -> None:
     """Remove as much as possible of an incident's folder, and follow no link.
 
     shutil.rmtree would bring three compression libraries into the daemon's locked memory.
     """
     with contextlib.suppress(OSError):
-        if folder.is_symlink():
+        if os.path.islink(folder):
             return
         for entry in list(os.scandir(folder)):
             with contextlib.suppress(OSError):
                 if entry.is_dir(follow_symlinks=False):
-                    _remove_folder(Path(entry.path))
+                    _remove_folder(entry.path)
                 else:
                     os.unlink(entry.path)
-        folder.rmdir()
+        os.rmdir(folder)
 
 
 class Store:
@@ -98,7 +101,7 @@ class Store:
         self._stored: dict[str, _Stored] = {}
         self._last_id = 0
         for leftover in self.folder.glob(f"{_STAGING}*"):
-            _remove_folder(leftover)
+            _remove_folder(str(leftover))
         with contextlib.suppress(OSError):
             self._last_id = max(map(int, incidents.stored_ids(state_dir)), default=0)
             for incident in incidents.readable(state_dir):
@@ -114,13 +117,13 @@ class Store:
 
     def create(self, incident: Incident, name: str) -> BinaryIO:
         """Open a new file of the incident, which stays out of sight until the first commit()."""
-        folder = self.folder / incident.id
-        if not folder.exists():
-            folder = self._staging(incident)
+        folder = self._final(incident.id)
+        if not os.path.exists(folder):
+            folder = self._staging(incident.id)
             self.folder.mkdir(0o755, parents=True, exist_ok=True)
-            folder.mkdir(0o700, exist_ok=True)
+            os.makedirs(folder, 0o700, exist_ok=True)
             _let_read(folder, incident.uid, os.R_OK | os.W_OK | os.X_OK)
-        fd = os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+        fd = os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
         _let_read(fd, incident.uid, os.R_OK | os.W_OK)
         return open(fd, "wb")
 
@@ -132,22 +135,24 @@ class Store:
 
     def discard(self, incident: Incident, name: str = "") -> None:
         """Remove one file, or with no name all files, of an incident that has not been committed."""
+        staging = self._staging(incident.id)
         if name:
-            (self._staging(incident) / name).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{staging}/{name}")
         else:
-            _remove_folder(self._staging(incident))
+            _remove_folder(staging)
 
     def commit(self, incident: Incident) -> None:
         """Write the incident's record, make its folder visible, and remove older incidents that no longer fit."""
-        final = self.folder / incident.id
-        staging = self._staging(incident)
+        final = self._final(incident.id)
+        staging = self._staging(incident.id)
         record = msgspec.json.format(msgspec.json.encode(incident)) + b"\n"
         self.write(incident, f".{RECORD}", record)
-        folder = final if final.exists() else staging
-        os.replace(folder / f".{RECORD}", folder / RECORD)
+        folder = final if os.path.exists(final) else staging
+        os.replace(f"{folder}/.{RECORD}", f"{folder}/{RECORD}")
         sync_folder(folder)
         if folder == staging:
-            staging.rename(final)
+            os.rename(staging, final)
             sync_folder(self.folder)
         with self._lock:
             self._index(incident)
@@ -160,11 +165,15 @@ class Store:
                 self.write(incident, name, data)
             self.commit(incident)
 
-    def _staging(self, incident: Incident) -> Path:
-        return self.folder / f"{_STAGING}{incident.id}"
+    def _staging(self, incident_id: str) -> str:
+        return f"{self.folder}/{_STAGING}{incident_id}"
+
+    def _final(self, incident_id: str) -> str:
+        return f"{self.folder}/{incident_id}"
 
     def _index(self, incident: Incident) -> None:
-        size = sum(entry.stat().st_size for entry in (self.folder / incident.id).iterdir())
+        with os.scandir(self._final(incident.id)) as files:
+            size = sum(file.stat().st_size for file in files)
         self._stored[incident.id] = _Stored(incident.uid, size, incident.kind, _likeness(incident))
 
     def _prune(self, keep: str) -> None:
@@ -190,7 +199,7 @@ class Store:
             name = self._least_missed(names, costs, keep)
             names.remove(name)
             del self._stored[name]
-            _remove_folder(self.folder / name)
+            _remove_folder(self._final(name))
 
     def _least_missed(self, names: set[str], costs: Mapping[str, int], keep: str) -> str:
         """Choose the incident to remove, such that nobody can push out the incidents of a user who has fewer."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from watchdogd import NAME
 from watchdogd.base import proc
+from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import format_size
 from watchdogd.daemon.alerts import Alerts
 from watchdogd.daemon.view.blindness_rules import missed_bytes
@@ -89,9 +90,6 @@ class Blindness:
         for path in self._skipped:
             with contextlib.suppress(OSError):
                 skipped.add(os.stat(path).st_ino)
-        try:
-            maps = Path(f"/proc/{proc.live_thread(pid)}/maps").read_bytes().splitlines()
-        except OSError:
-            return False
+        maps = read_or_empty(f"/proc/{proc.live_thread(pid)}/maps").splitlines()
         mapped = {int(line.split()[_INODE_COLUMN]) for line in maps if b"libcuda" in line}
         return bool(maps) and self._scope.contains(pid) and not mapped & skipped
