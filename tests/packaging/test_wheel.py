@@ -7,7 +7,6 @@ import zipfile
 import pytest
 
 from tests.live.rig import why_no_probes
-from tests.packaging.conftest import run
 
 ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 ELF_BPF = 247
@@ -52,7 +51,10 @@ def test_the_installed_demo_runs_and_removes_its_folder(installed, bare_path, tm
     if reason := why_no_probes():
         pytest.skip(reason)
     env = {"PATH": bare_path, "TMPDIR": str(tmp_path)}
-    output = run(installed / "bin/gpu-watchdogd", "demo", env=env, cwd=tmp_path)
+    command = [installed / "bin/gpu-watchdogd", "demo"]
+    result = subprocess.run(command, capture_output=True, text=True, env=env, cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")  # a notice there would tell its incident a second time
+    output = result.stdout
     assert "The GPU is simulated" in output
     assert "history.append" in output
     assert "Nothing is left running" in output

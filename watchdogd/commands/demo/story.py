@@ -25,6 +25,8 @@ _SERVER_BYTES = 32 * MIB  # What the job "server" allocates.
 _VISIBLE_LEAK_BYTES = 64 * MIB  # Eight of the leaking job's steps.
 _PATIENCE_S = 20.0  # For each thing that must happen.
 _COLUMNS = 100
+# The jobs share the demo's stderr, where a notice would repeat the incident that the demo prints.
+_SETTINGS = 'warn.margin = "100%"\nnotices.enabled = false\n'
 
 
 def _say(text: str, indent: str = "   ") -> None:
@@ -65,7 +67,7 @@ class Demo:
         available = Host(Path("/proc")).level().available
         room = min(_ROOM_BYTES, int(available * _MAX_ROOM_FRACTION))
         flags = {"reserve": available - room, "memory-model": "unified", "orphan-grace": "2s"}
-        status = self._stage.start_daemon(flags, '[warn]\nmargin = "100%"\n')
+        status = self._stage.start_daemon(flags, _SETTINGS)
         if "probes" in status["missing"]:
             raise WatchdogError(f"the demo needs the probes. {status['missing']['probes']}")
         loader = status["probes"]["loader"]
