@@ -67,7 +67,9 @@ def test_a_half_done_call_that_fits_is_not_exhaustion():
 
 def test_zfs_filling_its_cache_is_no_fall():
     series = [sample(step, (30 - step) * GIB, [SERVER], danger=True, arc_bytes=step * GIB) for step in range(27)]
-    assert diagnose(series).name == "low"
+    verdict = diagnose(series)
+    assert verdict.name == "low"
+    assert "with 26.0 GiB more in ZFS's cache" in verdict.text
 
 
 def test_a_leak_that_zfs_gives_way_to_is_a_fall():

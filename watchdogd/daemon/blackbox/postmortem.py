@@ -144,6 +144,7 @@ def _incident(last: Sample, verdict: Diagnosis) -> Incident:
             "total_bytes": last.total_bytes,
             "available_bytes": last.available_bytes,
             "swap_free_bytes": last.swap_free_bytes,
+            "arc_bytes": last.arc_bytes,
             "warn_bytes": last.warn_bytes,
             "reserve_bytes": last.reserve_bytes,
             "stall_share": last.stall_share,

@@ -100,6 +100,8 @@ def _condition(samples: Sequence[Sample]) -> tuple[str, str]:
     """Name the state of memory at the last of these samples, and put it in a sentence."""
     last = samples[-1]
     level = f"{format_size(last.available_bytes)} of {format_size(last.total_bytes)} was available"
+    if last.arc_bytes:
+        level += f", with {format_size(last.arc_bytes)} more in ZFS's cache"
     if last.stalled:
         return "exhausted", f"The host ran out of memory: {level}, and it was stalling in reclaim."
     if _is_short(last):
