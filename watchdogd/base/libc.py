@@ -183,7 +183,10 @@ def lock_memory() -> None:
 
 
 def keep_heap_small() -> None:
-    """Stop glibc from keeping slack, which a process that is locked in memory can never give back."""
+    """Stop glibc from keeping slack, which a process that is locked in memory can never give back.
+
+    A third setting, for each thread's cache, has no call. The systemd unit makes it through GLIBC_TUNABLES.
+    """
     _libc.mallopt(_M_ARENA_MAX, 1)  # or each thread gets a heap of its own
     # Left alone, the threshold rises to the largest block that was freed, and such blocks then leave holes in the heap.
     _libc.mallopt(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)

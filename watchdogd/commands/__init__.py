@@ -84,9 +84,9 @@ def command_parser(command: str) -> argparse.ArgumentParser:
 
 
 def build_parser(first_word: str | None = None) -> argparse.ArgumentParser:
-    """Build the whole parser, or only as much as a command line with that first word needs.
+    """Build as much of the parser as a command line with that first word needs, or with None all of it.
 
-    That is the word's own command, or if it names none, a list of the commands without their flags.
+    A command's name needs that command alone. Any other word needs the list of commands, without their flags.
     """
     parser = _Parser(prog=NAME, description="Keeps an NVIDIA host alive when a GPU job runs away.")
     parser.add_argument("--version", action="version", version=f"{NAME} {__version__}")

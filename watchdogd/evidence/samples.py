@@ -115,7 +115,7 @@ class Sample(msgspec.Struct, array_like=True):
 
     @property
     def available_with_swap_bytes(self) -> int:
-        """The sum falls as memory is taken, but not as pages only move to swap or to ZFS's cache."""
+        """Available RAM, free swap and ZFS's cache together, which pages that only move among them leave unchanged."""
         return self.available_bytes + self.swap_free_bytes + self.arc_bytes
 
 

@@ -133,7 +133,11 @@ class Stopper:
         return resumed
 
     def dry_run_bytes(self, unrefused_bytes: Mapping[Process, int]) -> dict[Process, int]:
-        """Return what each process has only because of a dry run: all if it would have been stopped, else as given."""
+        """Return the memory that each process has only because this is a dry run.
+
+        That is all of it for a process that would have been stopped, and for any other its `unrefused_bytes`: what
+        it took in calls that would have been refused.
+        """
         unstopped_bytes = {process: process.footprint.total for process in self._dry_run_victims if process.footprint}
         return {**unrefused_bytes, **unstopped_bytes}
 

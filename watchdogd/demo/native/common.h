@@ -88,7 +88,7 @@ pid_t sim_slot_pid(struct sim *sim, int index);
 uint64_t sim_device_used(struct sim *sim, unsigned device);
 /* Lock or unlock one byte of a file, without waiting. */
 bool sim_lock_byte(int fd, int command, short type, off_t byte);
-void raise_to_at_least(_Atomic uint64_t *counter, uint64_t least);
+void sim_raise_to_at_least(_Atomic uint64_t *counter, uint64_t least);
 /* Rewrite the simulated host's meminfo, if there is such a host. */
 void sim_publish_meminfo(struct sim *sim);
 

@@ -51,7 +51,7 @@ static size_t format_meminfo(struct state *state, char *text)
         taken += state->slots[index].host_bytes;
         shared += state->slots[index].shared_bytes;
     }
-    raise_to_at_least(&state->most_taken, taken);
+    sim_raise_to_at_least(&state->most_taken, taken);
 
     /* What is in use at the start is half anonymous, a tenth the kernel's and otherwise unexplained. */
     uint64_t used_at_start = host->host_total - host->host_available;

@@ -69,7 +69,7 @@ static void clear_slot(struct sim *sim, struct slot *slot)
         sim_publish_meminfo(sim);
 }
 
-void raise_to_at_least(_Atomic uint64_t *counter, uint64_t least)
+void sim_raise_to_at_least(_Atomic uint64_t *counter, uint64_t least)
 {
     uint64_t seen = *counter;
     while (seen < least) {
@@ -89,7 +89,7 @@ bool sim_claim_slot(struct sim *sim)
         slot->pid = getpid();
         slot->pid_namespace = pid_namespace();
         slot->used = 1;
-        raise_to_at_least(&sim->state->slots_touched, index + 1);
+        sim_raise_to_at_least(&sim->state->slots_touched, index + 1);
         sim->own_slot = index;
         return true;
     }
