@@ -59,7 +59,7 @@ def _show_queues(urls: Sequence[Url], state_dir: Path, as_json: bool) -> None:
     rows = []
     for place, url in enumerate(urls, 1):
         queue = queues.get(spool.key_of(url), spool.Backlog())
-        waiting = len(queue.alerts) + queue.dropped
+        waiting = len(queue.alerts) + queue.dropped  # a full queue drops alerts, but still owes their count
         entries.append({"place": place, "url": str(url), "waiting": waiting})
         rows.append((place, str(url), str(waiting)))
     if as_json:

@@ -34,7 +34,7 @@ def probable_mistakes(config: Config, for_service: bool = True) -> list[str]:
     for key, selector in unknown_users(config):
         messages.append(
             f"{key}: there is no {selector.by} {selector.pattern!r}, so that rule is not in force. The daemon applies "
-            "it once the account is there. Correct the name, or remove the rule."
+            "it once the account is there. If none is to come, correct the name or remove the rule."
         )
     selectors = config.selectors_by_key()
     messages += _shadowed_rules("limit", selectors["limit"], _shadows_limit)

@@ -220,7 +220,7 @@ class Daemon:
             self._reclaimer.update,  # takes what is free to take
             self._checkpoints.update,  # releases the page cache of a model that is loading
             self._incidents.leaks.update,  # forgets a leak that no longer holds
-            self._judge,  # pauses the jobs that take the host to its floor, and stops one
+            self._pause_or_stop,  # pauses the jobs that take the host to its floor, and stops one
             self._warn,  # warns of a job that will soon run out of memory
             self._non_gpu_scan.update,  # looks for a culprit that holds no GPU
             self._ranks.update,  # learns which ranks would go with a victim
@@ -342,7 +342,7 @@ class Daemon:
         if self._view.devices.unified != self._view.thresholds.unified:
             self._apply_config_again()
 
-    def _judge(self, now: float) -> None:
+    def _pause_or_stop(self, now: float) -> None:
         if self._gate:
             self._stopper.update(now, self._gate.armed, self._gate.unrefused_bytes())
         else:
@@ -381,8 +381,8 @@ class Daemon:
                 self._housekeeping.sweep_members()
             elif event.type == Event.LARGE:
                 self._recorder.large_call(event)
-            else:
-                self._bell.ring()
+            else:  # Event.PROCESS or Event.WAKE, which the probes call EV_PROCESS and EV_WAKE
+                self._bell.ring()  # for a pass now, which reads the host and the ledger, and runs `_steps_of_a_pass`
 
     def _follow_pressure(self, trigger: int) -> None:
         """Ask for a pass at each event of the kernel's PSI trigger. This blocks, so it has a thread."""

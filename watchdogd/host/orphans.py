@@ -7,6 +7,8 @@ A process is an orphan if all three of these hold:
 3. Nobody uses it any more (`_sign_of_use`, `_spare_servers` and `_spare_connected`).
 
 Each process that meets the first gets an `Orphan` record, whose `verdict` says whether it meets the other two.
+vLLM's engine, once its server is killed, meets all three. A job under `nohup` whose shell exits fails the second, and
+a helper that still serves a client fails the third, so it is only listed as doubtful.
 
 Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, give a process a
 `role`. That only adds confidence, unless the role `needs_launcher`: such a worker is useless alone, so it is a helper

@@ -293,6 +293,7 @@ def _row(jobs: JobList, index: int, columns: dict[str, int]) -> Line:
 
 
 def _name(row: Row, opened: bool, width: int) -> str:
+    """Write a row's name after `+` for a closed job, `-` for an opened one or `|` for one of its processes."""
     # The mark comes first, so that a narrow screen cannot cut it off and a job cannot forge it in its name.
     mark = "*" if row.protected else " "
     if row.is_member:

@@ -116,7 +116,8 @@ class Terminator:
     ) -> Termination:
         """Tell the owner, send the first signals and return. The incident is concluded when the victims have gone.
 
-        Once `urgent` is set, nothing is waited for, and any grace period is over.
+        The caller sets `urgent` once the host cannot wait, as when memory falls although the victims are frozen. From
+        then on nothing is waited for, and any grace period is over.
         """
         urgent = urgent or Latch()
         incident.set_outcome(Result.TERMINATING)
@@ -144,11 +145,13 @@ class Terminator:
         stuck = Latch()
 
         async def end_and_report() -> bool:
+            """Signal the victims until they have gone, and start the report. Return False if that is called off."""
             started_at = time.monotonic()
             self._note_start(family)
             late_ranks = tasks.spawn(self._add_late_ranks(family, search))
             await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
-            if await late_ranks:
+            has_late_ranks = await late_ranks
+            if has_late_ranks:
                 await self._signal_until_gone(incident, family, ladder, grace_s, stuck)
             reason = self._why_called_off(victims, family, ladder)
             _release_survivors(family)

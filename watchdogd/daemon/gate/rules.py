@@ -64,7 +64,7 @@ def margin_bytes(priority: str, growing: bool, thresholds: Thresholds) -> int:
 def verdict(
     size: int,
     host_size: int,
-    margin: int,
+    must_leave_bytes: int,
     headroom: Headroom,
     allowances: Sequence[Allowance],
     can_wait: bool,
@@ -73,7 +73,7 @@ def verdict(
     tightest = tightest_of(allowances)
     if tightest and size > tightest.left_bytes:
         return Verdict(Outcome.REFUSE, tightest)
-    need = host_size + margin
+    need = host_size + must_leave_bytes
     if not host_size or need <= headroom.bytes:
         return Verdict(Outcome.ADMIT)
     if headroom.reclaimable and need <= headroom.at_most + headroom.reclaimable + headroom.evictable:

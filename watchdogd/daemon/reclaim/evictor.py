@@ -105,7 +105,7 @@ class Evictor:
         size = min(short_bytes + thresholds.margin_bytes, thresholds.total_bytes // _SWAP_STEPS_IN_RAM)
         if await self._worker.run(partial(swap_out, size)):
             return True
-        return host.level().swap_free < swap_free_before
+        return host.level().swap_free < swap_free_before  # the kernel also fails if it could free only a part
 
     def _log_room(self, given: dict[str, int]) -> None:
         notable = {name: size for name, size in given.items() if size >= self._view.thresholds.noise_bytes}

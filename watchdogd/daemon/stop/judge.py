@@ -4,6 +4,9 @@ falls.py says when the host is at its floor, and who is taking the last of the m
 saves the host. blame.py then chooses the victim. While it has rivals, they all wait: a load that is over fades from
 the figures, a leak takes its next step, or memory comes back.
 
+The lower the host goes, the less is waited for. Below half of the floor a fall `is_critical`, and every job that may
+be ended is paused. Below a quarter it `leaves_no_time`, and the likeliest cause is ended in spite of its rivals.
+
 `StopJudge.update` opens a `_Shortage` at the first fall, and its `rule` gives each pass's ruling.
 """
 
@@ -219,30 +222,37 @@ class _Shortage:
     def _suspect(self, job: Job | None, scene: Scene) -> Suspect:
         """Measure a job's steady growth, and remember what has been seen to go on.
 
-        A job that has leaked 40 MiB/s for 10 minutes has `recent` runs of up to 23 GiB. If it has `taken` the last of
-        the memory at that pace too, they go on. If it stopped a minute ago, they do not, and they fade as it rests.
+        Say that a job has leaked 40 MiB/s for 10 minutes. Its `recent` growth is then 23 GiB. If it has taken the last
+        of the memory at that pace too, all 23 GiB are `continuing`, and a job is blamed for that. If it stopped a
+        minute ago, none is, and its recent growth only makes it a rival, which fades as it rests.
         """
         peaks, sizes = self._history(job)
         taken = self._takers.get(job) or Run(self._fall.since, scene.now, 0)
-        latest_bytes = peaks.change_since(taken.since)
-        if job and scene.gated:  # what the gate has admitted is known to go on only once the gate has refused more
-            latest_bytes -= max(0, job.growth.gated.change_since(taken.since))
-        latest = taken._replace(bytes=int(latest_bytes))
-
-        # A run is a period of steady growth that ends now. It continues if the latest growth has kept its pace.
-        recent_runs = list(runs(peaks, scene.now))
-        continuing_runs = [latest, self._evidence.continuing.get(job, NO_RUN), job.refused_growth if job else NO_RUN]
-        continuing_runs += [run for run in recent_runs if goes_on(run, latest)]
         if self._has_room:  # in a mere stall, earlier growth has done no harm
-            continuing_runs = [taken]
             recent_runs = [taken]
+            continuing_runs = [taken]
+        else:
+            recent_runs = list(runs(peaks, scene.now))
+            continuing_runs = self._continuing_runs(job, taken, recent_runs, scene.gated)
 
         least_bytes = self._thresholds.least_blamed_bytes
-        largest_continuing = largest_kept(continuing_runs, sizes, least_bytes)
-        largest_recent = largest_kept(continuing_runs + recent_runs, sizes, least_bytes)
-        self._evidence.continuing[job] = largest_continuing
+        continuing = largest_kept(continuing_runs, sizes, least_bytes)
+        recent = largest_kept(continuing_runs + recent_runs, sizes, least_bytes)
+        self._evidence.continuing[job] = continuing
         standing = scene.standing_of(job) if job else Standing()
-        return Suspect(job, standing, largest_continuing, largest_recent, taken.bytes)
+        return Suspect(job, standing, continuing, recent, taken.bytes)
+
+    def _continuing_runs(self, job: Job | None, taken: Run, recent_runs: list[Run], gated: bool) -> list[Run]:
+        """List a job's periods of growth that still go on, or that only a pause or a refusal has ended."""
+        peaks, _ = self._history(job)
+        past_peak_bytes = peaks.change_since(taken.since)
+        if job and gated:  # what the gate has admitted is known to go on only once the gate has refused more
+            past_peak_bytes -= max(0, job.growth.gated.change_since(taken.since))
+        in_the_fall = taken._replace(bytes=int(past_peak_bytes))
+        ended_by_pause = self._evidence.continuing.get(job, NO_RUN)
+        ended_by_refusal = job.refused_growth if job else NO_RUN
+        kept_up_in_the_fall = [run for run in recent_runs if goes_on(run, in_the_fall)]
+        return [in_the_fall, ended_by_pause, ended_by_refusal, *kept_up_in_the_fall]
 
     # The verdict.
 

@@ -351,7 +351,7 @@ class Stopper:
         """Send the first signals, and thaw the victims. A job that grew while it was frozen gets no grace period."""
         incident.amend(fell_while_frozen=stop.escaped.done() and stop.verdict.grounds != "guess")
         grace_s = self._mode.config.stop_grace_s
-        stop.termination = await self._terminator.terminate(incident, stop.victims, grace_s, stop.escaped)
+        stop.termination = await self._terminator.terminate(incident, stop.victims, grace_s, urgent=stop.escaped)
         self._freeze(time.monotonic())
         return stop.termination
 

@@ -41,7 +41,10 @@ def large_files(pid: int, least_bytes: int) -> set[File]:
 
 
 def release(reader: proc.Stat, files: set[File], least_bytes: int) -> None:
-    """Drop the clean pages of those files, except the ones that another process maps."""
+    """Drop the clean pages of those files, except the ones that another process maps.
+
+    The reader's own mappings of them are paged out too, unless they are smaller than `least_bytes`.
+    """
     with contextlib.ExitStack() as cleanup:
         opened = {}
         for file in files:

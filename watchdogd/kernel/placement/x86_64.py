@@ -1,4 +1,7 @@
-"""The effects of x86-64's common integer instructions on an abstract state. Opcodes are those of Intel's manual."""
+"""The effects of x86-64's common integer instructions on an abstract state. Opcodes are those of Intel's manual.
+
+The daemon follows libcuda's short functions with these, to learn where behind them a probe can go.
+"""
 
 from watchdogd.kernel.placement.abstract import (
     FILE,
@@ -212,6 +215,7 @@ def _pop(state: State, register: int) -> None:
 
 
 def _move(instruction: _Instruction) -> bool:
+    """Execute mov, lea or a nop. Return False for any other instruction."""
     opcode = instruction.opcode
     if opcode in (0x88, 0x8A, 0xC6):
         instruction.width = 1
@@ -231,12 +235,12 @@ def _move(instruction: _Instruction) -> bool:
     elif opcode == 0x8D:  # lea
         register, operand = instruction.operands()
         if isinstance(operand, int):
-            return False
+            return False  # a register has no address, so this is no valid instruction
         instruction.write(register, operand)
     elif opcode in (0x0F1E, 0x0F1F):  # endbr64, and the long nops
         instruction.operands()
     else:
-        return opcode == 0x90 and instruction.register_in_opcode == _RAX  # nop
+        return opcode == 0x90 and instruction.register_in_opcode == _RAX  # nop. With REX.B it is an xchg.
     return True
 
 
