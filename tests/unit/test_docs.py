@@ -30,4 +30,4 @@ def test_every_function_in_a_story_is_in_its_file():
     steps = re.findall(r"^\d\. `(\S+)` .*, in `(\w+)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
     assert steps
     for path, function in steps:
-        assert f"def {function}(" in (ROOT / path).read_text(), path
+        assert re.search(rf"^ *(async def|def|INLINE \w+) {function}\(", (ROOT / path).read_text(), re.MULTILINE), path
