@@ -61,7 +61,7 @@ def losses(orphans: Iterable[Orphan]) -> list[Loss]:
             parent=parent.stat,
             argv=details.argv,
             used_gpu=parent.used_gpu,
-            rank=details.rank,
+            rank=details.rank_variables,
             ignored=details.ignored,
             wait_status=parent.wait_status,
             history=orphan.history,
@@ -115,7 +115,9 @@ def _dead_parent(loss: Loss) -> Process:
     details = None
     if loss.argv:
         shown = masked_words(loss.argv)
-        details = Details(loss.argv, rank=loss.rank, ignored=loss.ignored, shown_argv=shown, program=program_of(shown))
+        details = Details(
+            loss.argv, rank_variables=loss.rank, ignored=loss.ignored, shown_argv=shown, program=program_of(shown)
+        )
     return Process(loss.parent, alive=False, wait_status=loss.wait_status, details=details, used_gpu=loss.used_gpu)
 
 

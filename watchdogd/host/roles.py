@@ -240,20 +240,24 @@ class Roles:
     def _rank_role(self, process: Process) -> Role | None:
         """Recognise a rank of a distributed run by the variables that its launcher set for it."""
         details = process.details
-        if not details or not details.rank or process.stat.forked or self.is_launcher(process):
+        if not details or not details.rank_variables:
             return None
+        if process.stat.forked or self.is_launcher(process):
+            return None  # a fork has only inherited the variables, and a launcher hands them on
         parent = process.first_parent
-        if not parent or not parent.details or is_kernel(parent):
+        if not parent or not parent.details:
             return None
+        if is_kernel(parent):
+            return None  # what a notebook starts is a job of its own
         # Whatever a rank starts has its variables too, so they count only where the parent had others.
-        if parent.details.rank == details.rank:
+        if parent.details.rank_variables == details.rank_variables:
             return None
         if not _leads_session(process):
             return CHILD if MULTIPROCESSING_PATTERN.search(command(process)) else RANK
         if parent.used_gpu:
             return None  # the parent may have set the variables for itself, which /proc does not show
         # torchrun starts each rank as `python -u`, in a session of its own.
-        by_torchrun = "TORCHELASTIC_RUN_ID" in details.rank and details.argv[1:2] == ("-u",)
+        by_torchrun = "TORCHELASTIC_RUN_ID" in details.rank_variables and details.argv[1:2] == ("-u",)
         return ELASTIC_RANK if by_torchrun else RANK
 
     def is_init_or_subreaper(self, process: Process) -> bool:

@@ -26,7 +26,8 @@ class Thresholds:
     floor_bytes: int  # below this, growth that the gate cannot see gets a job stopped
     warn_bytes: int
     warn_horizon_s: float  # warn only if the reserve would be reached within this time
-    margin_bytes: int  # a quarter of the default reserve at most: how early the gate may refuse a job
+    # A quarter of the default reserve at most: a change that matters to the host, and how early a job may be refused.
+    margin_bytes: int
     noise_bytes: int  # the smallest change that counts at all
     process_limit_bytes: int  # 0 for no limit
     may_stop: bool

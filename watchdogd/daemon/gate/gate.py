@@ -111,7 +111,7 @@ class Gate:
         queue = self._queues[pid]
         process = self._view.tracker.processes.get(pid)  # none yet, if this is the first call of a new process
         if process:
-            process.restrain()
+            process.restrain()  # only a note that the daemon keeps it waiting, so that it is not taken for unused
         while queue:
             held, reclaim_deadline = queue.popleft()
             refused = None

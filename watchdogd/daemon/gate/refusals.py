@@ -197,7 +197,7 @@ class Refusals:
         elif self._ledger.shared.flags & Flag.NO_RETURNS:  # with no return probes, a retry's success is never seen
             await self._file_while_held(refusal, call.thread)
         else:
-            await self._gather(refusal, never_overcome=previous or self._find_in_other_thread(call))
+            await self._gather(refusal, final_refusal=previous or self._find_in_other_thread(call))
 
     def _merge(self, first: Refusal, into: Refusal) -> None:
         """Have a refused retry stand for the first call too, with that one's evidence."""
@@ -206,13 +206,13 @@ class Refusals:
         into.source = first.source
         into.call_count += first.call_count
 
-    async def _gather(self, refusal: Refusal, never_overcome: Refusal | None) -> None:
+    async def _gather(self, refusal: Refusal, final_refusal: Refusal | None) -> None:
         """Take the stack of a refusal that stays NEW. First file any earlier one that it shows to be final."""
         call = refusal.call
-        if never_overcome:
-            await self._file_while_held(never_overcome, call.thread)
+        if final_refusal:
+            await self._file_while_held(final_refusal, call.thread)
         # Now, since the job may exit on the error. One that lives on retries is spared that.
-        if never_overcome or not self._has_just_recovered(call.process):
+        if final_refusal or not self._has_just_recovered(call.process):
             await self._take_stacks(refusal, call.thread)
 
     def _record_moment(self, refusal: Refusal) -> None:

@@ -40,8 +40,10 @@ class UnrefusableCalls:
 
     def find_obstacle(self, held: HeldCall, our_tracer_pid: int | None) -> str:
         """Say why a call cannot be refused. Return an empty string if it can."""
-        if held.obstacle or not held.debugger:
+        if held.obstacle:
             return held.obstacle
+        if not held.debugger:
+            return ""
         if tracer_of(held.hold.tid) != held.debugger:
             return ""  # the debugger has left, and the tracer will ask again about any other
         if not self._terminator.may_signal(held.debugger):

@@ -274,7 +274,8 @@ class Reaper:
         grace_s = self._mode.config.stop_grace_s
         termination = await self._terminator.terminate(incident, members, grace_s)
         await tasks.within(grace_s, termination.over, watch.hurried)
-        tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)  # it matters only if the wait ended in a hurry
+        if watch.hurried.done():
+            tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)
         await tasks.within(math.inf, termination.over, termination.stuck)
         if not termination.over.done():
             watch.stuck = True

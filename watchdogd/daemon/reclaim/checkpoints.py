@@ -101,6 +101,7 @@ class Checkpoints:
                 loading[process].files = files  # those that it has closed are done with
 
     async def _release(self, process: Process, load: _Load) -> None:
+        """Drop the cache of the files that no other GPU job has open. What went is read off the host's page cache."""
         least_bytes = self._view.thresholds.noise_bytes
         others = [other.pid for other in self._view.tracker.members if other.job is not process.job and other.gpu]
         files = set(load.files)

@@ -92,14 +92,14 @@ class Falls:
         self._counts_from = now
         self._lowest_bytes = self._trend.level.available_with_swap
 
-    def find(self, now: float, jobs: Sequence[Job], gated: bool) -> Fall | None:
-        """Return a fall that calls for action. `gated` says that the gate will catch growth that passes the probes."""
-        fall = self._to_floor(now, jobs, gated) or self._in_stall(now, jobs)
+    def find(self, now: float, jobs: Sequence[Job], is_gate_armed: bool) -> Fall | None:
+        """Return a fall that calls for action. An armed gate will catch the growth that passes the probes."""
+        fall = self._to_floor(now, jobs, is_gate_armed) or self._in_stall(now, jobs)
         if fall:
             self.count_from(now)
         return fall
 
-    def _to_floor(self, now: float, jobs: Sequence[Job], gated: bool) -> Fall | None:
+    def _to_floor(self, now: float, jobs: Sequence[Job], is_gate_armed: bool) -> Fall | None:
         """Report a new low if the room that is left, with any swap that the growth can use, is under the floor.
 
         Fast growth raises the floor by what it would take before it can be stopped.
@@ -112,18 +112,21 @@ class Falls:
             return None
         newest_first = trend.available_with_swap.newest_first()
         unreported = itertools.takewhile(lambda point: point[0] >= self._counts_from, newest_first)
-        since, fall_bytes = last_stretch(unreported, trend.level.available_with_swap, 2 * thresholds.margin_bytes)
+        stretch_bytes = 2 * thresholds.margin_bytes  # the last of the memory: by default, from the reserve to the floor
+        since, fall_bytes = last_stretch(unreported, trend.level.available_with_swap, stretch_bytes)
         if since is None:
             since = self._counts_from
             fall_bytes = trend.fall_since(since)
         if fall_bytes < least_bytes:
             return None  # low, but flat
 
-        taken = self._taken(jobs, since, gated)
+        taken = self._taken(jobs, since, is_gate_armed)
         if not trend.level.available and swap_room(trend.level) > thresholds.reserve_bytes:
             taken.pop(None, None)  # MemAvailable stops at 0, so pages that go to swap there read as lost
         room_bytes = self._room_bytes(now, since, sum(taken.values()))
-        rates = [sum(self._taken(jobs, now - window_s, gated).values()) / window_s for window_s in _RATE_WINDOWS_S]
+        rates = [
+            sum(self._taken(jobs, now - window_s, is_gate_armed).values()) / window_s for window_s in _RATE_WINDOWS_S
+        ]
         unpausable_bytes = sum(_unpausable_bytes(now, job) for job in jobs)
         if room_bytes - unpausable_bytes >= trend.floor_at(min(rates)) or not taken:
             return None
@@ -148,12 +151,12 @@ class Falls:
             room_bytes = max(room_bytes, trend.room_for_growth(lately, trend.fall_since(lately)))
         return room_bytes
 
-    def _taken(self, jobs: Sequence[Job], since: float, gated: bool) -> dict[Job | None, int]:
-        """Find who has grown since then. If the gate is on, leave out what it has admitted."""
+    def _taken(self, jobs: Sequence[Job], since: float, without_gated: bool) -> dict[Job | None, int]:
+        """Find who has grown since then. `without_gated` leaves out what the gate has admitted."""
         taken: dict[Job | None, int] = {None: int(self.unseen.size.change_since(since))}
         for job in jobs:
             grown = job.growth.change_since(since)
-            if gated:
+            if without_gated:
                 taken[job] = grown.measured - grown.gated
             elif job.in_flight_bytes and self._trend.thresholds.unified:
                 taken[job] = grown.measured + min(job.in_flight_bytes, self._trend.fall_since(since))
@@ -179,13 +182,15 @@ class Falls:
         fall_bytes = trend.fall_since(since)
 
         # Writing to swap ends with the load, or once the swap is full.
-        taken_bytes = sum(self._taken(jobs, since, gated=True).values())
+        taken_bytes = sum(self._taken(jobs, since, without_gated=True).values())
         swap_bytes = trend.room_for_growth(since, taken_bytes) - trend.level.available
         is_swapping = trend.level.available < thresholds.warn_bytes and swap_bytes > thresholds.reserve_bytes
         if is_swapping and trend.stall_share(now, STALL_WINDOW_S) < _WHILE_SWAPPING_SHARE:
             return None
         taken = {
-            job: size for job, size in self._taken(jobs, since, gated=False).items() if size >= thresholds.noise_bytes
+            job: size
+            for job, size in self._taken(jobs, since, without_gated=False).items()
+            if size >= thresholds.noise_bytes
         }
         return Fall(
             since, now, fall_bytes, _takers(taken, fall_bytes), is_critical=True, leaves_no_time=True, is_stall=True

@@ -40,7 +40,7 @@ class Scene(NamedTuple):
 
     now: float
     jobs: Sequence[Job]
-    gated: bool  # whether the gate will catch growth that passes the probes
+    is_gate_armed: bool  # it will then catch the growth that passes the probes
     standing_of: Callable[[Job], Standing]
     measure_work: Callable[[], Mapping[Job, float]]  # the share of a core that each job has just used
     longest_pause_s: float
@@ -86,7 +86,7 @@ class StopJudge:
         elif self._shortage and self._shortage.has_eased():
             self.let_go(scene.now)
         self._evidence.inquiries.follow(available_bytes)
-        if fall := self.falls.find(scene.now, scene.jobs, scene.gated):
+        if fall := self.falls.find(scene.now, scene.jobs, scene.is_gate_armed):
             if not self._shortage:
                 self._shortage = _Shortage(self._trend, self.falls.unseen, self._evidence, fall, scene)
             self._shortage.take(fall)
@@ -209,7 +209,11 @@ class _Shortage:
         return self._unseen.charge_to_found(suspects)
 
     def _takers_fitted_at(self) -> float | None:
-        """Find the last time at which a paused job first had all that it needs now. Return None if all need more."""
+        """Find the last time at which a paused job first had all that it needs now. Return None if all need more.
+
+        A server that reached 40 GiB at noon, and is paused on its way there again, fitted at noon. So whoever has
+        loaded since noon has taken its room.
+        """
         times = []
         for job, taken in self._takers.items():
             if job:
@@ -233,7 +237,7 @@ class _Shortage:
             continuing_runs = [taken]
         else:
             recent_runs = list(runs(peaks, scene.now))
-            continuing_runs = self._continuing_runs(job, taken, recent_runs, scene.gated)
+            continuing_runs = self._continuing_runs(job, taken, recent_runs, scene.is_gate_armed)
 
         least_bytes = self._thresholds.least_blamed_bytes
         continuing = largest_kept(continuing_runs, sizes, least_bytes)
@@ -242,11 +246,11 @@ class _Shortage:
         standing = scene.standing_of(job) if job else Standing()
         return Suspect(job, standing, continuing, recent, taken.bytes)
 
-    def _continuing_runs(self, job: Job | None, taken: Run, recent_runs: list[Run], gated: bool) -> list[Run]:
+    def _continuing_runs(self, job: Job | None, taken: Run, recent_runs: list[Run], is_gate_armed: bool) -> list[Run]:
         """List a job's periods of growth that still go on, or that only a pause or a refusal has ended."""
         peaks, _ = self._history(job)
         past_peak_bytes = peaks.change_since(taken.since)
-        if job and gated:  # what the gate has admitted is known to go on only once the gate has refused more
+        if job and is_gate_armed:  # what the gate has admitted is known to go on only once it has refused more
             past_peak_bytes -= max(0, job.growth.gated.change_since(taken.since))
         in_the_fall = taken._replace(bytes=int(past_peak_bytes))
         ended_by_pause = self._evidence.continuing.get(job, NO_RUN)

@@ -101,13 +101,13 @@ class Stopper:
         self._rescued_at: dict[Job, float] = {}
         self._dry_run_victims: list[Process] = []  # their memory is counted as if they had been ended
 
-    def update(self, now: float, gated: bool, unrefused_bytes: Mapping[Process, int]) -> None:
+    def update(self, now: float, is_gate_armed: bool, unrefused_bytes: Mapping[Process, int]) -> None:
         """Ask the judge, and start what it decides. `unrefused_bytes` is what a gate that acts would have refused."""
         self._forget_old_stops(now)
         self._recent_work.update(now)
         if self._judge.falls.claim_reclaim(now):
             tasks.spawn(self._reclaimer.reclaim(self._view.thresholds.reserve_bytes, stalled=True))
-        ruling = self._ask_judge(now, gated, self.dry_run_bytes(unrefused_bytes))
+        ruling = self._ask_judge(now, is_gate_armed, self.dry_run_bytes(unrefused_bytes))
         self.paused = ruling.paused if ruling else []
         self._freeze(now)
         for job in self.paused:
@@ -153,12 +153,12 @@ class Stopper:
         else:
             self._dry_run_victims = [process for process in self._dry_run_victims if process.job]
 
-    def _ask_judge(self, now: float, gated: bool, dry_run_bytes: Mapping[Process, int]) -> Ruling | None:
+    def _ask_judge(self, now: float, is_gate_armed: bool, dry_run_bytes: Mapping[Process, int]) -> Ruling | None:
         """Return the judge's ruling, unless the host is short only because this is a dry run."""
         scene = Scene(
             now=now,
             jobs=self._view.jobs,
-            gated=gated,
+            is_gate_armed=is_gate_armed,
             standing_of=partial(self._standings.of, now),
             measure_work=partial(self._recent_work.measure, now),
             longest_pause_s=self._mode.config.stop_pause_s,

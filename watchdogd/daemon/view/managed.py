@@ -42,8 +42,9 @@ def confirm(gpu: GpuUse, file_now: int, reading: Reading) -> Touched:
     if_read_last = found + file_now - reading.after.file
     low, high = sorted((if_read_first, if_read_last))
     measured = _clamp(gpu.touched.measured, low, high)
+    other_files = file_now - measured  # before the clamp below, since pages of a range just freed are no other file's
     return gpu.touched._replace(
-        measured=_clamp(measured, 0, gpu.account.managed), confirmed=found, other_files=file_now - measured
+        measured=_clamp(measured, 0, gpu.account.managed), confirmed=found, other_files=other_files
     )
 
 

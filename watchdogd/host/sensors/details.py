@@ -40,7 +40,7 @@ class Details:
     uid: int = 0
     user: str = ""  # the name of `uid`
     devices: frozenset[str] = frozenset()  # the /dev/nvidia* files that it has open
-    rank: str = ""  # the variables that gave it its place in a distributed run, as NAME=VALUE words
+    rank_variables: str = ""  # those that gave it its place in a distributed run, as NAME=VALUE words
     rank_place: RankPlace | None = None  # where its variables also say which run that is
     ignored: int = 0  # bit N is signal N
     handled: int = 0  # likewise
@@ -86,7 +86,7 @@ def inspect(pid: int) -> Details | None:
         uid=usage.uid,
         user=look_up_user(usage.uid),
         devices=open_devices(task),
-        rank=_rank_words(environment),
+        rank_variables=_rank_words(environment),
         rank_place=place_of(task, environment),
         ignored=proc.signal_mask(f"/proc/{pid}/status", b"SigIgn"),
         handled=proc.signal_mask(f"/proc/{pid}/status", b"SigCgt"),

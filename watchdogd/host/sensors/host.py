@@ -139,7 +139,11 @@ class Host:
             self._arcstats_fd = _open_if_readable(self._root / "spl/kstat/zfs/arcstats")
 
     def meminfo(self) -> dict[str, int]:
-        """Read /proc/meminfo in bytes, and add Arc, the part of that which is ArcReclaimable, and Zram."""
+        """Read /proc/meminfo in bytes, without any NUMA node that is a GPU's memory.
+
+        Three fields are added: `Arc` is ZFS's cache, `ArcReclaimable` is what that could give back, and on a host
+        with swap, `Zram` is the RAM that zram's compressed pages take.
+        """
         data = os.pread(self._meminfo_fd, _MEMINFO_BYTES, 0)
         fields = parse_meminfo(data)
         if self._cpu_nodes and "MemAvailable" in fields:
@@ -151,7 +155,7 @@ class Host:
         fields["ArcReclaimable"] = arc.reclaimable
         if fields.get("SwapTotal") and self._vmstat_fd is not None:
             compressed = _sum(_COMPRESSED_PAGES, self._vmstat()) * mmap.PAGESIZE
-            fields["Zram"] = max(0, compressed - fields.get("Zswap", 0))
+            fields["Zram"] = max(0, compressed - fields.get("Zswap", 0))  # zswap's pages are in the same counter
         return fields
 
     def level(self) -> Level:

@@ -68,7 +68,11 @@ def find_late_prologue(library: Elf, export: Function, argument_widths: tuple[in
 
 
 class _Paths:
-    """The states that are still to be executed. One that was seen before is dropped."""
+    """The states that are still to be executed. The caller adds to `pending` while it iterates.
+
+    A state that was seen before is dropped. One that keeps coming back to an address is widened, which forgets what
+    has changed since the last visit, so that a loop comes to an end.
+    """
 
     def __init__(self, first: State) -> None:
         self.pending = [first]
