@@ -1,10 +1,15 @@
 """Jobs that hold memory and do nothing, beside twins that work."""
 
 import re
+import threading
 
+from tests.live.altered import replace
 from tests.live.rig import wait_for
+from tests.live.test_guard import read_stacks_when_told
 from tests.live.test_unnoticed import await_hold, end_hold, start_slow
 from watchdogd.base.units import GIB
+from watchdogd.daemon.tracer.link import TracerLink
+from watchdogd.host.sensors.table import ProcessTable
 
 CONFIG = '[idle]\nafter = "3s"\n[protect]\nnames = ["server"]'
 # A job counts as working from a hundredth of a core, and this takes a tenth.
@@ -54,7 +59,38 @@ def test_an_idle_holder_is_reminded_once_a_spell_and_left_alone(rig):
 def test_a_job_whose_call_the_daemon_holds_is_not_idle(rig):
     start_slow(rig, CONFIG)
     held = holder(rig)
+    rig.known(held.pid)
     held.start("code_of(cuda.alloc, 400 * GIB)")
+    assert_not_idle_while_held(rig, held)
+
+
+def meet_processes_only_at_a_hold(folder):
+    """Meet no process until a call of 400 GiB is held, as a busy daemon may not, and then keep that call held."""
+    has_come = threading.Event()
+
+    def find_late(self, *arguments):
+        return find(self, *arguments) if has_come.is_set() else None
+
+    async def note_the_call(self):
+        held = await next_call(self)
+        if held.hold.size == 400 * GIB:
+            has_come.set()
+        return held
+
+    find = replace(ProcessTable, "find", find_late)
+    next_call = replace(TracerLink, "next_call", note_the_call)
+    read_stacks_when_told(folder)
+
+
+def test_a_job_that_is_held_before_the_daemon_has_met_it_is_not_idle_either(rig):
+    prefix = rig.altered(meet_processes_only_at_a_hold, str(rig.folder))
+    rig.start(config=f"gate.stack_deadline = '60s'\n{CONFIG}", prefix=prefix)
+    held = rig.worker(gpu=False)
+    held.start("cuda = Cuda(); cuda.alloc(20 * GIB); code_of(cuda.alloc, 400 * GIB)")
+    assert_not_idle_while_held(rig, held)
+
+
+def assert_not_idle_while_held(rig, held):
     await_hold(rig)
     idle = holder(rig)
     wait_for(lambda: reminders(rig, idle), "the reminder")

@@ -109,7 +109,9 @@ class Gate:
     async def _answer_queue(self, pid: int) -> None:
         """Answer one process's calls one after another, so that its threads share a stack and an incident."""
         queue = self._queues[pid]
-        process = self._view.tracker.processes.get(pid)  # none yet, if this is the first call of a new process
+        process = None
+        with errors_logged():
+            process = self._view.tracker.enrol(pid)  # its call can come before any pass has met it
         if process:
             process.restrain()  # only a note that the daemon keeps it waiting, so that it is not taken for unused
         while queue:
