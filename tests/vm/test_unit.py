@@ -13,6 +13,13 @@ MIB = 1 << 20
 COMMAND = f"/usr/local/bin/{OURS}"
 STATE = f"/var/lib/{OURS}"
 SETTINGS = "reap.orphan_grace = '2s'\n"
+# A daemon that is closing links takes seconds to die, and until then `start` finds the service active.
+CRASH_AND_RESTART = f"""
+killed=$(systemctl show -P MainPID {OURS})
+systemctl kill -s KILL {OURS}
+while [ "$(systemctl show -P MainPID {OURS})" = "$killed" ]; do sleep 0.1; done
+systemctl start {OURS}
+"""
 # Its library is new to the daemon, and lies where the unit's own /tmp cannot see it.
 SHIMMED = """
 import os, sys, worker_shim
@@ -172,7 +179,7 @@ def test_the_ledger_outlasts_a_restart_and_a_crash_and_nothing_outlasts_a_stop(s
     with stage.scene() as scene:
         job = scene.start("server 64")
         assert job.outcome() == "done"
-        for restart in (f"systemctl restart {OURS}", f"systemctl kill -s KILL {OURS}; sleep 2; systemctl start {OURS}"):
+        for restart in (f"systemctl restart {OURS}", CRASH_AND_RESTART):
             guest.run(restart, 300)
             assert entry(stage, job.pid)["kinds"]["device"] == 64 * MIB
         guest.run(f"systemctl stop {OURS}")
