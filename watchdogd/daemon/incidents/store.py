@@ -4,7 +4,7 @@ An incident is a folder that appears by one rename. Each file gets an ACL before
 is not used here.
 
 The paths of incidents are plain strings. pathlib interns every part, so the table of interned strings in the daemon's
-locked memory would double after a few hundred incidents. Python 3.12 never frees such a string either.
+locked memory would double after a few hundred incidents.
 """
 
 import contextlib
