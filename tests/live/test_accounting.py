@@ -1,6 +1,7 @@
 """What a job holds, under each way that a driver may count it. RSS and smaps are real, and the GPU is simulated."""
 
 import time
+from pathlib import Path
 
 import pytest
 
@@ -90,6 +91,35 @@ def test_each_job_holds_the_managed_pages_that_it_has_touched(rig):
     assert "managed 100.0 GiB (2.0 GiB touched)" in rig.cli("status").stdout
     workers[1].run("cuda.free(address)")
     wait_for(lambda: touched(rig, *workers) == [2, 0])
+
+
+def stall_between_a_processs_counters_and_the_hosts(flag):
+    """Have the daemon stand still there while the flag exists, as it does when a busy host takes its CPU away."""
+
+    def stall_and_update(*arguments):
+        if Path(flag).exists():
+            Path(flag).write_text("stalled")
+            wait_for(lambda: not Path(flag).exists())
+        update(*arguments)
+
+    update = replace(residency.Residency, "update", stall_and_update)
+    replace(residency, "rest_s", lambda *_: 0)
+
+
+def test_pages_touched_between_two_readings_of_one_pass_are_not_lost(rig):
+    flag = rig.folder / "stall"
+    rig.simulate(managed_mapped=True)
+    rig.start(prefix=rig.altered(stall_between_a_processs_counters_and_the_hosts, str(flag)))
+    worker = rig.worker()
+    worker.run("address = cuda.managed(100 * GIB); cuda.touch(address, GIB + 32 * MIB)")
+    wait_for(lambda: rig.process(worker.pid).get("managed_measured_bytes", 0) > GIB)
+    for gib in (2, 3, 4):
+        flag.touch()
+        wait_for(flag.read_text, "the daemon to stall")
+        worker.run(f"cuda.touch(address, {gib} * GIB + 32 * MIB)")
+        flag.unlink()
+        time.sleep(0.5)  # `status` would read the counters again
+        wait_for(lambda gib=gib: touched(rig, worker) == [gib], f"{gib} GiB")
 
 
 def test_where_touched_pages_do_not_show_the_only_job_with_a_range_has_them(rig):

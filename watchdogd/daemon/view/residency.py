@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from watchdogd.base import tasks
+from watchdogd.base import proc, tasks
 from watchdogd.base.units import MIB
 from watchdogd.base.workers import Busy
 from watchdogd.daemon.view import managed
@@ -144,11 +144,13 @@ class Residency:
             watch.verdict = verdict
             self.accounting = verdict
 
-        if gpu.account.managed and process.usage and self._baseline:
+        # The last pass's counters may be older than the reading, and would take back the pages that it found.
+        usage = proc.usage(process.pid)
+        if gpu.account.managed and usage and self._baseline:
             if self._host.unified and reading.resident.managed >= noise_bytes(self._host.total):
                 self._smaps_shows_managed = True
             is_first = gpu.touched.other_files is None
-            gpu.touched = managed.confirm(gpu, process.usage.file, reading)
+            gpu.touched = managed.confirm(gpu, usage.file, reading)
             if is_first and self._tracker.is_older(process):
                 self._tracker.members[process].discount_touched_memory(gpu.touched.measured)
         self._tracker.wake()
