@@ -33,7 +33,7 @@ _TORCH_THREAD_NAMES = ("pt_main_thread", "pt_elastic")  # what torch renames a P
 class Footprint(NamedTuple):
     """Host RAM, split by what can limit its growth."""
 
-    gated: int = 0  # allocations that pass the probes
+    gated: int = 0  # allocations that the probes count, and so the gate can refuse
     driver: int = 0  # the rest of the driver's: contexts, modules and measured managed pages
     anonymous: int = 0  # the process's own, which can swap
     guessed: int = 0  # unexplained RAM that is taken for its managed pages

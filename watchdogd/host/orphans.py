@@ -11,14 +11,16 @@ vLLM's engine, once its server is killed, meets all three. A job under `nohup` w
 a helper that still serves a client fails the third, so it is only listed as doubtful.
 
 Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, give a process a
-`role`. That only adds confidence, unless the role `needs_launcher`: such a worker is useless alone, so it is a helper
-however it was detached, unless a shell started it.
+`role`. That only adds confidence, with two exceptions. A role that `needs_launcher`, such as a DataLoader's worker, is
+useless alone, so it is a helper however it was detached, unless a shell started it. A role that `spins`, such as a
+rank, looks busy while it waits, so once its launcher has failed only a client shows it to be in use.
 
 Between two readings a process is IDLE, does LIGHT_IO (reads or writes with next to no CPU time), is SPINNING (uses the
 CPU with no input, output or new memory to show for it), or is WORKING.
 
-A port that nobody calls, and CPU time with nothing to show for it, are no use. But that takes a witness: either the
-process has been watched ever since its parent failed, or its fellow workers account for both (`_only_serves_its_run`).
+An open port and a busy CPU count as use, with two exceptions. If the process has been watched ever since its parent
+failed, we know that nobody called and nothing came of it. And ranks listen and spin only for each other
+(`_only_serves_its_run`).
 
 These rules can err. A job looks unused while it rests, only waits for the GPU or has yet to write its first results,
 and a client that comes before the daemon's first look is missed. A server that handles SIGHUP hides its `nohup`, and
@@ -91,7 +93,7 @@ class Orphan:
     reason: str = ""
     # It is a kind of worker that spins and keeps ports open while it waits, and its launcher has surely failed it.
     # Only a client then shows it to be in use.
-    only_clients_count: bool = False
+    is_abandoned_worker: bool = False
     # It will be an orphan if the next reading finds it idle.
     unmeasured: bool = False
 
@@ -130,7 +132,7 @@ class Orphan:
         """Whether it has served a client since the parent was lost."""
         history = self.history
         # The ranks on other hosts stay connected to a known worker for a while, and are no clients.
-        return history.took_client or (history.kept_client and not self.only_clients_count)
+        return history.took_client or (history.kept_client and not self.is_abandoned_worker)
 
     @property
     def addresses(self) -> set[Address]:
@@ -149,7 +151,7 @@ class Orphan:
         """Whether the verdict owes so little to a long idle time that the grace period may be cut short."""
         if not self.certain:
             return False
-        if self.only_clients_count:  # it is a failed launcher's worker, which is an orphan even while it is busy
+        if self.is_abandoned_worker:  # which is an orphan even while it is busy
             return True
         if not self.role or self.has_been_active:
             return False
@@ -225,13 +227,13 @@ def _judge(process: Process, roles: Roles) -> Orphan | None:
     orphan.verdict, why = _classify(orphan, roles)
     orphan.reason = f"{loss}, and {why}"
     if role and role.spins:
-        orphan.only_clients_count = role.needs_launcher or _failed_its_workers(dead_parent, roles)
+        orphan.is_abandoned_worker = role.needs_launcher or _failed_its_workers(dead_parent, roles)
     if orphan.verdict is OrphanVerdict.DETACHED:
         return orphan
 
     if use := _sign_of_use(orphan, roles):
         orphan.mark_doubtful(use)
-    elif orphan.certain and not orphan.only_clients_count and not all(map(_is_measured, orphan.members)):
+    elif orphan.certain and not orphan.is_abandoned_worker and not all(map(_is_measured, orphan.members)):
         orphan.unmeasured = True
         orphan.mark_doubtful("whether it works is not known")
     return orphan
@@ -283,10 +285,14 @@ def _classify(orphan: Orphan, roles: Roles) -> tuple[OrphanVerdict, str]:
     process = orphan.root
     dead_parent = orphan.dead_parent
     role = orphan.role
+
+    # These two settle it, whatever else the process shows.
     if dead_parent and is_shell(dead_parent):
         return OrphanVerdict.DETACHED, "a shell's job is its user's"
     if role and role.needs_launcher:
         return OrphanVerdict.ORPHAN, f"it is {role.name}"
+
+    # Any sign that it was meant to live on spares it.
     if sign := _sign_of_detaching(process, dead_parent, role):
         if _detaching_is_unclear(orphan):
             return OrphanVerdict.DOUBTFUL, sign
@@ -298,11 +304,14 @@ def _classify(orphan: Orphan, roles: Roles) -> tuple[OrphanVerdict, str]:
     started_by_notebook = dead_parent is not None and is_kernel(dead_parent)
     if not role and (roles.is_launcher(process) or started_by_notebook):
         return OrphanVerdict.DOUBTFUL, "it may be a job of its own"
+
+    # Only then do the signs of a helper count.
     if role and _failed_its_workers(dead_parent, roles):
         return OrphanVerdict.ORPHAN, f"it is {role.name}"
     if sign := _sign_of_helper(orphan, roles):
         return OrphanVerdict.ORPHAN, sign
 
+    # With no sign either way, it is never ended. What is left to decide is whether to list it.
     if _exited_cleanly(dead_parent):
         why = "so may have left it running on purpose"
         if role or _connections(process).broken_fds:
@@ -442,7 +451,7 @@ def _sign_of_use(orphan: Orphan, roles: Roles) -> str | None:
     """Say why somebody may still want a subtree, apart from its connections."""
     if detached := _detached_member(orphan, roles):
         return f"{detached.label} below it was detached on purpose"
-    if orphan.only_clients_count:
+    if orphan.is_abandoned_worker:
         return None
     for member in orphan.members:
         if sign := _sign_of_use_in_member(orphan, member):
@@ -461,7 +470,7 @@ def _detached_member(orphan: Orphan, roles: Roles) -> Process | None:
         if not detached or roles.worker_role(member):
             continue
         # Ranks and engines give sessions to their loggers, which must not keep a dead run's GPU for ever.
-        if not orphan.only_clients_count or any(below.holds_gpu for below in subtree(member, roles)):
+        if not orphan.is_abandoned_worker or any(below.holds_gpu for below in subtree(member, roles)):
             return member
     return None
 
@@ -548,7 +557,7 @@ def _spare_connected(found: list[Orphan], ending_pids: set[int]) -> None:
             links = _links_to_survivors(orphan, doomed_pids)
             if any(link.inbound for link in links):
                 orphan.mark_doubtful("it serves a client")
-            elif any(link.peer in spared_pids or not orphan.only_clients_count for link in links):
+            elif any(link.peer in spared_pids or not orphan.is_abandoned_worker for link in links):
                 orphan.mark_doubtful("it is connected to a process that lives on")
         if all(orphan.certain for orphan in certain):
             return

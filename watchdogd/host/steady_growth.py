@@ -69,7 +69,7 @@ def _lasting_rises(series: Series, step_bytes: float) -> list[_Rise]:
 
 
 def _stretches(rises: list[_Rise]) -> Iterator[list[_Rise]]:
-    """Yield the last rises, a quarter more each time, in numbers that can be cut into equal parts."""
+    """Yield ever longer tails of the rises, each of which can be cut into equal parts: the last 4, 7, 10 and so on."""
     part_length = 1
     while _PARTS * part_length < len(rises):
         yield rises[-_PARTS * part_length - 1 :]

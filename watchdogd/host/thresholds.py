@@ -28,7 +28,7 @@ class Thresholds:
     warn_horizon_s: float  # warn only if the reserve would be reached within this time
     # A quarter of the default reserve at most: a change that matters to the host, and how early a job may be refused.
     margin_bytes: int
-    noise_bytes: int  # the smallest change that counts at all
+    noise_bytes: int  # the unit of what is too small to matter. Rules that must be quick use a part of it.
     process_limit_bytes: int  # 0 for no limit
     may_stop: bool
 

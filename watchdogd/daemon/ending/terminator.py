@@ -76,7 +76,7 @@ class _Victims:
 
 
 class Terminator:
-    """Ends processes on behalf of a stop, the reaper or the gate."""
+    """Ends processes on behalf of a stop, the reaper, a limit, or a call that they give way to."""
 
     def __init__(
         self,

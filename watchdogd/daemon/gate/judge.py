@@ -133,25 +133,25 @@ class CallJudge:
         return self._give_way.would_end_jobs(request.less_on_host(headroom.reclaimable + headroom.evictable))
 
     async def _read_headroom(
-        self, process: Process, hold: Hold, margin: int, effort: _Effort, wait: Wait
+        self, process: Process, hold: Hold, must_leave_bytes: int, effort: _Effort, wait: Wait
     ) -> tuple[Headroom, int]:
         """Read the host, and if it is short what could add to it. Also return what is on the per-CPU free lists."""
         reclaimer = self._reclaimer
         headroom = self._limits.read_host()
-        is_short = headroom.bytes < hold.host_size + margin
+        is_short = headroom.bytes < hold.host_size + must_leave_bytes
         if not is_short or not 0 < hold.host_size <= self._view.host.total:
             return headroom, 0
         drainable_bytes = 0
         if not effort.has_reclaimed:
             drainable_bytes = await reclaimer.drainable_bytes(effort.reclaim_deadline)
-        headroom = self._read_host_with_pools(process, hold, margin)
+        headroom = self._read_host_with_pools(process, hold, must_leave_bytes)
         if not effort.has_reclaimed:
             headroom = dataclasses.replace(headroom, reclaimable=drainable_bytes + reclaimer.reclaimable().total)
         if time.monotonic() < wait.deadline:
             headroom = dataclasses.replace(headroom, evictable=reclaimer.evictable_bytes())
         return headroom, drainable_bytes
 
-    def _read_host_with_pools(self, process: Process, hold: Hold, margin: int) -> Headroom:
+    def _read_host_with_pools(self, process: Process, hold: Hold, must_leave_bytes: int) -> Headroom:
         """Read the headroom, with the pools that could serve the call although MemAvailable does not show them."""
         self._view.read_ledger()
         headroom = self._limits.read_host()
@@ -160,7 +160,7 @@ class CallJudge:
         if KINDS[hold.kind] == "pool":
             credited_by_probe = hold.size - hold.host_size
             own_pool_bytes = max(0, self._pools.held_bytes(process) - credited_by_probe)
-        return headroom.with_own_pool(own_pool_bytes, hold.host_size, margin)
+        return headroom.with_own_pool(own_pool_bytes, hold.host_size, must_leave_bytes)
 
     def _needs_fresh_nvml(self, hold: Hold) -> bool:
         """Tell whether a process has freed memory from before the daemon started. Only NVML can say how much."""

@@ -112,7 +112,7 @@ class Refusals:
         self._tracer = tracer
         self._back_offs = back_offs
         self._repeats = Repeats(view, incidents, self._back_offs)
-        self._undecided: dict[Tally, Refusal] = {}  # those whose alert waits, each with its latest refusal
+        self._withheld_alerts: dict[Tally, Refusal] = {}  # each with its latest refusal
         self._awaiting_retry: dict[tuple[int, int], Refusal] = {}  # by the thread, and the time of its call
         self._stack_wasted_at: dict[Process, float] = {}  # when each last recovered after its stack was taken
         self.refused_count = 0
@@ -240,6 +240,9 @@ class Refusals:
         elif self._is_on_unknown_gpu(call):
             refusal.gpu_found = tasks.spawn(self._find_gpu(refusal))
 
+    def _draft(self, call: RefusedCall) -> Draft:
+        return draft_incident("failed" if call.by_driver else "refused", call, self._view, self._incidents)
+
     def _find_in_other_thread(self, call: RefusedCall) -> Refusal | None:
         """Find a like refusal that another thread has not overcome.
 
@@ -284,7 +287,10 @@ class Refusals:
             self._ledger.command_call(Command.REFUSE_REPEATS, call.hold, until_ns)
 
     def _settle_earlier_failures(self, failure: Refusal) -> None:
-        """File the thread's last failure in the driver, which a new one shows that it has not overcome."""
+        """File the thread's earlier failures in the driver, since it has now failed again.
+
+        If the new failure has the same size, it is the retry, and is counted in the earlier one's incident.
+        """
         hold = failure.call.hold
         for earlier in list(self._awaiting_retry.values()):
             if earlier.call.hold.tid != hold.tid or not earlier.call.by_driver or earlier.grant.done():
@@ -339,11 +345,11 @@ class Refusals:
             if not refusal.grant.done():
                 refusal.grant.set_result(None)
         self._back_offs.hurry()
-        return not self._awaiting_retry and not self._undecided
+        return not self._awaiting_retry and not self._withheld_alerts
 
     def awaits_ended_process(self) -> bool:
         """Tell whether a refusal is still to be filed although its process has ended."""
-        pending = [*self._awaiting_retry.values(), *self._undecided.values()]
+        pending = [*self._awaiting_retry.values(), *self._withheld_alerts.values()]
         return any(not refusal.call.process.alive for refusal in pending)
 
     # RECOVERED
@@ -405,8 +411,8 @@ class Refusals:
             self._set_state(refusal, State.FILED)
             tally = self._open_incident(refusal, is_held)
         if not tally.is_reported:
-            is_being_watched = tally in self._undecided
-            self._undecided[tally] = refusal
+            is_being_watched = tally in self._withheld_alerts
+            self._withheld_alerts[tally] = refusal
             if not is_being_watched:
                 tasks.spawn(self._report_unless_backed_off(tally, call.process))
         return tally.incident if refusal.state == State.FILED else None
@@ -420,7 +426,7 @@ class Refusals:
         has_succeeded = not is_dry_run and await self._back_offs.succeeds(process, tally.started_at)
         if self._back_offs.has_had_memory_since(process, tally.latest.time_ns):
             await self._wait_for_filing(process)
-        latest = self._undecided.pop(tally)
+        latest = self._withheld_alerts.pop(tally)
         if has_succeeded:
             self._incidents.conclude_quietly(tally.incident, Result.BACKED_OFF)
             if not await self._fails_after_all(tally, process):
@@ -430,7 +436,7 @@ class Refusals:
     async def _fails_after_all(self, tally: Tally, process: Process) -> bool:
         """Wait to see whether a program that has backed off fails soon, and so needs its alert late."""
         has_failed = await self._back_offs.fails_soon(process)
-        if tally.is_reported or tally in self._undecided:
+        if tally.is_reported or tally in self._withheld_alerts:
             return False  # it was refused again meanwhile, and that refusal decides
         if not has_failed:
             self._incidents.cancel_notice(process)
@@ -488,9 +494,6 @@ class Refusals:
 
     def count_probe_refusals(self) -> None:
         self._repeats.count_probe_refusals()
-
-    def _draft(self, call: RefusedCall) -> Draft:
-        return draft_incident("failed" if call.by_driver else "refused", call, self._view, self._incidents)
 
     def _is_self_test(self, process: Process) -> bool:
         """Tell whether root's `doctor` or `demo` runs the process under a private daemon, other than this one."""

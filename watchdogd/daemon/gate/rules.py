@@ -36,11 +36,11 @@ class Headroom:
     pooled: int = 0  # in the driver's pools, which serve calls without moving MemAvailable
     evictable: int = 0
 
-    def with_own_pool(self, own_bytes: int, host_size: int, margin: int) -> "Headroom":
+    def with_own_pool(self, own_bytes: int, host_size: int, must_leave_bytes: int) -> "Headroom":
         """Add what the caller's async pools may hold. A call that they can serve is not growth, and always fits."""
         room = self.bytes + own_bytes
         if own_bytes >= host_size:
-            room = max(room, host_size + margin)
+            room = max(room, host_size + must_leave_bytes)
         return replace(self, bytes=room, at_most=self.at_most + own_bytes)
 
 

@@ -51,7 +51,7 @@ _RETURNED_PERCENT = 90  # with this much of its memory back, the wait is over
 
 
 @dataclass(eq=False)
-class _Watch:
+class _Case:
     """What the reaper remembers of an orphan, or of a process that may be one."""
 
     orphan: Orphan
@@ -98,29 +98,29 @@ class Reaper:
         self._look_is_due = False
         self._looking: asyncio.Future[set[Process]] | None = None
         self._published: list[parentage.Loss] | None = None
-        self._ending: list[_Watch] = []
-        self._watches: dict[Process, _Watch] = {}
+        self._ending: list[_Case] = []
+        self._cases: dict[Process, _Case] = {}
 
     @property
     def is_watching(self) -> bool:
         """Tell whether there is an orphan or a suspect, whose grace period no figure of the host would announce."""
-        return bool(self._watches)
+        return bool(self._cases)
 
     @property
     def orphan_count(self) -> int:
-        return len([watch for watch in self._watches.values() if watch.orphan.certain])
+        return len([case for case in self._cases.values() if case.orphan.certain])
 
     def update(self, now: float) -> None:
         """Find the orphans, act on those whose grace period is over, and look again at whether they are in use."""
         self._survey(now)
         look_every_s = math.inf
-        for watch in list(self._watches.values()):
-            if watch.is_reported:
+        for case in list(self._cases.values()):
+            if case.is_reported:
                 look_every_s = min(look_every_s, LOOK_AGAIN_S)
                 continue
             look_every_s = min(look_every_s, WINDOW_S)
-            if watch not in self._ending:
-                self._act_if_due(watch, now)
+            if case not in self._ending:
+                self._act_if_due(case, now)
         if self._look_is_due or now - self._looked_at >= look_every_s:
             self._join_look()
 
@@ -139,24 +139,24 @@ class Reaper:
         candidates = holders_and_ancestors(tracker.members, self._view.roles)
         self._deaths.follow({process.parent for process in candidates if process.parent})
         # Workers that outlast their reaped parent belong to its incident.
-        being_reaped = _members_of(watch for watch in self._ending if watch.has_open_incident)
-        earlier = self._watches
-        self._watches = {}
+        being_reaped = _members_of(case for case in self._ending if case.has_open_incident)
+        earlier = self._cases
+        self._cases = {}
         orphans = find_orphans(candidates, self._view.roles, being_reaped)
         for orphan in orphans:
             if not self._is_worth_watching(orphan):
                 _record_gap(orphan.root)  # a reload may yet take its protection away, and `reap` has its own scope
                 continue
-            watch = earlier.get(orphan.root)
-            if not watch:
-                watch = _Watch(orphan, found_at=now, certain_at=now)
+            case = earlier.get(orphan.root)
+            if not case:
+                case = _Case(orphan, found_at=now, certain_at=now)
                 self._begin_watching(orphan)
-            if not watch.orphan.certain:  # at the last survey, so its grace period begins now at the earliest
-                watch.certain_at = now
-            watch.orphan = orphan
-            self._watches[orphan.root] = watch
+            if not case.orphan.certain:  # at the last survey, so its grace period begins now at the earliest
+                case.certain_at = now
+            case.orphan = orphan
+            self._cases[orphan.root] = case
         self._candidates = set(candidates)
-        suspects = _members_of(self._watches.values())
+        suspects = _members_of(self._cases.values())
         for process in candidates:
             process.record_suspicion(process in suspects)
         self._publish(parentage.losses(orphans))
@@ -184,69 +184,69 @@ class Reaper:
         if self._publisher.submit(partial(parentage.publish, self._mode.config, losses)):
             self._published = losses
 
-    def _act_if_due(self, watch: _Watch, now: float) -> None:
+    def _act_if_due(self, case: _Case, now: float) -> None:
         """Reap an orphan whose grace period is over. A process that only may be one gets a reminder."""
         grace_s = self._mode.config.orphan_grace_s
-        if watch.orphan.certain:
-            if now >= max(watch.certain_at + grace_s, watch.retry_at):
-                tasks.spawn(self._reap(watch))
-        elif now >= watch.found_at + grace_s + _SETTLING_S:
-            watch.reported_as_suspect = True
-            cause = _cause_of(watch)
-            self._incidents.remind("suspect", watch.orphan.root, cause, cause.held_bytes)
+        if case.orphan.certain:
+            if now >= max(case.certain_at + grace_s, case.retry_at):
+                tasks.spawn(self._reap(case))
+        elif now >= case.found_at + grace_s + _SETTLING_S:
+            case.reported_as_suspect = True
+            cause = _cause_of(case)
+            self._incidents.remind("suspect", case.orphan.root, cause, cause.held_bytes)
 
-    async def _reap(self, watch: _Watch) -> None:
+    async def _reap(self, case: _Case) -> None:
         """Judge the orphan afresh, take its snapshot, detach it from MPS and end it."""
-        self._ending.append(watch)
+        self._ending.append(case)
         try:
-            if not await self._confirm(watch):
+            if not await self._confirm(case):
                 return
-            orphan = watch.orphan
-            incident = self._open_incident(watch)
+            orphan = case.orphan
+            incident = self._open_incident(case)
             # Reaping can be paused during any wait, so each step asks again.
             if self._may_reap:
-                await _wait_unless_hurried(watch, incident.gathered, math.inf)
-            is_safe = self._may_reap and await self._detach_from_mps(watch, incident)
+                await _wait_unless_hurried(case, incident.gathered, math.inf)
+            is_safe = self._may_reap and await self._detach_from_mps(case, incident)
             if not self._may_reap:
-                self._report_only(watch, incident)
+                self._report_only(case, incident)
             elif not is_safe:
-                self._postpone(watch, incident)
+                self._postpone(case, incident)
             else:
-                await self._end(watch, orphan.members, incident)
+                await self._end(case, orphan.members, incident)
         finally:
-            self._ending.remove(watch)
+            self._ending.remove(case)
             self._surveyed_generation = None
-            watch.finish_attempt()
+            case.finish_attempt()
 
-    async def _confirm(self, watch: _Watch) -> bool:
+    async def _confirm(self, case: _Case) -> bool:
         """Check that it is still an orphan: nothing announces a new client, or a setsid() that has detached it."""
-        root = watch.orphan.root
+        root = case.orphan.root
         look = self._join_look()
-        is_in_time = await _wait_unless_hurried(watch, look, _LOOK_DEADLINE_S)
+        is_in_time = await _wait_unless_hurried(case, look, _LOOK_DEADLINE_S)
         was_read = is_in_time and root in look.result()
-        earlier_look_will_do = watch.hurried.done() and root.connections
+        earlier_look_will_do = case.hurried.done() and root.connections
         if not was_read and not earlier_look_will_do:
-            watch.retry_at = time.monotonic() + WINDOW_S
+            case.retry_at = time.monotonic() + WINDOW_S
             return False
-        return self._watches.get(root) is watch and watch.orphan.certain
+        return self._cases.get(root) is case and case.orphan.certain
 
-    def _open_incident(self, watch: _Watch) -> OpenIncident:
+    def _open_incident(self, case: _Case) -> OpenIncident:
         """Take the orphan off the list, and open its incident with the stacks of its largest processes."""
-        orphan = watch.orphan
-        watch.reported_as_orphan = True
-        watch.has_open_incident = True
-        del self._watches[orphan.root]
-        draft = self._incidents.draft("orphan", orphan.root, _cause_of(watch), is_dry_run=not self._mode.acting)
+        orphan = case.orphan
+        case.reported_as_orphan = True
+        case.has_open_incident = True
+        del self._cases[orphan.root]
+        draft = self._incidents.draft("orphan", orphan.root, _cause_of(case), is_dry_run=not self._mode.acting)
         largest_first = sorted(orphan.members[1:], key=lambda member: -member.gpu_bytes)
         stacks_of = [orphan.root, *largest_first][:_MOST_STACKS]
-        if watch.hurried.done():
+        if case.hurried.done():
             return self._incidents.open(draft, stacks_of=stacks_of, depth=Depth.OUTSIDE, deadline_s=_HURRIED_DEADLINE_S)
         return self._incidents.open(draft, stacks_of=stacks_of)
 
-    async def _detach_from_mps(self, watch: _Watch, incident: OpenIncident) -> bool:
+    async def _detach_from_mps(self, case: _Case, incident: OpenIncident) -> bool:
         """Detach MPS clients, and return whether it is safe to signal. Killing a busy one can end its neighbours."""
-        victims = [member.stat for member in watch.orphan.members if self._terminator.may_end(member)]
-        deadline_s = _HURRIED_MPS_S if watch.hurried.done() else _MPS_S
+        victims = [member.stat for member in case.orphan.members if self._terminator.may_end(member)]
+        deadline_s = _HURRIED_MPS_S if case.hurried.done() else _MPS_S
         detach = partial(mps.detach_clients, victims, self._view.scope, deadline_s)
         detachment = await self._mps_worker.attempt(deadline_s + _HURRIED_DEADLINE_S, detach)
         if not detachment:
@@ -254,32 +254,32 @@ class Reaper:
         incident.amend(mps_detached=detachment.detached, mps_problems=detachment.problems)
         return not detachment.unsafe
 
-    def _report_only(self, watch: _Watch, incident: OpenIncident) -> None:
+    def _report_only(self, case: _Case, incident: OpenIncident) -> None:
         why = self._mode.why_not_acting if self._mode.config.reap else Reason.REAPING_IS_OFF
         if not self._mode.acting:  # a pause may have begun since the incident was opened
             incident.downgrade_to_dry_run()
         self._incidents.conclude(incident, facts.WouldHave("reaped", why))
-        self._watches[watch.orphan.root] = watch
+        self._cases[case.orphan.root] = case
 
-    def _postpone(self, watch: _Watch, incident: OpenIncident) -> None:
+    def _postpone(self, case: _Case, incident: OpenIncident) -> None:
         self._incidents.conclude(incident, facts.UnsafeForMps(_MPS_RETRY_S))
-        watch.reported_as_orphan = False
-        watch.retry_at = time.monotonic() + _MPS_RETRY_S
-        self._watches[watch.orphan.root] = watch
+        case.reported_as_orphan = False
+        case.retry_at = time.monotonic() + _MPS_RETRY_S
+        self._cases[case.orphan.root] = case
 
-    async def _end(self, watch: _Watch, members: Sequence[Process], incident: OpenIncident) -> None:
+    async def _end(self, case: _Case, members: Sequence[Process], incident: OpenIncident) -> None:
         """End the orphan's processes, sooner if the host needs their memory, and wait for that memory."""
         held_bytes = sum(member.footprint.gated for member in members if member.footprint)
         goal_bytes = await self._view.unused_bytes() + held_bytes * _RETURNED_PERCENT // 100
         grace_s = self._mode.config.stop_grace_s
         termination = await self._terminator.terminate(incident, members, grace_s)
-        await tasks.within(grace_s, termination.over, watch.hurried)
-        if watch.hurried.done():
+        await tasks.within(grace_s, termination.over, case.hurried)
+        if case.hurried.done():
             tasks.later(_HURRIED_GRACE_S, termination.skip_grace_period)
         await tasks.within(math.inf, termination.over, termination.stuck)
         if not termination.over.done():
-            watch.stuck = True
-            watch.freed.set()
+            case.stuck = True
+            case.freed.set()
             await termination.over
         # The driver may free a process's memory after its PID has gone, and a held call must not be refused first.
         deadline = time.monotonic() + RETURN_S
@@ -295,9 +295,9 @@ class Reaper:
     async def _look(self) -> set[Process]:
         """Read the connections of all watched processes, which may be each other's peers. Return those read."""
         self._look_is_due = False
-        watches = [*self._watches.values(), *self._ending]
-        members = _members_of(watches)
-        roots = [watch.orphan.root for watch in watches]
+        cases = [*self._cases.values(), *self._ending]
+        members = _members_of(cases)
+        roots = [case.orphan.root for case in cases]
         earlier = {member.stat: member.connections for member in members}
         found = await self._reader.attempt(_LOOK_DEADLINE_S, partial(connections.read, earlier, self._listeners))
         self._looked_at = time.monotonic()
@@ -305,8 +305,8 @@ class Reaper:
             return set()
         for member in members:
             member.record_connections(_without_forced_rest(member, found[member.pid]))
-        for watch in watches:
-            _keep_clients_with_root(watch.orphan)
+        for case in cases:
+            _keep_clients_with_root(case.orphan)
         parents = {root.parent for root in roots if root.parent}
         for process in members | parents:
             self._view.tracker.find(process.pid)  # read it again, since nothing announces a setsid() or a SIGSTOP
@@ -322,8 +322,8 @@ class Reaper:
         """Look again after `resume` or a reload, when what was only reported may be acted on."""
         self._surveyed_generation = None
         if self._may_reap:
-            for watch in self._watches.values():
-                watch.reported_as_orphan = False
+            for case in self._cases.values():
+                case.reported_as_orphan = False
 
     def reclaimable_bytes(self) -> int:
         """Return how much memory `hurry` would free."""
@@ -334,38 +334,38 @@ class Reaper:
 
     def hurry(self) -> list[asyncio.Future[None]]:
         """Cut the grace periods short, since the host needs the memory. Return a future for each orphan's memory."""
-        for watch in [*self._dying(), *self._reapable_early()]:
-            watch.hurried.set()
-            if watch not in self._ending:
-                tasks.spawn(self._reap(watch))
-        return [watch.freed for watch in self._dying()]  # which now has those that were just spawned
+        for case in [*self._dying(), *self._reapable_early()]:
+            case.hurried.set()
+            if case not in self._ending:
+                tasks.spawn(self._reap(case))
+        return [case.freed for case in self._dying()]  # which now has those that were just spawned
 
-    def _dying(self) -> list[_Watch]:
+    def _dying(self) -> list[_Case]:
         """Return the orphans that are being ended, and whose memory can be expected back."""
-        return [watch for watch in self._ending if not watch.stuck]
+        return [case for case in self._ending if not case.stuck]
 
-    def _reapable_early(self) -> list[_Watch]:
+    def _reapable_early(self) -> list[_Case]:
         """Return the orphans whose grace period may be cut short. For the others, it is the proof of idleness."""
         if not self._may_reap:
             return []
         now = time.monotonic()
-        return [watch for watch in self._watches.values() if watch.orphan.may_end_early and watch.retry_at <= now]
+        return [case for case in self._cases.values() if case.orphan.may_end_early and case.retry_at <= now]
 
     @property
     def _may_reap(self) -> bool:
         return self._mode.config.reap and self._mode.acting
 
 
-async def _wait_unless_hurried(watch: _Watch, step: asyncio.Future[Any], longest_s: float) -> bool:
+async def _wait_unless_hurried(case: _Case, step: asyncio.Future[Any], longest_s: float) -> bool:
     """Wait for a step, but only briefly once the host needs the orphan's memory. Return whether it is done."""
-    await tasks.within(longest_s, step, watch.hurried)
+    await tasks.within(longest_s, step, case.hurried)
     return await tasks.within(_HURRIED_DEADLINE_S, step)
 
 
-def _members_of(watches: Iterable[_Watch]) -> set[Process]:
+def _members_of(cases: Iterable[_Case]) -> set[Process]:
     members: set[Process] = set()
-    for watch in watches:
-        members.update(watch.orphan.members)
+    for case in cases:
+        members.update(case.orphan.members)
     return members
 
 
@@ -382,8 +382,8 @@ def _keep_clients_with_root(orphan: Orphan) -> None:
     orphan.root.record_connections(replace(reading, history=history))
 
 
-def _cause_of(watch: _Watch) -> facts.Orphaned:
-    orphan = watch.orphan
+def _cause_of(case: _Case) -> facts.Orphaned:
+    orphan = case.orphan
     held_bytes = sum(member.gpu_bytes for member in orphan.members)
     return facts.Orphaned(
         who=orphan.root.label,
@@ -392,8 +392,8 @@ def _cause_of(watch: _Watch) -> facts.Orphaned:
         held_bytes=held_bytes,
         children_bytes=held_bytes - orphan.root.gpu_bytes,
         members=[member.pid for member in orphan.members],
-        waited_s=time.monotonic() - watch.found_at,
-        memory_is_needed=watch.hurried.done(),
+        waited_s=time.monotonic() - case.found_at,
+        memory_is_needed=case.hurried.done(),
     )
 
 

@@ -16,7 +16,7 @@ from watchdogd.base import sandbox
 from watchdogd.daemon.outbox.delivery import WITHIN_S, Receipt
 from watchdogd.daemon.outbox.messages import Message
 
-_ANSWER_WITHIN_S = 20.0  # Apprise's 4 s would have a slow server, which did take the message, sent it again
+_ANSWER_WITHIN_S = 20.0  # with Apprise's 4 s, a slow server would get the same message twice
 _NOT_NOW = (408, 429)  # a timeout and a rate limit, which say nothing against the text
 _BAD_LOGIN = 401
 _TOO_LARGE = 413

@@ -34,7 +34,12 @@ class Standing(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    """A job, and its growth past its own earlier peak."""
+    """A job, and its growth past its own earlier peak.
+
+    Say that a job has leaked 40 MiB/s for 10 minutes. Its `recent` growth is then 23 GiB. If it has taken the last
+    of the memory at that pace too, all 23 GiB are `continuing`, and a job is blamed for that. If it stopped a
+    minute ago, none is, and its recent growth only makes it a rival, which fades as it rests.
+    """
 
     job: Job | None  # None stands for the memory that no job's figures show
     standing: Standing

@@ -1,4 +1,10 @@
-"""Decides when the host needs a stop: at each new low under its floor, or in a stall that reclaim has not cured."""
+"""Decides when the host needs a stop: at each new low under its floor, or in a stall that reclaim has not cured.
+
+The figures here are those of a DGX Spark. It has a reserve of 1 GiB and a floor of 512 MiB, and a change of less than
+64 MiB is noise. `trend.level` is the host now. Its `available` is RAM that can be had at once, and its
+`available_with_swap` adds what swap could give, so that this falls only when memory is taken. A job's `growth` is its
+`measured` RAM over time, of which the `gated` part came from calls that the probes count.
+"""
 
 import itertools
 import math
@@ -93,7 +99,7 @@ class Falls:
         self._lowest_bytes = self._trend.level.available_with_swap
 
     def find(self, now: float, jobs: Sequence[Job], is_gate_armed: bool) -> Fall | None:
-        """Return a fall that calls for action. An armed gate will catch the growth that passes the probes."""
+        """Return a fall that calls for action. An armed gate deals with the growth that the probes count."""
         fall = self._to_floor(now, jobs, is_gate_armed) or self._in_stall(now, jobs)
         if fall:
             self.count_from(now)
@@ -110,31 +116,48 @@ class Falls:
         is_new_low = trend.level.available_with_swap <= self._lowest_bytes - least_bytes
         if trend.level.available >= thresholds.reserve_bytes or not is_new_low:
             return None
-        newest_first = trend.available_with_swap.newest_first()
-        unreported = itertools.takewhile(lambda point: point[0] >= self._counts_from, newest_first)
-        stretch_bytes = 2 * thresholds.margin_bytes  # the last of the memory: by default, from the reserve to the floor
-        since, fall_bytes = last_stretch(unreported, trend.level.available_with_swap, stretch_bytes)
-        if since is None:
-            since = self._counts_from
-            fall_bytes = trend.fall_since(since)
+        since, fall_bytes = self._unreported_fall()
         if fall_bytes < least_bytes:
             return None  # low, but flat
 
         taken = self._taken(jobs, since, is_gate_armed)
         if not trend.level.available and swap_room(trend.level) > thresholds.reserve_bytes:
             taken.pop(None, None)  # MemAvailable stops at 0, so pages that go to swap there read as lost
+        if not taken:
+            return None  # nobody has grown, except by calls that the gate admitted
+
         room_bytes = self._room_bytes(now, since, sum(taken.values()))
-        rates = [
-            sum(self._taken(jobs, now - window_s, is_gate_armed).values()) / window_s for window_s in _RATE_WINDOWS_S
-        ]
+        slower_rate, faster_rate = self._growth_rates(now, jobs, is_gate_armed)
         unpausable_bytes = sum(_unpausable_bytes(now, job) for job in jobs)
-        if room_bytes - unpausable_bytes >= trend.floor_at(min(rates)) or not taken:
-            return None
+        if room_bytes - unpausable_bytes >= trend.floor_at(slower_rate):
+            return None  # it can still be stopped above the floor
 
         # How grave it is goes by the faster rate, since a mistake here only pauses more jobs.
-        is_critical = self._is_critical(room_bytes, max(rates))
+        is_critical = self._is_critical(room_bytes, faster_rate)
         leaves_no_time = room_bytes < thresholds.no_time_bytes
         return Fall(since, now, fall_bytes, _takers(taken, fall_bytes), is_critical, leaves_no_time)
+
+    def _unreported_fall(self) -> tuple[float, int]:
+        """Find when the host began to lose the last of its memory, and how much it has lost since.
+
+        The last of the memory is 512 MiB on a Spark, or as much of that as has gone since the last report.
+        """
+        trend = self._trend
+        newest_first = trend.available_with_swap.newest_first()
+        unreported = itertools.takewhile(lambda point: point[0] >= self._counts_from, newest_first)
+        stretch_bytes = 2 * trend.thresholds.margin_bytes  # by default, from the reserve to the floor
+        since, fall_bytes = last_stretch(unreported, trend.level.available_with_swap, stretch_bytes)
+        if since is None:
+            return self._counts_from, trend.fall_since(self._counts_from)
+        return since, fall_bytes
+
+    def _growth_rates(self, now: float, jobs: Sequence[Job], is_gate_armed: bool) -> list[float]:
+        """Measure the bytes a second that all takers have just taken, over two windows. The slower comes first."""
+        rates = []
+        for window_s in _RATE_WINDOWS_S:
+            taken = self._taken(jobs, now - window_s, is_gate_armed)
+            rates.append(sum(taken.values()) / window_s)
+        return sorted(rates)
 
     def _is_critical(self, room_bytes: int, bytes_per_s: float) -> bool:
         """Tell whether the room is under the floor, and will be under half of it before this growth can be frozen."""

@@ -40,7 +40,7 @@ class Scene(NamedTuple):
 
     now: float
     jobs: Sequence[Job]
-    is_gate_armed: bool  # it will then catch the growth that passes the probes
+    is_gate_armed: bool  # it then deals with the growth that the probes count
     standing_of: Callable[[Job], Standing]
     measure_work: Callable[[], Mapping[Job, float]]  # the share of a core that each job has just used
     longest_pause_s: float
@@ -163,8 +163,8 @@ class _Shortage:
         return self._thresholds.reserve_bytes - self._trend.level.available
 
     @property
-    def _has_room(self) -> bool:
-        """Whether nobody has used up the room, so that the shortage is only a stall."""
+    def _has_plenty_available(self) -> bool:
+        """Whether the host is above its warning level, so that the shortage can only be a stall."""
         return self._trend.level.available >= self._thresholds.warn_bytes
 
     def _is_longest_pause_over(self, scene: Scene) -> bool:
@@ -204,7 +204,7 @@ class _Shortage:
     def _suspects(self, scene: Scene) -> list[Suspect]:
         """List the memory that no figure shows and every job, each with the evidence against it."""
         suspects = [self._suspect(job, scene) for job in (None, *scene.jobs)]
-        if not self._has_room:
+        if not self._has_plenty_available:
             suspects = with_loads(suspects, self._takers_fitted_at(), scene.now, self._thresholds.least_blamed_bytes)
         return self._unseen.charge_to_found(suspects)
 
@@ -224,15 +224,10 @@ class _Shortage:
         return max(times, default=None)
 
     def _suspect(self, job: Job | None, scene: Scene) -> Suspect:
-        """Measure a job's steady growth, and remember what has been seen to go on.
-
-        Say that a job has leaked 40 MiB/s for 10 minutes. Its `recent` growth is then 23 GiB. If it has taken the last
-        of the memory at that pace too, all 23 GiB are `continuing`, and a job is blamed for that. If it stopped a
-        minute ago, none is, and its recent growth only makes it a rival, which fades as it rests.
-        """
+        """Measure a job's steady growth, and remember what has been seen to go on."""
         peaks, sizes = self._history(job)
         taken = self._takers.get(job) or Run(self._fall.since, scene.now, 0)
-        if self._has_room:  # in a mere stall, earlier growth has done no harm
+        if self._has_plenty_available:  # in a mere stall, earlier growth has done no harm
             recent_runs = [taken]
             continuing_runs = [taken]
         else:

@@ -95,7 +95,7 @@ class Stopper:
         self._shortages = Shortages(mode, view, incidents)
         self.paused: list[Job] = []
         self._under_way: _Stop | None = None
-        self._room: asyncio.Future[None] | None = None  # the making of room for the paused jobs
+        self._making_room: asyncio.Future[None] | None = None  # for the paused jobs
         self._last_stops: dict[Job, _PastStop] = {}
         self._spared_at: dict[Job, float] = {}
         self._rescued_at: dict[Job, float] = {}
@@ -114,7 +114,7 @@ class Stopper:
             self._incidents.leaks.record_wall(job.root)  # so that its leak is not taken for over
 
         if not self.paused:
-            self._room = None
+            self._making_room = None
             self._shortages.close(now)
         if ruling or self._under_way:
             tasks.later(_LOOK_EVERY_S, self._view.tracker.wake)
@@ -193,8 +193,8 @@ class Stopper:
 
     def _wait_for_verdict(self, now: float, ruling: Ruling) -> None:
         """Make room for the paused jobs, and say why nobody is being stopped."""
-        if self.paused and not self._room:
-            self._room = tasks.spawn(self._make_room(Latch()))
+        if self.paused and not self._making_room:
+            self._making_room = tasks.spawn(self._make_room(Latch()))
         first = ruling.choice.ranking[0]
         has_grown = bool(first.continuing.bytes or first.taken_bytes)
         if not has_grown and not ruling.fall.is_stall:
@@ -212,7 +212,7 @@ class Stopper:
             self._shortages.report(now, ruling)
 
     def _hurry_if_memory_falls(self, now: float, stop: _Stop, ruling: Ruling | None) -> None:
-        """Give up waiting for the evidence if memory falls although the jobs are frozen, and for the grace period."""
+        """Cut a stop short if memory falls on. Before the signal that skips the stacks, and after it the grace."""
         has_fallen = ruling is not None and ruling.fall.is_new(now)
         if stop.termination:
             if has_fallen:
@@ -256,11 +256,11 @@ class Stopper:
         self._under_way = stop
         try:
             self._freeze(now)
-            room = tasks.spawn(self._make_room(stop.escaped))
-            if await self._is_rescued_again(stop, room):
+            making_room = tasks.spawn(self._make_room(stop.escaped))
+            if await self._is_rescued_again(stop, making_room):
                 return
             incident = self._open_incident("stopped", stop)
-            await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
+            await tasks.within(_LONGEST_STEP_S, making_room, stop.escaped)
             was_room_made = self._has_recovered(stop)  # asked now too, since reading the stacks takes memory
             await tasks.within(_LONGEST_STEP_S, incident.gathered, stop.escaped)
             if self._call_off(stop, incident, was_room_made or self._has_recovered(stop)):
@@ -316,11 +316,11 @@ class Stopper:
         has_reserve = self._view.host.level().available >= self._view.thresholds.reserve_bytes
         return has_reserve and not stop.ruling.fall.is_stall
 
-    async def _is_rescued_again(self, stop: _Stop, room: asyncio.Future[None]) -> bool:
+    async def _is_rescued_again(self, stop: _Stop, making_room: asyncio.Future[None]) -> bool:
         """Tell whether making room has saved a job that it saved lately. A long load may need swap many times."""
         if stop.verdict.victim not in self._rescued_at:
             return False
-        await tasks.within(_LONGEST_STEP_S, room, stop.escaped)
+        await tasks.within(_LONGEST_STEP_S, making_room, stop.escaped)
         return self._has_recovered(stop)
 
     def _open_incident(self, kind: IncidentKind, stop: _Stop, is_dry_run: bool = False) -> OpenIncident:

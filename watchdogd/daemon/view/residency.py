@@ -36,7 +36,7 @@ def rest_s(took_s: float, is_urgent: bool) -> float:
 
 
 @dataclass
-class _Watch:
+class _LastReading:
     """What the last reading of one process's smaps found."""
 
     ended_at: float = 0.0  # infinite during a reading
@@ -54,7 +54,7 @@ class Residency:
     def __init__(self, host: Host, tracker: Tracker) -> None:
         self._host = host
         self._tracker = tracker
-        self._watches: dict[GpuUse, _Watch] = {}
+        self._last_readings: dict[GpuUse, _LastReading] = {}
         self._baseline: managed.Baseline | None = None
         self._smaps_shows_managed = False  # once it has, this host needs no guess
         self.accounting: Accounting | None = None  # the latest verdict, which serves a process until it has its own
@@ -62,7 +62,7 @@ class Residency:
     def update(self, now: float, trend: Trend, by_nvmap: bool) -> None:
         """Update each process's touched memory, and start the readings that are due."""
         uses = {process: process.gpu for process in self._tracker.gpu_processes if process.gpu}
-        self._watches = {gpu: self._watches.get(gpu) or _Watch() for gpu in uses.values()}
+        self._last_readings = {gpu: self._last_readings.get(gpu) or _LastReading() for gpu in uses.values()}
         if by_nvmap:  # nvmap backs a managed range in full when it is made
             self._baseline = None
             for gpu in uses.values():
@@ -72,18 +72,18 @@ class Residency:
 
         is_low = trend.level.available < trend.thresholds.warn_bytes
         for process, gpu in uses.items():
-            watch = self._watches[gpu]
-            gpu.accounting = watch.verdict or self.accounting or Accounting.NONE
-            is_urgent = is_low or watch.wanted or (not self.accounting and self._would_show(gpu))
-            if now - watch.ended_at < rest_s(watch.took_s, is_urgent):
+            last = self._last_readings[gpu]
+            gpu.accounting = last.verdict or self.accounting or Accounting.NONE
+            is_urgent = is_low or last.wanted or (not self.accounting and self._would_show(gpu))
+            if now - last.ended_at < rest_s(last.took_s, is_urgent):
                 continue
-            if self._needs_reading(process, gpu, watch):
-                tasks.spawn(self._read(process, gpu, watch))
+            if self._needs_reading(process, gpu, last):
+                tasks.spawn(self._read(process, gpu, last))
 
     def hurry(self, gpu: GpuUse) -> None:
         """Shorten the rest before a process's next reading."""
-        if watch := self._watches.get(gpu):
-            watch.wanted = True
+        if last := self._last_readings.get(gpu):
+            last.wanted = True
 
     def _estimate_touched(self, now: float) -> None:
         """Record how much of its managed memory each process has touched. RAM that nothing explains is shared out."""
@@ -103,45 +103,45 @@ class Residency:
         """Tell whether the driver holds enough RAM for a process to show in smaps where it is counted."""
         return self._host.unified and memory.driver_held(gpu) >= _SMALLEST_VISIBLE_BYTES
 
-    def _needs_reading(self, process: Process, gpu: GpuUse, watch: _Watch) -> bool:
+    def _needs_reading(self, process: Process, gpu: GpuUse, last: _LastReading) -> bool:
         """Tell whether smaps could add anything. Where the cheap counters give the verdict, record it."""
         usage = process.usage
         if not usage:
             return False
-        if not watch.settled and self._would_show(gpu):
+        if not last.settled and self._would_show(gpu):
             if max(usage.anonymous, usage.shared) >= memory.driver_held(gpu) / 2:
                 return True
             # No counter is large enough to include the driver's memory.
-            watch.verdict = Accounting.NONE
+            last.verdict = Accounting.NONE
             self.accounting = Accounting.NONE
         if not gpu.account.managed or not self._baseline:
             return False
         if gpu.touched.other_files is None:
             return True  # never read
-        moved_bytes = max(abs(usage.file - watch.file_bytes), abs(self._baseline.unnamed - watch.unnamed_bytes))
+        moved_bytes = max(abs(usage.file - last.file_bytes), abs(self._baseline.unnamed - last.unnamed_bytes))
         return moved_bytes >= noise_bytes(self._host.total)
 
-    async def _read(self, process: Process, gpu: GpuUse, watch: _Watch) -> None:
+    async def _read(self, process: Process, gpu: GpuUse, last: _LastReading) -> None:
         started = time.monotonic()
         held_before = memory.driver_held(gpu)
-        watch.ended_at = math.inf
-        watch.unnamed_bytes = self._baseline.unnamed if self._baseline else 0
+        last.ended_at = math.inf
+        last.unnamed_bytes = self._baseline.unnamed if self._baseline else 0
         reading = None
         with contextlib.suppress(Busy):
             reading = await self._tracker.inspector.readers.run(partial(smaps.read, process.pid))
-        watch.ended_at = time.monotonic()
-        watch.took_s = watch.ended_at - started
-        watch.wanted = False
-        self._tracker.read_ledger(watch.ended_at)
+        last.ended_at = time.monotonic()
+        last.took_s = last.ended_at - started
+        last.wanted = False
+        self._tracker.read_ledger(last.ended_at)
         if not reading or process.gpu is not gpu:
             return
 
-        watch.file_bytes = reading.before.file
+        last.file_bytes = reading.before.file
         held_throughout = min(held_before, memory.driver_held(gpu))
-        if self._host.unified and not watch.settled and held_throughout >= _SMALLEST_VISIBLE_BYTES:
+        if self._host.unified and not last.settled and held_throughout >= _SMALLEST_VISIBLE_BYTES:
             verdict = memory.accounting_of(reading, held_throughout)
-            watch.settled = verdict is watch.verdict
-            watch.verdict = verdict
+            last.settled = verdict is last.verdict
+            last.verdict = verdict
             self.accounting = verdict
 
         # The last pass's counters may be older than the reading, and would take back the pages that it found.

@@ -31,7 +31,7 @@ class Subuids:
     """The host's subordinate uids. It knows none until the first refresh."""
 
     def __init__(self, proc_root: Path) -> None:
-        self._path = proc_root.parent / "etc/subuid"
+        self._path = proc_root.parent / "etc/subuid"  # a simulated host has its own /etc beside its /proc
         self._lookup = _cached_lookup([])
 
     def owner(self, uid: int) -> Owner | None:

@@ -39,7 +39,8 @@ class CourierLink:
         self.uid = uid
         self.is_stop = is_stop
         self.kernel = next(filter(is_kernel, reversed(lineage)), None)
-        self.owner: Process | None = None  # whose failure a notice must wait for. None if it can be written at once.
+        # The process whose failure a notice must wait for. None if it can be written at once.
+        self.stderr_owner: Process | None = None
         self.awaits_failure = False
         self.taken = Latch()  # the job may end now
         self.tried = Latch()  # it is written, or has to wait
@@ -87,7 +88,7 @@ class CourierLink:
         if word == protocol.TRIED:
             self.tried.set()
         elif word:
-            self.owner = next((process for process in self._lineage if process.pid == int(word)), None)
+            self.stderr_owner = next((process for process in self._lineage if process.pid == int(word)), None)
             self.taken.set()
         else:
             self._close()

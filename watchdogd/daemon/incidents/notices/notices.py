@@ -67,7 +67,7 @@ class Notices:
         if process in self._waiting or not process.alive or not self._is_wanted(process, record):
             return
         is_stop = record.kind in _ENDS
-        if self._make_room(record, is_stop):
+        if self._may_start_courier(record, is_stop):
             job, scripts = self._lineage(process)
             # A stop is told before the job ends. A failure is known only after, when a script may be writing again.
             if is_stop:
@@ -84,7 +84,7 @@ class Notices:
         scripts = itertools.takewhile(lambda above: not roles.hosts_jobs(above), lineage[in_job:])
         return lineage[:in_job], list(scripts)
 
-    def _make_room(self, record: Incident, is_stop: bool) -> bool:
+    def _may_start_courier(self, record: Incident, is_stop: bool) -> bool:
         """Tell whether another courier may start. The user's oldest that only awaits a failure gives way to it.
 
         Stops are counted apart, since the refusals that lead up to one must not crowd it out.
@@ -145,12 +145,15 @@ class Notices:
         return record.kind == "refused" and self._shims.link(process.stat) is not None
 
     def _is_for_now(self, courier: CourierLink, record: Incident) -> bool:
-        """Tell whether the notice is to be written while the job waits."""
+        """Tell whether the notice is to be written while the job waits.
+
+        A pipe or a file is written to only if the process that owns it fails, as one that is being stopped will.
+        """
         if record.kind == "orphan":
             return False
-        if record.kind == "stopped" and courier.owner is courier.process:
+        if record.kind == "stopped" and courier.stderr_owner is courier.process:
             return True
-        return courier.owner is None
+        return courier.stderr_owner is None
 
     async def _deliver(self, courier: CourierLink, record: Incident, filed: asyncio.Future[None]) -> None:
         """Hand the courier its notice, once it is known when to write it and whether the incident is stored."""
@@ -162,10 +165,10 @@ class Notices:
             # A stop may take only a part of the job, and an orphan may yet be spared.
             deadline = time.monotonic() + _ENDING_WITHIN_S
             await tasks.until(lambda: courier.process.is_ending, deadline, _LOOK_EVERY_S)
-            if not courier.process.is_ending or (job_succeeded and courier.owner):
+            if not courier.process.is_ending or (job_succeeded and courier.stderr_owner):
                 courier.call_off()
                 return
-            at_once = courier.owner is None or courier.owner.is_ending
+            at_once = courier.stderr_owner is None or courier.stderr_owner.is_ending
         await self._wait_for_store(courier, record, filed, at_once)
         for earlier in self._unwritten_for(courier.process):
             earlier.call_off()
