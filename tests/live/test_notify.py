@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import stat
@@ -166,6 +167,23 @@ def test_the_all_clear_comes_only_once_a_short_host_has_room_again(rig, inbox):
     rig.worker().run(REFUSED)  # with room to spare, so there is no danger to pass
     wait_for(lambda: len(inbox.got) == 3 and waiting(rig) == [0])
     assert not json.loads((rig.state / "outbox.json").read_text())["in_danger"]
+
+
+def test_a_check_of_the_config_names_each_url_that_can_never_work_and_sends_nothing(rig, inbox):
+    urls = settings(inbox.url, "https://127.0.0.1:9/hunter2", "pigeon://hunter2")
+    rig.write("config.toml", urls + "[probes]\nloader = 'none'").chmod(0o600)
+    checked = rig.cli("config", "--check")
+    doctor = rig.cli("doctor")
+    assert checked.returncode == 0
+    for said in (checked.stderr, " ".join(doctor.stdout.split())):
+        assert re.findall(r"entry (\d) \((\w+)://\*\*\*\) will get no alerts", said) == [
+            ("2", "https"),
+            ("3", "pigeon"),
+        ]
+        assert "ntfys://" in said and "hunter2" not in said
+
+    rig.write("config.toml", settings(inbox.url))
+    assert rig.cli("config", "--check").stderr == "" and not inbox.got
 
 
 def test_the_test_message_tries_each_url_and_names_each_cause(rig, inbox):

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 from watchdogd.base.errors import WatchdogError
@@ -15,6 +16,7 @@ from watchdogd.config import DEFAULT_PATH, Config, Selector
 from watchdogd.config.reference import commented_config
 from watchdogd.config.settings import SETTINGS
 from watchdogd.config.values import Limit, Url
+from watchdogd.daemon.outbox.delivery import unreadable_urls
 from watchdogd.daemon.startup import check_fits_host
 
 
@@ -32,6 +34,8 @@ def run(arguments: argparse.Namespace, config: Config) -> None:
         return
     check_fits_host(config)
     if arguments.check:
+        for message in unreadable_urls(config.notify_urls):
+            print(message, file=sys.stderr)
         return
     if arguments.json:
         print_json(_settings(config, units=False))

@@ -14,6 +14,7 @@ from watchdogd.commands.doctor.facts import Facts
 from watchdogd.commands.doctor.findings import AS_ROOT, Finding, fail, ok, skip, warn
 from watchdogd.config.lint import probable_mistakes
 from watchdogd.daemon.incidents.collect.stacks import GET_PY_SPY, py_spy_problem, python_stacks
+from watchdogd.daemon.outbox.delivery import unreadable_urls
 from watchdogd.daemon.startup import check_fits_host
 from watchdogd.protocol.status import ProcessStatus
 
@@ -41,7 +42,7 @@ def check_config(facts: Facts) -> Finding:
     except WatchdogError as error:
         return fail(f"The daemon would not start: {error}", remedy)
 
-    warnings = probable_mistakes(loaded)
+    warnings = probable_mistakes(loaded) + unreadable_urls(loaded.notify_urls)
     if warnings:
         detail = f"{path} is valid, but may not do what it says."
         return Finding("warn", detail, " ".join(warnings), public_remedy=_SEE_TEXT_REPORT)

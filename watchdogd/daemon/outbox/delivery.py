@@ -1,5 +1,7 @@
 """Hand a message to a sender process. The URL goes on its input, where `ps` does not show it."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from watchdogd.base.children import ChildFailed, module_command, output_of
@@ -15,8 +17,8 @@ class Receipt(msgspec.Struct):
     again: bool = False  # whether the message should be kept and tried again
 
 
-def deliver(url: Url, message: Message) -> Receipt:
-    """Send the message, and block until the sender has ended."""
+def deliver(url: Url, message: Message | None) -> Receipt:
+    """Send the message, and block until the sender has ended. With no message, only have the URL read."""
     command = module_command("watchdogd.daemon.outbox.sender")
     request = msgspec.json.encode((url.secret, message))
     try:
@@ -24,3 +26,12 @@ def deliver(url: Url, message: Message) -> Receipt:
         return msgspec.json.decode(answer, type=Receipt)
     except (ChildFailed, msgspec.DecodeError) as error:
         return Receipt(str(error), again=True)
+
+
+def unreadable_urls(urls: Sequence[Url]) -> list[str]:
+    """Return a message for each URL to which nothing could ever be sent. No server is contacted."""
+    messages = []
+    for number, url in enumerate(urls, 1):
+        if error := deliver(url, None).error:
+            messages.append(f"notify.urls: entry {number} ({url}) will get no alerts: {error}.")
+    return messages
