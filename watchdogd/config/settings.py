@@ -79,7 +79,7 @@ class Config:
         "warn.margin",
         values.size,
         "5%",
-        "Warn only within this much of the reserve, or of a full GPU or a limit, where 5% is the most that counts.",
+        "Warn only within this much of the reserve. For a GPU or a limit, the margin is at most 5% of its size.",
     )
     warn_horizon_s: float = _setting(
         "warn.horizon",

@@ -1,6 +1,6 @@
 """What the daemon's features hand over about an incident: its cause and its outcome. wording/ puts them in words.
 
-A cause's or an outcome's `details()` go into the stored record, where docs/formats.md describes them. A field named
+A cause's or an outcome's `details()` go into the stored record, and docs/formats.md lists the keys. A field named
 `who` or `job` holds a public label, such as "train.py (PID 7)".
 """
 
