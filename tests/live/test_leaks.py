@@ -29,6 +29,7 @@ from watchdogd.base.files import read_or_empty
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.leaks.launch import Launch
 from watchdogd.daemon.leaks.messages import Means
+from watchdogd.daemon.leaks.meters import ProcessMeter, open_files
 from watchdogd.evidence.leaks import LONGEST_S
 
 USER = 12345
@@ -73,6 +74,15 @@ HOST_LEAKS = {
     "mmap": ("shared", "kept.append(shared_segment(256 * KIB))"),
 }
 MEMFD = "memfd = ctypes.CDLL(None).memfd_create(b'log', 0)"
+# It starts at a multiple of 64 MiB, as the heaps of glibc's threads do, and as any large mapping may by chance.
+ALIGNED_RING = """
+    import mmap
+    ring = mmap.mmap(-1, 2 * GIB, mmap.MAP_PRIVATE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(ring))
+    skipped = 64 * MIB - start % (64 * MIB)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(skipped), 0) == 0
+    ring.seek(skipped)
+"""
 
 
 def host_loop(rig, statement, set_up="pass"):
@@ -124,14 +134,31 @@ def test_the_same_lines_are_not_named_once_they_keep_nothing(rig):
     [
         ("input", "weights = open('/dev/zero', 'rb')", "kept.append(weights.read(200 * KIB))"),
         ("buffer", "import mmap; ring = mmap.mmap(-1, 2 * GIB, mmap.MAP_PRIVATE)", "ring.write(bytes(200 * KIB))"),
+        ("buffer", ALIGNED_RING, "ring.write(bytes(200 * KIB))"),
     ],
-    ids=["load", "buffer"],
+    ids=["load", "buffer", "aligned buffer"],
 )
 def test_a_load_and_a_buffer_that_fills_are_told_from_a_leak(rig, bound, set_up, statement):
     worker = host_loop(rig, statement, set_up)
     found = watch_until(rig, [worker.pid], lambda found: found.leak and found.leak.bound == bound)
     assert found.leak.line.source == statement
     assert "this looks like a" in found.verdict()
+
+
+def test_the_heaps_of_the_main_thread_and_of_others_are_told_from_a_plain_mapping(rig):
+    worker = rig.worker(gpu=False)
+    worker.run(ALIGNED_RING)
+    in_main, *in_thread, plain = worker.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        malloc = ctypes.CDLL(None).malloc
+        malloc.restype = ctypes.c_void_p
+        # They fill one heap and begin the next.
+        blocks = ThreadPoolExecutor(1).submit(lambda: [malloc(4 * KIB) for _ in range(20_000)]).result()
+        [malloc(4 * KIB), blocks[0], blocks[-1], start + skipped]
+    """)
+    with contextlib.closing(open_files(worker.pid)) as files:
+        layout = ProcessMeter(worker.pid, files).layout()
+    assert [layout.is_in_heap(address) for address in (in_main, *in_thread, plain)] == [True, True, True, False]
 
 
 def test_growth_that_no_line_explains_is_not_called_no_leak(rig):

@@ -5,6 +5,7 @@ import contextlib
 import mmap
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -19,7 +20,9 @@ _SHARED_FILE = re.compile(rb"^(\w+)-(\w+) ...s \S+ (\w+):(\w+) (\d+)", re.MULTIL
 _SHARED_MEMORY = (b"/dev/shm/", b"/SYSV")
 _PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss): +(\d+) kB", re.MULTILINE)
 _DATA = re.compile(rb"^VmData:\s+(\d+) kB", re.MULTILINE)
-_ARENA_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for threads
+_HEAP_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for threads
+_LARGEST_HEAP_HEADER_BYTES = 128  # with room to spare: it has 32 or 48
+_POINTER_BYTES = 8
 _PAGEMAP_ENTRY_BYTES = 8
 
 
@@ -96,13 +99,26 @@ class ProcessMeter:
             end = int(end_text, 16)
             if sharing == b"s" and name.startswith(_SHARED_MEMORY):
                 shared_bytes += end - start
-            elif name == b"[heap]" or (not name and start % _ARENA_ALIGNMENT == 0):
+            elif name == b"[heap]" or (not name and self._is_thread_heap(start)):
                 heap_edges += [start, end]
         file_bytes: Counter[FileId] = Counter()
         for start_text, end_text, major, minor, inode in _SHARED_FILE.findall(maps):
             device = os.makedev(int(major, 16), int(minor, 16))
             file_bytes[device, int(inode)] += int(end_text, 16) - int(start_text, 16)
         return Mappings(shared_bytes, heap_edges, file_bytes)
+
+    def _is_thread_heap(self, start: int) -> bool:
+        """Tell whether a mapping is one of the heaps of glibc's threads. Any other may have their alignment by chance.
+
+        Each such heap begins with the address of its arena, which lies just after the header of the arena's first heap.
+        """
+        if start % _HEAP_ALIGNMENT:
+            return False
+        try:
+            arena = int.from_bytes(os.pread(self._files.mem, _POINTER_BYTES, start), sys.byteorder)
+        except OSError:  # it has been unmapped
+            return False
+        return arena > _HEAP_ALIGNMENT and 0 < arena % _HEAP_ALIGNMENT <= _LARGEST_HEAP_HEADER_BYTES
 
     def page_flags(self, address: int, size: int) -> memoryview:
         """Read the pagemap entries of a range. There are none for a process that has ended."""
