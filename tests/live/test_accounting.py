@@ -1,5 +1,6 @@
 """What a job holds, under each way that a driver may count it. RSS and smaps are real, and the GPU is simulated."""
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from tests.live.altered import replace
 from tests.live.programs import program
 from tests.live.rig import state_of, wait_for
+from tests.live.trees import stopped
 from watchdogd.base.units import GIB, MIB
 from watchdogd.daemon.gate import managed_memory
 from watchdogd.daemon.view import residency
@@ -93,6 +95,10 @@ def test_each_job_holds_the_managed_pages_that_it_has_touched(rig):
     wait_for(lambda: touched(rig, *workers) == [2, 0])
 
 
+def read_smaps_at_once():
+    replace(residency, "rest_s", lambda *_: 0)
+
+
 def stall_between_a_processs_counters_and_the_hosts(flag):
     """Have the daemon stand still there while the flag exists, as it does when a busy host takes its CPU away."""
 
@@ -103,7 +109,7 @@ def stall_between_a_processs_counters_and_the_hosts(flag):
         update(*arguments)
 
     update = replace(residency.Residency, "update", stall_and_update)
-    replace(residency, "rest_s", lambda *_: 0)
+    read_smaps_at_once()
 
 
 def test_pages_touched_between_two_readings_of_one_pass_are_not_lost(rig):
@@ -120,6 +126,54 @@ def test_pages_touched_between_two_readings_of_one_pass_are_not_lost(rig):
         flag.unlink()
         time.sleep(0.5)  # `status` would read the counters again
         wait_for(lambda gib=gib: touched(rig, worker) == [gib], f"{gib} GiB")
+
+
+@contextlib.contextmanager
+def between_two_passes(rig):
+    rig.caught_up()
+    with stopped(rig.daemon):
+        yield
+
+
+def test_a_range_that_is_freed_and_filled_again_to_the_same_size_counts_again(rig):
+    rig.simulate(managed_mapped=True)
+    rig.start(prefix=rig.altered(read_smaps_at_once))
+    worker = rig.worker()
+    for _ in range(3):
+        with between_two_passes(rig):
+            worker.run("address = cuda.managed(2 * GIB); cuda.touch(address, GIB + 32 * MIB)")
+        wait_for(lambda: rig.process(worker.pid).get("managed_measured_bytes", 0) > GIB, "the pages to count")
+        rig.caught_up()
+        worker.run("cuda.free(address)")
+        wait_for(lambda: touched(rig, worker) == [0], "the pages to go")
+
+
+def test_a_job_is_stopped_for_pages_that_it_touches_and_not_for_a_file_in_the_place_of_a_freed_range(rig):
+    rig.simulate(managed_mapped=True)
+    rig.start(config="gate.process_limit = '600MiB'\nwarn.enabled = false", prefix=rig.altered(read_smaps_at_once))
+    job, neighbour = [rig.worker(prefix=["sh", "-c", '"$@"; :', "-"]) for _ in range(2)]
+    neighbour.run("address = cuda.managed(GIB)")
+    with between_two_passes(rig):  # so that the figure comes from smaps
+        job.run("address = cuda.managed(GIB); cuda.touch(address, 400 * MIB)")
+    wait_for(lambda: rig.process(job.pid).get("managed_measured_bytes", 0) > 350 * MIB)
+    job.run("cuda.free(address)")
+    wait_for(lambda: touched(rig, job) == [0])
+    weights = rig.folder / "weights"
+    weights.write_bytes(bytes(16 * MIB))
+    job.run(f"""
+        import mmap
+        cuda.alloc(400 * MIB)
+        with open("{weights}", "rb") as file:
+            maps = [mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ) for _ in range(25)]
+    """)
+    with between_two_passes(rig):
+        job.run("address = cuda.managed(GIB)")
+        neighbour.run("cuda.touch(address, 480 * MIB)")
+    wait_for(lambda: touched(rig, job, neighbour) == [6 / 16, 7 / 16], "smaps to tell whose pages they are")
+    rig.caught_up()
+    assert job.run("1") and not rig.incidents()
+    job.start("cuda.touch(address, 400 * MIB)")
+    rig.incident("stopped", job.pid, "ended")
 
 
 def test_where_touched_pages_do_not_show_the_only_job_with_a_range_has_them(rig):
@@ -289,7 +343,7 @@ def test_a_job_that_passes_a_limit_is_stopped_once_the_one_that_filled_it_has_re
 
 def wait_long_for_a_runaway_and_read_smaps_at_once():
     replace(managed_memory, "LATELY_S", 600)
-    replace(residency, "rest_s", lambda *_: 0)
+    read_smaps_at_once()
 
 
 def test_no_second_job_is_stopped_for_the_memory_of_one_that_is_being_ended(rig):

@@ -74,7 +74,7 @@ class Touched(NamedTuple):
 
     measured: int = 0
     guessed: int = 0  # unexplained RAM that could be nobody else's
-    confirmed: int = 0  # `measured`, as smaps last gave it
+    confirmed: int = 0  # what smaps last gave for `measured`, less what has gone since
     other_files: int | None = None  # the rest of RssFile, at that time
 
     @property

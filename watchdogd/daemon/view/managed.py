@@ -89,8 +89,9 @@ def _total(touched: Mapping[Process, Touched]) -> int:
 def _within_range(gpu: GpuUse, may_guess: bool) -> Touched:
     """Cut the last estimate down to the managed memory that the process still has."""
     measured = min(gpu.touched.measured, gpu.account.managed)
-    guessed = gpu.touched.guessed if may_guess else 0
-    return gpu.touched._replace(measured=measured, guessed=min(guessed, gpu.account.managed - measured))
+    guessed = min(gpu.touched.guessed, gpu.account.managed - measured) if may_guess else 0
+    confirmed = min(gpu.touched.confirmed, measured)  # pages that have gone must not vouch for a later estimate
+    return gpu.touched._replace(measured=measured, guessed=guessed, confirmed=confirmed)
 
 
 def _measured_step(process: Process, gpu: GpuUse, known: Touched, change: int) -> int:

@@ -44,6 +44,7 @@ class _LastReading:
     verdict: Accounting | None = None
     settled: bool = False  # two verdicts in a row have agreed
     wanted: bool = False  # someone waits for the next reading
+    is_outdated: bool = True  # one of the next two has moved since, even if it has moved back
     file_bytes: int = 0  # the process's RssFile at the time
     unnamed_bytes: int = 0  # the host's unexplained memory at the time
 
@@ -74,6 +75,7 @@ class Residency:
         for process, gpu in uses.items():
             last = self._last_readings[gpu]
             gpu.accounting = last.verdict or self.accounting or Accounting.NONE
+            last.is_outdated = last.is_outdated or self._has_moved(process, last)
             is_urgent = is_low or last.wanted or (not self.accounting and self._would_show(gpu))
             if now - last.ended_at < rest_s(last.took_s, is_urgent):
                 continue
@@ -116,15 +118,22 @@ class Residency:
             self.accounting = Accounting.NONE
         if not gpu.account.managed or not self._baseline:
             return False
-        if gpu.touched.other_files is None:
-            return True  # never read
-        moved_bytes = max(abs(usage.file - last.file_bytes), abs(self._baseline.unnamed - last.unnamed_bytes))
-        return moved_bytes >= noise_bytes(self._host.total)
+        return last.is_outdated
+
+    def _has_moved(self, process: Process, last: _LastReading) -> bool:
+        """Tell whether either figure that touched pages show in is no longer as it was at the last reading."""
+        if not process.usage or not self._baseline:
+            return True  # nothing follows them for now
+        file_moved_bytes = abs(process.usage.file - last.file_bytes)
+        unnamed_moved_bytes = abs(self._baseline.unnamed - last.unnamed_bytes)
+        return max(file_moved_bytes, unnamed_moved_bytes) >= noise_bytes(self._host.total)
 
     async def _read(self, process: Process, gpu: GpuUse, last: _LastReading) -> None:
         started = time.monotonic()
         held_before = memory.driver_held(gpu)
         last.ended_at = math.inf
+        last.is_outdated = False  # at the start, so that a move during the reading calls for another
+        last.file_bytes = process.usage.file if process.usage else 0
         last.unnamed_bytes = self._baseline.unnamed if self._baseline else 0
         reading = None
         with contextlib.suppress(Busy):
@@ -134,9 +143,9 @@ class Residency:
         last.wanted = False
         self._tracker.read_ledger(last.ended_at)
         if not reading or process.gpu is not gpu:
+            last.is_outdated = True
             return
 
-        last.file_bytes = reading.before.file
         held_throughout = min(held_before, memory.driver_held(gpu))
         if self._host.unified and not last.settled and held_throughout >= _SMALLEST_VISIBLE_BYTES:
             verdict = memory.accounting_of(reading, held_throughout)
@@ -153,4 +162,6 @@ class Residency:
             gpu.touched = managed.confirm(gpu, usage.file, reading)
             if is_first and self._tracker.is_older(process):
                 self._tracker.members[process].discount_touched_memory(gpu.touched.measured)
+        else:
+            last.is_outdated = True
         self._tracker.wake()
