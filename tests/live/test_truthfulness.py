@@ -3,7 +3,7 @@
 import pytest
 
 from tests.live.rig import Rig, wait_for
-from watchdogd.base.units import GIB
+from watchdogd.base.units import GIB, MIB
 
 ASK = "with may_fail: cuda.alloc({})\n"
 PAUSE = "time.sleep(0.3)\n"
@@ -42,6 +42,17 @@ def test_a_dry_run_tells_what_live_mode_does_and_nothing_more(rig, scene):
         assert told(other, SCENES[scene], "--dry-run") == live
     assert all(line for _, _, line in live)
     assert bool(live) == ("fits" not in scene)
+
+
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]], ids=["acting", "dry run"])
+@pytest.mark.parametrize(("grown_mib", "margin_mib"), [(128, 192), (16, 0)])
+def test_a_call_is_judged_by_its_jobs_growth_even_if_no_pass_has_seen_that(rig, flags, grown_mib, margin_mib):
+    rig.start(*flags)
+    worker = asker(rig)
+    rig.known(worker.pid)
+    rig.caught_up()
+    worker.run(ASK.format(grown_mib * MIB) + ASK.format("400 * GIB"))
+    assert rig.incident("refused").details["headroom_bytes"] == 99 * GIB - (grown_mib + margin_mib) * MIB
 
 
 def test_a_dry_runs_incidents_are_counted_apart(rig):

@@ -135,6 +135,7 @@ class Gate:
         if not process:
             return None
         await self._wait_for_details(process)
+        self._count_earlier_calls(process, hold)
         if not self._mode.acting:
             await self._dry_run.observe(process, held)
             return None
@@ -195,6 +196,13 @@ class Gate:
             return process.details is not None or not self._view.is_reading_details(process)
 
         await tasks.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, POLL_S)
+
+    def _count_earlier_calls(self, process: Process, hold: Hold) -> None:
+        """Read the jobs now if the process has allocated much since the last pass. A growing job is refused earlier."""
+        thresholds = self._view.thresholds
+        seen_bytes = process.footprint.gated if process.footprint else 0
+        if thresholds.unified and hold.counted - seen_bytes >= thresholds.noise_bytes:
+            self._view.refresh()
 
     async def _slow_a_flood(self, process: Process) -> None:
         if process.uid and not self._throttle.allows(self._view.quota_owner(process.uid)):
