@@ -170,19 +170,18 @@ def test_the_all_clear_comes_only_once_a_short_host_has_room_again(rig, inbox):
 
 
 def test_a_check_of_the_config_names_each_url_that_can_never_work_and_sends_nothing(rig, inbox):
-    urls = settings(inbox.url, "https://127.0.0.1:9/hunter2", "pigeon://hunter2")
+    ntfy = f"ntfy://127.0.0.1:{free_port()}"
+    urls = settings(inbox.url, "https://127.0.0.1:9/hunter2", "pigeon://hunter2", f"{ntfy}/hunter2.alerts")
     rig.write("config.toml", urls + "[probes]\nloader = 'none'").chmod(0o600)
     checked = rig.cli("config", "--check")
     doctor = rig.cli("doctor")
     assert checked.returncode == 0
     for said in (checked.stderr, " ".join(doctor.stdout.split())):
-        assert re.findall(r"entry (\d) \((\w+)://\*\*\*\) will get no alerts", said) == [
-            ("2", "https"),
-            ("3", "pigeon"),
-        ]
-        assert "ntfys://" in said and "hunter2" not in said
+        named = re.findall(r"may not reach URL (\d) \((\w+)://\*\*\*\)", said)
+        assert named == [("2", "https"), ("3", "pigeon"), ("4", "ntfy")]
+        assert "ntfys://" in said and "topic has at most" in said and "hunter2" not in said
 
-    rig.write("config.toml", settings(inbox.url))
+    rig.write("config.toml", settings(inbox.url, f"{ntfy}/hunter2-alerts"))
     assert rig.cli("config", "--check").stderr == "" and not inbox.got
 
 

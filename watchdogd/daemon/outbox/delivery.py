@@ -17,8 +17,8 @@ class Receipt(msgspec.Struct):
     again: bool = False  # whether the message should be kept and tried again
 
 
-def deliver(url: Url, message: Message | None) -> Receipt:
-    """Send the message, and block until the sender has ended. With no message, only have the URL read."""
+def deliver(url: Url, message: Message) -> Receipt:
+    """Send the message, and block until the sender has ended."""
     command = module_command("watchdogd.daemon.outbox.sender")
     request = msgspec.json.encode((url.secret, message))
     try:
@@ -29,9 +29,18 @@ def deliver(url: Url, message: Message | None) -> Receipt:
 
 
 def unreadable_urls(urls: Sequence[Url]) -> list[str]:
-    """Return a message for each URL to which nothing could ever be sent. No server is contacted."""
+    """Return a message for each URL that Apprise cannot read in full. No server is contacted."""
+    if not urls:
+        return []
+    command = module_command("watchdogd.daemon.outbox.url_check")
+    request = msgspec.json.encode([url.secret for url in urls])
+    try:
+        answer = output_of(command, WITHIN_S, request, expendable=True)
+        problems = msgspec.json.decode(answer, type=list[str])
+    except (ChildFailed, msgspec.DecodeError) as error:
+        return [f"notify.urls could not be checked: {error}."]
     messages = []
-    for number, url in enumerate(urls, 1):
-        if error := deliver(url, None).error:
-            messages.append(f"notify.urls: entry {number} ({url}) will get no alerts: {error}.")
+    for number, (url, problem) in enumerate(zip(urls, problems, strict=True), 1):
+        if problem:
+            messages.append(f"notify.urls: alerts may not reach URL {number} ({url}). {problem}.")
     return messages

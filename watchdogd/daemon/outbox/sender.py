@@ -20,11 +20,13 @@ _ANSWER_WITHIN_S = 20.0  # with Apprise's 4 s, a slow server would get the same 
 _NOT_NOW = (408, 429)  # a timeout and a rate limit, which say nothing against the text
 _BAD_LOGIN = 401
 _TOO_LARGE = 413
-_UNREADABLE = "Apprise cannot read this URL (ntfy's starts with ntfys://, and a plain webhook's with jsons://)"
+UNREADABLE = (
+    "Apprise cannot read this URL, or lacks a library for it (ntfy's starts with ntfys://, a webhook's with jsons://)"
+)
 _UNREACHED = "the server cannot be reached, did not answer, or refused the login"
 
 
-def _service(url: str) -> apprise.NotifyBase | None:
+def service_for(url: str) -> apprise.NotifyBase | None:
     asset = apprise.AppriseAsset(app_id=NAME, app_desc=NAME)
     service = apprise.Apprise.instantiate(url, asset=asset)
     if service is not None and service.service_name == "Discord" and "format=" not in url:
@@ -48,16 +50,14 @@ def _texts_to_try(message: Message) -> list[tuple[str, str]]:
     return [(message.title, message.body), (message.title, pointer), (os.uname().nodename, pointer)]
 
 
-def send(url: str, message: Message | None) -> Receipt:
-    """Send the message, or as much of it as the service takes. With no message, only read the URL.
+def send(url: str, message: Message) -> Receipt:
+    """Send the message, or as much of it as the service takes.
 
     If even the plainest text is rejected, the fault is the URL's, and the message is kept for when that is mended.
     """
-    service = _service(url)
+    service = service_for(url)
     if service is None:
-        return Receipt(_UNREADABLE, again=True)
-    if message is None:
-        return Receipt()
+        return Receipt(UNREADABLE, again=True)
     service.socket_read_timeout = max(service.socket_read_timeout, _ANSWER_WITHIN_S)
     if "overflow=" not in url:
         service.overflow_mode = apprise.OverflowMode.TRUNCATE
@@ -93,5 +93,5 @@ def _interpret_failure(logged: str, has_several_recipients: bool) -> tuple[Recei
 if __name__ == "__main__":
     sandbox.cap(WITHIN_S)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    request = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Message | None])
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[str, Message])
     sys.stdout.buffer.write(msgspec.json.encode(send(*request)))
