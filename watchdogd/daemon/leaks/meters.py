@@ -21,7 +21,7 @@ _SHARED_MEMORY = (b"/dev/shm/", b"/SYSV")
 _PRIVATE = re.compile(rb"^(?:Private_Dirty|SwapPss): +(\d+) kB", re.MULTILINE)
 _DATA = re.compile(rb"^VmData:\s+(\d+) kB", re.MULTILINE)
 _HEAP_ALIGNMENT = 64 * MIB  # of the heaps that glibc's malloc makes for threads
-_LARGEST_HEAP_HEADER_BYTES = 128  # with room to spare: it has 32 or 48
+_HEAP_HEADER_SIZES = range(32, 129, 16)  # it has had 32 and 48 bytes, and may grow
 _POINTER_BYTES = 8
 _PAGEMAP_ENTRY_BYTES = 8
 
@@ -118,7 +118,7 @@ class ProcessMeter:
             arena = int.from_bytes(os.pread(self._files.mem, _POINTER_BYTES, start), sys.byteorder)
         except OSError:  # it has been unmapped
             return False
-        return arena > _HEAP_ALIGNMENT and 0 < arena % _HEAP_ALIGNMENT <= _LARGEST_HEAP_HEADER_BYTES
+        return arena > _HEAP_ALIGNMENT and arena % _HEAP_ALIGNMENT in _HEAP_HEADER_SIZES
 
     def page_flags(self, address: int, size: int) -> memoryview:
         """Read the pagemap entries of a range. There are none for a process that has ended."""
