@@ -151,6 +151,21 @@ def test_compose_with_exec_as_pid_1_across_a_restart_of_the_daemon(stage):
     docker_stop(stage.guest, container)
 
 
+def test_the_cap_on_a_users_slice_covers_ordinary_ram_and_not_the_gpus(stage):
+    guest = stage.guest
+    user_slice = f"user-{guest.run('id -u worker').stdout.strip()}.slice"
+    command = re.search(r"`sudo (systemctl set-property .*?)`", scaled("configuration.md"))[1]
+    guest.run(command.replace("user-1000.slice", user_slice))
+    in_slice = f"systemd-run --quiet --scope --slice={user_slice} {AS_WORKER}"
+    try:
+        with stage.scene() as scene:
+            assert scene.start("hoarder 16", in_slice).outcome() == "done"
+            assert scene.start("server 128", in_slice).outcome() == "done"
+            assert scene.start("hoarder 128", in_slice).outcome() == "killed"
+    finally:
+        guest.run(f"systemctl revert {user_slice}")
+
+
 def cancelled_job(guest):
     """Its suite starts a new server whenever one ends."""
     loop = "import os\nwhile True:\n    os.system('vllm serve MODEL')\n"
