@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import platform
 import shutil
@@ -20,6 +21,8 @@ BUILT = Path(__file__).resolve().parent.parent / "_built" / platform.machine()
 BUDGET = Path("/dev/shm/gpu-watchdogd-sim.budget")
 MAX_DEVICES = 8  # As in native/common.h.
 SETTLE_INTERVAL_S = 0.02  # How long a dead process's memory can still show in the simulated meminfo.
+_MIRROR_FILE_BYTES = 16 << 20  # As FILE_BYTES in native/cuda_rss.c.
+_MAP_LOCKED = 0x2000
 
 
 def _create_shared(path: Path, content: bytes = b"") -> None:
@@ -102,6 +105,7 @@ class SimulatedGpu:
         if backing == "ram":
             with contextlib.suppress(FileExistsError):
                 _create_shared(BUDGET)
+        self._managed_pages = self._lock_managed_pages() if managed_mapped and backing != "module" else None
         self._host = _Host(self.folder) if total else None
 
     def _create_folders(self) -> None:
@@ -121,6 +125,17 @@ class SimulatedGpu:
         for index in range(devices):
             _create_shared(self.dev_root / f"nvidia{index}")
 
+    def _lock_managed_pages(self) -> mmap.mmap:
+        """Keep in RAM the file that jobs map as their managed pages. A kernel may evict a file, but not a driver's."""
+        other_name = self.folder / "managed-pages"  # so that this process does not seem to have a GPU open
+        os.link(self.dev_root / "nvidia-uvm", other_name)
+        with other_name.open("r+b") as file:
+            file.truncate(_MIRROR_FILE_BYTES)
+            # Read it in as single pages. Compaction may split a larger folio, which unmaps it even if it is locked.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            file.read()
+            return mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | _MAP_LOCKED, mmap.PROT_READ)
+
     def __enter__(self) -> "SimulatedGpu":
         return self
 
@@ -129,6 +144,8 @@ class SimulatedGpu:
 
     def close(self) -> None:
         self.unhang()
+        if self._managed_pages is not None:
+            self._managed_pages.close()
         if self._host:
             self._host.close()
             self._host = None
