@@ -17,6 +17,7 @@
 #define STEP_KIB 512
 #define KIB_PER_MS 204.8
 #define RESTS_ABOVE_KIB 8192
+#define FROZEN_MS 1000 /* a step takes 2.5 ms, so a gap this long was a freeze */
 
 int cuInit(int), cuMemAlloc_v2(long *, long);
 
@@ -48,7 +49,7 @@ static void take_step(void)
     mmap(0, STEP_KIB << 10, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
 }
 
-/* Ends the trial. A parent cannot see our freeze, but SIGTERM follows it before any further step. */
+/* Ends the trial. A parent cannot see our freeze, but either SIGTERM or a thaw follows it. */
 static void stop(int number)
 {
     raise(SIGSTOP);
@@ -70,6 +71,8 @@ static void grow(long floor_kib, long rest_ms)
     marks->started_ms = now_ms();
     for (long steps = 1;; steps++) {
         take_step();
+        if (marks->crossed_ms && now_ms() - marks->ran_ms > FROZEN_MS)
+            stop(0);
         marks->ran_ms = now_ms();
         if (!marks->crossed_ms && available_kib() < floor_kib)
             marks->crossed_ms = marks->ran_ms;
