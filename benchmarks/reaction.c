@@ -17,7 +17,7 @@
 #define STEP_KIB 512
 #define KIB_PER_MS 204.8
 #define RESTS_ABOVE_KIB 8192
-#define FROZEN_MS 1000 /* a step takes 2.5 ms, so a gap this long was a freeze */
+#define LOOK_EVERY_US 100000 /* the shortest freeze lasts several times as long */
 
 int cuInit(int), cuMemAlloc_v2(long *, long);
 
@@ -49,7 +49,21 @@ static void take_step(void)
     mmap(0, STEP_KIB << 10, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
 }
 
-/* Ends the trial. A parent cannot see our freeze, but either SIGTERM or a thaw follows it. */
+/* Tells whether a process is in a ptrace stop, which its parent's wait does not report. */
+static int is_frozen(pid_t pid)
+{
+    char path[32], text[64] = "";
+
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    int file = open(path, O_RDONLY);
+
+    if (read(file, text, sizeof text - 1) <= 0)
+        exit(1);
+    close(file);
+    return strstr(text, ") t ") != NULL;
+}
+
+/* Ends the trial. */
 static void stop(int number)
 {
     raise(SIGSTOP);
@@ -68,11 +82,11 @@ static void grow(long floor_kib, long rest_ms)
         usleep(left > 64 << 10 ? 0 : 250000 * STEP_KIB / left);
     }
     usleep(rest_ms * 1000);
+    if (available_kib() < floor_kib) /* crossed at an unknown time, as when khugepaged takes 16 MiB at once */
+        stop(0);
     marks->started_ms = now_ms();
     for (long steps = 1;; steps++) {
         take_step();
-        if (marks->crossed_ms && now_ms() - marks->ran_ms > FROZEN_MS)
-            stop(0);
         marks->ran_ms = now_ms();
         if (!marks->crossed_ms && available_kib() < floor_kib)
             marks->crossed_ms = marks->ran_ms;
@@ -94,7 +108,8 @@ int main(int count, char **words)
 
     if (!child)
         grow(atol(words[1]), atol(words[2]));
-    waitpid(child, &status, WUNTRACED);
+    while (!waitpid(child, &status, WUNTRACED | WNOHANG) && !(marks->crossed_ms && is_frozen(child)))
+        usleep(LOOK_EVERY_US);
     kill(child, SIGKILL);
     wait(0);
     if (!marks->started_ms)

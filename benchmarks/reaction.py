@@ -14,12 +14,13 @@ from tests.vm.scene import AS_WORKER, GPU, GPU_ENV, OURS, Stage, wait_for
 # Both guards act at earlyoom's default, 10 % of RAM, where the guest is not yet slowed by reclaim.
 CONFIG = "memory.reserve = '20%'\nprotect.names = ['dash']"
 TARGET = 1 / 5
+MOST_TRIES = 8
 
 
 def trial(stage: Stage, floor_kib: int, rest_s: float) -> float | None:
     """Milliseconds, or None if the grower was frozen before it reached the floor."""
     guest = stage.guest
-    for _ in range(3):
+    for _ in range(MOST_TRIES):
         result = guest.run(f"{GPU_ENV} {AS_WORKER} trial {floor_kib} {int(rest_s * 1000)}; exit $?", 300).stdout.strip()
         wait_for(lambda: guest.run("pgrep -f 'py-sp[y]|collect.nativ[e]'", check=False).status, "the dumps to end")
         if result != "spoilt":  # other processes' memory took the host over the floor during the rest
