@@ -223,7 +223,8 @@ def ours(day: Day) -> None:
     scene = Scene(
         day.now, jobs, True, lambda _: Standing(may_end=True), lambda: work, Config.stop_pause_s, lambda: True
     )
-    ruling = day.judge.update(scene)
+    day.judge.observe(scene)
+    ruling = day.judge.rule(scene)
     day.pause(ruling.paused if ruling else [])
     if not ruling or ruling.is_over:
         day.open_since = None

@@ -39,6 +39,7 @@ class Host:
         self.standings = {}
         self.idle = set()
         self.paused = []
+        self.paused_at_once = []
         self.reclaims = 0
         self.gated = True
         self.stall_share = 0.0
@@ -154,8 +155,10 @@ class Host:
         scene = Scene(
             self.now, self.jobs, self.gated, self.standings.get, lambda: work, self.longest_pause_s, lambda: True
         )
-        ruling = self.judge.update(scene)
+        self.paused_at_once = self.judge.observe(scene)
+        ruling = self.judge.rule(scene)
         self.paused = ruling.paused if ruling else []
+        assert set(self.paused_at_once) <= set(self.paused), "a job was frozen only to be thawed by the ruling"
         self._due = self.now + (0 if ruling else self.trend.sleep_s(self.now))
         if ruling:
             self.log.append(ruling)

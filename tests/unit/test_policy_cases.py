@@ -271,6 +271,31 @@ def test_the_loop_sleeps_when_calm_and_still_reaches_the_floor_first(bytes_per_s
     assert host.available >= host.thresholds.floor_bytes
 
 
+@pytest.mark.parametrize(("step_bytes", "is_a_burst"), [(32 * MIB, True), (8 * MIB, False)])
+def test_the_first_sign_of_a_burst_near_the_floor_brings_the_next_pass_forward(step_bytes, is_a_burst):
+    host = Host(650 * MIB)
+    job = host.job("trainer")
+    host.run(60, every=0.1)
+    host.fault(job, step_bytes)
+    host.run(0.01)
+    assert (host.trend.longest_wait_s(host.now) < 0.01) == is_a_burst
+
+
+@pytest.mark.parametrize("may_end", [True, False])
+def test_a_taker_is_paused_before_the_suspects_are_ranked(may_end):
+    host = Host(2 * GIB)
+    host.job("server", device=80 * GIB)
+    culprit = host.job("trainer", may_end=may_end)
+
+    def grow_until_the_first_ruling():
+        host.fault(culprit, 10 * MIB)
+        return bool(host.log)
+
+    host.run(10, grow_until_the_first_ruling)
+    assert len(host.log) == 1
+    assert host.paused_at_once == ([culprit.job] if may_end else [])
+
+
 def test_a_host_that_falls_back_to_where_it_was_is_not_flat():
     host = Host(600 * MIB)
     host.run(40, every=0.1)

@@ -78,9 +78,8 @@ class Passes:
             self._sleep_s = CALM_SLEEP_S  # in case the pass fails
             log_errors(partial(self._make_pass, started))
             finished = time.monotonic()
-            rest_s = min(_LONGEST_REST_S, (finished - started) * _REST_PER_WORK)
-            if self._view.trend.nears_floor(started):
-                rest_s = min(rest_s, self._sleep_s)
+            earned_rest_s = (finished - started) * _REST_PER_WORK
+            rest_s = min(earned_rest_s, _LONGEST_REST_S, self._view.trend.longest_wait_s(started))
             await tasks.within(max(rest_s, self._sleep_s), self._bell.rung)
             if self._bell.rung.done():
                 await asyncio.sleep(finished + rest_s - time.monotonic())

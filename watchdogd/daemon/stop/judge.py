@@ -7,7 +7,7 @@ the figures, a leak takes its next step, or memory comes back.
 The lower the host goes, the less is waited for. Below half of the floor a fall `is_critical`, and every job that may
 be ended is paused. Below a quarter it `leaves_no_time`, and the likeliest cause is ended in spite of its rivals.
 
-`StopJudge.update` opens a `_Shortage` at the first fall, and its `rule` gives each pass's ruling.
+On each pass `StopJudge.observe` looks for a fall, and opens a `_Shortage` at the first. `StopJudge.rule` comes next.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -76,8 +76,8 @@ class StopJudge:
         self._shortage: _Shortage | None = None
         self._evidence = _Evidence()
 
-    def update(self, scene: Scene) -> Ruling | None:
-        """Return the state of the shortage, or None if there is none."""
+    def observe(self, scene: Scene) -> list[Job]:
+        """Look for a new fall, and return the jobs that must be paused for it at once, whatever the ruling."""
         self.falls.observe(scene.now, scene.jobs)
         available_bytes = self._trend.level.available
         if available_bytes >= self._trend.thresholds.reserve_bytes:
@@ -86,10 +86,16 @@ class StopJudge:
         elif self._shortage and self._shortage.has_eased():
             self.let_go(scene.now)
         self._evidence.inquiries.follow(available_bytes)
-        if fall := self.falls.find(scene.now, scene.jobs, scene.is_gate_armed):
-            if not self._shortage:
-                self._shortage = _Shortage(self._trend, self.falls.unseen, self._evidence, fall, scene)
-            self._shortage.take(fall)
+        fall = self.falls.find(scene.now, scene.jobs, scene.is_gate_armed)
+        if not fall:
+            return []
+        if not self._shortage:
+            self._shortage = _Shortage(self._trend, self.falls.unseen, self._evidence, fall, scene)
+        self._shortage.record(fall)
+        return self._shortage.paused_at_once(scene)
+
+    def rule(self, scene: Scene) -> Ruling | None:
+        """Return the state of the shortage, or None if there is none."""
         if not self._shortage:
             return None
         ruling = self._shortage.rule(scene)
@@ -121,8 +127,8 @@ class _Shortage:
         work = scene.measure_work()  # now, before any job is paused
         self._unseen = UnseenMemory(trend, unseen, evidence.inquiries, work)
 
-    def take(self, fall: Fall) -> None:
-        """Pause the jobs behind a new fall."""
+    def record(self, fall: Fall) -> None:
+        """Add the jobs behind a new fall to the takers, who are paused."""
         self._fall = fall
         for taker, taken_bytes in fall.takers.items():
             if not fall.is_stall and self._may_run_on(taker):
@@ -171,6 +177,12 @@ class _Shortage:
         return scene.now - self._opened_at >= scene.longest_pause_s
 
     # Who is paused.
+
+    def paused_at_once(self, scene: Scene) -> list[Job]:
+        """List the takers that may be paused. In a stall or an inquiry, that is left to the ruling."""
+        if not scene.may_pause or self._fall.is_stall or self._unseen.is_being_traced:
+            return []
+        return [job for job in scene.jobs if job in self._takers and scene.standing_of(job).may_end]
 
     def _may_run_on(self, taker: Job | None) -> bool:
         """Tell whether a job has grown little past its earlier peak, and the host could bear all of that peak."""

@@ -154,7 +154,7 @@ class Stopper:
             self._dry_run_victims = [process for process in self._dry_run_victims if process.job]
 
     def _ask_judge(self, now: float, is_gate_armed: bool, dry_run_bytes: Mapping[Process, int]) -> Ruling | None:
-        """Return the judge's ruling, unless the host is short only because this is a dry run."""
+        """Pause who cannot wait, and return the ruling, unless the host is short only because this is a dry run."""
         scene = Scene(
             now=now,
             jobs=self._view.jobs,
@@ -165,7 +165,10 @@ class Stopper:
             are_still=partial(self._freezer.has_taken_hold, now, _PAUSE_TAKES_S),
             may_pause=self._mode.acting,
         )
-        ruling = self._judge.update(scene)
+        if takers := self._judge.observe(scene):  # frozen first, since the ruling takes longer with every job
+            self.paused = list(dict.fromkeys(self.paused + takers))
+            self._freeze(now)
+        ruling = self._judge.rule(scene)
         all_dry_run_bytes = sum(dry_run_bytes.values())
         is_at_floor = ruling and not ruling.fall.is_stall
         would_be_above_floor = self._available + all_dry_run_bytes >= self._view.thresholds.floor_bytes

@@ -21,10 +21,10 @@ RECENT_S = 30.0  # growth or a fall that is older than this has ended
 CALM_SLEEP_S = 1.0
 _FLAT_SLEEP_S = 0.1  # close to the floor. A host that is flat may stay there for weeks, and must stay cheap.
 _UNSETTLED_SLEEP_S = 0.01  # close to the floor, after a recent fall
-SHORTEST_SLEEP_S = 0.004  # during a fall
-_RATE_WINDOWS_S = (0.1, 1.0)  # the first shows a burst, and the second a fall that comes in steps
+_SHORTEST_SLEEP_S = 0.004  # during a fall
+_RATE_WINDOWS_S = (0.02, 0.1, 1.0)  # from a burst that has just begun, to a fall that comes in steps
 _PASSES_BEFORE_FLOOR = 4  # so that a fall which speeds up is still seen in time
-_FALLING_SHARE_OF_NOISE = 1 / 4  # lost within a second, this much is a fall
+_FALLING_SHARE_OF_NOISE = 1 / 4  # less than this within a window is jitter
 # What several processes can fault in together. The probes report anything faster.
 _FASTEST_UNGATED_BYTES_PER_S = 8 * GIB
 
@@ -104,30 +104,35 @@ class Trend:
 
     def sleep_s(self, now: float) -> float:
         """Work out how long the loop may sleep and still wake before the host reaches its floor."""
-        floor_bytes = self.thresholds.floor_bytes
-        distance_bytes = self.level.available - floor_bytes
-        if distance_bytes <= 0:
-            distance_bytes += swap_room(self.level)
         least_s = _UNSETTLED_SLEEP_S if self._is_unsettled(now) else _FLAT_SLEEP_S
-        sleep_s = max(least_s, abs(distance_bytes) / _FASTEST_UNGATED_BYTES_PER_S)
+        if_it_began_to_fall_s = max(least_s, abs(self._above_floor_bytes) / _FASTEST_UNGATED_BYTES_PER_S)
+        return min(CALM_SLEEP_S, if_it_began_to_fall_s, self.longest_wait_s(now))
 
-        rate = max(self.fall_since(now - window_s) / window_s for window_s in _RATE_WINDOWS_S)
-        if rate > self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE:
-            to_floor_s = abs(distance_bytes + floor_bytes - self.floor_at(rate)) / rate
-            sleep_s = min(sleep_s, to_floor_s / _PASSES_BEFORE_FLOOR)
-        return min(CALM_SLEEP_S, max(SHORTEST_SLEEP_S, sleep_s))
+    def longest_wait_s(self, now: float) -> float:
+        """Work out how long the present fall allows between two passes. That is infinite if nothing falls."""
+        falls = {window_s: self.fall_since(now - window_s) for window_s in _RATE_WINDOWS_S}
+        least_bytes = self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE
+        rates = [fall_bytes / window_s for window_s, fall_bytes in falls.items() if fall_bytes > least_bytes]
+        if not rates:
+            return math.inf
+        rate = max(rates)
+        reaction_bytes = self.floor_at(rate) - self.thresholds.floor_bytes
+        to_floor_s = (self._above_floor_bytes - reaction_bytes) / rate
+        return max(_SHORTEST_SLEEP_S, to_floor_s / _PASSES_BEFORE_FLOOR)
+
+    @property
+    def _above_floor_bytes(self) -> int:
+        """How far the host is above its floor. Once RAM is under it, swap counts too."""
+        above_bytes = self.level.available - self.thresholds.floor_bytes
+        if above_bytes <= 0:
+            above_bytes += swap_room(self.level)
+        return above_bytes
 
     def _is_unsettled(self, now: float) -> bool:
         """Tell whether the host is low, and has fallen lately."""
         if self.level.available >= self.thresholds.warn_bytes:
             return False
         return now - self._fell_at < RECENT_S or self.fall_since(now - RECENT_S) > self.thresholds.noise_bytes
-
-    def nears_floor(self, now: float) -> bool:
-        """Tell whether the last second's fall would reach the floor in another second."""
-        distance_bytes = self.level.available - self.thresholds.floor_bytes
-        least_bytes = self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE
-        return self.fall_since(now - 1) > max(distance_bytes, least_bytes)
 
     def floor_at(self, bytes_per_s: float) -> float:
         """Raise the floor by what growth this fast takes before it can be frozen.
