@@ -135,7 +135,7 @@ class Gate:
         if not process:
             return None
         await self._wait_for_details(process)
-        self._count_earlier_calls(process, hold)
+        self._count_earlier_calls(process)
         if not self._mode.acting:
             await self._dry_run.observe(process, held)
             return None
@@ -197,11 +197,15 @@ class Gate:
 
         await tasks.until(is_read, time.monotonic() + _DETAILS_WITHIN_S, POLL_S)
 
-    def _count_earlier_calls(self, process: Process, hold: Hold) -> None:
+    def _count_earlier_calls(self, process: Process) -> None:
         """Read the jobs now if the process has allocated much since the last pass. A growing job is refused earlier."""
         thresholds = self._view.thresholds
+        account = self._ledger.account(process.pid)
+        if not account or not thresholds.unified:
+            return
+        allocated_bytes = account.counted - account.in_flight  # a footprint has only the calls that have returned
         seen_bytes = process.footprint.gated if process.footprint else 0
-        if thresholds.unified and hold.counted - seen_bytes >= thresholds.noise_bytes:
+        if allocated_bytes - seen_bytes >= thresholds.noise_bytes:
             self._view.refresh()
 
     async def _slow_a_flood(self, process: Process) -> None:
