@@ -75,7 +75,7 @@ class Residency:
         for process, gpu in uses.items():
             last = self._last_readings[gpu]
             gpu.accounting = last.verdict or self.accounting or Accounting.NONE
-            last.is_outdated = last.is_outdated or self._has_moved(process, last)
+            last.is_outdated = last.is_outdated or self._has_moved(process, gpu, last)
             is_urgent = is_low or last.wanted or (not self.accounting and self._would_show(gpu))
             if now - last.ended_at < rest_s(last.took_s, is_urgent):
                 continue
@@ -120,9 +120,9 @@ class Residency:
             return False
         return last.is_outdated
 
-    def _has_moved(self, process: Process, last: _LastReading) -> bool:
+    def _has_moved(self, process: Process, gpu: GpuUse, last: _LastReading) -> bool:
         """Tell whether either figure that touched pages show in is no longer as it was at the last reading."""
-        if not process.usage or not self._baseline:
+        if not process.usage or not gpu.account.managed or not self._baseline:
             return True  # nothing follows them for now
         file_moved_bytes = abs(process.usage.file - last.file_bytes)
         unnamed_moved_bytes = abs(self._baseline.unnamed - last.unnamed_bytes)
@@ -146,22 +146,29 @@ class Residency:
             last.is_outdated = True
             return
 
-        held_throughout = min(held_before, memory.driver_held(gpu))
+        self._record_accounting(last, reading, min(held_before, memory.driver_held(gpu)))
+        self._record_touched(process, gpu, reading)
+        self._tracker.wake()
+
+    def _record_accounting(self, last: _LastReading, reading: smaps.Reading, held_throughout: int) -> None:
+        """Learn where the kernel counts the driver's memory, given how much the process held during the reading."""
         if self._host.unified and not last.settled and held_throughout >= _SMALLEST_VISIBLE_BYTES:
             verdict = memory.accounting_of(reading, held_throughout)
             last.settled = verdict is last.verdict
             last.verdict = verdict
             self.accounting = verdict
 
+    def _record_touched(self, process: Process, gpu: GpuUse, reading: smaps.Reading) -> None:
+        """Put the managed pages that smaps shows in place of the estimate."""
+        if not gpu.account.managed or not self._baseline:
+            return
         # The last pass's counters may be older than the reading, and would take back the pages that it found.
         usage = proc.usage(process.pid)
-        if gpu.account.managed and usage and self._baseline:
-            if self._host.unified and reading.resident.managed >= noise_bytes(self._host.total):
-                self._smaps_shows_managed = True
-            is_first = gpu.touched.other_files is None
-            gpu.touched = managed.confirm(gpu, usage.file, reading)
-            if is_first and self._tracker.is_older(process):
-                self._tracker.members[process].discount_touched_memory(gpu.touched.measured)
-        else:
-            last.is_outdated = True
-        self._tracker.wake()
+        if not usage:
+            return
+        if self._host.unified and reading.resident.managed >= noise_bytes(self._host.total):
+            self._smaps_shows_managed = True
+        is_first = gpu.touched.other_files is None
+        gpu.touched = managed.confirm(gpu, usage.file, reading)
+        if is_first and self._tracker.is_older(process):
+            self._tracker.members[process].discount_touched_memory(gpu.touched.measured)
