@@ -27,6 +27,7 @@ from tests.cuda import (
     Kind,
     Properties,
 )
+from watchdogd.base import proc
 from watchdogd.base.units import GIB, MIB
 from watchdogd.demo.gpu import BUILT, SimulatedGpu
 
@@ -185,6 +186,16 @@ def test_managed_pages_come_once_on_touch_and_nvml_omits_them(gpu, cuda):
     assert error_of(cuda.touch, address + GIB, 8 * GIB) == INVALID_VALUE
     cuda.free(address)
     assert taken(gpu) == 0
+
+
+def test_every_page_that_stands_for_managed_memory_is_locked_against_eviction(simulate, load):
+    gpu = simulate(managed_mapped=True)
+    cuda = load(gpu)
+    address = cuda.managed(GIB)
+    cuda.touch(address, GIB)
+    [locked_kib, _] = proc.status_field("/proc/self/status", b"VmLck")
+    cuda.free(address)
+    assert int(locked_kib) << 10 >= (gpu.dev_root / "nvidia-uvm").stat().st_size > 0
 
 
 def test_one_unmap_frees_many_released_handles(gpu, cuda):
