@@ -184,7 +184,7 @@ INLINE void gate(struct thread *self, struct call *call, u64 *regs, u64 cookie)
 	if (!debit_if_it_fits(self, call)) {
 		u64 turn = RUNNING;
 
-		if (may_wait(self, call))
+		if (may_wait(self, call)) /* only while the daemon's lease lasts */
 			turn = hold_or_refuse(self, call, regs, cookie);
 		if (turn == PARKED)
 			return; /* it stops for the tracer one instruction on, and the daemon debits it if it is admitted */

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.unit.policy_host import new_process
-from watchdogd.daemon.ending.ranks import are_one_run, connected_runs, other_ranks
+from watchdogd.daemon.ending.ranks import are_one_distributed_job, connected_runs, other_ranks
 from watchdogd.host.model import Job
 from watchdogd.host.sensors.details import Details
 from watchdogd.host.sensors.process_groups import GroupMember
@@ -30,9 +30,9 @@ def job(*members):
 
 def test_two_jobs_are_one_run_if_they_hold_its_ranks():
     first = job(rank(0))
-    assert are_one_run(first, job(rank(1)))
-    assert not are_one_run(first, job(process(TORCH | {"RANK": "1", "MASTER_PORT": "29501"})))
-    assert not are_one_run(first, job(rank(1, gpu=False)))
+    assert are_one_distributed_job(first, job(rank(1)))
+    assert not are_one_distributed_job(first, job(process(TORCH | {"RANK": "1", "MASTER_PORT": "29501"})))
+    assert not are_one_distributed_job(first, job(rank(1, gpu=False)))
 
 
 @pytest.mark.parametrize(

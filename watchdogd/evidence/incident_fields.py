@@ -73,7 +73,7 @@ class _Details(TypedDict, total=False):
     leak_bytes_per_s: float
     leak_memory: str
     leak_pid: int
-    leak_bound: str
+    leak_bound: str  # set if the growth will end by itself, as a load does, or a buffer that is being filled
     seconds_to_exhaustion: float | None
     holders: list[_Holder]
     held_by: list[_Holder]

@@ -422,6 +422,7 @@ class Job:
             self.idle_s = (self.idle_s or 0) + elapsed_s
 
     def forget_activity(self) -> None:
+        """Make its idle time unknown. That is only measured while it holds a GPU."""
         self.idle_s = None
 
     def growers(self, since: float) -> list[Process]:

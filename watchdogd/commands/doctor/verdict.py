@@ -16,7 +16,7 @@ def verdict(figures: Figures, unified: bool, uses_nvmap: bool) -> Finding:
     if not figures.counted:
         remedy = f"See the libraries check, and probes.skip_libcuda. If neither explains it: {REPORT_IT}"
         return fail(f"The gate is blind: this driver's allocations miss the probes. {seen}", remedy)
-    if figures.worked_after_refusal is False:
+    if figures.worked_after_refusal is False:  # None if no call was refused
         return fail("After the gate had refused a call, the driver failed one that fits.", REPORT_IT)
     for kind, sample in samples.items():
         if sample.written.ledger_bytes != sample.size_bytes or sample.freed.ledger_bytes != 0:

@@ -13,7 +13,7 @@ from watchdogd.host.sensors.process_groups import GroupMember
 from watchdogd.host.sensors.rank_variables import RankPlace
 
 
-def are_one_run(a: Job, b: Job) -> bool:
+def are_one_distributed_job(a: Job, b: Job) -> bool:
     """Tell whether two jobs hold ranks of the same run, from what has already been read."""
     return any(rank in b.members for rank in other_ranks(a.members, [*a.members, *b.members]))
 

@@ -59,6 +59,7 @@ class OpenIncident(Draft):
 
     @property
     def is_sent(self) -> bool:
+        """Whether its alert is out or about to be: it is concluded, and the disk has had its time."""
         return self.concluded and self.filed.done()
 
     def set_outcome(self, outcome: Outcome) -> None:

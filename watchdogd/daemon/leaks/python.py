@@ -208,7 +208,7 @@ def _line_steps(table: bytes) -> Iterator[tuple[int, int]]:
             continue
         form = (head >> 3) & 0b1111
         code_units = (head & 0b111) + 1
-        change = 0
+        change = 0  # the other forms stay on the same line
         if form in _ONE_LINE_FORMS:
             change = _ONE_LINE_FORMS.index(form)
         elif form in _VARINT_FORMS:

@@ -103,7 +103,7 @@ class Reaper:
 
     @property
     def is_watching(self) -> bool:
-        """Tell whether there is an orphan or a suspect, whose grace period no figure of the host would announce."""
+        """Tell whether there is an orphan or a suspect, so that passes must go on even while the host is still."""
         return bool(self._cases)
 
     @property

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from watchdogd.daemon.ending.ranks import are_one_run
+from watchdogd.daemon.ending.ranks import are_one_distributed_job
 from watchdogd.evidence.facts import Grounds
 from watchdogd.host.model import NO_RUN, Job, Run
 from watchdogd.host.series import Series
@@ -103,7 +103,7 @@ def victim_for(cause: Suspect, ranking: Sequence[Suspect], short_bytes: int) -> 
 
 
 def _go_together(one: Job | None, other: Job | None) -> bool:
-    return bool(one and other and (one is other or are_one_run(one, other)))
+    return bool(one and other and (one is other or are_one_distributed_job(one, other)))
 
 
 def with_loads(suspects: Sequence[Suspect], fitted_at: float | None, now: float, least_bytes: int) -> list[Suspect]:

@@ -8,6 +8,7 @@ The lower the host goes, the less is waited for. Below half of the floor a fall 
 be ended is paused. Below a quarter it `leaves_no_time`, and the likeliest cause is ended in spite of its rivals.
 
 On each pass `StopJudge.observe` looks for a fall, and opens a `_Shortage` at the first. `StopJudge.rule` comes next.
+An ordinary stop then needs only the shortage's `rule`, `_suspect` and `_verdict`.
 """
 
 from collections.abc import Callable, Mapping, Sequence

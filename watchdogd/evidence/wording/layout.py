@@ -130,7 +130,7 @@ def _pointers(incident: Incident, is_stored: bool, state_dir: Path | None) -> li
 
 
 def in_brief(incident: Incident) -> str:
-    """Give an incident's summary, after its job's leak if one is known."""
+    """Give an incident's summary, after its job's leak if one is known. A load that will end only "grows"."""
     if not incident.has_leak:
         return incident.summary
     verb = "grows" if incident.details.get("leak_bound") else "leaks"

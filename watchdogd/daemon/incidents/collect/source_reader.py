@@ -36,7 +36,10 @@ class Files:
         self._root = _open_root(job)
 
     def content(self, path: str, suffix: str) -> mmap.mmap | None:
-        """Map a plain file, if it has this suffix or is a script. A job's security module may hide any other."""
+        """Map a plain file, if it has this suffix or is a script.
+
+        We lack the job's SELinux or AppArmor label, so any other file could be one that the job may not read.
+        """
         try:
             folder, name = self._resolve(path)
             info = os.lstat(name, dir_fd=folder)
