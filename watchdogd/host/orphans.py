@@ -13,7 +13,8 @@ a helper that still serves a client fails the third, so it is only listed as dou
 Structure decides, such as sessions, pipes and ignored signals. Known names, which roles.py has, give a process a
 `role`. That only adds confidence, with two exceptions. A role that `needs_launcher`, such as a DataLoader's worker, is
 useless alone, so it is a helper however it was detached, unless a shell started it. A role that `spins`, such as a
-rank, looks busy while it waits, so once its launcher has failed only a client shows it to be in use.
+rank, looks busy while it waits. Only a client shows it to be in use, once its launcher has failed, or has ended in
+any way if it needs one.
 
 Between two readings a process is IDLE, does LIGHT_IO (reads or writes with next to no CPU time), is SPINNING (uses the
 CPU with no input, output or new memory to show for it), or is WORKING.
@@ -91,7 +92,7 @@ class Orphan:
     role: Role | None
     verdict: OrphanVerdict = OrphanVerdict.DOUBTFUL
     reason: str = ""
-    # It is a kind of worker that spins and keeps ports open while it waits, and its launcher has surely failed it.
+    # It is a kind of worker that spins and keeps ports open while it waits, and its launcher has surely left it.
     # Only a client then shows it to be in use.
     is_abandoned_worker: bool = False
     # It will be an orphan if the next reading finds it idle.

@@ -133,7 +133,7 @@ class Map:
     def _access(self, command: int, key: bytes, value_address: int) -> bool:
         """Run a command on one element. Return False if there is no such key."""
         try:
-            _bpf(command, struct.pack("IQQ8x", self.fd, address(key), value_address))
+            _bpf(command, struct.pack("IQQ8x", self.fd, address(key), value_address))  # map_fd, key, value, flags
         except FileNotFoundError:
             return False
         return True

@@ -75,7 +75,7 @@ def _follow_job(job_pid: int, supervisors_group: int, supervisor: Channel) -> in
             if forks.has_ended(wait_status):
                 return wait_status
             supervisor.send(wait_status)
-        signal.sigwait(forks.ALL_SIGNALS)
+        signal.sigwait(forks.ALL_SIGNALS)  # they are blocked, so one that has already come is not lost
 
 
 def _pass_on_signal(message: int, job_pid: int, supervisors_group: int) -> None:

@@ -8,8 +8,9 @@ memory then nothing went wrong. So a refusal is filed only when its retry is ref
      +-----------+--> FINAL -> FILED, REPEAT or IGNORED
      +-----------+--> MERGED
 
-With torch there are usually two. The first has its stack taken, and awaits the retry. The retry is refused too, so its
-own `_follow` merges the first into it, and files it while the thread is still held, in `_gather_or_file`.
+With no retry, the path is `_follow`, `_examine_held`, `_gather_or_file`, `_wait_for_retry` and `_file`.
+With torch there are usually two refusals. The first has its stack taken, and awaits the retry. The retry is refused
+too, so its `_gather_or_file` merges the first into it, and files it while the thread is still held.
 
 A filed refusal has a tally: its incident, to which repeats of the call are added. `_report_unless_backed_off` holds
 its alert until back_off.py says that the program has not got over it by asking for less, and then sets `is_reported`.

@@ -37,6 +37,7 @@ class Plan(NamedTuple):
 
 def plan(need_bytes: int, reclaimable: Reclaimable, stalled: bool) -> Plan:
     """Choose each step only if the milder ones are not enough. A stalled host gets them all."""
+    # The pools' size is a guess. In doubt, orphans are hurried, as they go anyway, and the cache is kept.
     needs_cache = reclaimable.pools_at_most + reclaimable.orphans < need_bytes
     return Plan(
         empty_pools=reclaimable.pools_at_most > 0,

@@ -52,6 +52,7 @@ class _Instruction:
         return Value(FILE, self.address + _INSTRUCTION_BYTES * distance)
 
     def read(self, register: int) -> Value | None:
+        """Return an operand, or None if it is unknown, and note that it was used. Here _SP's number means zero."""
         if register == _SP:
             return number(0)
         return self.state.read(register, self.width)
