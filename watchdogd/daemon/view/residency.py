@@ -118,7 +118,8 @@ class Residency:
             self.accounting = Accounting.NONE
         if not gpu.account.managed or not self._baseline:
             return False
-        return last.is_outdated
+        is_never_read = gpu.touched.other_files is None
+        return is_never_read or last.is_outdated
 
     def _has_moved(self, process: Process, gpu: GpuUse, last: _LastReading) -> bool:
         """Tell whether either figure that touched pages show in is no longer as it was at the last reading."""
