@@ -23,9 +23,10 @@ def trial(stage: Stage, floor_kib: int, rest_s: float) -> float | None:
     for _ in range(MOST_TRIES):
         result = guest.run(f"{GPU_ENV} {AS_WORKER} trial {floor_kib} {int(rest_s * 1000)}; exit $?", 300).stdout.strip()
         wait_for(lambda: guest.run("pgrep -f 'py-sp[y]|collect.nativ[e]'", check=False).status, "the dumps to end")
-        if result != "spoilt":  # other processes' memory took the host over the floor during the rest
+        if result != "spoilt":
             return None if result == "before" else float(result)
-    sys.exit(f"{stage.guard} keeps stopping the grower while it rests")
+        print(f"{stage.guard}: repeating a trial, as the floor was crossed during its rest", file=sys.stderr)
+    sys.exit(f"{stage.guard}: the host keeps crossing the floor while the grower rests")
 
 
 def measure(stage: Stage, trials: int, rests_s: list[float]) -> dict[tuple[float, str], list[float | None]]:
