@@ -40,6 +40,7 @@ class Host:
         self.idle = set()
         self.paused = []
         self.paused_at_once = []
+        self.passes = 0
         self.reclaims = 0
         self.gated = True
         self.stall_share = 0.0
@@ -134,6 +135,11 @@ class Host:
         self.judge.let_go(self.now)
         self.paused = []
 
+    def sense(self):
+        """Bring the host's trend and the jobs' growth up to date."""
+        self.trend.observe(self.now, self._level(), self._pressure)
+        self._count()
+
     def _level(self):
         return Level(self.available, self.swap + self.zram, self.swap, swappable=self.swappable)
 
@@ -148,8 +154,8 @@ class Host:
                     process.growth.record(self.now, process.growth.latest + change.total)
 
     def _pass(self):
-        self.trend.observe(self.now, self._level(), self._pressure)
-        self._count()
+        self.passes += 1
+        self.sense()
         self.reclaims += self.judge.falls.claim_reclaim(self.now)
         work = {job: 0 if job in self.idle else 1 for job in self.jobs}
         scene = Scene(

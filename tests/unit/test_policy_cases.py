@@ -271,14 +271,24 @@ def test_the_loop_sleeps_when_calm_and_still_reaches_the_floor_first(bytes_per_s
     assert host.available >= host.thresholds.floor_bytes
 
 
-@pytest.mark.parametrize(("step_bytes", "is_a_burst"), [(32 * MIB, True), (8 * MIB, False)])
-def test_the_first_sign_of_a_burst_near_the_floor_brings_the_next_pass_forward(step_bytes, is_a_burst):
-    host = Host(650 * MIB)
+@pytest.mark.parametrize(("step_bytes", "sleep_s"), [(32 * MIB, 0.01), (16 * MIB, 0.02), (MIB, 0.1)])
+def test_the_first_sign_of_a_burst_at_the_floor_brings_the_next_pass_forward(step_bytes, sleep_s):
+    host = Host(560 * MIB)
     job = host.job("trainer")
     host.run(60, every=0.1)
     host.fault(job, step_bytes)
     host.run(0.01)
-    assert (host.trend.longest_wait_s(host.now) < 0.01) == is_a_burst
+    assert host.trend.sleep_s(host.now) == pytest.approx(sleep_s)
+
+
+def test_a_host_that_wobbles_under_its_floor_stays_cheap():
+    host = Host(250 * MIB)
+    host.run(60, every=0.1)
+    passes_before = host.passes
+    for host.available in (230 * MIB, 250 * MIB) * 10:
+        host.run(1, every=0.001)
+    assert host.log == []
+    assert host.passes - passes_before < 20 * 12
 
 
 @pytest.mark.parametrize("may_end", [True, False])

@@ -24,7 +24,6 @@ _UNSETTLED_SLEEP_S = 0.01  # close to the floor, after a recent fall
 _SHORTEST_SLEEP_S = 0.004  # during a fall
 _RATE_WINDOWS_S = (0.02, 0.1, 1.0)  # from a burst that has just begun, to a fall that comes in steps
 _PASSES_BEFORE_FLOOR = 4  # so that a fall which speeds up is still seen in time
-_FALLING_SHARE_OF_NOISE = 1 / 4  # less than this within a window is jitter
 # What several processes can fault in together. The probes report anything faster.
 _FASTEST_UNGATED_BYTES_PER_S = 8 * GIB
 
@@ -110,15 +109,13 @@ class Trend:
 
     def longest_wait_s(self, now: float) -> float:
         """Work out how long the present fall allows between two passes. That is infinite if nothing falls."""
-        falls = {window_s: self.fall_since(now - window_s) for window_s in _RATE_WINDOWS_S}
-        least_bytes = self.thresholds.noise_bytes * _FALLING_SHARE_OF_NOISE
-        rates = [fall_bytes / window_s for window_s, fall_bytes in falls.items() if fall_bytes > least_bytes]
-        if not rates:
+        rate = max(self.fall_since(now - window_s) / window_s for window_s in _RATE_WINDOWS_S)
+        if rate <= 0:
             return math.inf
-        rate = max(rates)
         reaction_bytes = self.floor_at(rate) - self.thresholds.floor_bytes
-        to_floor_s = (self._above_floor_bytes - reaction_bytes) / rate
-        return max(_SHORTEST_SLEEP_S, to_floor_s / _PASSES_BEFORE_FLOOR)
+        # At the floor or under it, less than the noise still changes nothing. A host may wobble there for weeks.
+        distance_bytes = max(self._above_floor_bytes - reaction_bytes, self.thresholds.noise_bytes)
+        return max(_SHORTEST_SLEEP_S, distance_bytes / rate / _PASSES_BEFORE_FLOOR)
 
     @property
     def _above_floor_bytes(self) -> int:
