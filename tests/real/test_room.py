@@ -152,9 +152,10 @@ def test_jax_backs_off_on_a_busy_host_and_leaves_one_quiet_record(bench):
 
 @pytest.mark.parametrize("shim", [False, True])
 def test_a_batch_size_finder_leaves_one_quiet_record(bench, shim):
-    bench.start_with_room(32 * GIB, "--process-limit=2G")
-    tried = bench.job("find_batch_size.py", 64, shim=shim).said()["tried"]
-    assert len(tried) > 5 and 20 < tried[-1] < 32
+    # It tries 65 and then 58. The first is over the limit and the second under it, with or without the context.
+    bench.start_with_room(32 * GIB, "--process-limit=4G")
+    tried = bench.job("find_batch_size.py", 128, shim=shim).said()["tried"]
+    assert len(tried) > 5 and 50 < tried[-1] <= 58
     assert_one_quiet_record(bench)
 
 
