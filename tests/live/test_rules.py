@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 
+import pytest
+
 from tests.live.rig import wait_for
 from tests.live.test_robustness import ALICE, BOB, CLIENT, user
 from tests.live.trees import Tree, gone, node, system_program, vllm
@@ -55,6 +57,17 @@ def test_a_users_limit_covers_their_subuids_and_an_exempt_user_has_none(rig):
     assert allocation(contained, 1) == 0
     assert allocation(stranger, 6) == 0
     assert allocation(alice, 20) == 0
+
+
+@pytest.mark.parametrize(("context_bytes", "result"), [(0, 0), (GIB // 4, REFUSED)])
+def test_a_context_counts_against_a_limit_once_nvml_has_shown_it(rig, context_bytes, result):
+    rig.simulate(context_overhead=context_bytes)
+    rig.start("--process-limit=2G")
+    worker = rig.worker()
+    assert allocation(worker, 1) == 0
+    wait_for(lambda: rig.known(worker.pid)["kinds"]["other"] == context_bytes, "the context")
+    rig.caught_up()
+    assert allocation(worker, 1) == result
 
 
 def test_root_in_a_container_has_a_users_quota_of_limited_jobs_and_the_hosts_root_has_none(rig):
