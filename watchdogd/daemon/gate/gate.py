@@ -200,8 +200,10 @@ class Gate:
     def _count_earlier_calls(self, process: Process) -> None:
         """Read the jobs now if the process has allocated much since the last pass. A growing job is refused earlier."""
         thresholds = self._view.thresholds
+        if not thresholds.unified:
+            return
         account = self._ledger.account(process.pid)
-        if not account or not thresholds.unified:
+        if not account:
             return
         allocated_bytes = account.counted - account.in_flight  # a footprint has only the calls that have returned
         seen_bytes = process.footprint.gated if process.footprint else 0
